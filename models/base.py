@@ -1,0 +1,102 @@
+"""What the trainer needs from a network, and what a network needs from a task."""
+
+from abc import abstractmethod
+from typing import Literal, Protocol, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+from torch import Tensor, nn
+
+
+class Sizes(Protocol):
+    """A task's layout."""
+
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def length(self) -> int: ...
+    @property
+    def classes(self) -> int: ...
+    @property
+    def answers(self) -> int: ...
+    @property
+    def hardest(self) -> int: ...
+
+
+class Inputs(Protocol):
+    """A task's batch."""
+
+    @property
+    def tokens(self) -> Tensor: ...
+    @property
+    def positions(self) -> Tensor | None: ...
+
+
+class Loop(BaseModel):
+    """How often the looped blocks are applied."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    kind: Literal["fixed", "dynamic", "aligned"] = Field(
+        "fixed", description="A set count, one drawn for each step, or the difficulty plus a margin."
+    )
+    unrolls: int = Field(1, ge=1, le=4096, description="The count of a fixed loop.")
+    min_unrolls: int = Field(2, ge=1, le=4096, description="The least that a dynamic loop draws.")
+    max_unrolls: int = Field(
+        8, ge=1, le=4096, description="The most that it draws, and its count when scored."
+    )
+    margin: int = Field(0, ge=0, le=4096, description="The unrolls of an aligned loop beyond the difficulty.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.kind == "dynamic" and self.min_unrolls > self.max_unrolls:
+            raise ValueError(f"min_unrolls ({self.min_unrolls}) is above max_unrolls ({self.max_unrolls})")
+        return self
+
+    def counts(self, difficulty: int) -> range:
+        """The unroll counts that a training step may have. Scoring uses the last."""
+        if self.kind == "dynamic":
+            return range(self.min_unrolls, self.max_unrolls + 1)
+        count = self.unrolls if self.kind == "fixed" else difficulty + self.margin
+        return range(count, count + 1)
+
+    def idle_settings(self) -> dict[str, str]:
+        owners = {"unrolls": "fixed", "min_unrolls": "dynamic", "max_unrolls": "dynamic", "margin": "aligned"}
+        return {
+            name: f"it belongs to a loop of kind {owner}, and this one is {self.kind}"
+            for name, owner in owners.items()
+            if owner != self.kind
+        }
+
+
+class ModelConfig(BaseModel):
+    """A network's settings.
+
+    The network is called as `network(batch, unrolls, every_unroll)`. It returns logits of shape
+    [readouts, examples, answers, classes], with one readout, or one for each unroll if `every_unroll`.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    kind: str
+    loop: Loop = Field(Loop(), description="How often the looped part is applied.")
+
+    @abstractmethod
+    def build(self, sizes: Sizes) -> nn.Module:
+        """The network, initialized from torch's global generator."""
+
+    @abstractmethod
+    def parameters(self, sizes: Sizes) -> int: ...
+
+    @abstractmethod
+    def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
+        """The matrix products of one example's forward pass, at 2 FLOPs a multiply-add."""
+
+    def check_fits(self, sizes: Sizes) -> None:
+        """Raises ValueError if the network cannot be built for a task of these sizes."""
+
+    def most_unrolls(self, sizes: Sizes) -> int:
+        return self.loop.counts(sizes.hardest)[-1]
+
+    def idle_settings(self, sizes: Sizes) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return {f"loop.{name}": reason for name, reason in self.loop.idle_settings().items()}

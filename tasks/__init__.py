@@ -1,0 +1,6 @@
+"""The problems. Each is one file with its settings, generator, exact solver, shortcuts and slices."""
+
+from tasks.base import Task
+from tasks.pointer import Pointer
+
+TASKS: dict[str, type[Task]] = {"pointer": Pointer}

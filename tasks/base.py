@@ -1,0 +1,117 @@
+"""What the trainer needs from a problem."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from tasks.draws import Draws
+
+IGNORE = -100
+"""The target of a position that has no loss."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes that a model is built for."""
+
+    vocabulary: int
+    length: int
+    classes: int
+    answers: int = 1
+    """How many positions are read: the last ones."""
+    hardest: int = 1
+    """The greatest difficulty in training."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Problems as a model sees them."""
+
+    tokens: Tensor  # [examples, length]
+    targets: Tensor  # [examples, answers]
+    trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
+    positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
+
+    def to(self, device: torch.device) -> "Batch":
+        return replace(self, **{name: part.to(device) for name, part in self._parts().items()})
+
+    def rows(self, start: int, stop: int) -> "Batch":
+        return replace(self, **{name: part[start:stop] for name, part in self._parts().items()})
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if part is not None}
+
+
+class Answers(NamedTuple):
+    """What a model or a shortcut says to a batch."""
+
+    tokens: Tensor  # [examples, answers]
+
+
+class Task(BaseModel):
+    """A problem's settings, with its generator, exact solver, shortcuts and measures.
+
+    `problems` is the task's own named tuple of tensors, with one example a row. `levels` is the range of
+    difficulties in a batch: the steps of work that an example needs, such as its hops.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    kind: str
+
+    presentation: ClassVar[frozenset[str]] = frozenset()
+    """Settings that change how a problem is shown, and not which problems are asked."""
+
+    @abstractmethod
+    def layout(self) -> Layout: ...
+
+    def levels(self) -> range:
+        return range(1, 2)
+
+    @abstractmethod
+    def draw(self, draws: Draws, levels: range) -> Any:
+        """Problems, made by tensor operations on `draws.device`, without reading a tensor's value."""
+
+    @abstractmethod
+    def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
+        """The problems as input for a model that was built for `layout`."""
+
+    @abstractmethod
+    def solve(self, problem: Any) -> list[int]:
+        """The targets of one problem, whose fields are plain Python, found without the generator's help."""
+
+    @abstractmethod
+    def shortcuts(self, problems: Any, levels: range, trained: Layout) -> dict[str, Answers]:
+        """The answers of solvers that do not do the task, by name."""
+
+    def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
+        """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out."""
+        right = (answers.tokens == targets) | (targets == IGNORE)
+        return {"accuracy": right.all(dim=1).float()}
+
+    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
+        """A user's own example as a batch of one problem, with its difficulty."""
+        raise ValueError(f"the task {self.kind} does not read examples from outside")
+
+    def check_fits(self, layout: Layout) -> None:
+        """Raises ValueError if a model that was built for `layout` cannot be given these problems."""
+        own = self.layout()
+        for size in ("vocabulary", "length", "classes"):
+            if getattr(own, size) > getattr(layout, size):
+                raise ValueError(
+                    f"these problems need a {size} of {getattr(own, size)}, "
+                    f"and the model is built for {getattr(layout, size)}"
+                )
+
+    def slice_name(self, changes: Mapping[str, Any]) -> str:
+        """The name of the slice that this task is, given the settings that make it one."""
+        return ".".join(f"{name}_{value}".lower() for name, value in changes.items())
+
+    def idle_settings(self) -> dict[str, str]:
+        """The settings that have no effect beside the others, each with the reason."""
+        return {}

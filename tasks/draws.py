@@ -1,0 +1,62 @@
+"""Random numbers as a pure function of (stream, example), the same on every device.
+
+Each example has its own SplitMix64 sequence. There is no generator state to save, and example 7 of a
+stream is the same whichever batch it falls in, which is all that a fixed training set needs.
+"""
+
+import hashlib
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Split = Literal["train", "val", "test"]
+
+# SplitMix64's constants, as signed integers: torch has no arithmetic on uint64.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_FIRST = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND = 0x94D049BB133111EB - 2**64
+
+
+def key(*parts: int | str) -> int:
+    """A 63-bit number that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+def _shift(bits: Tensor, by: int) -> Tensor:
+    return (bits >> by) & ((1 << (64 - by)) - 1)
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = (bits ^ _shift(bits, 30)) * _FIRST
+    bits = (bits ^ _shift(bits, 27)) * _SECOND
+    return bits ^ _shift(bits, 31)
+
+
+class Draws:
+    """The random numbers of some examples. Each call continues where the last one ended."""
+
+    def __init__(self, seed: int, split: Split, examples: Tensor) -> None:
+        self.split = split
+        self.size = len(examples)
+        self.device = examples.device
+        self._state = _mix(examples * _INCREMENT + key(seed, split))[:, None]  # [examples, 1]
+        self._used = 0
+
+    @classmethod
+    def at(cls, seed: int, split: Split, step: int, size: int, device: torch.device | str = "cpu") -> "Draws":
+        """The draws of one batch in a stream that never repeats."""
+        return cls(seed, split, torch.arange(step * size, (step + 1) * size, device=device))
+
+    def integers(self, below: int, count: int) -> Tensor:
+        """[examples, count], uniform on 0..below-1."""
+        return self._bits(count) % below
+
+    def permutation(self, size: int) -> Tensor:
+        """[examples, size], each row a uniform shuffle of 0..size-1."""
+        return self._bits(size).argsort(dim=1)
+
+    def _bits(self, count: int) -> Tensor:
+        offsets = torch.arange(self._used + 1, self._used + count + 1, device=self.device)
+        self._used += count
+        return _shift(_mix(self._state + offsets * _INCREMENT), 1)
