@@ -1,0 +1,1 @@
+"""Space files: their schema, their reader, and the shipped ones."""

@@ -1,0 +1,213 @@
+"""YAML or JSON as a tree whose values know where they were written.
+
+The tree is built from the parser's events: no tag is ever acted on, and limits hold before anything grows.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+
+from search_spaces.errors import BadInput
+
+MAX_BYTES = 1_000_000
+MAX_NESTING = 32
+MAX_VALUES = 200_000
+
+_WHOLE = re.compile(r"[-+]?\d[\d_]{0,40}", re.ASCII)
+_REAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?", re.ASCII)
+_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "null": None,
+    "~": None,
+}
+_TEXT_KEYS = {"name", "question", "notes", "baseline", "arm"}
+# In a list, YAML reads 0,001 as 0 and 1, and [0,5, 1,5] as four numbers.
+_DECIMAL_COMMA = re.compile(r"(?<![\w.])(\d+,0\d+)|\[\s*(\d+,\d+)(?:,\s+\d+,\d+)+\s*\]")
+
+
+@dataclass(frozen=True)
+class Node:
+    value: Any
+    """A scalar, a list of nodes, or a dict of them."""
+    where: str
+
+    @property
+    def children(self) -> dict[str, "Node"]:
+        return self.value if isinstance(self.value, dict) else {}
+
+    def plain(self) -> Any:
+        """The value as plain Python. A key set to null is left out, so that it takes its default."""
+        if isinstance(self.value, dict):
+            return {name: node.plain() for name, node in self.value.items() if node.value is not None}
+        return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
+
+    def find(self, path: Sequence[str | int]) -> "Node | None":
+        if not path:
+            return self
+        if isinstance(self.value, list) and isinstance(path[0], int):
+            return self.value[path[0]].find(path[1:])
+        child = self.children.get(str(path[0]))
+        return child.find(path[1:]) if child else None
+
+    def nearest(self, path: Sequence[str | int]) -> "Node":
+        """The node at the path, or the deepest one on the way there."""
+        return self.find(path) or self.nearest(path[:-1])
+
+    def walk(self) -> Iterator["Node"]:
+        yield self
+        for child in self.value if isinstance(self.value, list) else self.children.values():
+            yield from child.walk()
+
+    def error(self, message: str) -> BadInput:
+        return BadInput(f"{self.where}: {message}")
+
+
+def parse(text: str, source: str, numbered: bool = True) -> Node:
+    """`source` names the text in messages, followed by a line number if `numbered`."""
+    with suppress(ValueError, RecursionError):  # JSON allows tabs where YAML does not
+        json.loads(text)
+        text = text.replace("\t", " ")
+    text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
+    builder = _Builder(text, source, numbered)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        problem = f"this is not valid YAML: {error.problem}."
+        if "'\\t'" in str(error.problem):
+            problem = "YAML does not allow a tab here. Indent with spaces, as in '  depth: 2'."
+        elif error.context_mark and error.context_mark.line != line:
+            problem += f" The part it belongs to starts on line {error.context_mark.line + 1}."
+        raise BadInput(f"{builder.where(line)}: {problem}") from None
+    except (yaml.YAMLError, OverflowError, UnicodeError) as error:
+        line = text.count("\n", 0, getattr(error, "position", 0))
+        raise BadInput(f"{builder.where(line)}: this holds a character that is not text.") from None
+
+
+def _number(text: str) -> int | float | None:
+    if _WHOLE.fullmatch(text):
+        return int(text.replace("_", ""))
+    return float(text.replace("_", "")) if len(text) < 100 and _REAL.fullmatch(text) else None
+
+
+class _Builder:
+    def __init__(self, text: str, source: str, numbered: bool) -> None:
+        self.text, self.source, self.numbered = text, source, numbered
+        self.anchors: dict[str, tuple[Node, int, int]] = {}  # with its number of values, and its height
+        self.values = self.deepest = 0
+
+    def where(self, line: int) -> str:
+        return f"{self.source}, line {line + 1}" if self.numbered else self.source
+
+    def document(self) -> Node:
+        self.events: Iterator[Any] = yaml.parse(self.text, yaml.BaseLoader)
+        nodes = [self.node(event, "", 0) for event in self.events if isinstance(event, yaml.NodeEvent)]
+        nodes = [node for node in nodes if node.value != {}]
+        if len(nodes) > 1:
+            raise nodes[1].error("a second YAML document starts here. A file holds one space.")
+        return nodes[0] if nodes else Node({}, self.where(0))
+
+    def node(self, event: Any, key: str, depth: int) -> Node:
+        where, values, deepest = self.where(event.start_mark.line), self.values, self.deepest
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise BadInput(f"{where}: *{event.anchor} has no finished &{event.anchor} before it.")
+            node, size, height = self.anchors[event.anchor]
+            self.count(size, depth + height, where)
+            return node
+        self.deepest = depth
+        self.count(1, depth, where)
+        if event.tag:
+            raise BadInput(
+                f"{where}: a space file has no tags. Remove {event.tag}, or put the text in quotes."
+            )
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(self.scalar(event, key), where)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            node = Node(self.sequence(event, key, depth), where)
+        else:
+            node = Node(self.mapping(depth), where)
+        if event.anchor:
+            self.anchors[event.anchor] = (node, self.values - values, self.deepest - depth)
+        self.deepest = max(self.deepest, deepest)
+        return node
+
+    def count(self, values: int, depth: int, where: str) -> None:
+        self.values += values
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_NESTING:
+            raise BadInput(f"{where}: this is nested deeper than the limit of {MAX_NESTING} levels.")
+        if self.values > MAX_VALUES:
+            raise BadInput(
+                f"{where}: with its aliases expanded, the file passes the limit of {MAX_VALUES:,} values."
+            )
+
+    def scalar(self, event: Any, key: str) -> Any:
+        text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji in halves
+        if not event.style and not text:
+            return {}  # a heading with nothing under it changes nothing
+        if (
+            not event.style
+            and text.lower() in _WORDS
+            and (key not in _TEXT_KEYS or _WORDS[text.lower()] is None)
+        ):
+            return _WORDS[text.lower()]
+        if key in _TEXT_KEYS:
+            return text
+        number = _number(text.strip())
+        return text.strip() if number is None else number
+
+    def sequence(self, start: Any, key: str, depth: int) -> list[Node]:
+        items = []
+        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+            items.append(self.node(event, key, depth + 1))
+        if start.flow_style and all(isinstance(item.value, int | float) for item in items):
+            written = self.text[start.start_mark.index : event.end_mark.index]
+            if found := _DECIMAL_COMMA.search(written):
+                number = found[1] or found[2]
+                raise items[0].error(
+                    f"{number} is unclear. Write {number.replace(',', '.')} with a decimal point, "
+                    "or put a space after the comma between two numbers."
+                )
+        return items
+
+    def mapping(self, depth: int) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        inherited: dict[str, Node] = {}
+        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+            where = self.where(event.start_mark.line)
+            if not isinstance(event, yaml.ScalarEvent):
+                raise BadInput(f"{where}: a key must be a name.")
+            name = self.scalar(event, "name") and self.scalar(event, "name").strip()
+            if not name or (not event.style and name.lower() in _WORDS):
+                raise BadInput(
+                    f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":"
+                )
+            node = self.node(next(self.events), name, depth + 1)
+            if name == "<<":
+                for parent in node.value if isinstance(node.value, list) else [node]:
+                    if not isinstance(parent.value, dict):
+                        raise BadInput(f"{where}: << takes a mapping, as in '<<: *base'.")
+                    inherited = parent.value | inherited
+            elif name in own:
+                raise BadInput(f"{where}: {name} is given twice; first at {own[name].where}. Keep one.")
+            elif node.value == {} and re.fullmatch(r"\d+(e-?\d+)?", name) and self.follows_comma(event):
+                raise BadInput(
+                    f"{where}: ',{name}' looks like part of a number. Write 0.5 and 25000, with no comma."
+                )
+            else:
+                own[name] = Node(node.value, where)
+        return inherited | own
+
+    def follows_comma(self, event: Any) -> bool:
+        return self.text[event.start_mark.index - 1] == ","

@@ -1,0 +1,16 @@
+"""The error for anything that a user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class BadInput(ValueError):
+    """A file, flag or name is wrong. The message says which, and what to change."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """The nearest valid name as a question, or else a list of them."""
+    names = list(valid)
+    if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6):
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."

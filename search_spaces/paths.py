@@ -1,0 +1,37 @@
+"""Nested settings as flat ones, named by dotted paths such as `model.loop.margin`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+RANGE_KINDS = ("choice", "int", "uniform", "log_uniform")
+
+
+def is_range(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(kind in value for kind in RANGE_KINDS)
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Lists, ranges and empty mappings stay whole."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping) and value and not is_range(value):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path, value in flat.items():
+        *parents, name = path.split(".")
+        level = settings
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[name] = dict(value) if isinstance(value, Mapping) else value
+    return settings
+
+
+def within(path: str, parents: Iterable[str]) -> bool:
+    """Whether the path is one of the parents, or lies under one."""
+    return any(path == parent or path.startswith(f"{parent}.") for parent in parents)

@@ -1,0 +1,167 @@
+"""A validated space. Nothing here imports torch, so that a stored study opens at once."""
+
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_ARMS = 1000
+MAX_TRIALS_PER_ARM = 100_000
+MAX_SEEDS = 1000
+MAX_PARAMETERS = 10**10
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def share(value: float) -> Fraction:
+    """A share of the budget as the fraction that was meant: floats drift, and 0.1 × 3 misses 0.3."""
+    return Fraction(value).limit_denominator(1_000_000)
+
+
+class Budget(Section):
+    flops: float | None = Field(None, gt=0, le=1e30, description="Training FLOPs of each trial.")
+    steps: int | None = Field(None, ge=1, le=10**12, description="Optimizer steps of each trial.")
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if (self.flops is None) == (self.steps is None):
+            raise ValueError("a budget is {flops: N} or {steps: N}; an arm's can also be {times: N}")
+        return self
+
+    @property
+    def amount(self) -> int:
+        return self.steps or max(1, round(self.flops or 0))
+
+
+class Objective(Section):
+    metric: str = Field("val/loss", description="The validation metric that the search ranks trials by.")
+    mode: Literal["min", "max"] | None = Field(None, description="If unset: min for a loss, else max.")
+
+    @model_validator(mode="after")
+    def _on_validation(self) -> Self:
+        if not self.metric.startswith("val/"):
+            raise ValueError(f"the search sees only metrics that start with val/, and {self.metric} does not")
+        return self
+
+    def cost(self, value: float) -> float:
+        """The value with the sign that makes lower better."""
+        minimize = lower_is_better(self.metric) if self.mode is None else self.mode == "min"
+        return value if minimize else -value
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric.endswith("loss")
+
+
+class Eval(Section):
+    examples: int = Field(1024, ge=1, le=1_000_000, description="Examples in each slice.")
+    times: int = Field(8, ge=1, le=10_000, description="Evaluations, evenly spaced over the budget.")
+    seed: int = Field(0, ge=0, description="The seed of the validation and test examples.")
+    task: dict[str, Any] = Field({}, description="Task settings pinned for every slice.")
+    val: list[dict[str, Any]] = Field([], description="More validation slices, scored at every evaluation.")
+    test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
+
+
+class Train(Section):
+    batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
+    optimizer: Literal["adamw", "muon"] = Field(
+        "adamw", description="Muon leaves all but hidden matrices to AdamW."
+    )
+    lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
+    schedule: Literal["cosine", "linear", "constant"] = Field(
+        "cosine", description="Its course after warm-up."
+    )
+    warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
+    clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
+    dense_supervision: bool = Field(
+        False, description="A loss on every unroll, against the work done so far."
+    )
+    curriculum: float = Field(
+        0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
+    )
+
+
+class Search(Section):
+    trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Search trials of each arm.")
+    sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
+    startup_trials: int = Field(4, ge=1, description="Trials that end before TPE's model takes over.")
+    seed: int = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
+
+
+class Asha(Section):
+    first_rung: float = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
+    reduction: float = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
+    min_trials: int = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
+
+    def rungs(self) -> list[Fraction]:
+        rungs = [share(self.first_rung)]
+        while (rung := rungs[-1] * share(self.reduction)) < 0.95:
+            rungs.append(share(float(rung)))
+        return rungs
+
+
+class Confirm(Section):
+    seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm's winner.")
+    metric: str = Field("test/accuracy", description="The test metric that verdicts rest on.")
+    baseline: str | None = Field(
+        None, description="The arm that the others are compared with; else the leader."
+    )
+
+    @model_validator(mode="after")
+    def _on_test(self) -> Self:
+        if not self.metric.startswith("test/"):
+            raise ValueError(f"verdicts rest on a metric that starts with test/, and {self.metric} does not")
+        return self
+
+
+class Checkpoints(Section):
+    keep: Literal["all", "last", "winners"] = Field(
+        "all", description="Every checkpoint, each trial's last, or the last of the winners' trials."
+    )
+    every_seconds: float = Field(180, gt=0, description="The longest that a trial trains without one.")
+
+
+class Bounds(Section):
+    min: float | None = Field(None, ge=0)
+    max: float | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g})")
+        return self
+
+
+class Published(Section):
+    """An arm's figures in the source, for the report to set beside ours."""
+
+    parameters: int | None = Field(None, ge=1)
+    flops: float | None = Field(None, gt=0)
+    scores: dict[str, float] = Field({}, description="Values by metric name.")
+
+
+class Arm(Section):
+    """An arm with the top level merged in. Settings under task, model and train may be ranges."""
+
+    task: dict[str, Any]
+    model: dict[str, Any] = {}
+    train: dict[str, Any] = {}
+    budget: Budget
+    constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
+    published: Published | None = None
+
+
+class Space(Section):
+    name: str = Field(description="The study's name; the file's if unset.")
+    question: str = Field("", description="The question, for the report.")
+    notes: list[str] = Field([], description="What a reader of the report must know.")
+    objective: Objective = Objective()
+    eval: Eval = Eval()
+    search: Search = Search()
+    asha: Asha | None = Asha()
+    confirm: Confirm = Confirm()
+    checkpoints: Checkpoints = Checkpoints()
+    arms: Annotated[dict[str, Arm], Field(min_length=1, max_length=MAX_ARMS)]

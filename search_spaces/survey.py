@@ -1,0 +1,152 @@
+"""Walks an arm's points before anything starts, to find what cannot work and what the arm spans."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from search_spaces.document import Node
+from search_spaces.errors import suggest
+from search_spaces.messages import explain, reason, show
+from search_spaces.paths import flatten, is_range, nest, within
+from search_spaces.region import Range, Region
+from search_spaces.schema import Arm, Space
+from search_spaces.slices import SliceOptions, changed, expand, metric_names
+from search_spaces.trial import TrialConfig
+from tasks import Task
+
+_POINTS = 2000
+_POINTS_TO_FIND_ONE = 30_000
+_TASKS_EXAMINED = 16
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The valid configurations of an arm: all of them, or in a very large arm a sample with its extremes."""
+
+    region: Region
+    configs: list[TrialConfig]
+    complete: bool
+
+    def span(self, quantity: str) -> tuple[float, float]:
+        values = [getattr(config, quantity) for config in self.configs]
+        return min(values), max(values)
+
+    def idle_everywhere(self) -> dict[str, str]:
+        idle = self.configs[0].idle_settings()
+        for config in self.configs[1:]:
+            here = config.idle_settings()
+            idle = {path: why for path, why in idle.items() if path in here}
+        return idle
+
+    def resolved(self) -> Arm:
+        """The arm with every default written out, so that it keeps its meaning if a default changes."""
+        settings = flatten(self.configs[0].model_dump(mode="json", include={"task", "model", "train"}))
+        idle, ranges = self.idle_everywhere(), self.region.ranges
+        settings = {path: value for path, value in settings.items() if not within(path, ranges)}
+        settings |= {path: self.region.written[path] for path in ranges}
+        kept = {path: value for path, value in settings.items() if path not in idle and value is not None}
+        return self.region.arm.model_copy(update=nest(kept))
+
+
+def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
+    """`tree` is the arm as written, and `arms` how many of them share the effort."""
+    region = _region(arm, tree)
+    most = max(100, min(_POINTS, 10 * _POINTS // arms))
+    configs: list[TrialConfig] = []
+    refusals: dict[str, None] = {}
+    for tried, point in enumerate(region.probes(most)):
+        if tried >= (most if configs else _POINTS_TO_FIND_ONE):
+            break
+        try:
+            configs.append(region.config(point))
+        except ValueError as error:
+            # A value that is wrong by itself is a mistake. Values that are wrong together are just no point.
+            if isinstance(error, ValidationError) and any(e["type"] != "value_error" for e in error.errors()):
+                raise explain(error, TrialConfig, tree) from None
+            refusals[reason(error)] = None
+    if not configs:
+        examples = "; ".join(dict.fromkeys([next(iter(refusals)), next(reversed(refusals))]))
+        raise tree.error(
+            f"the arm {name} has no valid configuration: {examples}. Change its settings or ranges."
+        )
+    if any(axis.kind in ("uniform", "log_uniform") for axis in region.ranges.values()):
+        _refuse_real_ranges_of_integers(region, configs[0], tree)
+    return Survey(region, configs, complete=region.grid_size <= most)
+
+
+def _region(arm: Arm, tree: Node) -> Region:
+    for path, value in flatten(arm.model_dump(include={"task", "model", "train"})).items():
+        if is_range(value):
+            node = tree.nearest(path.split("."))
+            if path in ("task", "model", "train", "task.kind", "model.kind"):
+                raise node.error(f"{path} cannot be a range. Make each of its values an arm.")
+            try:
+                Range.parse(value)
+            except ValueError as error:
+                raise node.error(f"{path} is {show(value)}: {error}") from None
+    return Region(arm)
+
+
+def _refuse_real_ranges_of_integers(region: Region, config: TrialConfig, tree: Node) -> None:
+    values = flatten(config.model_dump())
+    for path, axis in region.ranges.items():
+        if not axis.discrete and isinstance(values.get(path), int):
+            ends = f"[{axis.low:g}, {axis.high:g}]"
+            raise tree.nearest(path.split(".")).error(f"{path} takes whole numbers. Write {{int: {ends}}}.")
+
+
+def check_effects(surveys: dict[str, Survey], trees: dict[str, Node]) -> None:
+    """Refuses a written setting that has no effect in any arm that it reaches, and `true` for a number."""
+    unused: dict[tuple[str, str], str] = {}
+    used = set()
+    for name, found in surveys.items():
+        idle, values = found.idle_everywhere(), flatten(found.configs[0].model_dump())
+        for path, value in found.region.written.items():
+            node = trees[name].nearest(path.split("."))
+            options = found.region.ranges[path].choices if is_range(value) else [value]
+            if any(isinstance(option, bool) for option in options) and type(values.get(path)) in (int, float):
+                raise node.error(f"{path} is {show(value)}, but it should be a number.")
+            if path in idle and value is not False:
+                message = (
+                    f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
+                )
+                unused.setdefault((node.where, path), message)
+            else:
+                used.add((node.where, path))
+    for (where, path), message in unused.items():
+        if (where, path) not in used:
+            raise Node(None, where).error(message)
+
+
+def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
+    """Refuses an exam that a range would change, that the models cannot sit, or that lacks a named metric."""
+    tasks = list(dict.fromkeys(config.task for config in found.configs))
+    for path in found.region.ranges:
+        section, setting = path.split(".")[:2]
+        if section == "task" and setting not in {*tasks[0].presentation, *space.eval.task}:
+            raise tree.nearest(["arms", name, *path.split(".")]).error(
+                f"{path} is a range, so trials would sit different exams. "
+                f"Pin it, as in 'eval: {{task: {{{setting}: {show(getattr(tasks[-1], setting))}}}}}'."
+            )
+    for task in dict.fromkeys([*tasks[:_TASKS_EXAMINED], tasks[-1]]):
+        _check_slices(space, task, tree)
+    for key, split in (("objective", "val"), ("confirm", "test")):
+        metric, names = getattr(space, key).metric, metric_names(tasks[0], space.eval, split)  # type: ignore[arg-type]
+        if metric not in names:
+            message = f"{key}.metric is {metric}, which the arm {name} does not measure."
+            raise tree.nearest([key, "metric"]).error(f"{message} {suggest(metric, sorted(names))}")
+
+
+def _check_slices(space: Space, task: Task, tree: Node) -> None:
+    entries: list[tuple[list[Any], dict[str, Any]]] = [(["eval", "task"], {})]
+    for split in ("val", "test"):
+        entries += [(["eval", split, index], entry) for index, entry in enumerate(getattr(space.eval, split))]
+    for location, entry in entries:
+        node = tree.nearest(location)
+        try:
+            list(expand(changed(task, space.eval.task), entry, space.eval.examples, task.layout()))
+        except ValidationError as error:
+            raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None
+        except ValueError as error:
+            raise node.error(f"{location[0]}.{location[1]} cannot be scored: {error}.") from None

@@ -1,0 +1,113 @@
+"""One point of a space: everything that training needs but the seed."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from statistics import fmean
+from typing import Any, Self
+
+from pydantic import BaseModel, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from models import MODELS, ModelConfig
+from search_spaces.errors import suggest
+from search_spaces.paths import flatten
+from search_spaces.schema import MAX_PARAMETERS, Budget, Section, Train
+from tasks import TASKS, Task
+from tasks.base import Layout
+
+
+def config_class(section: str, settings: dict[str, Any]) -> type[BaseModel]:
+    """The class that validates the `task` or `model` settings, by their kind."""
+    kinds: dict[str, Any] = TASKS if section == "task" else MODELS
+    kind = settings.get("kind", "transformer" if section == "model" else None)
+    if not isinstance(kind, str) or kind not in kinds:
+        problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
+        raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {suggest(str(kind or ''), kinds)}"})
+    return kinds[kind]
+
+
+class TrialConfig(Section):
+    task: SerializeAsAny[Task]
+    model: SerializeAsAny[ModelConfig]
+    train: Train = Train()
+    budget: Budget
+
+    @field_validator("task", "model", mode="before")
+    @classmethod
+    def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, dict):
+            return config_class(str(info.field_name), value).model_validate(value)
+        return value
+
+    @model_validator(mode="after")
+    def _can_be_built(self) -> Self:
+        self.model.check_fits(self.layout)
+        if self.parameters > MAX_PARAMETERS:
+            raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
+        return self
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.task.layout()
+
+    @cached_property
+    def parameters(self) -> int:
+        return self.model.parameters(self.layout)
+
+    def step_flops(self, unrolls: int) -> int:
+        """The FLOPs of a training step, with the backward pass counted as twice the forward one."""
+        return (
+            3 * self.train.batch_size * self.model.flops(self.layout, unrolls, self.train.dense_supervision)
+        )
+
+    def levels_at(self, progress: float) -> range:
+        """The difficulties that training draws from, once this share of the budget is spent."""
+        levels = self.task.levels()
+        if progress >= self.train.curriculum:
+            return levels
+        return levels[: 1 + int(progress / self.train.curriculum * (len(levels) - 1))]
+
+    @cached_property
+    def steps(self) -> int:
+        """The steps that the budget buys: an expectation, where unroll counts are drawn."""
+        if self.budget.steps:
+            return self.budget.steps
+        return math.ceil(sum(part * self.budget.amount / cost for part, cost in self._costs()))
+
+    @cached_property
+    def flops(self) -> float:
+        """The FLOPs that the budget buys, likewise."""
+        return self.budget.flops or sum(part * self.budget.amount * cost for part, cost in self._costs())
+
+    def _costs(self) -> Iterator[tuple[float, float]]:
+        """Each phase of the curriculum: its share of the budget, and its mean FLOPs a step."""
+        levels, rising = self.task.levels(), self.train.curriculum
+        phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
+        for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
+            # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
+            ends = self.model.loop.counts(drawn[0])[0], self.model.loop.counts(drawn[-1])[-1]
+            yield part, fmean(map(self.step_flops, ends))
+
+    def idle_settings(self) -> dict[str, str]:
+        """The paths of the settings that have no effect in this configuration, each with the reason."""
+        idle = {f"task.{name}": why for name, why in self.task.idle_settings().items()}
+        idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self.layout).items()}
+        if self.model.most_unrolls(self.layout) == 1:
+            idle["train.dense_supervision"] = "the model has one unroll"
+        if len(self.task.levels()) == 1:
+            idle["train.curriculum"] = "the task has one level of difficulty"
+        return idle
+
+    def settings(self) -> dict[str, Any]:
+        """The settings that have an effect, by path."""
+        idle = self.idle_settings()
+        flat = flatten(self.model_dump(mode="json"))
+        return {path: value for path, value in flat.items() if path not in idle and value is not None}
+
+    @property
+    def id(self) -> str:
+        """The same for configurations that train alike."""
+        return hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:12]
