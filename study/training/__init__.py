@@ -1,0 +1,1 @@
+"""One trial: its steps, evaluations and checkpoints. Nothing here knows Ray, Optuna or MLflow."""
