@@ -1,0 +1,75 @@
+"""A study's results, read once from its ledger for the tables, the figures and the terminal."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+
+from search_spaces.schema import lower_is_better
+from study.analysis.statistics import Estimate, Verdict, ranking, verdicts
+from study.record.entries import Trial
+from study.record.folder import Folder
+from study.record.ledger import Evaluation
+from study.record.standings import standings
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One metric of one arm, over the confirm seeds of its winner."""
+
+    arm: str
+    metric: str
+    estimate: Estimate
+    shortcut: float | None
+    shortcut_name: str | None
+
+    @property
+    def clears_shortcut(self) -> bool:
+        """Whether the whole interval lies above the best shortcut."""
+        return self.shortcut is None or (self.estimate.interval or self.estimate.sampling)[0] > self.shortcut
+
+    def __str__(self) -> str:
+        interval = self.estimate.interval
+        spread = f"[{interval[0]:.3f}, {interval[1]:.3f}]" if interval else "(one seed, no interval)"
+        return f"{self.estimate.mean:.3f} {spread}"
+
+
+def _summarize(arm: str, metric: str, trials: list[Trial]) -> Summary:
+    scores = [trial.scores[metric] for trial in trials if metric in trial.scores]
+    shortcuts = [score.shortcut for score in scores if score.shortcut is not None]
+    name = max(scores, key=lambda score: score.shortcut or 0).shortcut_name
+    return Summary(arm, metric, Estimate.of(metric, scores), fmean(shortcuts) if shortcuts else None, name)
+
+
+class Results:
+    def __init__(self, folder: Folder, running: bool | None = None) -> None:
+        self.folder, self.snapshot = folder, folder.snapshot(running)
+        self.study, self.trials = self.snapshot.study, self.snapshot.trials
+        self.space, self.metric = self.study.space, self.study.space.confirm.metric
+        self.standings = {row.arm: row for row in standings(self.study, self.trials)}
+        self.curves: dict[str, list[Evaluation]] = defaultdict(list)
+        with folder.ledger() as ledger:
+            self.run_ids = ledger.run_ids()
+            for evaluation in ledger.evaluations():
+                self.curves[evaluation.trial].append(evaluation)
+
+    @cached_property
+    def summaries(self) -> dict[str, dict[str, Summary]]:
+        """By metric, then by arm."""
+        found: dict[str, dict[str, Summary]] = defaultdict(dict)
+        for arm, row in self.standings.items():
+            for metric in dict.fromkeys(metric for trial in row.scored for metric in trial.scores):
+                found[metric][arm] = _summarize(arm, metric, row.scored)
+        return dict(found)
+
+    @cached_property
+    def headline(self) -> list[Summary]:
+        """Each scored arm on the metric that verdicts rest on, the leader first."""
+        rows = self.summaries.get(self.metric, {})
+        estimates = {arm: row.estimate for arm, row in rows.items()}
+        return [rows[arm] for arm in ranking(estimates, lower_is_better(self.metric))]
+
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        estimates = {row.arm: row.estimate for row in self.headline}
+        return verdicts(estimates, self.space.confirm.baseline, lower_is_better(self.metric))

@@ -1,0 +1,57 @@
+"""`study launch`."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+
+from study.options import Options
+from study.tuning.cluster import Request
+
+
+def run(arguments: Namespace) -> int:
+    address = arguments.address or os.environ.get("RAY_ADDRESS") or "local"
+    trials = [f"search.trials_per_arm={arguments.trials}"] if arguments.trials else []
+    options = Options(
+        space=arguments.space,
+        scale=arguments.scale,
+        settings=(*arguments.set, *trials),
+        out=arguments.out,
+        name=arguments.name,
+        request=Request(
+            address=None if address == "local" else address,
+            cpus=arguments.cpus_per_trial,
+            gpus=arguments.gpus_per_trial,
+            max_concurrent=arguments.max_concurrent,
+            wait_for_nodes=arguments.wait_for_nodes,
+        ),
+        storage=arguments.storage,
+        tracking_uri=arguments.tracking_uri,
+        time_limit=arguments.time_limit,
+    )
+    if arguments.dry_run:
+        from study.preview import print_preview
+
+        print_preview(options, arguments.json)
+        return 0
+
+    from study import outcome, runner
+    from study.progress import Progress
+
+    ending = runner.launch(options, Progress())
+    if arguments.json:
+        print(json.dumps(outcome.as_json(ending.results)))
+    else:
+        outcome.print_results(ending.results)
+    for warning in ending.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if ending.launch.state == "failed":
+        print(
+            f"error: {ending.launch.message}\nWhat is done is kept: the same command continues.",
+            file=sys.stderr,
+        )
+        return 1
+    if ending.launch.state == "interrupted":
+        why = "Interrupted" if ending.signal else "The time limit is reached"
+        print(f"{why}. The same command continues the study.", file=sys.stderr)
+    return 128 + ending.signal if ending.signal else 0

@@ -1,0 +1,42 @@
+"""What a launch is asked to do."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from search_spaces.errors import BadInput
+from search_spaces.reader import Reading, read_space
+from study.record.errors import redact
+from study.record.folder import Folder
+from study.tuning.cluster import Request
+
+
+@dataclass(frozen=True)
+class Options:
+    space: str | Path
+    scale: str | None = None
+    settings: tuple[str, ...] = ()
+    out: str | Path = "runs"
+    name: str | None = None
+    request: Request = field(default_factory=Request)
+    storage: str | None = None
+    tracking_uri: str | None = None
+    time_limit: float | None = None
+
+    def read(self) -> Reading:
+        return read_space(self.space, self.scale, self.settings)
+
+    def folder(self, reading: Reading) -> Folder:
+        name = self.name or "-".join(filter(None, [reading.space.name, self.scale]))
+        reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
+        if reserved or not name.isprintable() or set(name) & set("/\\?") or len(name.encode()) > 200:
+            raise BadInput(
+                f"{name!r} cannot name a study's folder. Give a short --name without / \\ ? or a leading dot."
+            )
+        return Folder(Path(self.out) / name)
+
+    def command(self) -> str:
+        """What repeats the study anywhere: it has no address and no path but the space's."""
+        words = ["--space", str(self.space), *(["--scale", self.scale] if self.scale else [])]
+        words += [word for setting in self.settings for word in ("--set", setting)]
+        return redact(f"python -m study.launch {shlex.join(words)}")

@@ -1,0 +1,64 @@
+"""`--dry-run`: what a launch would train."""
+
+import json
+
+from search_spaces.changes import continued
+from search_spaces.messages import show
+from search_spaces.paths import flatten
+from search_spaces.schema import Space
+from search_spaces.survey import Survey
+from study.options import Options
+from study.progress import console, table
+
+
+def _search_trials(space: Space, found: Survey) -> int:
+    if not found.region.ranges:
+        return 0
+    whole = found.region.discrete and found.complete
+    return (
+        min(space.search.trials_per_arm, len({c.id for c in found.configs}))
+        if whole
+        else space.search.trials_per_arm
+    )
+
+
+def _span(ends: tuple[float, float], form: str) -> str:
+    return " to ".join(dict.fromkeys(format(end, form) for end in ends))
+
+
+def print_preview(options: Options, as_json: bool) -> None:
+    reading = options.read()
+    space, folder = reading.space, options.folder(reading)
+    if folder.ledger_path.exists() and (snapshot := folder.snapshot(running=False)).trials:
+        space = continued(snapshot.study.space, space, {*snapshot.study.written, *reading.written})
+    arms = {
+        name: {
+            **{quantity: found.span(quantity) for quantity in ("parameters", "steps", "flops")},
+            "search_trials": _search_trials(space, found),
+            "confirm_trials": space.confirm.seeds,
+            "settings": flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True)),
+        }
+        for name, found in reading.surveys.items()
+    }
+    rows = table("arm", "search + confirm trials", "parameters", "steps", "FLOPs a trial")
+    out, total, lines = console(), 0.0, []
+    for name, found in reading.surveys.items():
+        search = _search_trials(space, found)
+        total += (search + space.confirm.seeds) * found.span("flops")[1]
+        spans = (
+            _span(found.span(key), form)
+            for key, form in (("parameters", ","), ("steps", ","), ("flops", ".3g"))
+        )
+        rows.add_row(name, f"{search} + {space.confirm.seeds}", *spans)
+        settings = flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True))
+        lines += [
+            name,
+            *(f"  {path}: {show(value)}" for path, value in sorted(settings.items()) if value != {}),
+            "",
+        ]
+    if as_json:
+        print(json.dumps({"study": str(folder.path), "most_flops": total, "arms": arms}))
+        return
+    out.print("\n".join(lines), soft_wrap=True)
+    out.print(rows)
+    out.print(f"\nAt most {total:.3g} FLOPs in all, into {folder.path}. Nothing was started.", soft_wrap=True)

@@ -1,0 +1,70 @@
+"""Runs the mirror beside the study, so that MLflow being slow or down never holds training up."""
+
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from study.record.errors import summarize
+from study.record.folder import Folder
+from study.record.mirror import Mirror
+from study.record.tracking import Store
+
+_POLL_SECONDS = 4.0
+_LONGEST_PAUSE = 30.0
+# How long a last call may go without progress: to reach the store, and to finish one upload.
+_CONNECT_SECONDS, _UPLOAD_SECONDS = 60.0, 600.0
+
+
+class BackgroundMirror:
+    def __init__(self, folder: Folder, store: Store) -> None:
+        self.folder, self.store = folder, store
+        self.problem = ""
+        """Why the mirror is behind, if it is."""
+        self._mirror: Mirror | None = None
+        self._heard = time.monotonic()
+        self._requests: SimpleQueue[tuple[str | None, threading.Event]] = SimpleQueue()
+        self._abandoned = False
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def catch_up(self, give_up: Callable[[], bool], state: str | None = None) -> bool:
+        """Waits for one more attempt, and says whether it worked. With `state`, it closes the study too."""
+        self._requests.put((state, done := threading.Event()))
+        self._heard = time.monotonic()
+        while not done.wait(0.05):
+            if give_up() or time.monotonic() - self._heard > (
+                _UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS
+            ):
+                self.problem = self.problem or "there was no time to finish"
+                return False
+        return not self.problem
+
+    def stop(self) -> None:
+        self._abandoned = True
+        self._requests.put((None, threading.Event()))
+
+    def _progress(self) -> None:
+        if self._abandoned:  # the lock is no longer ours
+            raise InterruptedError
+        self._heard = time.monotonic()
+
+    def _serve(self) -> None:
+        pause = 0.0
+        with self.folder.ledger() as ledger:
+            while True:
+                try:
+                    state, done = self._requests.get(timeout=pause)
+                except Empty:
+                    state, done = None, threading.Event()
+                if self._abandoned:
+                    return
+                try:
+                    self._mirror = self._mirror or Mirror(self.folder, ledger, self.store, self._progress)
+                    self._mirror.push()
+                    if state:
+                        self._mirror.close(state)
+                    self.problem, pause = "", _POLL_SECONDS
+                except Exception as error:  # whatever it is, it must not reach the study
+                    self._mirror, self.problem = None, summarize(error)
+                    pause = min(_LONGEST_PAUSE, max(_POLL_SECONDS, 1.5 * pause))
+                done.set()

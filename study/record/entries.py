@@ -1,0 +1,108 @@
+"""What the ledger holds. A new field needs a default, so that older studies still open."""
+
+import hashlib
+import re
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from search_spaces.schema import Space
+from study.training.report import Score
+
+Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
+
+
+class Study(Entry):
+    id: str
+    """Random, and the same wherever the study is moved."""
+    name: str
+    created: float
+    space: Space
+    written: list[str]
+    """The paths in the space that were set, as opposed to defaults."""
+    storage: str | None = None
+    tracking_uri: str | None = None
+    """Without credentials. None stands for the store beside the study's folder."""
+    exhausted: list[str] = []
+    """The arms that have no untried configuration left."""
+    seeds_at_first_look: int | None = None
+    """`confirm.seeds` as it was, if it was raised after test scores existed."""
+
+
+class Launch(Entry):
+    started: float
+    command: str
+    code: str
+    ended: float | None = None
+    state: Literal["running", "finished", "interrupted", "failed"] = "running"
+    message: str = ""
+    workers: int = 0
+    first_step: float | None = None
+
+
+class StoredCheckpoint(Entry):
+    step: int
+    path: str
+    """Relative to the study's folder, or to its place in storage."""
+    sha256: str
+
+
+class Hardware(Entry):
+    device: str
+    threads: int
+    torch: str
+    node: str = ""
+    gpus: list[str] = []
+    """The ids that Ray granted."""
+
+
+class Trial(Entry):
+    id: str
+    arm: str
+    phase: Literal["search", "confirm"]
+    number: int
+    """The proposal's number in its arm, or the confirm seed's."""
+    seed: int
+    origin: Literal["random", "tpe", "grid", "winner", "fixed"]
+    point: dict[str, int | float]
+    config: dict[str, Any]
+    config_id: str
+    settings: dict[str, Any]
+    parameters: int
+    budget_flops: float
+    created: float
+
+    outcome: Outcome = "pending"
+    steps: int = 0
+    flops: float = 0
+    optimizer_flops: float = 0
+    progress: float = 0
+    seconds: float = 0
+    objective: float | None = None
+    rungs: dict[int, float] = {}
+    """The objective at each rung reached."""
+    scores: dict[str, Score] = {}
+    checkpoints: list[StoredCheckpoint] = []
+    error: str = ""
+    hardware: Hardware | None = None
+    code: str = ""
+    ended: float | None = None
+    superseded: bool = False
+    late: bool = False
+    """A confirm seed that was added after test scores had been seen."""
+    revision: int = 0
+    """Rises with each change that MLflow should see."""
+
+    @property
+    def finished(self) -> bool:
+        return self.outcome in ("completed", "pruned", "diverged", "failed")
+
+
+def file_name(text: str) -> str:
+    """A name that is safe on every file system, and differs for texts that differ."""
+    safe = re.sub(r"[^a-z0-9_-]+", "_", text.lower())[:60].lstrip("-")
+    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

@@ -1,0 +1,120 @@
+"""A study's folder: its lock, its ledger and its checkpoints."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from search_spaces.errors import BadInput, suggest
+from study.record.entries import Launch, StoredCheckpoint, Study, Trial
+from study.record.ledger import Ledger
+from study.record.storage import Storage
+
+LEDGER = "ledger.db"
+
+# SQLite opens no file whose path, with "-journal" after it, is longer than 512 bytes.
+_LONGEST_PATH = 512 - len(f"/{LEDGER}-journal") - 1
+
+
+def read_checkpoint(checkpoint: StoredCheckpoint, *places: Storage) -> bytes | None:
+    """Its content from the first place that has it undamaged."""
+    for place in places:
+        with suppress(FileNotFoundError):
+            data = place.read(checkpoint.path)
+            if hashlib.sha256(data).hexdigest() == checkpoint.sha256:
+                return data
+    return None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The ledger at one time."""
+
+    study: Study
+    trials: list[Trial]
+    launches: list[Launch]
+    running: bool
+
+    @property
+    def state(self) -> str:
+        last = self.launches[-1].state if self.launches else "interrupted"
+        return "running" if self.running else "interrupted" if last == "running" else last
+
+    def trial(self, name: str) -> Trial:
+        """By its id. An arm's name means its first confirm trial."""
+        by_name = {trial.id: trial for trial in self.trials}
+        for trial in self.trials:
+            if trial.phase == "confirm" and not trial.superseded:
+                by_name.setdefault(trial.arm, trial)
+        if name in by_name:
+            return by_name[name]
+        if name in self.study.space.arms:
+            raise BadInput(f"The arm {name} has no confirm trial yet. Name one of its search trials instead.")
+        raise BadInput(f"The study has no trial or arm {name}. {suggest(name, by_name)}")
+
+
+class Folder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (pathlib raises on an unknown ~user)
+        self.ledger_path = self.path / LEDGER
+        if len(os.fsencode(self.path)) > _LONGEST_PATH:
+            raise BadInput(
+                f"SQLite cannot work in a folder whose path is over {_LONGEST_PATH} bytes: {self.path}"
+            )
+
+    @classmethod
+    def existing(cls, path: Path | str) -> "Folder":
+        folder = cls(path)
+        if folder.path.name == LEDGER:
+            folder = cls(folder.path.parent)
+        if not folder.ledger_path.is_file():
+            near = [*folder.path.glob(f"*/{LEDGER}"), *Path("runs").glob(f"*/{LEDGER}")]
+            hint = suggest(str(path), (os.path.relpath(found.parent) for found in near)) if near else ""
+            raise BadInput(f"{path} is not a study's folder: it has no {LEDGER}. {hint}".strip())
+        return folder
+
+    @contextmanager
+    def ledger(self) -> Iterator[Ledger]:
+        with closing(Ledger(self.ledger_path)) as ledger:
+            yield ledger
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """The right to write. The system releases it when the process ends, however it ends."""
+        lock = FileLock(self.path / ".lock")
+        try:
+            lock.acquire(timeout=1)  # long enough for a reader that is only asking whether it is held
+        except Timeout:
+            raise BadInput(
+                f"The study in {self.path} is running. Watch it with 'study status', or start another with --name."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def running(self) -> bool:
+        if not (self.path / ".lock").exists():
+            return False
+        try:
+            with FileLock(self.path / ".lock", timeout=0.05):
+                return False
+        except OSError as error:  # a folder that we may not write is none that we could run
+            return isinstance(error, Timeout)
+
+    def snapshot(self, running: bool | None = None) -> Snapshot:
+        running = self.running() if running is None else running
+        with self.ledger() as ledger:
+            snapshot = Snapshot(ledger.study(), ledger.trials(), ledger.launches(), running)
+        for trial in snapshot.trials:
+            if trial.outcome == "running" and not running:  # its launch was killed
+                trial.outcome = "interrupted"
+        return snapshot
+
+    def places(self, study: Study) -> list[Storage]:
+        """Where checkpoints may be. New ones go to the last."""
+        return [Storage(str(self.path)), *([Storage(study.storage) / study.name] if study.storage else [])]

@@ -1,0 +1,29 @@
+"""Which code is running."""
+
+import hashlib
+import subprocess
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from study import __version__
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGES = [ROOT / name for name in ("study", "search_spaces", "models", "tasks")]
+
+
+@cache
+def code_version() -> str:
+    """The version, the commit if this is a checkout, and a digest of the source that tells edits apart."""
+    digest = hashlib.sha256()
+    for package in PACKAGES:
+        for path in sorted(package.rglob("*.py")):
+            digest.update(path.read_bytes())
+    commit = ""
+    if (ROOT / ".git").exists():
+        with suppress(OSError, subprocess.SubprocessError):
+            command = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
+            commit = (
+                "git." + subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+            )
+    return f"{__version__}+" + ".".join(filter(None, [commit, f"source.{digest.hexdigest()[:8]}"]))

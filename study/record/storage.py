@@ -1,0 +1,114 @@
+"""A place for a study's files: a folder, or a prefix on S3."""
+
+import os
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from search_spaces.errors import BadInput
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    """Writes a file so that it is never seen, or left, half written."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@cache
+def _s3(bucket: str, options: str) -> Any:
+    from pyarrow import fs  # slow to import, and of no use to a local study
+
+    given = dict(parse_qsl(options))
+    region = given.pop("region", None) or ("us-east-1" if "endpoint_override" in given else None)
+    return fs.S3FileSystem(
+        region=region or fs.resolve_s3_region(bucket),
+        connect_timeout=5,
+        request_timeout=30,
+        retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=4),
+        **given,
+    )
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Every failure is an OSError. It holds no credentials: each machine uses its own."""
+
+    location: str
+    """An absolute path, or s3://BUCKET/PREFIX with the endpoint and the region as its query."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Storage":
+        if "://" not in text or text.startswith("file://"):
+            return cls(str(Path(text.removeprefix("file://")).expanduser().resolve()))
+        if "@" in text:
+            raise BadInput("--storage takes no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+        parts = urlsplit(text)
+        options = {
+            "endpoint_override": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
+            "region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
+            **dict(parse_qsl(parts.query)),
+        }
+        if (
+            parts.scheme != "s3"
+            or not parts.netloc
+            or not options.keys() <= {"endpoint_override", "region", "scheme"}
+        ):
+            raise BadInput(
+                "--storage is a folder or s3://BUCKET/PREFIX, with at most ?endpoint_override=URL&region=R."
+            )
+        query = urlencode({name: value for name, value in options.items() if value}, safe=":/")
+        return cls(f"s3://{parts.netloc}{parts.path.rstrip('/')}" + (f"?{query}" if query else ""))
+
+    def __truediv__(self, name: str) -> "Storage":
+        if not self.remote:
+            return Storage(str(Path(self.location) / name))
+        base, mark, query = self.location.rpartition("?") if "?" in self.location else (self.location, "", "")
+        return Storage(f"{base}/{name}{mark}{query}")
+
+    @property
+    def remote(self) -> bool:
+        return self.location.startswith("s3://")
+
+    def read(self, path: str) -> bytes:
+        if not self.remote:
+            return Path(self.location, path).read_bytes()
+        system, key = self._object(path)
+        with system.open_input_file(key) as file:
+            return bytes(file.read())
+
+    def write(self, path: str, data: bytes) -> None:
+        if not self.remote:
+            return write_whole(Path(self.location, path), data)
+        system, key = self._object(path)
+        with system.open_output_stream(key, compression=None) as file:
+            file.write(data)
+
+    def exists(self, path: str) -> bool:
+        if not self.remote:
+            return Path(self.location, path).is_file()
+        system, key = self._object(path)
+        return bool(system.get_file_info(key).is_file)
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            if self.remote:
+                system, key = self._object(path)
+                system.delete_file(key)
+            else:
+                Path(self.location, path).unlink()
+
+    def _object(self, path: str) -> tuple[Any, str]:
+        base, _, query = self.location.removeprefix("s3://").partition("?")
+        return _s3(base.partition("/")[0], query), f"{base}/{path}"

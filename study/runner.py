@@ -1,0 +1,201 @@
+"""A launch from start to end: opens the study, runs its trials, and leaves its files."""
+
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+from search_spaces.changes import continued
+from search_spaces.errors import BadInput
+from search_spaces.reader import Reading
+from search_spaces.writer import to_yaml
+from study.analysis.export import export
+from study.analysis.results import Results
+from study.options import Options
+from study.progress import Progress
+from study.record.background import BackgroundMirror
+from study.record.entries import Launch, Study
+from study.record.errors import StudyFailed, summarize
+from study.record.folder import Folder
+from study.record.ledger import Ledger
+from study.record.mirror import RESULT_FILES
+from study.record.provenance import code_version
+from study.record.replica import Replica
+from study.record.storage import Storage, write_whole
+from study.record.tracking import Store
+from study.tuning.cluster import Cluster, Request, check_request, connect
+from study.tuning.planner import Planner
+from study.tuning.stop import Stop
+
+_MIRROR_SECONDS_AFTER_SIGNAL = 30
+
+
+@dataclass(frozen=True)
+class Ending:
+    results: Results
+    launch: Launch
+    store: Store
+    warnings: list[str]
+    signal: int | None
+
+
+def launch(options: Options, progress: Progress) -> Ending:
+    """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
+    stop = Stop(options.time_limit)
+    record = Launch(started=time.time(), command=options.command(), code=code_version())
+    reading = options.read()
+    folder = options.folder(reading)
+    check_request(options.request)
+    Store.choose(folder.path.parent, options.tracking_uri)
+    storage = Storage.parse(options.storage) if options.storage else None
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot create {folder.path}: {error.strerror}. Choose another --out.") from None
+
+    with ExitStack() as stack:
+        stack.enter_context(folder.lock())
+        name = folder.path.name
+        if folder.ledger_path.exists():
+            with folder.ledger() as ledger:
+                known = ledger.study()
+            name, storage = known.name, storage or (Storage(known.storage) if known.storage else None)
+        replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
+        ledger = stack.enter_context(closing(_open_ledger(folder, reading)))
+        study = _updated(ledger, reading)
+        if replica and storage and study.storage != storage.location:
+            replica.adopt_checkpoints(ledger)
+            study.storage = storage.location
+        store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
+        study.tracking_uri = None if store.default else store.public
+        ledger.put_study(study)
+        write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
+
+        planner = Planner(ledger, folder.places(study))
+        ledger.put_launch(record)
+        progress.begin(folder, planner.study, planner.trials.values())
+        stack.callback(progress.end)
+        run = _Run(folder, planner, record, replica, store, stop, progress, stack)
+        run.train(options.request)
+        return run.finish()
+
+
+def _open_ledger(folder: Folder, reading: Reading) -> Ledger:
+    if folder.ledger_path.exists():
+        return Ledger(folder.ledger_path)
+    identity = {"id": uuid.uuid4().hex, "name": folder.path.name, "created": time.time()}
+    return Ledger.create(folder.ledger_path, Study(space=reading.space, written=reading.written, **identity))
+
+
+def _updated(ledger: Ledger, reading: Reading) -> Study:
+    study, trials = ledger.study(), ledger.trials()
+    if not trials:  # nothing has been done that a changed space could contradict
+        study.space, study.written = reading.space, reading.written
+    space = continued(study.space, reading.space, {*study.written, *reading.written})
+    if space.confirm.seeds > study.space.confirm.seeds and any(trial.scores for trial in trials):
+        study.seeds_at_first_look = study.seeds_at_first_look or study.space.confirm.seeds
+    study.space = space
+    return study
+
+
+@dataclass
+class _Run:
+    folder: Folder
+    planner: Planner
+    record: Launch
+    replica: Replica | None
+    store: Store
+    stop: Stop
+    progress: Progress
+    stack: ExitStack
+    mirror: BackgroundMirror | None = None
+
+    def train(self, request: Request) -> None:
+        record = self.record
+        try:
+            record.state = "finished" if not self.planner.has_work() or self._tune(request) else "interrupted"
+        except StudyFailed as error:
+            record.state, record.message = "failed", str(error)
+        record.ended = time.time()
+        empty = [arm.name for arm in self.planner.arms.values() if not arm.has_completed()]
+        if record.state == "finished" and empty:
+            record.state, record.message = "failed", f"No trial completed in the arm {', '.join(empty)}."
+
+    def _tune(self, request: Request) -> bool:
+        with connect(request) as cluster, self.stop.listening():
+            from study.tuning.tune import run_trials  # Ray reads its environment on import, so not before now
+
+            if request.address:
+                cluster.check_storage(self.planner.places[-1])
+            return run_trials(self.planner, cluster, self.stop, self._ticker(cluster))
+
+    def _ticker(self, cluster: Cluster) -> Callable[[int], None]:
+        def tick(workers: int) -> None:
+            if self.replica and self.replica.displaced:
+                raise StudyFailed(
+                    "Another launch has taken this study over in its storage, so this one ends."
+                )
+            if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
+                self.record.workers, self.record.first_step = workers, self.planner.first_step
+                self.planner.ledger.put_launch(self.record)
+            if (
+                self.planner.first_step
+            ):  # loading MLflow takes seconds, which the workers need more at the start
+                self._start_mirror()
+            notices = self._warnings()
+            if not workers:
+                notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
+            if self.stop.requested:
+                notices.append("Stopping once the running trials have written a checkpoint.")
+            self.progress.update(workers, notices)
+
+        return tick
+
+    def _start_mirror(self) -> BackgroundMirror:
+        if self.mirror is None:
+            self.mirror = BackgroundMirror(self.folder, self.store)
+            self.stack.callback(self.mirror.stop)
+        return self.mirror
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        if self.mirror and self.mirror.problem:
+            warnings.append(
+                f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}"
+            )
+        if self.replica and self.replica.problem:
+            warnings.append(f"The ledger's copy in storage is behind. {self.replica.problem}")
+        return warnings
+
+    def finish(self) -> Ending:
+        """Does as much as it can, since a full disk may be why the launch ends."""
+        record, stop = self.record, self.stop
+        with stop.listening():
+            with suppress(StudyFailed):
+                self.planner.interrupt_live()
+                self.planner.ledger.put_launch(record)
+            self.progress.update(
+                record.workers, ["Writing the report, and bringing MLflow up to date."], last=True
+            )
+
+            def give_up() -> bool:
+                return bool(stop.signals) and stop.overdue(_MIRROR_SECONDS_AFTER_SIGNAL)
+
+            mirror = self._start_mirror()
+            mirrored = mirror.catch_up(give_up)
+            results = Results(self.folder, running=False)
+            try:
+                export(results)
+                if self.replica and not self.replica.displaced:
+                    for name in RESULT_FILES:
+                        self.replica.storage.write(name, (self.folder.path / name).read_bytes())
+            except OSError as error:
+                record.state, record.message = (
+                    "failed",
+                    record.message or f"Cannot write the results: {summarize(error)}",
+                )
+            if mirrored:
+                mirror.catch_up(give_up, record.state)
+        signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
+        return Ending(results, record, self.store, self._warnings(), signal)

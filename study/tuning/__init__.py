@@ -1,0 +1,1 @@
+"""The search and the confirm phase. Only this package knows Ray Tune and Optuna."""

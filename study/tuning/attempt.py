@@ -1,0 +1,66 @@
+"""One worker's run of one trial: continues it from storage, and stores its checkpoints."""
+
+import hashlib
+import time
+import traceback
+
+import torch
+
+from study.record.entries import Hardware, StoredCheckpoint, file_name
+from study.record.errors import redact, summarize
+from study.record.folder import read_checkpoint
+from study.training.checkpoint import Checkpoint
+from study.training.trainer import Trainer
+from study.tuning.messages import Job, Update
+
+# A worker is heard from at least this often, which bounds how long a study takes to wind down.
+_UPDATE_SECONDS = 2.0
+
+
+class Attempt:
+    def __init__(self, job: Job, device: torch.device, hardware: Hardware) -> None:
+        self.job, self.device, self.hardware = job, device, hardware
+        self.pausing = False
+        self._trainer: Trainer | None = None
+        self._saved_at, self._saved_step = time.monotonic(), 0
+
+    def advance(self) -> Update:
+        """Trains a little further. It never raises: a failure is part of the update."""
+        started, update = time.monotonic(), Update(hardware=self.hardware)
+        try:
+            trainer = self._trainer = self._trainer or self._resume(update)
+            if self.pausing:
+                update.paused, update.report = True, trainer.position()
+            else:
+                deadline = started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds)
+                update.report = trainer.advance(lambda: time.monotonic() > deadline)
+            update.optimizer_flops = trainer.optimizer.flops * trainer.step
+            overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
+            if trainer.step > self._saved_step and (
+                update.report.needs_checkpoint or overdue or self.pausing
+            ):
+                update.checkpoint = self._save(trainer)
+        except OSError as error:
+            update.report, update.storage_error = None, summarize(error)
+        except Exception as error:  # running out of memory, above all
+            self._trainer = None
+            update.report, update.error = None, f"{summarize(error)}\n{redact(traceback.format_exc())}"
+        update.seconds = time.monotonic() - started
+        return update
+
+    def _resume(self, update: Update) -> Trainer:
+        trainer = Trainer(self.job.assignment, self.device)
+        for stored in reversed(self.job.checkpoints):
+            if data := read_checkpoint(stored, self.job.storage):
+                trainer.restore(Checkpoint.from_bytes(data))
+                break
+            update.broken.append(stored.path)
+        self._saved_step = trainer.step
+        return trainer
+
+    def _save(self, trainer: Trainer) -> StoredCheckpoint:
+        data = trainer.checkpoint().to_bytes()
+        path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.step:09d}.safetensors"
+        self.job.storage.write(path, data)
+        self._saved_at, self._saved_step = time.monotonic(), trainer.step
+        return StoredCheckpoint(step=trainer.step, path=path, sha256=hashlib.sha256(data).hexdigest())

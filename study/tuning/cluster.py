@@ -1,0 +1,201 @@
+"""Connects to Ray, a private one or the user's, and checks that it can run the study."""
+
+import ipaddress
+import logging
+import os
+import socket
+import subprocess
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from search_spaces.errors import BadInput
+from study.record.errors import StudyFailed, summarize
+from study.record.provenance import PACKAGES, ROOT
+from study.record.storage import Storage
+from study.tuning import keeper
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+_CHECK_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of the cluster. None leaves the choice to us."""
+
+    address: str | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+    max_concurrent: int | None = None
+    wait_for_nodes: bool = False
+
+
+def _local_gpus(request: Request) -> int:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if request.gpus and request.gpus > gpus:
+        raise BadInput(
+            f"--gpus-per-trial is {request.gpus:g}, and PyTorch finds {gpus or 'no'} GPU on this machine. "
+            "Lower it or leave it out, or name a cluster with --address."
+        )
+    return gpus
+
+
+def check_request(request: Request) -> None:
+    """Refuses what can be refused without starting Ray."""
+    if request.address is None:
+        _local_gpus(request)
+        if request.cpus and request.cpus > (os.cpu_count() or 1):
+            raise BadInput(
+                f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it."
+            )
+    elif request.address != "auto":
+        host, _, port = request.address.rpartition(":")
+        if "://" in host or not host or not port.isdigit() or int(port) > 65535:
+            raise BadInput(
+                "--address is the head's HOST:PORT (usually port 6379), or auto. "
+                "From outside the cluster, start the launch with 'ray job submit'."
+            )
+        try:  # Ray itself would keep trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except OSError as error:
+            raise BadInput(
+                f"No Ray cluster answers at {request.address}: {error}. Check --address."
+            ) from None
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+@contextmanager
+def connect(request: Request) -> Iterator["Cluster"]:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    if request.address and _is_loopback(request.address):
+        os.environ.update(keeper.LOOPBACK_ENVIRONMENT)
+    private = None if request.address else keeper.start(_local_gpus(request), ROOT)
+    try:
+        import ray
+        import ray.tune  # while the private Ray starts
+
+        options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
+        try:
+            if private:
+                ray.init(_address_of(private), **options)
+            else:
+                ray.init(request.address, runtime_env=_shipped_code(), **options)
+        except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
+            failure = StudyFailed if private else BadInput
+            raise failure(f"Cannot connect to Ray: {summarize(error)}") from None
+        try:
+            yield Cluster(request)
+        finally:
+            ray.shutdown()
+    finally:
+        if private:
+            with suppress(subprocess.TimeoutExpired):
+                private.communicate(timeout=30)
+
+
+def _address_of(private: "subprocess.Popen[str]") -> str:
+    line = private.stdout.readline().strip() if private.stdout else ""
+    if not line or line.startswith("error"):
+        raise RuntimeError(f"it did not start. {line}")
+    return line
+
+
+def _shipped_code() -> dict[str, Any]:
+    """Our packages, for workers that have no checkout. A Ray job's own py_modules must bring them instead."""
+    if '"py_modules"' in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", ""):
+        return {}
+    return {"py_modules": [str(package) for package in PACKAGES]}
+
+
+def _probe(storage: Storage, name: str) -> None:
+    """Runs on a node. It needs what a worker needs, and answers the launch through the storage."""
+    import study.tuning.worker  # noqa: F401
+
+    storage.write(name, storage.read(name) + b".")
+
+
+class Cluster:
+    def __init__(self, request: Request) -> None:
+        import ray
+
+        self.request, self._ray = request, ray
+        self.cpus = request.cpus or 1
+        has_gpus = any(
+            node["Resources"].get("GPU") and node["Resources"].get("CPU") for node in self._nodes()
+        )
+        self.gpus = float(has_gpus) if request.gpus is None else request.gpus
+        if not self.capacity() and not request.wait_for_nodes:
+            sizes = {(n["Resources"].get("CPU", 0), n["Resources"].get("GPU", 0)) for n in self._nodes()}
+            raise BadInput(
+                f"No node has {self.cpus:g} CPUs and {self.gpus:g} GPUs for a trial. The nodes have: "
+                f"{'; '.join(f'{cpus:g} CPUs and {gpus:g} GPUs' for cpus, gpus in sorted(sizes))}. "
+                "Lower --cpus-per-trial or --gpus-per-trial, or add --wait-for-nodes if an autoscaler will add one."
+            )
+
+    def capacity(self) -> int:
+        """How many trials the living nodes can hold."""
+        return sum(map(self._slots, self._nodes()))
+
+    def concurrency(self) -> int:
+        """How many trials to keep under way. Those beyond the capacity are what an autoscaler reacts to."""
+        capacity, most = self.capacity(), self.request.max_concurrent
+        if self.request.wait_for_nodes:
+            return most or capacity + 1
+        return max(1, min(capacity, most or capacity))
+
+    def check_storage(self, storage: Storage) -> None:
+        """Has each node that can train read a file of ours and write it back."""
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        probe, names, calls = self._ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe), {}, {}
+        try:
+            for node in filter(self._slots, self._nodes()):
+                name = f".probe-{uuid.uuid4().hex}"
+                storage.write(name, b"")
+                strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+                names[name], calls[name] = (
+                    node["NodeManagerAddress"],
+                    probe.options(scheduling_strategy=strategy).remote(storage, name),
+                )
+            for name, call in calls.items():
+                try:
+                    self._ray.get(call, timeout=_CHECK_SECONDS)
+                    storage.read(name)
+                except (self._ray.exceptions.RayError, OSError) as error:
+                    cause = getattr(error, "cause", error)
+                    advice = "Give --storage a folder that every node shares, or an S3 URI that every node may write."
+                    raise BadInput(
+                        f"The node {names[name]} cannot use {storage.location}: {summarize(cause)}. {advice}"
+                        if isinstance(cause, OSError)
+                        else f"The node {names[name]} cannot run a trial: {summarize(cause)}. {str(cause)[-300:]}"
+                    ) from None
+        finally:
+            for name in names:
+                storage.delete(name)
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        return [node for node in self._ray.nodes() if node["Alive"]]
+
+    def _slots(self, node: dict[str, Any]) -> int:
+        cpus, gpus = (node["Resources"].get(name, 0) for name in ("CPU", "GPU"))
+        slots = int(cpus / self.cpus + 1e-6)
+        if self.gpus:  # a fraction never spans two cards
+            slots = min(
+                slots, int(gpus) * int(1 / self.gpus + 1e-6) if self.gpus < 1 else int(gpus // self.gpus)
+            )
+        return slots

@@ -1,0 +1,45 @@
+"""Why and when a launch should end before its study does."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stop:
+    """The first signal, or the time limit, lets trials write a checkpoint. A second signal does not wait."""
+
+    def __init__(self, time_limit: float | None = None) -> None:
+        self.signals: list[int] = []
+        self._deadline = time.monotonic() + time_limit if time_limit else None
+        self._since: float | None = None
+
+    @property
+    def requested(self) -> bool:
+        if self._since is None and (self.signals or (self._deadline and time.monotonic() > self._deadline)):
+            self._since = time.monotonic()
+        return self._since is not None
+
+    def overdue(self, seconds: float) -> bool:
+        """Whether the user has waited this long, or has asked twice."""
+        return self.requested and (len(self.signals) > 1 or time.monotonic() - (self._since or 0) > seconds)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Enter it after `ray.init`, which installs handlers of its own."""
+        numbers = (
+            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        )
+        before = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, _: object) -> None:
+        # `timeout` and `make` pass a signal on to a group that has it already, which is not asking twice.
+        if not self.signals or self.overdue(0.5):
+            self.signals.append(number)
+        self._since = self._since or time.monotonic()

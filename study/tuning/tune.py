@@ -1,0 +1,172 @@
+"""Ray Tune, driven by the planner: one Tuner for the search and the confirm phase, so no worker is let go.
+
+Tune's own record is written to a scratch folder and thrown away. Restoring from it would lose ASHA's rungs.
+"""
+
+import logging
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from study.record.errors import redact
+from study.tuning.cluster import Cluster
+from study.tuning.messages import Job, Update
+from study.tuning.planner import Planner
+from study.tuning.stop import Stop
+from study.tuning.worker import Worker
+
+_WIND_DOWN_SECONDS = 20
+# Tune's loop visits every trial that it has ever had, so a long study gets a fresh Tuner now and then.
+_TRIALS_PER_WORKER_AND_TUNER = 200
+_ENVIRONMENT = {
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # the searcher sets the limit
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+class _Abandon(Exception):
+    """Leaves Tune's loop without waiting for its trials."""
+
+
+class _Driver:
+    """The state behind Tune's three hooks."""
+
+    def __init__(
+        self, planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]
+    ) -> None:
+        self.planner, self.cluster, self.stop, self.on_tick = planner, cluster, stop, on_tick
+        self.jobs: dict[str, str] = {}  # our trial's id by Tune's
+        self.issued, self.done = 0, False
+        self.concurrency, self._ticked = cluster.concurrency(), 0.0
+        self._must_wait = False  # nothing can start until some trial ends
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (type(None), ())  # Tune pickles its hooks, for a restore that we never make
+
+    def suggest(self, tune_id: str) -> dict[str, Job] | str | None:
+        if self.stop.requested or self.issued >= _TRIALS_PER_WORKER_AND_TUNER * self.concurrency:
+            return str(Searcher.FINISHED)
+        if len(self.jobs) >= self.concurrency or self._must_wait:
+            return None
+        if job := self.planner.next_job():
+            self.jobs[tune_id] = job.trial
+            self.issued += 1
+            return {"job": job}
+        self._must_wait, self.done = True, not self.jobs
+        return str(Searcher.FINISHED) if self.done else None
+
+    def goes_on(self, tune_id: str, update: Update) -> bool:
+        worker, update.worker = update.worker, None
+        if not self.planner.record(self.jobs[tune_id], update):
+            self._release(tune_id)
+            update.report = None  # Tune keeps each trial's last result
+            return False
+        if self.stop.requested:
+            worker.wind_down.remote()
+        return True
+
+    def lost(self, trial: Any) -> None:
+        if trial.trial_id in self.jobs and not self.stop.requested:
+            self.planner.lost(self._release(trial.trial_id), redact(str(trial.get_error() or ""))[-2000:])
+
+    def tick(self, trials: list[Any]) -> None:
+        if self.stop.overdue(_WIND_DOWN_SECONDS) or (
+            self.stop.requested and not any(trial.status == "RUNNING" for trial in trials)
+        ):
+            raise _Abandon
+        if time.monotonic() - self._ticked > 1:
+            self.concurrency, self._ticked = self.cluster.concurrency(), time.monotonic()
+            self.on_tick(min(self.concurrency, self.cluster.capacity()))
+
+    def _release(self, tune_id: str) -> str:
+        self._must_wait = False
+        return self.jobs.pop(tune_id)
+
+
+class _Proposals(Searcher):
+    def __init__(self, driver: _Driver) -> None:
+        super().__init__()
+        self.driver = driver
+
+    def suggest(self, trial_id: str) -> dict[str, Job] | str | None:
+        return self.driver.suggest(trial_id)
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        """The planner has heard already, from the scheduler."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The ledger is the searcher's state."""
+
+
+class _EarlyStopping(FIFOScheduler):
+    def __init__(self, driver: _Driver) -> None:
+        super().__init__()
+        self.driver = driver
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        return str(self.CONTINUE if self.driver.goes_on(trial.trial_id, result["update"]) else self.STOP)
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        self.driver.lost(trial)
+
+
+class _Ticks(tune.Callback):
+    def __init__(self, driver: _Driver) -> None:
+        self.driver = driver
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self.driver.tick(trials)
+
+
+def run_trials(planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]) -> bool:
+    """Runs until the planner has nothing left, and says whether it got there.
+
+    `on_tick` is called about once a second with the number of workers.
+    """
+    os.environ.update(_ENVIRONMENT)
+    for name in ("ray", "ray.tune", "ray.train", "ray.air"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    while not stop.requested:
+        driver = _Driver(planner, cluster, stop, on_tick)
+        try:
+            _fit(driver)
+        except _Abandon:
+            break
+        except tune.TuneError as error:  # it wraps whatever a hook raised
+            raise error.__context__ or error from None
+        if driver.done:
+            return True
+    return False
+
+
+def _fit(driver: _Driver) -> None:
+    with tempfile.TemporaryDirectory(prefix="study-tune-") as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tune.Tuner(
+            tune.with_resources(Worker, {"CPU": driver.cluster.cpus, "GPU": driver.cluster.gpus}),
+            tune_config=tune.TuneConfig(
+                search_alg=_Proposals(driver),
+                scheduler=_EarlyStopping(driver),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: str(trial.trial_id),
+            ),
+            run_config=tune.RunConfig(
+                name=os.path.basename(scratch),  # noqa: PTH119
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[_Ticks(driver)],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        ).fit()

@@ -1,0 +1,43 @@
+"""The Ray actor that trains. It is reused from trial to trial, as starting one costs seconds."""
+
+import os
+from typing import Any
+
+import ray
+import torch
+from ray import tune
+
+from study.record.entries import Hardware
+from study.training import device
+from study.tuning.attempt import Attempt
+from study.tuning.keeper import USER_HOME
+
+
+class Worker(tune.Trainable):
+    def setup(self, config: dict[str, Any]) -> None:
+        if USER_HOME in os.environ:  # credentials for storage may lie there
+            os.environ["HOME"] = os.environ[USER_HOME]
+        context, gpus = ray.get_runtime_context(), [str(gpu) for gpu in ray.get_gpu_ids()]
+        threads = max(1, int(context.get_assigned_resources().get("CPU", 1)))
+        self.device = device.prepare(threads, gpu=bool(gpus))
+        self.hardware = Hardware(
+            device=device.describe(self.device),
+            threads=threads,
+            torch=str(torch.__version__),
+            node=context.get_node_id()[:8],
+            gpus=gpus,
+        )
+        self.reset_config(config)
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.attempt = Attempt(new_config["job"], self.device, self.hardware)
+        return True
+
+    def step(self) -> dict[str, Any]:
+        update = self.attempt.advance()
+        update.worker = ray.get_runtime_context().current_actor
+        return {"update": update}
+
+    def wind_down(self) -> None:
+        """Makes the next step write a checkpoint and pause."""
+        self.attempt.pausing = True
