@@ -41,9 +41,7 @@ class Loop(BaseModel):
     )
     unrolls: int = Field(1, ge=1, le=4096, description="The count of a fixed loop.")
     min_unrolls: int = Field(2, ge=1, le=4096, description="The least that a dynamic loop draws.")
-    max_unrolls: int = Field(
-        8, ge=1, le=4096, description="The most that it draws, and its count when scored."
-    )
+    max_unrolls: int = Field(8, ge=1, le=4096, description="The most that it draws, and its count when scored.")
     margin: int = Field(0, ge=0, le=4096, description="The unrolls of an aligned loop beyond the difficulty.")
 
     @model_validator(mode="after")

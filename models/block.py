@@ -34,10 +34,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, memory: Memory | Tensor) -> Tensor:
         """`memory` may be the context itself, which is cheaper for a single query."""
         queries = self._split(self.query(x))
-        if isinstance(memory, Memory):
-            mixed = attend(queries, memory)
-        else:
-            mixed = self._folded(queries, memory)
+        mixed = attend(queries, memory) if isinstance(memory, Memory) else self._folded(queries, memory)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
     def _folded(self, queries: Tensor, context: Tensor) -> Tensor:
@@ -47,9 +44,7 @@ class Attention(nn.Module):
         """
         heads, width = self.heads, context.shape[-1]
         key, value = self.key.weight.view(heads, -1, width), self.value.weight.view(heads, -1, width)
-        queries = (
-            queries[:, :, 0].transpose(0, 1) * queries.shape[-1] ** -0.5
-        )  # [heads, examples, head width]
+        queries = queries[:, :, 0].transpose(0, 1) * queries.shape[-1] ** -0.5  # [heads, examples, head width]
         probes = torch.bmm(queries, key).transpose(0, 1).contiguous()  # [examples, heads, width]
         weights = torch.bmm(probes, context.transpose(1, 2)).softmax(-1)  # [examples, heads, positions]
         pooled = torch.bmm(weights, context).transpose(0, 1)  # [heads, examples, width]

@@ -27,9 +27,7 @@ class Transformer(nn.Module):
         self.tokens = nn.Embedding(sizes.vocabulary, config.width)
         self.positions = nn.Embedding(sizes.length, config.width)
         self.stem, self.looped = blocks(config.stem), blocks(config.depth)
-        self.unrolls = (
-            nn.Embedding(config.most_unrolls(sizes), config.width) if config.unroll_embeddings else None
-        )
+        self.unrolls = nn.Embedding(config.most_unrolls(sizes), config.width) if config.unroll_embeddings else None
         if self.unrolls:
             nn.init.zeros_(self.unrolls.weight)
         self.unroll_norm = nn.LayerNorm(config.width) if config.unroll_norm else nn.Identity()
@@ -42,9 +40,7 @@ class Transformer(nn.Module):
             x = block(x)
         if self.config.frozen_context:
             context, x = x[:, : -self.answers], x[:, -self.answers :]
-            memories = [
-                block.remember(context, self.answers == 1 and not self.plain) for block in self.looped
-            ]
+            memories = [block.remember(context, self.answers == 1 and not self.plain) for block in self.looped]
 
         injected, states = x, []
         for unroll in range(unrolls):

@@ -23,9 +23,7 @@ def continued(stored: Space, new: Space, written: Collection[str]) -> Space:
     as it was, whatever it has become since.
     """
     before, after = _meaning(stored), _meaning(new)
-    changes = [
-        f"the arm {arm} is {'new' if arm in new.arms else 'gone'}" for arm in {*stored.arms} ^ {*new.arms}
-    ]
+    changes = [f"the arm {arm} is {'new' if arm in new.arms else 'gone'}" for arm in {*stored.arms} ^ {*new.arms}]
     changes = sorted(changes) or [
         f"{path} was {before.get(path, 'unset')} and is now {after.get(path, 'unset')}"
         for path in before | after
@@ -46,8 +44,6 @@ def continued(stored: Space, new: Space, written: Collection[str]) -> Space:
         "checkpoints": new.checkpoints,
         "search": stored.search.model_copy(update={"trials_per_arm": trials}),
         "confirm": stored.confirm.model_copy(update={"seeds": max(stored.confirm.seeds, new.confirm.seeds)}),
-        "arms": {
-            n: arm.model_copy(update={"published": new.arms[n].published}) for n, arm in stored.arms.items()
-        },
+        "arms": {n: arm.model_copy(update={"published": new.arms[n].published}) for n, arm in stored.arms.items()},
     }
     return stored.model_copy(update=update)

@@ -128,9 +128,7 @@ class _Builder:
         self.deepest = depth
         self.count(1, depth, where)
         if event.tag:
-            raise BadInput(
-                f"{where}: a space file has no tags. Remove {event.tag}, or put the text in quotes."
-            )
+            raise BadInput(f"{where}: a space file has no tags. Remove {event.tag}, or put the text in quotes.")
         if isinstance(event, yaml.ScalarEvent):
             node = Node(self.scalar(event, key), where)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -148,19 +146,13 @@ class _Builder:
         if depth > MAX_NESTING:
             raise BadInput(f"{where}: this is nested deeper than the limit of {MAX_NESTING} levels.")
         if self.values > MAX_VALUES:
-            raise BadInput(
-                f"{where}: with its aliases expanded, the file passes the limit of {MAX_VALUES:,} values."
-            )
+            raise BadInput(f"{where}: with its aliases expanded, the file passes the limit of {MAX_VALUES:,} values.")
 
     def scalar(self, event: Any, key: str) -> Any:
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji in halves
         if not event.style and not text:
             return {}  # a heading with nothing under it changes nothing
-        if (
-            not event.style
-            and text.lower() in _WORDS
-            and (key not in _TEXT_KEYS or _WORDS[text.lower()] is None)
-        ):
+        if not event.style and text.lower() in _WORDS and (key not in _TEXT_KEYS or _WORDS[text.lower()] is None):
             return _WORDS[text.lower()]
         if key in _TEXT_KEYS:
             return text
@@ -190,9 +182,7 @@ class _Builder:
                 raise BadInput(f"{where}: a key must be a name.")
             name = self.scalar(event, "name") and self.scalar(event, "name").strip()
             if not name or (not event.style and name.lower() in _WORDS):
-                raise BadInput(
-                    f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":"
-                )
+                raise BadInput(f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":")
             node = self.node(next(self.events), name, depth + 1)
             if name == "<<":
                 for parent in node.value if isinstance(node.value, list) else [node]:
@@ -202,9 +192,7 @@ class _Builder:
             elif name in own:
                 raise BadInput(f"{where}: {name} is given twice; first at {own[name].where}. Keep one.")
             elif node.value == {} and re.fullmatch(r"\d+(e-?\d+)?", name) and self.follows_comma(event):
-                raise BadInput(
-                    f"{where}: ',{name}' looks like part of a number. Write 0.5 and 25000, with no comma."
-                )
+                raise BadInput(f"{where}: ',{name}' looks like part of a number. Write 0.5 and 25000, with no comma.")
             else:
                 own[name] = Node(node.value, where)
         return inherited | own

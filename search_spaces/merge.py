@@ -92,9 +92,7 @@ def apply_setting(tree: Node, text: str) -> Node:
         arms = tree.children["arms"].children if "arms" in tree.children else {}
         matches = [arm for arm in arms if f"{path}.".startswith(f"arms.{arm}.")]
         if not matches:
-            hint = (
-                suggest(names[1], arms) if arms else "The space has no arms: start the path at the top level."
-            )
+            hint = suggest(names[1], arms) if arms else "The space has no arms: start the path at the top level."
             raise node.error(f"there is no arm {names[1]}. {hint}")
         arm = max(matches, key=len)
         names = ["arms", arm, *names[2 + arm.count(".") :]]
@@ -106,9 +104,7 @@ def expand_arms(tree: Node) -> dict[str, Node]:
     shared = Node({key: node for key, node in tree.children.items() if key in ARM_KEYS}, tree.where)
     listed = tree.children.get("arms", Node(None, tree.where))
     if not isinstance(listed.value, dict | None):
-        raise listed.error(
-            "arms should map each arm's name to its settings, as in 'arms: {deep: {model: ...}}'."
-        )
+        raise listed.error("arms should map each arm's name to its settings, as in 'arms: {deep: {model: ...}}'.")
     arms: dict[str, Node] = {}
     for name, own in (listed.children or {"": Node({}, tree.where)}).items():
         if own.value is None:
@@ -123,9 +119,7 @@ def expand_arms(tree: Node) -> dict[str, Node]:
             if full in arms:
                 raise cell.error(f"two arms would be named {full}. Rename one, or drop the repeated value.")
             if len(full) > 200 or not full.isprintable():
-                raise cell.error(
-                    f"an arm's name is at most 200 printable characters, and {full[:40]!r} is not."
-                )
+                raise cell.error(f"an arm's name is at most 200 printable characters, and {full[:40]!r} is not.")
             arms[full] = cell
             if len(arms) > MAX_ARMS:
                 raise listed.error(f"the space has more arms than the limit of {MAX_ARMS:,}.")
@@ -154,9 +148,7 @@ def _axes(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
     elif path and isinstance(node.value, list) and node.value:
         yield path, node
     elif node.value is not None:
-        raise node.error(
-            "a sweep gives a list of values for each path, as in 'sweep: {model.heads: [1, 2, 4]}'."
-        )
+        raise node.error("a sweep gives a list of values for each path, as in 'sweep: {model.heads: [1, 2, 4]}'.")
 
 
 def _sweep(arm: Node) -> Iterator[tuple[list[str], Node]]:

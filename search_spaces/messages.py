@@ -16,11 +16,7 @@ Location = Sequence[str | int]
 
 
 def show(value: Any) -> str:
-    text = (
-        value
-        if isinstance(value, str)
-        else json.dumps(value, default=str, ensure_ascii=False).replace('"', "")
-    )
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False).replace('"', "")
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
@@ -33,23 +29,17 @@ def reason(error: ValueError) -> str:
     return text if first["type"] == "value_error" else f"{_dotted(first['loc'])}: {text[0].lower()}{text[1:]}"
 
 
-def explain(
-    error: ValidationError, schema: type[BaseModel], tree: Node, also: Sequence[str] = ()
-) -> BadInput:
+def explain(error: ValidationError, schema: type[BaseModel], tree: Node, also: Sequence[str] = ()) -> BadInput:
     """`tree` is what `schema` refused. `also` are further keys that are valid at its top."""
     # A misspelled key explains a missing one, so it is told first.
-    first = min(
-        error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error")
-    )
+    first = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error"))
     location, kind, value = first["loc"], first["type"], first["input"]
     path = _dotted(location[2:] if location[:1] == ("arms",) and len(location) > 2 else location)
     node = tree.nearest(location)
     if kind == "extra_forbidden":
         parent = _schema_at(schema, location[:-1], tree)
         valid = [*(parent.model_fields if parent else ()), *(also if len(location) == 1 else ())]
-        return node.error(
-            f"{path} (set to {show(value)}) is not a known key. {suggest(str(location[-1]), valid)}"
-        )
+        return node.error(f"{path} (set to {show(value)}) is not a known key. {suggest(str(location[-1]), valid)}")
     if kind == "missing":
         examples = {"task": ", as in 'task: {kind: pointer}'", "budget": ", as in 'budget: {flops: 1e12}'"}
         return node.error(f"{path} is required{examples.get(path, '')}.")
@@ -75,9 +65,7 @@ def _hint(value: Any, kind: str, ranges: bool) -> str:
     if isinstance(value, list) and ranges:
         pair = len(value) == 2 and all(type(end) in (int, float) for end in value)
         whole = pair and all(isinstance(end, int) for end in value)
-        between = (
-            f", or {{{'int' if whole else 'log_uniform'}: {show(value)}}} for all between" if pair else ""
-        )
+        between = f", or {{{'int' if whole else 'log_uniform'}: {show(value)}}} for all between" if pair else ""
         return f" To search, write {{choice: {show(value)}}} for these values{between}."
     if isinstance(value, dict) and ranges:
         return f" If this is a range: {suggest(next(iter(value)), RANGE_KINDS)}"

@@ -34,9 +34,7 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
     path = locate(source)
     tree = merge.undot(document.parse(read_text(path, document.MAX_BYTES), str(path)))
     if not tree.children:
-        raise tree.error(
-            "a space is a mapping with at least a task and a budget. 'study spaces iso_flop' prints one."
-        )
+        raise tree.error("a space is a mapping with at least a task and a budget. 'study spaces iso_flop' prints one.")
     _refuse_unknown(tree, (*TOP_KEYS, "$schema"))
     for over in tree.nearest(["scales"]).children.values() if tree.find(["scales"]) else ():
         _refuse_unknown(over, TOP_KEYS[:-1])
@@ -73,9 +71,7 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
 def _refuse_unknown(node: Node, valid: Sequence[str]) -> None:
     for key, child in node.children.items():
         if key not in valid:
-            raise child.error(
-                f"{key} (set to {show(child.plain())}) is not a known key. {suggest(key, valid)}"
-            )
+            raise child.error(f"{key} (set to {show(child.plain())}) is not a known key. {suggest(key, valid)}")
 
 
 def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> None:

@@ -48,9 +48,7 @@ class Range:
         if kind != "int":
             return cls(kind, float(low), float(high))
         if low % 1 or high % 1 or high - low > 2**50:
-            raise ValueError(
-                "an int range has whole numbers as ends, less than 1e15 apart. Did you mean uniform?"
-            )
+            raise ValueError("an int range has whole numbers as ends, less than 1e15 apart. Did you mean uniform?")
         return cls(kind, int(low), int(high))
 
     @property
@@ -62,13 +60,15 @@ class Range:
         """Every coordinate of a discrete range, or the ends of a continuous one."""
         return range(self.low, self.high + 1) if self.discrete else sorted({self.low, self.high})
 
-    def sample(self, generator: random.Random) -> int | float:
+    def at(self, quantile: float) -> int | float:
+        """The coordinate with this share of the range below it."""
         if self.discrete:
-            return generator.randint(self.low, self.high)
-        if self.kind == "uniform":
-            return generator.uniform(self.low, self.high)
-        drawn = math.exp(generator.uniform(math.log(self.low), math.log(self.high)))
-        return min(self.high, max(self.low, drawn))
+            found = self.low + int(quantile * len(self.steps))
+        elif self.kind == "uniform":
+            found = self.low + quantile * (self.high - self.low)
+        else:
+            found = self.low * (self.high / self.low) ** quantile
+        return min(self.high, found)  # type: ignore[no-any-return]
 
     def value(self, coordinate: Any) -> Any:
         return self.choices[coordinate] if self.kind == "choice" else coordinate
@@ -97,7 +97,7 @@ class Region:
         return point
 
     def sample(self, generator: random.Random) -> Point:
-        return {path: axis.sample(generator) for path, axis in self.ranges.items()}
+        return {path: axis.at(generator.random()) for path, axis in self.ranges.items()}
 
     def probes(self, most: int) -> Iterator[Point]:
         """The whole grid if it has at most this many points; else its extremes, then random points without end."""

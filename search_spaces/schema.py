@@ -66,19 +66,13 @@ class Eval(Section):
 
 class Train(Section):
     batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
-    optimizer: Literal["adamw", "muon"] = Field(
-        "adamw", description="Muon leaves all but hidden matrices to AdamW."
-    )
+    optimizer: Literal["adamw", "muon"] = Field("adamw", description="Muon leaves all but hidden matrices to AdamW.")
     lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
-    schedule: Literal["cosine", "linear", "constant"] = Field(
-        "cosine", description="Its course after warm-up."
-    )
+    schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="Its course after warm-up.")
     warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
     weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
     clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
-    dense_supervision: bool = Field(
-        False, description="A loss on every unroll, against the work done so far."
-    )
+    dense_supervision: bool = Field(False, description="A loss on every unroll, against the work done so far.")
     curriculum: float = Field(
         0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
     )
@@ -87,7 +81,9 @@ class Train(Section):
 class Search(Section):
     trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Search trials of each arm.")
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
-    startup_trials: int = Field(4, ge=1, description="Trials that end before TPE's model takes over.")
+    startup_trials: int = Field(
+        4, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials that end before TPE's model takes over."
+    )
     seed: int = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
 
 
@@ -106,9 +102,7 @@ class Asha(Section):
 class Confirm(Section):
     seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm's winner.")
     metric: str = Field("test/accuracy", description="The test metric that verdicts rest on.")
-    baseline: str | None = Field(
-        None, description="The arm that the others are compared with; else the leader."
-    )
+    baseline: str | None = Field(None, description="The arm that the others are compared with; else the leader.")
 
     @model_validator(mode="after")
     def _on_test(self) -> Self:

@@ -67,9 +67,7 @@ def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
             refusals[reason(error)] = None
     if not configs:
         examples = "; ".join(dict.fromkeys([next(iter(refusals)), next(reversed(refusals))]))
-        raise tree.error(
-            f"the arm {name} has no valid configuration: {examples}. Change its settings or ranges."
-        )
+        raise tree.error(f"the arm {name} has no valid configuration: {examples}. Change its settings or ranges.")
     if any(axis.kind in ("uniform", "log_uniform") for axis in region.ranges.values()):
         _refuse_real_ranges_of_integers(region, configs[0], tree)
     return Survey(region, configs, complete=region.grid_size <= most)
@@ -108,9 +106,7 @@ def check_effects(surveys: dict[str, Survey], trees: dict[str, Node]) -> None:
             if any(isinstance(option, bool) for option in options) and type(values.get(path)) in (int, float):
                 raise node.error(f"{path} is {show(value)}, but it should be a number.")
             if path in idle and value is not False:
-                message = (
-                    f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
-                )
+                message = f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
                 unused.setdefault((node.where, path), message)
             else:
                 used.add((node.where, path))

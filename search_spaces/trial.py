@@ -59,9 +59,7 @@ class TrialConfig(Section):
 
     def step_flops(self, unrolls: int) -> int:
         """The FLOPs of a training step, with the backward pass counted as twice the forward one."""
-        return (
-            3 * self.train.batch_size * self.model.flops(self.layout, unrolls, self.train.dense_supervision)
-        )
+        return 3 * self.train.batch_size * self.model.flops(self.layout, unrolls, self.train.dense_supervision)
 
     def levels_at(self, progress: float) -> range:
         """The difficulties that training draws from, once this share of the budget is spent."""

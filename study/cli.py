@@ -70,9 +70,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--time-limit", type=_duration, metavar="2h", help="stop after this long; the same command continues")
     add = parser.add_argument_group("resources").add_argument
-    add(
-        "--max-concurrent", type=_number(int, 1), metavar="N", help="trials at once (default: as many as fit)"
-    )
+    add("--max-concurrent", type=_number(int, 1), metavar="N", help="trials at once (default: as many as fit)")
     add("--cpus-per-trial", type=_number(float, 0.001), metavar="N", help="also its threads (default: 1)")
     add(
         "--gpus-per-trial",
@@ -85,9 +83,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="HOST:PORT",
         help="a Ray cluster (default: RAY_ADDRESS, else a private local Ray)",
     )
-    add(
-        "--wait-for-nodes", action="store_true", help="wait for an autoscaler if no node can hold a trial yet"
-    )
+    add("--wait-for-nodes", action="store_true", help="wait for an autoscaler if no node can hold a trial yet")
     add(
         "--storage",
         metavar="DIR|s3://...",
@@ -96,16 +92,12 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="study", description="Compare transformer designs at equal compute."
-    )
+    parser = argparse.ArgumentParser(prog="study", description="Compare transformer designs at equal compute.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, *positional: str, tracking: bool = False) -> argparse.ArgumentParser:
-        found = commands.add_parser(
-            name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False
-        )
+        found = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
         meanings = {
             "study": "a study's folder",
             "trial": "a trial's id, or an arm for its first confirm trial",
@@ -114,9 +106,7 @@ def _parser() -> argparse.ArgumentParser:
             found.add_argument(argument, metavar=argument.upper(), help=meanings[argument])
         found.add_argument("--json", action="store_true", help="print one JSON document")
         if tracking:
-            found.add_argument(
-                "--tracking-uri", metavar="URI", help="the MLflow store (default: MLFLOW_TRACKING_URI)"
-            )
+            found.add_argument("--tracking-uri", metavar="URI", help="the MLflow store (default: MLFLOW_TRACKING_URI)")
         return found
 
     _launch_flags(command("launch", "start a study, or continue it", tracking=True))

@@ -1,5 +1,6 @@
 """A study's results on the terminal, and as JSON."""
 
+import json
 import os
 import shlex
 import shutil
@@ -18,7 +19,10 @@ def shell_path(path: Path) -> str:
     return shlex.quote(str(path) if relative.startswith(("..", "-")) else relative)
 
 
-def print_results(results: Results) -> None:
+def print_results(results: Results, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(_document(results)))
+        return
     out = console()
     if results.headline:
         rows = table("arm", f"{results.metric} [95%]", "seeds", "best shortcut", "winner")
@@ -35,14 +39,10 @@ def print_results(results: Results) -> None:
         out.print(rows, "")
     lines = [f"Verdict: {verdict}." for verdict in results.verdicts]
     for trial in [trial for trial in results.trials if trial.outcome in ("failed", "diverged")][:5]:
-        lines.append(
-            f"{trial.id} {trial.outcome} at step {trial.steps}. {trial.error.partition(chr(10))[0]}".strip()
-        )
+        lines.append(f"{trial.id} {trial.outcome} at step {trial.steps}. {trial.error.partition(chr(10))[0]}".strip())
     stopped, saved, share = asha_savings(results.trials)
     if results.space.asha and any(trial.phase == "search" for trial in results.trials):
-        lines.append(
-            f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search."
-        )
+        lines.append(f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search.")
     flops, optimizer, seconds = (
         sum(getattr(t, key) for t in results.trials) for key in ("flops", "optimizer_flops", "seconds")
     )
@@ -58,7 +58,7 @@ def python_command() -> str:
     return "python" if shutil.which("python") == sys.executable else shell_path(Path(sys.executable))
 
 
-def as_json(results: Results) -> dict[str, Any]:
+def _document(results: Results) -> dict[str, Any]:
     arms: dict[str, Any] = dict.fromkeys(results.space.arms)
     for row in results.headline:
         low, high = row.estimate.interval or (None, None)

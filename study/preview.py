@@ -16,9 +16,7 @@ def _search_trials(space: Space, found: Survey) -> int:
         return 0
     whole = found.region.discrete and found.complete
     return (
-        min(space.search.trials_per_arm, len({c.id for c in found.configs}))
-        if whole
-        else space.search.trials_per_arm
+        min(space.search.trials_per_arm, len({c.id for c in found.configs})) if whole else space.search.trials_per_arm
     )
 
 
@@ -45,10 +43,7 @@ def print_preview(options: Options, as_json: bool) -> None:
     for name, found in reading.surveys.items():
         search = _search_trials(space, found)
         total += (search + space.confirm.seeds) * found.span("flops")[1]
-        spans = (
-            _span(found.span(key), form)
-            for key, form in (("parameters", ","), ("steps", ","), ("flops", ".3g"))
-        )
+        spans = (_span(found.span(key), form) for key, form in (("parameters", ","), ("steps", ","), ("flops", ".3g")))
         rows.add_row(name, f"{search} + {space.confirm.seeds}", *spans)
         settings = flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True))
         lines += [

@@ -48,9 +48,7 @@ def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> st
     line = f"{ended} of {planned} trials ended, {done / planned:.0%} of the work done"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
     left = seconds_left(rows, workers) if workers else None
-    return (
-        line if not left else f"{line}, about {duration(left)} left on {workers} worker{'s' * (workers > 1)}"
-    )
+    return line if not left else f"{line}, about {duration(left)} left on {workers} worker{'s' * (workers > 1)}"
 
 
 def standings_table(study: Study, rows: list[Standing]) -> Table:
@@ -59,17 +57,13 @@ def standings_table(study: Study, rows: list[Standing]) -> Table:
     for row in rows:
         found.add_row(
             row.arm,
-            f"{sum(trial.finished for trial in row.search)}/{row.search_planned}"
-            if row.search_planned
-            else "-",
+            f"{sum(trial.finished for trial in row.search)}/{row.search_planned}" if row.search_planned else "-",
             str(row.count("pruned")),
             str(row.count("running")),
             number(row.winner.objective if row.winner else None),
             f"{sum(trial.finished for trial in row.confirm)}/{row.confirm_planned}",
             number(row.mean(metric)),
-            ", ".join(
-                f"{row.count(outcome)} {outcome}" for outcome in ("diverged", "failed") if row.count(outcome)
-            ),
+            ", ".join(f"{row.count(outcome)} {outcome}" for outcome in ("diverged", "failed") if row.count(outcome)),
         )
     return found
 

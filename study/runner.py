@@ -68,7 +68,7 @@ def launch(options: Options, progress: Progress) -> Ending:
             replica.adopt_checkpoints(ledger)
             study.storage = storage.location
         store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
-        study.tracking_uri = None if store.default else store.public
+        study.tracking_uri = store.remembered
         ledger.put_study(study)
         write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
 
@@ -133,15 +133,11 @@ class _Run:
     def _ticker(self, cluster: Cluster) -> Callable[[int], None]:
         def tick(workers: int) -> None:
             if self.replica and self.replica.displaced:
-                raise StudyFailed(
-                    "Another launch has taken this study over in its storage, so this one ends."
-                )
+                raise StudyFailed("Another launch has taken this study over in its storage, so this one ends.")
             if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
                 self.record.workers, self.record.first_step = workers, self.planner.first_step
                 self.planner.ledger.put_launch(self.record)
-            if (
-                self.planner.first_step
-            ):  # loading MLflow takes seconds, which the workers need more at the start
+            if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
                 self._start_mirror()
             notices = self._warnings()
             if not workers:
@@ -161,9 +157,7 @@ class _Run:
     def _warnings(self) -> list[str]:
         warnings = []
         if self.mirror and self.mirror.problem:
-            warnings.append(
-                f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}"
-            )
+            warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
         if self.replica and self.replica.problem:
             warnings.append(f"The ledger's copy in storage is behind. {self.replica.problem}")
         return warnings
@@ -175,9 +169,7 @@ class _Run:
             with suppress(StudyFailed):
                 self.planner.interrupt_live()
                 self.planner.ledger.put_launch(record)
-            self.progress.update(
-                record.workers, ["Writing the report, and bringing MLflow up to date."], last=True
-            )
+            self.progress.update(record.workers, ["Writing the report, and bringing MLflow up to date."], last=True)
 
             def give_up() -> bool:
                 return bool(stop.signals) and stop.overdue(_MIRROR_SECONDS_AFTER_SIGNAL)

@@ -112,9 +112,7 @@ class Pointer(Task):
         if missing := [name for name in Chases._fields if name not in record]:
             raise ValueError(f"an example has a table, a start and hops; this one lacks {', '.join(missing)}")
         table, start, hops = (torch.tensor([record[name]]) for name in Chases._fields)
-        if [(part.dtype, part.dim()) for part in (table, start, hops)] != [
-            (torch.int64, n) for n in (2, 1, 1)
-        ]:
+        if [(part.dtype, part.dim()) for part in (table, start, hops)] != [(torch.int64, n) for n in (2, 1, 1)]:
             raise ValueError("table is a list of whole numbers, and start and hops are whole numbers")
         states = table.shape[1]
         Pointer(states=states, hops=int(hops), hop_token=self.hop_token).check_fits(layout)

@@ -11,6 +11,7 @@ from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import standings
+from tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -73,3 +74,14 @@ class Results:
     def verdicts(self) -> list[Verdict]:
         estimates = {row.arm: row.estimate for row in self.headline}
         return verdicts(estimates, self.space.confirm.baseline, lower_is_better(self.metric))
+
+    @cached_property
+    def exam_differences(self) -> list[str]:
+        """The task settings in which the scored arms' exams differ."""
+        exams = []
+        for row in self.headline:
+            task = self.standings[row.arm].scored[0].config["task"] | self.space.eval.task
+            shown = TASKS[task["kind"]].presentation
+            exams.append({name: value for name, value in task.items() if name not in shown})
+        names = dict.fromkeys(name for exam in exams for name in exam)
+        return [f"task.{name}" for name in names if any(exam.get(name) != exams[0].get(name) for exam in exams)]

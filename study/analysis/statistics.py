@@ -66,9 +66,7 @@ def welch(first: Estimate, second: Estimate) -> float:
     if sum(errors) == 0:
         return float(first.mean == second.mean)
     shares = (error / sum(errors) for error in errors)
-    freedom = 1 / sum(
-        share**2 / (len(side.values) - 1) for share, side in zip(shares, (first, second), strict=True)
-    )
+    freedom = 1 / sum(share**2 / (len(side.values) - 1) for share, side in zip(shares, (first, second), strict=True))
     return float(2 * stdtr(freedom, -abs(first.mean - second.mean) / math.sqrt(sum(errors))))
 
 

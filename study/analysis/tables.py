@@ -58,13 +58,9 @@ def trials_table(results: Results) -> pl.DataFrame:
         }
         for trial in results.trials
     ]
-    table = pl.DataFrame(
-        {name: [row[name] for row in rows] for name in _TRIAL_COLUMNS}, schema=_TRIAL_COLUMNS
-    )
+    table = pl.DataFrame({name: [row[name] for row in rows] for name in _TRIAL_COLUMNS}, schema=_TRIAL_COLUMNS)
     paths = sorted({path for trial in results.trials for path in trial.settings})
-    return table.with_columns(
-        _column(path, [trial.settings.get(path) for trial in results.trials]) for path in paths
-    )
+    return table.with_columns(_column(path, [trial.settings.get(path) for trial in results.trials]) for path in paths)
 
 
 def _column(name: str, values: list[Any]) -> pl.Series:
@@ -88,9 +84,7 @@ def summary_table(results: Results) -> pl.DataFrame:
             if row := by_arm.get(arm):
                 low, high = row.estimate.interval or (None, None)
                 seeds = len(row.estimate.values)
-                rows.append(
-                    (arm, metric, row.estimate.mean, low, high, seeds, row.shortcut, row.shortcut_name)
-                )
+                rows.append((arm, metric, row.estimate.mean, low, high, seeds, row.shortcut, row.shortcut_name))
     return pl.DataFrame(rows, schema=_SUMMARY_COLUMNS, orient="row")
 
 

@@ -1,6 +1,5 @@
 """`study launch`."""
 
-import json
 import os
 import sys
 from argparse import Namespace
@@ -39,10 +38,7 @@ def run(arguments: Namespace) -> int:
     from study.progress import Progress
 
     ending = runner.launch(options, Progress())
-    if arguments.json:
-        print(json.dumps(outcome.as_json(ending.results)))
-    else:
-        outcome.print_results(ending.results)
+    outcome.print_results(ending.results, arguments.json)
     for warning in ending.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if ending.launch.state == "failed":

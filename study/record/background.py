@@ -32,9 +32,7 @@ class BackgroundMirror:
         self._requests.put((state, done := threading.Event()))
         self._heard = time.monotonic()
         while not done.wait(0.05):
-            if give_up() or time.monotonic() - self._heard > (
-                _UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS
-            ):
+            if give_up() or time.monotonic() - self._heard > (_UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS):
                 self.problem = self.problem or "there was no time to finish"
                 return False
         return not self.problem

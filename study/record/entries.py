@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from search_spaces.schema import Space
-from study.training.report import Score
+from study.training.report import Assignment, Score
 
 Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
 
@@ -31,6 +31,10 @@ class Study(Entry):
     """The arms that have no untried configuration left."""
     seeds_at_first_look: int | None = None
     """`confirm.seeds` as it was, if it was raised after test scores existed."""
+
+    def assignment(self, trial: "Trial") -> Assignment:
+        objective = self.space.objective.metric if trial.phase == "search" else None
+        return Assignment(trial.config, trial.seed, self.space.eval, self.space.asha, objective)
 
 
 class Launch(Entry):

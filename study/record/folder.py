@@ -38,6 +38,8 @@ class Snapshot:
     trials: list[Trial]
     launches: list[Launch]
     running: bool
+    killed: list[Trial]
+    """The trials that the ledger has as running, though no launch is. They are shown as interrupted."""
 
     @property
     def state(self) -> str:
@@ -62,9 +64,7 @@ class Folder:
         self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (pathlib raises on an unknown ~user)
         self.ledger_path = self.path / LEDGER
         if len(os.fsencode(self.path)) > _LONGEST_PATH:
-            raise BadInput(
-                f"SQLite cannot work in a folder whose path is over {_LONGEST_PATH} bytes: {self.path}"
-            )
+            raise BadInput(f"SQLite cannot work in a folder whose path is over {_LONGEST_PATH} bytes: {self.path}")
 
     @classmethod
     def existing(cls, path: Path | str) -> "Folder":
@@ -109,11 +109,27 @@ class Folder:
     def snapshot(self, running: bool | None = None) -> Snapshot:
         running = self.running() if running is None else running
         with self.ledger() as ledger:
-            snapshot = Snapshot(ledger.study(), ledger.trials(), ledger.launches(), running)
-        for trial in snapshot.trials:
-            if trial.outcome == "running" and not running:  # its launch was killed
-                trial.outcome = "interrupted"
-        return snapshot
+            study, trials, launches = ledger.study(), ledger.trials(), ledger.launches()
+        killed = [trial for trial in trials if trial.outcome == "running" and not running]
+        for trial in killed:
+            trial.outcome = "interrupted"
+        return Snapshot(study, trials, launches, running, killed)
+
+    def checkpoint(self, study: Study, trial: Trial, step: int | None = None) -> bytes:
+        """The content of the trial's checkpoint at this step, or of its last."""
+        by_step = {stored.step: stored for stored in trial.checkpoints}
+        if not by_step:
+            raise BadInput(
+                f"{trial.id} has no checkpoint: it is {trial.outcome}, and checkpoints.keep is {study.space.checkpoints.keep}."
+            )
+        stored = by_step.get(step or max(by_step))
+        steps = f"Its checkpoints are at the steps {', '.join(map(str, by_step))}."
+        if stored is None:
+            raise BadInput(f"{trial.id} has no checkpoint at step {step}. {steps}")
+        data = read_checkpoint(stored, *self.places(study))
+        if data is None:
+            raise BadInput(f"{stored.path} is missing or damaged. {steps}")
+        return data
 
     def places(self, study: Study) -> list[Storage]:
         """Where checkpoints may be. New ones go to the last."""

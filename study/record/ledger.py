@@ -105,9 +105,7 @@ class Ledger:
 
     def put_launch(self, launch: Launch) -> None:
         with self._transaction():
-            self._db.execute(
-                "REPLACE INTO launches VALUES (?, ?)", [launch.started, launch.model_dump_json()]
-            )
+            self._db.execute("REPLACE INTO launches VALUES (?, ?)", [launch.started, launch.model_dump_json()])
 
     def put_trials(self, *trials: Trial, report: Report | None = None, notable: bool = True) -> None:
         """Writes the trials, and the first one's report, all or nothing.

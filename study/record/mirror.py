@@ -48,7 +48,9 @@ class _Run:
 class Mirror:
     """Any method can raise any of MLflow's errors. A new Mirror then carries on where this one stopped."""
 
-    def __init__(self, folder: Folder, ledger: Ledger, store: Store, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Folder, ledger: Ledger, store: Store, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
         self.folder, self.ledger, self.on_progress = folder, ledger, on_progress
         self.study, self.client = ledger.study(), store.client()
         self.experiment = find_experiment(self.client, self.study.id) or self._create_experiment(store)
@@ -84,9 +86,7 @@ class Mirror:
                 if uri := self._log_model(row.scored[0]):
                     tags.append(RunTag(f"model.{name}", uri))
         for start in range(0, len(metrics) + 1, 100):
-            self.client.log_batch(
-                self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100]
-            )
+            self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
         for name in RESULT_FILES:
             if (self.folder.path / name).exists():
                 self.client.log_artifact(self.parent, str(self.folder.path / name))
@@ -94,9 +94,7 @@ class Mirror:
 
     def _create_experiment(self, store: Store) -> str:
         names = (f"{self.study.name} ({number})" for number in itertools.count(2))
-        free = next(
-            n for n in itertools.chain([self.study.name], names) if not self.client.get_experiment_by_name(n)
-        )
+        free = next(n for n in itertools.chain([self.study.name], names) if not self.client.get_experiment_by_name(n))
         tags = {
             STUDY_TAG: self.study.id,
             "mlflow.experimentKind": "custom_model_development",
@@ -163,9 +161,7 @@ class Mirror:
         if trial.outcome in ("pending", "running"):
             self.client.update_run(run.id, status=STATUS[trial.outcome])
         else:
-            self.client.set_terminated(
-                run.id, STATUS[trial.outcome], int(1000 * (trial.ended or time.time()))
-            )
+            self.client.set_terminated(run.id, STATUS[trial.outcome], int(1000 * (trial.ended or time.time())))
         tags = {
             "outcome": trial.outcome,
             "superseded": str(trial.superseded).lower(),
@@ -181,9 +177,7 @@ class Mirror:
         from mlflow.entities import Metric
 
         if run.step is None:
-            run.step = max(
-                (point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1
-            )
+            run.step = max((point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1)
         metrics = [
             Metric(name, value, int(1000 * evaluation.time), evaluation.step)
             for evaluation in self.ledger.evaluations(trial.id)
@@ -219,9 +213,7 @@ class Mirror:
                 self.on_progress()
         for name in run.files.keys() - wanted.keys():
             uri = self.client.get_run(run.id).info.artifact_uri
-            get_artifact_repository(uri, tracking_uri=self.client.tracking_uri).delete_artifacts(
-                f"checkpoints/{name}"
-            )
+            get_artifact_repository(uri, tracking_uri=self.client.tracking_uri).delete_artifacts(f"checkpoints/{name}")
             del run.files[name]
 
     def _log_model(self, trial: Trial) -> str | None:
@@ -229,9 +221,7 @@ class Mirror:
 
         run = self._runs[trial.id]
         if "model" not in self.client.get_run(run.id).data.tags:
-            data = trial.checkpoints and read_checkpoint(
-                trial.checkpoints[-1], *self.folder.places(self.study)
-            )
+            data = trial.checkpoints and read_checkpoint(trial.checkpoints[-1], *self.folder.places(self.study))
             if not data:
                 return None
             with tempfile.TemporaryDirectory() as scratch:

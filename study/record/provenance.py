@@ -23,7 +23,5 @@ def code_version() -> str:
     if (ROOT / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
-            commit = (
-                "git." + subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
-            )
+            commit = "git." + subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     return f"{__version__}+" + ".".join(filter(None, [commit, f"source.{digest.hexdigest()[:8]}"]))

@@ -17,10 +17,7 @@ def save_model(checkpoint: bytes, scratch: Path) -> Path:
 
     (weights := scratch / "checkpoint.safetensors").write_bytes(checkpoint)
     unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", "analysis", "tuning", "commands")
-    code = [
-        str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded))
-        for package in PACKAGES
-    ]
+    code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(
         scratch / "model",
         loader_module=__name__,

@@ -68,14 +68,10 @@ class Replica:
         try:
             for trial in ledger.trials():
                 for checkpoint in trial.checkpoints:
-                    if not self.storage.exists(checkpoint.path) and (
-                        data := read_checkpoint(checkpoint, *places)
-                    ):
+                    if not self.storage.exists(checkpoint.path) and (data := read_checkpoint(checkpoint, *places)):
                         self.storage.write(checkpoint.path, data)
         except OSError as error:
-            raise StudyFailed(
-                f"Cannot copy checkpoints to {self.storage.location}: {summarize(error)}"
-            ) from None
+            raise StudyFailed(f"Cannot copy checkpoints to {self.storage.location}: {summarize(error)}") from None
 
     def _await_lease(self) -> None:
         seen = _read(self.storage, _LEASE)
@@ -83,9 +79,7 @@ class Replica:
         while seen and time.monotonic() < deadline:
             time.sleep(0.5)
             if (now := _read(self.storage, _LEASE)) and now != seen:
-                raise BadInput(
-                    f"The study in {self.storage.location} is running elsewhere. Start another with --name."
-                )
+                raise BadInput(f"The study in {self.storage.location} is running elsewhere. Start another with --name.")
             seen = now
 
     def _restore(self) -> None:

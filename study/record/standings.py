@@ -34,9 +34,7 @@ def brief(settings: dict[str, Any]) -> str:
 def winner(trials: Iterable[Trial], objective: Objective) -> Trial | None:
     """The best search trial that trained to the end; of equals, the earliest."""
     completed = (trial for trial in trials if trial.phase == "search" and trial.outcome == "completed")
-    return min(
-        completed, key=lambda trial: (objective.cost(trial.objective or 0.0), trial.number), default=None
-    )
+    return min(completed, key=lambda trial: (objective.cost(trial.objective or 0.0), trial.number), default=None)
 
 
 @dataclass(frozen=True)
@@ -112,11 +110,7 @@ def seconds_left(table: list[Standing], workers: int) -> float | None:
     left = 0.0
     for row in table:
         trials, ended = row.search + row.confirm, [trial.progress for trial in row.search if trial.finished]
-        unstarted = (
-            (row.search_planned - len(row.search)) * fmean([1, *ended])
-            + row.confirm_planned
-            - len(row.confirm)
-        )
+        unstarted = (row.search_planned - len(row.search)) * fmean([1, *ended]) + row.confirm_planned - len(row.confirm)
         unfinished = sum(1 - trial.progress for trial in trials if not trial.finished)
         left += (unstarted + unfinished) * (pace(row.confirm) or pace(trials) or overall)
     return left / max(1, workers)

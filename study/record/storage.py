@@ -60,14 +60,8 @@ class Storage:
             "region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
             **dict(parse_qsl(parts.query)),
         }
-        if (
-            parts.scheme != "s3"
-            or not parts.netloc
-            or not options.keys() <= {"endpoint_override", "region", "scheme"}
-        ):
-            raise BadInput(
-                "--storage is a folder or s3://BUCKET/PREFIX, with at most ?endpoint_override=URL&region=R."
-            )
+        if parts.scheme != "s3" or not parts.netloc or not options.keys() <= {"endpoint_override", "region", "scheme"}:
+            raise BadInput("--storage is a folder or s3://BUCKET/PREFIX, with at most ?endpoint_override=URL&region=R.")
         query = urlencode({name: value for name, value in options.items() if value}, safe=":/")
         return cls(f"s3://{parts.netloc}{parts.path.rstrip('/')}" + (f"?{query}" if query else ""))
 

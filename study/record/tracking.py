@@ -46,9 +46,7 @@ class Store:
     def choose(cls, home: Path, given: str | None = None, remembered: str | None = None) -> "Store":
         """The flag, else MLFLOW_TRACKING_URI, else the study's last store, else the one in `home`."""
         uri = given or os.environ.get("MLFLOW_TRACKING_URI") or remembered or _sqlite_uri(home / "mlflow.db")
-        if uri.partition(":")[0].partition("+")[0] not in _SCHEMES or not (
-            "://" in uri or uri == "databricks"
-        ):
+        if uri.partition(":")[0].partition("+")[0] not in _SCHEMES or not ("://" in uri or uri == "databricks"):
             raise BadInput(
                 f"MLflow cannot track to {redact(uri)}. Give a server (http://HOST:PORT) "
                 "or a database (sqlite:///PATH, postgresql://...)."
@@ -70,6 +68,11 @@ class Store:
     def public(self) -> str:
         """The address without credentials."""
         return redact(self.uri)
+
+    @property
+    def remembered(self) -> str | None:
+        """What the ledger keeps. The default store is not named, so that it follows a moved study."""
+        return None if self.default else self.public
 
     def artifact_location(self, study_id: str) -> str | None:
         """A server chooses its own. Without this, MLflow would write under the current folder."""
@@ -101,9 +104,7 @@ class Store:
             ).fetchall():
                 new = self.artifact_location(study_id)
                 if old != new and (self.home / "artifacts" / study_id).is_dir():
-                    db.execute(
-                        "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, number]
-                    )
+                    db.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, number])
                     db.execute(
                         "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?",
                         [old, new, number],

@@ -45,15 +45,11 @@ class Checkpoint:
     def from_bytes(cls, data: bytes) -> "Checkpoint":
         try:
             tensors = safetensors.torch.load(data)
-            header = json.loads(
-                json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"]
-            )
+            header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
         except (safetensors.SafetensorError, KeyError, ValueError) as error:
             raise BadInput(f"This is not a study's checkpoint, or it is damaged: {error}") from None
         if (version := header.pop("format")) > FORMAT:
-            raise BadInput(
-                f"The checkpoint has format {version}, and this version reads up to {FORMAT}. Upgrade it."
-            )
+            raise BadInput(f"The checkpoint has format {version}, and this version reads up to {FORMAT}. Upgrade it.")
         parts: dict[str, dict[str, Tensor]] = {}
         for path, tensor in tensors.items():
             part, _, name = path.partition(".")

@@ -88,9 +88,7 @@ class Examiner:
             for suffix, scores in by_unrolls.items():
                 for measure, score in scores.items():
                     value, name = shortcuts.get(measure, (None, None))
-                    found[part.metric(split, measure, suffix)] = replace(
-                        score, shortcut=value, shortcut_name=name
-                    )
+                    found[part.metric(split, measure, suffix)] = replace(score, shortcut=value, shortcut_name=name)
         return found
 
     def sit(self, part: Slice, exam: list[Sheet]) -> dict[str, dict[str, Score]]:
@@ -101,9 +99,7 @@ class Examiner:
         for levels, problems, batch in exam:
             unrolls = part.unrolls or (self.config.model.loop.counts(levels.start)[-1],)
             for suffix, (answers, loss) in zip(suffixes, answer(self.model, batch, unrolls), strict=True):
-                values[suffix].append(
-                    {"loss": loss, **part.task.score(problems, batch.targets, answers, levels)}
-                )
+                values[suffix].append({"loss": loss, **part.task.score(problems, batch.targets, answers, levels)})
         self.model.train()
         return {suffix: _pooled(found) for suffix, found in values.items()}
 
@@ -111,9 +107,7 @@ class Examiner:
         """For each measure of accuracy, the highest score of a shortcut, and its name."""
         values = defaultdict(list)
         for levels, problems, batch in exam:
-            for name, answers in part.task.shortcuts(
-                problems, part.task.levels(), self.config.layout
-            ).items():
+            for name, answers in part.task.shortcuts(problems, part.task.levels(), self.config.layout).items():
                 values[name].append(part.task.score(problems, batch.targets, answers, levels))
         best: dict[str, tuple[float, str]] = {}
         for name, found in values.items():

@@ -15,9 +15,7 @@ _TOKENS_IN_CACHE = 6000
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     """The loss of each target, and 0 where it is IGNORE. `logits` has one more dimension, the classes."""
-    losses = F.cross_entropy(
-        logits.float().flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none"
-    )
+    losses = F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), ignore_index=IGNORE, reduction="none")
     return losses.view(targets.shape)
 
 
@@ -40,10 +38,7 @@ def loss_and_gradients(
         piece = batch.rows(start, start + rows)
         with autocast(batch.tokens.device):
             logits = model(piece, unrolls, dense)
-        loss = (
-            cross_entropy(logits, dense_targets(piece, unrolls) if dense else piece.targets[None]).sum()
-            / count
-        )
+        loss = cross_entropy(logits, dense_targets(piece, unrolls) if dense else piece.targets[None]).sum() / count
         found = torch.autograd.grad(loss, inputs, materialize_grads=True)
         losses.append(loss.detach())
         if gradients:

@@ -83,9 +83,7 @@ class Optimizer:
             self._muon(names, by_name, lr)
 
     def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, decay: float) -> None:
-        means, squares, steps = (
-            [self.state[f"{of}.{n}"] for n in names] for of in ("mean", "square", "steps")
-        )
+        means, squares, steps = ([self.state[f"{of}.{n}"] for n in names] for of in ("mean", "square", "steps"))
         adamw(
             [self.parameters[name] for name in names], [gradients[name] for name in names],
             means, squares, [], steps,

@@ -16,9 +16,7 @@ def predict(model: nn.Module, config: TrialConfig, records: Iterable[Mapping[str
     found = []
     for number, record in enumerate(records, 1):
         try:
-            plain = {
-                name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()
-            }
+            plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
             problems, levels = config.task.parse(plain, config.layout)
             unrolls = plain.get("unrolls", config.model.loop.counts(levels.start)[-1])
             if not isinstance(unrolls, int) or unrolls < 1:

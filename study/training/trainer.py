@@ -51,9 +51,7 @@ class Trainer:
         while True:
             self.train_step()
             if self.spent >= mark:
-                return self._evaluate(
-                    tuple(i for i, at in enumerate(self._rungs) if before < at <= self.spent)
-                )
+                return self._evaluate(tuple(i for i, at in enumerate(self._rungs) if before < at <= self.spent))
             if interrupt():
                 return self.position()
 
@@ -94,9 +92,7 @@ class Trainer:
         self._loss_sum += loss
 
     def checkpoint(self) -> Checkpoint:
-        header = Header(
-            self.assignment.config, self.assignment.seed, self.step, self.flops, self._evaluated_step
-        )
+        header = Header(self.assignment.config, self.assignment.seed, self.step, self.flops, self._evaluated_step)
         parts = {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state,
@@ -144,9 +140,7 @@ class Trainer:
 
     def _score(self, split: Split) -> dict[str, Score]:
         exam = self.assignment.exam
-        return Examiner(self.model, self.config, exam.seed).scores(
-            slices(self.config.task, exam, split), split
-        )
+        return Examiner(self.model, self.config, exam.seed).scores(slices(self.config.task, exam, split), split)
 
     def _units(self, share: Fraction) -> int:
         return math.ceil(share * self.config.budget.amount)

@@ -24,9 +24,7 @@ class Rungs:
         costs = self._costs[rung]
         ahead = bisect_right(costs, cost)
         insort(costs, cost)
-        return len(costs) < self.settings.min_trials or ahead < math.ceil(
-            len(costs) / self.settings.reduction
-        )
+        return len(costs) < self.settings.min_trials or ahead < math.ceil(len(costs) / self.settings.reduction)
 
     def withdraw(self, rung: int, cost: float) -> None:
         """Forgets a cost whose trial cannot win, so that it stops no other."""

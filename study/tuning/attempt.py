@@ -36,9 +36,7 @@ class Attempt:
                 update.report = trainer.advance(lambda: time.monotonic() > deadline)
             update.optimizer_flops = trainer.optimizer.flops * trainer.step
             overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
-            if trainer.step > self._saved_step and (
-                update.report.needs_checkpoint or overdue or self.pausing
-            ):
+            if trainer.step > self._saved_step and (update.report.needs_checkpoint or overdue or self.pausing):
                 update.checkpoint = self._save(trainer)
         except OSError as error:
             update.report, update.storage_error = None, summarize(error)

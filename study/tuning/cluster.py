@@ -53,9 +53,7 @@ def check_request(request: Request) -> None:
     if request.address is None:
         _local_gpus(request)
         if request.cpus and request.cpus > (os.cpu_count() or 1):
-            raise BadInput(
-                f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it."
-            )
+            raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it.")
     elif request.address != "auto":
         host, _, port = request.address.rpartition(":")
         if "://" in host or not host or not port.isdigit() or int(port) > 65535:
@@ -66,9 +64,7 @@ def check_request(request: Request) -> None:
         try:  # Ray itself would keep trying for many minutes
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except OSError as error:
-            raise BadInput(
-                f"No Ray cluster answers at {request.address}: {error}. Check --address."
-            ) from None
+            raise BadInput(f"No Ray cluster answers at {request.address}: {error}. Check --address.") from None
 
 
 def _is_loopback(address: str) -> bool:
@@ -135,9 +131,7 @@ class Cluster:
 
         self.request, self._ray = request, ray
         self.cpus = request.cpus or 1
-        has_gpus = any(
-            node["Resources"].get("GPU") and node["Resources"].get("CPU") for node in self._nodes()
-        )
+        has_gpus = any(node["Resources"].get("GPU") and node["Resources"].get("CPU") for node in self._nodes())
         self.gpus = float(has_gpus) if request.gpus is None else request.gpus
         if not self.capacity() and not request.wait_for_nodes:
             sizes = {(n["Resources"].get("CPU", 0), n["Resources"].get("GPU", 0)) for n in self._nodes()}
@@ -195,7 +189,5 @@ class Cluster:
         cpus, gpus = (node["Resources"].get(name, 0) for name in ("CPU", "GPU"))
         slots = int(cpus / self.cpus + 1e-6)
         if self.gpus:  # a fraction never spans two cards
-            slots = min(
-                slots, int(gpus) * int(1 / self.gpus + 1e-6) if self.gpus < 1 else int(gpus // self.gpus)
-            )
+            slots = min(slots, int(gpus) * int(1 / self.gpus + 1e-6) if self.gpus < 1 else int(gpus // self.gpus))
         return slots

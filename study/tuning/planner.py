@@ -16,7 +16,7 @@ from study.record.ledger import Ledger
 from study.record.provenance import code_version
 from study.record.standings import winner
 from study.record.storage import Storage
-from study.training.report import Assignment, Report
+from study.training.report import Report
 from study.tuning.asha import Rungs
 from study.tuning.messages import Job, Update
 from study.tuning.sampler import Sampler
@@ -25,11 +25,6 @@ from tasks.draws import key
 _DEATHS_WITHOUT_PROGRESS = 3
 _FAILURES_ALIKE = 3
 _FIRST_SEARCH_SEED = 2**30  # above every confirm seed
-
-
-def assignment(study: Study, trial: Trial) -> Assignment:
-    objective = study.space.objective.metric if trial.phase == "search" else None
-    return Assignment(trial.config, trial.seed, study.space.eval, study.space.asha, objective)
 
 
 class _Arm:
@@ -90,7 +85,7 @@ class Planner:
         self.ledger.put_trials(trial)
         self.live.add(trial.id)
         every = self.space.checkpoints.every_seconds
-        return Job(trial.id, assignment(self.study, trial), self.places[-1], list(trial.checkpoints), every)
+        return Job(trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every)
 
     def record(self, trial_id: str, update: Update) -> bool:
         """Takes a worker's update in, and says whether its trial goes on."""
@@ -126,9 +121,7 @@ class Planner:
             self._waiting.append(trial)
         else:
             trial.outcome = "failed"
-            trial.error = (
-                f"Its worker died {_DEATHS_WITHOUT_PROGRESS} times, perhaps for lack of memory.\n{cause}"
-            )
+            trial.error = f"Its worker died {_DEATHS_WITHOUT_PROGRESS} times, perhaps for lack of memory.\n{cause}"
         self._write(trial)
 
     def interrupt_live(self) -> None:
@@ -192,9 +185,7 @@ class Planner:
         arms = {failed.arm for failed in self._failures}
         enough = len(self._failures) >= _FAILURES_ALIKE and len(arms) >= min(len(self.arms), 10)
         if enough and len(causes) == 1 and not self.first_step and len(self._failures) >= len(self.live):
-            raise StudyFailed(
-                f"All {len(self._failures)} trials so far failed alike. {trial.id}: {trial.error}"
-            )
+            raise StudyFailed(f"All {len(self._failures)} trials so far failed alike. {trial.id}: {trial.error}")
 
     def _unfinished(self) -> Trial | None:
         for trial in self._waiting:

@@ -75,20 +75,29 @@ class Sampler:
         if self.search.sampler == "grid":
             yield from ((point, "grid") for point in self._shuffled_grid(len(history)))
             return
-        if (
-            self.search.sampler == "tpe"
-            and sum(trial.finished for trial in history) >= self.search.startup_trials
-        ):
+        if self.search.sampler == "tpe" and sum(trial.finished for trial in history) >= self.search.startup_trials:
             study = optuna.create_study(sampler=self._tpe(seed))
             study.add_trials(map(self.told, self._informative(history)))
             for _ in range(_MODEL_TRIES):
                 asked = study.ask(self.distributions)
                 yield asked.params, "tpe"
                 study.tell(asked, state=TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
+        elif self.search.sampler == "tpe":
+            yield self._spread(len(history), random.Random(seed)), "random"
         generator = random.Random(seed)
         for _ in range(min(_RANDOM_TRIES, 10 * size) if self.region.discrete else _RANDOM_TRIES):
             yield self.region.sample(generator), "random"
         yield from ((point, "random") for point in self._shuffled_grid(0))
+
+    def _spread(self, number: int, generator: random.Random) -> Point:
+        """A point of a Latin hypercube, so that a few starting trials cover each range from end to end."""
+        count, point = self.search.startup_trials, {}
+        for path, axis in self.region.ranges.items():
+            strata = random.Random(key(self.search.seed, self.arm, path, number // count)).sample(range(count), count)
+            stratum = strata[number % count]
+            few = axis.discrete and len(axis.steps) <= count  # then each value gets its turn
+            point[path] = axis.at((stratum + (0.5 if few else generator.random())) / count)
+        return point
 
     def _tpe(self, seed: int) -> optuna.samplers.TPESampler:
         return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)

@@ -28,9 +28,7 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Enter it after `ray.init`, which installs handlers of its own."""
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

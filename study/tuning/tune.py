@@ -42,9 +42,7 @@ class _Abandon(Exception):
 class _Driver:
     """The state behind Tune's three hooks."""
 
-    def __init__(
-        self, planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]
-    ) -> None:
+    def __init__(self, planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]) -> None:
         self.planner, self.cluster, self.stop, self.on_tick = planner, cluster, stop, on_tick
         self.jobs: dict[str, str] = {}  # our trial's id by Tune's
         self.issued, self.done = 0, False

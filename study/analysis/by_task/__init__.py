@@ -1,0 +1,11 @@
+"""The report's sections that belong to one task."""
+
+from collections.abc import Callable
+
+from study.analysis.by_task import pointer
+from study.analysis.results import Results
+from study.analysis.section import Section
+
+SECTIONS: dict[str, list[Callable[[Results], Section | None]]] = {
+    "pointer": [pointer.by_hops, pointer.hops_by_unrolls],
+}

@@ -1,0 +1,101 @@
+"""Pointer chasing in the report: accuracy by hop count, and by hop count and unroll count."""
+
+import re
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.patches import Patch
+
+from study.analysis import style
+from study.analysis.results import Results, Summary
+from study.analysis.section import Section, Table
+
+_TRAINED = Patch(color="#e3eef7", label="trained hop counts")
+
+
+def _trained_hops(results: Results, arm: str) -> int:
+    settings = results.standings[arm].scored[0].settings
+    return int(settings.get("task.hops") or settings["task.max_hops"])
+
+
+def by_hops(results: Results) -> Section | None:
+    found: dict[str, dict[int, dict[str, Summary]]] = defaultdict(dict)  # by mapping, hops and arm
+    for metric, rows in results.summaries.items():
+        if match := re.fullmatch(r"test/([a-z]+)_hops_(\d+)/accuracy", metric):
+            found[match[1]][int(match[2])] = rows
+    if not found or not results.headline:
+        return None
+    arms = [row.arm for row in results.headline[: style.MOST_ARMS]]
+    trained = min(_trained_hops(results, arm) for arm in arms)
+    figure, plots = style.panels(len(found), 3.2, sharey=True)
+    for axes, (mapping, slices) in zip(plots, found.items(), strict=True):
+        hops = sorted(slices)
+        for index, arm in enumerate(arms):
+            xs, rows = (
+                [x for x, k in enumerate(hops) if arm in slices[k]],
+                [slices[k][arm] for k in hops if arm in slices[k]],
+            )
+            shifted = np.array(xs) + 0.3 * (index + 0.5) / len(arms) - 0.15
+            means = [row.estimate.mean for row in rows]
+            axes.errorbar(
+                shifted,
+                means,
+                style.error_bars(rows),
+                markersize=4,
+                elinewidth=0.7,
+                **style.look(results, arm),
+            )
+        axes.plot([max(row.shortcut or 0 for row in slices[k].values()) for k in hops], "--_", color=style.GREY)
+        axes.axvspan(-0.5, sum(k <= trained for k in hops) - 0.5, color=_TRAINED.get_facecolor(), zorder=0)
+        axes.set_xticks(range(len(hops)), map(str, hops))
+        axes.set(title=f"mapping: {mapping}", xlabel="hops", xlim=(-0.5, len(hops) - 0.5), ylim=(-0.03, 1.03))
+    plots[0].set_ylabel("test accuracy")
+    style.legend(figure, results, arms, style.SHORTCUT, _TRAINED)
+    note = (
+        "A random function soon falls into a short cycle, so stopping early is often right by luck: a score on it "
+        "shows extrapolation only above the dashed line. One cycle through all states allows no such luck."
+    )
+    beyond = [
+        [
+            f"{mapping}, {k} hops",
+            f"{rows[arms[0]].shortcut or 0:.3f} {rows[arms[0]].shortcut_name}",
+            _clearing(rows),
+        ]
+        for mapping, slices in found.items()
+        for k, rows in sorted(slices.items())
+        if k > trained and arms[0] in rows
+    ]
+    table = Table(["slice", "best shortcut", "arms clearly above it"], beyond, "Beyond the trained range")
+    return Section("slices", "Accuracy by hop count", [note], figure, [table] * bool(beyond))
+
+
+def _clearing(rows: dict[str, Summary]) -> str:
+    return "; ".join(f"{arm} {row}" for arm, row in rows.items() if row.clears_shortcut) or "none"
+
+
+def hops_by_unrolls(results: Results) -> Section | None:
+    grids: dict[tuple[str, str], dict[tuple[int, int], float]] = defaultdict(dict)  # by arm and mapping
+    for metric, rows in results.summaries.items():
+        if match := re.fullmatch(r"test/([a-z]+)_hops_(\d+)\.unrolls_(\d+)/accuracy", metric):
+            for arm, row in rows.items():
+                grids[arm, match[1]][int(match[2]), int(match[3])] = row.estimate.mean
+    if not grids:
+        return None
+    shown = list(grids.items())[: style.MOST_ARMS]
+    figure, plots = style.panels(len(shown), 2.5)
+    for axes, ((arm, mapping), cells) in zip(plots, shown, strict=True):
+        hops, unrolls = (sorted(set(values)) for values in zip(*cells, strict=True))
+        grid = [[cells.get((k, count), np.nan) for count in unrolls] for k in hops]
+        image = axes.imshow(grid, vmin=0, vmax=1, cmap="cividis", origin="lower", aspect="auto", interpolation="none")
+        every = 1 + len(unrolls) // 10
+        axes.set_xticks(range(0, len(unrolls), every), map(str, unrolls[::every]))
+        axes.set_yticks(range(len(hops)), map(str, hops))
+        axes.axhline(sum(k <= _trained_hops(results, arm) for k in hops) - 0.5, color="white", linestyle=":")
+        axes.set(title=f"{style.label(arm)} ({mapping})", xlabel="unrolls at inference", ylabel="hops")
+        axes.grid(False)
+    figure.colorbar(image, ax=plots, label="mean test accuracy", shrink=min(1.0, 2.4 / figure.get_figheight()))
+    note = (
+        "A model that makes one hop an unroll shows a diagonal or a staircase. Hop counts above the dotted line were "
+        "not trained. Metrics named best_unrolls use the count that did best on the validation split."
+    )
+    return Section("unrolls", "Hops against unrolls", [note], figure)

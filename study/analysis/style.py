@@ -1,0 +1,82 @@
+"""What the figures share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from study.analysis.results import Results, Summary
+
+# Okabe and Ito's palette, which stays distinct with any kind of color blindness. Markers differ too.
+_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+_MARKERS = "osD^vP<X>"
+GREY = "#777777"
+WIDTH = 9.0
+MOST_ARMS = 30
+
+SETTINGS: dict[Any, Any] = {
+    "font.size": 9.5,
+    "axes.titlesize": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "text.parse_math": False,  # an arm's name may hold a $
+    "axes.formatter.use_mathtext": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "study",
+    "pdf.fonttype": 42,
+}
+SHORTCUT = Line2D([], [], color=GREY, linestyle="--", label="best shortcut")
+
+
+def look(results: Results, arm: str) -> dict[str, Any]:
+    index = list(results.space.arms).index(arm)
+    return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)]}
+
+
+def label(name: str) -> str:
+    return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
+
+
+def panels(count: int, height: float, columns: int = 3, **sharing: bool) -> tuple[Figure, list[Axes]]:
+    """A figure of the page's width with this many plots, each `height` inches high."""
+    rows = math.ceil(count / columns)
+    columns = math.ceil(count / rows)
+    figure = Figure((WIDTH, rows * height + 0.4), layout="constrained")
+    grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)  # type: ignore[call-overload]
+    for spare in grid[count:]:
+        spare.set_visible(False)
+    return figure, grid[:count]
+
+
+def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
+    handles = [*(Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms), *more]
+    labels = [handle.get_label() for handle in handles]
+    columns = max(1, min(len(handles), 110 // (max(map(len, labels)) + 8)))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def error_bars(rows: Sequence[Summary]) -> list[list[float]]:
+    """The distances from each mean to its interval's ends, as `errorbar` takes them."""
+    ends = [(row.estimate.mean, *(row.estimate.interval or (row.estimate.mean,) * 2)) for row in rows]
+    return [
+        [max(0.0, mean - low) for mean, low, _ in ends],
+        [max(0.0, high - mean) for mean, _, high in ends],
+    ]
+
+
+def log_scale(axes: Axes, axis: str) -> None:
+    """With plain numbers as ticks, as the usual ones need math text."""
+    axes.set(**{f"{axis}scale": "log"})
+    ticks = axes.xaxis if axis == "x" else axes.yaxis
+    low, high = ticks.get_view_interval()
+    ticks.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+    ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+", "e").replace("e-0", "e-")))
+    ticks.set_minor_formatter(NullFormatter())

@@ -1,0 +1,45 @@
+"""`study ui`."""
+
+import json
+from argparse import Namespace
+from contextlib import nullcontext
+
+from search_spaces.errors import BadInput
+from study.record.errors import StudyFailed, summarize
+from study.record.folder import LEDGER, Folder
+from study.record.tracking import Store, find_experiment
+from study.record.viewer import runs_link, serve
+
+
+def _folder(arguments: Namespace) -> Folder:
+    home = Folder(arguments.study or arguments.out).path
+    ledgers = [] if (home / LEDGER).exists() else list(home.glob(f"*/{LEDGER}"))
+    if ledgers:
+        return Folder(max(ledgers, key=lambda path: path.stat().st_mtime).parent)
+    if arguments.study:
+        return Folder.existing(arguments.study)
+    raise BadInput(f"There is no study in {home}. Name a study's folder, or launch one first.")
+
+
+def run(arguments: Namespace) -> int:
+    folder = _folder(arguments)
+    with folder.ledger() as ledger:
+        study = ledger.study()
+    store = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
+    try:
+        experiment = find_experiment(store.client(), study.id)
+    except Exception as error:  # MLflow's errors share no base class
+        raise StudyFailed(f"Cannot reach {store.public}: {summarize(error)}") from None
+    if experiment is None:
+        raise BadInput(f"{store.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
+    with (
+        nullcontext((store.public, None)) if store.served else serve(store, arguments.port) as (
+            address,
+            server,
+        )
+    ):
+        link = runs_link(address, experiment, study.space)
+        print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
+        if server:
+            raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")
+    return 0

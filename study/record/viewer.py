@@ -1,0 +1,76 @@
+"""MLflow's UI on a store that has no server of its own."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from urllib.parse import quote
+
+from search_spaces.errors import BadInput
+from search_spaces.schema import Space
+from study.record.errors import StudyFailed, redact
+from study.record.tracking import QUIET_ENVIRONMENT, Store
+
+_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_START_SECONDS = 180
+
+
+def runs_link(address: str, experiment: str, space: Space) -> str:
+    """The runs table, which by default shows no metric, with the columns that matter."""
+    columns = [
+        "attributes.`Duration`",
+        *(f"metrics.`{name}`" for name in (space.objective.metric, space.confirm.metric, "flops")),
+        *(f"tags.`{name}`" for name in ("arm", "phase", "outcome")),
+        "params.`parameters`",
+    ]
+    query = "workflowType=machine_learning&searchFilter=" + quote("tags.phase != 'study'", safe="")
+    return f"{address.rstrip('/')}/#/experiments/{experiment}/runs?{query}&selectedColumns={quote(','.join(columns), safe='')}"
+
+
+def _free_port(wanted: int | None) -> int:
+    for port in [_USUAL_PORT, 0] if wanted is None else [wanted]:
+        with suppress(OSError), socket.create_server((_HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise BadInput(f"The port {wanted} is taken. Choose another --port.")
+
+
+@contextmanager
+def serve(store: Store, port: int | None) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
+    """Yields the address once the server answers. One worker and no job runner keep it small."""
+    port = _free_port(port)
+    command = [
+        sys.executable,
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        _HOST,
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": store.uri}
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(command, env=environment, cwd=scratch, stdout=log, stderr=log, process_group=0)
+        try:
+            deadline = time.monotonic() + _START_SECONDS
+            while True:
+                with suppress(OSError), direct.open(f"http://{_HOST}:{port}/health", timeout=5):
+                    break
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise StudyFailed(f"MLflow's server did not start: {redact(log.read().decode()[-1000:])}")
+                time.sleep(0.2)
+            yield f"http://{_HOST}:{port}", server
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGTERM)
+            server.wait()
