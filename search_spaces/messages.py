@@ -37,7 +37,7 @@ def explain(error: ValidationError, schema: type[BaseModel], tree: Node, also: S
     path = _dotted(location[2:] if location[:1] == ("arms",) and len(location) > 2 else location)
     node = tree.nearest(location)
     if kind == "extra_forbidden":
-        parent = _schema_at(schema, location[:-1], tree)
+        parent = schema_at(schema, location[:-1], tree)
         valid = [*(parent.model_fields if parent else ()), *(also if len(location) == 1 else ())]
         return node.error(f"{path} (set to {show(value)}) is not a known key. {suggest(str(location[-1]), valid)}")
     if kind == "missing":
@@ -78,14 +78,18 @@ def _dotted(location: Location) -> str:
     return ".".join(str(part) for part in location if part != "[key]")
 
 
-def _schema_at(annotation: Any, location: Location, tree: Node) -> type[BaseModel] | None:
+def schema_at(annotation: Any, location: Location, tree: Node) -> type[BaseModel] | None:
+    """The class that validates the mapping at a location, if there is one."""
     for depth, part in enumerate(location):
         if annotation is TrialConfig and part in ("task", "model"):
-            annotation = config_class(str(part), tree.nearest(location[: depth + 1]).plain())
+            try:
+                annotation = config_class(str(part), (tree.find(location[: depth + 1]) or Node({}, "")).plain())
+            except ValueError:
+                return None
         elif get_origin(annotation) in (dict, list, tuple):
             annotation = _model_in(annotation)
         elif model := _model_in(annotation):
-            annotation = model.model_fields[str(part)].annotation
+            annotation = model.model_fields[part].annotation if part in model.model_fields else None
     return _model_in(annotation)
 
 

@@ -1,13 +1,13 @@
 """Walks an arm's points before anything starts, to find what cannot work and what the arm spans."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from search_spaces.document import Node
 from search_spaces.errors import suggest
-from search_spaces.messages import explain, reason, show
+from search_spaces.messages import explain, reason, schema_at, show
 from search_spaces.paths import flatten, is_range, nest, within
 from search_spaces.region import Range, Region
 from search_spaces.schema import Arm, Space
@@ -52,6 +52,7 @@ class Survey:
 def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
     """`tree` is the arm as written, and `arms` how many of them share the effort."""
     region = _region(arm, tree)
+    _refuse_coercions(region, tree)
     most = max(100, min(_POINTS, 10 * _POINTS // arms))
     configs: list[TrialConfig] = []
     refusals: dict[str, None] = {}
@@ -68,8 +69,6 @@ def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
     if not configs:
         examples = "; ".join(dict.fromkeys([next(iter(refusals)), next(reversed(refusals))]))
         raise tree.error(f"the arm {name} has no valid configuration: {examples}. Change its settings or ranges.")
-    if any(axis.kind in ("uniform", "log_uniform") for axis in region.ranges.values()):
-        _refuse_real_ranges_of_integers(region, configs[0], tree)
     return Survey(region, configs, complete=region.grid_size <= most)
 
 
@@ -86,25 +85,31 @@ def _region(arm: Arm, tree: Node) -> Region:
     return Region(arm)
 
 
-def _refuse_real_ranges_of_integers(region: Region, config: TrialConfig, tree: Node) -> None:
-    values = flatten(config.model_dump())
-    for path, axis in region.ranges.items():
-        if not axis.discrete and isinstance(values.get(path), int):
-            ends = f"[{axis.low:g}, {axis.high:g}]"
-            raise tree.nearest(path.split(".")).error(f"{path} takes whole numbers. Write {{int: {ends}}}.")
+def _refuse_coercions(region: Region, tree: Node) -> None:
+    """Pydantic would take `true` for 1, and the ends of a continuous range for whole numbers."""
+    for path, value in region.written.items():
+        *parents, name = path.split(".")
+        schema, axis, node = (
+            schema_at(TrialConfig, parents, tree),
+            region.ranges.get(path),
+            tree.nearest([*parents, name]),
+        )
+        annotation = schema.model_fields[name].annotation if schema and name in schema.model_fields else None
+        types = {annotation, *get_args(annotation)}
+        if types & {int, float} and any(isinstance(option, bool) for option in (axis.choices if axis else [value])):
+            raise node.error(f"{path} is {show(value)}, but it should be a number.")
+        if types & {int, bool} and axis and not axis.discrete:
+            raise node.error(f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}.")
 
 
 def check_effects(surveys: dict[str, Survey], trees: dict[str, Node]) -> None:
-    """Refuses a written setting that has no effect in any arm that it reaches, and `true` for a number."""
+    """Refuses a written setting that has no effect in any arm that it reaches."""
     unused: dict[tuple[str, str], str] = {}
     used = set()
     for name, found in surveys.items():
-        idle, values = found.idle_everywhere(), flatten(found.configs[0].model_dump())
+        idle = found.idle_everywhere()
         for path, value in found.region.written.items():
             node = trees[name].nearest(path.split("."))
-            options = found.region.ranges[path].choices if is_range(value) else [value]
-            if any(isinstance(option, bool) for option in options) and type(values.get(path)) in (int, float):
-                raise node.error(f"{path} is {show(value)}, but it should be a number.")
             if path in idle and value is not False:
                 message = f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
                 unused.setdefault((node.where, path), message)

@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from study.analysis.formats import duration
 from study.analysis.results import Results
-from study.progress import console, duration, table
+from study.progress import console, table
 from study.record.standings import asha_savings, brief, chosen
 
 

@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from study.analysis.formats import duration, number
 from study.record.entries import Study, Trial
 from study.record.folder import Folder
 from study.record.standings import Standing, seconds_left, standings
@@ -29,16 +30,6 @@ def table(*columns: str) -> Table:
     for column in columns:
         found.add_column(Text(column), overflow="fold")
     return found
-
-
-def duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
-
-
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.1e}"
 
 
 def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:

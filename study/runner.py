@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from search_spaces.changes import continued
@@ -62,8 +62,8 @@ def launch(options: Options, progress: Progress) -> Ending:
                 known = ledger.study()
             name, storage = known.name, storage or (Storage(known.storage) if known.storage else None)
         replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
-        ledger = stack.enter_context(closing(_open_ledger(folder, reading)))
-        study = _updated(ledger, reading)
+        ledger, study = open_study(folder, reading)
+        stack.callback(ledger.close)
         if replica and storage and study.storage != storage.location:
             replica.adopt_checkpoints(ledger)
             study.storage = storage.location
@@ -81,22 +81,20 @@ def launch(options: Options, progress: Progress) -> Ending:
         return run.finish()
 
 
-def _open_ledger(folder: Folder, reading: Reading) -> Ledger:
-    if folder.ledger_path.exists():
-        return Ledger(folder.ledger_path)
-    identity = {"id": uuid.uuid4().hex, "name": folder.path.name, "created": time.time()}
-    return Ledger.create(folder.ledger_path, Study(space=reading.space, written=reading.written, **identity))
-
-
-def _updated(ledger: Ledger, reading: Reading) -> Study:
-    study, trials = ledger.study(), ledger.trials()
-    if not trials:  # nothing has been done that a changed space could contradict
+def open_study(folder: Folder, reading: Reading) -> tuple[Ledger, Study]:
+    """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
+    if not folder.ledger_path.exists():
+        identity = {"id": uuid.uuid4().hex, "name": folder.path.name, "created": time.time()}
+        Ledger.create(folder.ledger_path, Study(space=reading.space, written=reading.written, **identity)).close()
+    snapshot = folder.snapshot(running=False)
+    study = snapshot.study
+    if not snapshot.trials:  # nothing has been done that a changed space could contradict
         study.space, study.written = reading.space, reading.written
     space = continued(study.space, reading.space, {*study.written, *reading.written})
-    if space.confirm.seeds > study.space.confirm.seeds and any(trial.scores for trial in trials):
+    if space.confirm.seeds > study.space.confirm.seeds and any(trial.scores for trial in snapshot.trials):
         study.seeds_at_first_look = study.seeds_at_first_look or study.space.confirm.seeds
     study.space = space
-    return study
+    return Ledger(folder.ledger_path), study
 
 
 @dataclass

@@ -9,9 +9,9 @@ from search_spaces.schema import lower_is_better
 from search_spaces.writer import to_yaml
 from study.analysis import style
 from study.analysis.answer import what_did_it
+from study.analysis.formats import duration, number
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
-from study.progress import duration, number
 from study.record.entries import Trial
 from study.record.standings import Standing, asha_savings, chosen
 from study.tuning.importance import importances

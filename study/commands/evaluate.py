@@ -14,7 +14,8 @@ from search_spaces.messages import explain
 from search_spaces.schema import Eval
 from search_spaces.slices import Slice, SliceOptions, changed, expand, slices
 from search_spaces.trial import TrialConfig
-from study.progress import console, number, table
+from study.analysis.formats import number
+from study.progress import console, table
 from study.record.folder import Folder
 from study.training import device
 from study.training.checkpoint import Checkpoint

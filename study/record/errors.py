@@ -5,7 +5,7 @@ import re
 
 _SECRET_VARIABLE = re.compile(r"(MLFLOW|AWS|RAY|PG).*(PASSWORD|TOKEN|SECRET|SECRET_ACCESS_KEY|SECRET_KEY)")
 _USER = re.compile(r"(?<=://)(?:[^\s/@:]*:\S*|[^\s/]+)@")
-_QUERY = re.compile(r"(?i)\b([\w-]*(?:password|token|secret|signature|credential)[\w-]*=)[^\s&'\"]+")
+_QUERY = re.compile(r"(?i)(?<=[?&;])([\w-]*(?:password|token|secret|signature|credential)[\w-]*=)[^\s&'\"]+")
 
 
 class StudyFailed(RuntimeError):

@@ -120,7 +120,8 @@ class Folder:
         by_step = {stored.step: stored for stored in trial.checkpoints}
         if not by_step:
             raise BadInput(
-                f"{trial.id} has no checkpoint: it is {trial.outcome}, and checkpoints.keep is {study.space.checkpoints.keep}."
+                f"{trial.id} has no checkpoint: it is {trial.outcome}, "
+                f"and checkpoints.keep is {study.space.checkpoints.keep}."
             )
         stored = by_step.get(step or max(by_step))
         steps = f"Its checkpoints are at the steps {', '.join(map(str, by_step))}."

@@ -30,7 +30,8 @@ def runs_link(address: str, experiment: str, space: Space) -> str:
         "params.`parameters`",
     ]
     query = "workflowType=machine_learning&searchFilter=" + quote("tags.phase != 'study'", safe="")
-    return f"{address.rstrip('/')}/#/experiments/{experiment}/runs?{query}&selectedColumns={quote(','.join(columns), safe='')}"
+    query += "&selectedColumns=" + quote(",".join(columns), safe="")
+    return f"{address.rstrip('/')}/#/experiments/{experiment}/runs?{query}"
 
 
 def _free_port(wanted: int | None) -> int:

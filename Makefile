@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: study install test test-services lint server
+
+study: .venv/.installed
+	$(BIN)/python -m study.launch --space iso_flop $(ARGS)
+
+install: .venv/.installed
+
+test: .venv/.dev
+	$(BIN)/pytest $(ARGS)
+
+# Needs PostgreSQL, SeaweedFS (weed) and Chromium on the machine. .ci/run installs them.
+test-services: .venv/.dev
+	$(BIN)/pytest -m services $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy mlflow/start.py
+
+server: .venv/.dev
+	$(BIN)/python mlflow/start.py $(ARGS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+.venv/.dev: .venv/.installed
+	$(PIP) --editable '.[cluster,server,dev]'
+	touch $@

@@ -1,0 +1,186 @@
+"""What the tests share: a tiny space, and ways to run a study with and without Ray."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+import torch
+import yaml
+
+from search_spaces.reader import read_space
+from study import cli
+from study.record.entries import Hardware, Launch
+from study.record.folder import Folder
+from study.record.mirror import STATUS
+from study.record.tracking import Store, find_experiment
+from study.runner import open_study
+from study.tuning.attempt import Attempt
+from study.tuning.planner import Planner
+
+ROOT = Path(__file__).resolve().parents[1]
+
+TINY = {
+    "budget": {"steps": 8},
+    "task": {"kind": "pointer", "states": 6, "max_hops": 3},
+    "eval": {"examples": 48, "times": 4, "test": [{"mapping": "cycle", "hops": [4, 5]}]},
+    "model": {"width": 16, "heads": {"choice": [2, 3, 4]}},
+    "train": {"batch_size": 16, "lr": {"log_uniform": [1e-3, 3e-2]}},
+    "arms": {
+        "fixed": {"model": {"depth": 2}},
+        "looped": {"model": {"loop": {"kind": "aligned", "margin": {"int": [0, 1]}}}, "train": {"optimizer": "muon"}},
+    },
+    "search": {"trials_per_arm": 5, "startup_trials": 2},
+    "confirm": {"seeds": 2},
+}
+
+
+def write_space(folder, name="tiny", **changes):
+    path = Path(folder) / f"{name}.yaml"
+    path.write_text(yaml.safe_dump({**TINY, **changes}, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    return path
+
+
+class Killed(Exception):
+    pass
+
+
+def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tamper=None):
+    """Runs the real planner, trainer and ledger, one trial at a time, in this process.
+
+    `kill_after` drops that update and all after it, as a SIGKILL would.
+    """
+    folder = Folder(Path(out) / name)
+    folder.path.mkdir(parents=True, exist_ok=True)
+    hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
+    ledger, opened = open_study(folder, read_space(space, scale, settings))
+    with closing(ledger), suppress(Killed):
+        ledger.put_study(opened)
+        planner = Planner(ledger, folder.places(opened))
+        while job := planner.next_job():
+            attempt = Attempt(job, torch.device("cpu"), hardware)
+            while True:
+                update = attempt.advance()
+                if (updates := updates + 1) == kill_after:
+                    raise Killed
+                if not planner.record(job.trial, tamper(job, update) if tamper else update):
+                    break
+        ledger.put_launch(Launch(started=time.time(), ended=time.time(), command="-", code="-", state="finished"))
+    return folder
+
+
+def substance(folder):
+    """All of a study that must not depend on interruptions."""
+    with folder.ledger() as ledger:
+        trials = [
+            (t.id, t.seed, t.origin, t.config, t.outcome, t.steps, t.flops, t.objective, t.rungs, t.scores)
+            for t in ledger.trials()
+        ]
+        return trials, [(e.trial, e.step, e.stage, e.flops, e.metrics) for e in ledger.evaluations()]
+
+
+def command(capsys, *arguments):
+    """Runs a command in this process, and returns its status, output and errors."""
+    status = cli.main([str(argument) for argument in arguments])
+    return status, *capsys.readouterr()
+
+
+def command_json(capsys, *arguments):
+    status, out, err = command(capsys, *arguments, "--json")
+    assert status == 0, err
+    return json.loads(out)
+
+
+def start(*arguments, cwd=None, env=None, prefix=()):
+    """Starts a command as a process, with a mark by which its descendants can be found."""
+    mark = uuid.uuid4().hex
+    merged = {**os.environ, **(env or {}), "STUDY_TEST_MARK": mark}
+    process = subprocess.Popen(
+        [*map(str, prefix), sys.executable, "-m", "study", *map(str, arguments)],
+        cwd=cwd,
+        env={name: value for name, value in merged.items() if value is not None},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    process.mark = mark
+    return process
+
+
+def finish(process, status=0, timeout=400):
+    try:
+        process.out, process.err = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    assert process.returncode == status, process.err
+    assert "Traceback" not in process.err or status == 1, process.err
+    return process
+
+
+def study(*arguments, status=0, **options):
+    return finish(start(*arguments, **options), status)
+
+
+def offspring(process):
+    """The living processes that a command started."""
+    found = []
+    for candidate in psutil.process_iter():
+        with suppress(psutil.Error):
+            if candidate.environ().get("STUDY_TEST_MARK") == process.mark:
+                found.append(candidate)
+    return found
+
+
+def wait_for(condition, what, seconds=180, process=None):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        assert process is None or process.poll() is None, f"it ended before {what}: {process.communicate()}"
+        time.sleep(0.05)
+    return value
+
+
+def trials_of(folder):
+    if not folder.ledger_path.exists():
+        return []
+    with folder.ledger() as ledger:
+        return ledger.trials()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def assert_mirrored(folder, uri=None):
+    """The store holds exactly the ledger's trials, metrics and checkpoints. Returns its runs by trial."""
+    client, snapshot = Store.choose(folder.path.parent, uri).client(), folder.snapshot()
+    runs = client.search_runs([find_experiment(client, snapshot.study.id)])
+    [parent] = [run for run in runs if "trial" not in run.data.tags]
+    children = {run.data.tags["trial"]: run for run in runs if run is not parent}
+    assert len(children) == len(runs) - 1
+    assert children.keys() == {trial.id for trial in snapshot.trials}
+    assert parent.info.status == STATUS[snapshot.state]
+    with folder.ledger() as ledger:
+        for trial in snapshot.trials:
+            run, curve = children[trial.id], ledger.evaluations(trial.id)
+            assert run.info.run_id == ledger.run_ids()[trial.id]
+            assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
+            assert (run.info.status, run.data.tags["outcome"]) == (STATUS[trial.outcome], trial.outcome)
+            assert run.data.params["train.lr"] == str(trial.settings["train.lr"])
+            last = {name: value for point in curve for name, value in {**point.metrics, "flops": point.flops}.items()}
+            assert run.data.metrics == last
+            history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "val/loss"))
+            assert history == [
+                (point.step, point.metrics["val/loss"]) for point in curve if "val/loss" in point.metrics
+            ]
+            files = [Path(file.path).name for file in client.list_artifacts(run.info.run_id, "checkpoints")]
+            assert sorted(files) == [Path(checkpoint.path).name for checkpoint in trial.checkpoints]
+    return {**children, None: parent}

@@ -1,0 +1,142 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from search_spaces.reader import read_space
+from search_spaces.trial import TrialConfig
+from study.training.checkpoint import build_model
+from study.training.loss import loss_and_gradients
+from tasks.draws import Draws
+
+LOOPS = [
+    {"kind": "fixed", "unrolls": 1},
+    {"kind": "fixed", "unrolls": 3},
+    {"kind": "dynamic", "min_unrolls": 2, "max_unrolls": 4},
+    {"kind": "aligned", "margin": 2},
+]
+FLAGS = ("unroll_embeddings", "input_injection", "unroll_norm", "frozen_context")
+
+
+def configure(dense=False, task=None, **model):
+    return TrialConfig(
+        task=task or {"kind": "pointer", "states": 7, "max_hops": 3},
+        model={"width": 24, "zero_init": False, **model},
+        train={"batch_size": 6, "dense_supervision": dense},
+        budget={"steps": 1},
+    )
+
+
+def batch_of(config):
+    levels = config.task.levels()
+    return config.task.encode(config.task.draw(Draws.at(0, "train", 0, 6), levels), config.layout, levels)
+
+
+def step(model, config, unrolls, plain, rows=6):
+    model.plain = plain
+    dense = config.train.dense_supervision
+    return loss_and_gradients(model, model.parameters(), batch_of(config), unrolls, dense, rows)
+
+
+def randomized(config):
+    """Norms and unroll embeddings start at values that would hide a mistake."""
+    model = build_model(config, 0)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+configs = st.builds(
+    configure,
+    dense=st.booleans(),
+    task=st.sampled_from([None, {"kind": "pointer", "states": 60, "max_hops": 2, "hop_token": False}]),
+    loop=st.sampled_from(LOOPS),
+    depth=st.integers(1, 2),
+    stem=st.integers(0, 1),
+    heads=st.sampled_from([1, 2, 4]),
+    mlp_width=st.sampled_from([None, 10]),
+    **{flag: st.booleans() for flag in FLAGS},
+)
+
+
+def assert_counts(config):
+    model = build_model(config, 0)
+    assert config.parameters == sum(parameter.numel() for parameter in model.parameters())
+    for unrolls in {count for level in config.task.levels() for count in config.model.loop.counts(level)}:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            step(model, config, unrolls, plain=True)
+        assert config.step_flops(unrolls) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop["kind"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_flops_are_torchs_for_every_loop(loop, frozen):
+    assert_counts(configure(dense=True, loop=loop, stem=1, frozen_context=frozen))
+
+
+@given(configs)
+def test_counts_are_torchs(config):
+    assert_counts(config)
+
+
+@given(configs)
+def test_the_fast_path_gives_the_plain_loss_and_gradients(config):
+    model, unrolls = randomized(config), config.model.most_unrolls(config.layout)
+    torch.testing.assert_close(
+        step(model, config, unrolls, plain=False, rows=4),
+        step(model, config, unrolls, plain=True),
+        rtol=1e-4,
+        atol=1e-5,
+    )
+
+
+def test_a_loop_is_its_unrolled_copy_with_tied_weights():
+    looped, unrolled = configure(stem=1, depth=2, loop={"unrolls": 3}), configure(stem=1, depth=6)
+    tied, copy = randomized(looped), build_model(unrolled, 1)
+    copy.load_state_dict(tied.state_dict(), strict=False)
+    for index, block in enumerate(copy.looped):
+        block.load_state_dict(tied.looped[index % 2].state_dict())
+    batch = batch_of(looped)
+    outputs = tied(batch, 3), copy(batch, 1)
+    assert torch.equal(*outputs)
+    (outputs[0].square().sum() + outputs[1].square().sum()).backward()
+    summed = sum(block.up.weight.grad for block in copy.looped[::2])
+    torch.testing.assert_close(tied.looped[0].up.weight.grad, summed)
+
+
+def test_a_block_is_torchs_encoder_layer():
+    block = randomized(configure(heads=4)).looped[0]
+    layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", batch_first=True, norm_first=True)
+    projections = (block.attention.query, block.attention.key, block.attention.value)
+    layer.self_attn.in_proj_weight.data = torch.cat([projection.weight for projection in projections])
+    layer.self_attn.in_proj_bias.data = torch.cat([projection.bias for projection in projections])
+    layer.self_attn.out_proj, layer.linear1, layer.linear2 = block.attention.out, block.up, block.down
+    layer.norm1, layer.norm2 = block.attention_norm, block.mlp_norm
+    x = torch.randn(3, 9, 24)
+    torch.testing.assert_close(block(x), layer(x))
+
+
+@given(configs)
+def test_each_readout_is_that_of_a_shorter_run(config):
+    """Also past the trained range, which is what lets one run score every unroll count."""
+    model, batch = randomized(config), batch_of(config)
+    every = model(batch, 7, True)
+    for unrolls in (1, 4, 7):
+        torch.testing.assert_close(every[unrolls - 1], model(batch, unrolls)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_zero_started_blocks_begin_as_the_identity():
+    x = torch.randn(2, 9, 24)
+    assert torch.equal(build_model(configure(zero_init=True), 0).looped[0](x), x)
+
+
+def test_the_paper_scale_has_the_published_sizes():
+    reading = read_space("recurrent_depth", "paper")
+    assert len(reading.surveys) == 9
+    for name, found in reading.surveys.items():
+        [config], published = found.configs, reading.space.arms[name].published
+        assert config.flops == pytest.approx(published.flops, rel=0.02)
+        assert config.parameters == pytest.approx(published.parameters, rel=0.05)
+    assert reading.surveys["fixed_4"].configs[0].flops == pytest.approx(2.19e15, rel=0.02)

@@ -1,0 +1,205 @@
+"""The search, ASHA and the confirm phase, with real training and a real ledger but no Ray."""
+
+import resource
+
+import psutil
+import pytest
+from optuna.trial import TrialState
+from support import TINY, drive, substance, trials_of, write_space
+
+from search_spaces.errors import BadInput
+from search_spaces.region import Region
+from search_spaces.schema import Asha
+from study.analysis.answer import caveats
+from study.analysis.results import Results
+from study.record.errors import StudyFailed
+from study.tuning.asha import Rungs
+from study.tuning.messages import Update
+from study.tuning.planner import Planner
+from study.tuning.sampler import Sampler
+
+DISCRETE = {"model": {"width": 12, "heads": {"int": [1, 5]}}, "train": {"batch_size": 4}, "budget": {"steps": 2}}
+
+
+def by_phase(folder, phase, arm=None):
+    return [trial for trial in trials_of(folder) if trial.phase == phase and arm in (None, trial.arm)]
+
+
+def test_asha_keeps_the_better_share_once_it_has_enough_scores():
+    rungs = Rungs(Asha(reduction=2, min_trials=3))
+    assert [rungs.add(0, cost) for cost in (1, 5, 9, 2, 6, 0)] == [True, True, False, True, False, True]
+    assert rungs.add(1, 100)
+
+
+def test_ties_do_not_all_survive():
+    rungs = Rungs(Asha())
+    assert [rungs.add(0, 1.0) for _ in range(5)] == [True, True, False, False, False]
+
+
+def test_the_winner_is_confirmed_on_fresh_seeds_that_all_arms_share(finished):
+    for arm in TINY["arms"]:
+        search, confirm = by_phase(finished, "search", arm), by_phase(finished, "confirm", arm)
+        best = min((trial for trial in search if trial.outcome == "completed"), key=lambda trial: trial.objective)
+        assert [trial.id for trial in search] == [f"{arm}-s{number:03d}" for number in range(5)]
+        assert [trial.origin for trial in search] == ["random"] * 2 + ["tpe"] * 3
+        assert [(t.id, t.seed, t.config, t.steps) for t in confirm] == [
+            (f"{arm}-c{n}", n, best.config, 8) for n in (0, 1)
+        ]
+        assert not {trial.seed for trial in search} & {0, 1}
+        assert all(trial.settings["model.heads"] != 3 for trial in search)
+
+
+def test_optuna_hears_of_a_stopped_trial_as_pruned_at_its_rung(finished):
+    space = finished.snapshot().study.space
+    trial = next(trial for trial in trials_of(finished) if trial.outcome == "pruned")
+    told = Sampler(trial.arm, Region(space.arms[trial.arm]), space.search, space.objective).told(trial)
+    assert (told.state, told.value, told.intermediate_values) == (TrialState.PRUNED, None, trial.rungs)
+    assert trial.steps in (2, 4)
+
+
+def test_the_starting_trials_cover_each_range(tmp_path):
+    space = write_space(tmp_path, arms={"a": {"model": {"heads": 2, "depth": {"int": [1, 5]}}}}, budget={"steps": 1})
+    search = by_phase(drive(space, tmp_path, ["search.startup_trials=5"]), "search")
+    assert sorted(trial.settings["model.depth"] for trial in search) == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "random", "grid"])
+def test_a_small_arm_is_used_up_without_repeats(tmp_path, sampler):
+    space = write_space(tmp_path, **DISCRETE, arms={"a": {}}, search={"trials_per_arm": 30, "sampler": sampler})
+    folder = drive(space, tmp_path, ["search.startup_trials=1"])
+    assert sorted(trial.settings["model.heads"] for trial in by_phase(folder, "search")) == [1, 2, 3, 4]
+    assert len(by_phase(folder, "confirm")) == 2
+
+
+def test_an_arm_without_ranges_goes_straight_to_confirm(tmp_path):
+    folder = drive(write_space(tmp_path, **DISCRETE, arms={"a": {"model": {"heads": 2}}}), tmp_path)
+    assert [trial.id for trial in trials_of(folder)] == ["a-c0", "a-c1"]
+
+
+def test_without_asha_nothing_is_stopped(tmp_path):
+    folder = drive(write_space(tmp_path, asha=False), tmp_path)
+    assert {trial.outcome for trial in trials_of(folder)} == {"completed"}
+
+
+def test_a_diverging_trial_is_marked_and_never_wins(tmp_path):
+    space = write_space(tmp_path, arms={"a": {"model": {"heads": 2}, "train": {"lr": {"choice": [1e9, 0.01]}}}})
+    outcomes = [(trial.settings["train.lr"], trial.outcome) for trial in trials_of(drive(space, tmp_path))]
+    assert sorted(outcomes) == [(0.01, "completed")] * 3 + [(1e9, "diverged")]
+
+
+@pytest.mark.parametrize("every", [4, 7])
+def test_a_study_that_is_killed_again_and_again_ends_the_same(finished, tmp_path, every):
+    space = write_space(tmp_path)
+    for _ in range(40):
+        folder = drive(space, tmp_path, kill_after=every)
+        if folder.snapshot().state == "finished":
+            break
+    assert substance(folder) == substance(finished)
+
+
+def test_a_broken_checkpoint_falls_back_to_the_one_before(finished, tmp_path):
+    space = write_space(tmp_path)
+    folder = drive(space, tmp_path, kill_after=4)
+    [trial] = trials_of(folder)
+    assert [checkpoint.step for checkpoint in trial.checkpoints] == [2, 4]
+    path = folder.path / trial.checkpoints[-1].path
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    steps = []
+    drive(space, tmp_path, tamper=lambda job, update: steps.append(update.report.step) or update)
+    assert steps[0] == 4 and path.read_bytes() == whole
+    assert substance(folder) == substance(finished)
+
+
+def test_checkpoints_are_also_written_by_the_clock(finished, tmp_path):
+    folder = drive(write_space(tmp_path), tmp_path, ["checkpoints.every_seconds=1e-9"])
+    assert [checkpoint.step for checkpoint in trials_of(folder)[0].checkpoints] == list(range(1, 9))
+    assert substance(folder) == substance(finished)
+
+
+def test_more_trials_extend_a_study_and_supersede_a_beaten_winner(finished, tmp_path):
+    space = write_space(tmp_path)
+    drive(space, tmp_path, ["search.trials_per_arm=1"])
+    folder = drive(space, tmp_path)
+
+    def winners(study):
+        return sorted((t.arm, t.seed, t.config_id, t.objective) for t in by_phase(study, "confirm") if not t.superseded)
+
+    assert [t.config for t in by_phase(folder, "search")] == [t.config for t in by_phase(finished, "search")]
+    assert winners(folder) == winners(finished)
+    assert any(trial.superseded for trial in trials_of(folder))
+    assert {len(row.estimate.values) for row in Results(folder).headline} == {2}
+
+
+def test_added_seeds_are_owned_up_to(copied, tmp_path):
+    assert not any("first look" in caveat for caveat in caveats(Results(copied)))
+    drive(write_space(tmp_path), copied.path.parent, ["confirm.seeds=3"])
+    assert [trial.late for trial in by_phase(copied, "confirm", "fixed")] == [False, False, True]
+    assert any("first 2 were added after a first look" in caveat for caveat in caveats(Results(copied)))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ("budget.steps=9", "budget.steps was 8 and is now 9"),
+        ("asha=false", "asha"),
+        ("arms.fixed=null", "fixed is gone"),
+    ],
+)
+def test_a_changed_space_is_refused(copied, finished, tmp_path, change, named):
+    with pytest.raises(BadInput, match=f"{named}.*--name"):
+        drive(write_space(tmp_path), copied.path.parent, [change])
+    assert substance(copied) == substance(finished)
+
+
+@pytest.mark.parametrize("keep", ["last", "winners"])
+def test_only_the_checkpoints_that_are_asked_for_stay(finished, tmp_path, keep):
+    folder = drive(write_space(tmp_path), tmp_path, [f"checkpoints.keep={keep}"])
+    winning = {trial.config_id for trial in by_phase(folder, "confirm")}
+    for trial in trials_of(folder):
+        wanted = keep == "last" or trial.config_id in winning
+        assert [checkpoint.step for checkpoint in trial.checkpoints] == [trial.steps] * wanted
+    files = {str(path.relative_to(folder.path)) for path in folder.path.rglob("*.safetensors")}
+    assert files == {checkpoint.path for trial in trials_of(folder) for checkpoint in trial.checkpoints}
+    assert substance(folder) == substance(finished)
+
+
+@pytest.fixture
+def little_memory():
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+HUGE = {"task": {"states": 4096}, "train": {"batch_size": 1_000_000}}
+
+
+def test_running_out_of_memory_fails_only_its_own_trials(tmp_path, little_memory):
+    folder = drive(write_space(tmp_path, arms={"huge": HUGE, "small": {}}, search={"trials_per_arm": 3}), tmp_path)
+    assert {(t.outcome, "allocate memory" in t.error) for t in by_phase(folder, "search", "huge")} == {("failed", True)}
+    assert [trial.id for trial in by_phase(folder, "confirm")] == ["small-c0", "small-c1"]
+
+
+def test_a_study_in_which_all_fail_alike_stops_early_with_the_cause(tmp_path, little_memory):
+    with pytest.raises(StudyFailed, match=r"All 3 trials so far failed alike.*allocate memory"):
+        drive(write_space(tmp_path, arms={"a": HUGE, "b": HUGE}), tmp_path)
+
+
+def test_failed_trials_are_tried_again_by_the_next_launch(finished, tmp_path):
+    with pytest.raises(StudyFailed):
+        drive(write_space(tmp_path), tmp_path, tamper=lambda job, update: Update(error="ImportError: no torch"))
+    folder = drive(write_space(tmp_path), tmp_path)
+    assert len(trials_of(folder)) == 14 and {t.outcome for t in trials_of(folder)} == {"completed", "pruned"}
+
+
+def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
+    folder = drive(write_space(tmp_path), tmp_path, kill_after=2)
+    with folder.ledger() as ledger:
+        planner = Planner(ledger, folder.places(ledger.study()))
+        for _ in range(3):
+            job = planner.next_job()
+            assert job.trial == "fixed-s000" and [checkpoint.step for checkpoint in job.checkpoints] == [2]
+            planner.lost(job.trial, "killed")
+        assert planner.next_job().trial == "looped-s000"
+    assert trials_of(folder)[0].outcome == "failed"

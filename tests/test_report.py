@@ -1,0 +1,85 @@
+import csv
+import html
+import re
+
+import polars as pl
+import pytest
+from support import command, command_json, drive, trials_of, write_space
+
+from search_spaces.catalog import shipped
+from study.analysis.export import export
+from study.analysis.results import Results
+
+
+def page(folder):
+    export(Results(folder))
+    return (folder.path / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_tables_hold_the_ledger(copied, capsys):
+    result = command_json(capsys, "report", copied.path)
+    trials, metrics = (pl.read_parquet(copied.path / f"{name}.parquet") for name in ("trials", "metrics"))
+    summary = pl.read_csv(copied.path / "summary.csv")
+    assert trials.columns[:14] == [
+        *("trial", "arm", "phase", "seed", "outcome", "steps", "flops", "seconds", "parameters", "objective"),
+        *("mlflow_run_id", "config_id", "config", "superseded"),
+    ]
+    assert metrics.columns == ["trial", "stage", "step", "flops", "metric", "value"]
+    assert summary.columns == ["arm", "metric", "mean", "low", "high", "seeds", "shortcut", "shortcut_name"]
+    assert trials["train.lr"].to_list() == [trial.settings["train.lr"] for trial in trials_of(copied)]
+    assert trials.filter(arm="fixed")["model.loop.margin"].is_null().all()
+    scores = metrics.filter(metric="test/accuracy").join(trials, on="trial")
+    assert set(scores["phase"]) == {"confirm"}
+    for row in summary.filter(metric="test/accuracy").iter_rows(named=True):
+        assert row["mean"] == pytest.approx(scores.filter(arm=row["arm"])["value"].mean())
+        assert row["mean"] == pytest.approx(result["arms"][row["arm"]]["mean"])
+        assert row["low"] < row["mean"] < row["high"] and row["shortcut_name"] == "stop_after_1"
+
+
+def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
+    text = page(copied)
+    assert not re.search(r"""(src|href)=["'](?!data:|#)|<script|<link""", text)
+    assert "There is no clear difference between" in text and " beats " not in text
+    assert "Not clearly above the best shortcut" in text and "through its unroll count" in text
+    assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf"}
+
+
+def test_a_name_stays_text(tmp_path, capsys):
+    names = ["<b>x</b>", "=1+1", "../[red]$\\bad{$ 模型"]
+    arms = {name: {"model": {"heads": 2}, "train": {"lr": 0.01}} for name in names}
+    folder = drive(write_space(tmp_path, arms=arms, question="<script>alert(1)</script>"), tmp_path / "runs")
+    _, out, _ = command(capsys, "report", folder.path)
+    text = (folder.path / "report.html").read_text(encoding="utf-8")
+    assert "<b>" not in text and "<script>" not in text
+    assert all(name in html.unescape(text) and name in out for name in names)
+    with (folder.path / "summary.csv").open(encoding="utf-8") as file:
+        assert {row["arm"] for row in csv.DictReader(file)} == {names[0], "'=1+1", names[2]}
+    assert len(list(folder.path.glob("checkpoints/*"))) == 6
+
+
+@pytest.mark.parametrize("kill_after", [1, 12])
+def test_a_study_in_progress_has_a_report(tmp_path, kill_after):
+    text = page(drive(write_space(tmp_path), tmp_path, kill_after=kill_after))
+    assert "There is no answer yet" in text and "is unfinished" in text
+
+
+def test_diverged_seeds_count(tmp_path):
+    arms = {"a": {"model": {"heads": 2}, "train": {"lr": 1e9}}}
+    folder = drive(write_space(tmp_path, arms=arms), tmp_path)
+    assert len(Results(folder).headline[0].estimate.values) == 2
+    assert "counted at the last finite weights: a-c0 and a-c1" in page(folder)
+
+
+EXPECTED = {
+    "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
+    "length_generalization": ["undertrained"],
+}
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_a_shipped_space_runs_at_smoke_scale(tmp_path, name):
+    folder = drive(name, tmp_path, scale="smoke")
+    results, text = Results(folder), page(folder)
+    assert {row.arm for row in results.headline} == results.space.arms.keys()
+    assert {trial.outcome for trial in results.trials} <= {"completed", "pruned"}
+    assert all(words in text for words in EXPECTED.get(name, []))

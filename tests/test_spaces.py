@@ -1,0 +1,268 @@
+import json
+import re
+
+import jsonschema
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import ROOT, command, command_json
+
+from search_spaces.catalog import shipped
+from search_spaces.changes import continued
+from search_spaces.errors import BadInput
+from search_spaces.json_schema import json_schema
+from search_spaces.reader import read_space
+from search_spaces.writer import to_yaml
+
+CLEAN = """\
+question: Why? Café
+budget: {flops: 1e9}
+task: {kind: pointer, states: 8}
+model:
+  width: 32
+  heads: {choice: [2, 4]}
+train:
+  lr: {log_uniform: [1e-3, 1e-2]}
+arms:
+  deep:
+    model:
+      depth: {int: [2, 3]}
+  looped:
+    model:
+      depth: 1
+      loop: {kind: fixed, unrolls: 3}
+scales:
+  big:
+    budget: {steps: 25_000}
+    arms.looped.model.loop: {kind: aligned}
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text=CLEAN, *flags, scale=None):
+        (path := tmp_path / "space.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_space(path, scale, flags).space
+
+    return read
+
+
+@pytest.mark.parametrize("scale", [None, "smoke", "paper"])
+@pytest.mark.parametrize("name", shipped())
+def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
+    space = read_space(name, scale).space
+    assert read(to_yaml(space)) == space
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_the_json_schema_accepts_a_shipped_space_and_refuses_a_typo(name):
+    space = yaml.safe_load(shipped()[name].read_text())
+    jsonschema.validate(space, json_schema())
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({**space, "train": {"learning_rate": 1}}, json_schema())
+
+
+def test_the_example_in_the_manual_loads(read):
+    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "spaces.md").read_text(), re.DOTALL)[1]
+    assert len(read(example).arms) == 2 and read(example, scale="smoke").confirm.seeds == 2
+
+
+def test_only_task_and_budget_are_required(read):
+    space = read("task: {kind: pointer}\nbudget: {steps: 3}")
+    assert list(space.arms) == ["main"] and space.arms["main"].model["width"] == 64
+
+
+def test_the_scale_then_set_then_the_arm(read):
+    arms = read(CLEAN, "budget.steps=7", "model.stem=2", "arms.deep.model.stem=1", scale="big").arms
+    assert [arm.budget.steps for arm in arms.values()] == [7, 7]
+    assert [arm.model["stem"] for arm in arms.values()] == [1, 2]
+    assert arms["looped"].model["loop"] == {"kind": "aligned", "margin": 0}
+
+
+def test_a_range_is_replaced_whole(read):
+    assert read(CLEAN, "train.lr={uniform: [0.1, 0.2]}").arms["deep"].train["lr"] == {"uniform": [0.1, 0.2]}
+
+
+def test_null_removes_an_arm_or_restores_a_default(read):
+    arms = read(CLEAN, "arms.deep=null", "arms.looped.model.width=null").arms
+    assert list(arms) == ["looped"] and arms["looped"].model["width"] == 64
+
+
+def test_an_empty_heading_changes_nothing(read):
+    arms = read(CLEAN.replace("arms:\n", "arms:\n  plain:\n  bare:\n    model:\n")).arms
+    assert arms["plain"] == arms["bare"] and arms["plain"].model["width"] == 32
+
+
+def test_a_multiplied_budget_follows_the_scale(read):
+    assert read(CLEAN, "arms.deep.budget.times=4", scale="big").arms["deep"].budget.steps == 100_000
+    assert read(CLEAN, "arms.deep.budget.times=4").arms["deep"].budget.flops == 4e9
+
+
+def test_a_sweep_makes_an_arm_of_each_combination(read):
+    sweep = "arms.looped.sweep={model.loop.unrolls: [1, 2], train.lr: [0.5]}"
+    arms = read(CLEAN, sweep, "arms.looped.train.dense_supervision=true").arms
+    assert list(arms) == ["deep", "looped-unrolls_1-lr_0.5", "looped-unrolls_2-lr_0.5"]
+    assert arms["looped-unrolls_2-lr_0.5"].model["loop"]["unrolls"] == 2
+
+
+def test_a_pinned_exam_allows_a_range_under_task(read):
+    assert read(CLEAN, "task.max_hops={int: [2, 4]}", "eval.task.max_hops=4").eval.task == {"max_hops": 4}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("  width", "  widht", r"line 5: model.widht \(set to 32\) is not a known key. Did you mean width\?"),
+        ("budget: {f", "bugdet: {f", r"line 2: .*Did you mean budget\?"),
+        ("unrolls: 3", "unroll: 3", r"line 16: .*Did you mean unrolls\?"),
+        ("    model:\n      depth: 1", "    modle:\n      depth: 1", r"line 14: .*Did you mean model\?"),
+        ("states: 8", "state: 8", r"line 3: .*Did you mean states\?"),
+        ("kind: pointer", "kind: pointr", r"line 3: .*Did you mean pointer\?"),
+        ("[2, 3]", "[3, 2]", r"line 12: .*wrong way round. Write \{int: \[2, 3\]\}"),
+        ("[2, 3]", "[0, 3]", r"line 12: model.depth is 0, but it should be greater than or equal to 1"),
+        ("{int: [2, 3]}", "[2, 3]", r"line 12: .*\{choice: \[2, 3\]\}.*\{int: \[2, 3\]\}"),
+        ("{int: [2, 3]}", "{uniform: [2, 3]}", r"line 12: model.depth takes whole numbers"),
+        ("{choice:", "{choise:", r"line 6: .*Did you mean choice\?"),
+        ("[1e-3,", "[0,", r"line 8: .*must start above 0"),
+        ("[2, 4]", "[3, 5]", r"line 10: the arm deep has no valid configuration: 3 heads do not divide the width 32"),
+        ("unrolls: 3", "unrolls: 3, margin: 0", r"line 16: model.loop.margin .*no effect in the arm looped"),
+        ("  width: 32", "  width: 32\n  width: 16", r"line 6: width is given twice; first at .*line 5"),
+        ("  width: 32", "  width: true", r"line 5: model.width is true, but it should be a number"),
+        ("  width: 32", "  width:", r"line 5: model.width has no value"),
+        ("  width: 32", "\twidth: 32", r"line 5: .*tab.*Indent with spaces"),
+        ("  deep:", "  no:", r'line 10: .*Write "no":'),
+        ("{log_uniform: [1e-3, 1e-2]}", "0,003", r"line 8: .*decimal point"),
+        ("[1e-3, 1e-2]", "[0,001, 0,01]", r"line 8: .*Write 0.001"),
+        ("{flops: 1e9}", "{steps: 25,000}", r"line 2: .*no comma"),
+        ("{flops: 1e9}", "{flops: 1e9, steps: 3}", r"line 2: budget: a budget is"),
+        ("budget: {flops: 1e9}\n", "", r"budget is required"),
+        ("states: 8", "states: {int: [4, 8]}", r"line 3: .*different exams. Pin it"),
+        ("Why? Café", "!!python/object/apply:os.getpid []", r"line 1: a space file has no tags"),
+        ("Why? Café", "&a [*a]", r"line 1: \*a has no finished"),
+        ("Why? Café", "[" * 5000, r"line 1: .*nested deeper"),
+    ],
+    ids=lambda text: text[:24],
+)
+def test_a_mistake_is_named_with_its_line(read, old, new, message):
+    assert old in CLEAN
+    with pytest.raises(BadInput, match=message):
+        read(CLEAN.replace(old, new, 1))
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("model.depth=2", "every arm overrides this"),
+        ("arms.lopped.model.depth=2", r"Did you mean looped\?"),
+        ("train.lr", "PATH=VALUE"),
+        ("arms.deep.train.dense_supervision=true", "no effect in the arm deep"),
+        ("objective.metric=test/loss", "start with val/"),
+        ("objective.metric=val/acuracy", r"Did you mean val/accuracy\?"),
+        ("confirm.baseline=dep", r"Did you mean deep\?"),
+        ("eval.test=[{states: 9}]", "at most 8 states"),
+        ("eval.test=[{hop: 9}]", r"Did you mean hops\?"),
+        ("eval.examples={int: [1, 2]}", "Only settings under task, model and train"),
+        ("search.sampler=grid", "train.lr is continuous"),
+        ("constraints.parameters.max=10", r"parameters are above constraints.parameters.max \(10\)"),
+        ("model.width=65536", "above the limit"),
+        ("sweep={train.clip: [1, 1]}", "two arms would be named"),
+    ],
+)
+def test_a_wrong_flag_says_what_to_change(read, flag, message):
+    with pytest.raises(BadInput, match=message):
+        read(CLEAN, flag)
+
+
+def test_aliases_cannot_blow_a_file_up(read):
+    bomb = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}x]\n" for n in range(1, 20))
+    with pytest.raises(BadInput, match="aliases expanded"):
+        read(bomb)
+    with pytest.raises(BadInput, match="larger than the limit"):
+        read("#" * 1_000_001)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-be"),
+        CLEAN.encode("cp1252"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", " \t\n\n"),
+        CLEAN.replace("  ", "\xa0\xa0"),
+        f"---\n{CLEAN}---\n",
+        CLEAN.replace("1e9", "1E+9").replace("1e-3", '"0.001"').replace("32", "'32'"),
+        CLEAN.replace("1e9", "1_000_000_000").replace("[2, 4]", "[2,4]"),
+        CLEAN.replace("    model:\n      depth: {", "    model: &m\n      depth: {").replace(
+            "depth: 1", "<<: *m\n      depth: 1"
+        ),
+        json.dumps(yaml.safe_load(CLEAN), indent="\t"),
+    ],
+    ids=range(13),
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(read, variant):
+    assert read(variant) == read(CLEAN)
+
+
+PIECES = [*"{}[]:,&*!-#'\"\t\n ", "null", "1e999", "true", "0", "choice", "{}", "[]", "kind", "arms", "sweep", "<<"]
+PATHS = [
+    *("task", "task.kind", "model", "model.loop", "model.loop.kind", "train", "budget", "budget.times", "arms"),
+    *("arms.deep", "arms.deep.budget", "eval", "eval.task", "eval.test", "eval.val", "asha", "sweep", "name", "notes"),
+    *("constraints", "constraints.steps", "published", "scales", "search.seed", "model.width", "train.lr"),
+]
+values = st.recursive(
+    st.sampled_from([None, True, 0, -1, 2, 0.5, 1e300, "", "x", "aligned"]),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(
+            st.sampled_from(["choice", "int", "kind", "times", "hops", "min", "model", "a.b"]), inner, max_size=2
+        )
+    ),
+    max_leaves=4,
+)
+
+
+def reads_or_refuses(folder, text, flags=()):
+    (path := folder / "mangled.yaml").write_text(text, encoding="utf-8")
+    try:
+        assert read_space(path, None, flags).space.arms
+    except BadInput as error:
+        assert "mangled.yaml" in str(error) or "--set" in str(error)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, len(CLEAN)), st.integers(0, 6), st.sampled_from(PIECES)), max_size=3))
+def test_mangled_text_never_gives_a_traceback(tmp_path_factory, edits):
+    text = CLEAN
+    for at, cut, piece in edits:
+        text = text[:at] + piece + text[at + cut :]
+    reads_or_refuses(tmp_path_factory.getbasetemp(), text)
+
+
+@settings(max_examples=500)
+@given(st.sampled_from(PATHS), values)
+def test_a_value_of_any_shape_never_gives_a_traceback(tmp_path_factory, path, value):
+    reads_or_refuses(tmp_path_factory.getbasetemp(), CLEAN, [f"{path}={json.dumps(value)}"])
+
+
+def test_a_continued_study_keeps_the_defaults_that_it_began_with(read):
+    older, now = read(CLEAN, "train.warmup=0.3"), read(CLEAN, "search.trials_per_arm=20")
+    space = continued(older, now, written=["search.trials_per_arm"])
+    assert space.arms["deep"].train["warmup"] == 0.3 and space.search.trials_per_arm == 20
+    with pytest.raises(BadInput, match=r"arms.deep.train.warmup was 0.3 and is now 0.05.*--name"):
+        continued(older, now, written=["arms.deep.train.warmup"])
+
+
+def test_a_dry_run_writes_nothing(capsys, tmp_path):
+    plan = command_json(capsys, "launch", "--space", "iso_flop", "--dry-run", "--out", tmp_path / "runs")
+    assert plan["arms"]["fixed"]["flops"] == [8e11, 8e11]
+    assert plan["arms"]["fixed"]["parameters"] == [74_384, 174_800]
+    assert not list(tmp_path.iterdir())
+
+
+def test_spaces_lists_them_and_prints_one(capsys, read):
+    assert command_json(capsys, "spaces").keys() == shipped().keys()
+    assert read(command(capsys, "spaces", "iso_flop")[1]).arms == read_space("iso_flop").space.arms

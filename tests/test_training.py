@@ -1,0 +1,182 @@
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from search_spaces.errors import BadInput
+from search_spaces.schema import Asha, Eval, Train
+from search_spaces.slices import metric_names, slices
+from study.training.checkpoint import Checkpoint
+from study.training.evaluation import Examiner, sheets
+from study.training.loss import dense_targets
+from study.training.optimizer import Optimizer, learning_rate
+from study.training.report import Assignment
+from study.training.trainer import Trainer
+from tasks.base import Batch
+
+LOOPS = [{"unrolls": 2}, {"kind": "dynamic", "min_unrolls": 1, "max_unrolls": 4}, {"kind": "aligned", "margin": 1}]
+EXAM = Eval(examples=30, times=4, test=[{"mapping": "cycle", "hops": 5, "unrolls": [1, 5]}])
+
+
+def trainer(loop=LOOPS[0], budget=None, seed=0, device="cpu", exam=EXAM, asha=None, objective=None, **train):
+    config = {
+        "task": {"kind": "pointer", "states": 6, "max_hops": 3},
+        "model": {"width": 16, "loop": loop},
+        "train": {"batch_size": 8, **train},
+        "budget": budget or {"steps": 12},
+    }
+    return Trainer(Assignment(config, seed, exam, asha, objective), torch.device(device))
+
+
+@pytest.mark.parametrize(("loop", "optimizer"), list(itertools.product(LOOPS, ["adamw", "muon"])))
+def test_a_checkpoint_at_any_step_continues_exactly(loop, optimizer):
+    settings = {"loop": loop, "optimizer": optimizer, "dense_supervision": True, "curriculum": 0.5}
+    whole = trainer(**settings)
+    expected, reports, current = list(whole.run()), [], trainer(**settings)
+    while not (reports and reports[-1].outcome):
+        report = current.advance(lambda: True)
+        reports += [report] if report.metrics else []
+        data, current = current.checkpoint().to_bytes(), trainer(**settings)
+        current.restore(Checkpoint.from_bytes(data))
+    assert reports == expected
+    assert data == whole.checkpoint().to_bytes()
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("curriculum", [0, 0.6])
+def test_a_flop_budget_is_spent_within_one_step(loop, curriculum):
+    run = trainer(loop, {"flops": 1e9}, curriculum=curriculum)
+    last = list(run.run())[-1]
+    assert 0 <= last.flops - 1e9 < run.config.step_flops(4)
+    assert last.step == pytest.approx(run.config.steps, rel=0.1)
+
+
+def test_rungs_are_met_exactly_and_none_is_skipped():
+    asha = Asha(first_rung=0.1, reduction=3)
+    reports = trainer(budget={"steps": 30}, asha=asha).run()
+    assert [(report.step, report.rungs) for report in reports if report.rungs] == [(3, (0,)), (9, (1,)), (27, (2,))]
+    assert [report.rungs for report in trainer(budget={"steps": 2}, asha=asha).run()] == [(0, 1), (2,)]
+
+
+def test_it_learns():
+    run = trainer({"kind": "aligned"}, {"steps": 600}, batch_size=32, lr=0.02, optimizer="muon", dense_supervision=True)
+    assert list(run.run())[-1].metrics["test/accuracy"] > 0.9
+
+
+def test_a_search_trial_never_sees_the_test_split():
+    assert not any(name.startswith("test/") for r in trainer(objective="val/loss").run() for name in r.metrics)
+
+
+def test_metric_names_are_known_before_training():
+    run = trainer()
+    expected = metric_names(run.config.task, EXAM, "val") | metric_names(run.config.task, EXAM, "test")
+    assert list(run.run())[-1].metrics.keys() == expected | {"train/loss"}
+    assert {"test/cycle_hops_5.unrolls_5/accuracy", "test/function_hops_2/accuracy"} < expected
+
+
+@pytest.mark.parametrize("lr", [1e4, 1e25])
+def test_a_diverged_trial_is_scored_at_its_last_sound_weights(lr):
+    run = trainer()
+    run.advance()
+    expected = run._score("test")
+    run.config = trainer(lr=lr).config
+    report = run.advance()
+    assert report.outcome == "diverged" and report.scores == expected and "val/loss" not in report.metrics
+
+
+def test_every_trial_sits_the_same_exam():
+    def problems(run, split):
+        part = slices(run.config.task, EXAM, split)[0]
+        return torch.cat([sheet.problems.table for sheet in sheets(part, run.config, EXAM.seed, split)])
+
+    first, second = trainer(), trainer(LOOPS[2], seed=5, batch_size=3)
+    assert len(problems(first, "val")) == 30
+    assert torch.equal(problems(first, "val"), problems(second, "val"))
+    assert not torch.equal(problems(first, "val"), problems(first, "test"))
+
+
+def test_the_best_unroll_count_is_picked_on_validation():
+    exam = Eval(examples=40, test=[{"hops": list(range(1, 9)), "unrolls": list(range(1, 9))}])
+    run = trainer(exam=exam, lr=0.03)
+    list(run.run())
+    parts, examiner = slices(run.config.task, exam, "test")[1:], Examiner(run.model, run.config, 0)
+    val, test = examiner.scores(parts, "val"), examiner.scores(parts, "test")
+    picked, peeked = [], []
+    for part in parts:
+        at = {n: f"{part.name}.unrolls_{n}/accuracy" for n in part.unrolls}
+        best = max(at, key=lambda n: val[f"val/{at[n]}"].value)
+        picked.append(test[f"test/{part.name}.best_unrolls/accuracy"].value)
+        peeked.append(max(test[f"test/{name}"].value for name in at.values()))
+        assert picked[-1] == test[f"test/{at[best]}"].value
+    assert picked != peeked
+
+
+def test_dense_targets_follow_the_hops_and_end_on_the_answer():
+    batch = Batch(torch.zeros(1, 1), targets=torch.tensor([[9]]), trace=torch.tensor([[[7, 8, 9]]]))
+    assert [dense_targets(batch, n).flatten().tolist() for n in (1, 2, 5)] == [[9], [7, 9], [7, 8, 9, 9, 9]]
+
+
+def test_the_curriculum_raises_the_difficulty():
+    config = trainer(curriculum=0.5).config
+    assert [config.levels_at(share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)] == [1, 1, 2, 3, 3]
+
+
+def test_the_rate_follows_the_share_spent():
+    train = Train(lr=2, warmup=0.2)
+    assert [learning_rate(train, at, at) for at in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8)])
+def test_the_optimizers_are_torchs(name, shape):
+    ours, theirs = (torch.nn.Sequential(torch.nn.Linear(*shape, bias=False)) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    start = ours[0].weight.detach().clone()
+    optimizer = Optimizer(ours, Train(optimizer=name, clip=0, weight_decay=0.1))
+    if name == "adamw":
+        reference = torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.99), weight_decay=0.1)
+    else:
+        reference = torch.optim.Muon(theirs.parameters(), 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw")
+    for _ in range(3):
+        theirs[0].weight.grad = torch.randn_like(start)
+        optimizer.step([theirs[0].weight.grad.clone()], 0.01)
+        reference.step()
+    error = (ours[0].weight - theirs[0].weight).norm() / (theirs[0].weight - start).norm()
+    assert error < (1e-4 if name == "adamw" else 0.05)  # torch's Muon works in bfloat16
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_step_reads_nothing_back(optimizer):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            seen.add(function._schema.name)
+            return function(*arguments, **(options or {}))
+
+    seen, run = set(), trainer(LOOPS[2], optimizer=optimizer, dense_supervision=True)
+    with Watch():
+        run.train_step()
+    assert "aten::_fused_adamw_" in seen
+    assert not seen & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select"}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_gpu_trains_like_the_cpu_without_waiting_for_it(optimizer):
+    cpu, gpu = (trainer(LOOPS[2], device=device, optimizer=optimizer) for device in ("cpu", "cuda"))
+    gpu.train_step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gpu.train_step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    losses = [list(run.run())[-1].metrics["val/loss"] for run in (cpu, gpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
+def test_a_damaged_or_newer_checkpoint_is_refused():
+    data = trainer().checkpoint().to_bytes()
+    with pytest.raises(BadInput, match="damaged"):
+        Checkpoint.from_bytes(data[:-9])
+    with pytest.raises(BadInput, match="format 9"):
+        Checkpoint.from_bytes(data.replace(b'format\\": 1', b'format\\": 9'))
