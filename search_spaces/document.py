@@ -161,6 +161,7 @@ class _Builder:
 
     def sequence(self, start: Any, key: str, depth: int) -> list[Node]:
         items = []
+        event: Any
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             items.append(self.node(event, key, depth + 1))
         if start.flow_style and all(isinstance(item.value, int | float) for item in items):

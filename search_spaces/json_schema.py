@@ -32,7 +32,7 @@ def _mapping(properties: Schema) -> Schema:
 def _loosened(schema: Schema, definitions: Schema, ranges: bool) -> Schema:
     if "$ref" in schema:
         schema = {**definitions[schema["$ref"].rpartition("/")[2]], **schema}
-    notes = {key: schema[key] for key in ("description", "default") if key in schema}
+    notes: Schema = {key: schema[key] for key in ("description", "default") if key in schema}
     if "properties" in schema:
         forms = [_mapping({k: _loosened(v, definitions, ranges) for k, v in schema["properties"].items()})]
     elif "anyOf" in schema:

@@ -68,7 +68,7 @@ class Range:
             found = self.low + quantile * (self.high - self.low)
         else:
             found = self.low * (self.high / self.low) ** quantile
-        return min(self.high, found)  # type: ignore[no-any-return]
+        return min(self.high, found)
 
     def value(self, coordinate: Any) -> Any:
         return self.choices[coordinate] if self.kind == "choice" else coordinate

@@ -107,5 +107,7 @@ class TrialConfig(Section):
 
     @property
     def id(self) -> str:
-        """The same for configurations that train alike."""
-        return hashlib.sha256(json.dumps(self.settings(), sort_keys=True).encode()).hexdigest()[:12]
+        """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
+        changed = {"task.kind", *flatten(self.model_dump(exclude_defaults=True))}
+        telling = {path: value for path, value in self.settings().items() if path in changed}
+        return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:12]

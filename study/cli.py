@@ -35,7 +35,7 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
             raise argparse.ArgumentTypeError(
                 f"{text!r} is not {what} from {least:g}" + f" to {most:g}" * (most < math.inf)
             )
-        return value  # type: ignore[no-any-return]
+        return value
 
     return parse
 

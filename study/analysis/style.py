@@ -58,7 +58,7 @@ def panels(count: int, height: float, columns: int = 3, **sharing: bool) -> tupl
 
 def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
     handles = [*(Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms), *more]
-    labels = [handle.get_label() for handle in handles]
+    labels = [str(handle.get_label()) for handle in handles]
     columns = max(1, min(len(handles), 110 // (max(map(len, labels)) + 8)))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 

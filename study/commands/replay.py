@@ -21,7 +21,8 @@ def run(arguments: Namespace) -> int:
     # The thread count decides the order of sums, and so the last digits.
     threads, gpu = (trial.hardware.threads, bool(trial.hardware.gpus)) if trial.hardware else (1, False)
     trainer = Trainer(snapshot.study.assignment(trial), device.prepare(threads, gpu))
-    differences, metrics = [0.0], {}
+    differences = [0.0]
+    metrics: dict[str, float] = {}
     for report in trainer.run():
         original, metrics = recorded.get(report.step, {}), metrics | report.metrics
         differences += [abs(value - original[name]) for name, value in report.metrics.items() if name in original]

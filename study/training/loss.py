@@ -32,17 +32,19 @@ def loss_and_gradients(
 ) -> tuple[Tensor, list[Tensor]]:
     """The mean loss over the batch's targets and its gradients, computed `rows` examples at a time."""
     inputs = list(parameters)
-    count = (batch.targets != IGNORE).sum() * (unrolls if dense else 1)
-    losses, gradients = [], []
+    targets = dense_targets(batch, unrolls) if dense else batch.targets[None]
+    count = (targets != IGNORE).sum()
+    losses: list[Tensor] = []
+    gradients: list[Tensor] = []
     for start in range(0, len(batch.tokens), rows):
         piece = batch.rows(start, start + rows)
         with autocast(batch.tokens.device):
             logits = model(piece, unrolls, dense)
-        loss = cross_entropy(logits, dense_targets(piece, unrolls) if dense else piece.targets[None]).sum() / count
+        loss = cross_entropy(logits, targets[:, start : start + rows]).sum() / count
         found = torch.autograd.grad(loss, inputs, materialize_grads=True)
         losses.append(loss.detach())
         if gradients:
-            torch._foreach_add_(gradients, found)
+            torch._foreach_add_(gradients, list(found))
         else:  # the fused optimizer reads memory in order, whatever the strides say
             gradients = [gradient.contiguous() for gradient in found]
     return torch.stack(losses).sum(), gradients

@@ -31,16 +31,13 @@ def by_hops(results: Results) -> Section | None:
     for axes, (mapping, slices) in zip(plots, found.items(), strict=True):
         hops = sorted(slices)
         for index, arm in enumerate(arms):
-            xs, rows = (
-                [x for x, k in enumerate(hops) if arm in slices[k]],
-                [slices[k][arm] for k in hops if arm in slices[k]],
-            )
-            shifted = np.array(xs) + 0.3 * (index + 0.5) / len(arms) - 0.15
-            means = [row.estimate.mean for row in rows]
+            points = {x: slices[k][arm] for x, k in enumerate(hops) if arm in slices[k]}
+            shifted = np.array(list(points)) + 0.3 * (index + 0.5) / len(arms) - 0.15
+            means = [row.estimate.mean for row in points.values()]
             axes.errorbar(
                 shifted,
                 means,
-                style.error_bars(rows),
+                style.error_bars(list(points.values())),
                 markersize=4,
                 elinewidth=0.7,
                 **style.look(results, arm),
