@@ -3,8 +3,8 @@ notes:
   - The arms and the published figures are those of the study eac123/ptr-recurrent-depth.
   - The arms take equal steps (fixed_4_long four times as many), so their FLOPs differ.
   - The source does not give its tokens, warm-up, weight decay or clipping. Those are our choices.
-  - The laptop size has 16 states and uses Muon, to make up for 25 times fewer steps. The paper scale uses AdamW.
-budget: {steps: 1000}
+  - The laptop size has 16 states and uses Muon, to make up for far fewer steps. The paper scale uses AdamW.
+budget: {steps: 800}
 
 task: {kind: pointer, states: 16, max_hops: 8}
 eval:
