@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from models.config import TransformerConfig
+
 
 class Memory(NamedTuple):
     """What queries attend to."""
@@ -14,11 +16,15 @@ class Memory(NamedTuple):
     values: Tensor
 
 
+def _weights(queries: Tensor, memory: Memory) -> Tensor:
+    return ((queries * queries.shape[-1] ** -0.5) @ memory.keys.mT).softmax(-1)
+
+
 def attend(queries: Tensor, memory: Memory) -> Tensor:
     """Fused attention, but for the tiny heads on which plain products beat the CPU's kernel."""
     positions, width = memory.keys.shape[2:]
     if queries.device.type == "cpu" and positions <= 48 and width <= 16:
-        return ((queries * width**-0.5) @ memory.keys.mT).softmax(-1) @ memory.values
+        return _weights(queries, memory) @ memory.values
     return F.scaled_dot_product_attention(queries, memory.keys, memory.values)
 
 
@@ -36,6 +42,10 @@ class Attention(nn.Module):
         queries = self._split(self.query(x))
         mixed = attend(queries, memory) if isinstance(memory, Memory) else self._folded(queries, memory)
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+    def weights(self, x: Tensor, memory: Memory) -> Tensor:
+        """[examples, heads, queries, keys], which the fused kernel never writes out."""
+        return _weights(self._split(self.query(x)), memory)
 
     def _folded(self, queries: Tensor, context: Tensor) -> Tensor:
         """Projects the one query instead of every position: q·(Kc) = (Kᵀq)·c, and Σa(Vc) = V(Σac).
@@ -56,31 +66,46 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, hidden: int, heads: int, zero_init: bool) -> None:
+    def __init__(self, config: TransformerConfig) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attention = Attention(width, heads)
-        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
-        if zero_init:
+        self.post_norm = config.norm == "post"
+        self.attention_norm, self.mlp_norm = layer_norm(config, config.width), layer_norm(config, config.width)
+        self.attention = Attention(config.width, config.heads)
+        self.up, self.down = nn.Linear(config.width, config.hidden), nn.Linear(config.hidden, config.width)
+        self.approximate = "tanh" if config.activation == "gelu_tanh" else "none"
+        if config.zero_init:
             for parameter in (*self.attention.out.parameters(), *self.down.parameters()):
                 nn.init.zeros_(parameter)
 
-    def forward(self, x: Tensor, last: int | None = None) -> Tensor:
-        """Self-attention over x [examples, length, width]. With `last`, computes that many last positions."""
-        normed = self.attention_norm(x)
-        if last is None:
+    def forward(self, x: Tensor, read: slice | None = None) -> Tensor:
+        """Self-attention over x [examples, length, width]. With `read`, computes only those positions."""
+        normed = self._input(x)
+        if read is None:
             return self._update(x, normed, self.attention.remember(normed))
-        memory = normed if last == 1 else self.attention.remember(normed)
-        return self._update(x[:, -last:], normed[:, -last:], memory)
+        x = x[:, read]
+        return self._update(x, normed[:, read], normed if x.shape[1] == 1 else self.attention.remember(normed))
 
     def remember(self, context: Tensor, fold: bool) -> Memory | Tensor:
-        normed = self.attention_norm(context)
+        normed = self._input(context)
         return normed if fold else self.attention.remember(normed)
 
     def consult(self, x: Tensor, memory: Memory | Tensor) -> Tensor:
         """Updates x from a context that stays as it is."""
-        return self._update(x, self.attention_norm(x), memory)
+        return self._update(x, self._input(x), memory)
+
+    def _input(self, x: Tensor) -> Tensor:
+        return x if self.post_norm else self.attention_norm(x)
 
     def _update(self, x: Tensor, normed: Tensor, memory: Memory | Tensor) -> Tensor:
         x = x + self.attention(normed, memory)
-        return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
+        if self.post_norm:
+            x = self.attention_norm(x)
+            return self.mlp_norm(x + self._mlp(x))
+        return x + self._mlp(self.mlp_norm(x))
+
+    def _mlp(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate=self.approximate))
+
+
+def layer_norm(config: TransformerConfig, width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=1e-12 if config.norm == "post" else 1e-5)  # BERT's, and torch's

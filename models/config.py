@@ -15,6 +15,11 @@ class TransformerConfig(ModelConfig):
     heads: int = Field(4, ge=1, le=1024, description="Attention heads; they must divide the width.")
     depth: int = Field(1, ge=1, le=1024, description="The blocks inside the loop.")
     stem: int = Field(0, ge=0, le=1024, description="Untied blocks before the loop.")
+    norm: Literal["pre", "post"] = Field("pre", description="Layer norm before each sublayer, or after, as in BERT.")
+    activation: Literal["gelu", "gelu_tanh"] = Field("gelu", description="Exact, or the approximation of ALBERT.")
+    embedding_width: int | None = Field(
+        None, ge=1, le=65_536, description="Embeddings of this size, projected to the width, as in ALBERT."
+    )
     zero_init: bool = Field(True, description="Start each block's output projections at zero.")
     unroll_embeddings: bool = Field(False, description="Add a learned vector for each unroll.")
     input_injection: bool = Field(False, description="Add the loop's input again before each later unroll.")
@@ -41,9 +46,12 @@ class TransformerConfig(ModelConfig):
     def parameters(self, sizes: Sizes) -> int:
         width, norm = self.width, 2 * self.width
         block = 4 * (width + 1) * width + 2 * width * self.hidden + self.hidden + width + 2 * norm
-        embeddings = sizes.vocabulary + sizes.length + self.unroll_embeddings * self.most_unrolls(sizes)
-        head = norm + (width + 1) * sizes.classes
-        return embeddings * width + (self.stem + self.depth) * block + self.unroll_norm * norm + head
+        embedded = self.embedding_width or width
+        embeddings = (sizes.vocabulary + sizes.ordered * sizes.length) * embedded
+        embeddings += (embedded + 1) * width if self.embedding_width else 0
+        loop = self.unroll_embeddings * self.most_unrolls(sizes) * width + self.unroll_norm * norm
+        outer_norm = norm if self.norm == "pre" else 2 * embedded  # before the head, or after the embeddings
+        return embeddings + (self.stem + self.depth) * block + loop + outer_norm + (width + 1) * sizes.classes
 
     def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
         """Leaves out all that is no matrix product: embeddings, norms, softmax, biases and GELU."""
@@ -62,7 +70,12 @@ class TransformerConfig(ModelConfig):
         else:
             looped = unrolls * block
         head = (unrolls if every_unroll else 1) * sizes.answers * width * sizes.classes
-        return 2 * (self.stem * block + self.depth * looped + head)
+        projection = length * (self.embedding_width or 0) * width
+        return 2 * (projection + self.stem * block + self.depth * looped + head)
+
+    def check_fits(self, sizes: Sizes) -> None:
+        if self.frozen_context and sizes.answers * sizes.stride >= sizes.length:
+            raise ValueError("frozen_context needs a task whose answers come after a context")
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
         idle = super().idle_settings(sizes)

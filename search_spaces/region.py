@@ -78,6 +78,7 @@ class Region:
     def __init__(self, arm: Arm) -> None:
         self.arm = arm
         self.written = flatten(arm.model_dump(include={"task", "model", "train"}))
+        self._unsearched = arm.model_dump(include={"budget", "stages"})
         self.ranges = {path: Range.parse(value) for path, value in self.written.items() if is_range(value)}
 
     @property
@@ -114,7 +115,7 @@ class Region:
     def settings(self, point: Point) -> dict[str, Any]:
         values = {path: axis.value(point[path]) for path, axis in self.ranges.items()}
         settings = nest({path: value for path, value in (self.written | values).items() if value is not None})
-        return {"model": {}, **settings, "budget": self.arm.budget.model_dump()}
+        return {"model": {}, **settings, **self._unsearched}
 
     def config(self, point: Point) -> TrialConfig:
         """Raises ValueError, or its subclass ValidationError, where the point is not a valid one."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 MAX_ARMS = 1000
 MAX_TRIALS_PER_ARM = 100_000
 MAX_SEEDS = 1000
+MAX_STAGES = 32
 MAX_PARAMETERS = 10**10
 
 
@@ -76,6 +77,22 @@ class Train(Section):
     curriculum: float = Field(
         0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
     )
+    examples: int | None = Field(
+        None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."
+    )
+    replay: int = Field(
+        0, ge=0, le=10**15, description="The replay buffer's size, in each stage that does not give its own."
+    )
+    replay_share: float = Field(0.25, gt=0, lt=1, description="The share of a batch that comes from the buffer.")
+    stage_order: Literal["written", "by_seed"] = Field(
+        "written", description="With by_seed, each seed takes the stages' tasks in another order."
+    )
+
+
+class Stage(Section):
+    task: dict[str, Any] = Field({}, description="Task settings that differ in this stage.")
+    share: float = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
+    replay: int | None = Field(None, ge=0, le=10**15, description="Examples of earlier stages to keep training on.")
 
 
 class Search(Section):
@@ -143,6 +160,7 @@ class Arm(Section):
     task: dict[str, Any]
     model: dict[str, Any] = {}
     train: dict[str, Any] = {}
+    stages: list[Stage] = Field([], max_length=MAX_STAGES)
     budget: Budget
     constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
     published: Published | None = None

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from search_spaces.schema import Eval, Section
+from search_spaces.trial import TrialConfig
 from tasks import Task
 from tasks.base import Answers, Layout
 from tasks.draws import Draws, Split
@@ -47,10 +48,6 @@ class Slice:
         return "/".join(filter(None, [split, path, measure]))
 
 
-def changed(task: Task, changes: Mapping[str, Any]) -> Task:
-    return type(task).model_validate({**task.model_dump(), **changes})
-
-
 def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) -> Iterator[Slice]:
     """The slices of one entry under `eval.val` or `eval.test`: one for each combination of its lists."""
     options = SliceOptions.model_validate(entry)
@@ -60,7 +57,7 @@ def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) 
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
     for values in itertools.product(*lists.values()):
-        sliced = changed(task, dict(zip(lists, values, strict=True)))
+        sliced = task.changed(dict(zip(lists, values, strict=True)))
         sliced.check_fits(layout)
         name = options.name or sliced.slice_name({key: getattr(sliced, key) for key in lists})
         yield Slice(name, sliced, options.examples or examples, tuple(sorted(set(options.unrolls))))
@@ -68,7 +65,7 @@ def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) 
 
 def slices(task: Task, exam: Eval, split: Split) -> list[Slice]:
     """The default slice, which is the task as trained, and then those that `eval` adds."""
-    layout, pinned = task.layout(), changed(task, exam.task)
+    layout, pinned = task.layout(), task.changed(exam.task)
     entries = [{}, *(exam.val if split == "val" else exam.test)]
     return [part for entry in entries for part in expand(pinned, entry, exam.examples, layout)]
 
@@ -88,3 +85,14 @@ def metric_names(task: Task, exam: Eval, split: Split) -> set[str]:
         if split == "test" and len(part.unrolls) > 1:
             names |= {part.metric(split, m, "best_unrolls") for m in measures if m.endswith("accuracy")}
     return names
+
+
+def stage_slices(config: TrialConfig, exam: Eval, seed: int) -> list[Slice]:
+    """A test slice for each stage's task, in the order of training. A trial of one stage has none."""
+    tasks = config.stage_tasks(seed) if len(config.stages) > 1 else []
+    return [Slice(f"stage_{number}", task.changed(exam.task), exam.examples) for number, task in enumerate(tasks)]
+
+
+def continual_names(config: TrialConfig) -> set[str]:
+    measures = [*config.task.continual_measures(), "forward_transfer", "performance_maintenance"]
+    return {f"test/{name}" for name in measures} if len(config.stages) > 1 else set()

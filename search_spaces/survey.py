@@ -11,7 +11,7 @@ from search_spaces.messages import explain, reason, schema_at, show
 from search_spaces.paths import flatten, is_range, nest, within
 from search_spaces.region import Range, Region
 from search_spaces.schema import Arm, Space
-from search_spaces.slices import SliceOptions, changed, expand, metric_names
+from search_spaces.slices import SliceOptions, continual_names, expand, metric_names
 from search_spaces.trial import TrialConfig
 from tasks import Task
 
@@ -53,6 +53,7 @@ def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
     """`tree` is the arm as written, and `arms` how many of them share the effort."""
     region = _region(arm, tree)
     _refuse_coercions(region, tree)
+    _check_stages(region, tree)
     most = max(100, min(_POINTS, 10 * _POINTS // arms))
     configs: list[TrialConfig] = []
     refusals: dict[str, None] = {}
@@ -102,6 +103,22 @@ def _refuse_coercions(region: Region, tree: Node) -> None:
             raise node.error(f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}.")
 
 
+def _check_stages(region: Region, tree: Node) -> None:
+    """Finds a stage's own mistakes here, where their lines are known."""
+    settings = region.settings(region.grid_point(0))["task"]
+    schema = schema_at(TrialConfig, ["task"], tree)
+    for number, stage in enumerate(region.arm.stages if schema else ()):
+        node = tree.nearest(["stages", number, "task"])
+        for name, value in stage.task.items():
+            if is_range(value) or name == "kind":
+                raise node.error(f"{name} can be neither a range nor another task in a stage. Give one value.")
+        try:
+            schema and schema.model_validate(settings | stage.task)
+        except ValidationError as error:
+            if schema and any(found["loc"][:1] and found["loc"][0] in stage.task for found in error.errors()):
+                raise explain(error, schema, node) from None
+
+
 def check_effects(surveys: dict[str, Survey], trees: dict[str, Node]) -> None:
     """Refuses a written setting that has no effect in any arm that it reaches."""
     unused: dict[tuple[str, str], str] = {}
@@ -110,7 +127,7 @@ def check_effects(surveys: dict[str, Survey], trees: dict[str, Node]) -> None:
         idle = found.idle_everywhere()
         for path, value in found.region.written.items():
             node = trees[name].nearest(path.split("."))
-            if path in idle and value is not False:
+            if path in idle and value is not False and (path, value) != ("train.replay", 0):
                 message = f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
                 unused.setdefault((node.where, path), message)
             else:
@@ -134,6 +151,7 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
         _check_slices(space, task, tree)
     for key, split in (("objective", "val"), ("confirm", "test")):
         metric, names = getattr(space, key).metric, metric_names(tasks[0], space.eval, split)  # type: ignore[arg-type]
+        names |= continual_names(found.configs[0]) if split == "test" else set()
         if metric not in names:
             message = f"{key}.metric is {metric}, which the arm {name} does not measure."
             raise tree.nearest([key, "metric"]).error(f"{message} {suggest(metric, sorted(names))}")
@@ -146,7 +164,7 @@ def _check_slices(space: Space, task: Task, tree: Node) -> None:
     for location, entry in entries:
         node = tree.nearest(location)
         try:
-            list(expand(changed(task, space.eval.task), entry, space.eval.examples, task.layout()))
+            list(expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()))
         except ValidationError as error:
             raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None
         except ValueError as error:

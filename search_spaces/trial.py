@@ -1,9 +1,11 @@
 """One point of a space: everything that training needs but the seed."""
 
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
 from typing import Any, Self
@@ -14,7 +16,7 @@ from pydantic_core import PydanticCustomError
 from models import MODELS, ModelConfig
 from search_spaces.errors import suggest
 from search_spaces.paths import flatten
-from search_spaces.schema import MAX_PARAMETERS, Budget, Section, Train
+from search_spaces.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
 from tasks import TASKS, Task
 from tasks.base import Layout
 
@@ -33,6 +35,7 @@ class TrialConfig(Section):
     task: SerializeAsAny[Task]
     model: SerializeAsAny[ModelConfig]
     train: Train = Train()
+    stages: list[Stage] = []
     budget: Budget
 
     @field_validator("task", "model", mode="before")
@@ -45,6 +48,12 @@ class TrialConfig(Section):
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         self.model.check_fits(self.layout)
+        for number, task in enumerate(self.stage_tasks() if self.stages else ()):
+            task.check_fits(self.layout)
+            if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
+                raise ValueError(f"stage {number} has inputs of another length than the task")
+        if self.budget.steps and self.budget.steps < len(self.stages):
+            raise ValueError(f"{self.budget.steps} steps are too few for {len(self.stages)} stages")
         if self.parameters > MAX_PARAMETERS:
             raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
         return self
@@ -61,9 +70,31 @@ class TrialConfig(Section):
         """The FLOPs of a training step, with the backward pass counted as twice the forward one."""
         return 3 * self.train.batch_size * self.model.flops(self.layout, unrolls, self.train.dense_supervision)
 
-    def levels_at(self, progress: float) -> range:
-        """The difficulties that training draws from, once this share of the budget is spent."""
-        levels = self.task.levels()
+    def stage_tasks(self, seed: int = 0) -> list[Task]:
+        """Each stage's task, in the order that this seed takes them. Seeds in a row give different orders."""
+        written = [self.task.changed(stage.task) for stage in self.stages] or [self.task]
+        code, ordered = seed if self.train.stage_order == "by_seed" else 0, []
+        while written:
+            code, index = divmod(code, len(written))
+            ordered.append(written.pop(index))
+        return ordered
+
+    @cached_property
+    def stage_ends(self) -> list[Fraction]:
+        """As shares of the budget."""
+        shares = [share(stage.share) for stage in self.stages] or [Fraction(1)]
+        return [end / sum(shares) for end in itertools.accumulate(shares)]
+
+    def replay(self, stage: int) -> int:
+        """The size of the stage's buffer."""
+        if not stage:
+            return 0
+        own = self.stages[stage].replay
+        return self.train.replay if own is None else own
+
+    def levels_at(self, task: Task, progress: float) -> range:
+        """The difficulties that training draws from, once this share of the task's stage is spent."""
+        levels = task.levels()
         if progress >= self.train.curriculum:
             return levels
         return levels[: 1 + int(progress / self.train.curriculum * (len(levels) - 1))]
@@ -81,13 +112,15 @@ class TrialConfig(Section):
         return self.budget.flops or sum(part * self.budget.amount * cost for part, cost in self._costs())
 
     def _costs(self) -> Iterator[tuple[float, float]]:
-        """Each phase of the curriculum: its share of the budget, and its mean FLOPs a step."""
-        levels, rising = self.task.levels(), self.train.curriculum
-        phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
-        for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
-            # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
-            ends = self.model.loop.counts(drawn[0])[0], self.model.loop.counts(drawn[-1])[-1]
-            yield part, fmean(map(self.step_flops, ends))
+        """Each stage, or each phase of its curriculum: its share of the budget, and its mean FLOPs a step."""
+        rising = self.train.curriculum
+        for task, (start, end) in zip(self.stage_tasks(), itertools.pairwise([0, *self.stage_ends]), strict=True):
+            levels = task.levels()
+            phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
+            for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
+                # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
+                ends = self.model.loop.counts(drawn[0])[0], self.model.loop.counts(drawn[-1])[-1]
+                yield float(part * (end - start)), fmean(map(self.step_flops, ends))
 
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""
@@ -95,15 +128,21 @@ class TrialConfig(Section):
         idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self.layout).items()}
         if self.model.most_unrolls(self.layout) == 1:
             idle["train.dense_supervision"] = "the model has one unroll"
-        if len(self.task.levels()) == 1:
+        if all(len(task.levels()) == 1 for task in self.stage_tasks()):
             idle["train.curriculum"] = "the task has one level of difficulty"
+        if len(self.stages) < 2:
+            idle["train.stage_order"] = "there is one stage"
+        if all(stage.replay is not None for stage in self.stages[1:]):
+            idle["train.replay"] = "no stage after the first takes its buffer's size from it"
+        if not any(map(self.replay, range(len(self.stages)))):
+            idle["train.replay_share"] = "there is no replay buffer"
         return idle
 
     def settings(self) -> dict[str, Any]:
         """The settings that have an effect, by path."""
         idle = self.idle_settings()
         flat = flatten(self.model_dump(mode="json"))
-        return {path: value for path, value in flat.items() if path not in idle and value is not None}
+        return {path: value for path, value in flat.items() if path not in idle and value not in (None, [])}
 
     @property
     def id(self) -> str:

@@ -48,7 +48,7 @@ def print_preview(options: Options, as_json: bool) -> None:
         settings = flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True))
         lines += [
             name,
-            *(f"  {path}: {show(value)}" for path, value in sorted(settings.items()) if value != {}),
+            *(f"  {path}: {show(value)}" for path, value in sorted(settings.items()) if value not in ({}, [])),
             "",
         ]
     if as_json:

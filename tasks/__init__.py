@@ -1,6 +1,7 @@
 """The problems. Each is one file with its settings, generator, exact solver, shortcuts and slices."""
 
 from tasks.base import Task
+from tasks.lego import Lego
 from tasks.pointer import Pointer
 
-TASKS: dict[str, type[Task]] = {"pointer": Pointer}
+TASKS: dict[str, type[Task]] = {"pointer": Pointer, "lego": Lego}

@@ -1,9 +1,9 @@
 """What the trainer needs from a problem."""
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -23,19 +23,41 @@ class Layout:
     length: int
     classes: int
     answers: int = 1
-    """How many positions are read: the last ones."""
+    """How many positions are read: every `stride`th of the last `answers * stride`."""
     hardest: int = 1
     """The greatest difficulty in training."""
+    stride: int = 1
+    ordered: bool = True
+    """Whether positions mean something. A model gets no position embeddings if they do not."""
 
 
 @dataclass(frozen=True)
 class Batch:
     """Problems as a model sees them."""
 
-    tokens: Tensor  # [examples, length]
+    tokens: Tensor  # [examples, length], or [examples, length, fields] where a position is several tokens at once
     targets: Tensor  # [examples, answers]
     trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
     positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
+
+    @property
+    def answers(self) -> int:
+        return self.targets.shape[1]
+
+    @staticmethod
+    def join(batches: Sequence["Batch"]) -> "Batch":
+        """Batches of one length as one."""
+        if len(batches) == 1:
+            return batches[0]
+        if steps := max(0 if batch.trace is None else batch.trace.shape[2] for batch in batches):
+            batches = [replace(batch, trace=batch.targets_by_step(steps)) for batch in batches]
+        return Batch(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in batches[0]._parts()})
+
+    def targets_by_step(self, steps: int) -> Tensor:
+        """[examples, answers, steps]: the trace, then the answer once the work is done, and at the last step."""
+        final = self.targets[:, :, None]
+        early = (final[:, :, :0] if self.trace is None else self.trace)[:, :, : steps - 1]
+        return torch.cat([early, final.expand(-1, -1, steps - early.shape[2])], dim=2)
 
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **{name: part.to(device) for name, part in self._parts().items()})
@@ -67,6 +89,10 @@ class Task(BaseModel):
     presentation: ClassVar[frozenset[str]] = frozenset()
     """Settings that change how a problem is shown, and not which problems are asked."""
 
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """The task with other settings, validated."""
+        return self.model_validate({**self.model_dump(), **settings}) if settings else self
+
     @abstractmethod
     def layout(self) -> Layout: ...
 
@@ -93,6 +119,10 @@ class Task(BaseModel):
         """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out."""
         right = (answers.tokens == targets) | (targets == IGNORE)
         return {"accuracy": right.all(dim=1).float()}
+
+    def continual_measures(self) -> dict[str, str]:
+        """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
+        return {"task_accuracy": "accuracy"}
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
         """A user's own example as a batch of one problem, with its difficulty."""

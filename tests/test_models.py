@@ -52,12 +52,23 @@ configs = st.builds(
     configure,
     dense=st.booleans(),
     task=st.sampled_from([None, {"kind": "pointer", "states": 60, "max_hops": 2, "hop_token": False}]),
+    norm=st.sampled_from(["pre", "post"]),
+    embedding_width=st.sampled_from([None, 5]),
     loop=st.sampled_from(LOOPS),
     depth=st.integers(1, 2),
     stem=st.integers(0, 1),
     heads=st.sampled_from([1, 2, 4]),
     mlp_width=st.sampled_from([None, 10]),
     **{flag: st.booleans() for flag in FLAGS},
+)
+
+
+configs |= st.builds(
+    configure,
+    dense=st.booleans(),
+    task=st.sampled_from([{"kind": "lego"}, {"kind": "lego", "encoding": "published"}]),
+    loop=st.sampled_from(LOOPS),
+    norm=st.sampled_from(["pre", "post"]),
 )
 
 

@@ -73,6 +73,8 @@ def test_diverged_seeds_count(tmp_path):
 EXPECTED = {
     "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
     "length_generalization": ["undertrained"],
+    "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],
+    "lego_shapes": ["Layers against heads"],
 }
 
 

@@ -12,6 +12,9 @@ EXAMPLES = [
     {"kind": "pointer"},
     {"kind": "pointer", "mapping": "permutation", "states": 5, "max_hops": 9, "hop_token": False},
     {"kind": "pointer", "mapping": "cycle", "states": 2, "hops": 101},
+    {"kind": "lego"},
+    {"kind": "lego", "group": "z2", "variables": 12, "supervised": 6, "names": 26, "encoding": "published"},
+    {"kind": "lego", "experiences": [0, 2], "shared_element": True, "mixed": True},
 ]
 
 

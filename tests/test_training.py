@@ -9,7 +9,6 @@ from search_spaces.schema import Asha, Eval, Train
 from search_spaces.slices import metric_names, slices
 from study.training.checkpoint import Checkpoint
 from study.training.evaluation import Examiner, sheets
-from study.training.loss import dense_targets
 from study.training.optimizer import Optimizer, learning_rate
 from study.training.report import Assignment
 from study.training.trainer import Trainer
@@ -114,12 +113,12 @@ def test_the_best_unroll_count_is_picked_on_validation():
 
 def test_dense_targets_follow_the_hops_and_end_on_the_answer():
     batch = Batch(torch.zeros(1, 1), targets=torch.tensor([[9]]), trace=torch.tensor([[[7, 8, 9]]]))
-    assert [dense_targets(batch, n).flatten().tolist() for n in (1, 2, 5)] == [[9], [7, 9], [7, 8, 9, 9, 9]]
+    assert [batch.targets_by_step(n).flatten().tolist() for n in (1, 2, 5)] == [[9], [7, 9], [7, 8, 9, 9, 9]]
 
 
 def test_the_curriculum_raises_the_difficulty():
     config = trainer(curriculum=0.5).config
-    assert [config.levels_at(share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)] == [1, 1, 2, 3, 3]
+    assert [config.levels_at(config.task, share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)] == [1, 1, 2, 3, 3]
 
 
 def test_the_rate_follows_the_share_spent():

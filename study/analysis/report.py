@@ -9,7 +9,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from study.analysis import arms, search, style
+from study.analysis import arms, search, stages, style
 from study.analysis.answer import answer, caveats
 from study.analysis.by_task import SECTIONS
 from study.analysis.results import Results
@@ -28,6 +28,8 @@ def render(results: Results) -> dict[str, bytes]:
     makers = [
         arms.scores,
         arms.published,
+        stages.metrics,
+        stages.curves,
         *(maker for kind in kinds for maker in SECTIONS.get(kind, [])),
         search.curves,
         arms.cost,
@@ -38,7 +40,8 @@ def render(results: Results) -> dict[str, bytes]:
     ]
     with matplotlib.rc_context(style.SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the page's text with its own fonts
-        sections = [section for maker in makers if (section := maker(results))]
+        made = filter(None, (maker(results) for maker in makers))
+        sections = [section for found in made for section in (found if isinstance(found, list) else [found])]
         files = {
             f"figures/{section.name}.{form}": _saved(section.figure, form)
             for section in sections

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean
 
 from search_spaces.schema import lower_is_better
+from search_spaces.trial import TrialConfig
 from study.analysis.statistics import Estimate, Verdict, ranking, verdicts
 from study.record.entries import Trial
 from study.record.folder import Folder
@@ -53,6 +54,10 @@ class Results:
             self.run_ids = ledger.run_ids()
             for evaluation in ledger.evaluations():
                 self.curves[evaluation.trial].append(evaluation)
+
+    @staticmethod
+    def config(trial: Trial) -> TrialConfig:
+        return TrialConfig.model_validate(trial.config)
 
     @cached_property
     def summaries(self) -> dict[str, dict[str, Summary]]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -37,7 +38,10 @@ SHORTCUT = Line2D([], [], color=GREY, linestyle="--", label="best shortcut")
 
 
 def look(results: Results, arm: str) -> dict[str, Any]:
-    index = list(results.space.arms).index(arm)
+    return nth_look(list(results.space.arms).index(arm))
+
+
+def nth_look(index: int) -> dict[str, Any]:
     return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)]}
 
 
@@ -80,3 +84,23 @@ def log_scale(axes: Axes, axis: str) -> None:
     ticks.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
     ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+", "e").replace("e-0", "e-")))
     ticks.set_minor_formatter(NullFormatter())
+
+
+def heat_map(
+    axes: Axes,
+    grid: Any,
+    rows: Sequence[Any],
+    columns: Sequence[Any],
+    limits: tuple[float, float],
+    numbers: bool = False,
+) -> Any:
+    """With the first row at the top. Returns the image, for a color bar."""
+    image = axes.imshow(grid, vmin=limits[0], vmax=limits[1], cmap="cividis", aspect="auto", interpolation="none")
+    every = 1 + len(columns) // 10
+    axes.set_xticks(range(0, len(columns), every), map(str, columns[::every]))
+    axes.set_yticks(range(len(rows)), map(str, rows))
+    axes.grid(False)
+    for (y, x), value in np.ndenumerate(grid) if numbers else ():
+        color = "white" if value < sum(limits) / 2 else "black"
+        axes.text(x, y, "" if np.isnan(value) else f"{value:.2f}", ha="center", va="center", color=color, fontsize=8)
+    return image

@@ -12,7 +12,7 @@ from search_spaces.document import Node
 from search_spaces.merge import merge, parse_setting
 from search_spaces.messages import explain
 from search_spaces.schema import Eval
-from search_spaces.slices import Slice, SliceOptions, changed, expand, slices
+from search_spaces.slices import Slice, SliceOptions, expand, slices
 from search_spaces.trial import TrialConfig
 from study.analysis.formats import number
 from study.progress import console, table
@@ -42,7 +42,7 @@ def requested(config: TrialConfig, exam: Eval, settings: Sequence[str]) -> tuple
     try:
         if not entry.children:
             return exam, slices(config.task, exam, "test")
-        parts = list(expand(changed(config.task, exam.task), entry.plain(), exam.examples, config.layout))
+        parts = list(expand(config.task.changed(exam.task), entry.plain(), exam.examples, config.layout))
     except ValidationError as error:
         raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:

@@ -4,7 +4,7 @@ Tensors are named `PART.NAME`, and the weights are the part `model`. The bytes d
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import safetensors.torch
@@ -25,6 +25,10 @@ class Header:
     flops: int
     evaluated_step: int
     """The step of the last evaluation."""
+    stage_start: int = 0
+    """The step at which the current stage began."""
+    history: list[Any] = field(default_factory=list)
+    """The test scores that the continual metrics are made from."""
 
 
 @dataclass(frozen=True)

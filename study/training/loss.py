@@ -19,20 +19,12 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses.view(targets.shape)
 
 
-def dense_targets(batch: Batch, unrolls: int) -> Tensor:
-    """[unrolls, examples, answers]: unroll t is asked for t steps of work, and the last for the answer."""
-    if batch.trace is None:
-        return batch.targets.expand(unrolls, -1, -1)
-    early = batch.trace.permute(2, 0, 1)[: unrolls - 1]
-    return torch.cat([early, batch.targets.expand(unrolls - len(early), -1, -1)])
-
-
 def loss_and_gradients(
     model: nn.Module, parameters: Iterable[Tensor], batch: Batch, unrolls: int, dense: bool, rows: int
 ) -> tuple[Tensor, list[Tensor]]:
     """The mean loss over the batch's targets and its gradients, computed `rows` examples at a time."""
     inputs = list(parameters)
-    targets = dense_targets(batch, unrolls) if dense else batch.targets[None]
+    targets = batch.targets_by_step(unrolls if dense else 1).permute(2, 0, 1)  # [readouts, examples, answers]
     count = (targets != IGNORE).sum()
     losses: list[Tensor] = []
     gradients: list[Tensor] = []

@@ -7,14 +7,16 @@ from fractions import Fraction
 
 import torch
 
-from search_spaces.slices import slices
+from search_spaces.slices import slices, stage_slices
 from search_spaces.trial import TrialConfig
 from study.training.checkpoint import Checkpoint, Header, build_model
+from study.training.continual import Row, continual_scores
 from study.training.evaluation import Examiner
 from study.training.loss import loss_and_gradients, rows_at_once
 from study.training.optimizer import Optimizer, learning_rate
 from study.training.report import Assignment, Report, Score
-from tasks.draws import Draws, Split, key
+from study.training.stream import Stream
+from tasks.draws import Split, key
 
 # Clipping and layer norm keep most blow-ups finite, so a loss this many times that of guessing counts too.
 _DIVERGED = 100
@@ -26,14 +28,17 @@ class Trainer:
         self.config = TrialConfig.model_validate(assignment.config)
         self.model = build_model(self.config, assignment.seed).to(device)
         self.optimizer = Optimizer(self.model, self.config.train)
-        self.step = self.flops = self._evaluated_step = 0
+        self.stream = Stream(self.config, assignment.seed, device)
+        self.step = self.flops = self._evaluated_step = self._stage_start = 0
+        self._history: list[tuple[int, Row]] = []
         self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._sound = self._copy_weights()  # as they were at the last evaluation, in case of divergence
 
         # Evaluations and rungs fall on whole units of the budget, so that none drifts or is skipped.
         times = assignment.exam.times
         self._rungs = [self._units(rung) for rung in assignment.asha.rungs()] if assignment.asha else []
-        self._marks = sorted({*self._rungs, *(self._units(Fraction(i + 1, times)) for i in range(times))})
+        self._ends = [self._units(end) for end in self.config.stage_ends]
+        self._marks = sorted({*self._rungs, *self._ends, *(self._units(Fraction(i + 1, times)) for i in range(times))})
 
     @property
     def spent(self) -> int:
@@ -44,19 +49,29 @@ class Trainer:
     def progress(self) -> float:
         return min(1.0, self.spent / self.config.budget.amount)
 
+    @property
+    def stage(self) -> int:
+        """The one that the next step belongs to."""
+        return min(bisect_right(self._ends, self.spent), len(self._ends) - 1)
+
+    def _stage_progress(self, stage: int) -> float:
+        """The rate and the curriculum start again with each stage, so that stages are trained alike."""
+        start = self._ends[stage - 1] if stage else 0
+        return min(1.0, (self.spent - start) / max(1, self._ends[stage] - start))
+
     def advance(self, interrupt: Callable[[], bool] = lambda: False) -> Report:
         """Trains up to the next evaluation and makes it, unless `interrupt` is true after some step."""
-        before = self.spent
+        before, stage = self.spent, self.stage
         mark = self._marks[bisect_right(self._marks, before)]
         while True:
             self.train_step()
             if self.spent >= mark:
-                return self._evaluate(tuple(i for i, at in enumerate(self._rungs) if before < at <= self.spent))
+                return self._evaluate(stage, tuple(i for i, at in enumerate(self._rungs) if before < at <= self.spent))
             if interrupt():
                 return self.position()
 
     def position(self) -> Report:
-        return Report(self.step, self.flops, self.progress)
+        return Report(self.step, self.flops, self.progress, self.stage)
 
     def run(self) -> Iterator[Report]:
         """The report of each evaluation, to the trial's end."""
@@ -66,16 +81,16 @@ class Trainer:
 
     def train_step(self) -> None:
         """One update. It reads no value back from the device."""
-        config, seed = self.config, self.assignment.seed
-        levels = config.levels_at(self.progress)
+        config, seed, stage = self.config, self.assignment.seed, self.stage
+        before = self._stage_progress(stage)
+        levels = config.levels_at(self.stream.tasks[stage], before)
         if config.model.loop.kind == "aligned":  # the examples of a batch share their unroll count
             level = levels[key(seed, "level", self.step) % len(levels)]
             levels = range(level, level + 1)
         counts = config.model.loop.counts(levels.start)
         unrolls = counts[key(seed, "unrolls", self.step) % len(counts)]
 
-        draws = Draws.at(seed, "train", self.step, config.train.batch_size, self.device)
-        batch = config.task.encode(config.task.draw(draws, levels), config.layout, levels)
+        batch = self.stream.batch(stage, self.step - self._stage_start, levels)
         rows = rows_at_once(config.train.batch_size, config.layout.length, self.device)
         loss, gradients = loss_and_gradients(
             self.model,
@@ -85,14 +100,23 @@ class Trainer:
             config.train.dense_supervision,
             rows,
         )
-        before = self.progress
         self.step += 1
         self.flops += config.step_flops(unrolls)
-        self.optimizer.step(gradients, learning_rate(config.train, before, self.progress))
+        self.optimizer.step(gradients, learning_rate(config.train, before, self._stage_progress(stage)))
         self._loss_sum += loss
+        if self.stage != stage:
+            self._stage_start = self.step
 
     def checkpoint(self) -> Checkpoint:
-        header = Header(self.assignment.config, self.assignment.seed, self.step, self.flops, self._evaluated_step)
+        header = Header(
+            self.assignment.config,
+            self.assignment.seed,
+            self.step,
+            self.flops,
+            self._evaluated_step,
+            self._stage_start,
+            self._history,
+        )
         parts = {
             "model": self.model.state_dict(),
             "optimizer": self.optimizer.state,
@@ -105,13 +129,18 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         header, parts = checkpoint.header, checkpoint.parts
         self.step, self.flops, self._evaluated_step = header.step, header.flops, header.evaluated_step
+        self._stage_start = header.stage_start
+        self._history = [
+            (stage, {name: [Score(**score) for score in scores] for name, scores in row.items()})
+            for stage, row in header.history
+        ]
         self.model.load_state_dict(parts["model"])
         for name, tensor in self.optimizer.state.items():
             tensor.copy_(parts["optimizer"][name])
         self._loss_sum.copy_(parts["trainer"]["loss_sum"])
         self._sound = parts.get("sound") or self._copy_weights()
 
-    def _evaluate(self, rungs: tuple[int, ...]) -> Report:
+    def _evaluate(self, stage: int, rungs: tuple[int, ...]) -> Report:
         loss = float(self._loss_sum) / (self.step - self._evaluated_step)
         self._loss_sum.zero_()
         self._evaluated_step = self.step
@@ -126,17 +155,31 @@ class Trainer:
             metrics["train/loss"] = loss
 
         ended = diverged or self.spent >= self.config.budget.amount
-        scores = self._score("test") if ended and not self.assignment.objective else {}
+        scores = {} if self.assignment.objective else self._test(stage, ended)
         return Report(
             self.step,
             self.flops,
             self.progress,
+            stage,
             metrics=metrics | {name: score.value for name, score in scores.items()},
             rungs=rungs,
-            scores=scores,
+            scores=scores if ended else {},
             outcome="diverged" if diverged else "completed" if ended else None,
-            needs_checkpoint=ended or bool(rungs),
+            needs_checkpoint=ended or bool(rungs) or self.stage != stage,
         )
+
+    def _test(self, stage: int, ended: bool) -> dict[str, Score]:
+        """A confirm trial's test scores: on each stage's task at every evaluation, and all others at the end."""
+        exam, scores = self.assignment.exam, {}
+        if parts := stage_slices(self.config, exam, self.assignment.seed):
+            scores = Examiner(self.model, self.config, exam.seed).scores(parts, "test")
+            row = {
+                name: [scores[part.metric("test", part.task.continual_measures().get(name, measure))] for part in parts]
+                for name, measure in self.config.task.continual_measures().items()
+            }
+            self._history.append((stage, row))
+            scores |= continual_scores(self._history) if ended else {}
+        return self._score("test") | scores if ended else scores
 
     def _score(self, split: Split) -> dict[str, Score]:
         exam = self.assignment.exam

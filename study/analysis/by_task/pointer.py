@@ -83,13 +83,10 @@ def hops_by_unrolls(results: Results) -> Section | None:
     for axes, ((arm, mapping), cells) in zip(plots, shown, strict=True):
         hops, unrolls = (sorted(set(values)) for values in zip(*cells, strict=True))
         grid = [[cells.get((k, count), np.nan) for count in unrolls] for k in hops]
-        image = axes.imshow(grid, vmin=0, vmax=1, cmap="cividis", origin="lower", aspect="auto", interpolation="none")
-        every = 1 + len(unrolls) // 10
-        axes.set_xticks(range(0, len(unrolls), every), map(str, unrolls[::every]))
-        axes.set_yticks(range(len(hops)), map(str, hops))
+        image = style.heat_map(axes, grid, hops, unrolls, (0, 1))
+        axes.invert_yaxis()
         axes.axhline(sum(k <= _trained_hops(results, arm) for k in hops) - 0.5, color="white", linestyle=":")
         axes.set(title=f"{style.label(arm)} ({mapping})", xlabel="unrolls at inference", ylabel="hops")
-        axes.grid(False)
     figure.colorbar(image, ax=plots, label="mean test accuracy", shrink=min(1.0, 2.4 / figure.get_figheight()))
     note = (
         "A model that makes one hop an unroll shows a diagonal or a staircase. Hop counts above the dotted line were "

@@ -1,0 +1,156 @@
+from collections import Counter
+
+import pytest
+import torch
+from support import drive, substance, trials_of, write_space
+
+from search_spaces.errors import BadInput
+from search_spaces.reader import read_space
+from search_spaces.schema import Eval
+from search_spaces.trial import TrialConfig
+from study.training.checkpoint import Checkpoint
+from study.training.continual import continual_scores
+from study.training.report import Assignment, Score
+from study.training.stream import Stream
+from study.training.trainer import Trainer
+
+STAGES = [{"task": {"experiences": 0}}, {"task": {"experiences": 1}, "share": 2}, {"task": {"experiences": 2}}]
+
+
+def config(stages=STAGES, loop=None, **train):
+    return {
+        "task": {"kind": "lego"},
+        "model": {"width": 8, "loop": loop or {"unrolls": 2}},
+        "train": {"batch_size": 16, **train},
+        "stages": stages,
+        "budget": {"steps": 12},
+    }
+
+
+def examples(settings, stage, steps=60, seed=0):
+    """How often each example comes up, by its experience."""
+    stream = Stream(TrialConfig.model_validate(settings), seed, torch.device("cpu"))
+    found = {0: Counter(), 1: Counter(), 2: Counter()}
+    for step in range(steps):
+        batch = stream.batch(stage, step, range(6, 7))
+        for tokens, targets in zip(batch.tokens, batch.targets, strict=True):
+            found[{0: 0, 1: 0, 4: 1, 5: 1, 2: 2, 3: 2}[int(targets.max())]][tuple(tokens.flatten().tolist())] += 1
+    return found
+
+
+def test_data_is_fresh_or_from_a_fixed_set():
+    assert [len(seen) for seen in examples(config(), 1).values()] == [0, 960, 0]
+    assert [len(seen) for seen in examples(config(examples=25), 1).values()] == [0, 25, 0]
+
+
+@pytest.mark.parametrize("fixed", [None, 40])
+def test_the_buffer_has_its_size_and_share_and_holds_earlier_examples(fixed):
+    settings = config(replay=11, examples=fixed)
+    last = examples(settings, 2)
+    assert [len(last[0]), len(last[1])] == [6, 5]
+    assert [seen.total() for seen in last.values()] == [120, 120, 720]
+    assert all(last[stage].keys() <= examples(settings, stage)[stage].keys() for stage in (0, 1))
+
+
+def test_a_stage_can_have_its_own_buffer():
+    settings = config([*STAGES[:2], {**STAGES[2], "replay": 0}], replay=7)
+    assert len(examples(settings, 1)[0]) == 7 and not examples(settings, 2)[0]
+
+
+def test_seeds_in_a_row_take_every_order():
+    def orders(**train):
+        settings = TrialConfig.model_validate(config(**train))
+        return {tuple(task.experiences for task in settings.stage_tasks(seed)) for seed in range(1000, 1006)}
+
+    assert len(orders(stage_order="by_seed")) == 6 and len(orders()) == 1
+
+
+@pytest.mark.parametrize("loop", [{"unrolls": 2}, {"kind": "aligned", "margin": 1}])
+def test_a_trial_resumes_at_any_step_of_any_stage(loop):
+    settings = config(loop=loop, replay=9, examples=50, stage_order="by_seed", dense_supervision=True)
+
+    def trainer():
+        return Trainer(Assignment(settings, 3, Eval(examples=16, times=2)), torch.device("cpu"))
+
+    expected, reports, current = list(trainer().run()), [], trainer()
+    assert [(r.step, r.stage, r.needs_checkpoint) for r in expected] == [
+        (3, 0, True),
+        (6, 1, False),
+        (9, 1, True),
+        (12, 2, True),
+    ]
+    while not (reports and reports[-1].outcome):
+        report = current.advance(lambda: True)
+        reports += [report] if report.metrics else []
+        data, current = current.checkpoint().to_bytes(), trainer()
+        current.restore(Checkpoint.from_bytes(data))
+    assert reports == expected
+    assert expected[-1].metrics["test/stage_0.after_1/task_accuracy"] == expected[2].metrics["test/stage_0.a4/accuracy"]
+
+
+def metrics(*evaluations):
+    def row(values):
+        return [Score(value, 100, 0.1) for value in values]
+
+    history = [
+        (stage, {"task_accuracy": row(v), "generalization_accuracy": row(x / 2 for x in v)}) for stage, v in evaluations
+    ]
+    return {name.removeprefix("test/"): score.value for name, score in continual_scores(history).items()}
+
+
+def test_the_four_metrics_on_a_matrix_worked_by_hand():
+    found = metrics(
+        (0, [0.4, 0.0, 0.0]), (0, [0.8, 0.1, 0.0]),
+        (1, [0.6, 0.7, 0.0]), (1, [0.5, 0.9, 0.2]),
+        (2, [0.3, 0.8, 1.0]), (2, [0.2, 0.7, 1.0]),
+    )  # fmt: skip
+    assert found["task_accuracy"] == pytest.approx((0.8 + 0.9 + 1.0) / 3)
+    assert found["generalization_accuracy"] == pytest.approx(0.45)
+    assert found["forward_transfer"] == pytest.approx(((0.8 - 0.6) + (1.0 - 0.6)) / 2)
+    assert found["performance_maintenance"] == pytest.approx(((0.2 - 0.8) + (0.7 - 0.9)) / 2)
+    assert [found[f"stage_1.after_{time}/task_accuracy"] for time in range(3)] == [0.1, 0.9, 0.7]
+
+
+def test_a_trial_that_ends_early_keeps_its_last_scores():
+    found = metrics((0, [0.9, 0.1]))
+    assert [found[name] for name in ("task_accuracy", "forward_transfer", "performance_maintenance")] == pytest.approx(
+        [0.5, -0.8, 0]
+    )
+
+
+def staged_space(folder, **changes):
+    settings = {**config(replay=5, lr={"log_uniform": [1e-3, 1e-1]}), "eval": {"examples": 16}, "arms": {"a": {}}}
+    return write_space(folder, **{**settings, "asha": {"first_rung": 0.3}, **changes})
+
+
+def test_asha_compares_at_like_points_and_a_killed_study_ends_the_same(tmp_path):
+    space = staged_space(tmp_path)
+    whole = drive(space, tmp_path / "whole")
+    with whole.ledger() as ledger:
+        for trial in (trial for trial in trials_of(whole) if trial.phase == "search"):
+            curve = {point.step: point.metrics["val/loss"] for point in ledger.evaluations(trial.id)}
+            assert list(trial.rungs.values()) == [curve[step] for step in (4, 8) if step <= trial.steps]
+    for _ in range(30):
+        if (folder := drive(space, tmp_path, kill_after=6)).snapshot().state == "finished":
+            break
+    assert substance(folder) == substance(whole)
+
+
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        ({"task": {"experience": 1}}, r"line \d+: experience .*Did you mean experiences\?"),
+        ({"task": {"experiences": {"int": [0, 1]}}}, "neither a range"),
+        ({"shares": 2}, r"Did you mean share\?"),
+        ({"task": {"variables": 5}}, "another length"),
+        ({"task": {"names": 12}}, "built for"),
+    ],
+)
+def test_a_wrong_stage_says_what_to_change(tmp_path, stage, message):
+    with pytest.raises(BadInput, match=message):
+        read_space(staged_space(tmp_path, stages=[{}, stage]))
+
+
+def test_replay_without_stages_has_no_effect(tmp_path):
+    with pytest.raises(BadInput, match=r"train.replay .*no effect"):
+        read_space(staged_space(tmp_path, stages=[]))
