@@ -55,7 +55,7 @@ def test_an_example_is_the_same_in_any_batch(task):
 def test_a_batch_fits_the_layout(task):
     layout, (_, batch) = task.layout(), draw(task, size=256)
     assert batch.tokens.shape[1] <= layout.length
-    assert 0 <= batch.tokens.min() and batch.tokens.max() < layout.vocabulary
+    assert batch.tokens.min() >= 0 and batch.tokens.max() < layout.vocabulary
     assert batch.targets.shape == (256, layout.answers) and batch.targets.max() < layout.classes
     assert batch.trace is None or torch.equal(batch.trace[..., -1], batch.targets)
     task.check_fits(layout)
