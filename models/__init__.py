@@ -2,5 +2,6 @@
 
 from models.base import ModelConfig
 from models.config import TransformerConfig
+from models.encoder_decoder import EncoderDecoderConfig
 
-MODELS: dict[str, type[ModelConfig]] = {"transformer": TransformerConfig}
+MODELS: dict[str, type[ModelConfig]] = {"transformer": TransformerConfig, "encoder_decoder": EncoderDecoderConfig}

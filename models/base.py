@@ -1,7 +1,8 @@
 """What the trainer needs from a network, and what a network needs from a task."""
 
 from abc import abstractmethod
-from typing import Literal, Protocol, Self
+from collections.abc import Collection
+from typing import ClassVar, Literal, Protocol, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ class Sizes(Protocol):
     @property
     def length(self) -> int: ...
     @property
-    def classes(self) -> int: ...
+    def outputs(self) -> int: ...
     @property
     def answers(self) -> int: ...
     @property
@@ -24,6 +25,8 @@ class Sizes(Protocol):
     def stride(self) -> int: ...
     @property
     def ordered(self) -> bool: ...
+    @property
+    def causal(self) -> bool: ...
 
 
 class Inputs(Protocol):
@@ -76,13 +79,17 @@ class ModelConfig(BaseModel):
     """A network's settings.
 
     The network is called as `network(batch, unrolls, every_unroll)`. It returns logits of shape
-    [readouts, examples, answers, classes], with one readout, or one for each unroll if `every_unroll`.
+    [readouts, examples, answers, outputs], with one readout, or one for each unroll if `every_unroll`.
+    If the task is causal, no position may see a later one.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     kind: str
     loop: Loop = Field(Loop(), description="How often the looped part is applied.")
+
+    meaning: ClassVar[frozenset[str]] = frozenset()
+    """Settings that change what weights mean and not their shapes, so a donor must share them."""
 
     @abstractmethod
     def build(self, sizes: Sizes) -> nn.Module:
@@ -95,11 +102,23 @@ class ModelConfig(BaseModel):
     def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
         """The matrix products of one example's forward pass, at 2 FLOPs a multiply-add."""
 
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        """What can be frozen, reset or borrowed: each part's name, with the network's modules that make it up."""
+        return {}
+
+    def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
+        """Those of the forward and the backward pass. A network with parts counts the frozen ones for less."""
+        return 3 * self.flops(sizes, unrolls, every_unroll)
+
     def check_fits(self, sizes: Sizes) -> None:
         """Raises ValueError if the network cannot be built for a task of these sizes."""
 
     def most_unrolls(self, sizes: Sizes) -> int:
         return self.loop.counts(sizes.hardest)[-1]
+
+    def most_readouts(self, sizes: Sizes) -> int:
+        """How many unrolls dense supervision can put a loss on."""
+        return self.most_unrolls(sizes)
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
         """The settings that have no effect beside the others, each with the reason."""

@@ -3,25 +3,30 @@
 A fixed-depth model is a loop of one unroll, so a tied and an untied model differ in nothing else.
 """
 
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from models.attention import Memory
 from models.base import Inputs, Sizes
 from models.block import Block, layer_norm
 from models.config import TransformerConfig
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: TransformerConfig, sizes: Sizes) -> None:
+    def __init__(self, config: TransformerConfig, sizes: Sizes, cross: bool = False) -> None:
+        """With `cross` it is a decoder, and with no classes an encoder."""
         super().__init__()
         self.config, self.stride = config, sizes.stride
         self.plain = False
         """Compute every position as defined. The fast path skips what nothing reads, with the same result."""
 
         def blocks(count: int) -> Any:
-            return nn.ModuleList(Block(config) for _ in range(count))
+            return nn.ModuleList(Block(config, sizes.causal, cross) for _ in range(count))
 
         embedded, post = config.embedding_width or config.width, config.norm == "post"
         self.tokens = nn.Embedding(sizes.vocabulary, embedded)
@@ -34,17 +39,43 @@ class Transformer(nn.Module):
             nn.init.zeros_(self.unrolls.weight)
         self.unroll_norm = nn.LayerNorm(config.width) if config.unroll_norm else nn.Identity()
         self.head_norm = nn.Identity() if post else layer_norm(config, config.width)
-        self.head = nn.Linear(config.width, sizes.classes)
+        self.head = nn.Linear(config.width, sizes.outputs) if sizes.outputs else nn.Identity()
 
     def forward(self, inputs: Inputs, unrolls: int, every_unroll: bool = False) -> Tensor:
-        """Logits, [unrolls or 1, examples, answers, classes]."""
-        x = self._embed(inputs)  # [examples, length, width]
-        read = slice(-inputs.answers * self.stride, None, self.stride)
+        """Logits, [unrolls or 1, examples, answers, outputs]."""
+        return self.run(self.embed(inputs.tokens, inputs.positions), inputs.answers, unrolls, every_unroll)
+
+    def embed(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Tensor:
+        """[length, examples, width]."""
+        x = self.tokens(tokens.transpose(0, 1))
+        if tokens.dim() == 3:  # several fields at each position
+            x = x.sum(2)
+        if self.positions:
+            own = self.positions.weight[start : start + len(x), None]
+            x = x + (own if positions is None else self.positions(positions.T))
+        return self.projection(self.embedding_norm(x))
+
+    def run(
+        self,
+        x: Tensor,
+        answers: int,
+        unrolls: int,
+        every_unroll: bool = False,
+        sources: Mapping[Block, Memory] | None = None,
+        pasts: Mapping[int, list[Memory]] | None = None,
+    ) -> Tensor:
+        """`sources` is the encoder's output as each block sees it, and `pasts` the cache of each block applied."""
+        read, applied = slice(-answers * self.stride, None, self.stride), itertools.count()
+
+        def apply(block: Block, x: Tensor, last: bool = False) -> Tensor:
+            only = read if last and not self.plain and len(x) > answers else None
+            return block(x, only, sources and sources[block], None if pasts is None else pasts[next(applied)])
+
         for block in self.stem:
-            x = block(x)
+            x = apply(block, x)
         if self.config.frozen_context:
-            context, x = x[:, : read.start], x[:, read]
-            memories = [block.remember(context, inputs.answers == 1 and not self.plain) for block in self.looped]
+            context, x = x[: read.start], x[read]
+            memories = [block.remember(context, answers == 1 and not self.plain) for block in self.looped]
 
         injected, states = x, []
         for unroll in range(unrolls):
@@ -55,24 +86,24 @@ class Transformer(nn.Module):
             for index, block in enumerate(self.looped):
                 if self.config.frozen_context:
                     x = block.consult(x, memories[index])
-                elif not self.plain and unroll == unrolls - 1 and block is self.looped[-1]:
-                    x = block(x, read)
                 else:
-                    x = block(x)
+                    x = apply(block, x, last=unroll == unrolls - 1 and index == len(self.looped) - 1)
             x = self.unroll_norm(x)
             if every_unroll or unroll == unrolls - 1:
-                states.append(x if x.shape[1] == inputs.answers else x[:, read])
-        return self.head(self.head_norm(torch.stack(states)))
+                states.append(x if len(x) == answers else x[read])
+        return self.head(self.head_norm(torch.stack(states))).transpose(1, 2)
 
-    def _embed(self, inputs: Inputs) -> Tensor:
-        x = self.tokens(inputs.tokens)
-        if inputs.tokens.dim() == 3:  # several fields at each position
-            x = x.sum(2)
-        if self.positions:
-            x = x + (
-                self.positions.weight[: x.shape[1]] if inputs.positions is None else self.positions(inputs.positions)
-            )
-        return self.projection(self.embedding_norm(x))
+    def decoding(self, unrolls: int, sources: Mapping[Block, Memory] | None = None) -> Callable[[Tensor], Tensor]:
+        """A function from the tokens that it has not seen yet to the logits after the last, [examples, outputs]."""
+        pasts: dict[int, list[Memory]] = defaultdict(list)
+        seen = 0
+
+        def advance(tokens: Tensor) -> Tensor:
+            nonlocal seen
+            x, seen = self.embed(tokens, start=seen), seen + tokens.shape[1]
+            return self.run(x, 1, unrolls, sources=sources, pasts=pasts)[0, :, 0]
+
+        return advance
 
     @torch.no_grad()
     def attention_maps(self, inputs: Inputs, unrolls: int) -> list[Tensor]:

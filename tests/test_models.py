@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support import randomized
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -37,21 +38,13 @@ def batch_of(config):
 def step(model, config, unrolls, plain, rows=6):
     model.plain = plain
     dense = config.train.dense_supervision
-    return loss_and_gradients(model, model.parameters(), batch_of(config), unrolls, dense, rows)
-
-
-def randomized(config):
-    """Norms and unroll embeddings start at values that would hide a mistake."""
-    model = build_model(config, 0)
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
+    return loss_and_gradients(model, model.parameters(), batch_of(config), unrolls, dense, rows, config.layout.ahead)
 
 
 configs = st.builds(
     configure,
     dense=st.booleans(),
-    task=st.sampled_from([None, {"kind": "pointer", "states": 60, "max_hops": 2, "hop_token": False}]),
+    task=st.sampled_from([None, {"kind": "pointer", "states": 90, "max_hops": 2, "hop_token": False}]),
     norm=st.sampled_from(["pre", "post"]),
     embedding_width=st.sampled_from([None, 5]),
     loop=st.sampled_from(LOOPS),
@@ -66,7 +59,14 @@ configs = st.builds(
 configs |= st.builds(
     configure,
     dense=st.booleans(),
-    task=st.sampled_from([{"kind": "lego"}, {"kind": "lego", "encoding": "published"}]),
+    task=st.sampled_from(
+        [
+            {"kind": "lego"},
+            {"kind": "lego", "encoding": "published"},
+            {"kind": "path_star", "future_tokens": 2},
+            {"kind": "path_star", "degree": 9},
+        ]
+    ),
     loop=st.sampled_from(LOOPS),
     norm=st.sampled_from(["pre", "post"]),
 )
@@ -119,7 +119,7 @@ def test_a_loop_is_its_unrolled_copy_with_tied_weights():
 
 def test_a_block_is_torchs_encoder_layer():
     block = randomized(configure(heads=4)).looped[0]
-    layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", batch_first=True, norm_first=True)
+    layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", norm_first=True)
     projections = (block.attention.query, block.attention.key, block.attention.value)
     layer.self_attn.in_proj_weight.data = torch.cat([projection.weight for projection in projections])
     layer.self_attn.in_proj_bias.data = torch.cat([projection.bias for projection in projections])
