@@ -29,6 +29,18 @@ class Layout:
     stride: int = 1
     ordered: bool = True
     """Whether positions mean something. A model gets no position embeddings if they do not."""
+    causal: bool = False
+    """Whether the answer is written from left to right, so that no position may see a later one."""
+    feeds_back: bool = False
+    """Whether each answer is the next position's token (its first field): the true one only in training."""
+    ahead: int = 1
+    """How many answers a position is trained to predict: its own, and those after it."""
+    fixed: tuple[tuple[str, Any], ...] = ()
+    """Settings, with their values, that every stage and slice must share."""
+
+    @property
+    def outputs(self) -> int:
+        return self.classes * self.ahead
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class Batch:
     targets: Tensor  # [examples, answers]
     trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
     positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
+    weights: Tensor | None = None  # [examples, answers]: of each target in the training loss, where they are not 1
 
     @property
     def answers(self) -> int:
@@ -51,6 +64,10 @@ class Batch:
             return batches[0]
         if steps := max(0 if batch.trace is None else batch.trace.shape[2] for batch in batches):
             batches = [replace(batch, trace=batch.targets_by_step(steps)) for batch in batches]
+        if any(batch.weights is not None for batch in batches):
+            batches = [
+                replace(b, weights=torch.ones_like(b.targets) * 1.0) if b.weights is None else b for b in batches
+            ]
         return Batch(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in batches[0]._parts()})
 
     def targets_by_step(self, steps: int) -> Tensor:
@@ -62,8 +79,8 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **{name: part.to(device) for name, part in self._parts().items()})
 
-    def rows(self, start: int, stop: int) -> "Batch":
-        return replace(self, **{name: part[start:stop] for name, part in self._parts().items()})
+    def rows(self, which: slice | Tensor) -> "Batch":
+        return replace(self, **{name: part[which] for name, part in self._parts().items()})
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if part is not None}
@@ -73,6 +90,7 @@ class Answers(NamedTuple):
     """What a model or a shortcut says to a batch."""
 
     tokens: Tensor  # [examples, answers]
+    forced: Tensor | None = None  # the same given the true answers before each, where answers are fed back
 
 
 class Task(BaseModel):
@@ -107,6 +125,10 @@ class Task(BaseModel):
     def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
         """The problems as input for a model that was built for `layout`."""
 
+    def disturb(self, batch: Batch, draws: Draws) -> Batch:
+        """A training batch with noise that no evaluation has. `draws` are new at every step."""
+        return batch
+
     @abstractmethod
     def solve(self, problem: Any) -> list[int]:
         """The targets of one problem, whose fields are plain Python, found without the generator's help."""
@@ -124,6 +146,18 @@ class Task(BaseModel):
         """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
         return {"task_accuracy": "accuracy"}
 
+    def features(self, problems: Any) -> dict[str, Tensor]:
+        """What probes try to read from an encoder: a class for each example, by name. The first is also erased."""
+        return {}
+
+    def read_line(self, line: str) -> tuple[Any, int]:
+        """A data file's line as one problem in plain Python, with its difficulty. Raises ValueError with the cause."""
+        raise ValueError(f"the task {self.kind} has no file format")
+
+    def decode(self, problems: Any, tokens: Tensor) -> list[Any]:
+        """Each example's answer as a user would write it."""
+        return tokens.squeeze(1).tolist()
+
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
         """A user's own example as a batch of one problem, with its difficulty."""
         raise ValueError(f"the task {self.kind} does not read examples from outside")
@@ -131,6 +165,11 @@ class Task(BaseModel):
     def check_fits(self, layout: Layout) -> None:
         """Raises ValueError if a model that was built for `layout` cannot be given these problems."""
         own = self.layout()
+        for (name, value), (_, built) in zip(own.fixed, layout.fixed, strict=True):
+            if value != built:
+                raise ValueError(
+                    f"{name} would be {str(value).lower()}, and the model is built for {str(built).lower()}"
+                )
         for size in ("vocabulary", "length", "classes"):
             if getattr(own, size) > getattr(layout, size):
                 raise ValueError(

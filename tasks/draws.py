@@ -5,6 +5,7 @@ stream is the same whichever batch it falls in, which is all that a fixed traini
 """
 
 import hashlib
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -37,11 +38,14 @@ class Draws:
     """The random numbers of some examples. Each call continues where the last one ended."""
 
     def __init__(self, seed: int, split: Split, examples: Tensor) -> None:
-        self.split = split
+        self.split, self.examples = split, examples
         self.size = len(examples)
         self.device = examples.device
-        self._state = _mix(examples * _INCREMENT + key(seed, split))[:, None]  # [examples, 1]
-        self._used = 0
+        self._seed, self._used = seed, 0
+
+    @cached_property
+    def _state(self) -> Tensor:
+        return _mix(self.examples * _INCREMENT + key(self._seed, self.split))[:, None]  # [examples, 1]
 
     @classmethod
     def at(cls, seed: int, split: Split, step: int, size: int, device: torch.device | str = "cpu") -> "Draws":
@@ -51,6 +55,10 @@ class Draws:
     def integers(self, below: int, count: int) -> Tensor:
         """[examples, count], uniform on 0..below-1."""
         return self._bits(count) % below
+
+    def uniform(self, count: int) -> Tensor:
+        """[examples, count], uniform on [0, 1)."""
+        return self.integers(2**24, count) / 2**24
 
     def permutation(self, size: int) -> Tensor:
         """[examples, size], each row a uniform shuffle of 0..size-1."""

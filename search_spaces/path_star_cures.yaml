@@ -1,0 +1,71 @@
+question: At equal FLOPs, what gets a transformer to write a path forwards where teacher forcing stays at chance?
+notes:
+  - Each arm but the last makes one change to teacher_forced, so that it gets a verdict. The last searches over all of them.
+  - dense and mixed_lengths change what the model is taught, since both show it the nodes next to the goal.
+budget: {flops: 5e11}
+
+task: {kind: path_star, degree: 2, length: 4, labels: 50, encoding: compact}
+model: {width: 64, mlp_width: 128, heads: 4, depth: 3}
+train: {optimizer: muon, lr: 5e-3}
+eval:
+  times: 4
+  task: {min_length: 4}  # every arm is asked for whole paths of full length
+  test: [{temperature: [0.5, 1, 2], samples: 8, examples: 128}]
+# The arms' losses are of different things, so only the path that a model writes by itself compares them.
+objective: {metric: val/accuracy}
+
+arms:
+  teacher_forced: {}
+  large_batch:
+    train: {batch_size: 256}
+  hard_weight:
+    task: {hard_weight: 8}
+  masked:
+    task: {mask: 0.5}
+  future_tokens:
+    task: {future_tokens: 3}
+  mixed_lengths:
+    task: {min_length: 3}
+  looped:
+    model: &looped {depth: 1, loop: {kind: aligned}}
+  dense:
+    model: *looped
+    train: {dense_supervision: true}
+  searched:
+    task:
+      teacherless: {choice: [false, true]}
+      mask: {choice: [0, 0.5]}
+      future_tokens: {int: [1, 3]}
+      hard_weight: {choice: [1, 4]}
+    model:
+      depth: {int: [1, 2]}
+      loop: {unrolls: {int: [1, 4]}}
+    train:
+      batch_size: {choice: [32, 64, 256]}
+      lr: {log_uniform: [2e-3, 1e-2]}
+      dense_supervision: {choice: [false, true]}
+
+search: {trials_per_arm: 12, startup_trials: 6}
+asha: {first_rung: 0.5}
+confirm: {seeds: 5, baseline: teacher_forced}
+
+scales:
+  smoke:
+    budget: {flops: 1e9}
+    eval:
+      examples: 32
+      times: 2
+      test: []
+    search: {trials_per_arm: 2}
+    confirm: {seeds: 1}
+  paper:
+    budget: {flops: 1e16}
+    task: {length: 5, encoding: published}
+    model: {width: 384, mlp_width: 1536, heads: 6, depth: 6}
+    train: {optimizer: adamw, lr: 1e-4, batch_size: 256}
+    eval: {examples: 4096, times: 16, task: {min_length: 5}}
+    arms.large_batch.train.batch_size: 2048
+    arms.searched.train:
+      batch_size: {choice: [128, 256, 2048]}
+      lr: {log_uniform: [5e-5, 1e-3]}
+    search: {trials_per_arm: 48, startup_trials: 16}
