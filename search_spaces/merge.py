@@ -80,7 +80,7 @@ def parse_setting(text: str) -> tuple[str, Node]:
     if not equals or not value or not all(path.split(".")):
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
     where, key = f"--set {text}", path.rpartition(".")[2]
-    if key in ("question", "name", "baseline") and value[0] not in "'\"" and value != "null":
+    if key in ("question", "name", "baseline", "plugin", "data") and value[0] not in "'\"" and value != "null":
         return path, Node(value, where)
     return path, undot(parse(value, where, numbered=False), key)
 

@@ -83,7 +83,8 @@ def schema_at(annotation: Any, location: Location, tree: Node) -> type[BaseModel
     for depth, part in enumerate(location):
         if annotation is TrialConfig and part in ("task", "model"):
             try:
-                annotation = config_class(str(part), (tree.find(location[: depth + 1]) or Node({}, "")).plain())
+                settings = (tree.find(location[: depth + 1]) or Node({}, "")).plain()
+                annotation = config_class(str(part), settings, (tree.find(["plugin"]) or Node(None, "")).value)
             except ValueError:
                 return None
         elif get_origin(annotation) in (dict, list, tuple):

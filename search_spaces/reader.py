@@ -1,5 +1,6 @@
 """From a name or a file, a scale and some `--set` flags to a validated space."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,15 +8,16 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from search_spaces import document, merge
+from search_spaces import document, files, merge, plugins
 from search_spaces.catalog import locate
 from search_spaces.document import Node
-from search_spaces.errors import suggest
+from search_spaces.donors import check_donors
+from search_spaces.errors import BadInput, suggest
 from search_spaces.messages import explain, show
 from search_spaces.paths import flatten
 from search_spaces.schema import Space
-from search_spaces.survey import Survey, check_effects, check_exam, survey
-from search_spaces.text import read_text
+from search_spaces.survey import Survey, check_data, check_effects, check_exam, survey
+from search_spaces.text import decode, read_bytes
 
 TOP_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS, "scales"]))
 
@@ -27,12 +29,14 @@ class Reading:
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     surveys: dict[str, Survey]
+    files: list[str]
+    """Those that the space names, and its study keeps a copy of."""
 
 
 def read_space(source: str | Path, scale: str | None = None, settings: Sequence[str] = ()) -> Reading:
     """Raises BadInput for anything that would not work."""
     path = locate(source)
-    tree = merge.undot(document.parse(read_text(path, document.MAX_BYTES), str(path)))
+    tree = merge.undot(document.parse(decode(read_bytes(path, document.MAX_BYTES), str(path)), str(path)))
     if not tree.children:
         raise tree.error("a space is a mapping with at least a task and a budget. 'study spaces iso_flop' prints one.")
     _refuse_unknown(tree, (*TOP_KEYS, "$schema"))
@@ -47,6 +51,8 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
 
     arms = merge.expand_arms(tree)
     _refuse_overridden(tree, arms, settings)
+    adopted: dict[Path, str] = {}
+    arms = {name: _adopt_files(arm, (), path.parent, adopted) for name, arm in arms.items()}
     top = {key: node for key, node in tree.children.items() if key in Space.model_fields}
     whole = Node({**top, "arms": Node(arms, tree.where)}, tree.where)
     data = {"name": path.stem, **whole.plain()}
@@ -59,13 +65,46 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
     except ValidationError as error:
         raise explain(error, Space, whole) from None
 
-    surveys = {name: survey(name, arm, arms[name], len(arms)) for name, arm in space.arms.items()}
-    check_effects(surveys, arms)
-    for name, found in surveys.items():
-        check_exam(space, name, found, whole)
-    _check_across_arms(space, surveys, whole)
+    surveys = _survey_arms(space, arms, whole)
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in surveys.items()}})
-    return Reading(resolved, [path for path, value in flatten(data).items() if value != {}], surveys)
+    return Reading(
+        resolved, [path for path, value in flatten(data).items() if value != {}], surveys, [*adopted.values()]
+    )
+
+
+def _adopt_files(node: Node, path: tuple[str, ...], home: Path, adopted: dict[Path, str]) -> Node:
+    """An arm with each file that it names read, and named by its content. A flag's path is the shell's."""
+    if isinstance(node.value, dict):
+        own = {key: _adopt_files(child, (*path, key), home, adopted) for key, child in node.value.items()}
+        return Node(own, node.where)
+    if isinstance(node.value, list):
+        return Node([_adopt_files(child, path, home, adopted) for child in node.value], node.where)
+    named = path[:2] in (("plugin",), ("train", "data")) or (path[:2], path[3:]) == (("stages", "borrow"), ("file",))
+    if not named or not isinstance(node.value, str):
+        return node
+    file = Path("" if node.where.startswith("--set") else home, os.path.expanduser(node.value))  # noqa: PTH111
+    try:
+        adopted[file] = adopted.get(file) or files.adopt(file)
+    except BadInput as error:
+        raise node.error(str(error)) from None
+    return Node(adopted[file], node.where)
+
+
+def _survey_arms(space: Space, trees: dict[str, Node], whole: Node) -> dict[str, Survey]:
+    used = {arm.plugin for arm in space.arms.values()}
+    for plugin in used:
+        plugins.kinds(plugin)
+    try:
+        surveys = {name: survey(name, arm, trees[name], len(trees)) for name, arm in space.arms.items()}
+        check_effects(surveys, trees)
+        for name, found in surveys.items():
+            check_exam(space, name, found, whole)
+            check_data(found)
+        _check_across_arms(space, surveys, whole)
+        check_donors(space, surveys, whole)
+    except Exception as error:
+        raise next(filter(None, (plugins.blame(error, plugin) for plugin in used)), error) from None
+    return surveys
 
 
 def _refuse_unknown(node: Node, valid: Sequence[str]) -> None:
@@ -91,10 +130,10 @@ def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str
 
 
 def _check_across_arms(space: Space, surveys: dict[str, Survey], tree: Node) -> None:
-    baseline = space.confirm.baseline
-    if baseline is not None and baseline not in space.arms:
-        message = f"confirm.baseline is {baseline}, which is not an arm. {suggest(baseline, space.arms)}"
-        raise tree.nearest(["confirm", "baseline"]).error(message)
+    for path, arm in [("confirm.baseline", space.confirm.baseline), *(("eval.probes", a) for a in space.eval.probes)]:
+        if arm is not None and arm not in space.arms:
+            message = f"{path} names {arm}, which is not an arm. {suggest(arm, space.arms)}"
+            raise tree.nearest(path.split(".")).error(message)
     for name, found in surveys.items():
         if space.search.sampler == "grid" and not found.region.discrete:
             path = next(path for path, axis in found.region.ranges.items() if not axis.discrete)

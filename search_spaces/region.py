@@ -78,7 +78,7 @@ class Region:
     def __init__(self, arm: Arm) -> None:
         self.arm = arm
         self.written = flatten(arm.model_dump(include={"task", "model", "train"}))
-        self._unsearched = arm.model_dump(include={"budget", "stages"})
+        self._unsearched = arm.model_dump(include={"budget", "stages", "plugin"})
         self.ranges = {path: Range.parse(value) for path, value in self.written.items() if is_range(value)}
 
     @property

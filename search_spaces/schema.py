@@ -1,5 +1,6 @@
 """A validated space. Nothing here imports torch, so that a stored study opens at once."""
 
+import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
@@ -35,6 +36,10 @@ class Budget(Section):
     def amount(self) -> int:
         return self.steps or max(1, round(self.flops or 0))
 
+    def units(self, part: Fraction) -> int:
+        """A share of the budget in whole steps or FLOPs, so that no point on it drifts or is skipped."""
+        return math.ceil(part * self.amount)
+
 
 class Objective(Section):
     metric: str = Field("val/loss", description="The validation metric that the search ranks trials by.")
@@ -53,7 +58,12 @@ class Objective(Section):
 
 
 def lower_is_better(metric: str) -> bool:
-    return metric.endswith("loss")
+    return metric.endswith(("loss", "_to_threshold", "repeat_rate"))
+
+
+class Threshold(Section):
+    metric: str = Field("test/accuracy", pattern=r"^test/.*accuracy$", description="An accuracy of the default slice.")
+    value: float = Field(gt=0, le=1, description="The steps and FLOPs that it takes to get here become metrics.")
 
 
 class Eval(Section):
@@ -63,6 +73,8 @@ class Eval(Section):
     task: dict[str, Any] = Field({}, description="Task settings pinned for every slice.")
     val: list[dict[str, Any]] = Field([], description="More validation slices, scored at every evaluation.")
     test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
+    threshold: Threshold | None = Field(None, description="A score whose time is measured in confirm trials.")
+    probes: list[str] = Field([], description="The arms whose encoders are probed in their confirm trials.")
 
 
 class Train(Section):
@@ -80,6 +92,7 @@ class Train(Section):
     examples: int | None = Field(
         None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."
     )
+    data: str | None = Field(None, description="A file of examples to train on, in the task's format.")
     replay: int = Field(
         0, ge=0, le=10**15, description="The replay buffer's size, in each stage that does not give its own."
     )
@@ -89,10 +102,28 @@ class Train(Section):
     )
 
 
+class Source(Section):
+    arm: str | None = Field(None, description="The donor: this arm's confirm trial with the same seed.")
+    at: float = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
+    file: str | None = Field(None, description="A checkpoint's file instead.")
+
+    @model_validator(mode="after")
+    def _one_donor(self) -> Self:
+        if (self.arm is None) == (self.file is None) or (self.file and self.at != 1):
+            raise ValueError("a part is borrowed as {arm: NAME}, {arm: NAME, at: 0.5} or {file: PATH}")
+        return self
+
+
 class Stage(Section):
     task: dict[str, Any] = Field({}, description="Task settings that differ in this stage.")
     share: float = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
     replay: int | None = Field(None, ge=0, le=10**15, description="Examples of earlier stages to keep training on.")
+    borrow: dict[str, Source] = Field({}, description="Parts of the model that start the stage with a donor's weights.")
+    rewind: dict[str, Annotated[float, Field(ge=0, lt=1)]] = Field(
+        {}, description="Parts that go back to what they were at this share of the trial's budget."
+    )
+    reset: list[str] = Field([], description="Parts that are drawn afresh.")
+    freeze: list[str] = Field([], description="Parts that do not train in this stage.")
 
 
 class Search(Section):
@@ -108,6 +139,7 @@ class Asha(Section):
     first_rung: float = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
     reduction: float = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
     min_trials: int = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
+    spare: float = Field(0, ge=0, le=1, description="The share of stopped trials that run on, as a check on ASHA.")
 
     def rungs(self) -> list[Fraction]:
         rungs = [share(self.first_rung)]
@@ -164,6 +196,11 @@ class Arm(Section):
     budget: Budget
     constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
     published: Published | None = None
+    plugin: str | None = Field(None, description="A Python file with tasks and models of your own.")
+
+    def loans(self) -> list[Source]:
+        """What it borrows from other arms."""
+        return [source for stage in self.stages for source in stage.borrow.values() if source.arm]
 
 
 class Space(Section):
@@ -177,3 +214,7 @@ class Space(Section):
     confirm: Confirm = Confirm()
     checkpoints: Checkpoints = Checkpoints()
     arms: Annotated[dict[str, Arm], Field(min_length=1, max_length=MAX_ARMS)]
+
+    def lent(self, arm: str) -> tuple[float, ...]:
+        """The shares of an arm's budget at which others take its weights."""
+        return tuple(sorted({loan.at for taker in self.arms.values() for loan in taker.loans() if loan.arm == arm}))

@@ -32,6 +32,10 @@ class SliceOptions(Section):
         [], description="Unroll counts to score at, in place of the model's own."
     )
     examples: int | None = Field(None, ge=1, le=1_000_000, description="In place of eval.examples.")
+    temperature: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_listed)] = Field(
+        [], description="Temperatures to sample the answers at, in place of taking the likeliest."
+    )
+    samples: int = Field(8, ge=2, le=1024, description="The answers sampled for each example, at a temperature.")
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Slice:
     task: Task
     examples: int
     unrolls: tuple[int, ...] = ()
+    temperature: float | None = None
+    samples: int = 1
 
     def metric(self, split: str, measure: str, suffix: str = "") -> str:
         """The full name of a task's `MEASURE` or `SLICE/MEASURE` within this slice."""
@@ -52,15 +58,19 @@ def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) 
     """The slices of one entry under `eval.val` or `eval.test`: one for each combination of its lists."""
     options = SliceOptions.model_validate(entry)
     lists = {name: _listed(value) for name, value in entry.items() if name not in SliceOptions.model_fields}
-    count = math.prod(map(len, lists.values()))
+    count = math.prod(map(len, lists.values())) * max(1, len(options.temperature))
     if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
-    for values in itertools.product(*lists.values()):
+    if "samples" in entry and not options.temperature:
+        raise ValueError("samples has no effect without a temperature")
+    for *values, temperature in itertools.product(*lists.values(), options.temperature or [None]):
         sliced = task.changed(dict(zip(lists, values, strict=True)))
         sliced.check_fits(layout)
-        name = options.name or sliced.slice_name({key: getattr(sliced, key) for key in lists})
-        yield Slice(name, sliced, options.examples or examples, tuple(sorted(set(options.unrolls))))
+        names = [sliced.slice_name({key: getattr(sliced, key) for key in lists})]
+        names += [] if temperature is None else [f"temperature_{temperature:g}"]
+        name, unrolls = options.name or ".".join(filter(None, names)), tuple(sorted(set(options.unrolls)))
+        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples)
 
 
 def slices(task: Task, exam: Eval, split: Split) -> list[Slice]:
@@ -80,10 +90,14 @@ def metric_names(task: Task, exam: Eval, split: Split) -> set[str]:
             problems = part.task.draw(Draws.at(0, split, 0, 1), levels)
             targets = part.task.encode(problems, task.layout(), levels).targets
             measures |= set(part.task.score(problems, targets, Answers(targets), levels))
+        if part.temperature is not None:
+            measures = {"accuracy", f"within_{part.samples}/accuracy", "repeat_rate"}
         suffixes = [f"unrolls_{count}" for count in part.unrolls] or [""]
         names |= {part.metric(split, measure, suffix) for measure in measures for suffix in suffixes}
         if split == "test" and len(part.unrolls) > 1:
             names |= {part.metric(split, m, "best_unrolls") for m in measures if m.endswith("accuracy")}
+    if split == "test" and exam.threshold:
+        names |= {"test/steps_to_threshold", "test/flops_to_threshold", "test/threshold_reached"}
     return names
 
 

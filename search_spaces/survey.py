@@ -5,15 +5,18 @@ from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from models.encoder_decoder import EncoderDecoderConfig
+from search_spaces.data import training_set
 from search_spaces.document import Node
 from search_spaces.errors import suggest
 from search_spaces.messages import explain, reason, schema_at, show
 from search_spaces.paths import flatten, is_range, nest, within
 from search_spaces.region import Range, Region
-from search_spaces.schema import Arm, Space
+from search_spaces.schema import Arm, Eval, Space
 from search_spaces.slices import SliceOptions, continual_names, expand, metric_names
 from search_spaces.trial import TrialConfig
 from tasks import Task
+from tasks.draws import Draws
 
 _POINTS = 2000
 _POINTS_TO_FIND_ONE = 30_000
@@ -155,6 +158,22 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
         if metric not in names:
             message = f"{key}.metric is {metric}, which the arm {name} does not measure."
             raise tree.nearest([key, "metric"]).error(f"{message} {suggest(metric, sorted(names))}")
+    threshold, names = space.eval.threshold, metric_names(tasks[0], Eval(task=space.eval.task), "test")  # type: ignore[call-arg]
+    if threshold and threshold.metric not in names:
+        message = f"eval.threshold.metric is {threshold.metric}, which the default slice does not measure."
+        raise tree.nearest(["eval", "threshold"]).error(f"{message} {suggest(threshold.metric, sorted(names))}")
+    if name in space.eval.probes:
+        features = tasks[0].features(tasks[0].draw(Draws.at(0, "train", 0, 1), tasks[0].levels()))
+        if not features or not isinstance(found.configs[0].model, EncoderDecoderConfig):
+            message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
+            raise tree.nearest(["eval", "probes"]).error(message)
+
+
+def check_data(found: Survey) -> None:
+    """Reads each training file as each of the arm's tasks would."""
+    pairs = {(task, c.train.data) for c in found.configs if c.train.data for task in c.stage_tasks()}
+    for task, name in pairs:
+        training_set(task, name)
 
 
 def _check_slices(space: Space, task: Task, tree: Node) -> None:

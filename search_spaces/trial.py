@@ -4,26 +4,29 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
-from models import MODELS, ModelConfig
+from models import ModelConfig
+from search_spaces import plugins
 from search_spaces.errors import suggest
-from search_spaces.paths import flatten
+from search_spaces.paths import flatten, within
 from search_spaces.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
-from tasks import TASKS, Task
+from tasks import Task
 from tasks.base import Layout
 
+T = TypeVar("T")
 
-def config_class(section: str, settings: dict[str, Any]) -> type[BaseModel]:
+
+def config_class(section: str, settings: dict[str, Any], plugin: str | None) -> type[BaseModel]:
     """The class that validates the `task` or `model` settings, by their kind."""
-    kinds: dict[str, Any] = TASKS if section == "task" else MODELS
+    kinds = plugins.kinds(plugin)[section]
     kind = settings.get("kind", "transformer" if section == "model" else None)
     if not isinstance(kind, str) or kind not in kinds:
         problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
@@ -32,17 +35,18 @@ def config_class(section: str, settings: dict[str, Any]) -> type[BaseModel]:
 
 
 class TrialConfig(Section):
+    plugin: str | None = None
     task: SerializeAsAny[Task]
     model: SerializeAsAny[ModelConfig]
     train: Train = Train()
-    stages: list[Stage] = []
+    stages: list[Stage] = Field([])
     budget: Budget
 
     @field_validator("task", "model", mode="before")
     @classmethod
     def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, dict):
-            return config_class(str(info.field_name), value).model_validate(value)
+            return config_class(str(info.field_name), value, info.data.get("plugin")).model_validate(value)
         return value
 
     @model_validator(mode="after")
@@ -52,11 +56,36 @@ class TrialConfig(Section):
             task.check_fits(self.layout)
             if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
                 raise ValueError(f"stage {number} has inputs of another length than the task")
+            self._check_surgery(number)
+        if self.train.data and self.train.examples:
+            raise ValueError("train.data and train.examples each make a training set: keep one")
         if self.budget.steps and self.budget.steps < len(self.stages):
             raise ValueError(f"{self.budget.steps} steps are too few for {len(self.stages)} stages")
         if self.parameters > MAX_PARAMETERS:
             raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
         return self
+
+    def _check_surgery(self, number: int) -> None:
+        stage, parts = self.stages[number], self.model.parts()
+        replaced = [*stage.borrow, *stage.rewind, *stage.reset]
+        for part in [*replaced, *stage.freeze]:
+            if part not in parts:
+                hint = suggest(part, parts).rstrip(".") if parts else "It names none"
+                raise ValueError(f"stage {number} names {part}, which is no part of the model. {hint}")
+            if replaced.count(part) > 1:
+                raise ValueError(f"stage {number} gives {part} new weights twice")
+        if parts and parts.keys() <= {*stage.freeze}:
+            raise ValueError(f"stage {number} freezes every part, so nothing would train")
+        if any(not number or share(at) > self.stage_ends[number - 1] for at in stage.rewind.values()):
+            raise ValueError(f"stage {number} can rewind only to a point of an earlier stage")
+
+    def part(self, named: Mapping[str, T], part: str) -> dict[str, T]:
+        """Of a network's tensors, those of one part."""
+        modules = self.model.parts().get(part, ())
+        return {name: tensor for name, tensor in named.items() if within(name, modules)}
+
+    def frozen(self, stage: int) -> list[str]:
+        return self.stages[stage].freeze if self.stages else []
 
     @cached_property
     def layout(self) -> Layout:
@@ -66,9 +95,14 @@ class TrialConfig(Section):
     def parameters(self) -> int:
         return self.model.parameters(self.layout)
 
-    def step_flops(self, unrolls: int) -> int:
-        """The FLOPs of a training step, with the backward pass counted as twice the forward one."""
-        return 3 * self.train.batch_size * self.model.flops(self.layout, unrolls, self.train.dense_supervision)
+    def step_flops(self, unrolls: int, stage: int = 0) -> int:
+        """The FLOPs of a training step. Where nothing is frozen, the backward pass is twice the forward one."""
+        each = self.model.training_flops(self.layout, unrolls, self.dense, self.frozen(stage))
+        return self.train.batch_size * each
+
+    @cached_property
+    def dense(self) -> bool:
+        return self.train.dense_supervision and self.model.most_readouts(self.layout) > 1
 
     def stage_tasks(self, seed: int = 0) -> list[Task]:
         """Each stage's task, in the order that this seed takes them. Seeds in a row give different orders."""
@@ -114,19 +148,20 @@ class TrialConfig(Section):
     def _costs(self) -> Iterator[tuple[float, float]]:
         """Each stage, or each phase of its curriculum: its share of the budget, and its mean FLOPs a step."""
         rising = self.train.curriculum
-        for task, (start, end) in zip(self.stage_tasks(), itertools.pairwise([0, *self.stage_ends]), strict=True):
+        spans = zip(self.stage_tasks(), itertools.pairwise([0, *self.stage_ends]), strict=True)
+        for stage, (task, (start, end)) in enumerate(spans):
             levels = task.levels()
             phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
             for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
                 # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
                 ends = self.model.loop.counts(drawn[0])[0], self.model.loop.counts(drawn[-1])[-1]
-                yield float(part * (end - start)), fmean(map(self.step_flops, ends))
+                yield float(part * (end - start)), fmean(self.step_flops(unrolls, stage) for unrolls in ends)
 
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""
         idle = {f"task.{name}": why for name, why in self.task.idle_settings().items()}
         idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self.layout).items()}
-        if self.model.most_unrolls(self.layout) == 1:
+        if self.model.most_readouts(self.layout) == 1:
             idle["train.dense_supervision"] = "the model has one unroll"
         if all(len(task.levels()) == 1 for task in self.stage_tasks()):
             idle["train.curriculum"] = "the task has one level of difficulty"
@@ -147,6 +182,7 @@ class TrialConfig(Section):
     @property
     def id(self) -> str:
         """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
-        changed = {"task.kind", *flatten(self.model_dump(exclude_defaults=True))}
-        telling = {path: value for path, value in self.settings().items() if path in changed}
+        kinds = {"task.kind": self.task.kind, "model.kind": self.model.kind}
+        changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
+        telling = {path: changed[path] for path in self.settings() if path in changed}
         return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:12]

@@ -68,6 +68,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="print each arm's settings, parameters, steps and FLOPs, and stop",
     )
+    add("--estimate", action="store_true", help="a dry run that also times some steps, and predicts the duration")
     add("--time-limit", type=_duration, metavar="2h", help="stop after this long; the same command continues")
     add = parser.add_argument_group("resources").add_argument
     add("--max-concurrent", type=_number(int, 1), metavar="N", help="trials at once (default: as many as fit)")
@@ -76,7 +77,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
         "--gpus-per-trial",
         type=_number(float, 0),
         metavar="N",
-        help="fractions too (default: 1 if there are GPUs)",
+        help="fractions too (default: by the size of the trials, if there are GPUs)",
     )
     add(
         "--address",
@@ -114,14 +115,19 @@ def _parser() -> argparse.ArgumentParser:
     add("name", nargs="?", metavar="NAME", help="the space to print")
     add("--schema", action="store_true", help="print the JSON Schema of a space file, for editors")
     command("status", "show a study's progress and standings", "study")
-    command("report", "write a study's tables and report again", "study")
+    add = command("report", "write a study's tables and report again, or set several side by side").add_argument
+    add("studies", nargs="+", metavar="STUDY", help="a study's folder")
+    add("--output", metavar="FILE", help="the page for several studies (default: comparison.html beside the first)")
+    add = command("check", "test that tasks and models keep their contract").add_argument
+    add("source", metavar="FILE.py|SPACE", help="a plug-in, or a space for the tasks and models of its arms")
+    add("--scale", metavar="NAME", help="the space's scale")
     add = command("ui", "start the MLflow UI and print its link", tracking=True).add_argument
     add("study", nargs="?", metavar="STUDY", help="a study's folder (default: the latest in --out)")
     add("--out", default="runs", metavar="DIR", help="the folder of the studies (default: runs)")
     add("--port", type=_number(int, 0, 65535), help="the port on 127.0.0.1 (default: 5000, or a free one)")
     command("sync", "bring an MLflow store up to date with a study", "study", tracking=True)
     command("replay", "train one trial again in this process, and compare", "study", "trial")
-    add = command("evaluate", "score a checkpoint on other settings", "study", "trial").add_argument
+    add = command("evaluate", "score a checkpoint on other settings, or on a file", "study", "trial").add_argument
     add(
         "--set",
         action="append",
@@ -129,6 +135,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATH=VALUE",
         help="such as task.hops=40 or unrolls=[4,8]",
     )
+    add("--data", metavar="FILE", help="a file of examples in the task's format, in place of the test split")
     add("--step", type=_number(int, 1), metavar="N", help="the checkpoint's step (default: the last)")
     return parser
 

@@ -22,7 +22,7 @@ def shell_path(path: Path) -> str:
 
 def print_results(results: Results, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(_document(results)))
+        print(json.dumps(document(results)))
         return
     out = console()
     if results.headline:
@@ -59,7 +59,7 @@ def python_command() -> str:
     return "python" if shutil.which("python") == sys.executable else shell_path(Path(sys.executable))
 
 
-def _document(results: Results) -> dict[str, Any]:
+def document(results: Results) -> dict[str, Any]:
     arms: dict[str, Any] = dict.fromkeys(results.space.arms)
     for row in results.headline:
         low, high = row.estimate.interval or (None, None)

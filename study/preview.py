@@ -7,6 +7,7 @@ from search_spaces.messages import show
 from search_spaces.paths import flatten
 from search_spaces.schema import Space
 from search_spaces.survey import Survey
+from study.analysis.formats import duration
 from study.options import Options
 from study.progress import console, table
 
@@ -24,7 +25,7 @@ def _span(ends: tuple[float, float], form: str) -> str:
     return " to ".join(dict.fromkeys(format(end, form) for end in ends))
 
 
-def print_preview(options: Options, as_json: bool) -> None:
+def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     reading = options.read()
     space, folder = reading.space, options.folder(reading)
     if folder.ledger_path.exists() and (snapshot := folder.snapshot(running=False)).trials:
@@ -51,9 +52,19 @@ def print_preview(options: Options, as_json: bool) -> None:
             *(f"  {path}: {show(value)}" for path, value in sorted(settings.items()) if value not in ({}, [])),
             "",
         ]
+    timing: dict[str, float] = {}
+    if timed:
+        from study.estimate import estimate
+
+        searches = {name: _search_trials(space, found) for name, found in reading.surveys.items()}
+        timing["seconds"], timing["workers"] = estimate(space, reading.surveys, searches, options.request)
     if as_json:
-        print(json.dumps({"study": str(folder.path), "most_flops": total, "arms": arms}))
+        print(json.dumps({"study": str(folder.path), "most_flops": total, **timing, "arms": arms}))
         return
     out.print("\n".join(lines), soft_wrap=True)
     out.print(rows)
     out.print(f"\nAt most {total:.3g} FLOPs in all, into {folder.path}. Nothing was started.", soft_wrap=True)
+    if timing:
+        out.print(
+            f"It takes about {duration(timing['seconds'])} on this machine, {timing['workers']} trials at a time."
+        )

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
+from search_spaces import files
 from search_spaces.changes import continued
 from search_spaces.errors import BadInput
 from search_spaces.reader import Reading
@@ -70,14 +71,14 @@ def launch(options: Options, progress: Progress) -> Ending:
         store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
         study.tracking_uri = store.remembered
         ledger.put_study(study)
-        write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
+        keep_inputs(folder, study, reading)
 
         planner = Planner(ledger, folder.places(study))
         ledger.put_launch(record)
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
         run = _Run(folder, planner, record, replica, store, stop, progress, stack)
-        run.train(options.request)
+        run.train(options.request, reading)
         return run.finish()
 
 
@@ -97,6 +98,15 @@ def open_study(folder: Folder, reading: Reading) -> tuple[Ledger, Study]:
     return Ledger(folder.ledger_path), study
 
 
+def keep_inputs(folder: Folder, study: Study, reading: Reading) -> None:
+    """Copies the space, and the files that it names, to where the study is kept."""
+    write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
+    for place in folder.places(study):
+        for name in reading.files:
+            if not place.exists(name) or place.read(name) != files.read(name):
+                place.write(name, files.read(name))
+
+
 @dataclass
 class _Run:
     folder: Folder
@@ -109,10 +119,10 @@ class _Run:
     stack: ExitStack
     mirror: BackgroundMirror | None = None
 
-    def train(self, request: Request) -> None:
+    def train(self, request: Request, reading: Reading) -> None:
         record = self.record
         try:
-            record.state = "finished" if not self.planner.has_work() or self._tune(request) else "interrupted"
+            record.state = "finished" if not self.planner.has_work() or self._tune(request, reading) else "interrupted"
         except StudyFailed as error:
             record.state, record.message = "failed", str(error)
         record.ended = time.time()
@@ -120,8 +130,8 @@ class _Run:
         if record.state == "finished" and empty:
             record.state, record.message = "failed", f"No trial completed in the arm {', '.join(empty)}."
 
-    def _tune(self, request: Request) -> bool:
-        with connect(request) as cluster, self.stop.listening():
+    def _tune(self, request: Request, reading: Reading) -> bool:
+        with connect(request, reading.surveys.values()) as cluster, self.stop.listening():
             from study.tuning.tune import run_trials  # Ray reads its environment on import, so not before now
 
             if request.address:
@@ -158,7 +168,7 @@ class _Run:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
         if self.replica and self.replica.problem:
             warnings.append(f"The ledger's copy in storage is behind. {self.replica.problem}")
-        return warnings
+        return [*warnings, *self.planner.warnings]
 
     def finish(self) -> Ending:
         """Does as much as it can, since a full disk may be why the launch ends."""

@@ -78,7 +78,11 @@ class RayCluster:
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--include-log-monitor=false"]
         if self.nodes:
-            command += [f"--address={self.address}"]
+            # The setting that keeps Ray on loopback also makes `ray start` refuse to join a cluster, so this
+            # lifts it for that one check. The node's own processes still have it.
+            join = "import sys, ray.scripts.scripts as s, ray._private.ray_constants as c, types;"
+            join += "s.ray_constants = types.SimpleNamespace(**vars(c) | {'ENABLE_RAY_CLUSTER': True}); s.main()"
+            command = [sys.executable, "-c", join, *command[1:], f"--address={self.address}"]
         else:
             command += ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self.home}", "--no-monitor"]
             command += [f"--include-dashboard={jobs}", f"--dashboard-port={self.dashboard}"]

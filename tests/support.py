@@ -20,7 +20,8 @@ from study.record.entries import Hardware, Launch
 from study.record.folder import Folder
 from study.record.mirror import STATUS
 from study.record.tracking import Store, find_experiment
-from study.runner import open_study
+from study.runner import keep_inputs, open_study
+from study.training.checkpoint import build_model
 from study.tuning.attempt import Attempt
 from study.tuning.planner import Planner
 
@@ -47,6 +48,14 @@ def write_space(folder, name="tiny", **changes):
     return path
 
 
+def randomized(config):
+    """Norms and unroll embeddings start at values that would hide a mistake."""
+    model = build_model(config, 0)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
 class Killed(Exception):
     pass
 
@@ -59,9 +68,10 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
     folder = Folder(Path(out) / name)
     folder.path.mkdir(parents=True, exist_ok=True)
     hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
-    ledger, opened = open_study(folder, read_space(space, scale, settings))
+    ledger, opened = open_study(folder, reading := read_space(space, scale, settings))
     with closing(ledger), suppress(Killed):
         ledger.put_study(opened)
+        keep_inputs(folder, opened, reading)
         planner = Planner(ledger, folder.places(opened))
         while job := planner.next_job():
             attempt = Attempt(job, torch.device("cpu"), hardware)
@@ -145,6 +155,10 @@ def wait_for(condition, what, seconds=180, process=None):
         assert process is None or process.poll() is None, f"it ended before {what}: {process.communicate()}"
         time.sleep(0.05)
     return value
+
+
+def await_end(process):
+    wait_for(lambda: not offspring(process), "the processes to end", seconds=10)
 
 
 def trials_of(folder):

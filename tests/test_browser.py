@@ -42,7 +42,7 @@ def test_the_ui_lists_compares_draws_and_has_checkpoints(copied, page, capsys, t
     process = start("ui", "--port", "0", "--json", cwd=copied.path.parents[1])
     try:
         page.goto(link := json.loads(process.stdout.readline())["url"])
-        expect(page.get_by_text("14 matching runs")).to_be_visible()
+        expect(page.get_by_text("15 matching runs")).to_be_visible()
         expect(page.get_by_role("columnheader", name="test/accuracy")).to_be_visible()
         page.screenshot(path=tmp_path / "runs.png")
 

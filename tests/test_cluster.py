@@ -44,7 +44,8 @@ def placed(process, home, count):
 @pytest.mark.parametrize(
     ("flags", "cards", "threads"),
     [
-        ([], {("0",): 1, ("1",): 1}, 1),
+        (["--cpus-per-trial", "2"], {("0",): 2, ("1",): 2}, 2),
+        (["--gpus-per-trial", "1"], {("0",): 1, ("1",): 1}, 1),
         (["--gpus-per-trial", "0.5"], {("0",): 2, ("1",): 2}, 1),
         (["--gpus-per-trial", "2", "--cpus-per-trial", "2"], {("0", "1"): 1}, 2),
     ],

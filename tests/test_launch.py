@@ -14,6 +14,7 @@ import pytest
 import torch
 from support import (
     assert_mirrored,
+    await_end,
     command,
     command_json,
     drive,
@@ -68,7 +69,7 @@ def test_a_launch_keeps_to_loopback(smoke):
 
 def test_a_launch_leaves_no_process_and_nothing_of_rays_in_the_home(smoke):
     _, process, home = smoke
-    wait_for(lambda: not offspring(process), "the processes to end", seconds=5)
+    await_end(process)
     assert not list((home / "home").glob("*ray*")) and not (home / "mlruns").exists()
 
 
@@ -126,7 +127,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
         process = training()
         os.killpg(process.pid, number)  # as a terminal or a scheduler does
         assert "same command continues" in finish(process, 128 + number).err
-        wait_for(lambda: not offspring(process), "the processes to end", seconds=5)
+        await_end(process)
         assert all(t.finished or t.steps in (0, t.checkpoints and t.checkpoints[-1].step) for t in trials_of(folder))
         assert_mirrored(folder)
 
@@ -136,7 +137,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
             process.wait(generator.uniform(0, 0.8 if KILLS < 10 else 0.5))
         process.kill()
         finish(process, -signal.SIGKILL)
-        wait_for(lambda: not offspring(process), "the processes to end", seconds=10)
+        await_end(process)
         assert folder.snapshot().state == "interrupted"
 
     process = training()

@@ -78,7 +78,7 @@ def test_metric_names_are_known_before_training():
 def test_a_diverged_trial_is_scored_at_its_last_sound_weights(lr):
     run = trainer()
     run.advance()
-    expected = run._score("test")
+    expected = run.tester.scores(0, run.step, run.flops, 1, ended=True)
     run.config = trainer(lr=lr).config
     report = run.advance()
     assert report.outcome == "diverged" and report.scores == expected and "val/loss" not in report.metrics

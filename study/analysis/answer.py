@@ -73,7 +73,7 @@ def _unlike(trials: dict[str, Trial], results: Results) -> Iterator[str]:
         return
     if aligned := [arm for arm, trial in trials.items() if trial.settings.get("model.loop.kind") == "aligned"]:
         yield (
-            f"In {listed(aligned)} the model is told each problem's difficulty (for pointer chasing, the hop count k) "
+            f"In {listed(aligned)} the model is told each problem's difficulty (such as the hop count k) "
             "through its unroll count. It does not have to work out when to stop."
         )
     flops = [trial.budget_flops for trial in trials.values()]

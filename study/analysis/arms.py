@@ -1,6 +1,8 @@
 """The report's sections on the confirm phase: the arms' scores, their cost, and the published figures."""
 
-from matplotlib.lines import Line2D
+import re
+
+from matplotlib.axes import Axes
 
 from study.analysis import style
 from study.analysis.answer import listed
@@ -17,11 +19,8 @@ def shortcut_text(row: Summary) -> str:
     return f"{row.shortcut:.3f} {row.shortcut_name}" + ("" if row.clears_shortcut else " ⚠ not cleared")
 
 
-def scores(results: Results) -> Section | None:
-    if not results.headline:
-        return None
+def draw_scores(axes: Axes, results: Results) -> None:
     rows = results.headline[: style.MOST_ARMS]
-    figure, [axes] = style.panels(1, 0.7 + 0.42 * len(rows))
     for y, row in enumerate(rows):
         look, values = style.look(results, row.arm), row.estimate.values
         axes.errorbar(row.estimate.mean, y, xerr=style.error_bars([row]), capsize=3, **look)
@@ -30,11 +29,16 @@ def scores(results: Results) -> Section | None:
             axes.plot([row.shortcut] * 2, [y - 0.5, y + 0.5], "--", color=style.GREY)
     axes.set_yticks(range(len(rows)), [style.label(row.arm) for row in rows])
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=results.metric)
-    if rows[0].estimate.proportion:
+    if rows[0].estimate.limits == (0, 1):
         axes.set_xlim(-0.02, 1.02)
-    mean = Line2D([], [], color="black", marker="o", label="mean and 95% interval")
-    seed = Line2D([], [], color="black", marker="|", linestyle="", label="one seed")
-    style.legend(figure, results, [], mean, seed, style.SHORTCUT)
+
+
+def scores(results: Results) -> Section | None:
+    if not results.headline:
+        return None
+    figure, [axes] = style.panels(1, 0.7 + 0.42 * len(results.headline[: style.MOST_ARMS]))
+    draw_scores(axes, results)
+    style.legend(figure, results, [], *style.SCORE_KEYS, *style.shortcut_key(results))
 
     verdicts = {verdict.arm: str(verdict) for verdict in results.verdicts}
     table = [
@@ -67,7 +71,7 @@ def cost(results: Results) -> Section | None:
         axes.set(xlim=(min(values) / 1.7, max(values) * 1.7), xlabel=name)
         style.log_scale(axes, "x")
     plots[0].set_ylabel(results.metric)
-    style.legend(figure, results, [row.arm for row in rows], style.SHORTCUT)
+    style.legend(figure, results, [row.arm for row in rows], *style.shortcut_key(results))
     table = []
     for row in results.headline:
         trial = results.standings[row.arm].scored[0]
@@ -128,7 +132,9 @@ def every_metric(results: Results) -> Section | None:
     tables = []
     for arm in (row.arm for row in results.headline):
         rows = [
-            by_arm[arm] for metric, by_arm in results.summaries.items() if arm in by_arm and "unrolls_" not in metric
+            by_arm[arm]
+            for metric, by_arm in results.summaries.items()
+            if arm in by_arm and not re.search(r"unrolls_|^test/probe\.", metric)
         ]
         cells = [[row.metric, str(row), shortcut_text(row)] for row in rows]
         tables.append(Table(["metric", "mean [95%]", "best shortcut"], cells, arm, folded=True))

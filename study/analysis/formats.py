@@ -8,4 +8,9 @@ def duration(seconds: float) -> str:
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.1e}"
+    return "-" if value is None else f"{value:.1e}" if 0 < abs(value) < 0.01 else format(value, form_for(value))
+
+
+def form_for(value: float) -> str:
+    """One for scores, one for steps and one for FLOPs."""
+    return ".3f" if abs(value) < 20 else ".0f" if abs(value) < 1e7 else ".2e"

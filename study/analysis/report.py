@@ -2,17 +2,19 @@
 
 import base64
 import io
-import time
 import warnings
+from collections.abc import Callable, Iterable, Sequence
+from datetime import date
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from study.analysis import arms, search, stages, style
+from study.analysis import arms, probes, search, stages, style, thresholds
 from study.analysis.answer import answer, caveats
 from study.analysis.by_task import SECTIONS
 from study.analysis.results import Results
+from study.analysis.section import Section
 
 
 def _saved(figure: Figure, form: str) -> bytes:
@@ -30,17 +32,39 @@ def render(results: Results) -> dict[str, bytes]:
         arms.published,
         stages.metrics,
         stages.curves,
+        thresholds.section,
+        probes.sections,
         *(maker for kind in kinds for maker in SECTIONS.get(kind, [])),
         search.curves,
+        search.spared,
         arms.cost,
         search.settings,
         arms.every_metric,
         search.failures,
         search.rerun,
     ]
+    return compose(
+        lambda: (maker(results) for maker in makers),
+        results.study.name,
+        results.space.question,
+        [results],
+        answer(results),
+        list(caveats(results)),
+    )
+
+
+def compose(
+    make: Callable[[], Iterable[Section | list[Section] | None]],
+    name: str,
+    title: str,
+    studies: Sequence[Results],
+    opening: list[str],
+    notes: list[str],
+) -> dict[str, bytes]:
+    """A page and its figures. `make` draws them, once the style is in force."""
     with matplotlib.rc_context(style.SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the page's text with its own fonts
-        made = filter(None, (maker(results) for maker in makers))
+        made = filter(None, make())
         sections = [section for found in made for section in (found if isinstance(found, list) else [found])]
         files = {
             f"figures/{section.name}.{form}": _saved(section.figure, form)
@@ -54,14 +78,13 @@ def render(results: Results) -> dict[str, bytes]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    latest = max(time for each in studies for time in [each.study.created, *(t.ended or 0 for t in each.trials)])
     page = templates.get_template("report.html.jinja").render(
-        name=results.study.name,
-        question=results.space.question,
-        date=time.strftime(
-            "%Y-%m-%d", time.localtime(max([results.study.created, *(t.ended or 0 for t in results.trials)]))
-        ),
-        answer=answer(results),
-        caveats=list(caveats(results)),
+        name=name,
+        question=title,
+        date=date.fromtimestamp(latest).isoformat(),
+        answer=[*opening, *(finding for section in sections for finding in section.findings)],
+        caveats=notes,
         sections=sections,
         image=lambda name: base64.b64encode(files[f"figures/{name}.svg"]).decode(),
     )

@@ -4,15 +4,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 from search_spaces.schema import lower_is_better
 from search_spaces.trial import TrialConfig
+from study.analysis.formats import form_for
 from study.analysis.statistics import Estimate, Verdict, ranking, verdicts
 from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import standings
-from tasks import TASKS
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,9 @@ class Summary:
         return self.shortcut is None or (self.estimate.interval or self.estimate.sampling)[0] > self.shortcut
 
     def __str__(self) -> str:
-        interval = self.estimate.interval
-        spread = f"[{interval[0]:.3f}, {interval[1]:.3f}]" if interval else "(one seed, no interval)"
-        return f"{self.estimate.mean:.3f} {spread}"
+        interval, form = self.estimate.interval, form_for(self.estimate.mean)
+        spread = f"[{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "(one seed, no interval)"
+        return f"{self.estimate.mean:{form}} {spread}"
 
 
 def _summarize(arm: str, metric: str, trials: list[Trial]) -> Summary:
@@ -59,6 +60,20 @@ class Results:
     def config(trial: Trial) -> TrialConfig:
         return TrialConfig.model_validate(trial.config)
 
+    def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
+        """The metric by step."""
+        return [(point.step, point.metrics[metric]) for point in self.curves[trial.id] if metric in point.metrics]
+
+    def winners(self, kind: str) -> dict[str, Trial]:
+        """The first scored trial of each arm that has this kind of task."""
+        scored = {arm: row.scored[0] for arm, row in self.standings.items() if row.scored}
+        return {arm: trial for arm, trial in scored.items() if trial.settings["task.kind"] == kind}
+
+    def exam(self, arm: str) -> dict[str, Any]:
+        """The task settings that decide which problems a scored arm is asked."""
+        task = self.config(self.standings[arm].scored[0]).task.changed(self.space.eval.task)
+        return task.model_dump(exclude=set(task.presentation))
+
     @cached_property
     def summaries(self) -> dict[str, dict[str, Summary]]:
         """By metric, then by arm."""
@@ -83,10 +98,6 @@ class Results:
     @cached_property
     def exam_differences(self) -> list[str]:
         """The task settings in which the scored arms' exams differ."""
-        exams = []
-        for row in self.headline:
-            task = self.standings[row.arm].scored[0].config["task"] | self.space.eval.task
-            shown = TASKS[task["kind"]].presentation
-            exams.append({name: value for name, value in task.items() if name not in shown})
+        exams = [self.exam(row.arm) for row in self.headline]
         names = dict.fromkeys(name for exam in exams for name in exam)
         return [f"task.{name}" for name in names if any(exam.get(name) != exams[0].get(name) for exam in exams)]

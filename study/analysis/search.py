@@ -8,7 +8,7 @@ from search_spaces.messages import show
 from search_spaces.schema import lower_is_better
 from search_spaces.writer import to_yaml
 from study.analysis import style
-from study.analysis.answer import what_did_it
+from study.analysis.answer import listed, what_did_it
 from study.analysis.formats import duration, number
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
@@ -61,6 +61,28 @@ def curves(results: Results) -> Section | None:
     if keys:
         style.legend(figure, results, [], *keys)
     return Section("curves", "Learning curves", [" ".join(notes)], figure)
+
+
+def spared(results: Results) -> Section | None:
+    """What became of the trials that `asha.spare` let run on."""
+    trials = [trial for trial in results.trials if trial.spared and trial.finished]
+    if not results.space.asha or not results.space.asha.spare:
+        return None
+    rows, cost = [], results.space.objective.cost
+    for trial in trials:
+        ended = [other for other in results.standings[trial.arm].search if other.outcome == "completed"]
+        ahead = sum(cost(other.objective or 0) < cost(trial.objective or 0) for other in ended)
+        rank = f"{ahead + 1} of {len(ended)}" if trial in ended else trial.outcome
+        rung = results.space.asha.rungs()[max(trial.rungs)]
+        rows.append(
+            [trial.id, f"{float(rung):.0%}", number(trial.rungs[max(trial.rungs)]), number(trial.objective), rank]
+        )
+    won = [trial.id for trial in trials if trial is results.standings[trial.arm].winner]
+    note = f"Of the trials that ASHA would have stopped, {len(trials)} ran on, and {len(won)} of those won their arm."
+    finding = f"ASHA would have stopped the winner {listed(won)}: set asha.first_rung later, or asha to false."
+    header = ["trial", "would have stopped at", "objective then", "at the end", "rank in its arm"]
+    tables = [Table(header, rows)] * bool(rows)
+    return Section("spared", "A check on early stopping", [note], tables=tables, findings=[finding] * bool(won))
 
 
 def _by_value(results: Results, row: Standing, path: str) -> str:

@@ -22,3 +22,5 @@ class Section:
     figure: Figure | None = None
     tables: list[Table] = field(default_factory=list)
     code: str = ""
+    findings: list[str] = field(default_factory=list)
+    """What belongs in the answer at the top of the page."""

@@ -2,7 +2,6 @@
 
 import itertools
 
-import numpy as np
 from matplotlib.lines import Line2D
 
 from search_spaces.slices import stage_slices
@@ -28,13 +27,8 @@ def curves(results: Results) -> Section | None:
         config = results.config(trials[0])
         for number, part in enumerate(stage_slices(config, results.space.eval, trials[0].seed)):
             metric = part.metric("test", part.task.continual_measures()["task_accuracy"])
-            seeds = [[point for point in results.curves[trial.id] if metric in point.metrics] for trial in trials]
-            together = list(zip(*seeds, strict=False))  # a diverged seed ends the band
-            steps = [np.mean([point.step for point in points]) for points in together]
-            values = np.array([[point.metrics[metric] for point in points] for points in together])
             look = style.nth_look(number)
-            axes.plot(steps, values.mean(1), markersize=3, **look)
-            axes.fill_between(steps, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
+            style.band(axes, [results.curve(trial, metric) for trial in trials], **look)
             keys[number] = Line2D([], [], label=f"the task of stage {number}", **look)
         for before, after in itertools.pairwise(results.curves[trials[0].id]):
             if before.stage != after.stage:
@@ -61,8 +55,9 @@ def metrics(results: Results) -> Section | None:
         header = ["task of", *(f"after stage {time}" for time in stages)]
         tables.append(Table(header, rows, f"{arm}: task accuracy by experience and time", folded=True))
     note = (
-        "Task and generalization accuracy are taken at the end of each stage, on that stage's task. Forward transfer is "
-        "the area under a later stage's learning curve less that of the first: above 0, later tasks are learned sooner. "
-        "Performance maintenance is the change in an earlier task's accuracy by the end: 0 if nothing is forgotten."
+        "Task and generalization accuracy are taken at the end of each stage, on that stage's task. Forward transfer "
+        "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "
+        "sooner. Performance maintenance is the change in an earlier task's accuracy by the end: 0 if nothing is "
+        "forgotten."
     )
     return Section("continual", "The continual metrics", [note], tables=tables)

@@ -28,16 +28,29 @@ class Estimate:
     values: tuple[float, ...]
     sampling: tuple[float, float]
     """The interval that the finite test set alone would give."""
-    proportion: bool = False
+    limits: tuple[float, float] = (-math.inf, math.inf)
+    """Those of the metric itself."""
 
     @classmethod
     def of(cls, metric: str, scores: Sequence[Score]) -> "Estimate":
         values = tuple(score.value for score in scores)
         mean, examples = fmean(values), min(score.examples for score in scores)
         if metric.endswith("accuracy") and min(values) >= 0 and max(values) <= 1:
-            return cls(values, wilson(mean, examples), proportion=True)
+            return cls(values, wilson(mean, examples), (0.0, 1.0))
         half = _Z * fmean(score.deviation for score in scores) / math.sqrt(examples)
-        return cls(values, (mean - half, mean + half))
+        shares, amounts = ("repeat_rate", "threshold_reached"), ("loss", "_to_threshold")
+        low, high = (
+            0.0 if metric.endswith(shares + amounts) else -math.inf,
+            1.0 if metric.endswith(shares) else math.inf,
+        )
+        return cls(values, (mean - half, mean + half), (low, high))
+
+    @classmethod
+    def ratio(cls, ratios: Sequence[float]) -> tuple[float, tuple[float, float] | None]:
+        """Their geometric mean, and its interval."""
+        logs = tuple(map(math.log, ratios))
+        interval = cls(logs, (fmean(logs), fmean(logs))).interval
+        return math.exp(fmean(logs)), interval and (math.exp(interval[0]), math.exp(interval[1]))
 
     @property
     def mean(self) -> float:
@@ -51,7 +64,7 @@ class Estimate:
             return None
         half = float(stdtrit(seeds - 1, 1 - ALPHA / 2)) * math.sqrt(variance(self.values) / seeds)
         low, high = min(self.mean - half, self.sampling[0]), max(self.mean + half, self.sampling[1])
-        return (max(0.0, low), min(1.0, high)) if self.proportion else (low, high)
+        return max(low, self.limits[0]), min(high, self.limits[1])
 
     @property
     def squared_error(self) -> float:

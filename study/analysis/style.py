@@ -1,7 +1,7 @@
 """What the figures share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,10 @@ SETTINGS: dict[Any, Any] = {
     "pdf.fonttype": 42,
 }
 SHORTCUT = Line2D([], [], color=GREY, linestyle="--", label="best shortcut")
+SCORE_KEYS = (
+    Line2D([], [], color="black", marker="o", label="mean and 95% interval"),
+    Line2D([], [], color="black", marker="|", linestyle="", label="one seed"),
+)
 
 
 def look(results: Results, arm: str) -> dict[str, Any]:
@@ -67,6 +71,11 @@ def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) ->
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
+def shortcut_key(results: Results) -> list[Line2D]:
+    """For a figure of the metric that verdicts rest on, which may have no shortcut."""
+    return [SHORTCUT] * any(row.shortcut is not None for row in results.headline)
+
+
 def error_bars(rows: Sequence[Summary]) -> list[list[float]]:
     """The distances from each mean to its interval's ends, as `errorbar` takes them."""
     ends = [(row.estimate.mean, *(row.estimate.interval or (row.estimate.mean,) * 2)) for row in rows]
@@ -74,6 +83,21 @@ def error_bars(rows: Sequence[Summary]) -> list[list[float]]:
         [max(0.0, mean - low) for mean, low, _ in ends],
         [max(0.0, high - mean) for mean, _, high in ends],
     ]
+
+
+def dodged(axes: Axes, rows: Mapping[int, Summary], index: int, count: int, look: Mapping[str, Any]) -> None:
+    """One of `count` lines of means with intervals, moved a little so that they do not hide each other."""
+    shifted = np.array(list(rows)) + 0.3 * (index + 0.5) / count - 0.15
+    means = [row.estimate.mean for row in rows.values()]
+    axes.errorbar(shifted, means, error_bars(list(rows.values())), markersize=4, elinewidth=0.7, **look)
+
+
+def band(axes: Axes, seeds: Sequence[Sequence[tuple[float, float]]], **look: Any) -> None:
+    """The mean of the seeds' curves, and a band from the lowest to the highest. It ends with the shortest."""
+    if len(points := np.array(list(zip(*seeds, strict=False)))):  # [evaluations, seeds, 2]
+        steps, values = points[:, :, 0].mean(1), points[:, :, 1]
+        axes.plot(steps, values.mean(1), markersize=3, **look)
+        axes.fill_between(steps, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
 
 
 def log_scale(axes: Axes, axis: str) -> None:

@@ -26,6 +26,7 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "origin": pl.String,
     "optimizer_flops": pl.Float64,
     "error": pl.String,
+    "spared": pl.Boolean,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,

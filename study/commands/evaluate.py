@@ -5,21 +5,25 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from pydantic import ValidationError
 
+from search_spaces import files
+from search_spaces.data import parse_examples
 from search_spaces.document import Node
 from search_spaces.merge import merge, parse_setting
 from search_spaces.messages import explain
 from search_spaces.schema import Eval
 from search_spaces.slices import Slice, SliceOptions, expand, slices
+from search_spaces.text import read_bytes
 from search_spaces.trial import TrialConfig
 from study.analysis.formats import number
 from study.progress import console, table
 from study.record.folder import Folder
 from study.training import device
 from study.training.checkpoint import Checkpoint
-from study.training.evaluation import Examiner
+from study.training.evaluation import Examiner, file_sheets
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 
@@ -32,7 +36,7 @@ def requested(config: TrialConfig, exam: Eval, settings: Sequence[str]) -> tuple
         if path.startswith("eval."):
             changes = merge(changes, Node({path.removeprefix("eval."): node}, node.where))
         elif "." in path:
-            raise node.error("a checkpoint's model and training are fixed. Set task.*, unrolls or eval.*.")
+            raise node.error("a checkpoint's model and training are fixed. Set task.*, unrolls, temperature or eval.*.")
         else:
             entry = merge(entry, Node({path: node}, node.where))
     try:
@@ -58,7 +62,16 @@ def run(arguments: Namespace) -> int:
     threads = trial.hardware.threads if trial.hardware else 1
     model, config = checkpoint.load_model(device.prepare(min(threads, os.cpu_count() or 1), gpu=True))
     exam, parts = requested(config, snapshot.study.space.eval, arguments.set)
-    scores = Examiner(model, config, exam.seed).scores(parts, "test")
+    examiner, examples = Examiner(model, config, exam.seed), parts[0].examples
+    if arguments.data:
+        path, scores = Path(os.path.expanduser(arguments.data)), {}  # noqa: PTH111
+        data, parts = read_bytes(path, files.MAX_BYTES), parts if arguments.set else parts[:1]
+        for part in parts:
+            sheets = list(file_sheets(part, config, parse_examples(part.task, data, arguments.data)))
+            scores |= examiner.marks(part, sheets, "test")
+            examples = sum(len(sheet.numbers) for sheet in sheets)
+    else:
+        scores = examiner.scores(parts, "test")
     if len(parts) == 1 and len(parts[0].unrolls) == 1:  # one setting needs no name of its own
         own = f"unrolls_{parts[0].unrolls[0]}"
         scores = {name.replace(f"/{own}/", "/").replace(f".{own}/", "/"): score for name, score in scores.items()}
@@ -66,7 +79,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         shortcuts = {n: {"name": s.shortcut_name, "value": s.shortcut} for n, s in scores.items() if s.shortcut_name}
         metrics = {name: score.value for name, score in scores.items()}
-        about = {"trial": trial.id, "step": checkpoint.header.step, "examples": parts[0].examples}
+        about = {"trial": trial.id, "step": checkpoint.header.step, "examples": examples}
         print(json.dumps({**about, "metrics": metrics, "shortcuts": shortcuts}))
         return 0
     rows = table("metric", "value", "examples", "best shortcut")

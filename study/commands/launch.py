@@ -1,6 +1,5 @@
 """`study launch`."""
 
-import os
 import sys
 from argparse import Namespace
 
@@ -9,7 +8,6 @@ from study.tuning.cluster import Request
 
 
 def run(arguments: Namespace) -> int:
-    address = arguments.address or os.environ.get("RAY_ADDRESS") or "local"
     trials = [f"search.trials_per_arm={arguments.trials}"] if arguments.trials else []
     options = Options(
         space=arguments.space,
@@ -17,21 +15,21 @@ def run(arguments: Namespace) -> int:
         settings=(*arguments.set, *trials),
         out=arguments.out,
         name=arguments.name,
-        request=Request(
-            address=None if address == "local" else address,
-            cpus=arguments.cpus_per_trial,
-            gpus=arguments.gpus_per_trial,
-            max_concurrent=arguments.max_concurrent,
-            wait_for_nodes=arguments.wait_for_nodes,
+        request=Request.of(
+            arguments.address,
+            arguments.cpus_per_trial,
+            arguments.gpus_per_trial,
+            arguments.max_concurrent,
+            arguments.wait_for_nodes,
         ),
         storage=arguments.storage,
         tracking_uri=arguments.tracking_uri,
         time_limit=arguments.time_limit,
     )
-    if arguments.dry_run:
+    if arguments.dry_run or arguments.estimate:
         from study.preview import print_preview
 
-        print_preview(options, arguments.json)
+        print_preview(options, arguments.json, arguments.estimate)
         return 0
 
     from study import outcome, runner

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 
 from search_spaces.errors import BadInput
-from study.record.folder import Folder
+from study.record.folder import Folder, lender
 from study.training import device
 from study.training.trainer import Trainer
 
@@ -20,7 +20,11 @@ def run(arguments: Namespace) -> int:
         raise BadInput(f"{trial.id} has no evaluation yet to compare with.")
     # The thread count decides the order of sums, and so the last digits.
     threads, gpu = (trial.hardware.threads, bool(trial.hardware.gpus)) if trial.hardware else (1, False)
-    trainer = Trainer(snapshot.study.assignment(trial), device.prepare(threads, gpu))
+    trainer = Trainer(
+        snapshot.study.assignment(trial),
+        device.prepare(threads, gpu),
+        lender(trial.loans, *folder.places(snapshot.study)),
+    )
     differences = [0.0]
     metrics: dict[str, float] = {}
     for report in trainer.run():

@@ -38,7 +38,7 @@ def run(arguments: Namespace) -> int:
             server,
         )
     ):
-        link = runs_link(address, experiment, study.space)
+        link = runs_link(address, experiment)
         print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
         if server:
             raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")

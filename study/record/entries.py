@@ -33,8 +33,11 @@ class Study(Entry):
     """`confirm.seeds` as it was, if it was raised after test scores existed."""
 
     def assignment(self, trial: "Trial") -> Assignment:
-        objective = self.space.objective.metric if trial.phase == "search" else None
-        return Assignment(trial.config, trial.seed, self.space.eval, self.space.asha, objective)
+        space = self.space
+        if trial.phase == "search":
+            return Assignment(trial.config, trial.seed, space.eval, space.asha, space.objective.metric)
+        lends, probed = space.lent(trial.arm), trial.arm in space.eval.probes
+        return Assignment(trial.config, trial.seed, space.eval, space.asha, lends=lends, probed=probed)
 
 
 class Launch(Entry):
@@ -53,6 +56,17 @@ class StoredCheckpoint(Entry):
     path: str
     """Relative to the study's folder, or to its place in storage."""
     sha256: str
+    lends: list[float] = []
+    """The shares of the trial's budget that it stands for, where other arms borrow from it."""
+
+
+class Loan(Entry):
+    """The weights that a trial takes from another arm."""
+
+    arm: str
+    at: float
+    trial: str
+    checkpoint: StoredCheckpoint
 
 
 class Hardware(Entry):
@@ -79,6 +93,7 @@ class Trial(Entry):
     parameters: int
     budget_flops: float
     created: float
+    loans: list[Loan] = []
 
     outcome: Outcome = "pending"
     steps: int = 0
@@ -89,6 +104,8 @@ class Trial(Entry):
     objective: float | None = None
     rungs: dict[int, float] = {}
     """The objective at each rung reached."""
+    spared: bool = False
+    """ASHA would have stopped it at its last rung, and it ran on as a check."""
     scores: dict[str, Score] = {}
     checkpoints: list[StoredCheckpoint] = []
     error: str = ""

@@ -2,15 +2,17 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from search_spaces import files
 from search_spaces.errors import BadInput, suggest
-from study.record.entries import Launch, StoredCheckpoint, Study, Trial
+from search_spaces.schema import Source
+from study.record.entries import Launch, Loan, StoredCheckpoint, Study, Trial
 from study.record.ledger import Ledger
 from study.record.storage import Storage
 
@@ -28,6 +30,16 @@ def read_checkpoint(checkpoint: StoredCheckpoint, *places: Storage) -> bytes | N
             if hashlib.sha256(data).hexdigest() == checkpoint.sha256:
                 return data
     return None
+
+
+def lender(loans: list[Loan], *places: Storage) -> Callable[[Source], bytes]:
+    def lend(source: Source) -> bytes:
+        loan = next(loan for loan in loans if (loan.arm, loan.at) == (source.arm, source.at))
+        if (data := read_checkpoint(loan.checkpoint, *places)) is None:
+            raise BadInput(f"The donor's checkpoint {loan.checkpoint.path} is missing or damaged.")
+        return data
+
+    return lend
 
 
 @dataclass(frozen=True)
@@ -110,6 +122,7 @@ class Folder:
         running = self.running() if running is None else running
         with self.ledger() as ledger:
             study, trials, launches = ledger.study(), ledger.trials(), ledger.launches()
+        files.look_in(*self.places(study))
         killed = [trial for trial in trials if trial.outcome == "running" and not running]
         for trial in killed:
             trial.outcome = "interrupted"

@@ -5,6 +5,7 @@ stale or ahead of a restored ledger, can be asked what it lacks.
 """
 
 import itertools
+import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from study.record.entries import Trial, file_name
 from study.record.folder import Folder, read_checkpoint
 from study.record.ledger import Ledger
 from study.record.standings import brief, chosen, standings
-from study.record.tracking import STUDY_TAG, Store, find_experiment
+from study.record.tracking import STUDY_TAG, VIEW, Store, find_experiment
 
 STATUS = {
     "pending": "SCHEDULED",
@@ -129,7 +130,25 @@ class Mirror:
     def _create_parent(self) -> str:
         tags = {STUDY_TAG: self.study.id, "phase": "study"}
         run = self.client.create_run(self.experiment, int(1000 * self.study.created), tags, self.study.name)
+        self._save_view(run.info.run_id)
         return str(run.info.run_id)
+
+    def _save_view(self, parent: str) -> None:
+        """Left to itself, the runs table shows no metric, and hides the trials under their parent."""
+        space = self.study.space
+        columns = [
+            "attributes.`Duration`",
+            *(f"metrics.`{name}`" for name in (space.objective.metric, space.confirm.metric, "flops")),
+            "params.`parameters`",
+            *(f"tags.`{name}`" for name in ("arm", "phase", "outcome")),
+        ]
+        view = {
+            "selectedColumns": columns,
+            "runsExpanded": {parent: True},
+            "orderByKey": "attributes.run_name",
+            "orderByAsc": True,
+        }
+        self.client.set_experiment_tag(self.experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
 
     def _create_run(self, trial: Trial) -> _Run:
         name = f"{trial.id} {brief(chosen(trial, self.study.space.arms[trial.arm]))}".strip()[:250]

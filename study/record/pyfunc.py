@@ -5,23 +5,29 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from search_spaces import files
 from study.record.provenance import PACKAGES
+from study.record.storage import Storage
 from study.training.checkpoint import Checkpoint
 from study.training.prediction import predict
 
+_WEIGHTS = "checkpoint.safetensors"
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml")
 
 
 def save_model(checkpoint: bytes, scratch: Path) -> Path:
     import mlflow.pyfunc
 
-    (weights := scratch / "checkpoint.safetensors").write_bytes(checkpoint)
+    data = Storage(str(scratch / "trial"))
+    data.write(_WEIGHTS, checkpoint)
+    if plugin := Checkpoint.from_bytes(checkpoint).header.config.get("plugin"):
+        data.write(plugin, files.read(plugin))
     unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", "analysis", "tuning", "commands")
     code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(
         scratch / "model",
         loader_module=__name__,
-        data_path=str(weights),
+        data_path=data.location,
         code_paths=code,
         pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
     )
@@ -30,12 +36,11 @@ def save_model(checkpoint: bytes, scratch: Path) -> Path:
 
 class _Model:
     def __init__(self, path: str) -> None:
-        self.model, self.config = Checkpoint.from_bytes(Path(path).read_bytes()).load_model()
+        files.look_in(data := Storage(path))
+        self.model, self.config = Checkpoint.from_bytes(data.read(_WEIGHTS)).load_model()
 
     def predict(self, examples: Any, params: dict[str, Any] | None = None) -> list[Any]:
-        """An answer for each row of a data frame or each dict of a list."""
-        records = examples.to_dict("records") if hasattr(examples, "to_dict") else examples
-        return predict(self.model, self.config, [records] if isinstance(records, dict) else records)
+        return predict(self.model, self.config, examples)
 
 
 def _load_pyfunc(path: str) -> _Model:

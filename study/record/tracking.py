@@ -30,6 +30,8 @@ _CLIENT_DEFAULTS = {
 }
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
 STUDY_TAG = "study.id"
+VIEW = "study"
+"""The key of the saved view of the runs table."""
 
 
 def _sqlite_uri(path: Path) -> str:

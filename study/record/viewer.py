@@ -10,28 +10,19 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from urllib.parse import quote
 
 from search_spaces.errors import BadInput
-from search_spaces.schema import Space
 from study.record.errors import StudyFailed, redact
-from study.record.tracking import QUIET_ENVIRONMENT, Store
+from study.record.tracking import QUIET_ENVIRONMENT, VIEW, Store
 
 _HOST, _USUAL_PORT = "127.0.0.1", 5000
 _START_SECONDS = 180
 
 
-def runs_link(address: str, experiment: str, space: Space) -> str:
-    """The runs table, which by default shows no metric, with the columns that matter."""
-    columns = [
-        "attributes.`Duration`",
-        *(f"metrics.`{name}`" for name in (space.objective.metric, space.confirm.metric, "flops")),
-        *(f"tags.`{name}`" for name in ("arm", "phase", "outcome")),
-        "params.`parameters`",
-    ]
-    query = "workflowType=machine_learning&searchFilter=" + quote("tags.phase != 'study'", safe="")
-    query += "&selectedColumns=" + quote(",".join(columns), safe="")
-    return f"{address.rstrip('/')}/#/experiments/{experiment}/runs?{query}"
+def runs_link(address: str, experiment: str) -> str:
+    return (
+        f"{address.rstrip('/')}/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={VIEW}"
+    )
 
 
 def _free_port(wanted: int | None) -> int:

@@ -29,6 +29,13 @@ class Header:
     """The step at which the current stage began."""
     history: list[Any] = field(default_factory=list)
     """The test scores that the continual metrics are made from."""
+    curve: list[list[float]] = field(default_factory=list)
+    """The test scores that the time to a threshold is found from."""
+    stage: int = 0
+    """The last one that was begun."""
+    optimizer_flops: int = 0
+    donors: dict[str, list[int]] = field(default_factory=dict)
+    """The steps and the FLOPs that went into each donor of borrowed weights."""
 
 
 @dataclass(frozen=True)

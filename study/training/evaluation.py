@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from search_spaces.slices import Slice
 from search_spaces.trial import TrialConfig
-from study.training.device import autocast
-from study.training.loss import cross_entropy, rows_at_once
+from study.training.decoding import answer, sample
 from study.training.report import Score
 from tasks.base import IGNORE, Answers, Batch
-from tasks.draws import Draws, Split
+from tasks.draws import Draws, Split, key
 
 _MOST_ROWS = 1024
 
@@ -26,6 +25,10 @@ class Sheet(NamedTuple):
     levels: range
     problems: Any
     batch: Batch
+    numbers: Tensor
+
+    def score(self, part: Slice, answers: Answers) -> dict[str, Tensor]:
+        return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
 
 def sheets(part: Slice, config: TrialConfig, seed: int, split: Split) -> Iterator[Sheet]:
@@ -35,25 +38,34 @@ def sheets(part: Slice, config: TrialConfig, seed: int, split: Split) -> Iterato
         one = range(level, level + 1)
         for examples in torch.arange(offset, part.examples, len(levels)).split(_MOST_ROWS):
             problems = part.task.draw(Draws(seed, split, examples), one)
-            yield Sheet(one, problems, part.task.encode(problems, config.layout, one))
+            yield Sheet(one, problems, part.task.encode(problems, config.layout, one), examples)
 
 
-@torch.no_grad()
-def answer(model: nn.Module, batch: Batch, unrolls: tuple[int, ...]) -> list[tuple[Answers, Tensor]]:
-    """For each unroll count, the model's answers and each example's loss, on the CPU."""
-    device = next(model.parameters()).device
-    rows = rows_at_once(len(batch.tokens), batch.tokens.shape[1], device)
-    guesses, losses = [], []
-    for start in range(0, len(batch.tokens), rows):
-        piece = batch.rows(start, start + rows).to(device)
-        with autocast(device):  # one long run passes through every shorter one
-            logits = model(piece, max(unrolls), len(unrolls) > 1)
-        if len(unrolls) > 1:
-            logits = logits[[count - 1 for count in unrolls]]
-        loss = cross_entropy(logits, piece.targets.expand(len(unrolls), -1, -1))
-        losses.append(loss.sum(-1) / (piece.targets != IGNORE).sum(-1))
-        guesses.append(logits.argmax(-1))
-    return list(zip(map(Answers, torch.cat(guesses, 1).cpu()), torch.cat(losses, 1).cpu(), strict=True))
+def file_sheets(part: Slice, config: TrialConfig, by_level: dict[int, Any]) -> Iterator[Sheet]:
+    """The same of a file's examples."""
+    start = 0
+    for level, problems in by_level.items():
+        one, end = range(level, level + 1), start + len(problems[0])
+        yield Sheet(one, problems, part.task.encode(problems, config.layout, one), torch.arange(start, end))
+        start = end
+
+
+def score_of(values: Tensor) -> Score:
+    return Score(float(values.double().mean()), len(values), float(values.double().std(correction=0)))
+
+
+def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
+    """From whether each of [examples, samples] is right, and their tokens [examples, samples, answers].
+
+    The repeat rate is the share of an example's wrong answers, after the first, that it has given before.
+    """
+    wrong = right < 1
+    repeated = (tokens[:, :, None] == tokens[:, None]).all(-1).tril(-1).any(-1) & wrong
+    return {
+        "accuracy": right.mean(1),
+        f"within_{right.shape[1]}/accuracy": right.amax(1),
+        "repeat_rate": repeated.sum(1) / (wrong.sum(1) - 1).clamp(min=0),
+    }
 
 
 def _pooled(values: Iterable[dict[str, Tensor]]) -> dict[str, Score]:
@@ -63,11 +75,7 @@ def _pooled(values: Iterable[dict[str, Tensor]]) -> dict[str, Score]:
         for measure, value in sheet.items():
             parts[measure].append(value if measure == "loss" else value[~value.isnan()])
     joined = {measure: torch.cat(values).double() for measure, values in parts.items()}
-    return {
-        measure: Score(float(value.mean()), len(value), float(value.std(correction=0)))
-        for measure, value in joined.items()
-        if math.isfinite(value.mean())
-    }
+    return {measure: score_of(value) for measure, value in joined.items() if math.isfinite(value.mean())}
 
 
 class Examiner:
@@ -78,47 +86,71 @@ class Examiner:
 
     def scores(self, parts: list[Slice], split: Split) -> dict[str, Score]:
         """Every metric of the slices. Test scores come with their best shortcut."""
-        found = {}
-        for part in parts:
-            exam = list(sheets(part, self.config, self.seed, split))
-            by_unrolls = self.sit(part, exam)
-            if split == "test" and len(part.unrolls) > 1:
-                by_unrolls["best_unrolls"] = self._at_best_unrolls(part, by_unrolls)
-            shortcuts = self.best_shortcuts(part, exam) if split == "test" else {}
-            for suffix, scores in by_unrolls.items():
-                for measure, score in scores.items():
-                    value, name = shortcuts.get(measure, (None, None))
-                    found[part.metric(split, measure, suffix)] = replace(score, shortcut=value, shortcut_name=name)
+        return {
+            name: score
+            for part in parts
+            for name, score in self.marks(part, list(sheets(part, self.config, self.seed, split)), split).items()
+        }
+
+    def marks(self, part: Slice, exam: list[Sheet], split: Split) -> dict[str, Score]:
+        """The same for one slice, on these examples."""
+        by_unrolls, found = self.sit(part, exam, split), {}
+        if split == "test" and len(part.unrolls) > 1:
+            by_unrolls["best_unrolls"] = self._at_best_unrolls(part, by_unrolls)
+        shortcuts = self.best_shortcuts(part, exam) if split == "test" else {}
+        for suffix, scores in by_unrolls.items():
+            for measure, score in scores.items():
+                value, name = shortcuts.get(measure, (None, None))
+                found[part.metric(split, measure, suffix)] = replace(score, shortcut=value, shortcut_name=name)
         return found
 
-    def sit(self, part: Slice, exam: list[Sheet]) -> dict[str, dict[str, Score]]:
+    def sit(self, part: Slice, exam: list[Sheet], split: Split) -> dict[str, dict[str, Score]]:
         """The scores by measure, under the name of each unroll count, or under "" for the model's own."""
         suffixes = [f"unrolls_{count}" for count in part.unrolls] or [""]
         values = defaultdict(list)
         self.model.eval()
-        for levels, problems, batch in exam:
-            unrolls = part.unrolls or (self.config.model.loop.counts(levels.start)[-1],)
-            for suffix, (answers, loss) in zip(suffixes, answer(self.model, batch, unrolls), strict=True):
-                values[suffix].append({"loss": loss, **part.task.score(problems, batch.targets, answers, levels)})
+        for sheet in exam:
+            unrolls = part.unrolls or (self.config.model.loop.counts(sheet.levels.start)[-1],)
+            if part.temperature is None:
+                found = [
+                    {"loss": loss, **sheet.score(part, answers)}
+                    for answers, loss in answer(self.model, self.config.layout, sheet.batch, unrolls)
+                ]
+            else:
+                found = [self._sampled(part, sheet, split, count) for count in unrolls]
+            for suffix, measures in zip(suffixes, found, strict=True):
+                values[suffix].append(measures)
         self.model.train()
         return {suffix: _pooled(found) for suffix, found in values.items()}
+
+    def _sampled(self, part: Slice, sheet: Sheet, split: Split, unrolls: int) -> dict[str, Tensor]:
+        draws, batch = Draws(key(self.seed, "sampling"), split, sheet.numbers), sheet.batch
+        written = [
+            sample(self.model, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
+            for _ in range(part.samples)
+        ]
+        right = torch.stack([sheet.score(part, Answers(tokens))["accuracy"] for tokens in written], dim=1)
+        return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
 
     def best_shortcuts(self, part: Slice, exam: list[Sheet]) -> dict[str, tuple[float, str]]:
         """For each measure of accuracy, the highest score of a shortcut, and its name."""
         values = defaultdict(list)
-        for levels, problems, batch in exam:
-            for name, answers in part.task.shortcuts(problems, part.task.levels(), self.config.layout).items():
-                values[name].append(part.task.score(problems, batch.targets, answers, levels))
+        for sheet in exam:
+            for name, answers in part.task.shortcuts(sheet.problems, part.task.levels(), self.config.layout).items():
+                values[name].append(sheet.score(part, answers))
         best: dict[str, tuple[float, str]] = {}
         for name, found in values.items():
             for measure, score in _pooled(found).items():
                 if measure.endswith("accuracy") and score.value > best.get(measure, (-1,))[0]:
                     best[measure] = (score.value, name)
+        if part.temperature is not None and "accuracy" in best:  # as if the shortcut guessed afresh each time
+            value, name = best["accuracy"]
+            best[f"within_{part.samples}/accuracy"] = (1 - (1 - value) ** part.samples, f"{name}_each_time")
         return best
 
     def _at_best_unrolls(self, part: Slice, test: dict[str, dict[str, Score]]) -> dict[str, Score]:
         """The test scores at the unroll counts that did best on the validation split."""
-        val = self.sit(part, list(sheets(part, self.config, self.seed, "val")))
+        val = self.sit(part, list(sheets(part, self.config, self.seed, "val")), "val")
         shared = [name for name in next(iter(val.values())) if name in next(iter(test.values()))]
         return {
             measure: test[max(val, key=lambda suffix: val[suffix][measure].value)][measure]

@@ -1,9 +1,9 @@
 """The training loss and its gradients."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from study.training.device import autocast
@@ -19,20 +19,34 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return losses.view(targets.shape)
 
 
+def _targets_and_weights(batch: Batch, readouts: int, ahead: int) -> tuple[Tensor, Tensor]:
+    """Both [readouts, examples, answers, ahead]. The weights sum to 1."""
+    targets = batch.targets_by_step(readouts).permute(2, 0, 1)
+    weights = (targets != IGNORE) * (1.0 if batch.weights is None else batch.weights)
+    weights, targets = (
+        F.pad(x, (0, ahead - 1), value=v).unfold(2, ahead, 1) for x, v in ((weights, 0), (targets, IGNORE))
+    )
+    return targets, weights / weights.sum()
+
+
 def loss_and_gradients(
-    model: nn.Module, parameters: Iterable[Tensor], batch: Batch, unrolls: int, dense: bool, rows: int
+    model: Callable[..., Tensor],
+    parameters: Iterable[Tensor],
+    batch: Batch,
+    unrolls: int,
+    dense: bool,
+    rows: int,
+    ahead: int = 1,
 ) -> tuple[Tensor, list[Tensor]]:
     """The mean loss over the batch's targets and its gradients, computed `rows` examples at a time."""
     inputs = list(parameters)
-    targets = batch.targets_by_step(unrolls if dense else 1).permute(2, 0, 1)  # [readouts, examples, answers]
-    count = (targets != IGNORE).sum()
+    targets, weights = _targets_and_weights(batch, unrolls if dense else 1, ahead)
     losses: list[Tensor] = []
     gradients: list[Tensor] = []
-    for start in range(0, len(batch.tokens), rows):
-        piece = batch.rows(start, start + rows)
+    for piece in (slice(start, start + rows) for start in range(0, len(batch.tokens), rows)):
         with autocast(batch.tokens.device):
-            logits = model(piece, unrolls, dense)
-        loss = cross_entropy(logits, targets[:, start : start + rows]).sum() / count
+            logits = model(batch.rows(piece), unrolls, dense).unflatten(-1, (ahead, -1))
+        loss = (cross_entropy(logits, targets[:, piece]) * weights[:, piece]).sum()
         found = torch.autograd.grad(loss, inputs, materialize_grads=True)
         losses.append(loss.detach())
         if gradients:

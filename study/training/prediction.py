@@ -8,11 +8,14 @@ from torch import nn
 from search_spaces.errors import BadInput
 from search_spaces.messages import reason
 from search_spaces.trial import TrialConfig
-from study.training.evaluation import answer
+from study.training.decoding import answer
 
 
-def predict(model: nn.Module, config: TrialConfig, records: Iterable[Mapping[str, Any]]) -> list[Any]:
-    """A number for each record, or a list where the task has several answers. `unrolls` sets a record's count."""
+def predict(model: nn.Module, config: TrialConfig, examples: Any) -> list[Any]:
+    """The answer to each row of a data frame or each dict of a list. A key `unrolls` sets an example's count."""
+    records: Iterable[Mapping[str, Any]] = [examples] if isinstance(examples, Mapping) else examples
+    if hasattr(examples, "columns"):  # a data frame, of polars or of pandas
+        records = examples.to_dicts() if hasattr(examples, "to_dicts") else examples.to_dict("records")
     found = []
     for number, record in enumerate(records, 1):
         try:
@@ -24,6 +27,6 @@ def predict(model: nn.Module, config: TrialConfig, records: Iterable[Mapping[str
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             cause = reason(error) if isinstance(error, ValueError) else error
             raise BadInput(f"Example {number}: {cause}.") from None
-        [(answers, _)] = answer(model, config.task.encode(problems, config.layout, levels), (unrolls,))
-        found.append(answers.tokens[0].squeeze().tolist())
+        [(answers, _)] = answer(model, config.layout, config.task.encode(problems, config.layout, levels), (unrolls,))
+        found += config.task.decode(problems, answers.tokens)
     return found

@@ -16,6 +16,9 @@ class Assignment:
     asha: Asha | None = None
     objective: str | None = None
     """The metric that a search trial is ranked by. A trial without one is scored on the test split."""
+    lends: tuple[float, ...] = ()
+    """The shares of the budget at which other arms take this trial's weights."""
+    probed: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,3 +48,5 @@ class Report:
     """The test scores in full, at the end of a confirm trial."""
     outcome: Literal["completed", "diverged"] | None = None
     needs_checkpoint: bool = False
+    lends: tuple[float, ...] = ()
+    """Those of the assignment that this step serves."""

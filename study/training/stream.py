@@ -1,7 +1,10 @@
-"""A trial's training data: fresh or from a fixed set, with a replay buffer of earlier stages."""
+"""A trial's training data: fresh, from a fixed set or from a file, with a replay buffer of earlier stages."""
+
+from typing import Any
 
 import torch
 
+from search_spaces.data import training_set
 from search_spaces.trial import TrialConfig
 from tasks.base import Batch
 from tasks.draws import Draws, key
@@ -13,6 +16,7 @@ class Stream:
     def __init__(self, config: TrialConfig, seed: int, device: torch.device) -> None:
         self.config, self.seed, self.device = config, seed, device
         self.tasks = config.stage_tasks(seed)
+        self._files: dict[tuple[int, range], Any] = {}
 
     def batch(self, stage: int, step: int, levels: range) -> Batch:
         """`step` counts from the stage's start."""
@@ -20,21 +24,35 @@ class Stream:
         replayed = min(train.batch_size - 1, max(1, round(train.replay_share * train.batch_size))) if buffer else 0
         fresh = train.batch_size - replayed
         numbers = torch.arange(step * fresh, (step + 1) * fresh, device=self.device)
-        if train.examples:
-            numbers = self._pick(train.examples, fresh, "set", stage, step)
-        parts = [self._encode(stage, numbers, levels)]
+        if train.examples or train.data:
+            numbers = self._pick(train.examples or 2**62, fresh, "set", stage, step)
+        parts = [self._encode(stage, numbers, levels, step)]
         for earlier in range(stage if replayed else 0):  # the earlier stages share the buffer and take turns
             kept, rows = len(range(earlier, buffer, stage)), len(range((earlier + step) % stage, replayed, stage))
             source = earlier if kept else 0
             if rows:
                 numbers = self._pick(min(max(1, kept), train.examples or buffer), rows, "buffer", stage, step, earlier)
                 own = levels if self.config.model.loop.kind == "aligned" else self.tasks[source].levels()
-                parts.append(self._encode(source, numbers, own))
+                parts.append(self._encode(source, numbers, own, step))
         return Batch.join(parts)
 
     def _pick(self, below: int, count: int, *stream: int | str) -> torch.Tensor:
         return Draws.at(key(self.seed, *stream), "train", 0, count, self.device).integers(below, 1)[:, 0]
 
-    def _encode(self, stage: int, numbers: torch.Tensor, levels: range) -> Batch:
+    def _encode(self, stage: int, numbers: torch.Tensor, levels: range, step: int) -> Batch:
         task, seed = self.tasks[stage], key(self.seed, "stage", stage) if stage else self.seed
-        return task.encode(task.draw(Draws(seed, "train", numbers), levels), self.config.layout, levels)
+        if self.config.train.data:
+            whole = self._file(stage, levels)
+            problems = type(whole)(*(field[numbers % len(field)] for field in whole))
+        else:
+            problems = task.draw(Draws(seed, "train", numbers), levels)
+        noise = Draws.at(key(seed, "noise"), "train", step, len(numbers), self.device)
+        return task.disturb(task.encode(problems, self.config.layout, levels), noise)
+
+    def _file(self, stage: int, levels: range) -> Any:
+        """The file's problems of these difficulties, on the device."""
+        if (stage, levels) not in self._files:
+            by_level = training_set(self.tasks[stage], self.config.train.data or "")
+            fields = zip(*(by_level[level] for level in levels), strict=True)
+            self._files[stage, levels] = type(by_level[levels.start])(*(torch.cat(f).to(self.device) for f in fields))
+        return self._files[stage, levels]

@@ -6,9 +6,10 @@ import traceback
 
 import torch
 
+from search_spaces import files
 from study.record.entries import Hardware, StoredCheckpoint, file_name
 from study.record.errors import redact, summarize
-from study.record.folder import read_checkpoint
+from study.record.folder import lender, read_checkpoint
 from study.training.checkpoint import Checkpoint
 from study.training.trainer import Trainer
 from study.tuning.messages import Job, Update
@@ -34,10 +35,11 @@ class Attempt:
             else:
                 deadline = started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds)
                 update.report = trainer.advance(lambda: time.monotonic() > deadline)
-            update.optimizer_flops = trainer.optimizer.flops * trainer.step
+            update.optimizer_flops = trainer.optimizer_flops
+            update.warning = getattr(trainer.gradients, "problem", "")
             overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
             if trainer.step > self._saved_step and (update.report.needs_checkpoint or overdue or self.pausing):
-                update.checkpoint = self._save(trainer)
+                update.checkpoint = self._save(trainer, update.report.lends)
         except OSError as error:
             update.report, update.storage_error = None, summarize(error)
         except Exception as error:  # running out of memory, above all
@@ -47,7 +49,8 @@ class Attempt:
         return update
 
     def _resume(self, update: Update) -> Trainer:
-        trainer = Trainer(self.job.assignment, self.device)
+        files.look_in(self.job.storage)
+        trainer = Trainer(self.job.assignment, self.device, lender(self.job.loans, self.job.storage))
         for stored in reversed(self.job.checkpoints):
             if data := read_checkpoint(stored, self.job.storage):
                 trainer.restore(Checkpoint.from_bytes(data))
@@ -56,9 +59,11 @@ class Attempt:
         self._saved_step = trainer.step
         return trainer
 
-    def _save(self, trainer: Trainer) -> StoredCheckpoint:
+    def _save(self, trainer: Trainer, lends: tuple[float, ...]) -> StoredCheckpoint:
         data = trainer.checkpoint().to_bytes()
         path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.step:09d}.safetensors"
         self.job.storage.write(path, data)
         self._saved_at, self._saved_step = time.monotonic(), trainer.step
-        return StoredCheckpoint(step=trainer.step, path=path, sha256=hashlib.sha256(data).hexdigest())
+        return StoredCheckpoint(
+            step=trainer.step, path=path, sha256=hashlib.sha256(data).hexdigest(), lends=list(lends)
+        )

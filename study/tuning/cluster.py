@@ -6,16 +6,18 @@ import os
 import socket
 import subprocess
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from search_spaces.errors import BadInput
+from search_spaces.survey import Survey
 from study.record.errors import StudyFailed, summarize
 from study.record.provenance import PACKAGES, ROOT
 from study.record.storage import Storage
 from study.tuning import keeper
+from study.tuning.packing import gpu_share, trials_per_gpu
 
 _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment
@@ -35,6 +37,11 @@ class Request:
     max_concurrent: int | None = None
     wait_for_nodes: bool = False
 
+    @classmethod
+    def of(cls, address: str | None, *resources: Any) -> "Request":
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        return cls(None if address == "local" else address, *resources)
+
 
 def _local_gpus(request: Request) -> int:
     import torch
@@ -46,6 +53,33 @@ def _local_gpus(request: Request) -> int:
             "Lower it or leave it out, or name a cluster with --address."
         )
     return gpus
+
+
+def _slots(node_cpus: float, node_gpus: float, cpus: float, gpus: float) -> int:
+    """How many trials a node holds. A fraction never spans two cards."""
+    slots = int(node_cpus / cpus + 1e-6)
+    if gpus:
+        slots = min(slots, int(node_gpus) * int(1 / gpus + 1e-6) if gpus < 1 else int(node_gpus // gpus))
+    return slots
+
+
+def _gpus_per_trial(request: Request, nodes: Iterable[tuple[float, float]], surveys: Iterable[Survey]) -> float:
+    """`nodes` are the CPUs and GPUs of each."""
+    sizes = [size for size in nodes if all(size)]
+    if request.gpus is not None or not sizes:
+        return request.gpus or 0
+    wanted = trials_per_gpu(surveys)
+    return max(gpu_share(wanted, *size, request.cpus or 1) for size in sizes)
+
+
+def local_workers(request: Request, surveys: Iterable[Survey]) -> int:
+    """How many trials this machine would run at once, or the user says that a cluster would."""
+    node = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
+        _local_gpus(request),
+    )
+    slots = max(1, _slots(*node, request.cpus or 1, _gpus_per_trial(request, [node], surveys)))
+    return (request.address and request.max_concurrent) or min(slots, request.max_concurrent or slots)
 
 
 def check_request(request: Request) -> None:
@@ -75,7 +109,7 @@ def _is_loopback(address: str) -> bool:
 
 
 @contextmanager
-def connect(request: Request) -> Iterator["Cluster"]:
+def connect(request: Request, surveys: Iterable[Survey]) -> Iterator["Cluster"]:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if request.address and _is_loopback(request.address):
@@ -87,15 +121,16 @@ def connect(request: Request) -> Iterator["Cluster"]:
 
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
         try:
-            if private:
-                ray.init(_address_of(private), **options)
-            else:
-                ray.init(request.address, runtime_env=_shipped_code(), **options)
+            with chdir(ROOT):  # Ray puts the current folder first on the workers' path, where it could hide our code
+                if private:
+                    ray.init(_address_of(private), **options)
+                else:
+                    ray.init(request.address, runtime_env=_shipped_code(), **options)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             failure = StudyFailed if private else BadInput
             raise failure(f"Cannot connect to Ray: {summarize(error)}") from None
         try:
-            yield Cluster(request)
+            yield Cluster(request, surveys)
         finally:
             ray.shutdown()
     finally:
@@ -125,16 +160,19 @@ def _probe(storage: Storage, name: str) -> None:
     storage.write(name, storage.read(name) + b".")
 
 
+def _size(node: dict[str, Any]) -> tuple[float, float]:
+    return node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)
+
+
 class Cluster:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, surveys: Iterable[Survey]) -> None:
         import ray
 
         self.request, self._ray = request, ray
         self.cpus = request.cpus or 1
-        has_gpus = any(node["Resources"].get("GPU") and node["Resources"].get("CPU") for node in self._nodes())
-        self.gpus = float(has_gpus) if request.gpus is None else request.gpus
+        sizes = set(map(_size, self._nodes()))
+        self.gpus = _gpus_per_trial(request, sizes, surveys)
         if not self.capacity() and not request.wait_for_nodes:
-            sizes = {(n["Resources"].get("CPU", 0), n["Resources"].get("GPU", 0)) for n in self._nodes()}
             raise BadInput(
                 f"No node has {self.cpus:g} CPUs and {self.gpus:g} GPUs for a trial. The nodes have: "
                 f"{'; '.join(f'{cpus:g} CPUs and {gpus:g} GPUs' for cpus, gpus in sorted(sizes))}. "
@@ -186,8 +224,4 @@ class Cluster:
         return [node for node in self._ray.nodes() if node["Alive"]]
 
     def _slots(self, node: dict[str, Any]) -> int:
-        cpus, gpus = (node["Resources"].get(name, 0) for name in ("CPU", "GPU"))
-        slots = int(cpus / self.cpus + 1e-6)
-        if self.gpus:  # a fraction never spans two cards
-            slots = min(slots, int(gpus) * int(1 / self.gpus + 1e-6) if self.gpus < 1 else int(gpus // self.gpus))
-        return slots
+        return _slots(*_size(node), self.cpus, self.gpus)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from study.record.entries import Hardware, StoredCheckpoint
+from study.record.entries import Hardware, Loan, StoredCheckpoint
 from study.record.storage import Storage
 from study.training.report import Assignment, Report
 
@@ -16,6 +16,7 @@ class Job:
     checkpoints: list[StoredCheckpoint]
     """Those to continue from, oldest first."""
     checkpoint_seconds: float
+    loans: list[Loan]
 
 
 @dataclass(repr=False)
@@ -28,6 +29,7 @@ class Update:
     broken: list[str] = field(default_factory=list)
     """The paths of checkpoints that could not be continued from."""
     hardware: Hardware | None = None
+    warning: str = ""
     paused: bool = False
     error: str = ""
     """Why the trial failed."""

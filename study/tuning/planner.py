@@ -10,7 +10,7 @@ from typing import Any
 
 from search_spaces.region import Point, Region
 from search_spaces.trial import TrialConfig
-from study.record.entries import StoredCheckpoint, Study, Trial
+from study.record.entries import Loan, Study, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
@@ -66,6 +66,7 @@ class Planner:
         self.arms = {name: _Arm(name, self.study, trials) for name, trials in by_arm.items()}
         self._deaths: Counter[str] = Counter()
         self._failures: list[Trial] = []
+        self.warnings: set[str] = set()
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
         for trial in self.trials.values():
@@ -85,7 +86,7 @@ class Planner:
         self.ledger.put_trials(trial)
         self.live.add(trial.id)
         every = self.space.checkpoints.every_seconds
-        return Job(trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every)
+        return Job(trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every, trial.loans)
 
     def record(self, trial_id: str, update: Update) -> bool:
         """Takes a worker's update in, and says whether its trial goes on."""
@@ -95,6 +96,7 @@ class Planner:
                 "If the disk is full, free some space; checkpoints.keep can make a study need less."
             )
         trial, report = self.trials[trial_id], update.report
+        self.warnings |= {update.warning} - {""}
         trial.seconds += update.seconds
         trial.hardware = update.hardware or trial.hardware
         trial.checkpoints = [stored for stored in trial.checkpoints if stored.path not in update.broken]
@@ -140,10 +142,11 @@ class Planner:
             for rung, value in trial.rungs.items():
                 rungs.withdraw(rung, cost(value))
         for rung in report.rungs:
-            if rung not in trial.rungs and trial.outcome != "pruned":
+            if rung not in trial.rungs and trial.outcome != "pruned" and not trial.spared:
                 trial.rungs[rung] = report.metrics[self.space.objective.metric]
                 if not rungs.add(rung, cost(trial.rungs[rung])) and trial.outcome == "running":
-                    trial.outcome = "pruned"
+                    trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
+                    trial.outcome = "running" if trial.spared else "pruned"
 
     def _write(self, trial: Trial, report: Report | None = None, notable: bool = True) -> None:
         arm, affected = self.arms[trial.arm], []
@@ -151,15 +154,23 @@ class Planner:
             trial.ended, notable = time.time(), True
             self.live.discard(trial.id)
         if winner(filter(None, [arm.winner, trial]), self.space.objective) is trial:
-            affected = [*arm.confirming, *filter(None, [arm.winner])]
+            affected = [*self._supersede(arm), *filter(None, [arm.winner])]
             arm.winner = trial
-            for confirmed in arm.confirm:
-                confirmed.superseded = True
         self.ledger.put_trials(trial, *affected, report=report, notable=notable)
         for changed in (trial, *affected):
             self._tidy(changed)
         if trial.outcome == "failed":
             self._stop_if_all_fail(trial)
+
+    def _supersede(self, arm: _Arm) -> list[Trial]:
+        """Sets the arm's confirm trials aside, and those of each arm that has borrowed from them."""
+        affected = arm.confirming
+        for trial in affected:
+            trial.superseded = True
+        for taker in self.arms.values() if affected else ():
+            if any(loan.arm == arm.name for loan in taker.region.arm.loans()):
+                affected = affected + self._supersede(taker)
+        return affected
 
     def _tidy(self, trial: Trial) -> None:
         """Deletes the checkpoints that `checkpoints.keep` does not ask for."""
@@ -168,11 +179,10 @@ class Planner:
             wanted = 2  # one to continue from, and one in case that is broken
         elif keep == "winners" and trial is not self.arms[trial.arm].winner:
             wanted = int(trial.phase == "confirm" and not trial.superseded)
-        if keep == "all" or len(trial.checkpoints) <= wanted:
+        dropped = [stored for stored in trial.checkpoints[: -wanted or None] if not stored.lends]
+        if keep == "all" or not dropped:
             return
-        cut = len(trial.checkpoints) - wanted
-        dropped: list[StoredCheckpoint] = trial.checkpoints[:cut]
-        trial.checkpoints = trial.checkpoints[cut:]
+        trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
         self.ledger.put_trials(trial)
         for place in self.places:
             for stored in dropped:
@@ -204,8 +214,22 @@ class Planner:
     def _searched(self, arm: _Arm) -> bool:
         return not self._wants_proposals(arm) and all(trial.finished for trial in arm.search)
 
+    def _loans(self, arm: _Arm, number: int) -> list[Loan] | None:
+        """What the arm borrows from its donors' confirm trials of this number. None while one is not done."""
+        loans = []
+        for source in arm.region.arm.loans():
+            donor = self.arms[source.arm or ""]
+            trial = next(iter(donor.confirming[number:]), None)
+            if trial is None or not trial.scores or not self._searched(donor):
+                return None
+            stored = next(stored for stored in reversed(trial.checkpoints) if source.at in stored.lends)
+            loans.append(Loan(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
+        return loans
+
     def _propose(self) -> Trial | None:
         for arm in sorted(filter(self._wants_proposals, self.arms.values()), key=lambda arm: len(arm.search)):
+            if (loans := self._loans(arm, 0)) is None:
+                continue
             if proposal := arm.sampler.propose(arm.search):
                 number = len(arm.search)
                 seed = _FIRST_SEARCH_SEED + key(self.space.search.seed, arm.name, number) % _FIRST_SEARCH_SEED
@@ -214,6 +238,7 @@ class Planner:
                     "phase": "search",
                     "number": number,
                     "seed": seed,
+                    "loans": loans,
                 }
                 arm.search.append(
                     self._create(arm, proposal.point, proposal.config, origin=proposal.origin, **identity)
@@ -225,8 +250,8 @@ class Planner:
 
     def _confirm(self) -> Trial | None:
         for arm in sorted(self.arms.values(), key=lambda arm: len(arm.confirming)):
-            if self._wants_seeds(arm) and self._searched(arm):
-                number, point = len(arm.confirming), arm.winner.point if arm.winner else {}
+            number, point = len(arm.confirming), arm.winner.point if arm.winner else {}
+            if self._wants_seeds(arm) and self._searched(arm) and (loans := self._loans(arm, number)) is not None:
                 trial = self._create(
                     arm,
                     point,
@@ -234,6 +259,7 @@ class Planner:
                     id=f"{arm.name}-c{len(arm.confirm)}",
                     phase="confirm",
                     number=number,
+                    loans=loans,
                     seed=1000 * self.space.search.seed + number,
                     origin="winner" if arm.winner else "fixed",
                     late=number >= (self.study.seeds_at_first_look or self.space.confirm.seeds),

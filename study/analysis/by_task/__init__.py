@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
-from study.analysis.by_task import lego, pointer
+from study.analysis.by_task import collatz, lego, path_star, pointer
 from study.analysis.results import Results
 from study.analysis.section import Section
 
 SECTIONS: dict[str, list[Callable[[Results], Section | list[Section] | None]]] = {
     "pointer": [pointer.by_hops, pointer.hops_by_unrolls],
     "lego": [lego.layers_by_heads, lego.by_variable, lego.by_operation, lego.attention],
+    "path_star": [path_star.by_position, path_star.by_temperature, path_star.example],
+    "collatz": [collatz.by_base],
 }

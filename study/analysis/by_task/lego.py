@@ -20,11 +20,6 @@ _SUPERVISED = Patch(color="#e3eef7", label="supervised")
 _PARAMETERS_TO_LOAD = 2e7  # bounds how many seeds the attention analysis reads
 
 
-def _arms(results: Results) -> dict[str, Trial]:
-    scored = {arm: row.scored[0] for arm, row in results.standings.items() if row.scored}
-    return {arm: trial for arm, trial in scored.items() if trial.settings["task.kind"] == "lego"}
-
-
 def _shape(results: Results, trial: Trial) -> tuple[str, int]:
     """Whether the model is tied, and how many times it applies a block."""
     config = results.config(trial)
@@ -34,7 +29,7 @@ def _shape(results: Results, trial: Trial) -> tuple[str, int]:
 
 
 def by_variable(results: Results) -> Section | None:
-    arms = dict(list(_arms(results).items())[: style.MOST_ARMS])
+    arms = dict(list(results.winners("lego").items())[: style.MOST_ARMS])
     if not arms:
         return None
     figure, [axes] = style.panels(1, 3.2 + 0.08 * len(arms))
@@ -42,9 +37,7 @@ def by_variable(results: Results) -> Section | None:
     for index, (arm, trial) in enumerate(arms.items()):
         places = range(1, results.space.eval.task.get("variables", trial.settings["task.variables"]) + 1)
         rows = [results.summaries[f"test/a{place}/accuracy"][arm] for place in places]
-        shifted = np.array(places) + 0.3 * (index + 0.5) / len(arms) - 0.15
-        means = [row.estimate.mean for row in rows]
-        axes.errorbar(shifted, means, style.error_bars(rows), markersize=4, elinewidth=0.7, **style.look(results, arm))
+        style.dodged(axes, dict(zip(places, rows, strict=True)), index, len(arms), style.look(results, arm))
         shortcuts |= {place: max(shortcuts[place], row.shortcut or 0) for place, row in zip(places, rows, strict=True)}
     axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
     supervised = min(trial.settings["task.supervised"] for trial in arms.values())
@@ -63,11 +56,13 @@ def by_operation(results: Results) -> Section | None:
     metrics = [name for name in results.summaries if re.fullmatch(r"test/(identity|reflection_\d)/accuracy", name)]
     if not metrics:
         return None
-    rows = [[arm, *(str(results.summaries[name].get(arm) or "-") for name in metrics)] for arm in _arms(results)]
+    rows = [
+        [arm, *(str(results.summaries[name].get(arm) or "-") for name in metrics)] for arm in results.winners("lego")
+    ]
     note = (
-        "Accuracy on the supervised variables at the end of training, by the operation in their clause. A clause counts "
-        "only if the model had the variable before it right. Where seeds vary the order of the experiences, each "
-        "reflection is the one learned last in some of them."
+        "Accuracy on the supervised variables at the end of training, by the operation in their clause. A clause "
+        "counts only if the model had the variable before it right. Where seeds vary the order of the experiences, "
+        "each reflection is the one learned last in some of them."
     )
     header = ["arm", *(name.split("/")[1].replace("_", " ") for name in metrics)]
     return Section("operations", "Failures by operation", [note], tables=[Table(header, rows)])
@@ -75,7 +70,7 @@ def by_operation(results: Results) -> Section | None:
 
 def layers_by_heads(results: Results) -> Section | None:
     grids: dict[str, dict[tuple[int, int], str]] = defaultdict(dict)  # the arm in each cell, for each kind of model
-    for arm, trial in _arms(results).items():
+    for arm, trial in results.winners("lego").items():
         kind, layers = _shape(results, trial)
         if arm in results.summaries.get("test/task_accuracy", {}):
             grids[kind].setdefault((layers, trial.settings.get("model.heads", 0)), arm)
@@ -98,7 +93,7 @@ def layers_by_heads(results: Results) -> Section | None:
 def _attention(results: Results) -> dict[str, list[Attention]]:
     """For the tied and the untied arm with the most layers and heads, by seed."""
     picked: dict[str, tuple[tuple[int, int], str]] = {}
-    for arm, trial in _arms(results).items():
+    for arm, trial in results.winners("lego").items():
         kind, layers = _shape(results, trial)
         if (size := (layers, trial.settings.get("model.heads", 0))) > picked.get(kind, ((0, 0), ""))[0]:
             picked[kind] = size, arm
@@ -112,7 +107,7 @@ def _attention(results: Results) -> dict[str, list[Attention]]:
 
 
 def attention(results: Results) -> list[Section]:
-    if not _arms(results):
+    if not results.winners("lego"):
         return []
     if not (found := _attention(results)):
         return [
@@ -130,8 +125,8 @@ def attention(results: Results) -> list[Section]:
                 style.heat_map(axes, seeds[0].example[layer].numpy(), names, names, (0, 1))
                 axes.set(title=f"layer {layer + 1}", ylabel=style.label(arm) * (layer == 0), aspect="equal")
     example = (
-        "One test chain at the end of the first stage, as the mean over heads, from 0 (dark) to 1 (bright). Clauses are "
-        "put in the chain's order, and a row attends to the columns. Following the chain shows just under the diagonal."
+        "One test chain at the end of the first stage, as the mean over heads, from 0 (dark) to 1 (bright). Clauses "
+        "are in the chain's order, and a row attends to the columns. Following the chain shows under the diagonal."
     )
 
     figure, plots = style.panels(len(TARGETS) * len(found), 2.4, columns=len(TARGETS))
@@ -150,9 +145,9 @@ def attention(results: Results) -> list[Section]:
         header = ["layer", *TARGETS, "similarity after the next experience"][: 1 + len(columns)]
         tables.append(Table(header, cells, f"{arm}: the strongest head's weight, as the mean of {len(seeds)} seeds"))
     weights = (
-        "The mean attention weight on three targets, at the end of the first stage. The figure is of one seed, as heads "
-        "do not line up between seeds. Similarity is the cosine between the maps before and after the second stage, "
-        "on the same chains."
+        "The mean attention weight on three targets, at the end of the first stage. The figure is of one seed, as "
+        "heads do not line up between seeds. Similarity is the cosine between the maps before and after the second "
+        "stage, on the same chains."
     )
     return [
         Section("attention_example", "Attention on one chain", [example], pictures),

@@ -23,25 +23,16 @@ def by_hops(results: Results) -> Section | None:
     for metric, rows in results.summaries.items():
         if match := re.fullmatch(r"test/([a-z]+)_hops_(\d+)/accuracy", metric):
             found[match[1]][int(match[2])] = rows
-    if not found or not results.headline:
+    arms = [row.arm for row in results.headline if row.arm in results.winners("pointer")][: style.MOST_ARMS]
+    if not found or not arms:
         return None
-    arms = [row.arm for row in results.headline[: style.MOST_ARMS]]
     trained = min(_trained_hops(results, arm) for arm in arms)
     figure, plots = style.panels(len(found), 3.2, sharey=True)
     for axes, (mapping, slices) in zip(plots, found.items(), strict=True):
         hops = sorted(slices)
         for index, arm in enumerate(arms):
             points = {x: slices[k][arm] for x, k in enumerate(hops) if arm in slices[k]}
-            shifted = np.array(list(points)) + 0.3 * (index + 0.5) / len(arms) - 0.15
-            means = [row.estimate.mean for row in points.values()]
-            axes.errorbar(
-                shifted,
-                means,
-                style.error_bars(list(points.values())),
-                markersize=4,
-                elinewidth=0.7,
-                **style.look(results, arm),
-            )
+            style.dodged(axes, points, index, len(arms), style.look(results, arm))
         axes.plot([max(row.shortcut or 0 for row in slices[k].values()) for k in hops], "--_", color=style.GREY)
         axes.axvspan(-0.5, sum(k <= trained for k in hops) - 0.5, color=_TRAINED.get_facecolor(), zorder=0)
         axes.set_xticks(range(len(hops)), map(str, hops))

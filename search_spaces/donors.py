@@ -1,0 +1,76 @@
+"""Refuses borrowed weights that could not be had, or would not fit."""
+
+import graphlib
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from search_spaces import files
+from search_spaces.document import Node
+from search_spaces.errors import suggest
+from search_spaces.schema import Source, Space
+from search_spaces.survey import Survey
+from search_spaces.trial import TrialConfig
+
+_MODELS_EXAMINED = 32
+
+Fit = dict[str, Any]
+"""All that decides whether a part fits: its tensors' shapes, and the settings that give them their meaning."""
+
+
+def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
+    distinct = list({(config.model, config.layout): config for config in configs}.values())
+    found = []
+    for config in [*distinct[: _MODELS_EXAMINED - 1], *distinct[_MODELS_EXAMINED - 1 :][-1:]]:
+        with torch.device("meta"):
+            weights = config.part(config.model.build(config.layout).state_dict(), part)
+        settings = {f"model.{name}": getattr(config.model, name) for name in sorted(config.model.meaning)}
+        found.append(settings | {name: list(weight.shape) for name, weight in weights.items()})
+    return found
+
+
+def _file_fit(name: str, part: str, taker: TrialConfig, node: Node) -> Fit:
+    data = files.read(name)
+    try:
+        tensors = safetensors.torch.load(data)
+        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
+        settings = {f"model.{key}": header["config"]["model"].get(key) for key in sorted(taker.model.meaning)}
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
+        raise node.error(f"{files.base_name(name)} is not a study's checkpoint, or it is damaged.") from None
+    weights = {key.removeprefix("model."): tensor for key, tensor in tensors.items() if key.startswith("model.")}
+    return settings | {key: list(weight.shape) for key, weight in taker.part(weights, part).items()}
+
+
+def _check_source(part: str, source: Source, taker: Survey, surveys: Mapping[str, Survey], node: Node) -> None:
+    if source.file:
+        donor, offered = files.base_name(source.file), [_file_fit(source.file, part, taker.configs[0], node)]
+    elif source.arm in surveys:
+        donor, offered = f"the arm {source.arm}", _fits(surveys[source.arm].configs, part)
+    else:
+        raise node.error(f"there is no arm {source.arm} to borrow from. {suggest(source.arm or '', surveys)}")
+    for ours in _fits(taker.configs, part):
+        for theirs in offered:
+            if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+                raise node.error(
+                    f"the {part} of {donor} does not fit: {name} is {theirs.get(name, 'missing')} there and "
+                    f"{ours.get(name, 'missing')} here. Give both the same sizes, with no range over them."
+                )
+
+
+def check_donors(space: Space, surveys: Mapping[str, Survey], tree: Node) -> None:
+    for name, arm in space.arms.items():
+        for number, stage in enumerate(arm.stages):
+            for part, source in stage.borrow.items():
+                node = tree.nearest(["arms", name, "stages", number, "borrow", part])
+                _check_source(part, source, surveys[name], surveys, node)
+    try:
+        graphlib.TopologicalSorter({name: [s.arm for s in arm.loans()] for name, arm in space.arms.items()}).prepare()
+    except graphlib.CycleError as error:
+        circle = error.args[1][::-1]
+        raise tree.nearest(["arms", circle[0], "stages"]).error(
+            f"these arms would wait on each other: {' borrows from '.join(circle)}. "
+            "Let one train from scratch; for an arm's own earlier weights, use rewind."
+        ) from None

@@ -1,0 +1,144 @@
+"""What every task and every model must do. A check raises Broken if its subject does not."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from search_spaces.trial import TrialConfig
+from study.training.checkpoint import build_model
+from study.training.loss import loss_and_gradients
+from tasks.base import IGNORE, Answers, Batch, Task
+from tasks.draws import Draws, Split
+
+_EXAMPLES = 64
+
+
+class Broken(AssertionError):
+    """The message says what was found."""
+
+
+def _require(holds: Any, problem: str) -> None:
+    if not holds:
+        raise Broken(problem)
+
+
+def _draw(task: Task, seed: int = 0, split: Split = "train", step: int = 0, size: int = _EXAMPLES) -> tuple[Any, Batch]:
+    problems = task.draw(Draws.at(seed, split, step, size), task.levels())
+    return problems, task.encode(problems, task.layout(), task.levels())
+
+
+def targets_are_the_solvers(task: Task) -> None:
+    problems, batch = _draw(task)
+    for row, targets in enumerate(batch.targets.tolist()):
+        problem = type(problems)(*(field[row].tolist() for field in problems))
+        solved = task.solve(problem)
+        _require(solved == targets, f"encode gives {targets} and solve gives {solved} for {problem}")
+
+
+def a_batch_depends_on_seed_split_and_step_alone(task: Task) -> None:
+    first = _draw(task)[1].tokens
+    _require(torch.equal(first, _draw(task)[1].tokens), "the same draws gave other problems: use only `draws`")
+    others: list[dict[str, Any]] = [{"seed": 1}, {"split": "val"}, {"split": "test"}, {"step": 1}]
+    for other in others:
+        _require(not torch.equal(first, _draw(task, **other)[1].tokens), f"{other} gives the same batch")
+
+
+def an_example_is_the_same_in_any_batch(task: Task) -> None:
+    whole, half = _draw(task)[1], _draw(task, step=1, size=_EXAMPLES // 2)[1]
+    _require(torch.equal(whole.targets[_EXAMPLES // 2 :], half.targets), "an example changes with its batch")
+
+
+def a_batch_fits_the_layout(task: Task) -> None:
+    layout, (_, batch) = task.layout(), _draw(task, size=256)
+    tokens, targets = batch.tokens, batch.targets[batch.targets != IGNORE]
+    _require(tokens.dtype == targets.dtype == torch.int64, "tokens and targets must be of type int64")
+    _require(tokens.shape[1] == layout.length, f"{tokens.shape[1]} tokens, and the layout's length is {layout.length}")
+    _require(tokens.min() >= 0 and tokens.max() < layout.vocabulary, "a token is outside the layout's vocabulary")
+    _require(batch.targets.shape == (256, layout.answers), f"targets must be [examples, {layout.answers}]")
+    _require(targets.min() >= 0 and targets.max() < layout.classes, "a target is outside the layout's classes")
+    _require(
+        batch.trace is None or torch.equal(batch.trace[..., -1], batch.targets), "the trace must end on the targets"
+    )
+    if layout.feeds_back:
+        fed = (tokens if tokens.dim() == 2 else tokens[:, :, 0])[:, layout.length - layout.answers + 1 :]
+        earlier = batch.targets[:, :-1]
+        _require(((fed == earlier) | (earlier == IGNORE)).all(), "with feeds_back, a target must be the next token")
+    task.check_fits(layout)
+
+
+def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
+    problems, batch = _draw(task)
+    for tokens, expected in ((batch.targets, 1), ((batch.targets + 1) % task.layout().classes, 0)):
+        found = task.score(problems, batch.targets, Answers(tokens), task.levels())["accuracy"].mean()
+        _require(found == expected, f"{'right' if expected else 'wrong'} answers have an accuracy of {found}")
+
+
+def shortcuts_answer_in_the_targets_shape(task: Task) -> None:
+    problems, batch = _draw(task)
+    shortcuts = task.shortcuts(problems, task.levels(), task.layout())
+    _require(shortcuts, "there is no shortcut: give at least a constant guess")
+    for name, answers in shortcuts.items():
+        _require(answers.tokens.shape == batch.targets.shape, f"{name} has the shape {list(answers.tokens.shape)}")
+
+
+def batches_are_made_on_the_device_without_reading_it(task: Task) -> None:
+    with FakeTensorMode():  # it raises on a read, and on tensors from two devices
+        problems = task.draw(draws := Draws.at(0, "train", 3, 8, "meta"), task.levels())
+        batch = task.disturb(task.encode(problems, task.layout(), task.levels()), draws)
+    _require(batch.tokens.device.type == batch.targets.device.type == "meta", "a tensor is not on draws.device")
+
+
+def the_parameters_are_counted_right(config: TrialConfig) -> None:
+    built = sum(parameter.numel() for parameter in build_model(config, 0).parameters())
+    _require(built == config.parameters, f"the network has {built:,} parameters, and says {config.parameters:,}")
+
+
+def the_flops_are_counted_right(config: TrialConfig) -> None:
+    """Against torch's counter, which misses fused attention and recurrent kernels on a CPU."""
+    model, batch = build_model(config, 0), _draw(config.task, size=2)[1]
+    for module in model.modules():
+        vars(module).update({"plain": True} if "plain" in vars(module) else {})
+    unrolls = config.model.most_unrolls(config.layout)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        loss_and_gradients(model, model.parameters(), batch, unrolls, config.dense, 2, config.layout.ahead)
+    counted, said = counter.get_total_flops() / 2, config.model.training_flops(config.layout, unrolls, config.dense)
+    _require(
+        abs(said - counted) <= 0.01 * counted, f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}"
+    )
+
+
+def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
+    model, batch, layout = build_model(config, 0).eval(), _draw(config.task, size=4)[1], config.layout
+    for parameter in model.parameters():  # zeros would hide a leak
+        parameter.data += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+    unrolls = config.model.most_unrolls(layout)
+    logits, shape = (
+        model(batch, unrolls, config.dense),
+        [unrolls if config.dense else 1, 4, layout.answers, layout.outputs],
+    )
+    _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}")
+    if layout.causal:
+        tokens = torch.cat([batch.tokens[:, :-1], (batch.tokens[:, -1:] + 1) % layout.vocabulary], dim=1)
+        changed = model(replace(batch, tokens=tokens), unrolls, config.dense)
+        _require(torch.allclose(logits[:, :, :-1], changed[:, :, :-1], atol=1e-5), "an answer sees the token after it")
+
+
+TASK_CHECKS: list[Callable[[Task], None]] = [
+    targets_are_the_solvers,
+    a_batch_depends_on_seed_split_and_step_alone,
+    an_example_is_the_same_in_any_batch,
+    a_batch_fits_the_layout,
+    right_answers_score_one_and_wrong_ones_zero,
+    shortcuts_answer_in_the_targets_shape,
+    batches_are_made_on_the_device_without_reading_it,
+]
+MODEL_CHECKS: list[Callable[[TrialConfig], None]] = [
+    the_parameters_are_counted_right,
+    the_flops_are_counted_right,
+    logits_have_their_shape_and_see_no_later_token,
+]
