@@ -11,6 +11,7 @@ from search_spaces.errors import BadInput
 from search_spaces.region import Region
 from search_spaces.schema import Asha
 from study.analysis.answer import caveats
+from study.analysis.report import render
 from study.analysis.results import Results
 from study.record.errors import StudyFailed
 from study.tuning.asha import Rungs
@@ -203,3 +204,19 @@ def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
             planner.lost(job.trial, "killed")
         assert planner.next_job().trial == "looped-s000"
     assert trials_of(folder)[0].outcome == "failed"
+
+
+def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, tmp_path):
+    def late_bloomer(job, update):
+        if job.trial == "fixed-s004":
+            update.report.metrics["val/loss"] = 0.0 if update.report.outcome else 99.0
+        return update
+
+    folder = drive(write_space(tmp_path, asha={"spare": 1}), tmp_path, tamper=late_bloomer)
+    assert {trial.outcome for trial in trials_of(folder)} == {"completed"}
+    assert (folder.snapshot().trial("fixed-s004").spared, folder.snapshot().trial("fixed-s004").rungs) == (
+        True,
+        {0: 99},
+    )
+    assert "would have stopped the winner fixed-s004" in render(Results(folder))["report.html"].decode()
+    assert not any(trial.spared for trial in trials_of(finished))

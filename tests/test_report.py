@@ -75,6 +75,9 @@ EXPECTED = {
     "length_generalization": ["undertrained"],
     "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],
     "lego_shapes": ["Layers against heads"],
+    "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],
+    "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
+    "collatz_bases": ["Accuracy by base"],
 }
 
 
@@ -85,3 +88,16 @@ def test_a_shipped_space_runs_at_smoke_scale(tmp_path, name):
     assert {row.arm for row in results.headline} == results.space.arms.keys()
     assert {trial.outcome for trial in results.trials} <= {"completed", "pruned"}
     assert all(words in text for words in EXPECTED.get(name, []))
+
+
+def test_studies_side_by_side(copied, tmp_path, capsys):
+    other = drive(
+        write_space(tmp_path, arms={"<b>x</b>": {"model": {"heads": 2}, "train": {"lr": 0.01}, "task": {"states": 7}}}),
+        tmp_path / "other",
+    )
+    result = command_json(capsys, "report", copied.path, other.path)
+    text = (copied.path.parent / "comparison.html").read_text(encoding="utf-8")
+    assert result["report"].endswith("comparison.html") and "<b>" not in text
+    assert "runs/tiny" in text and "other/tiny" in text and "not all scored on the same problems" in text
+    assert all(f"{arm['mean']:.3f} [" in text for study in result["studies"] for arm in study["arms"].values())
+    assert command(capsys, "report", copied.path, other.path, "--output", other.ledger_path)[0] == 2

@@ -13,7 +13,9 @@ from search_spaces.changes import continued
 from search_spaces.errors import BadInput
 from search_spaces.json_schema import json_schema
 from search_spaces.reader import read_space
+from search_spaces.schema import Asha
 from search_spaces.writer import to_yaml
+from study.estimate import searched_share
 
 CLEAN = """\
 question: Why? Café
@@ -266,3 +268,11 @@ def test_a_dry_run_writes_nothing(capsys, tmp_path):
 def test_spaces_lists_them_and_prints_one(capsys, read):
     assert command_json(capsys, "spaces").keys() == shipped().keys()
     assert read(command(capsys, "spaces", "iso_flop")[1]).arms == read_space("iso_flop").space.arms
+
+
+def test_an_estimate_counts_what_asha_saves_and_writes_nothing(capsys, tmp_path):
+    assert searched_share(None, 9) == searched_share(Asha(spare=1), 9) == searched_share(Asha(), 2) == 1
+    assert searched_share(Asha(first_rung=0.5), 2000) == pytest.approx(0.75, abs=0.02)
+    flags = ("--scale", "smoke", "--dry-run", "--estimate", "--max-concurrent", "1", "--out", tmp_path / "runs")
+    plan = command_json(capsys, "launch", "--space", "collatz_transplant", *flags)
+    assert plan["workers"] == 1 and plan["seconds"] > 0 and not list(tmp_path.iterdir())

@@ -110,7 +110,9 @@ def published(results: Results) -> Section | None:
     if not sizes:
         return None
     note = "The parameters and FLOPs are within 5% of the published ones."
-    if other_size:
+    if any(row[2] == row[4] == "-" for row in sizes):
+        note = "The space gives no published sizes. Unless this is its paper scale, the models and tasks differ."
+    elif other_size:
         which = "every arm" if len(other_size) == len(sizes) else listed(other_size)
         note = (
             f"The sizes differ: the parameters or FLOPs of {which} are not the published ones. "

@@ -1,0 +1,69 @@
+question: Does a trained, frozen encoder speed a fresh decoder up, and is that because the decoder is the bottleneck?
+notes:
+  - After Gomezjurado, arXiv 2604.13082, where the encoder transplant reaches 70% 2.75 times as fast as training from scratch.
+  - The laptop size has longer numbers and fewer layers than the source, as the shorter ones gave no plateau.
+  - sister learns another rule, and is there as a donor.
+budget: {steps: 1800}
+
+task: {kind: collatz, base: 8, largest: 1e12}
+model:
+  kind: encoder_decoder
+  width: 32
+  mlp_width: 64
+  heads: 2
+  encoder: {depth: 1}
+  decoder: {depth: 1}
+train: {lr: 6e-3, clip: 5}
+eval:
+  examples: 512
+  times: 24
+  threshold: {metric: test/accuracy, value: 0.7}
+  probes: [scratch]
+
+arms:
+  scratch: {}
+  encoder_transplant:
+    stages: [{borrow: {encoder: {arm: scratch}}, freeze: [encoder]}]
+  decoder_transplant:
+    stages: [{borrow: {decoder: {arm: scratch}}, freeze: [decoder]}]
+  decoder_rewind:
+    stages: [{borrow: {encoder: {arm: scratch}, decoder: {arm: scratch, at: 0.125}}, freeze: [encoder]}]
+  # The controls. If freezing as such helps, then so does an encoder that knows less.
+  early_donor:
+    stages: [{borrow: {encoder: {arm: scratch, at: 0.125}}, freeze: [encoder]}]
+  untrained_encoder:
+    stages: [{freeze: [encoder]}]
+  sister:
+    task: {rule: thirds}
+  sister_donor:
+    stages: [{borrow: {encoder: {arm: sister}}, freeze: [encoder]}]
+  large_decoder:
+    model: {decoder: {depth: 2, mlp_width: 128}}
+  padded:
+    task: {padded: true}
+  least_first:
+    task: {order: least_first}
+
+asha: false  # it would stop a trial for sitting on the plateau
+confirm: {seeds: 5, metric: test/steps_to_threshold, baseline: scratch}
+
+scales:
+  smoke:
+    budget: {steps: 4}
+    task: {largest: 1000}
+    eval: {examples: 32, times: 1}
+    confirm: {seeds: 1}
+  paper:
+    budget: {steps: 200_000}
+    task: {largest: 10_000, test_tenths: 5}
+    model: {width: 256, mlp_width: 1024, heads: 8, encoder: {depth: 6}, decoder: {depth: 6}}
+    train: {lr: 1e-4, batch_size: 1000, warmup: 0.02}
+    eval: {examples: 5000, times: 100}
+    arms:
+      decoder_rewind:
+        stages: [{borrow: {encoder: {arm: scratch}, decoder: {arm: scratch, at: 0.01}}, freeze: [encoder]}]
+      early_donor:
+        stages: [{borrow: {encoder: {arm: scratch, at: 0.01}}, freeze: [encoder]}]
+      large_decoder:
+        model: {decoder: {depth: 12, mlp_width: 2048}}
+    confirm: {seeds: 10}

@@ -1,0 +1,129 @@
+"""The manual's example of a task and a model of one's own, and the Python interface."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import polars as pl
+import pytest
+from support import ROOT, command, command_json, study
+
+from search_spaces.errors import BadInput
+from search_spaces.reader import read_space
+from study import api
+
+PLUGIN, SPACE, NOTEBOOK = re.findall(
+    r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
+)
+
+
+def example(home, old="", new="", name="parity.py"):
+    assert old in PLUGIN
+    (home / name).write_text(PLUGIN.replace(old, new, 1))
+    (home / "parity.yaml").write_text(SPACE.replace("parity.py", name))
+    return home / "parity.yaml"
+
+
+def python(code, cwd):
+    return subprocess.run([sys.executable, "-c", code], cwd=cwd, capture_output=True, text=True, timeout=400)
+
+
+def test_the_example_runs_beside_files_with_our_packages_names_and_needs_no_original(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    example(home, name="models.py")
+    (home / "tasks").mkdir()
+    (home / "tasks" / "__init__.py").write_text("raise SystemExit('the wrong tasks')")
+    result = json.loads(study("launch", "--space", "parity.yaml", "--json", cwd=home).out)
+    assert result["arms"]["mlp"]["mean"] > 0.9 and result["arms"]["mlp"]["shortcut_name"] == "last_bit"
+    moved = shutil.move(home / "runs", tmp_path)
+    shutil.rmtree(home)
+    code = f"""
+import mlflow, study.api as api, study.record.tracking as tracking
+found = api.open_study("{moved}/parity")
+print(type(found.load_model("mlp").network).__name__, found.report().name)
+"""
+    assert python(code, tmp_path).stdout == "Network report.html\n"
+    [model] = [
+        path
+        for path in tmp_path.glob("runs/artifacts/*/*/artifacts/model")
+        if b"looped_mlp" in next(path.rglob("*.safetensors")).read_bytes()
+    ]
+    code = f"import mlflow; print(mlflow.pyfunc.load_model({str(model)!r})._model_impl.config.model.kind)"
+    assert python(code, tmp_path).stdout == "looped_mlp\n"
+
+
+def test_check_passes_the_example_and_its_space(tmp_path, capsys):
+    space = example(tmp_path)
+    assert command_json(capsys, "check", tmp_path / "parity.py")["problems"].keys() == {"parity", "looped_mlp"}
+    assert command(capsys, "check", space)[:2] == (0, "transformer: 10 of 10 checks pass\nmlp: 10 of 10 checks pass\n")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("count(1) % 2", "count(1) % 3", "targets are the solvers: encode gives"),
+        ("return 2 * width * (", "return width * (", "FLOPs an example, and it says"),
+        ("(width + 1) * (", "width * (", "parameters, and says"),
+        ("[:, :, None]", "", "logits have the shape"),
+        ("problem.bits.count", "problem.bit.count", "parity.py, line 28: AttributeError"),
+    ],
+)
+def test_check_names_a_fault(tmp_path, capsys, old, new, message):
+    example(tmp_path, old, new)
+    status, out, _ = command(capsys, "check", tmp_path / "parity.py")
+    assert status == 1 and message in out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("import torch\n", "import torch as\n", r"parity\.py, line 3: SyntaxError"),
+        ("import torch\n", "import nowhere\n", r"parity\.py, line 3: ModuleNotFoundError"),
+        ("def solve(", "def solved(", "Parity lacks solve"),
+        ('["parity"] = "parity"', '["lego"] = "lego"', "a kind that no other has"),
+        ("length: int", "size: int", r"task\.length .*is not a known key"),
+        ("Field(4, ge=2", "Field(8, ge=8", r"parity\.yaml, line 4: task\.length is 4, but it should be greater"),
+        ("draws.integers", "draws.integer", r"parity\.py, line 22: AttributeError"),
+        (PLUGIN, "x = 1", "defines no Task"),
+    ],
+    ids=range(8),
+)
+def test_a_broken_plugin_is_refused_with_its_line(tmp_path, old, new, message):
+    with pytest.raises(BadInput, match=message):
+        read_space(example(tmp_path, old, new))
+
+
+def test_the_notebook_example_runs_and_is_told_of_a_hidden_file(tmp_path):
+    (tmp_path / "models.py").write_text("")
+    result = python(NOTEBOOK, tmp_path)
+    assert result.returncode == 0 and "models.py has the name of one of this tool's packages" in result.stderr, (
+        result.stderr
+    )
+    assert "no clear difference" in result.stdout and re.search(r"\n\[\d+\]\n$", result.stdout)
+    assert "models.py is imported as models" in python("import models, study", tmp_path).stderr
+
+
+def test_a_study_as_frames_and_models(copied):
+    found = api.open_study(copied.path)
+    assert found.report().exists() and found.state() == "finished"
+    assert found.trials().equals(pl.read_parquet(copied.path / "trials.parquet"))
+    assert found.metrics().equals(pl.read_parquet(copied.path / "metrics.parquet"))
+    model, frame = (
+        found.load_model("looped", step=4),
+        pl.DataFrame({"table": [[1, 2, 0]] * 2, "start": [0, 1], "hops": [1, 2]}),
+    )
+    assert model.settings["model.loop.kind"] == "aligned" and model.predict(frame) == model.predict(frame.to_dicts())
+    with pytest.raises(api.BadInput, match=r"Did you mean lr\?"):
+        api.load_space("iso_flop", settings={"train.lrr": 1})
+
+
+def test_the_public_names():
+    from study import plugin
+
+    manual = (ROOT / "docs" / "extending.md").read_text()
+    assert all(f"`{name}" in manual and hasattr(api, name) for name in api.__all__)
+    assert {"IGNORE", "Answers", "Batch", "Draws", "Inputs", "Layout", "ModelConfig", "Sizes", "Task"} <= {
+        *vars(plugin)
+    }
