@@ -1,6 +1,6 @@
 question: Which bases make a Collatz step easy to learn, and does that survive padding and the other digit order?
 notes:
-  - After Gomezjurado, arXiv 2604.13082. The arms take equal steps, so a smaller base, with its longer numbers, spends more FLOPs.
+  - After Gomezjurado, arXiv 2604.13082v1. The arms take equal steps, so a smaller base, with its longer numbers, spends more FLOPs.
 budget: {steps: 700}
 
 task: {kind: collatz, largest: 10_000}

@@ -47,7 +47,7 @@ def _file_fit(name: str, part: str, taker: TrialConfig, node: Node) -> Fit:
 def _check_source(part: str, source: Source, taker: Survey, surveys: Mapping[str, Survey], node: Node) -> None:
     if source.file:
         donor, offered = files.base_name(source.file), [_file_fit(source.file, part, taker.configs[0], node)]
-    elif source.arm in surveys:
+    elif source.arm and source.arm in surveys:
         donor, offered = f"the arm {source.arm}", _fits(surveys[source.arm].configs, part)
     else:
         raise node.error(f"there is no arm {source.arm} to borrow from. {suggest(source.arm or '', surveys)}")

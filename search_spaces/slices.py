@@ -64,7 +64,8 @@ def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) 
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
     if "samples" in entry and not options.temperature:
         raise ValueError("samples has no effect without a temperature")
-    for *values, temperature in itertools.product(*lists.values(), options.temperature or [None]):
+    temperatures: list[float | None] = [*options.temperature] or [None]
+    for *values, temperature in itertools.product(*lists.values(), temperatures):
         sliced = task.changed(dict(zip(lists, values, strict=True)))
         sliced.check_fits(layout)
         names = [sliced.slice_name({key: getattr(sliced, key) for key in lists})]

@@ -158,7 +158,7 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
         if metric not in names:
             message = f"{key}.metric is {metric}, which the arm {name} does not measure."
             raise tree.nearest([key, "metric"]).error(f"{message} {suggest(metric, sorted(names))}")
-    threshold, names = space.eval.threshold, metric_names(tasks[0], Eval(task=space.eval.task), "test")  # type: ignore[call-arg]
+    threshold, names = space.eval.threshold, metric_names(tasks[0], Eval(task=space.eval.task), "test")
     if threshold and threshold.metric not in names:
         message = f"eval.threshold.metric is {threshold.metric}, which the default slice does not measure."
         raise tree.nearest(["eval", "threshold"]).error(f"{message} {suggest(threshold.metric, sorted(names))}")

@@ -148,7 +148,7 @@ class TrialConfig(Section):
     def _costs(self) -> Iterator[tuple[float, float]]:
         """Each stage, or each phase of its curriculum: its share of the budget, and its mean FLOPs a step."""
         rising = self.train.curriculum
-        spans = zip(self.stage_tasks(), itertools.pairwise([0, *self.stage_ends]), strict=True)
+        spans = zip(self.stage_tasks(), itertools.pairwise([Fraction(0), *self.stage_ends]), strict=True)
         for stage, (task, (start, end)) in enumerate(spans):
             levels = task.levels()
             phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []

@@ -110,7 +110,7 @@ class Collatz(Task):
         else:
             divisor, factor = (2, 3) if self.rule == "collatz" else (3, 2)
             value = factor * n + 1 if n % divisor else n // divisor
-        digits = []
+        digits: list[int] = []
         while value or (self.padded and len(digits) < width):
             value, digit = divmod(value, self.base)
             digits.append(digit)

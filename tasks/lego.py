@@ -132,7 +132,7 @@ class Lego(Task):
     def solve(self, problem: Any) -> list[int]:
         state, known = CORNERS[problem.first], []
         for operation in problem.operations:
-            state = tuple(CORNERS[operation][corner] for corner in state)  # type: ignore[assignment]
+            state = tuple(CORNERS[operation][corner] for corner in state)
             known.append(CORNERS.index(state))
         return [known[place] if place < self.supervised else IGNORE for place in problem.order]
 

@@ -24,6 +24,7 @@ from study.record.folder import Folder
 from study.training import device
 from study.training.checkpoint import Checkpoint
 from study.training.evaluation import Examiner, file_sheets
+from study.training.report import Score
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 
@@ -64,7 +65,8 @@ def run(arguments: Namespace) -> int:
     exam, parts = requested(config, snapshot.study.space.eval, arguments.set)
     examiner, examples = Examiner(model, config, exam.seed), parts[0].examples
     if arguments.data:
-        path, scores = Path(os.path.expanduser(arguments.data)), {}  # noqa: PTH111
+        scores: dict[str, Score] = {}
+        path = Path(os.path.expanduser(arguments.data))  # noqa: PTH111
         data, parts = read_bytes(path, files.MAX_BYTES), parts if arguments.set else parts[:1]
         for part in parts:
             sheets = list(file_sheets(part, config, parse_examples(part.task, data, arguments.data)))

@@ -81,10 +81,10 @@ def layers_by_heads(results: Results) -> Section | None:
     for axes, (kind, name) in zip(plots, [(kind, name) for kind in grids for name in CONTINUAL], strict=True):
         rows = results.summaries.get(f"test/{name}", {})
         cells = {cell: rows[arm].estimate.mean for cell, arm in grids[kind].items() if arm in rows}
-        layers, heads = (sorted(set(values)) for values in zip(*grids[kind], strict=True))
-        grid = np.array([[cells.get((count, each), np.nan) for each in heads] for count in layers])
+        depths, heads = (sorted(set(values)) for values in zip(*grids[kind], strict=True))
+        grid = np.array([[cells.get((count, each), np.nan) for each in heads] for count in depths])
         limits = {"forward_transfer": (-0.5, 0.5), "performance_maintenance": (-1, 0)}.get(name, (0, 1))
-        style.heat_map(axes, grid, layers, heads, limits, numbers=True)
+        style.heat_map(axes, grid, depths, heads, limits, numbers=True)
         axes.set(title=f"{kind}\n{name.replace('_', ' ')}", xlabel="heads", ylabel="layers")
     note = "Means over seeds; brighter is better. A tied model's layers are the unrolls of its block."
     return Section("shapes", "Layers against heads", [note], figure)
@@ -133,7 +133,8 @@ def attention(results: Results) -> list[Section]:
     tables = []
     for row, (arm, seeds) in enumerate(found.items()):
         for axes, target, grid in zip(plots[row * len(TARGETS) :], TARGETS, seeds[0].weights, strict=False):
-            style.heat_map(axes, grid.numpy(), *(range(1, size + 1) for size in grid.shape), (0, 1), grid.numel() <= 36)
+            depths, heads = (range(1, size + 1) for size in grid.shape)
+            style.heat_map(axes, grid.numpy(), depths, heads, (0, 1), grid.numel() <= 36)
             axes.set(title=f"{style.label(arm)}: {target}", xlabel="head", ylabel="layer")
         columns = [*torch.stack([seed.weights for seed in seeds]).amax(-1).mean(0)]
         changes = [seed.similarity for seed in seeds if seed.similarity is not None]

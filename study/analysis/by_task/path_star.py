@@ -38,7 +38,8 @@ def by_position(results: Results) -> Section | None:
     if not (arms := dict(list(results.winners("path_star").items())[: style.MOST_ARMS])):
         return None
     figure, [axes] = style.panels(1, 3.0 + 0.08 * len(arms))
-    cells, caught, shortcuts = [], [], {}
+    shortcuts: dict[int, float] = {}
+    cells, caught = [], []
     for index, (arm, trial) in enumerate(arms.items()):
         task = trial.config["task"]
         named = {place: results.summaries.get(f"test/position_{place}/accuracy", {}) for place in range(task["length"])}
@@ -94,7 +95,8 @@ def _graphs(results: Results, trial: Trial) -> list[Graph]:
 
 def _draw(axes: Axes, graph: Graph, color: str) -> None:
     edges, right, written = [edge for edge in graph[0] if edge[0] != NONE], graph[1], graph[2]
-    following, firsts = dict(map(tuple, edges)), sorted(end for source, end in edges if source == right[0])  # type: ignore[arg-type]
+    following = {edge[0]: edge[1] for edge in edges}
+    firsts = sorted(end for source, end in edges if source == right[0])
     places = {right[0]: (0.0, 0.0)}
     for arm, node in enumerate(firsts):
         angle = 2 * math.pi * arm / len(firsts)
@@ -120,7 +122,8 @@ def _draw(axes: Axes, graph: Graph, color: str) -> None:
 
 
 def example(results: Results) -> Section | None:
-    small, found = results.winners("path_star"), {}
+    small = results.winners("path_star")
+    found: dict[str, list[Graph]] = {}
     ranked = [row.arm for row in results.headline if row.arm in small]
     for arm in dict.fromkeys([*ranked[: _MOST_GRAPHS - 1], *ranked[-1:]]):
         task = small[arm].config["task"]
