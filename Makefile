@@ -10,7 +10,7 @@ study: .venv/.installed
 install: .venv/.installed
 
 test: .venv/.dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # Needs PostgreSQL, SeaweedFS (weed) and Chromium on the machine. .ci/run installs them.
 test-services: .venv/.dev

@@ -150,7 +150,7 @@ class _Builder:
 
     def scalar(self, event: Any, key: str) -> Any:
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji in halves
-        if not event.style and not text:
+        if not event.style and not text and key != "question":
             return {}  # a heading with nothing under it changes nothing
         if not event.style and text.lower() in _WORDS and (key not in _TEXT_KEYS or _WORDS[text.lower()] is None):
             return _WORDS[text.lower()]

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import math
 import os
 import re
@@ -147,6 +148,8 @@ def _terminate(number: int, _: object) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = int(importlib.import_module(f"study.commands.{parsed.command}").run(parsed))
         sys.stdout.flush()

@@ -196,5 +196,6 @@ def assert_mirrored(folder, uri=None):
                 (point.step, point.metrics["val/loss"]) for point in curve if "val/loss" in point.metrics
             ]
             files = [Path(file.path).name for file in client.list_artifacts(run.info.run_id, "checkpoints")]
-            assert sorted(files) == [Path(checkpoint.path).name for checkpoint in trial.checkpoints]
+            lasting = trial.checkpoints if trial.finished or snapshot.study.space.checkpoints.keep == "all" else []
+            assert sorted(files) == [Path(checkpoint.path).name for checkpoint in lasting]
     return {**children, None: parent}

@@ -72,6 +72,7 @@ def test_the_example_in_the_manual_loads(read):
 
 def test_only_task_and_budget_are_required(read):
     space = read("task: {kind: pointer}\nbudget: {steps: 3}")
+    assert space == read("question:\ntask: {kind: pointer}\nbudget: {steps: 3}")
     assert list(space.arms) == ["main"] and space.arms["main"].model["width"] == 64
 
 
