@@ -43,7 +43,7 @@ def test_the_ui_lists_compares_draws_and_has_checkpoints(copied, page, capsys, t
     try:
         page.goto(link := json.loads(process.stdout.readline())["url"])
         expect(page.get_by_text("15 matching runs")).to_be_visible()
-        expect(page.get_by_role("columnheader", name="test/accuracy")).to_be_visible()
+        expect(page.get_by_role("columnheader", name="test/accuracy").first).to_be_visible()
         page.screenshot(path=tmp_path / "runs.png")
 
         for trial in ("looped-c1", "fixed-c1"):
