@@ -145,7 +145,7 @@ class Mirror:
         view = {
             "selectedColumns": columns,
             "runsExpanded": {parent: True},
-            "orderByKey": "attributes.run_name",
+            "orderByKey": "tags.`mlflow.runName`",
             "orderByAsc": True,
         }
         self.client.set_experiment_tag(self.experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
