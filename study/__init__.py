@@ -16,7 +16,8 @@ def _prefer_own_packages() -> list[str]:
     for name in ("models", "tasks", "search_spaces"):
         spec = sys.modules[name].__spec__ if name in sys.modules else find_spec(name)
         origin = os.path.realpath(spec.origin) if spec and spec.origin else name
-        if origin != os.path.join(root, name, "__init__.py"):  # noqa: PTH118
+        own = os.path.join(root, name, "__init__.py")  # noqa: PTH118
+        if origin != own and os.path.exists(own):  # noqa: PTH110 (on a cluster, Ray puts each package elsewhere)
             if name in sys.modules:
                 raise ImportError(f"{origin} is imported as {name}, and this tool needs that name. Rename it.")
             shadowed.append(origin)

@@ -1,4 +1,4 @@
-"""The GPU path, as far as it can be tested without a card."""
+"""The GPU path, as far as it can be tested without a card. It needs neither Ray nor MLflow."""
 
 from functools import partial
 
@@ -8,13 +8,11 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from search_spaces.reader import read_space
 from search_spaces.schema import Eval
 from study.training.compiled import Compiled
 from study.training.loss import loss_and_gradients
 from study.training.report import Assignment
 from study.training.trainer import Trainer
-from study.tuning.cluster import Request, _gpus_per_trial, _slots
 
 POINTER = {"kind": "pointer", "states": 6, "max_hops": 3}
 CASES = {
@@ -96,18 +94,3 @@ def test_on_a_gpu_the_compiled_path_gives_the_eager_numbers(case):
     compiled, eager = (trainer(case, device="cuda") for _ in range(2))
     eager.gradients = partial(loss_and_gradients, eager.model)
     assert losses(compiled) == pytest.approx(losses(eager), rel=0.03) and not compiled.gradients.problem
-
-
-@pytest.mark.parametrize(
-    ("space", "scale", "node", "trials"),
-    [
-        ("iso_flop", None, (16, 1), 8),
-        ("iso_flop", None, (6, 2), 6),
-        ("iso_flop", None, (1, 4), 1),
-        ("path_star", None, (4, 0), 4),
-        ("continual_lego", "paper", (16, 2), 2),
-    ],
-)
-def test_small_trials_share_a_card_and_large_ones_do_not(space, scale, node, trials):
-    share = _gpus_per_trial(Request(), [node], read_space(space, scale).surveys.values())
-    assert _slots(*node, 1, share) == trials

@@ -8,6 +8,7 @@ from optuna.trial import TrialState
 from support import TINY, drive, substance, trials_of, write_space
 
 from search_spaces.errors import BadInput
+from search_spaces.reader import read_space
 from search_spaces.region import Region
 from search_spaces.schema import Asha
 from study.analysis.answer import caveats
@@ -15,6 +16,7 @@ from study.analysis.report import render
 from study.analysis.results import Results
 from study.record.errors import StudyFailed
 from study.tuning.asha import Rungs
+from study.tuning.cluster import Request, _gpus_per_trial, _slots
 from study.tuning.messages import Update
 from study.tuning.planner import Planner
 from study.tuning.sampler import Sampler
@@ -220,3 +222,18 @@ def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, 
     )
     assert "would have stopped the winner fixed-s004" in render(Results(folder))["report.html"].decode()
     assert not any(trial.spared for trial in trials_of(finished))
+
+
+@pytest.mark.parametrize(
+    ("space", "scale", "node", "trials"),
+    [
+        ("iso_flop", None, (16, 1), 8),
+        ("iso_flop", None, (6, 2), 6),
+        ("iso_flop", None, (1, 4), 1),
+        ("path_star", None, (4, 0), 4),
+        ("continual_lego", "paper", (16, 2), 2),
+    ],
+)
+def test_small_trials_share_a_card_and_large_ones_do_not(space, scale, node, trials):
+    share = _gpus_per_trial(Request(), [node], read_space(space, scale).surveys.values())
+    assert _slots(*node, 1, share) == trials

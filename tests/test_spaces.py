@@ -277,3 +277,15 @@ def test_an_estimate_counts_what_asha_saves_and_writes_nothing(capsys, tmp_path)
     flags = ("--scale", "smoke", "--dry-run", "--estimate", "--max-concurrent", "1", "--out", tmp_path / "runs")
     plan = command_json(capsys, "launch", "--space", "collatz_transplant", *flags)
     assert plan["workers"] == 1 and plan["seconds"] > 0 and not list(tmp_path.iterdir())
+
+
+def test_the_manual_has_every_key():
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md"))
+    named = {word for code in re.findall(r"`([^`\n]+)`", manual) for word in re.findall(r"\w+", code)}
+
+    def keys(schema):
+        found = set(schema.get("properties", ())) if isinstance(schema, dict) else set()
+        inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
+        return found.union(*map(keys, inner))
+
+    assert "max_unrolls" in keys(json_schema()) and keys(json_schema()) - named == {"$schema"}

@@ -121,7 +121,7 @@ def connect(request: Request, surveys: Iterable[Survey]) -> Iterator["Cluster"]:
 
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
         try:
-            with chdir(ROOT):  # Ray puts the current folder first on the workers' path, where it could hide our code
+            with chdir(ROOT.anchor):  # Ray puts the current folder first on the workers' path, before our code
                 if private:
                     ray.init(_address_of(private), **options)
                 else:
