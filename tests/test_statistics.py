@@ -77,3 +77,8 @@ def test_equal_arms_are_rarely_told_apart(arms, baseline, draw):
 def test_a_planted_difference_is_found():
     studies = simulate([0.5, 0.5, 0.7], None, spread, 300)
     assert np.mean([all(v.clear and v.reference == "2" for v in study) for study in studies]) > 0.9
+
+
+def test_total_forgetting_on_every_seed_still_has_an_interval():
+    estimate = Estimate.of("test/performance_maintenance", [Score(-1.0, 100, 0.0)] * 5)
+    assert estimate.interval == pytest.approx((-1, -0.963), abs=1e-3)

@@ -38,6 +38,9 @@ class Estimate:
         if metric.endswith("accuracy") and min(values) >= 0 and max(values) <= 1:
             return cls(values, wilson(mean, examples), (0.0, 1.0))
         half = _Z * fmean(score.deviation for score in scores) / math.sqrt(examples)
+        if metric.endswith(("forward_transfer", "performance_maintenance")):  # differences of accuracies
+            half = max(half, wilson(0, examples)[1])
+            return cls(values, (mean - half, mean + half), (-1.0, 1.0))
         shares, amounts = ("repeat_rate", "threshold_reached"), ("loss", "_to_threshold")
         low, high = (
             0.0 if metric.endswith(shares + amounts) else -math.inf,

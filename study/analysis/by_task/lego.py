@@ -53,7 +53,7 @@ def by_variable(results: Results) -> Section | None:
 
 
 def by_operation(results: Results) -> Section | None:
-    metrics = [name for name in results.summaries if re.fullmatch(r"test/(identity|reflection_\d)/accuracy", name)]
+    metrics = [name for name in sorted(results.summaries) if re.fullmatch(r"test/(identity|reflection_\d)/accuracy", name)]
     if not metrics:
         return None
     rows = [
@@ -61,8 +61,8 @@ def by_operation(results: Results) -> Section | None:
     ]
     note = (
         "Accuracy on the supervised variables at the end of training, by the operation in their clause. A clause "
-        "counts only if the model had the variable before it right. Where seeds vary the order of the experiences, "
-        "each reflection is the one learned last in some of them."
+        "counts only if the model had the variable before it right. So an experience that is forgotten outright "
+        "has no clause that counts, and its reflection is scored only in the seeds that learned it last."
     )
     header = ["arm", *(name.split("/")[1].replace("_", " ") for name in metrics)]
     return Section("operations", "Failures by operation", [note], tables=[Table(header, rows)])
