@@ -31,7 +31,7 @@ arms:
     train:
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 12, startup_trials: 6}
+search: {trials_per_arm: 9, startup_trials: 6}
 confirm: {seeds: 5, metric: test/accuracy, baseline: fixed}
 
 scales:
