@@ -1,7 +1,7 @@
 question: Does a trained, frozen encoder speed a fresh decoder up, and is that because the decoder is the bottleneck?
 notes:
   - After Gomezjurado, arXiv 2604.13082v1, where the encoder transplant reaches 70% 2.75 times as fast as training from scratch.
-  - The laptop size has longer numbers and fewer layers than the source, as the shorter ones gave no plateau.
+  - The laptop size has longer numbers than the source, and one layer a side, to give a plateau a chance.
   - sister learns another rule, and is there as a donor.
 budget: {steps: 1800}
 

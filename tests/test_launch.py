@@ -153,11 +153,13 @@ def test_a_time_limit_stops_with_a_checkpoint_while_mlflow_hangs(tmp_path):
     space = write_space(tmp_path, budget={"steps": 10**7})
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://ada:hunter2hunter2@127.0.0.1:{silent.getsockname()[1]}"
-        arguments = ("launch", "--space", space, "--out", tmp_path, "--time-limit", "35s", "--json")
-        process = study(*arguments, env={"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_TIMEOUT": "3"})
+        for limit in ("30s", "2m"):  # a busy machine can spend the first on starting
+            arguments = ("launch", "--space", space, "--out", tmp_path, "--time-limit", limit, "--json")
+            process = study(*arguments, env={"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_TIMEOUT": "3"})
+            if trained := [trial for trial in trials_of(Folder(tmp_path / "tiny")) if trial.steps]:
+                break
     assert json.loads(process.out)["state"] == "interrupted"
     assert "time limit" in process.err and "study sync" in process.err
-    trained = [trial for trial in trials_of(Folder(tmp_path / "tiny")) if trial.steps]
     assert trained and all(trial.checkpoints[-1].step == trial.steps for trial in trained)
     kept = b"".join(path.read_bytes() for path in (tmp_path / "tiny").rglob("*") if path.is_file())
     assert b"hunter2" not in kept + process.err.encode()

@@ -53,7 +53,9 @@ def by_variable(results: Results) -> Section | None:
 
 
 def by_operation(results: Results) -> Section | None:
-    metrics = [name for name in sorted(results.summaries) if re.fullmatch(r"test/(identity|reflection_\d)/accuracy", name)]
+    metrics = [
+        name for name in sorted(results.summaries) if re.fullmatch(r"test/(identity|reflection_\d)/accuracy", name)
+    ]
     if not metrics:
         return None
     rows = [
