@@ -164,7 +164,7 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
             items.append(self.node(event, key, depth + 1))
         if start.flow_style and all(isinstance(item.value, int | float) for item in items):
-            written = self.text[start.start_mark.index : event.end_mark and event.end_mark.index]
+            written = self.text[start.start_mark.index : event.end_mark.index if event.end_mark else None]
             if found := _DECIMAL_COMMA.search(written):
                 number = found[1] or found[2]
                 raise items[0].error(
