@@ -119,7 +119,7 @@ def test_erasure_removes_its_direction_and_no_other():
     config = {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder", "width": 16}, "budget": {"steps": 1}}
     trainer, seen = Trainer(Assignment(config, 0, Eval(examples=8), probed=True), torch.device("cpu")), []
     trainer.model.decoder.looped[0].cross.value.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-    trainer.tester.prober._erased(torch.full([16], 0.25), torch.eye(16)[3])
+    trainer.tester.prober._erased(torch.full([16], 0.25), torch.eye(16)[3], torch.eye(16)[3])
     erased, seen[:] = seen[0], []
     trainer.tester.examiner.scores([trainer.tester.prober.part], "test")
     torch.testing.assert_close(erased, seen[0].index_fill(2, torch.tensor([3]), 0.25))

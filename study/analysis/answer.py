@@ -99,5 +99,9 @@ def what_did_it(results: Results) -> str:
     if leader is None or not beaten:
         return ""
     ours, theirs = (results.standings[arm].scored[0].settings for arm in (leader, beaten[0]))
-    differences = {path: value for path, value in ours.items() if theirs.get(path) != value}
-    return f"What sets {leader} apart from {beaten[0]}: {brief(differences).replace(' ', ', ')}." if differences else ""
+    differences = [
+        "its stages" if path == "stages" else brief({path: value})
+        for path, value in ours.items()
+        if theirs.get(path) != value
+    ]
+    return f"What sets {leader} apart from {beaten[0]}: {', '.join(differences)}." if differences else ""

@@ -68,7 +68,7 @@ def cost(results: Results) -> Section | None:
             axes.errorbar(value, row.estimate.mean, style.error_bars([row]), capsize=3, **style.look(results, row.arm))
         for shortcut in {row.shortcut for row in rows if row.shortcut is not None}:
             axes.axhline(shortcut, color=style.GREY, linestyle="--")
-        axes.set(xlim=(min(values) / 1.7, max(values) * 1.7), xlabel=name)
+        axes.set(xlim=(min(values) / 2.6, max(values) * 2.6), xlabel=name)
         style.log_scale(axes, "x")
     plots[0].set_ylabel(results.metric)
     style.legend(figure, results, [row.arm for row in rows], *style.shortcut_key(results))

@@ -96,10 +96,14 @@ class Prober:
             )
         (feature, labels), last = next(iter(fit[1].items())), fit[0][-1:]
         mean, matrix = _whitening(last)
-        probed = (matrix @ _linear((last - mean) @ matrix, (labels == labels.max()).float()[:, None])).flatten()
+        probed = _linear((last - mean) @ matrix, (labels == labels.max()).float()[:, None]).flatten()
         chance = torch.randn(len(probed), generator=torch.Generator().manual_seed(self.seed))
+        # Both are directions of the whitened states. In the raw ones a probe's direction has little variance,
+        # so that erasing it would remove less than erasing a random one.
         for name, direction in {feature: probed, "random": chance}.items():
-            found[f"test/erased_{name}/accuracy"] = self._erased(mean.flatten(), F.normalize(direction, dim=0))
+            unit = F.normalize(direction, dim=0)
+            read, write = matrix[0] @ unit, torch.linalg.solve(matrix[0].T, unit)
+            found[f"test/erased_{name}/accuracy"] = self._erased(mean.flatten(), read, write)
         return found
 
     @cached_property
@@ -119,12 +123,11 @@ class Prober:
         states = [model.layers(sheet.batch.tokens.to(device), unrolls).mean(1).cpu() for sheet in exam]
         return torch.cat(states, dim=1), {name: torch.cat([own[name] for own in features]) for name in features[0]}
 
-    def _erased(self, mean: Tensor, direction: Tensor) -> Score:
-        """With the encoder's output set to its mean along the direction, at every position."""
+    def _erased(self, mean: Tensor, read: Tensor, write: Tensor) -> Score:
+        """With the encoder's output moved along `write`, at every position, until `read` finds the mean in it."""
 
         def erase(states: Tensor) -> Tensor:
-            along = direction.to(states)
-            return states - ((states - mean.to(states)) @ along)[..., None] * along
+            return states - ((states - mean.to(states)) @ read.to(states))[..., None] * write.to(states)
 
         before, self.model.edit = self.model.edit, erase
         try:
