@@ -64,6 +64,8 @@ class Progress:
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
+        # A study goes on when nobody reads its progress any more, where rich would exit.
+        self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._said: set[str] = set()
         self._lined = time.monotonic()

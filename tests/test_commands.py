@@ -193,3 +193,19 @@ def test_a_newer_or_damaged_ledger_is_refused(copied, capsys):
 def test_a_renamed_study_opens(copied, tmp_path, capsys):
     moved = Folder(shutil.move(copied.path, tmp_path / "other name"))
     assert command_json(capsys, "evaluate", moved.path, "fixed")["step"] == 8
+
+
+def test_a_study_goes_on_when_nobody_reads_its_progress(finished):
+    code = """
+import sys
+from study.progress import Folder, Progress
+snapshot = Folder(sys.argv[1]).snapshot()
+sys.stdin.read()
+Progress().begin(Folder(sys.argv[1]), snapshot.study, snapshot.trials)
+print("still here")
+"""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", code, finished.path], **pipes) as process:
+        process.stderr.close()
+        process.stdin.close()
+        assert process.stdout.read() == b"still here\n"

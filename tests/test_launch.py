@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 from support import (
@@ -105,6 +106,14 @@ def test_the_launch_module_is_the_launch_command():
     assert result.returncode == 2 and "Write it like 90s" in result.stderr
 
 
+def workers(process):
+    return [
+        found
+        for found in psutil.process_iter(["cmdline"])
+        if "Trainable" in " ".join(found.info["cmdline"] or ()) and found in offspring(process)
+    ]
+
+
 def work_done(folder):
     return sum(len(trial.checkpoints) for trial in trials_of(folder))
 
@@ -141,7 +150,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
         assert folder.snapshot().state == "interrupted"
 
     process = training()
-    [worker] = [found for found in offspring(process) if "Trainable" in " ".join(found.cmdline())]
+    [worker] = wait_for(lambda: workers(process), "the worker", process=process)  # Ray keeps rewriting its title
     worker.kill()
     assert "is running" in study(*arguments, cwd=tmp_path, env={"HOME": str(tmp_path)}, status=2).err
     finish(process)

@@ -124,10 +124,10 @@ class Prober:
         return torch.cat(states, dim=1), {name: torch.cat([own[name] for own in features]) for name in features[0]}
 
     def _erased(self, mean: Tensor, read: Tensor, write: Tensor) -> Score:
-        """With the encoder's output moved along `write`, at every position, until `read` finds the mean in it."""
+        """With the encoder's output moved along `write`, until `read` finds the mean in what a probe sees."""
 
         def erase(states: Tensor) -> Tensor:
-            return states - ((states - mean.to(states)) @ read.to(states))[..., None] * write.to(states)
+            return states - ((states.mean(0) - mean.to(states)) @ read.to(states))[..., None] * write.to(states)
 
         before, self.model.edit = self.model.edit, erase
         try:
