@@ -1,6 +1,5 @@
 """One transformer block: attention, then attention to an encoder if there is one, then an MLP."""
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -37,7 +36,7 @@ class Block(nn.Module):
             return self._update(x, normed, context, source)
         memory = self.attention.remember(context)
         if past is not None:
-            past[:] = [memory := Memory(*map(torch.cat, zip(*past, memory, strict=True)))]
+            past[:] = [memory := past[0].then(memory) if past else memory]
         return self._update(x, normed, memory, source)
 
     def remember(self, context: Tensor, fold: bool) -> Memory | Tensor:
@@ -49,16 +48,18 @@ class Block(nn.Module):
         return self._update(x, self._before(self.attention_norm, x), memory, None)
 
     def _update(self, x: Tensor, normed: Tensor, memory: Memory | Tensor, source: Memory | None) -> Tensor:
-        x = self._after(self.attention_norm, x + self.attention(normed, memory))
+        shape, x = x.shape, x.flatten(0, 1)  # as a matrix, it spares each product four reshapes
+        x = self._after(self.attention_norm, x, self.attention(normed.flatten(0, 1), memory))
         if source is not None:
-            x = self._after(self.cross_norm, x + self.cross(self._before(self.cross_norm, x), source))
+            x = self._after(self.cross_norm, x, self.cross(self._before(self.cross_norm, x), source))
         hidden = F.gelu(self.up(self._before(self.mlp_norm, x)), approximate=self.approximate)
-        return self._after(self.mlp_norm, x + self.down(hidden))
+        return self._after(self.mlp_norm, x, self.down(hidden)).view(shape)
 
     def _before(self, norm: nn.Module, x: Tensor) -> Tensor:
         return x if self.post_norm else norm(x)
 
-    def _after(self, norm: nn.Module, x: Tensor) -> Tensor:
+    def _after(self, norm: nn.Module, x: Tensor, update: Tensor) -> Tensor:
+        x = update.add_(x) if update.dtype == x.dtype else x + update  # in place, unless that would lose precision
         return norm(x) if self.post_norm else x
 
 

@@ -118,8 +118,9 @@ def test_a_probed_trial_has_its_controls_and_trains_as_any_other():
 def test_erasure_removes_its_direction_and_no_other():
     config = {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder", "width": 16}, "budget": {"steps": 1}}
     trainer, seen = Trainer(Assignment(config, 0, Eval(examples=8), probed=True), torch.device("cpu")), []
-    trainer.model.decoder.looped[0].cross.value.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
+    trainer.model.decoder.looped[0].cross.value.register_forward_pre_hook(lambda _, given: seen.append(*given))
     trainer.tester.prober._erased(torch.full([16], 0.25), torch.eye(16)[3], torch.eye(16)[3])
-    erased, seen[:] = seen[0], []
+    seen[1:] = []
     trainer.tester.examiner.scores([trainer.tester.prober.part], "test")
-    torch.testing.assert_close(erased.mean(0), seen[0].mean(0).index_fill(1, torch.tensor([3]), 0.25))
+    erased, plain = (rows.view(-1, 8, 16).mean(0) for rows in seen[:2])
+    torch.testing.assert_close(erased, plain.index_fill(1, torch.tensor([3]), 0.25))
