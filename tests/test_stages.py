@@ -154,3 +154,16 @@ def test_a_wrong_stage_says_what_to_change(tmp_path, stage, message):
 def test_replay_without_stages_has_no_effect(tmp_path):
     with pytest.raises(BadInput, match=r"train.replay .*no effect"):
         read_space(staged_space(tmp_path, stages=[]))
+
+
+@pytest.mark.parametrize("examples", [None, 50])
+@pytest.mark.parametrize("task", [{"kind": "lego"}, {"kind": "path_star", "mask": 0.5}, {"kind": "collatz"}])
+def test_batches_made_ahead_are_those_made_one_by_one(task, examples, monkeypatch):
+    def batches():
+        config = TrialConfig(task=task, model={}, train={"batch_size": 5, "examples": examples}, budget={"steps": 40})
+        stream = Stream(config, 3, torch.device("cpu"))
+        return [stream.batch(0, step, config.task.levels())._parts() for step in range(7, 35)]
+
+    ahead = batches()
+    monkeypatch.setattr("study.training.stream._STEPS_AT_ONCE", 1)
+    torch.testing.assert_close(ahead, batches())
