@@ -15,6 +15,7 @@ from study.analysis.answer import caveats
 from study.analysis.report import render
 from study.analysis.results import Results
 from study.record.errors import StudyFailed
+from study.record.standings import seconds_left, standings
 from study.tuning.asha import Rungs
 from study.tuning.cluster import Request, _gpus_per_trial, _slots
 from study.tuning.messages import Update
@@ -237,3 +238,13 @@ def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, 
 def test_small_trials_share_a_card_and_large_ones_do_not(space, scale, node, trials):
     share = _gpus_per_trial(Request(), [node], read_space(space, scale).surveys.values())
     assert _slots(*node, 1, share) == trials
+
+
+def test_the_time_left_counts_the_gaps_between_trials_but_no_interruption(finished):
+    def left(gap):
+        timed = {"seconds": 1.0, "progress": 1.0, "created": 10.0, "ended": 11.0 + gap}
+        trials = [trial.model_copy(update=timed) for trial in by_phase(finished, "search")]
+        return seconds_left(standings(finished.snapshot().study, trials), workers=2)
+
+    confirms = 2 * len(TINY["arms"])
+    assert [left(gap) for gap in (0, 0.5, 86_400)] == [confirms * seconds / 2 for seconds in (1, 1.5, 3)]

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from search_spaces.paths import flatten, is_range, within
 from search_spaces.schema import Arm, Objective
 from study.record.entries import Study, Trial
+
+_MOST_OVERHEAD_SECONDS = 2.0  # a longer gap in a trial is an interruption
 
 
 def searched_paths(arm: Arm) -> list[str]:
@@ -104,10 +106,12 @@ def seconds_left(table: list[Standing], workers: int) -> float | None:
         progress = sum(trial.progress for trial in trials)
         return sum(trial.seconds for trial in trials) / progress if progress > 0.02 else None
 
-    overall = pace([trial for row in table for trial in row.search + row.confirm])
-    if overall is None:
+    every = [trial for row in table for trial in row.search + row.confirm]
+    if (overall := pace(every)) is None:
         return None
-    left = 0.0
+    gaps = [trial.ended - trial.created - trial.seconds for trial in every if trial.ended and trial.finished]
+    overhead = min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)  # which is most of a tiny trial's time
+    left = overhead * (sum(row.planned for row in table) - len(every))
     for row in table:
         trials, ended = row.search + row.confirm, [trial.progress for trial in row.search if trial.finished]
         unstarted = (row.search_planned - len(row.search)) * fmean([1, *ended]) + row.confirm_planned - len(row.confirm)
