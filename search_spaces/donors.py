@@ -1,19 +1,18 @@
 """Refuses borrowed weights that could not be had, or would not fit."""
 
 import graphlib
-import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import safetensors.torch
 import torch
 
 from search_spaces import files
 from search_spaces.document import Node
-from search_spaces.errors import suggest
+from search_spaces.errors import BadInput, suggest
 from search_spaces.schema import Source, Space
 from search_spaces.survey import Survey
 from search_spaces.trial import TrialConfig
+from search_spaces.weights import unpack
 
 _MODELS_EXAMINED = 32
 
@@ -33,15 +32,13 @@ def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
 
 
 def _file_fit(name: str, part: str, taker: TrialConfig, node: Node) -> Fit:
-    data = files.read(name)
     try:
-        tensors = safetensors.torch.load(data)
-        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
-        settings = {f"model.{key}": header["config"]["model"].get(key) for key in sorted(taker.model.meaning)}
-    except (safetensors.SafetensorError, KeyError, ValueError, TypeError):
-        raise node.error(f"{files.base_name(name)} is not a study's checkpoint, or it is damaged.") from None
-    weights = {key.removeprefix("model."): tensor for key, tensor in tensors.items() if key.startswith("model.")}
-    return settings | {key: list(weight.shape) for key, weight in taker.part(weights, part).items()}
+        header, parts = unpack(files.read(name), files.base_name(name))
+    except BadInput as error:
+        raise node.error(str(error)) from None
+    model = header.get("config", {}).get("model", {})
+    settings = {f"model.{key}": model.get(key) for key in sorted(taker.model.meaning)}
+    return settings | {key: list(weight.shape) for key, weight in taker.part(parts.get("model", {}), part).items()}
 
 
 def _check_source(part: str, source: Source, taker: Survey, surveys: Mapping[str, Survey], node: Node) -> None:

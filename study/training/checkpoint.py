@@ -1,20 +1,13 @@
-"""A checkpoint: one safetensors file with a JSON header, so that nothing is ever unpickled.
+"""A trial's whole state. Its bytes depend on nothing else."""
 
-Tensors are named `PART.NAME`, and the weights are the part `model`. The bytes depend only on the trial's state.
-"""
-
-import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from search_spaces.errors import BadInput
 from search_spaces.trial import TrialConfig
-
-FORMAT = 1
+from search_spaces.weights import Parts, pack, unpack
 
 
 @dataclass(frozen=True)
@@ -41,30 +34,14 @@ class Header:
 @dataclass(frozen=True)
 class Checkpoint:
     header: Header
-    parts: dict[str, dict[str, Tensor]]
+    parts: Parts
 
     def to_bytes(self) -> bytes:
-        tensors = {
-            f"{part}.{name}": tensor.detach().cpu().contiguous()
-            for part, named in self.parts.items()
-            for name, tensor in named.items()
-        }
-        header = json.dumps({"format": FORMAT, **asdict(self.header)}, sort_keys=True)
-        return safetensors.torch.save(tensors, {"study": header})
+        return pack(asdict(self.header), self.parts)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Checkpoint":
-        try:
-            tensors = safetensors.torch.load(data)
-            header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
-        except (safetensors.SafetensorError, KeyError, ValueError) as error:
-            raise BadInput(f"This is not a study's checkpoint, or it is damaged: {error}") from None
-        if (version := header.pop("format")) > FORMAT:
-            raise BadInput(f"The checkpoint has format {version}, and this version reads up to {FORMAT}. Upgrade it.")
-        parts: dict[str, dict[str, Tensor]] = {}
-        for path, tensor in tensors.items():
-            part, _, name = path.partition(".")
-            parts.setdefault(part, {})[name] = tensor
+        header, parts = unpack(data)
         return cls(Header(**header), parts)
 
     def load_model(self, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:

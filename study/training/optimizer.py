@@ -6,6 +6,7 @@ compiler, which costs a worker seconds, and `torch.optim.Muon` works in bfloat16
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,18 @@ def orthogonalize(matrices: Tensor) -> Tensor:
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.to(matrices.dtype)
+
+
+@torch.no_grad()
+def adamw_step(
+    weights: list[Tensor], gradients: list[Tensor], state: Sequence[list[Tensor]], lr: float, decay: float
+) -> None:
+    """`state` is the weights' means, squares and step counts."""
+    means, squares, steps = state
+    adamw(
+        weights, gradients, means, squares, [], steps,
+        fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8, lr=lr, weight_decay=decay,
+    )  # fmt: skip
 
 
 class Optimizer:
@@ -83,12 +96,8 @@ class Optimizer:
             self._muon(names, by_name, lr)
 
     def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, decay: float) -> None:
-        means, squares, steps = ([self.state[f"{of}.{n}"] for n in names] for of in ("mean", "square", "steps"))
-        adamw(
-            [self.parameters[name] for name in names], [gradients[name] for name in names],
-            means, squares, [], steps,
-            fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8, lr=lr, weight_decay=decay,
-        )  # fmt: skip
+        state = [[self.state[f"{of}.{name}"] for name in names] for of in ("mean", "square", "steps")]
+        adamw_step([self.parameters[name] for name in names], [gradients[name] for name in names], state, lr, decay)
 
     def _muon(self, names: list[str], gradients: dict[str, Tensor], lr: float) -> None:
         weights: list[Tensor] = [self.parameters[name] for name in names]

@@ -9,7 +9,6 @@ from functools import cached_property
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.optim.adamw import adamw
 
 from models.encoder_decoder import EncoderDecoder
 from search_spaces.schema import Eval
@@ -17,6 +16,7 @@ from search_spaces.slices import slices
 from search_spaces.trial import TrialConfig
 from study.training.checkpoint import build_model
 from study.training.evaluation import Examiner, score_of, sheets
+from study.training.optimizer import adamw_step
 from study.training.report import Score
 from tasks.draws import Split
 
@@ -55,11 +55,7 @@ def _nonlinear(white: Tensor, labels: Labels, sizes: list[int], asked: Tensor) -
         parts = zip(logits(white[:, rows]).split(sizes, -1), labels.values(), strict=True)
         loss = torch.stack([F.cross_entropy(part.mT, right[rows].expand(layers, -1)) for part, right in parts]).sum()
         gradients = [gradient.contiguous() for gradient in torch.autograd.grad(loss, weights)]
-        with torch.no_grad():
-            adamw(
-                weights, gradients, means, squares, [], steps, fused=True, amsgrad=False, maximize=False,
-                beta1=0.9, beta2=0.99, eps=1e-8, lr=_RATE * (1 - step / _STEPS), weight_decay=0.1,
-            )  # fmt: skip
+        adamw_step(weights, gradients, (means, squares, steps), _RATE * (1 - step / _STEPS), decay=0.1)
     return logits(asked).detach()
 
 

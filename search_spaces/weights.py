@@ -1,0 +1,42 @@
+"""A checkpoint as a file: safetensors with a JSON header, so that nothing is ever unpickled.
+
+Tensors are named `PART.NAME`, and the weights are the part `model`. It is in this layer as a space can name one.
+"""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor
+
+from search_spaces.errors import BadInput
+
+FORMAT = 1
+
+Parts = dict[str, dict[str, Tensor]]
+
+
+def pack(header: dict[str, Any], parts: Parts) -> bytes:
+    tensors = {
+        f"{part}.{name}": tensor.detach().cpu().contiguous()
+        for part, named in parts.items()
+        for name, tensor in named.items()
+    }
+    return safetensors.torch.save(tensors, {"study": json.dumps({"format": FORMAT, **header}, sort_keys=True)})
+
+
+def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
+    """`source` names the file in messages."""
+    try:
+        tensors = safetensors.torch.load(data)
+        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
+        version = int(header.pop("format"))
+    except (safetensors.SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
+        raise BadInput(f"{source} is not a study's checkpoint, or it is damaged: {error}") from None
+    if version > FORMAT:
+        raise BadInput(f"{source} has checkpoint format {version}, and this version reads up to {FORMAT}. Upgrade it.")
+    parts: Parts = {}
+    for path, tensor in tensors.items():
+        part, _, name = path.partition(".")
+        parts.setdefault(part, {})[name] = tensor
+    return header, parts
