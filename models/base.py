@@ -60,11 +60,15 @@ class Loop(BaseModel):
         return self
 
     def counts(self, difficulty: int) -> range:
-        """The unroll counts that a training step may have. Scoring uses the last."""
+        """The unroll counts that a training step may have."""
         if self.kind == "dynamic":
             return range(self.min_unrolls, self.max_unrolls + 1)
         count = self.unrolls if self.kind == "fixed" else difficulty + self.margin
         return range(count, count + 1)
+
+    def scored(self, difficulty: int) -> int:
+        """The count when the model is scored: the most that training has."""
+        return self.counts(difficulty)[-1]
 
     def idle_settings(self) -> dict[str, str]:
         owners = {"unrolls": "fixed", "min_unrolls": "dynamic", "max_unrolls": "dynamic", "margin": "aligned"}
@@ -114,7 +118,7 @@ class ModelConfig(BaseModel):
         """Raises ValueError if the network cannot be built for a task of these sizes."""
 
     def most_unrolls(self, sizes: Sizes) -> int:
-        return self.loop.counts(sizes.hardest)[-1]
+        return self.loop.scored(sizes.hardest)
 
     def most_readouts(self, sizes: Sizes) -> int:
         """How many unrolls dense supervision can put a loss on."""

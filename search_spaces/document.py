@@ -45,6 +45,10 @@ class Node:
     def children(self) -> dict[str, "Node"]:
         return self.value if isinstance(self.value, dict) else {}
 
+    def under(self, key: str) -> dict[str, "Node"]:
+        """The children of a child, if it is there."""
+        return self.children[key].children if key in self.children else {}
+
     def plain(self) -> Any:
         """The value as plain Python. A key set to null is left out, so that it takes its default."""
         if isinstance(self.value, dict):
@@ -55,7 +59,7 @@ class Node:
         if not path:
             return self
         if isinstance(self.value, list) and isinstance(path[0], int):
-            return self.value[path[0]].find(path[1:])
+            return self.value[path[0]].find(path[1:]) if path[0] < len(self.value) else None
         child = self.children.get(str(path[0]))
         return child.find(path[1:]) if child else None
 

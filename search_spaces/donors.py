@@ -31,23 +31,31 @@ def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
     return found
 
 
-def _file_fit(name: str, part: str, taker: TrialConfig, node: Node) -> Fit:
+def _from_file(name: str, part: str, taker: TrialConfig, node: Node) -> tuple[Fit, dict[str, Any]]:
+    """The part, and the settings of the task that it was trained on."""
     try:
         header, parts = unpack(files.read(name), files.base_name(name))
     except BadInput as error:
         raise node.error(str(error)) from None
-    model = header.get("config", {}).get("model", {})
+    model, task = (header.get("config", {}).get(section, {}) for section in ("model", "task"))
     settings = {f"model.{key}": model.get(key) for key in sorted(taker.model.meaning)}
-    return settings | {key: list(weight.shape) for key, weight in taker.part(parts.get("model", {}), part).items()}
+    shapes = {key: list(weight.shape) for key, weight in taker.part(parts.get("model", {}), part).items()}
+    return settings | shapes, task
 
 
 def _check_source(part: str, source: Source, taker: Survey, surveys: Mapping[str, Survey], node: Node) -> None:
     if source.file:
-        donor, offered = files.base_name(source.file), [_file_fit(source.file, part, taker.configs[0], node)]
+        fit, task = _from_file(source.file, part, taker.configs[0], node)
+        donor, offered = files.base_name(source.file), [fit]
     elif source.arm and source.arm in surveys:
-        donor, offered = f"the arm {source.arm}", _fits(surveys[source.arm].configs, part)
+        configs = surveys[source.arm].configs
+        donor, offered, task = f"the arm {source.arm}", _fits(configs, part), configs[0].task.model_dump()
     else:
         raise node.error(f"there is no arm {source.arm} to borrow from. {suggest(source.arm or '', surveys)}")
+    try:
+        taker.configs[0].task.check_unseen(task)
+    except ValueError as error:
+        raise node.error(f"{donor} trains on this arm's test examples: {error}.") from None
     for ours in _fits(taker.configs, part):
         for theirs in offered:
             if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 from search_spaces.document import Node, parse
 from search_spaces.errors import BadInput, suggest
@@ -20,14 +21,20 @@ def merge(base: Node | None, over: Node, name: str = "") -> Node:
     """`over` laid on `base`, path by path. A null stays in place, so that it can go over something else."""
     if base is None or not isinstance(base.value, dict) or not isinstance(over.value, dict):
         return over
-    kind = base.value["kind"].plain() if "kind" in base.value else _DEFAULT_KINDS.get(name)
-    new_kind = name != "arms" and kind and "kind" in over.value and over.value["kind"].plain() != kind
-    if name != "arms" and (name == "budget" or new_kind or is_range(base.value) or is_range(over.value)):
-        return over
+    if name not in _HOLDS_NAMES:
+        kind = base.value["kind"].plain() if "kind" in base.value else _DEFAULT_KINDS.get(name)
+        new_kind = kind and "kind" in over.value and over.value["kind"].plain() != kind
+        if name == "budget" or new_kind or is_range(base.value) or is_range(over.value):
+            return over
     merged = dict(base.value)
     for key, node in over.value.items():
-        merged[key] = merge(merged.get(key), node, key)
+        merged[key] = merge(merged.get(key), node, _meaning(name, key))
     return Node(merged, base.where)
+
+
+def _meaning(parent: str, key: str) -> str:
+    """An arm may be called `budget` or `uniform` without being one."""
+    return "" if parent in _HOLDS_NAMES else key
 
 
 def _nested(path: Sequence[str], node: Node) -> Node:
@@ -38,21 +45,30 @@ def _nested(path: Sequence[str], node: Node) -> Node:
 
 def undot(node: Node, name: str = "") -> Node:
     """Turns a key such as `model.depth` into nested ones."""
+    if isinstance(node.value, list):
+        return Node([undot(item) for item in node.value], node.where)
     if not isinstance(node.value, dict):
         return node
     tree = Node({}, node.where)
     for key, child in node.value.items():
         path = [key] if name in _HOLDS_NAMES else key.split(".", 16)
-        child = undot(child, "" if name in _HOLDS_NAMES else path[-1])
-        if first := tree.find(path):
-            raise child.error(f"{key} is given twice; first at {first.where}. Keep one.")
-        tree = merge(tree, _nested(path, child))
+        tree = _joined(tree, _nested(path, undot(child, reduce(_meaning, path, name))), ())
     return tree
 
 
+def _joined(first: Node, second: Node, path: tuple[str, ...]) -> Node:
+    """Keys that stand side by side. Neither goes over the other, so their order does not matter."""
+    if not isinstance(first.value, dict) or not isinstance(second.value, dict):
+        raise second.error(f"{'.'.join(path)} is given twice; first at {first.where}. Keep one.")
+    joined = dict(first.value)
+    for key, node in second.value.items():
+        joined[key] = _joined(joined[key], node, (*path, key)) if key in joined else node
+    return Node(joined, first.where)
+
+
 def _override(tree: Node, over: Node) -> Node:
-    arms = tree.children["arms"].children if "arms" in tree.children else {}
-    for name, arm in over.nearest(["arms"]).children.items() if over.find(["arms"]) else ():
+    arms = tree.under("arms")
+    for name, arm in over.under("arms").items():
         if name not in arms and arm.value is None:
             raise arm.error(f"there is no arm {name} to remove. {suggest(name, arms)}")
     return merge(tree, over)
@@ -79,17 +95,27 @@ def parse_setting(text: str) -> tuple[str, Node]:
     path, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not value or not all(path.split(".")):
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
-    where, key = f"--set {text}", path.rpartition(".")[2]
+    where, key = f"--set {text}", reduce(_meaning, path.split("."), "")
     if key in ("question", "name", "baseline", "plugin", "data") and value[0] not in "'\"" and value != "null":
         return path, Node(value, where)
     return path, undot(parse(value, where, numbered=False), key)
 
 
-def apply_setting(tree: Node, text: str) -> Node:
-    path, node = parse_setting(text)
+def apply_settings(tree: Node, settings: Sequence[str]) -> Node:
+    """A new kind replaces its mapping, but not what the flags before it have put there."""
+    parsed = list(map(parse_setting, settings))
+    for count, (path, node) in enumerate(parsed):
+        tree = _apply_setting(tree, path, node)
+        for earlier, value in parsed[:count] if path.endswith(".kind") else ():
+            if earlier != path and earlier.startswith(path.removesuffix("kind")):
+                tree = _apply_setting(tree, earlier, value)
+    return tree
+
+
+def _apply_setting(tree: Node, path: str, node: Node) -> Node:
     names = path.split(".")
     if names[0] == "arms" and len(names) > 2:
-        arms = tree.children["arms"].children if "arms" in tree.children else {}
+        arms = tree.under("arms")
         matches = [arm for arm in arms if f"{path}.".startswith(f"arms.{arm}.")]
         if not matches:
             hint = suggest(names[1], arms) if arms else "The space has no arms: start the path at the top level."
@@ -111,10 +137,9 @@ def expand_arms(tree: Node) -> dict[str, Node]:
             continue
         if not isinstance(own.value, dict):
             raise own.error(f"the arm {name} should be a mapping with keys among {', '.join(ARM_KEYS)}.")
-        arm = Node({**merge(shared, own).value}, own.where)
-        if (times := arm.find(["budget", "times"])) and len(arm.value["budget"].value) == 1:
-            arm.value["budget"] = _multiplied(shared.children.get("budget"), times)
-        for suffix, cell in _sweep(arm):
+        for suffix, cell in _sweep(Node(merge(shared, own).value, own.where)):
+            if (times := cell.find(["budget", "times"])) and len(cell.under("budget")) == 1:
+                cell = Node({**cell.value, "budget": _multiplied(shared.children.get("budget"), times)}, cell.where)
             full = "-".join(filter(None, [name, *suffix])) or ONLY_ARM
             if full in arms:
                 raise cell.error(f"two arms would be named {full}. Rename one, or drop the repeated value.")
@@ -157,10 +182,12 @@ def _sweep(arm: Node) -> Iterator[tuple[list[str], Node]]:
     axes = dict(_axes(sweep, ()))
     if (count := math.prod(len(axis.value) for axis in axes.values())) > MAX_ARMS:
         raise sweep.error(f"the sweep makes {count:,} arms, more than the limit of {MAX_ARMS:,}.")
+    kinds_first = sorted(axes, key=lambda path: (len(path), path[-1] != "kind"))  # a kind replaces its mapping
     for combination in itertools.product(*(enumerate(axis.value) for axis in axes.values())):
-        cell, suffix = Node(rest, arm.where), []
-        for path, (index, node) in zip(axes, combination, strict=True):
-            cell = merge(cell, _nested(path, node))
-            label = index if isinstance(node.value, dict | list) else str(node.value).lower()
-            suffix.append(f"{path[-1]}_{label}")
-        yield suffix, cell
+        cell, chosen = Node(rest, arm.where), dict(zip(axes, combination, strict=True))
+        for path in kinds_first:
+            cell = merge(cell, _nested(path, chosen[path][1]))
+        labels = (
+            index if isinstance(node.value, dict | list) else str(node.value).lower() for index, node in combination
+        )
+        yield [f"{path[-1]}_{label}" for path, label in zip(axes, labels, strict=True)], cell

@@ -11,10 +11,10 @@ def is_range(value: Any) -> bool:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Lists, ranges and empty mappings stay whole."""
+    """Lists, ranges and empty mappings stay whole. The arms are no range, even if one is called `uniform`."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, Mapping) and value and not is_range(value):
+        if isinstance(value, Mapping) and value and (f"{prefix}{name}" == "arms" or not is_range(value)):
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             flat[f"{prefix}{name}"] = value

@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Sequence
 from functools import cache
 from inspect import isabstract
 from types import ModuleType
@@ -55,3 +56,16 @@ def blame(error: BaseException, plugin: str | None) -> BadInput | None:
         return None
     cause = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
     return BadInput(f"{files.base_name(plugin)}, line {lines[-1]}: {type(error).__name__}: {cause}")
+
+
+def explain(error: Exception, used: Sequence[str]) -> Exception:
+    """The same among several plug-ins. An error in our code is put down to what one of them returned."""
+    if blamed := next(filter(None, (blame(error, plugin) for plugin in used)), None):
+        return blamed
+    if not used or isinstance(error, BadInput):
+        return error
+    names, cause = " or ".join(map(files.base_name, used)), str(error).partition("\n")[0]
+    return BadInput(
+        f"A method in {names} returns something of the wrong type or shape ({type(error).__name__}: {cause}). "
+        "'study check' on that file says more."
+    )

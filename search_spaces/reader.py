@@ -1,10 +1,9 @@
 """From a name or a file, a scale and some `--set` flags to a validated space."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -16,7 +15,7 @@ from search_spaces.errors import BadInput, suggest
 from search_spaces.messages import explain, show
 from search_spaces.paths import flatten
 from search_spaces.schema import Space
-from search_spaces.survey import Survey, check_data, check_effects, check_exam, survey
+from search_spaces.survey import Survey, check_data, check_effects, check_exam, check_stages, survey
 from search_spaces.text import decode, read_bytes
 
 TOP_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS, "scales"]))
@@ -40,13 +39,11 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
     if not tree.children:
         raise tree.error("a space is a mapping with at least a task and a budget. 'study spaces iso_flop' prints one.")
     _refuse_unknown(tree, (*TOP_KEYS, "$schema"))
-    for over in tree.nearest(["scales"]).children.values() if tree.find(["scales"]) else ():
+    for over in tree.under("scales").values():
         _refuse_unknown(over, TOP_KEYS[:-1])
-    tree = merge.apply_scale(tree, scale)
-    for setting in settings:
-        tree = merge.apply_setting(tree, setting)
+    tree = merge.apply_settings(merge.apply_scale(tree, scale), settings)
     _refuse_unknown(tree, (*TOP_KEYS[:-1], "$schema"))
-    for arm in tree.nearest(["arms"]).children.values() if tree.find(["arms"]) else ():
+    for arm in tree.under("arms").values():
         _refuse_unknown(arm, merge.ARM_KEYS)
 
     arms = merge.expand_arms(tree)
@@ -91,7 +88,7 @@ def _adopt_files(node: Node, path: tuple[str, ...], home: Path, adopted: dict[Pa
 
 
 def _survey_arms(space: Space, trees: dict[str, Node], whole: Node) -> dict[str, Survey]:
-    used = {arm.plugin for arm in space.arms.values()}
+    used = list(dict.fromkeys(arm.plugin for arm in space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin)
     try:
@@ -99,11 +96,12 @@ def _survey_arms(space: Space, trees: dict[str, Node], whole: Node) -> dict[str,
         check_effects(surveys, trees)
         for name, found in surveys.items():
             check_exam(space, name, found, whole)
+            check_stages(name, found, whole)
             check_data(found)
         _check_across_arms(space, surveys, whole)
         check_donors(space, surveys, whole)
     except Exception as error:
-        raise next(filter(None, (plugins.blame(error, plugin) for plugin in used)), error) from None
+        raise plugins.explain(error, used) from None
     return surveys
 
 
@@ -114,19 +112,21 @@ def _refuse_unknown(node: Node, valid: Sequence[str]) -> None:
 
 
 def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> None:
-    def sources(nodes: Any) -> set[str]:
-        return {found.where for node in nodes for found in node.walk() if not found.children}
+    def sources(nodes: Iterable[Node]) -> set[str]:
+        return {found.where for node in nodes for found in node.walk() if not isinstance(found.value, dict)}
 
-    shared = sources(node for key, node in tree.children.items() if key in merge.ARM_KEYS and key != "sweep")
-    lost = shared - sources(arms.values())
-    for setting in settings:
-        if f"--set {setting}" in lost:
-            raise Node(None, f"--set {setting}").error(
-                "every arm overrides this, so it would change nothing. "
-                f"Reach into an arm, as in --set arms.{next(iter(tree.nearest(['arms']).children))}.{setting}"
-                if tree.find(["arms"])
-                else "the sweep overrides this, so it would change nothing. Set the sweep's list instead."
-            )
+    written = [node for key, node in tree.children.items() if key in merge.ARM_KEYS and key != "sweep"]
+    for arm in tree.under("arms").values():
+        written += [node for key, node in arm.children.items() if key in ("task", "model", "train")]
+    lost, first = sources(written) - sources(arms.values()), next(iter(tree.under("arms")), None)
+    for setting in (setting for setting in settings if f"--set {setting}" in lost):
+        path = merge.parse_setting(setting)[0].split(".")
+        raise Node(None, f"--set {setting}").error(
+            "the sweep overrides this, so it would change nothing. Set the sweep's list instead."
+            if first is None or path[0] == "arms" or tree.find(["sweep", *path])
+            else "every arm overrides this, so it would change nothing. "
+            f"Reach into an arm, as in --set arms.{first}.{setting}"
+        )
 
 
 def _check_across_arms(space: Space, surveys: dict[str, Survey], tree: Node) -> None:

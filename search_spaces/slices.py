@@ -108,6 +108,16 @@ def stage_slices(config: TrialConfig, exam: Eval, seed: int) -> list[Slice]:
     return [Slice(f"stage_{number}", task.changed(exam.task), exam.examples) for number, task in enumerate(tasks)]
 
 
-def continual_names(config: TrialConfig) -> set[str]:
-    measures = [*config.task.continual_measures(), "forward_transfer", "performance_maintenance"]
-    return {f"test/{name}" for name in measures} if len(config.stages) > 1 else set()
+def continual_names(config: TrialConfig, exam: Eval) -> set[str]:
+    """The test metrics that a trial has for having several stages."""
+    if not (parts := stage_slices(config, exam, 0)):
+        return set()
+    measures = config.task.continual_measures()
+    names = {f"test/{name}" for name in [*measures, "forward_transfer", "performance_maintenance"]}
+    names |= {f"test/{part.name}.after_{t}/{name}" for part in parts for t in range(len(parts)) for name in measures}
+    return names | {part.metric("test", measure) for part in parts for measure in ("accuracy", *measures.values())}
+
+
+def erasure_names(task: Task, probed: bool) -> set[str]:
+    features = task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())) if probed else {}
+    return {f"test/erased_{name}/accuracy" for name in [*list(features)[:1], "random"] if features}

@@ -13,10 +13,9 @@ from search_spaces.messages import explain, reason, schema_at, show
 from search_spaces.paths import flatten, is_range, nest, within
 from search_spaces.region import Range, Region
 from search_spaces.schema import Arm, Eval, Space
-from search_spaces.slices import SliceOptions, continual_names, expand, metric_names
+from search_spaces.slices import SliceOptions, continual_names, erasure_names, expand, metric_names
 from search_spaces.trial import TrialConfig
 from tasks import Task
-from tasks.draws import Draws
 
 _POINTS = 2000
 _POINTS_TO_FIND_ONE = 30_000
@@ -56,7 +55,7 @@ def survey(name: str, arm: Arm, tree: Node, arms: int) -> Survey:
     """`tree` is the arm as written, and `arms` how many of them share the effort."""
     region = _region(arm, tree)
     _refuse_coercions(region, tree)
-    _check_stages(region, tree)
+    _check_stage_tasks(region, tree)
     most = max(100, min(_POINTS, 10 * _POINTS // arms))
     configs: list[TrialConfig] = []
     refusals: dict[str, None] = {}
@@ -106,7 +105,7 @@ def _refuse_coercions(region: Region, tree: Node) -> None:
             raise node.error(f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}.")
 
 
-def _check_stages(region: Region, tree: Node) -> None:
+def _check_stage_tasks(region: Region, tree: Node) -> None:
     """Finds a stage's own mistakes here, where their lines are known."""
     settings = region.settings(region.grid_point(0))["task"]
     schema = schema_at(TrialConfig, ["task"], tree)
@@ -148,13 +147,16 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
         if section == "task" and setting not in {*tasks[0].presentation, *space.eval.task}:
             raise tree.nearest(["arms", name, *path.split(".")]).error(
                 f"{path} is a range, so trials would sit different exams. "
-                f"Pin it, as in 'eval: {{task: {{{setting}: {show(getattr(tasks[-1], setting))}}}}}'."
+                f"Pin it, as in 'eval: {{task: {{{setting}: {show(_pin(tasks, setting))}}}}}'."
             )
     for task in dict.fromkeys([*tasks[:_TASKS_EXAMINED], tasks[-1]]):
         _check_slices(space, task, tree)
     for key, split in (("objective", "val"), ("confirm", "test")):
         metric, names = getattr(space, key).metric, metric_names(tasks[0], space.eval, split)  # type: ignore[arg-type]
-        names |= continual_names(found.configs[0]) if split == "test" else set()
+        if split == "test":
+            names |= continual_names(found.configs[0], space.eval) | erasure_names(tasks[0], name in space.eval.probes)
+        elif metric.endswith("repeat_rate"):
+            raise tree.nearest([key, "metric"]).error(f"{metric} cannot rank trials: one without mistakes has none.")
         if metric not in names:
             message = f"{key}.metric is {metric}, which the arm {name} does not measure."
             raise tree.nearest([key, "metric"]).error(f"{message} {suggest(metric, sorted(names))}")
@@ -162,11 +164,30 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
     if threshold and threshold.metric not in names:
         message = f"eval.threshold.metric is {threshold.metric}, which the default slice does not measure."
         raise tree.nearest(["eval", "threshold"]).error(f"{message} {suggest(threshold.metric, sorted(names))}")
-    if name in space.eval.probes:
-        features = tasks[0].features(tasks[0].draw(Draws.at(0, "train", 0, 1), tasks[0].levels()))
-        if not features or not isinstance(found.configs[0].model, EncoderDecoderConfig):
-            message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
-            raise tree.nearest(["eval", "probes"]).error(message)
+    can_probe = isinstance(found.configs[0].model, EncoderDecoderConfig) and erasure_names(tasks[0], True)
+    if name in space.eval.probes and not can_probe:
+        message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
+        raise tree.nearest(["eval", "probes"]).error(message)
+
+
+def _pin(tasks: list[Task], setting: str) -> Any:
+    """A value of the setting that the models of both ends of its range can be asked."""
+    try:
+        tasks[0].changed({setting: getattr(tasks[-1], setting)}).check_fits(tasks[0].layout())
+    except ValueError:
+        return getattr(tasks[0], setting)
+    return getattr(tasks[-1], setting)
+
+
+def check_stages(name: str, found: Survey, tree: Node) -> None:
+    """Refuses stages that would not train as they are written."""
+    config, node = found.configs[0], tree.nearest(["arms", name, "stages"])
+    ends = [config.budget.units(end) for end in config.stage_ends]
+    if empty := [number for number in range(1, len(ends)) if ends[number] == ends[number - 1]]:
+        raise node.error(f"stage {empty[0]} of the arm {name} would get no step. Raise its share, or the budget.")
+    buffered = any(each.replay(number) for each in found.configs for number in range(len(ends)))
+    if config.stages and config.stages[0].replay and not buffered:
+        raise node.error("replay has no effect in the first stage. Give it to the stages that replay earlier ones.")
 
 
 def check_data(found: Survey) -> None:
@@ -180,10 +201,13 @@ def _check_slices(space: Space, task: Task, tree: Node) -> None:
     entries: list[tuple[list[Any], dict[str, Any]]] = [(["eval", "task"], {})]
     for split in ("val", "test"):
         entries += [(["eval", split, index], entry) for index, entry in enumerate(getattr(space.eval, split))]
+    named: dict[tuple[str, str], Task] = {}
     for location, entry in entries:
         node = tree.nearest(location)
         try:
-            list(expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()))
+            for part in expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()):
+                if named.setdefault((location[1], part.name), part.task) != part.task:
+                    raise ValueError(f"two slices are named {part.name}")
         except ValidationError as error:
             raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None
         except ValueError as error:

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from statistics import fmean
@@ -92,6 +93,11 @@ class TrialConfig(Section):
         return self.task.layout()
 
     @cached_property
+    def trained(self) -> Layout:
+        """The layout with the greatest difficulty of any stage, which can be above the one that it is sized for."""
+        return replace(self.layout, hardest=max(task.layout().hardest for task in self.stage_tasks()))
+
+    @cached_property
     def parameters(self) -> int:
         return self.model.parameters(self.layout)
 
@@ -154,7 +160,7 @@ class TrialConfig(Section):
             phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
             for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
                 # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
-                ends = self.model.loop.counts(drawn[0])[0], self.model.loop.counts(drawn[-1])[-1]
+                ends = self.model.loop.counts(drawn[0])[0], self.model.loop.scored(drawn[-1])
                 yield float(part * (end - start)), fmean(self.step_flops(unrolls, stage) for unrolls in ends)
 
     def idle_settings(self) -> dict[str, str]:

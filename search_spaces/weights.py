@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from search_spaces.errors import BadInput
@@ -17,8 +18,8 @@ Parts = dict[str, dict[str, Tensor]]
 
 
 def pack(header: dict[str, Any], parts: Parts) -> bytes:
-    tensors = {
-        f"{part}.{name}": tensor.detach().cpu().contiguous()
+    tensors = {  # copies, as safetensors refuses the shared memory of tied weights
+        f"{part}.{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
         for part, named in parts.items()
         for name, tensor in named.items()
     }

@@ -177,6 +177,9 @@ class Task(BaseModel):
                     f"and the model is built for {getattr(layout, size)}"
                 )
 
+    def check_unseen(self, donor: Mapping[str, Any]) -> None:
+        """Raises ValueError if a donor with these task settings may have trained on this task's test examples."""
+
     def slice_name(self, changes: Mapping[str, Any]) -> str:
         """The name of the slice that this task is, given the settings that make it one."""
         return ".".join(f"{name}_{value}".lower() for name, value in changes.items())

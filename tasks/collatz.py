@@ -129,6 +129,10 @@ class Collatz(Task):
             scores[f"{name}/accuracy"] = scores["accuracy"].where(problems.n % 2 == parity, torch.nan)
         return scores
 
+    def check_unseen(self, donor: Mapping[str, Any]) -> None:
+        if (tenths := donor.get("test_tenths", self.test_tenths)) < self.test_tenths:
+            raise ValueError(f"test_tenths is {tenths} there and {self.test_tenths} here")
+
     def features(self, problems: Integers) -> dict[str, Tensor]:
         return {"parity": problems.n % 2, **{f"mod_{modulus}": problems.n % modulus for modulus in (4, 8, 16)}}
 

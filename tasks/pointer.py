@@ -8,7 +8,7 @@ After the study eac123/ptr-recurrent-depth, which does not give its tokens: this
 """
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import Field
@@ -47,6 +47,10 @@ class Pointer(Task):
     hop_token: bool = Field(True, description="Whether the input tells the hop count.")
 
     presentation = frozenset({"hop_token"})
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """A new max_hops asks for a range of hop counts, even of a task that had one."""
+        return super().changed({"hops": None, **settings} if "max_hops" in settings else settings)
 
     def levels(self) -> range:
         return range(self.hops, self.hops + 1) if self.hops else range(1, self.max_hops + 1)

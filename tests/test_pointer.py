@@ -85,3 +85,8 @@ def test_a_whole_turn_of_a_cycle_is_no_test():
 
 def test_within_the_trained_range_solving_is_no_shortcut():
     assert shortcut_scores(8, hops=5).keys() == {"answer_start", "most_common_target", "stop_after_1"}
+
+
+def test_a_new_max_hops_goes_over_one_hop_count():
+    assert Pointer(hops=4).changed({"max_hops": 16}).levels() == range(1, 17)
+    assert Pointer().changed({"max_hops": 16, "hops": 3}).levels() == range(3, 4)

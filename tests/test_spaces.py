@@ -109,6 +109,60 @@ def test_a_sweep_makes_an_arm_of_each_combination(read):
     assert arms["looped-unrolls_2-lr_0.5"].model["loop"]["unrolls"] == 2
 
 
+@pytest.mark.parametrize("name", ["uniform", "choice", "budget", "baseline", "arms"])
+def test_an_arm_may_have_the_name_of_a_key(read, name):
+    text, flags = (
+        CLEAN.replace("  deep:", f"  {name}:"),
+        [f"arms.{name}.train.clip=2", f"arms.{name}={{model.stem: 1}}"],
+    )
+    assert list(read(text, *flags).arms.values()) == list(
+        read(CLEAN, "arms.deep.train.clip=2", "arms.deep.model.stem=1").arms.values()
+    )
+    changed = read(text, f"arms.{name}.published.parameters=5")
+    assert continued(read(text), changed, ["arms"]) == changed
+
+
+@given(st.permutations(["model.loop.margin: 2", "model.loop.kind: aligned", "model: {width: 8}", "model.depth: 3"]))
+def test_the_order_of_keys_and_flags_changes_nothing(tmp_path_factory, lines):
+    def model(lines, flags):
+        path = tmp_path_factory.getbasetemp() / "ordered.yaml"
+        path.write_text("\n".join(["task.kind: pointer", "budget.steps: 1", *lines]))
+        return read_space(path, None, flags).space.arms["main"].model
+
+    found = model(lines, [])
+    assert (found["loop"], found["width"], found["depth"]) == ({"kind": "aligned", "margin": 2}, 8, 3)
+    assert model([], [line.replace(": ", "=", 1) for line in lines]) == found
+
+
+def test_a_sweep_can_be_over_a_kind_and_a_multiple_of_the_budget(read):
+    sweep = "sweep: {model: {width: [8, 16], kind: [encoder_decoder]}, budget.times: [2]}"
+    arms = read(f"task: {{kind: collatz}}\nbudget: {{steps: 3}}\n{sweep}").arms
+    assert {name: (arm.model["width"], arm.budget.steps) for name, arm in arms.items()} == {
+        f"width_{width}-kind_encoder_decoder-times_2": (width, 6) for width in (8, 16)
+    }
+
+
+def test_dotted_keys_work_in_a_list(read):
+    assert read(CLEAN + "stages: [{task.max_hops: 2}]") == read(CLEAN + "stages: [{task: {max_hops: 2}}]")
+
+
+@pytest.mark.parametrize(
+    ("more", "flag", "message"),
+    [
+        ("sweep: {train.clip: [1, 2]}", "arms.deep.train.clip=3", "the sweep overrides this"),
+        ("sweep: {train.clip: [1, 2]}", "train.clip=3", "the sweep overrides this"),
+        ("stages: [{share: 10}, {}]", "budget.steps=4", "stage 1 of the arm deep would get no step"),
+        ("stages: [{replay: 9}, {}]", "budget.steps=4", "replay has no effect in the first stage"),
+        ("eval.val: [{temperature: 1}]", "objective.metric=val/temperature_1/repeat_rate", "cannot rank trials"),
+        ("eval.test: [{experiences: [[1, 2, 3]]}]", "task.kind=lego", "experiences.2 is 3"),
+        ("", "task.states={choice: [8, 16]}", r"Pin it.*states: 8"),
+    ],
+)
+def test_what_would_not_run_as_written_is_refused(read, more, flag, message):
+    with pytest.raises(BadInput, match=message):
+        read(CLEAN + more, flag)
+
+
 def test_a_pinned_exam_allows_a_range_under_task(read):
     assert read(CLEAN, "task.max_hops={int: [2, 4]}", "eval.task.max_hops=4").eval.task == {"max_hops": 4}
 
@@ -126,6 +180,8 @@ def test_a_pinned_exam_allows_a_range_under_task(read):
         ("[2, 3]", "[0, 3]", r"line 12: model.depth is 0, but it should be greater than or equal to 1"),
         ("{int: [2, 3]}", "[2, 3]", r"line 12: .*\{choice: \[2, 3\]\}.*\{int: \[2, 3\]\}"),
         ("{int: [2, 3]}", "{uniform: [2, 3]}", r"line 12: model.depth takes whole numbers"),
+        ("{int: [2, 3]}", "{step: 2, int: [2, 8]}", r"line 12: .*a range has one key"),
+        ("train:\n", "model.width: 8\ntrain:\n", r"line 7: model.width is given twice; first at .*line 5"),
         ("{choice:", "{choise:", r"line 6: .*Did you mean choice\?"),
         ("[1e-3,", "[0,", r"line 8: .*must start above 0"),
         ("[2, 4]", "[3, 5]", r"line 10: the arm deep has no valid configuration: 3 heads do not divide the width 32"),
@@ -164,6 +220,7 @@ def test_a_mistake_is_named_with_its_line(read, old, new, message):
         ("objective.metric=val/acuracy", r"Did you mean val/accuracy\?"),
         ("confirm.baseline=dep", r"Did you mean deep\?"),
         ("eval.test=[{states: 9}]", "at most 8 states"),
+        ("eval.test=[{name: far, hops: 8}, {name: far, hops: 9}]", "two slices are named far"),
         ("eval.test=[{hop: 9}]", r"Did you mean hops\?"),
         ("eval.examples={int: [1, 2]}", "Only settings under task, model and train"),
         ("search.sampler=grid", "train.lr is continuous"),
