@@ -1,6 +1,7 @@
 """`--dry-run`: what a launch would train."""
 
 import json
+from typing import Any
 
 from search_spaces.changes import continued
 from search_spaces.messages import show
@@ -30,10 +31,11 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     space, folder = reading.space, options.folder(reading)
     if folder.ledger_path.exists() and (snapshot := folder.snapshot(running=False)).trials:
         space = continued(snapshot.study.space, space, {*snapshot.study.written, *reading.written})
-    arms = {
+    searches = {name: _search_trials(space, found) for name, found in reading.surveys.items()}
+    arms: dict[str, dict[str, Any]] = {
         name: {
             **{quantity: found.span(quantity) for quantity in ("parameters", "steps", "flops")},
-            "search_trials": _search_trials(space, found),
+            "search_trials": searches[name],
             "confirm_trials": space.confirm.seeds,
             "settings": flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True)),
         }
@@ -42,11 +44,10 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     rows = table("arm", "search + confirm trials", "parameters", "steps", "FLOPs a trial")
     out, total, lines = console(), 0.0, []
     for name, found in reading.surveys.items():
-        search = _search_trials(space, found)
+        search, settings = searches[name], arms[name]["settings"]
         total += (search + space.confirm.seeds) * found.span("flops")[1]
         spans = (_span(found.span(key), form) for key, form in (("parameters", ","), ("steps", ","), ("flops", ".3g")))
         rows.add_row(name, f"{search} + {space.confirm.seeds}", *spans)
-        settings = flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True))
         lines += [
             name,
             *(f"  {path}: {show(value)}" for path, value in sorted(settings.items()) if value not in ({}, [])),
@@ -56,7 +57,6 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     if timed:
         from study.estimate import estimate
 
-        searches = {name: _search_trials(space, found) for name, found in reading.surveys.items()}
         timing["seconds"], timing["workers"] = estimate(space, reading.surveys, searches, options.request)
     if as_json:
         print(json.dumps({"study": str(folder.path), "most_flops": total, **timing, "arms": arms}))

@@ -36,7 +36,6 @@ _MIRROR_SECONDS_AFTER_SIGNAL = 30
 class Ending:
     results: Results
     launch: Launch
-    store: Store
     warnings: list[str]
     signal: int | None
 
@@ -198,4 +197,4 @@ class _Run:
             if mirrored:
                 mirror.catch_up(give_up, record.state)
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
-        return Ending(results, record, self.store, self._warnings(), signal)
+        return Ending(results, record, self._warnings(), signal)

@@ -197,6 +197,15 @@ def test_failed_trials_are_tried_again_by_the_next_launch(finished, tmp_path):
     assert len(trials_of(folder)) == 14 and {t.outcome for t in trials_of(folder)} == {"completed", "pruned"}
 
 
+def test_trials_that_fail_again_do_not_stop_a_continued_study(tmp_path):
+    def fail(job, update):
+        return Update(error="MemoryError") if job.trial in ("looped-s000", "fixed-s001", "looped-s001") else update
+
+    drive(write_space(tmp_path), tmp_path, kill_after=10, tamper=fail)
+    folder = drive(write_space(tmp_path), tmp_path, tamper=fail)
+    assert len(by_phase(folder, "confirm")) == 4
+
+
 def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
     folder = drive(write_space(tmp_path), tmp_path, kill_after=2)
     with folder.ledger() as ledger:

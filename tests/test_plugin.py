@@ -8,7 +8,7 @@ import sys
 
 import polars as pl
 import pytest
-from support import ROOT, command, command_json, study
+from support import ROOT, command, command_json, drive, study, substance
 
 from search_spaces.errors import BadInput
 from search_spaces.reader import read_space
@@ -87,12 +87,25 @@ def test_check_names_a_fault(tmp_path, capsys, old, new, message):
         ("Field(4, ge=2", "Field(8, ge=8", r"parity\.yaml, line 4: task\.length is 4, but it should be greater"),
         ("draws.integers", "draws.integer", r"parity\.py, line 22: AttributeError"),
         (PLUGIN, "x = 1", "defines no Task"),
+        (", keepdim=True", "", r"A method in parity\.py returns something of the wrong type or shape"),
+        ("return Layout", "Layout", r"A method in parity\.py returns"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_broken_plugin_is_refused_with_its_line(tmp_path, old, new, message):
     with pytest.raises(BadInput, match=message):
         read_space(example(tmp_path, old, new))
+
+
+def test_a_network_with_dropout_and_tied_modules_continues_exactly(tmp_path):
+    old = "    def forward(self, inputs, unrolls, every_unroll=False):\n"
+    old += "        states = [self.embed(inputs.tokens).flatten(1)]"
+    new = "        self.again, self.drop = self.step, nn.Dropout(0.5)\n" + old.replace("[self.", "[self.drop(self.")
+    space = example(tmp_path, old, new.replace("(1)]", "(1))]"))
+    flags = ["arms.transformer=null", "budget.steps=8", "eval.examples=8", "confirm.seeds=1", "search.trials_per_arm=1"]
+    whole = drive(space, tmp_path / "whole", flags)
+    drive(space, tmp_path, flags, kill_after=6)
+    assert substance(drive(space, tmp_path, flags)) == substance(whole) and whole.snapshot().trial("mlp").scores
 
 
 def test_the_notebook_example_runs_and_is_told_of_a_hidden_file(tmp_path):
@@ -115,6 +128,7 @@ def test_a_study_as_frames_and_models(copied):
         pl.DataFrame({"table": [[1, 2, 0]] * 2, "start": [0, 1], "hops": [1, 2]}),
     )
     assert model.settings["model.loop.kind"] == "aligned" and model.predict(frame) == model.predict(frame.to_dicts())
+    assert model.predict(frame.with_columns(unrolls=pl.Series([None, 2.0])))[0] == model.predict(frame)[0]
     with pytest.raises(api.BadInput, match=r"Did you mean lr\?"):
         api.load_space("iso_flop", settings={"train.lrr": 1})
 

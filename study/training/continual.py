@@ -5,6 +5,7 @@ The definitions are our reconstruction of those of Redman, Johnson and Robinson,
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 
 from study.training.report import Score
@@ -28,7 +29,7 @@ def _change(before: Score, after: Score) -> Score:
     )
 
 
-def continual_scores(history: Sequence[tuple[int, Row]]) -> dict[str, Score]:
+def continual_scores(history: Sequence[tuple[int, Row]], diverged: bool = False) -> dict[str, Score]:
     """`history` has each evaluation with the stage that it was made in. Each stage's last is at its end."""
     last = history[-1][1]
     stages = range(len(last["task_accuracy"]))
@@ -39,7 +40,8 @@ def continual_scores(history: Sequence[tuple[int, Row]]) -> dict[str, Score]:
     areas = [_mean([row["task_accuracy"][stage] for row in rows[stage]]) for stage in stages]
     scores["test/forward_transfer"] = _mean([_change(areas[0], area) for area in areas[1:]])
     changes = [_change(rows[stage][-1]["task_accuracy"][stage], last["task_accuracy"][stage]) for stage in stages[:-1]]
-    scores["test/performance_maintenance"] = _mean(changes)
+    # A trial that diverged was spared the training that makes one forget, so it gets the worst score.
+    scores["test/performance_maintenance"] = replace(_mean(changes), value=-1.0) if diverged else _mean(changes)
 
     for name in last:
         for time in stages:

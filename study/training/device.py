@@ -24,6 +24,24 @@ def prepare(threads: int, gpu: bool) -> torch.device:
     return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
 
 
+def seed_noise(device: torch.device, seed: int) -> None:
+    """For a user's network that draws from torch's generator, as dropout does. Ours draw nothing."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def release(device: torch.device) -> bool:
+    """Gives back the memory of the last trial, and says whether the device still works in this process."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+    except RuntimeError:  # after an illegal access, every later call fails too
+        return False
+    return True
+
+
 def fast_dtype(device: torch.device) -> torch.dtype:
     native = device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
     return torch.bfloat16 if native else torch.float32

@@ -45,9 +45,10 @@ def file_sheets(part: Slice, config: TrialConfig, by_level: dict[int, Any]) -> I
     """The same of a file's examples."""
     start = 0
     for level, problems in by_level.items():
-        one, end = range(level, level + 1), start + len(problems[0])
-        yield Sheet(one, problems, part.task.encode(problems, config.layout, one), torch.arange(start, end))
-        start = end
+        for fields in zip(*(field.split(_MOST_ROWS) for field in problems), strict=True):
+            one, some, end = range(level, level + 1), type(problems)(*fields), start + len(fields[0])
+            yield Sheet(one, some, part.task.encode(some, config.layout, one), torch.arange(start, end))
+            start = end
 
 
 def score_of(values: Tensor) -> Score:
@@ -110,7 +111,7 @@ class Examiner:
         values = defaultdict(list)
         self.model.eval()
         for sheet in exam:
-            unrolls = part.unrolls or (self.config.model.loop.counts(sheet.levels.start)[-1],)
+            unrolls = part.unrolls or (self.config.model.loop.scored(sheet.levels.start),)
             if part.temperature is None:
                 found = [
                     {"loss": loss, **sheet.score(part, answers)}
@@ -136,7 +137,7 @@ class Examiner:
         """For each measure of accuracy, the highest score of a shortcut, and its name."""
         values = defaultdict(list)
         for sheet in exam:
-            for name, answers in part.task.shortcuts(sheet.problems, part.task.levels(), self.config.layout).items():
+            for name, answers in part.task.shortcuts(sheet.problems, part.task.levels(), self.config.trained).items():
                 values[name].append(sheet.score(part, answers))
         best: dict[str, tuple[float, str]] = {}
         for name, found in values.items():
@@ -151,9 +152,10 @@ class Examiner:
     def _at_best_unrolls(self, part: Slice, test: dict[str, dict[str, Score]]) -> dict[str, Score]:
         """The test scores at the unroll counts that did best on the validation split."""
         val = self.sit(part, list(sheets(part, self.config, self.seed, "val")), "val")
-        shared = [name for name in next(iter(val.values())) if name in next(iter(test.values()))]
-        return {
-            measure: test[max(val, key=lambda suffix: val[suffix][measure].value)][measure]
-            for measure in shared
-            if measure.endswith("accuracy")
-        }
+        best: dict[str, tuple[float, Score]] = {}
+        for suffix, scores in val.items():  # a measure that applies to no example is missing at that count
+            for measure, score in scores.items():
+                better = measure not in best or score.value > best[measure][0]
+                if better and measure.endswith("accuracy") and measure in test[suffix]:
+                    best[measure] = score.value, test[suffix][measure]
+        return {measure: score for measure, (_, score) in best.items()}

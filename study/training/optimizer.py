@@ -61,7 +61,9 @@ class Optimizer:
         hidden = [
             f"{name}.weight"
             for name, module in model.named_modules()
-            if isinstance(module, nn.Linear) and name.rpartition(".")[2] != "head" and module.weight.requires_grad
+            if isinstance(module, nn.Linear)
+            and name.rpartition(".")[2] != "head"
+            and f"{name}.weight" in self.parameters
         ]
         self._decayed = hidden if train.optimizer == "adamw" else []
         self._undecayed = [name for name in self.parameters if name not in hidden]

@@ -21,12 +21,16 @@ def predict(model: nn.Module, config: TrialConfig, examples: Any) -> list[Any]:
         try:
             plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
             problems, levels = config.task.parse(plain, config.layout)
-            unrolls = plain.get("unrolls", config.model.loop.counts(levels.start)[-1])
-            if not isinstance(unrolls, int) or unrolls < 1:
+            unrolls = plain.get("unrolls")
+            if unrolls is None or unrolls != unrolls:  # a frame's empty cell: None, or NaN in pandas
+                unrolls = config.model.loop.scored(levels.start)
+            if not isinstance(unrolls, int | float) or unrolls < 1 or unrolls % 1:
                 raise ValueError(f"unrolls should be a whole number from 1, not {unrolls}")
         except (ValueError, TypeError, AttributeError, RuntimeError) as error:
             cause = reason(error) if isinstance(error, ValueError) else error
             raise BadInput(f"Example {number}: {cause}.") from None
-        [(answers, _)] = answer(model, config.layout, config.task.encode(problems, config.layout, levels), (unrolls,))
+        [(answers, _)] = answer(
+            model, config.layout, config.task.encode(problems, config.layout, levels), (int(unrolls),)
+        )
         found += config.task.decode(problems, answers.tokens)
     return found

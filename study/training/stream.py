@@ -32,7 +32,9 @@ class Stream:
             source = earlier if kept else 0
             if rows:
                 numbers = self._pick(min(max(1, kept), train.examples or buffer), rows, "buffer", stage, step, earlier)
-                own = levels if self.config.model.loop.kind == "aligned" else self.tasks[source].levels()
+                own = self.tasks[source].levels()
+                if self.config.model.loop.kind == "aligned" and levels.start in own:  # it suits the unroll count
+                    own = levels
                 parts.append(self._disturb(source, self._encode(source, numbers, own), step))
         return Batch.join(parts)
 

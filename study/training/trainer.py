@@ -12,6 +12,7 @@ from search_spaces.slices import slices
 from search_spaces.trial import TrialConfig
 from study.training.checkpoint import Checkpoint, Header, build_model
 from study.training.compiled import accelerated
+from study.training.device import seed_noise
 from study.training.loss import rows_at_once
 from study.training.optimizer import Optimizer, learning_rate
 from study.training.report import Assignment, Report, Score
@@ -103,6 +104,7 @@ class Trainer:
 
         batch = self.stream.batch(stage, self.step - self._stage_start, levels)
         rows = rows_at_once(config.train.batch_size, config.layout.length, self.device)
+        seed_noise(self.device, key(seed, "network", self.step))
         loss, gradients = self.gradients(
             self.optimizer.parameters.values(), batch, unrolls, config.dense, rows, config.layout.ahead
         )
@@ -174,7 +176,7 @@ class Trainer:
             metrics["train/loss"] = loss
 
         ended = diverged or self.spent >= self.config.budget.amount
-        scores = {} if self.assignment.objective else self._test(stage, ended)
+        scores = {} if self.assignment.objective else self._test(stage, ended, diverged)
         # A donor that diverged lends its last sound weights for the points that it did not reach.
         lends = tuple(at for at, units in self._lends.items() if before < units and (units <= self.spent or ended))
         return Report(
@@ -190,8 +192,9 @@ class Trainer:
             lends=lends,
         )
 
-    def _test(self, stage: int, ended: bool) -> dict[str, Score]:
-        scores = self.tester.scores(stage, self.step, self.flops, bisect_right(self._marks, self.spent), ended)
+    def _test(self, stage: int, ended: bool, diverged: bool) -> dict[str, Score]:
+        number = bisect_right(self._marks, self.spent)
+        scores = self.tester.scores(stage, self.step, self.flops, number, ended, diverged)
         costs = map(sum, zip(*self.surgeon.donors.values(), strict=True)) if ended else ()
         return scores | {
             f"test/donor_{unit}": Score(cost, 1, 0) for unit, cost in zip(("steps", "flops"), costs, strict=False)

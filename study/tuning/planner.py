@@ -57,6 +57,7 @@ class Planner:
         self.live: set[str] = set()
         # What made a trial fail may have been put right since, so each launch gives it one more try.
         self._waiting = [t for t in self.trials.values() if not t.finished or t.outcome == "failed"]
+        self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
         for trial in self._waiting:
             trial.outcome = "interrupted"
         ledger.put_trials(*self._waiting)
@@ -159,7 +160,7 @@ class Planner:
         self.ledger.put_trials(trial, *affected, report=report, notable=notable)
         for changed in (trial, *affected):
             self._tidy(changed)
-        if trial.outcome == "failed":
+        if trial.outcome == "failed" and trial.id not in self._retried:  # those come first, and say nothing of the rest
             self._stop_if_all_fail(trial)
 
     def _supersede(self, arm: _Arm) -> list[Trial]:

@@ -31,9 +31,12 @@ class Worker(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.attempt = Attempt(new_config["job"], self.device, self.hardware)
+        self.usable = device.release(self.device)
         return True
 
     def step(self) -> dict[str, Any]:
+        if not self.usable:
+            os._exit(1)  # the trial goes to a fresh worker, as after any death
         update = self.attempt.advance()
         update.worker = ray.get_runtime_context().current_actor
         return {"update": update}
