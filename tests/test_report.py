@@ -7,6 +7,7 @@ import pytest
 from support import command, command_json, drive, trials_of, write_space
 
 from search_spaces.catalog import shipped
+from study.analysis.by_task.collatz import by_base
 from study.analysis.export import export
 from study.analysis.results import Results
 
@@ -68,6 +69,14 @@ def test_diverged_seeds_count(tmp_path):
     folder = drive(write_space(tmp_path, arms=arms), tmp_path)
     assert len(Results(folder).headline[0].estimate.values) == 2
     assert "counted at the last finite weights: a-c0 and a-c1" in page(folder)
+
+
+def test_arms_that_share_a_base_are_all_shown(tmp_path):
+    arms = {name: {"model": {"width": width}} for name, width in (("thin", 4), ("wide", 8))}
+    settings = {"task": {"kind": "collatz"}, "model": {}, "train": {}, "eval": {"examples": 4, "times": 1}}
+    path = write_space(tmp_path, **settings, arms=arms, sweep={"task.base": [8, 9]}, budget={"steps": 1})
+    rows = by_base(Results(drive(path, tmp_path))).tables[0].rows
+    assert [(row[0], row[1][:4]) for row in rows] == [(base, name) for base in "89" for name in arms]
 
 
 EXPECTED = {

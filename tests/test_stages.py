@@ -7,7 +7,10 @@ from support import drive, substance, trials_of, write_space
 from search_spaces.errors import BadInput
 from search_spaces.reader import read_space
 from search_spaces.schema import Eval
+from search_spaces.slices import Slice
 from search_spaces.trial import TrialConfig
+from study.analysis.by_task.pointer import by_hops
+from study.analysis.results import Results
 from study.training.checkpoint import Checkpoint
 from study.training.continual import continual_scores
 from study.training.report import Assignment, Score
@@ -167,3 +170,40 @@ def test_batches_made_ahead_are_those_made_one_by_one(task, examples, monkeypatc
     ahead = batches()
     monkeypatch.setattr("study.training.stream._STEPS_AT_ONCE", 1)
     torch.testing.assert_close(ahead, batches())
+
+
+HOPS = {"task": {"kind": "pointer", "states": 8, "max_hops": 1}, "budget": {"steps": 2}}
+
+
+def test_an_aligned_loop_replays_the_earlier_stages_difficulty():
+    stages, model = [{"task": {"hops": 2}}, {"task": {"hops": 5}}], {"loop": {"kind": "aligned"}}
+    stream = Stream(TrialConfig(**HOPS, model=model, stages=stages, train={"replay": 9}), 0, torch.device("cpu"))
+    assert Counter((stream.batch(1, 0, range(5, 6)).tokens[:, -2] - 7).tolist()) == {5: 48, 2: 16}
+
+
+def test_shortcuts_and_the_report_know_the_hardest_stage(tmp_path):
+    exam = {"examples": 16, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
+    settings = {"model": {"width": 8}, "train": {}, "arms": {"a": {}}, "stages": [{}, {"task": {"max_hops": 4}}]}
+    results = Results(drive(write_space(tmp_path, **HOPS, **settings, eval=exam), tmp_path))
+    assert by_hops(results).tables[0].rows == [["cycle, 12 hops", "1.000 stop_after_4", "none"]]
+
+
+def test_a_diverged_trial_does_not_pass_for_one_that_forgets_nothing(tmp_path):
+    flags = ["train.lr=1e12", "confirm.metric=test/stage_0.after_2/task_accuracy"]
+    results = Results(drive(staged_space(tmp_path), tmp_path, flags))
+    assert results.summaries["test/performance_maintenance"]["a"].estimate.values == (-1, -1) and results.headline
+
+
+def test_the_best_unroll_count_is_picked_among_those_that_have_the_measure(monkeypatch):
+    def scores(**values):
+        return {
+            suffix: {f"{name}/accuracy": Score(v, 1, 0) for name, v in own.items()} for suffix, own in values.items()
+        }
+
+    trainer = Trainer(Assignment(config(), 0, Eval(examples=2)), torch.device("cpu"))
+    examiner = trainer.tester.examiner
+    monkeypatch.setattr(examiner, "sit", lambda *_: scores(one={"a": 0.1, "b": 0.2}, two={"a": 0.9}, six={"b": 1}))
+    test = scores(one={"a": 1.0, "b": 0.3}, two={"a": 0.5}, six={})
+    assert (
+        examiner._at_best_unrolls(Slice("", trainer.config.task, 2), test) == scores(best={"a": 0.5, "b": 0.3})["best"]
+    )

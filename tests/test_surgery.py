@@ -14,11 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 from search_spaces.errors import BadInput
 from search_spaces.reader import read_space
 from search_spaces.schema import Eval
+from study.analysis.answer import answer, caveats
+from study.analysis.results import Results
 from study.analysis.thresholds import plateau, speed_up
 from study.training.checkpoint import Checkpoint
 from study.training.report import Assignment, Score
 from study.training.testing import time_to
 from study.training.trainer import Trainer
+from study.tuning.messages import Update
 
 MODEL = {"kind": "encoder_decoder", "width": 8, "heads": 2}
 TAKE = {"encoder": {"arm": "scratch"}, "decoder": {"arm": "scratch", "at": 0.3}}
@@ -208,8 +211,31 @@ def test_surgery_that_cannot_work_is_refused_before_training(tmp_path, arm, mess
 
 def test_the_time_to_a_threshold():
     curve = [(10, 100, 0.2), (20, 300, 0.6), (30, 400, 0.3), (40, 500, 0.8)]
-    assert list(time_to(0.5, curve).values()) == pytest.approx([17.5, 250, 1])
-    assert list(time_to(0.1, curve).values()) == [5, 50, 1] and list(time_to(0.9, curve).values()) == [40, 500, 0]
+    assert list(time_to(0.5, curve, (40, 500)).values()) == pytest.approx([17.5, 250, 1])
+    assert [list(time_to(value, curve, (80, 900)).values()) for value in (0.1, 0.9)] == [[5, 50, 1], [80, 900, 0]]
+
+
+def test_missing_the_threshold_sooner_is_no_win(tmp_path):
+    arms = {"short": {"budget": {"steps": 2}}, "boom": {"train": {"lr": 1e12}}}
+    path = space(tmp_path, both=None, early=None, **arms)
+    results = Results(drive(path, tmp_path, ["confirm.metric=test/steps_to_threshold", "confirm.baseline=scratch"]))
+    assert {row.arm: row.estimate.mean for row in results.headline} == {"short": 2, "scratch": 8, "boom": 8}
+    assert not any(verdict.clear for verdict in results.verdicts)
+    assert "no verdict on short: short has seeds that miss the threshold" in answer(results)[0]
+
+
+def test_a_donor_may_not_train_on_the_borrowers_test_integers(tmp_path):
+    assert read_space(space(tmp_path, scratch={"task": {"test_tenths": 5}}))
+    with pytest.raises(BadInput, match="scratch trains on this arm's test examples: test_tenths is 1 there and 2 here"):
+        read_space(space(tmp_path, scratch={"task": {"test_tenths": 1}}))
+
+
+def test_the_report_owns_up_to_a_failed_donor_and_to_its_cost(tmp_path):
+    def fail(job, update):
+        return Update(error="MemoryError") if job.trial == "scratch-c1" else update
+
+    text = " ".join(caveats(Results(drive(space(tmp_path), tmp_path, tamper=fail))))
+    assert "Fewer than 2 seeds" in text and "both (1)" in text and "borrowed weights are outside the budget" in text
 
 
 def test_a_speed_up_is_a_bound_where_a_run_never_got_there():

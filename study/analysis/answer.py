@@ -1,7 +1,9 @@
 """The report's opening: the answer in plain words, and what a reader must know before quoting it."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from search_spaces.slices import slices
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.record.standings import brief
@@ -32,13 +34,15 @@ def answer(results: Results) -> list[str]:
     ahead = [verdict.arm for verdict in verdicts if verdict.clear and verdict.better]
     behind = [verdict.arm for verdict in verdicts if verdict.clear and not verdict.better]
     unclear = [verdict.arm for verdict in verdicts if verdict.p is not None and not verdict.clear]
-    untested = [verdict.arm for verdict in verdicts if verdict.p is None]
+    untested = defaultdict(list)
+    for verdict in (verdict for verdict in verdicts if verdict.p is None):
+        untested[verdict.obstacle].append(verdict.arm)
     claims = [
         ahead and f"{listed(ahead)} beat{'s' * (len(ahead) == 1)} {reference}.",
         behind and f"{reference} beats {listed(behind)}.",
         unclear
         and f"There is no clear difference between {reference} and {'each of ' * (len(unclear) > 1)}{listed(unclear)}.",
-        untested and f"There is no verdict on {listed(untested)}: a test needs two seeds on each side.",
+        *(f"There is no verdict on {listed(arms)}: {obstacle}." for obstacle, arms in untested.items()),
     ]
     return [" ".join(claim for claim in claims if claim), score]
 
@@ -52,6 +56,10 @@ def caveats(results: Results) -> Iterator[str]:
     trials = {row.arm: results.standings[row.arm].scored for row in results.headline}
     if trials and (missing := [arm for arm in results.space.arms if arm not in trials]):
         yield f"There is no test score for {listed(missing)}."
+    seeds = results.space.confirm.seeds
+    short = [f"{arm} ({len(own)})" for arm, own in trials.items() if len(own) < seeds]
+    if short and results.snapshot.state == "finished":
+        yield f"Fewer than {seeds} seeds, as a trial or its donor failed: {listed(short)}. A new launch tries again."
     if lucky := [row.arm for row in results.headline if not row.clears_shortcut]:
         yield f"Not clearly above the best shortcut, and so no evidence of learning the task: {listed(lucky)}."
     if any(trial.late for own in trials.values() for trial in own):
@@ -60,18 +68,26 @@ def caveats(results: Results) -> Iterator[str]:
             "scores. Adding seeds until a difference shows makes the p-values too small."
         )
     if any(trial.superseded and trial.scores for trial in results.trials):
-        yield "The search was extended after a first look at the test scores, and found a new winner."
+        yield "The search went on after a first look at the test scores, and found a new winner."
     if diverged := [trial.id for own in trials.values() for trial in own if trial.outcome == "diverged"]:
         yield f"Diverged, and counted at the last finite weights: {listed(diverged)}."
     yield from _unlike({arm: own[0] for arm, own in trials.items()}, results)
     yield from results.space.notes
 
 
+def _told_difficulty(trial: Trial, results: Results) -> bool:
+    if trial.settings.get("model.loop.kind") != "aligned":
+        return False
+    config = results.config(trial)
+    tasks = [*config.stage_tasks(), *(part.task for part in slices(config.task, results.space.eval, "test"))]
+    return len({level for task in tasks for level in task.levels()}) > 1
+
+
 def _unlike(trials: dict[str, Trial], results: Results) -> Iterator[str]:
     """The ways in which the winners did not compete on equal terms."""
     if not trials:
         return
-    if aligned := [arm for arm, trial in trials.items() if trial.settings.get("model.loop.kind") == "aligned"]:
+    if aligned := [arm for arm, trial in trials.items() if _told_difficulty(trial, results)]:
         yield (
             f"In {listed(aligned)} the model is told each problem's difficulty (such as the hop count k) "
             "through its unroll count. It does not have to work out when to stop."
@@ -79,6 +95,8 @@ def _unlike(trials: dict[str, Trial], results: Results) -> Iterator[str]:
     flops = [trial.budget_flops for trial in trials.values()]
     if max(flops) > _UNEQUAL_FLOPS * min(flops):
         yield f"The arms' training FLOPs differ, from {min(flops):.2e} to {max(flops):.2e} a trial."
+    if takers := [arm for arm, trial in trials.items() if "test/donor_flops" in trial.scores]:
+        yield f"The FLOPs that went into borrowed weights are outside the budget of {listed(takers)}."
     seen = {arm: trial.steps * trial.settings["train.batch_size"] for arm, trial in trials.items()}
     leader = next(iter(trials))
     if starved := [f"{arm} ({count:,})" for arm, count in seen.items() if count * _UNDERTRAINED < seen[leader]]:

@@ -7,11 +7,10 @@ from study.record.storage import write_whole
 
 
 def export(results: Results) -> None:
-    files = {
-        "trials.parquet": tables.as_parquet(tables.trials_table(results)),
-        "metrics.parquet": tables.as_parquet(tables.metrics_table(results)),
-        "summary.csv": tables.as_csv(tables.summary_table(results)),
-        **render(results),
-    }
-    for name, data in files.items():
-        write_whole(results.folder.path / name, data)
+    """The tables come first, so that they are there even if a figure fails."""
+    path = results.folder.path
+    write_whole(path / "trials.parquet", tables.as_parquet(tables.trials_table(results)))
+    write_whole(path / "metrics.parquet", tables.as_parquet(tables.metrics_table(results)))
+    write_whole(path / "summary.csv", tables.as_csv(tables.summary_table(results)))
+    for name, data in render(results).items():
+        write_whole(path / name, data)

@@ -1,7 +1,7 @@
 """A study's results, read once from its ledger for the tables, the figures and the terminal."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -72,7 +72,7 @@ class Results:
     def exam(self, arm: str) -> dict[str, Any]:
         """The task settings that decide which problems a scored arm is asked."""
         task = self.config(self.standings[arm].scored[0]).task.changed(self.space.eval.task)
-        return task.model_dump(exclude=set(task.presentation))
+        return task.model_dump(exclude={*task.presentation, *task.idle_settings()})
 
     @cached_property
     def summaries(self) -> dict[str, dict[str, Summary]]:
@@ -93,7 +93,19 @@ class Results:
     @cached_property
     def verdicts(self) -> list[Verdict]:
         estimates = {row.arm: row.estimate for row in self.headline}
-        return verdicts(estimates, self.space.confirm.baseline, lower_is_better(self.metric))
+        found = verdicts(estimates, self.space.confirm.baseline, lower_is_better(self.metric))
+        return [self._unless_cut_short(verdict) for verdict in found]
+
+    def _unless_cut_short(self, verdict: Verdict) -> Verdict:
+        """A run that misses the threshold counts as its budget, so a smaller budget must not pass for speed."""
+        if not verdict.clear or not self.metric.endswith("_to_threshold"):
+            return verdict
+        ahead, behind = (verdict.arm, verdict.reference)[:: 1 if verdict.better else -1]
+        unit = self.metric.removeprefix("test/").partition("_")[0]
+        own, other = (getattr(self.config(self.standings[arm].scored[0]), unit) for arm in (ahead, behind))
+        missed = any(not trial.scores["test/threshold_reached"].value for trial in self.standings[ahead].scored)
+        reason = f"{ahead} has seeds that miss the threshold, and the smaller budget in {unit}"
+        return replace(verdict, p=None, withheld=reason) if missed and own < other else verdict
 
     @cached_property
     def exam_differences(self) -> list[str]:

@@ -169,7 +169,8 @@ def rerun(results: Results) -> Section:
         ],
     ]
     note = (
-        "Save the text below as space.yaml and run python -m study.launch --space space.yaml. It has every setting. "
+        "The text below has every setting. It is space.yaml in the study's folder, beside any files that it names: "
+        "run python -m study.launch --space FOLDER/space.yaml --name again. "
         "A trial repeats exactly on the same kind of CPU; a whole search repeats with --max-concurrent 1."
     )
     return Section("rerun", "How to run it again", [note], tables=[Table([], facts)], code=to_yaml(results.space))

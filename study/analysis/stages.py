@@ -9,7 +9,11 @@ from study.analysis import style
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
 
-CONTINUAL = ("task_accuracy", "generalization_accuracy", "forward_transfer", "performance_maintenance")
+
+def continual(results: Results) -> list[str]:
+    """The tasks' own continual measures, and the two that follow from them."""
+    own = [name.rpartition("/")[2] for name in results.summaries if name.startswith("test/stage_0.after_0/")]
+    return [*own, "forward_transfer", "performance_maintenance"]
 
 
 def _staged(results: Results) -> list[str]:
@@ -47,15 +51,16 @@ def metrics(results: Results) -> Section | None:
     def cell(arm: str, metric: str) -> str:
         return str(results.summaries.get(f"test/{metric}", {}).get(arm) or "-")
 
-    header = ["arm", *(name.replace("_", " ") for name in CONTINUAL)]
-    tables = [Table(header, [[arm, *(cell(arm, name) for name in CONTINUAL)] for arm in arms])]
+    names = continual(results)
+    header = ["arm", *(name.replace("_", " ") for name in names)]
+    tables = [Table(header, [[arm, *(cell(arm, name) for name in names)] for arm in arms])]
     for arm in arms:
         stages = range(len(results.space.arms[arm].stages))
         rows = [[f"stage {s}", *(cell(arm, f"stage_{s}.after_{t}/task_accuracy") for t in stages)] for s in stages]
         header = ["task of", *(f"after stage {time}" for time in stages)]
         tables.append(Table(header, rows, f"{arm}: task accuracy by experience and time", folded=True))
     note = (
-        "Task and generalization accuracy are taken at the end of each stage, on that stage's task. Forward transfer "
+        "An accuracy is taken at the end of each stage, on that stage's task. Forward transfer "
         "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "
         "sooner. Performance maintenance is the change in an earlier task's accuracy by the end: 0 if nothing is "
         "forgotten."

@@ -101,7 +101,13 @@ class Verdict:
     better: bool
     """Whether the arm's mean is better than the reference's."""
     p: float | None
-    """After Holm's correction. None if either side has one seed."""
+    """After Holm's correction. None if there is no verdict."""
+    withheld: str = ""
+    """Why there is none, if not for lack of seeds."""
+
+    @property
+    def obstacle(self) -> str:
+        return self.withheld or "a test needs two seeds of each"
 
     @property
     def clear(self) -> bool:
@@ -109,7 +115,7 @@ class Verdict:
 
     def __str__(self) -> str:
         if self.p is None:
-            return f"no verdict on {self.arm} and {self.reference}: a test needs two seeds of each"
+            return f"no verdict on {self.arm} and {self.reference}: {self.obstacle}"
         p = "p < 0.001" if self.p < 0.001 else f"p = {self.p:.3f}"
         if not self.clear:
             return f"no clear difference between {self.arm} and {self.reference} ({p})"

@@ -13,7 +13,7 @@ from study.analysis import style
 from study.analysis.by_task.lego_attention import TARGETS, Attention, analyze
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
-from study.analysis.stages import CONTINUAL
+from study.analysis.stages import continual
 from study.record.entries import Trial
 
 _SUPERVISED = Patch(color="#e3eef7", label="supervised")
@@ -79,8 +79,9 @@ def layers_by_heads(results: Results) -> Section | None:
     grids = {kind: cells for kind, cells in grids.items() if len(cells) > 1}
     if not grids:
         return None
-    figure, plots = style.panels(len(CONTINUAL) * len(grids), 2.3, columns=len(CONTINUAL))
-    for axes, (kind, name) in zip(plots, [(kind, name) for kind in grids for name in CONTINUAL], strict=True):
+    names = continual(results)
+    figure, plots = style.panels(len(names) * len(grids), 2.3, columns=len(names))
+    for axes, (kind, name) in zip(plots, [(kind, name) for kind in grids for name in names], strict=True):
         rows = results.summaries.get(f"test/{name}", {})
         cells = {cell: rows[arm].estimate.mean for cell, arm in grids[kind].items() if arm in rows}
         depths, heads = (sorted(set(values)) for values in zip(*grids[kind], strict=True))
@@ -88,7 +89,10 @@ def layers_by_heads(results: Results) -> Section | None:
         limits = {"forward_transfer": (-0.5, 0.5), "performance_maintenance": (-1, 0)}.get(name, (0, 1))
         style.heat_map(axes, grid, depths, heads, limits, numbers=True)
         axes.set(title=f"{kind}\n{name.replace('_', ' ')}", xlabel="heads", ylabel="layers")
-    note = "Means over seeds; brighter is better. A tied model's layers are the unrolls of its block."
+    note = (
+        "Means over seeds; brighter is better. A tied model's layers are the unrolls of its block. "
+        "Of several arms with one shape, the first is shown."
+    )
     return Section("shapes", "Layers against heads", [note], figure)
 
 
@@ -112,11 +116,8 @@ def attention(results: Results) -> list[Section]:
     if not results.winners("lego"):
         return []
     if not (found := _attention(results)):
-        return [
-            Section(
-                "attention", "Attention", ["This needs the checkpoints at the ends of the stages, which are not kept."]
-            )
-        ]
+        needs = "This needs our transformer, three variables or more, and the checkpoints at the ends of the stages."
+        return [Section("attention", "Attention", [needs])]
     layers = min(12, max(len(seeds[0].example) for seeds in found.values()))
     pictures, plots = style.panels(layers * len(found), 0.45 + style.WIDTH / max(5, layers), columns=layers)
     for row, (arm, seeds) in enumerate(found.items()):

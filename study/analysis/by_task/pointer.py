@@ -14,8 +14,7 @@ _TRAINED = Patch(color="#e3eef7", label="trained hop counts")
 
 
 def _trained_hops(results: Results, arm: str) -> int:
-    settings = results.standings[arm].scored[0].settings
-    return int(settings.get("task.hops") or settings["task.max_hops"])
+    return results.config(results.standings[arm].scored[0]).trained.hardest
 
 
 def by_hops(results: Results) -> Section | None:
@@ -26,7 +25,7 @@ def by_hops(results: Results) -> Section | None:
     arms = [row.arm for row in results.headline if row.arm in results.winners("pointer")][: style.MOST_ARMS]
     if not found or not arms:
         return None
-    trained = min(_trained_hops(results, arm) for arm in arms)
+    trained = {arm: _trained_hops(results, arm) for arm in arms}
     figure, plots = style.panels(len(found), 3.2, sharey=True)
     for axes, (mapping, slices) in zip(plots, found.items(), strict=True):
         hops = sorted(slices)
@@ -34,7 +33,9 @@ def by_hops(results: Results) -> Section | None:
             points = {x: slices[k][arm] for x, k in enumerate(hops) if arm in slices[k]}
             style.dodged(axes, points, index, len(arms), style.look(results, arm))
         axes.plot([max(row.shortcut or 0 for row in slices[k].values()) for k in hops], "--_", color=style.GREY)
-        axes.axvspan(-0.5, sum(k <= trained for k in hops) - 0.5, color=_TRAINED.get_facecolor(), zorder=0)
+        axes.axvspan(
+            -0.5, sum(k <= min(trained.values()) for k in hops) - 0.5, color=_TRAINED.get_facecolor(), zorder=0
+        )
         axes.set_xticks(range(len(hops)), map(str, hops))
         axes.set(title=f"mapping: {mapping}", xlabel="hops", xlim=(-0.5, len(hops) - 0.5), ylim=(-0.03, 1.03))
     plots[0].set_ylabel("test accuracy")
@@ -44,21 +45,18 @@ def by_hops(results: Results) -> Section | None:
         "shows extrapolation only above the dashed line. One cycle through all states allows no such luck."
     )
     beyond = [
-        [
-            f"{mapping}, {k} hops",
-            f"{rows[arms[0]].shortcut or 0:.3f} {rows[arms[0]].shortcut_name}",
-            _clearing(rows),
-        ]
+        [f"{mapping}, {k} hops", *_against_shortcut(untrained)]
         for mapping, slices in found.items()
         for k, rows in sorted(slices.items())
-        if k > trained and arms[0] in rows
+        if (untrained := [rows[arm] for arm in arms if arm in rows and k > trained[arm]])
     ]
     table = Table(["slice", "best shortcut", "arms clearly above it"], beyond, "Beyond the trained range")
     return Section("slices", "Accuracy by hop count", [note], figure, [table] * bool(beyond))
 
 
-def _clearing(rows: dict[str, Summary]) -> str:
-    return "; ".join(f"{arm} {row}" for arm, row in rows.items() if row.clears_shortcut) or "none"
+def _against_shortcut(rows: list[Summary]) -> list[str]:
+    best, clear = max(rows, key=lambda row: row.shortcut or 0), [row for row in rows if row.clears_shortcut]
+    return [f"{best.shortcut or 0:.3f} {best.shortcut_name}", "; ".join(f"{row.arm} {row}" for row in clear) or "none"]
 
 
 def hops_by_unrolls(results: Results) -> Section | None:
