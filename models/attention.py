@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 # Up to this many positions, plain products beat the CPU's fused kernel.
 _SHORT = 80
+# Softmax along a row too short for the CPU's vectors is several times slower than down a column.
+_SHORT_ROW = 24
 
 
 class Memory(NamedTuple):
@@ -60,6 +62,9 @@ class Attention(nn.Module):
         return x.view(-1, groups, self.head_width).transpose(0, 1)  # [groups, positions, head width]
 
     def _weights(self, queries: Tensor, memory: Memory) -> Tensor:
+        if queries.shape[1] > 1 and memory.keys.shape[1] <= _SHORT_ROW:
+            scores = torch.bmm(memory.keys, queries.mT)
+            return (scores.add_(_future(queries, memory).T) if self.causal else scores).softmax(1).mT
         scores = torch.bmm(queries, memory.keys.mT)
         return (scores.add_(_future(queries, memory)) if self.causal else scores).softmax(-1)
 

@@ -30,13 +30,14 @@ def learning_rate(train: Train, before: float, after: float) -> float:
 
 
 def orthogonalize(matrices: Tensor) -> Tensor:
-    """Pushes the singular values of [count, rows, columns] towards 1. Rows are no more than columns."""
+    """Pushes the singular values of [count, rows, columns] towards 1."""
     a, b, c = _NEWTON_SCHULZ
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x.to(fast_dtype(x.device))
+    x, tall = x.to(fast_dtype(x.device)), x.shape[1] > x.shape[2]
     for _ in range(_ITERATIONS):
-        gram = torch.bmm(x, x.mT)
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)  # the smaller of the two
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
     return x.to(matrices.dtype)
 
 
@@ -72,7 +73,7 @@ class Optimizer:
         for name, parameter in self.parameters.items():
             self.state[f"mean.{name}"] = torch.zeros_like(parameter)
             if train.optimizer == "muon" and name in hidden:
-                self._by_shape[tuple(sorted(parameter.shape))].append(name)
+                self._by_shape[parameter.shape].append(name)
             else:
                 self.state[f"square.{name}"] = torch.zeros_like(parameter)
                 self.state[f"steps.{name}"] = parameter.new_zeros(())
@@ -81,8 +82,8 @@ class Optimizer:
     def flops(self) -> int:
         """The matrix products of one step. They are outside the budget."""
         return sum(
-            len(names) * _ITERATIONS * 2 * rows * rows * (2 * columns + rows)
-            for (rows, columns), names in self._by_shape.items()
+            len(names) * _ITERATIONS * 2 * min(shape) ** 2 * (2 * max(shape) + min(shape))
+            for shape, names in self._by_shape.items()
         )
 
     @torch.no_grad()
@@ -106,12 +107,8 @@ class Optimizer:
         means, updates = [self.state[f"mean.{name}"] for name in names], [gradients[name] for name in names]
         torch._foreach_lerp_(means, updates, 1 - _MOMENTUM)
         torch._foreach_lerp_(updates, means, _MOMENTUM)  # Nesterov
-
-        def wide(matrices: list[Tensor]) -> list[Tensor]:
-            return [matrix.T if matrix.shape[0] > matrix.shape[1] else matrix for matrix in matrices]
-
-        directions = orthogonalize(torch.stack(wide(updates)))
+        directions = orthogonalize(torch.stack(updates))
         torch._foreach_mul_(weights, 1 - lr * self.train.weight_decay)
         # This factor gives an update the size of AdamW's, so that one range of rates serves both.
-        scale = 0.2 * math.sqrt(directions.shape[2])
-        torch._foreach_add_(wide(weights), directions.unbind(), alpha=-lr * scale)
+        scale = 0.2 * math.sqrt(max(directions.shape[1:]))
+        torch._foreach_add_(weights, directions.unbind(), alpha=-lr * scale)
