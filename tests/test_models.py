@@ -117,16 +117,19 @@ def test_a_loop_is_its_unrolled_copy_with_tied_weights():
     torch.testing.assert_close(tied.looped[0].up.weight.grad, summed)
 
 
-def test_a_block_is_torchs_encoder_layer():
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("length", [3, 40, 90])  # attention has a way of its own for each
+def test_a_block_is_torchs_encoder_layer(length, causal):
     block = randomized(configure(heads=4)).looped[0]
+    block.attention.causal = causal
     layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", norm_first=True)
     projections = (block.attention.query, block.attention.key, block.attention.value)
     layer.self_attn.in_proj_weight.data = torch.cat([projection.weight for projection in projections])
     layer.self_attn.in_proj_bias.data = torch.cat([projection.bias for projection in projections])
     layer.self_attn.out_proj, layer.linear1, layer.linear2 = block.attention.out, block.up, block.down
     layer.norm1, layer.norm2 = block.attention_norm, block.mlp_norm
-    x = torch.randn(3, 9, 24)
-    torch.testing.assert_close(block(x), layer(x))
+    x, mask = torch.randn(length, 9, 24), torch.nn.Transformer.generate_square_subsequent_mask(length)
+    torch.testing.assert_close(block(x), layer(x, mask if causal else None), rtol=1e-4, atol=1e-4)
 
 
 @given(configs)
