@@ -69,8 +69,9 @@ def stock_step(model: nn.Module, batch: Batch, compiled: bool) -> Step:
 def disagreement(trainer: Trainer, batch: Batch) -> float:
     """The largest relative error of our loss and gradients. Those of the embeddings have passed every layer."""
     config, stock, ours = trainer.config, TorchLayers(trainer.model, trainer.config), trainer.optimizer.parameters
-    rows = rows_at_once(config.train.batch_size, config.layout.length, trainer.device)
-    loss, gradients = trainer.gradients(ours.values(), batch, config.model.loop.unrolls, False, rows)
+    unrolls = config.model.loop.unrolls
+    rows = rows_at_once(config.train.batch_size, config.layout.length, trainer.device, config.step_flops(unrolls))
+    loss, gradients = trainer.gradients(ours.values(), batch, unrolls, False, rows)
     (expected := stock_loss(stock, batch)).backward()
     pairs = [(loss, expected.detach())]
     for mine, theirs in (

@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from study.training.device import autocast
 from tasks.base import IGNORE, Batch
 
-# On a CPU a batch is worked in pieces of about this many tokens, whose activations stay in the cache.
-_TOKENS_IN_CACHE = 6000
+# On a CPU a batch is worked in pieces whose activations stay in the cache. A piece has about the larger number of
+# tokens, or down to the smaller if it still has the FLOPs to pay for its calls.
+_MOST_TOKENS, _FEWEST_TOKENS, _FEWEST_FLOPS = 6000, 1900, 5e9
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
@@ -56,8 +57,9 @@ def loss_and_gradients(
     return torch.stack(losses).sum(), gradients
 
 
-def rows_at_once(examples: int, tokens_each: int, device: torch.device) -> int:
+def rows_at_once(examples: int, tokens_each: int, device: torch.device, flops: int = 0) -> int:
     if device.type != "cpu":
         return examples
-    pieces = max(1, round(examples * tokens_each / _TOKENS_IN_CACHE))
+    tokens = examples * tokens_each
+    pieces = round(max(1, tokens / _MOST_TOKENS, min(tokens / _FEWEST_TOKENS, flops / _FEWEST_FLOPS)))
     return -(-examples // pieces)

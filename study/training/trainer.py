@@ -103,13 +103,14 @@ class Trainer:
         unrolls = counts[key(seed, "unrolls", self.step) % len(counts)]
 
         batch = self.stream.batch(stage, self.step - self._stage_start, levels)
-        rows = rows_at_once(config.train.batch_size, config.layout.length, self.device)
+        flops = config.step_flops(unrolls, stage)
+        rows = rows_at_once(config.train.batch_size, config.layout.length, self.device, flops)
         seed_noise(self.device, key(seed, "network", self.step))
         loss, gradients = self.gradients(
             self.optimizer.parameters.values(), batch, unrolls, config.dense, rows, config.layout.ahead
         )
         self.step += 1
-        self.flops += config.step_flops(unrolls, stage)
+        self.flops += flops
         self.optimizer_flops += self.optimizer.flops
         self.optimizer.step(gradients, learning_rate(config.train, before, self._stage_progress(stage)))
         self._loss_sum += loss
