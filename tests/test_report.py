@@ -10,6 +10,7 @@ from search_spaces.catalog import shipped
 from study.analysis.by_task.collatz import by_base
 from study.analysis.export import export
 from study.analysis.results import Results
+from study.training.report import Score
 
 
 def page(folder):
@@ -69,6 +70,17 @@ def test_diverged_seeds_count(tmp_path):
     folder = drive(write_space(tmp_path, arms=arms), tmp_path)
     assert len(Results(folder).headline[0].estimate.values) == 2
     assert "counted at the last finite weights: a-c0 and a-c1" in page(folder)
+
+
+def test_what_sets_the_leader_apart_is_what_differs(tmp_path):
+    def favor_tied(job, update):
+        if update.report and update.report.scores:
+            update.report.scores["test/accuracy"] = Score(float(job.trial.startswith("tied")), 1000, 0)
+        return update
+
+    arms = {"tied": {"model": {"loop": {"unrolls": 2}}}, "staged": {"stages": [{}, {}]}}
+    path = write_space(tmp_path, arms=arms, model={"width": 8}, train={})
+    assert "What sets tied apart from staged: its stages, unrolls=2." in page(drive(path, tmp_path, tamper=favor_tied))
 
 
 def test_arms_that_share_a_base_are_all_shown(tmp_path):

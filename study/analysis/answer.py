@@ -117,9 +117,8 @@ def what_did_it(results: Results) -> str:
     if leader is None or not beaten:
         return ""
     ours, theirs = (results.standings[arm].scored[0].settings for arm in (leader, beaten[0]))
-    differences = [
-        "its stages" if path == "stages" else brief({path: value})
-        for path, value in ours.items()
-        if theirs.get(path) != value
+    differences = ["its stages"] * (ours.get("stages") != theirs.get("stages"))
+    differences += [  # a setting that has no effect in the other arm is as good as off there
+        brief({path: value}) for path, value in ours.items() if path != "stages" and theirs.get(path, False) != value
     ]
     return f"What sets {leader} apart from {beaten[0]}: {', '.join(differences)}." if differences else ""

@@ -13,4 +13,4 @@ def number(value: float | None) -> str:
 
 def form_for(value: float) -> str:
     """One for scores, one for steps and one for FLOPs."""
-    return ".3f" if abs(value) < 20 else ".0f" if abs(value) < 1e7 else ".2e"
+    return "z.3f" if abs(value) < 20 else ".0f" if abs(value) < 1e7 else ".2e"
