@@ -134,7 +134,7 @@ def measure(name: str, device: torch.device, rounds: int, compiled: bool) -> dic
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--no-compile", action="store_true", help="leave out the compiled stock sides, which need a C++ compiler"
     )

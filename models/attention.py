@@ -43,20 +43,34 @@ class Attention(nn.Module):
         """x is [queries × examples, width]. `memory` may be the context itself, which is cheaper for one query."""
         if not isinstance(memory, Memory):
             return self.out(self._folded(x, memory).reshape(x.shape))
-        queries = self._queries(x, len(memory.keys))
-        if x.is_cpu and memory.keys.shape[1] <= _SHORT:
-            mixed = torch.bmm(self._weights(queries, memory), memory.values).transpose(0, 1)
-        else:
-            mixed = self._fused(queries, memory)
-        return self.out(mixed.reshape(x.shape))
+        return self._mix(self._queries(x, len(memory.keys)), memory)
+
+    def projections(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The weight and the bias that make the queries, the keys and the values."""
+        return [self._scaled_query(), (self.key.weight, None), (self.value.weight, self.value.bias)]
+
+    def from_projections(self, projected: list[Tensor]) -> Tensor:
+        """Self-attention, given what `projections` make of [positions, examples, width]."""
+        queries, keys, values = (self._split(x, x.shape[1] * self.heads) for x in projected)
+        return self._mix(queries, Memory(keys, values))
 
     def weights(self, x: Tensor, memory: Memory) -> Tensor:
         """[examples, heads, queries, keys], which the fused kernel never writes out."""
         return self._weights(self._queries(x, len(memory.keys)), memory).unflatten(0, (-1, self.heads))
 
-    def _queries(self, x: Tensor, groups: int) -> Tensor:
+    def _mix(self, queries: Tensor, memory: Memory) -> Tensor:
+        if queries.is_cpu and memory.keys.shape[1] <= _SHORT:
+            mixed = torch.bmm(self._weights(queries, memory), memory.values).transpose(0, 1)
+        else:
+            mixed = self._fused(queries, memory)
+        return self.out(mixed.reshape(-1, self.out.in_features))
+
+    def _scaled_query(self) -> tuple[Tensor, Tensor]:
         scale = self.head_width**-0.5  # on the weights, which are smaller than the activations
-        return self._split(F.linear(x, self.query.weight * scale, self.query.bias * scale), groups)
+        return self.query.weight * scale, self.query.bias * scale
+
+    def _queries(self, x: Tensor, groups: int) -> Tensor:
+        return self._split(F.linear(x, *self._scaled_query()), groups)
 
     def _split(self, x: Tensor, groups: int) -> Tensor:
         return x.view(-1, groups, self.head_width).transpose(0, 1)  # [groups, positions, head width]

@@ -48,8 +48,12 @@ class Block(nn.Module):
         return self._update(x, self._before(self.attention_norm, x), memory, None)
 
     def _update(self, x: Tensor, normed: Tensor, memory: Memory | Tensor, source: Memory | None) -> Tensor:
+        return self.finish(x, self.attention(normed.flatten(0, 1), memory), source)
+
+    def finish(self, x: Tensor, attended: Tensor, source: Memory | None = None) -> Tensor:
+        """All that follows self-attention, given its output."""
         shape, x = x.shape, x.flatten(0, 1)  # as a matrix, it spares each product four reshapes
-        x = self._after(self.attention_norm, x, self.attention(normed.flatten(0, 1), memory))
+        x = self._after(self.attention_norm, x, attended)
         if source is not None:
             x = self._after(self.cross_norm, x, self.cross(self._before(self.cross_norm, x), source))
         hidden = F.gelu(self.up(self._before(self.mlp_norm, x)), approximate=self.approximate)

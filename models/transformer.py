@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from models import lookup
 from models.attention import Memory
 from models.base import Inputs, Sizes
 from models.block import Block, layer_norm
@@ -43,7 +44,22 @@ class Transformer(nn.Module):
 
     def forward(self, inputs: Inputs, unrolls: int, every_unroll: bool = False) -> Tensor:
         """Logits, [unrolls or 1, examples, answers, outputs]."""
-        return self.run(self.embed(inputs.tokens, inputs.positions), inputs.answers, unrolls, every_unroll)
+        x, projected = self.embed(inputs.tokens, inputs.positions), self._look_up(inputs, unrolls)
+        return self.run(x, inputs.answers, unrolls, every_unroll, projected=projected)
+
+    def _look_up(self, inputs: Inputs, unrolls: int) -> list[Tensor] | None:
+        """The first block's projections, where that block sees a plain sum and computes every position."""
+        config, tokens = self.config, inputs.tokens
+        summed = tokens.dim() == 2 and inputs.positions is None and config.norm == "pre" and not config.embedding_width
+        whole = config.stem or (config.depth * unrolls > 1 and not config.frozen_context)
+        if self.plain or not (summed and whole and self.positions):
+            return None
+        if not lookup.pays(tokens, self.tokens.num_embeddings, config.width):
+            return None
+        by_position = self.positions.weight[: tokens.shape[1]]
+        if self.unrolls and not config.stem:
+            by_position = by_position + self.unrolls.weight[0]
+        return lookup.projections((self.stem or self.looped)[0], tokens.T, self.tokens.weight, by_position)
 
     def embed(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Tensor:
         """[length, examples, width]."""
@@ -63,13 +79,20 @@ class Transformer(nn.Module):
         every_unroll: bool = False,
         sources: Mapping[Block, Memory] | None = None,
         pasts: Mapping[int, list[Memory]] | None = None,
+        projected: list[Tensor] | None = None,
     ) -> Tensor:
-        """`sources` is the encoder's output as each block sees it, and `pasts` the cache of each block applied."""
+        """`sources` is the encoder's output as each block sees it, and `pasts` the cache of each block applied.
+
+        `projected` is the first block's queries, keys and values, if they are known.
+        """
         read, applied = slice(-answers * self.stride, None, self.stride), itertools.count()
 
         def apply(block: Block, x: Tensor, last: bool = False) -> Tensor:
+            number = next(applied)
+            if projected and number == 0:
+                return block.finish(x, block.attention.from_projections(projected))
             only = read if last and not self.plain and len(x) > answers else None
-            return block(x, only, sources and sources[block], None if pasts is None else pasts[next(applied)])
+            return block(x, only, sources and sources[block], None if pasts is None else pasts[number])
 
         for block in self.stem:
             x = apply(block, x)

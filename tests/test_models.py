@@ -1,3 +1,5 @@
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,6 +8,8 @@ from support import randomized
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from models import lookup
+from models.lookup import projections
 from search_spaces.reader import read_space
 from search_spaces.trial import TrialConfig
 from study.training.checkpoint import build_model
@@ -92,15 +96,25 @@ def test_counts_are_torchs(config):
     assert_counts(config)
 
 
-@given(configs)
-def test_the_fast_path_gives_the_plain_loss_and_gradients(config):
+def assert_fast_is_plain(config, look_up):
+    """Returns whether the first block's projections were looked up."""
     model, unrolls = randomized(config), config.model.most_unrolls(config.layout)
-    torch.testing.assert_close(
-        step(model, config, unrolls, plain=False, rows=4),
-        step(model, config, unrolls, plain=True),
-        rtol=1e-4,
-        atol=1e-5,
-    )
+    with patch.object(lookup, "pays", return_value=look_up), patch.object(lookup, "projections") as spy:
+        spy.side_effect = projections
+        fast = step(model, config, unrolls, plain=False, rows=4)
+    torch.testing.assert_close(fast, step(model, config, unrolls, plain=True), rtol=1e-4, atol=1e-5)
+    return spy.called
+
+
+@given(configs, st.booleans())
+def test_the_fast_path_gives_the_plain_loss_and_gradients(config, look_up):
+    assert_fast_is_plain(config, look_up)
+
+
+@pytest.mark.parametrize(("stem", "flag"), [(stem, flag) for stem in (0, 1) for flag in FLAGS])
+def test_looked_up_projections_are_the_computed_ones(stem, flag):
+    used = assert_fast_is_plain(configure(stem=stem, loop={"unrolls": 2}, **{flag: True}), look_up=True)
+    assert used == (stem == 1 or flag != "frozen_context")
 
 
 def test_a_loop_is_its_unrolled_copy_with_tied_weights():
