@@ -8,6 +8,7 @@ from support import command, command_json, drive, trials_of, write_space
 
 from search_spaces.catalog import shipped
 from study.analysis.by_task.collatz import by_base
+from study.analysis.by_task.path_star import example
 from study.analysis.export import export
 from study.analysis.results import Results
 from study.training.report import Score
@@ -89,6 +90,14 @@ def test_arms_that_share_a_base_are_all_shown(tmp_path):
     path = write_space(tmp_path, **settings, arms=arms, sweep={"task.base": [8, 9]}, budget={"steps": 1})
     rows = by_base(Results(drive(path, tmp_path))).tables[0].rows
     assert [(row[0], row[1][:4]) for row in rows] == [(base, name) for base in "89" for name in arms]
+
+
+def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
+    arms, exam = {"whole": {}, "mixed": {"task": {"min_length": 3}}}, {"examples": 4, "task": {"min_length": 4}}
+    settings = {"task": {"kind": "path_star", "length": 4}, "model": {"width": 4}, "train": {}, "eval": exam}
+    figure = example(Results(drive(write_space(tmp_path, **settings, arms=arms, budget={"steps": 1}), tmp_path))).figure
+    first, second = ([text.get_text() for text in axes.texts if text.get_text()] for axes in figure.axes)
+    assert first == second and len(first) == 7
 
 
 EXPECTED = {

@@ -87,7 +87,8 @@ def by_temperature(results: Results) -> Section | None:
 
 def _graphs(results: Results, trial: Trial) -> list[Graph]:
     model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial)).load_model()
-    *_, sheet = sheets(Slice("", config.task, _CANDIDATES), config, results.space.eval.seed, "test")
+    exam = results.space.eval
+    *_, sheet = sheets(Slice("", config.task.changed(exam.task), _CANDIDATES), config, exam.seed, "test")
     [(answers, _)] = answer(model, config.layout, sheet.batch, (config.model.loop.scored(sheet.levels.start),))
     right, written = (config.task.decode(sheet.problems, tokens) for tokens in (sheet.batch.targets, answers.tokens))
     return list(zip(sheet.problems.edges.tolist(), right, written, strict=True))
