@@ -35,7 +35,8 @@ def continued(stored: Space, new: Space, written: Collection[str]) -> Space:
         more = f" (and {len(changes) - 3} more)" if len(changes) > 3 else ""
         raise BadInput(
             f"This study was started with another space: {'; '.join(changes[:3])}{more}. "
-            "Undo that to continue it, or give the changed space a study of its own with --name."
+            "To continue it, undo that or give --space the space.yaml in its folder. "
+            "To run the changed space, give it a study of its own with --name."
         )
     trials = max(stored.search.trials_per_arm, new.search.trials_per_arm)
     update = {

@@ -2,7 +2,7 @@ question: At equal FLOPs, what gets a transformer to write a path forwards where
 notes:
   - Each arm but the last makes one change to teacher_forced, so that it gets a verdict. The last searches over all of them.
   - dense and mixed_lengths change what the model is taught, since both show it the nodes next to the goal.
-budget: {flops: 5e11}
+budget: {flops: 1e12}  # with half of this, a model that escapes the shortcut is only starting to
 
 task: {kind: path_star, degree: 2, length: 4, labels: 50, encoding: compact}
 model: {width: 64, mlp_width: 128, heads: 4, depth: 3}
@@ -38,14 +38,14 @@ arms:
       future_tokens: {int: [1, 3]}
       hard_weight: {choice: [1, 4]}
     model:
-      depth: {int: [1, 2]}
-      loop: {unrolls: {int: [1, 4]}}
+      depth: {int: [1, 3]}
+      loop: {unrolls: {int: [1, 3]}}
     train:
       batch_size: {choice: [32, 64, 256]}
       lr: {log_uniform: [2e-3, 1e-2]}
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 12, startup_trials: 6}
+search: {trials_per_arm: 10, startup_trials: 6}
 asha: {first_rung: 0.5}
 confirm: {seeds: 5, baseline: teacher_forced}
 
