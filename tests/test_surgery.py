@@ -16,7 +16,7 @@ from search_spaces.reader import read_space
 from search_spaces.schema import Eval
 from study.analysis.answer import answer, caveats
 from study.analysis.results import Results
-from study.analysis.thresholds import plateau, speed_up
+from study.analysis.thresholds import plateau, section, speed_up
 from study.training.checkpoint import Checkpoint
 from study.training.report import Assignment, Score
 from study.training.testing import time_to
@@ -222,6 +222,16 @@ def test_missing_the_threshold_sooner_is_no_win(tmp_path):
     assert {row.arm: row.estimate.mean for row in results.headline} == {"short": 2, "scratch": 8, "boom": 8}
     assert not any(verdict.clear for verdict in results.verdicts)
     assert "no verdict on short: short has seeds that miss the threshold" in answer(results)[0]
+
+
+def test_a_time_before_the_first_evaluation_is_called_a_guess(tmp_path):
+    def head_start(job, update):
+        if update.report and job.trial == "early-c1":
+            update.report.metrics["test/accuracy"] = 1.0
+        return update
+
+    findings = section(Results(drive(space(tmp_path), tmp_path, tamper=head_start))).findings
+    assert findings[-1].endswith("a higher eval.times would measure it: early.")
 
 
 def test_a_donor_may_not_train_on_the_borrowers_test_integers(tmp_path):

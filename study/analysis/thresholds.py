@@ -90,13 +90,12 @@ def section(results: Results) -> Section | None:
     findings = []
     if baseline:
         alike = [arm for arm in trials if arm != baseline and results.exam(arm) == results.exam(baseline)]
-        kinds = [(unit, donor) for donor in (False, True) for unit in ("steps", "flops")]
+        borrowing = any(arm.loans() for arm in results.space.arms.values())
+        kinds = [(unit, donor) for donor in (False, True)[: 1 + borrowing] for unit in ("steps", "flops")]
         ratios = [[arm, *(speed_up(trials[baseline], trials[arm], *kind) for kind in kinds)] for arm in alike]
         header = ["arm", "in steps", "in FLOPs", "in steps, with the donor's", "in FLOPs, with the donor's"]
-        tables += [Table(header, ratios, f"Speed-up over {baseline} [95%]")] * bool(ratios)
-        if any(arm.loans() for arm in results.space.arms.values()) and 2 * plateaus(results, baseline) <= len(
-            trials[baseline]
-        ):
+        tables += [Table(header[: 1 + len(kinds)], ratios, f"Speed-up over {baseline} [95%]")] * bool(ratios)
+        if borrowing and 2 * plateaus(results, baseline) <= len(trials[baseline]):
             findings.append(
                 f"{baseline} does not sit on a plateau here, so a claim about what holds a model on one cannot be "
                 "tested at this size."
@@ -104,5 +103,14 @@ def section(results: Results) -> Section | None:
     if short := [arm for arm, own in trials.items() if reached(own) < len(own)]:
         findings.append(
             f"Some seeds never reach {threshold.value:g}, and count as their whole budget: {listed(short)}."
+        )
+    firsts = {
+        arm: [value for trial in own for _, value in results.curve(trial, threshold.metric)[:1]]
+        for arm, own in trials.items()
+    }
+    if early := [arm for arm, values in firsts.items() if max(values, default=0) >= threshold.value]:
+        findings.append(
+            f"Some seeds are past {threshold.value:g} at their first evaluation, so their time is only a rough guess; "
+            f"a higher eval.times would measure it: {listed(early)}."
         )
     return Section("threshold", f"Time to reach {threshold.value:g}", notes, figure, tables, findings=findings)
