@@ -1,7 +1,7 @@
 question: Does a trained, frozen encoder speed a fresh decoder up, and is that because the decoder is the bottleneck?
 notes:
   - After Gomezjurado, arXiv 2604.13082v1, where the encoder transplant reaches 70% 2.75 times as fast as training from scratch.
-  - The laptop size has longer numbers than the source, and one layer a side, to give a plateau a chance.
+  - The laptop size has longer numbers than the source, and one layer a side. For a clear plateau, run --scale plateau.
   - sister learns another rule, and is there as a donor.
 budget: {steps: 1800}
 
@@ -53,6 +53,16 @@ scales:
     task: {largest: 1000}
     eval: {examples: 32, times: 1}
     confirm: {seeds: 1}
+  plateau:  # an encoding in which collatz_bases sits on a plateau and then leaves it
+    notes:
+      - After Gomezjurado, arXiv 2604.13082v1, where the encoder transplant reaches 70% 2.75 times as fast as training from scratch.
+      - This scale is in base 2 with the least significant digit first, where the source has base 8 and the other order.
+    budget: {steps: 1000}
+    task: {base: 2, order: least_first, largest: 10_000}
+    model: {encoder: {depth: 2}, decoder: {depth: 2}}
+    train: {lr: 5e-3}
+    eval: {times: 20, examples: 256}
+    arms: {sister: null, sister_donor: null, large_decoder: null, padded: null, least_first: null}
   paper:
     budget: {steps: 200_000}
     task: {largest: 10_000, test_tenths: 5}

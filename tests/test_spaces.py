@@ -50,8 +50,11 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("scale", [None, "smoke", "paper"])
-@pytest.mark.parametrize("name", shipped())
+def scales(name):
+    return dict.fromkeys([None, "smoke", "paper", *yaml.safe_load(shipped()[name].read_text())["scales"]])
+
+
+@pytest.mark.parametrize(("name", "scale"), [(name, scale) for name in shipped() for scale in scales(name)])
 def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
     space = read_space(name, scale).space
     assert read(to_yaml(space)) == space
