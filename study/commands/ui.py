@@ -32,12 +32,8 @@ def run(arguments: Namespace) -> int:
         raise StudyFailed(f"Cannot reach {store.public}: {summarize(error)}") from None
     if experiment is None:
         raise BadInput(f"{store.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
-    with (
-        nullcontext((store.public, None)) if store.served else serve(store, arguments.port) as (
-            address,
-            server,
-        )
-    ):
+    serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
+    with serving as (address, server):
         link = runs_link(address, experiment)
         print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
         if server:
