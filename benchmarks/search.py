@@ -24,7 +24,7 @@ from study.tuning.sampler import Sampler
 
 EVALUATIONS = 16
 ARMS = {"iso_flop": "aligned", "length_generalization": "frozen_context"}
-RULES = [(0.125, 2), (0.25, 2), (0.25, 3), (0.25, 4), (0.5, 2)]
+RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]
 
 
 @dataclass(frozen=True)
