@@ -49,8 +49,8 @@ arms:
     train: {batch_size: 16, optimizer: adamw, lr: 1e-3, dense_supervision: true, curriculum: 0}
 
 search: {trials_per_arm: 10, startup_trials: 5}
-# These models learn in a jump, and can still be at chance a quarter of the way through.
-asha: {first_rung: 0.5}
+# These models learn in a jump, and until half-way the ones that will win have the worst loss.
+asha: {first_rung: 0.75}
 confirm: {seeds: 5, metric: test/cycle_hops_40/accuracy, baseline: published_dense}
 
 scales:
