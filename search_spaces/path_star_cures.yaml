@@ -58,6 +58,11 @@ scales:
       test: []
     search: {trials_per_arm: 2}
     confirm: {seeds: 1}
+  long:  # the one cure that works at laptop size, with time to finish
+    notes: []
+    budget: {flops: 2e12}
+    eval: {times: 8, test: []}
+    arms: {large_batch: null, hard_weight: null, masked: null, mixed_lengths: null, looped: null, dense: null, searched: null}
   paper:
     budget: {flops: 1e16}
     task: {length: 5, encoding: published}
