@@ -118,6 +118,6 @@ def continual_names(config: TrialConfig, exam: Eval) -> set[str]:
     return names | {part.metric("test", measure) for part in parts for measure in ("accuracy", *measures.values())}
 
 
-def erasure_names(task: Task, probed: bool) -> set[str]:
-    features = task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())) if probed else {}
+def erasure_names(task: Task) -> set[str]:
+    features = task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels()))
     return {f"test/erased_{name}/accuracy" for name in [*list(features)[:1], "random"] if features}

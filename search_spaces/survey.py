@@ -151,10 +151,12 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
             )
     for task in dict.fromkeys([*tasks[:_TASKS_EXAMINED], tasks[-1]]):
         _check_slices(space, task, tree)
+    probed = name in space.eval.probes
+    erased = erasure_names(tasks[0]) if probed else set()
     for key, split in (("objective", "val"), ("confirm", "test")):
         metric, names = getattr(space, key).metric, metric_names(tasks[0], space.eval, split)  # type: ignore[arg-type]
         if split == "test":
-            names |= continual_names(found.configs[0], space.eval) | erasure_names(tasks[0], name in space.eval.probes)
+            names |= continual_names(found.configs[0], space.eval) | erased
         elif metric.endswith("repeat_rate"):
             raise tree.nearest([key, "metric"]).error(f"{metric} cannot rank trials: one without mistakes has none.")
         if metric not in names:
@@ -164,8 +166,7 @@ def check_exam(space: Space, name: str, found: Survey, tree: Node) -> None:
     if threshold and threshold.metric not in names:
         message = f"eval.threshold.metric is {threshold.metric}, which the default slice does not measure."
         raise tree.nearest(["eval", "threshold"]).error(f"{message} {suggest(threshold.metric, sorted(names))}")
-    can_probe = isinstance(found.configs[0].model, EncoderDecoderConfig) and erasure_names(tasks[0], True)
-    if name in space.eval.probes and not can_probe:
+    if probed and not (erased and isinstance(found.configs[0].model, EncoderDecoderConfig)):
         message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
         raise tree.nearest(["eval", "probes"]).error(message)
 
