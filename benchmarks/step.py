@@ -21,10 +21,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a bare GPU box h
 
 from stock import Albert, TorchLayers
 
-from search_spaces.schema import Eval
+from search_spaces.spec.schema import Eval
 from study.training import device as devices
 from study.training.loss import rows_at_once
-from study.training.report import Assignment
+from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from tasks.base import Batch
 

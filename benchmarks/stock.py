@@ -9,7 +9,7 @@ from models.attention import Attention
 from models.block import Block
 from models.encoder_decoder import EncoderDecoder
 from models.transformer import Transformer
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.trial import TrialConfig
 
 
 def _copy_attention(ours: Attention, theirs: nn.MultiheadAttention) -> None:

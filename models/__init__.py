@@ -1,7 +1,4 @@
-"""The networks, each with its settings and its parameter and FLOP counts."""
+"""The networks as they are defined, in plain torch. Read `layers`, `block` and `transformer`, in that order.
 
-from models.base import ModelConfig
-from models.config import TransformerConfig
-from models.encoder_decoder import EncoderDecoderConfig
-
-MODELS: dict[str, type[ModelConfig]] = {"transformer": TransformerConfig, "encoder_decoder": EncoderDecoderConfig}
+`fast` gives the same results sooner, and nothing here knows of it.
+"""

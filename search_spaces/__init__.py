@@ -1,1 +1,1 @@
-"""Space files: their schema, their reader, and the shipped ones."""
+"""The shipped spaces, and the three packages that define, load and validate a space."""

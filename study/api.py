@@ -14,14 +14,14 @@ import polars as pl
 from torch import nn
 
 from search_spaces.errors import BadInput
-from search_spaces.reader import read_space
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import read_space
 from study import SHADOWED, runner
 from study.analysis import tables
 from study.analysis.export import export
 from study.analysis.results import Results
+from study.cli.progress import Progress
 from study.options import Options
-from study.progress import Progress
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.training.checkpoint import Checkpoint
@@ -93,7 +93,7 @@ class Study:
         """`trial` is a trial's id, or an arm's name for its first confirm trial."""
         snapshot = self._folder.snapshot()
         data = self._folder.checkpoint(snapshot.study, snapshot.trial(trial), step)
-        return Model(*Checkpoint.from_bytes(data).load_model())
+        return Model(*Checkpoint.from_bytes(data).load_model(snapshot.files))
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:

@@ -2,50 +2,51 @@
 
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from statistics import fmean, median
 
 import torch
 
-from search_spaces.schema import Asha, Space, Stage
-from search_spaces.survey import Survey
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.schema import Asha
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import ValidSpace
 from study.training import device
-from study.training.report import Assignment
+from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from study.tuning.asha import Rungs
 from study.tuning.cluster import Request, local_workers
 
 _CONFIGS_TIMED = 12  # in all, though each arm gets one
-_WARM_STEPS, _STEPS, _ROUNDS = 2, 3, 3
+_STEPS = 4
+_ROUNDS = 3
 _START_AND_END_SECONDS = 25
 
 
-def _trial_seconds(config: TrialConfig, space: Space, on: torch.device) -> tuple[float, float]:
+def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> tuple[float, float]:
     """Those of training with its validations, and those that a confirm trial's tests add."""
-    stages = [Stage(task=stage.task, share=stage.share, freeze=stage.freeze) for stage in config.stages]  # no donor yet
-    trainer = Trainer(Assignment(config.model_copy(update={"stages": stages}).model_dump(), 0, space.eval), on)
+    trainer = Trainer(Assignment(config.without_donors().model_dump(), 0, valid.space.eval), on, valid.files)
 
     def clock() -> float:
         if on.type == "cuda":
             torch.cuda.synchronize(on)
         return time.perf_counter()
 
-    def pace(steps: int) -> float:
-        started, flops = clock(), trainer.flops
-        for _ in range(steps):
-            trainer.train_step()
-        return (clock() - started) / (trainer.flops - flops)
+    def seconds(work: Callable[[], object]) -> float:
+        started = clock()
+        work()
+        return clock() - started
 
-    pace(_WARM_STEPS)
-    training, started = config.flops * median(pace(_STEPS) for _ in range(_ROUNDS)), clock()
-    trainer.validate()
-    validated = clock()
-    trainer.tester.scores(0, 1, 1, 1, ended=False)
-    tested = clock()
-    trainer.tester.scores(0, 1, 1, 1, ended=True)
-    times = space.eval.times
-    return training + times * (validated - started), (times - 1) * (tested - validated) + clock() - tested
+    def seconds_a_flop() -> float:
+        flops = trainer.state.flops
+        taken = sum(seconds(trainer.train_step) for _ in range(_STEPS))
+        return taken / (trainer.state.flops - flops)
+
+    seconds_a_flop()  # the first steps also make batches, and trace the model
+    training = config.flops * median(seconds_a_flop() for _ in range(_ROUNDS))
+    times = valid.space.eval.times
+    validation = times * seconds(trainer.validate)
+    testing = (times - 1) * seconds(lambda: trainer.test(ended=False)) + seconds(lambda: trainer.test(ended=True))
+    return training + validation, testing
 
 
 def searched_share(asha: Asha | None, trials: int) -> float:
@@ -60,15 +61,15 @@ def searched_share(asha: Asha | None, trials: int) -> float:
     return asha.spare + (1 - asha.spare) * fmean(spent)
 
 
-def estimate(
-    space: Space, surveys: Mapping[str, Survey], searches: Mapping[str, int], request: Request
-) -> tuple[float, int]:
+def estimate(valid: ValidSpace, searches: Mapping[str, int], request: Request) -> tuple[float, int]:
     """The seconds of the whole study from its start, and the workers that they assume."""
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
-    workers, total, longest = local_workers(request, surveys.values()), 0.0, 0.0
-    for name, found in surveys.items():
-        count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(surveys)))
-        timed = [_trial_seconds(config, space, on) for config in random.Random(0).sample(found.configs, count)]
+    space = valid.space
+    workers = local_workers(request, valid)
+    total = longest = 0.0
+    for name, found in valid.configs_by_arm.items():
+        count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(valid.configs_by_arm)))
+        timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
         training, testing = map(fmean, zip(*timed, strict=True))
         total += training * searches[name] * searched_share(space.asha, searches[name])
         total += (training + testing) * space.confirm.seeds

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from search_spaces.errors import BadInput
-from search_spaces.reader import Reading, read_space
+from search_spaces.validate.space import ValidSpace, read_space
 from study.record.errors import redact
 from study.record.folder import Folder
 from study.tuning.cluster import Request
@@ -23,11 +23,11 @@ class Options:
     tracking_uri: str | None = None
     time_limit: float | None = None
 
-    def read(self) -> Reading:
+    def read(self) -> ValidSpace:
         return read_space(self.space, self.scale, self.settings)
 
-    def folder(self, reading: Reading) -> Folder:
-        name = self.name or "-".join(filter(None, [reading.space.name, self.scale]))
+    def folder(self, valid: ValidSpace) -> Folder:
+        name = self.name or "-".join(filter(None, [valid.space.name, self.scale]))
         reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
         if reserved or not name.isprintable() or set(name) & set("/\\?") or len(name.encode()) > 200:
             raise BadInput(

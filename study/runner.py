@@ -2,21 +2,20 @@
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import Protocol
 
-from search_spaces import files
-from search_spaces.changes import continued
 from search_spaces.errors import BadInput
-from search_spaces.reader import Reading
-from search_spaces.writer import to_yaml
+from search_spaces.load.writer import to_yaml
+from search_spaces.validate.changes import continued
+from search_spaces.validate.space import ValidSpace
 from study.analysis.export import export
 from study.analysis.results import Results
 from study.options import Options
-from study.progress import Progress
 from study.record.background import BackgroundMirror
-from study.record.entries import Launch, Study
+from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
 from study.record.ledger import Ledger
@@ -32,6 +31,15 @@ from study.tuning.stop import Stop
 _MIRROR_SECONDS_AFTER_SIGNAL = 30
 
 
+class Progress(Protocol):
+    """Whoever watches a launch."""
+
+    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None: ...
+    def update(self, workers: int, notices: list[str], last: bool = False) -> None: ...
+    def say_once(self, notice: str) -> None: ...
+    def end(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Ending:
     results: Results
@@ -44,8 +52,8 @@ def launch(options: Options, progress: Progress) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
     stop = Stop(options.time_limit)
     record = Launch(started=time.time(), command=options.command(), code=code_version())
-    reading = options.read()
-    folder = options.folder(reading)
+    valid = options.read()
+    folder = options.folder(valid)
     check_request(options.request)
     Store.choose(folder.path.parent, options.tracking_uri)
     storage = Storage.parse(options.storage) if options.storage else None
@@ -62,7 +70,7 @@ def launch(options: Options, progress: Progress) -> Ending:
                 known = ledger.study()
             name, storage = known.name, storage or (Storage(known.storage) if known.storage else None)
         replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
-        ledger, study = open_study(folder, reading)
+        ledger, study = open_study(folder, valid)
         stack.callback(ledger.close)
         if replica and storage and study.storage != storage.location:
             replica.adopt_checkpoints(ledger)
@@ -70,40 +78,43 @@ def launch(options: Options, progress: Progress) -> Ending:
         store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
         study.tracking_uri = store.remembered
         ledger.put_study(study)
-        keep_inputs(folder, study, reading)
+        keep_inputs(folder, study, valid)
 
         planner = Planner(ledger, folder.places(study))
         ledger.put_launch(record)
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
+        for notice in planner.study.guesses():
+            progress.say_once(notice)
         run = _Run(folder, planner, record, replica, store, stop, progress, stack)
-        run.train(options.request, reading)
+        run.train(options.request, valid)
         return run.finish()
 
 
-def open_study(folder: Folder, reading: Reading) -> tuple[Ledger, Study]:
+def open_study(folder: Folder, valid: ValidSpace) -> tuple[Ledger, Study]:
     """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
     if not folder.ledger_path.exists():
         identity = {"id": uuid.uuid4().hex, "name": folder.path.name, "created": time.time()}
-        Ledger.create(folder.ledger_path, Study(space=reading.space, written=reading.written, **identity)).close()
+        Ledger.create(folder.ledger_path, Study(space=valid.space, written=valid.written, **identity)).close()
     snapshot = folder.snapshot(running=False)
     study = snapshot.study
     if not snapshot.trials:  # nothing has been done that a changed space could contradict
-        study.space, study.written = reading.space, reading.written
-    space = continued(study.space, reading.space, {*study.written, *reading.written})
+        study.space, study.written = valid.space, valid.written
+    space = continued(study.space, valid.space, {*study.written, *valid.written})
     if space.confirm.seeds > study.space.confirm.seeds and any(trial.scores for trial in snapshot.trials):
         study.seeds_at_first_look = study.seeds_at_first_look or study.space.confirm.seeds
     study.space = space
+    study.measures = valid.measures
     return Ledger(folder.ledger_path), study
 
 
-def keep_inputs(folder: Folder, study: Study, reading: Reading) -> None:
+def keep_inputs(folder: Folder, study: Study, valid: ValidSpace) -> None:
     """Copies the space, and the files that it names, to where the study is kept."""
     write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
     for place in folder.places(study):
-        for name in reading.files:
-            if not place.exists(name) or place.read(name) != files.read(name):
-                place.write(name, files.read(name))
+        for name in valid.files.names():
+            if not place.exists(name) or place.read(name) != valid.files.read(name):
+                place.write(name, valid.files.read(name))
 
 
 @dataclass
@@ -118,10 +129,10 @@ class _Run:
     stack: ExitStack
     mirror: BackgroundMirror | None = None
 
-    def train(self, request: Request, reading: Reading) -> None:
+    def train(self, request: Request, valid: ValidSpace) -> None:
         record = self.record
         try:
-            record.state = "finished" if not self.planner.has_work() or self._tune(request, reading) else "interrupted"
+            record.state = "finished" if not self.planner.has_work() or self._tune(request, valid) else "interrupted"
         except StudyFailed as error:
             record.state, record.message = "failed", str(error)
         record.ended = time.time()
@@ -129,10 +140,11 @@ class _Run:
         if record.state == "finished" and empty:
             record.state, record.message = "failed", f"No trial completed in the arm {', '.join(empty)}."
 
-    def _tune(self, request: Request, reading: Reading) -> bool:
-        with connect(request, reading.surveys.values()) as cluster, self.stop.listening():
+    def _tune(self, request: Request, valid: ValidSpace) -> bool:
+        with connect(request, valid) as cluster, self.stop.listening():
             from study.tuning.tune import run_trials  # Ray reads its environment on import, so not before now
 
+            self.planner.notices.update(cluster.notices)
             if request.address:
                 cluster.check_storage(self.planner.places[-1])
             return run_trials(self.planner, cluster, self.stop, self._ticker(cluster))
@@ -146,6 +158,7 @@ class _Run:
                 self.planner.ledger.put_launch(self.record)
             if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
                 self._start_mirror()
+            self._pass_on_notices()
             notices = self._warnings()
             if not workers:
                 notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
@@ -161,17 +174,22 @@ class _Run:
             self.stack.callback(self.mirror.stop)
         return self.mirror
 
+    def _pass_on_notices(self) -> None:
+        for notice in sorted(self.planner.notices):
+            self.progress.say_once(notice)
+
     def _warnings(self) -> list[str]:
         warnings = []
         if self.mirror and self.mirror.problem:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
         if self.replica and self.replica.problem:
             warnings.append(f"The ledger's copy in storage is behind. {self.replica.problem}")
-        return [*warnings, *self.planner.warnings]
+        return warnings
 
     def finish(self) -> Ending:
         """Does as much as it can, since a full disk may be why the launch ends."""
         record, stop = self.record, self.stop
+        self._pass_on_notices()
         with stop.listening():
             with suppress(StudyFailed):
                 self.planner.interrupt_live()

@@ -1,9 +1,1 @@
 """The problems. Each is one file with its settings, generator, exact solver, shortcuts and slices."""
-
-from tasks.base import Task
-from tasks.collatz import Collatz
-from tasks.lego import Lego
-from tasks.path_star import PathStar
-from tasks.pointer import Pointer
-
-TASKS: dict[str, type[Task]] = {"pointer": Pointer, "lego": Lego, "path_star": PathStar, "collatz": Collatz}

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from tasks.draws import Draws
+from tasks.measures import SUCCESS_RATE, Measure
 
 IGNORE = -100
 """The target of a position that has no loss."""
@@ -141,6 +142,10 @@ class Task(BaseModel):
         """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out."""
         right = (answers.tokens == targets) | (targets == IGNORE)
         return {"accuracy": right.all(dim=1).float()}
+
+    def measures(self) -> dict[str, Measure]:
+        """The direction and the bounds of each `MEASURE` that `score` gives."""
+        return {"accuracy": SUCCESS_RATE}
 
     def continual_measures(self) -> dict[str, str]:
         """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""

@@ -13,8 +13,8 @@ from pathlib import Path
 import yaml
 from pydantic import BaseModel
 
-from search_spaces.catalog import shipped
-from search_spaces.json_schema import json_schema
+from search_spaces.load.catalog import shipped
+from search_spaces.load.json_schema import json_schema
 from study import api, plugin
 from study.cli import _parser as build_parser
 
@@ -72,7 +72,8 @@ def flags():
             yield f"study {command} takes {action.metavar} at {place}, count {action.nargs}"
         for action in parser._actions:
             for flag in action.option_strings:
-                yield f"study {command} {flag}: count {action.nargs}, default {action.default!r}, required {action.required}"
+                usage = f"count {action.nargs}, default {action.default!r}, required {action.required}"
+                yield f"study {command} {flag}: {usage}"
 
 
 def keys(schema, path="space"):

@@ -14,14 +14,14 @@ import psutil
 import torch
 import yaml
 
-from search_spaces.reader import read_space
+from search_spaces.validate.space import read_space
 from study import cli
 from study.record.entries import Hardware, Launch
 from study.record.folder import Folder
 from study.record.mirror import STATUS
 from study.record.tracking import Store, find_experiment
 from study.runner import keep_inputs, open_study
-from study.training.checkpoint import build_model
+from study.training.checkpoint import Checkpoint, build_model
 from study.tuning.attempt import Attempt
 from study.tuning.planner import Planner
 
@@ -56,6 +56,20 @@ def randomized(config):
     return model
 
 
+def resumed_at_every_step(make_trainer):
+    """The results of a trial that is stored and restored after each step, and its last checkpoint."""
+    results = []
+    trainer = make_trainer()
+    while not (results and results[-1].outcome):
+        result = trainer.advance(lambda: True)
+        if result.metrics:
+            results.append(result)
+        data = trainer.checkpoint().to_bytes()
+        trainer = make_trainer()
+        trainer.restore(Checkpoint.from_bytes(data))
+    return results, data
+
+
 class Killed(Exception):
     pass
 
@@ -74,7 +88,7 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
         keep_inputs(folder, opened, reading)
         planner = Planner(ledger, folder.places(opened))
         while job := planner.next_job():
-            attempt = Attempt(job, torch.device("cpu"), hardware)
+            attempt = Attempt(job, torch.device("cpu"), hardware, reading.files)
             while True:
                 update = attempt.advance()
                 if (updates := updates + 1) == kill_after:

@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import AlbertConfig, AlbertModel, BertConfig, BertModel
 
-from search_spaces.reader import read_space
-from search_spaces.trial import TrialConfig
+from models.inspection import attention_maps
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import read_space
 from study.training.checkpoint import build_model
 from tasks.draws import Draws
 
@@ -63,12 +64,12 @@ def test_with_weights_copied_in_the_stacks_agree(albert):
     batch = task.encode(task.draw(Draws.at(0, "test", 0, 4), task.levels()), config.layout, task.levels())
     expected = theirs(batch.tokens, output_attentions=True)
     torch.testing.assert_close(ours(batch, config.model.loop.unrolls)[0], ours.head(expected.last_hidden_state[:, ::5]))
-    torch.testing.assert_close(ours.attention_maps(batch, config.model.loop.unrolls), list(expected.attentions))
+    torch.testing.assert_close(attention_maps(ours, batch, config.model.loop.unrolls), list(expected.attentions))
 
 
 @pytest.mark.parametrize("arm", ["untied", "albert"])
 def test_the_paper_scale_has_their_full_size(arm):
-    [config] = read_space("continual_lego", "paper").surveys[arm].configs
+    [config] = read_space("continual_lego", "paper").configs_by_arm[arm].configs
     assert (config.model.width, config.model.hidden, config.model.heads) == (768, 3072, 12)
     with torch.device("meta"):
         theirs = reference(config, arm == "albert")
@@ -80,7 +81,7 @@ def test_the_paper_scale_has_their_full_size(arm):
 @pytest.mark.parametrize("scale", [None, "paper"])
 def test_the_pairs_are_equal_where_they_should_be(scale):
     tied, untied, narrow = (
-        read_space("continual_lego", scale).surveys[a].configs[0] for a in ("tied", "untied", "untied_narrow")
+        read_space("continual_lego", scale).configs_by_arm[a].configs[0] for a in ("tied", "untied", "untied_narrow")
     )
     assert tied.flops == untied.flops
     assert {path for path, value in tied.settings().items() if untied.settings().get(path, value) != value} == {

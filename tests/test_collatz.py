@@ -3,9 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from search_spaces.schema import Eval
-from study.training.probes import probe
-from study.training.report import Assignment
+from models.backend import Backend
+from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import Slice
+from study.training.eval_batches import eval_batches
+from study.training.interface import Assignment
+from study.training.probes import Labelled, Prober, probe
 from study.training.trainer import Trainer
 from tasks.base import IGNORE
 from tasks.collatz import Collatz, Integers
@@ -89,10 +92,12 @@ def test_probes_read_what_is_planted_and_nothing_else():
     def planted():
         states = torch.randn(2, 1500, 8)
         signs = (states[1] > 0).long()
-        return states, {"sign": signs[:, 0], "xor": signs[:, 1] ^ signs[:, 2], "noise": torch.randint(2, [1500])}
+        return Labelled(
+            states, {"sign": signs[:, 0], "xor": signs[:, 1] ^ signs[:, 2], "noise": torch.randint(2, [1500])}
+        )
 
     scores = {name: score.value for name, score in probe(planted(), planted()).items()}
-    readable = {"sign.layer_1.linear", "sign.layer_1.nonlinear", "xor.layer_1.nonlinear"}
+    readable = {("sign", 1, "linear"), ("sign", 1, "nonlinear"), ("xor", 1, "nonlinear")}
     assert all(score > 0.9 if name in readable else score < 0.6 for name, score in scores.items()), scores
 
 
@@ -106,7 +111,7 @@ def test_a_probed_trial_has_its_controls_and_trains_as_any_other():
         Trainer(Assignment(config, 0, Eval(examples=64, times=1), probed=flag), torch.device("cpu"))
         for flag in (False, True)
     )
-    before = probed.tester.prober.scores()
+    before = probed.test(ended=True)
     [expected], [report] = plain.run(), probed.run()
     assert expected.metrics.items() < report.metrics.items()
     for name in ("parity.layer_0.linear", "mod_16.layer_1.nonlinear"):
@@ -119,8 +124,9 @@ def test_erasure_removes_its_direction_and_no_other():
     config = {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder", "width": 16}, "budget": {"steps": 1}}
     trainer, seen = Trainer(Assignment(config, 0, Eval(examples=8), probed=True), torch.device("cpu")), []
     trainer.model.decoder.looped[0].cross.value.register_forward_pre_hook(lambda _, given: seen.append(*given))
-    trainer.tester.prober._erased(torch.full([16], 0.25), torch.eye(16)[3], torch.eye(16)[3])
+    part = Slice("", trainer.config.task, 8)
+    Prober(trainer.evaluator, part, 0)._erased(torch.full([16], 0.25), torch.eye(16)[3], torch.eye(16)[3])
     seen[1:] = []
-    trainer.tester.examiner.scores([trainer.tester.prober.part], "test")
-    erased, plain = (rows.view(-1, 8, 16).mean(0) for rows in seen[:2])
+    Backend(trainer.model).logits(next(eval_batches(part, trainer.config.layout, 0, "test")).batch, 1)
+    erased, plain = (states.mean(1) for states in seen)
     torch.testing.assert_close(erased, plain.index_fill(1, torch.tensor([3]), 0.25))

@@ -13,12 +13,12 @@ import pytest
 from mlflow.tracking._tracking_service import utils
 from support import ROOT, assert_mirrored, command, command_json, drive, free_port, substance, trials_of, write_space
 
-from search_spaces.slices import slices
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.slices import slices
+from search_spaces.spec.trial import TrialConfig
 from study.record.errors import redact
 from study.record.folder import Folder
 from study.record.tracking import Store
-from study.training.evaluation import sheets
+from study.training.eval_batches import eval_batches
 
 
 def test_replay_gives_every_trials_numbers_exactly(finished, capsys):
@@ -126,9 +126,11 @@ def test_a_winner_is_an_mlflow_model(copied, capsys):
     snapshot = copied.snapshot()
     trial = snapshot.trial("looped")
     config = TrialConfig.model_validate(trial.config)
-    exam = list(sheets(slices(config.task, snapshot.study.space.eval, "test")[0], config, 0, "test"))
-    frame = pd.concat(pd.DataFrame({k: v.tolist() for k, v in sheet.problems._asdict().items()}) for sheet in exam)
-    targets = [target for sheet in exam for target in sheet.batch.targets[:, 0].tolist()]
+    evaluation = list(eval_batches(slices(config.task, snapshot.study.space.eval, "test")[0], config.layout, 0, "test"))
+    frame = pd.concat(
+        pd.DataFrame({k: v.tolist() for k, v in examples.problems._asdict().items()}) for examples in evaluation
+    )
+    targets = [target for examples in evaluation for target in examples.batch.targets[:, 0].tolist()]
     right = sum(answer == target for answer, target in zip(model.predict(frame), targets, strict=True))
     assert right / 48 == trial.scores["test/accuracy"].value
     with pytest.raises(ValueError, match="Example 1: a table of 2 entries"):
@@ -198,7 +200,8 @@ def test_a_renamed_study_opens(copied, tmp_path, capsys):
 def test_a_study_goes_on_when_nobody_reads_its_progress(finished):
     code = """
 import sys
-from study.progress import Folder, Progress
+from study.cli.progress import Progress
+from study.record.folder import Folder
 snapshot = Folder(sys.argv[1]).snapshot()
 sys.stdin.read()
 Progress().begin(Folder(sys.argv[1]), snapshot.study, snapshot.trials)

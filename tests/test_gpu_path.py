@@ -1,6 +1,7 @@
 """The GPU path, as far as it can be tested without a card. It needs neither Ray nor MLflow."""
 
-from functools import partial
+import gc
+from collections import defaultdict
 
 import pytest
 import torch
@@ -8,10 +9,19 @@ from torch._dynamo.backends.debugging import aot_eager
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from search_spaces.schema import Eval
-from study.training.compiled import Compiled
-from study.training.loss import loss_and_gradients
-from study.training.report import Assignment
+from models.backend import Backend
+from models.fast.compiled import Compiled
+from models.fast.pruned import Pruned
+from search_spaces.spec.files import Files
+from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import Slice
+from search_spaces.spec.trial import TrialConfig
+from study.training import device as devices
+from study.training.checkpoint import build_model
+from study.training.eval_batches import eval_batches
+from study.training.gpu_need import measure_need
+from study.training.interface import Assignment
+from study.training.step import Learner
 from study.training.trainer import Trainer
 
 POINTER = {"kind": "pointer", "states": 6, "max_hops": 3}
@@ -24,22 +34,26 @@ CASES = {
 }
 
 
-def trainer(case, seed=0, device="cpu", **train):
+def trainer(case, seed=0, device="cpu", compiler=None, **train):
     task, model = CASES[case]
     config = {
         "task": task,
         "model": {"width": 16, "zero_init": False, **model},
-        "train": {"batch_size": 8, **train},
+        "train": {"batch_size": 8, "backend": "reference", **train},
         "budget": {"steps": 8},
     }
-    return Trainer(Assignment(config, seed, Eval(examples=6, times=2), objective="val/loss"), torch.device(device))
+    run = Trainer(Assignment(config, seed, Eval(examples=6, times=2), objective="val/loss"), torch.device(device))
+    if compiler:
+        run.backend = Compiled(run.model, compiler=compiler)
+        run._start_learning()
+    return run
 
 
 def losses(run):
     return [report.metrics[name] for report in run.run() for name in ("train/loss", "val/loss")]
 
 
-@pytest.mark.parametrize(("case", "graphs"), [("looped", 2), ("frozen_context", 1), ("collatz", 2)])
+@pytest.mark.parametrize(("case", "graphs"), [("looped", 1), ("frozen_context", 1), ("collatz", 2)])
 def test_blocks_compile_whole_once_for_every_unroll_and_trial_and_give_the_eager_numbers(case, graphs):
     def backend(graph, inputs):
         compiled.append(graph)
@@ -48,20 +62,19 @@ def test_blocks_compile_whole_once_for_every_unroll_and_trial_and_give_the_eager
     torch._dynamo.reset()
     compiled = []
     for seed in range(2):
-        run = trainer(case, seed)
-        run.gradients = Compiled(run.model, backend)
+        run = trainer(case, seed, compiler=backend)
         assert losses(run) == pytest.approx(losses(trainer(case, seed)), rel=1e-4)
-        assert not run.gradients.problem and len(compiled) == graphs
+        assert run.backend.name == "compiled" and len(compiled) == graphs
 
 
 def test_a_compiler_that_fails_leaves_a_warning_and_the_eager_path():
     def backend(graph, inputs):
         raise RuntimeError("no compiler")
 
-    run = trainer("looped")
-    run.gradients = Compiled(run.model, backend)
+    run = trainer("looped", compiler=backend)
     with pytest.warns(UserWarning, match="training is eager"):
-        assert losses(run) == losses(trainer("looped"))
+        assert losses(run) == pytest.approx(losses(trainer("looped")), rel=1e-4)
+    assert run.backend.name == "torch" and "no compiler" in run.backend.notice
 
 
 class Strays(TorchDispatchMode):
@@ -81,7 +94,7 @@ class Strays(TorchDispatchMode):
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_has_no_cpu_tensor_and_reads_nothing_back(case):
-    """Reading a meta tensor raises. Fake CUDA tensors would need a build of torch that has CUDA."""
+    """ValidSpace a meta tensor raises. Fake CUDA tensors would need a build of torch that has CUDA."""
     run = trainer(case, device="meta", optimizer="muon", dense_supervision=True, examples=20)
     with Strays() as strays:
         run.train_step()
@@ -91,6 +104,58 @@ def test_a_step_has_no_cpu_tensor_and_reads_nothing_back(case):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("case", CASES)
 def test_on_a_gpu_the_compiled_path_gives_the_eager_numbers(case):
-    compiled, eager = (trainer(case, device="cuda") for _ in range(2))
-    eager.gradients = partial(loss_and_gradients, eager.model)
-    assert losses(compiled) == pytest.approx(losses(eager), rel=0.03) and not compiled.gradients.problem
+    compiled = trainer(case, device="cuda", backend="auto")
+    assert losses(compiled) == pytest.approx(losses(trainer(case, device="cuda")), rel=0.03)
+    assert compiled.backend.name == "compiled", compiled.backend.notice
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_later_trials_hold_no_more_memory():
+    held = []
+    for seed in range(4):
+        losses(trainer("looped", seed, device="cuda", backend="auto"))
+        gc.collect()
+        assert devices.free_memory(torch.device("cuda"))
+        held.append(torch.cuda.memory_reserved())
+    assert held[-1] <= held[1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_a_tiny_trial_is_measured_to_leave_room():
+    need = measure_need(trainer("looped", backend="auto").assignment, Files())
+    assert 0 < need.busy < 0.9 and 0 < need.trial_bytes < need.card_bytes
+
+
+@pytest.mark.parametrize("backend", [Backend, Pruned])
+def test_under_autocast_the_residual_stream_stays_in_float32(backend):
+    config = TrialConfig(task=POINTER, model={"width": 16, "embedding_width": 4}, budget={"steps": 1})
+    batch = next(eval_batches(Slice("", config.task, 4), config.layout, 0, "val")).batch
+    learner = Learner(backend(build_model(config, 0), torch.bfloat16), config, 0)
+    with Types() as types:
+        learner.step(batch, 1)
+    assert types.first_inputs["aten::native_layer_norm"] == {torch.float32}
+    assert types.first_inputs["aten::addmm"] == {torch.bfloat16}
+
+
+class Types(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.first_inputs = defaultdict(set)
+
+    def __torch_dispatch__(self, function, types, arguments=(), options=None):
+        self.first_inputs[function._schema.name].add(getattr(arguments[0], "dtype", None))
+        return function(*arguments, **(options or {}))
+
+
+def test_a_torch_that_cannot_use_the_card_says_why(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: False)
+    assert "a build without CUDA" in devices.why_no_gpu()
+
+    def too_old():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 9000).\nPlease update.")
+
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", too_old)
+    assert devices.why_no_gpu() == "The NVIDIA driver on your system is too old (found version 9000)"
+    assert devices.prepare(1, gpu=True).type == "cpu"

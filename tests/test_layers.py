@@ -1,45 +1,82 @@
+"""The rules of the source's layout."""
+
 import ast
+import graphlib
 import sys
 
 import pytest
 from support import ROOT
 
+# A layer may import those before it. The first two know nothing of each other.
 LAYERS = [
     "tasks",
     "models",
+    "models.fast",
     "search_spaces",
+    "search_spaces.spec",
+    "search_spaces.load",
+    "search_spaces.validate",
     "study.training",
     "study.record",
     "study.tuning",
     "study.analysis",
     "study",
+    "study.cli",
 ]
+WAYS_IN = {"study.api", "study.launch", "study.__main__"}
 OWNERS = {"ray": "study.tuning", "optuna": "study.tuning", "mlflow": "study.record"}
-BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml"}
+BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "charset_normalizer"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {
+    module_name(path): ast.parse(path.read_text(encoding="utf-8"))
+    for package in ("tasks", "models", "search_spaces", "study")
+    for path in (ROOT / package).rglob("*.py")
+}
 
 
 def layer(module):
-    return next((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), None)
+    if module in WAYS_IN:
+        return LAYERS[-1]
+    return max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len, default=None)
 
 
-def imports(own):
-    for path in (ROOT / own.replace(".", "/")).rglob("*.py"):
-        if layer(".".join(path.relative_to(ROOT).parts)) == own:
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.Import):
-                    yield from (alias.name for alias in node.names)
-                elif isinstance(node, ast.ImportFrom):
-                    yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports(module):
+    """Wherever they stand in the file."""
+    for node in ast.walk(TREES[module]):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                yield f"{node.module}.{alias.name}" if f"{node.module}.{alias.name}" in TREES else node.module
 
 
 @pytest.mark.parametrize("own", LAYERS)
 def test_imports_point_downwards(own):
-    found = set(imports(own)) - {"study.__version__"}
-    allowed = {own} if own in ("tasks", "models") else set(LAYERS[: LAYERS.index(own) + 1])
+    found = {name for module in TREES if layer(module) == own for name in imports(module)} - {"study"}
+    allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"tasks"} if own.startswith("models") else set())
     assert found and {layer(module) for module in found} - {None} <= allowed
     libraries = {module.partition(".")[0] for module in found if not layer(module)} - sys.stdlib_module_names
     assert all(OWNERS.get(library, own) == own for library in libraries)
     assert libraries <= BARE or LAYERS.index(own) > LAYERS.index("study.training")
+
+
+def test_no_imports_go_in_a_circle():
+    graph = {module: set(imports(module)) & TREES.keys() for module in TREES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
+
+
+def test_only_the_cli_prints():
+    printing = {
+        module
+        for module, tree in TREES.items()
+        if any(isinstance(node, ast.Name) and node.id == "print" for node in ast.walk(tree))
+    }
+    assert {module for module in printing if layer(module) != "study.cli"} == {"study.tuning.private_ray"}  # to a pipe
 
 
 def test_the_mlflow_folder_is_no_package():

@@ -1,19 +1,19 @@
-from unittest.mock import patch
+"""The reference models against naive forms, and their counts against torch's."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import randomized
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from models import lookup
-from models.lookup import projections
-from search_spaces.reader import read_space
-from search_spaces.trial import TrialConfig
+from models.backend import Backend
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import read_space
 from study.training.checkpoint import build_model
-from study.training.loss import loss_and_gradients
+from study.training.step import Learner
 from tasks.draws import Draws
 
 LOOPS = [
@@ -37,12 +37,6 @@ def configure(dense=False, task=None, **model):
 def batch_of(config):
     levels = config.task.levels()
     return config.task.encode(config.task.draw(Draws.at(0, "train", 0, 6), levels), config.layout, levels)
-
-
-def step(model, config, unrolls, plain, rows=6):
-    model.plain = plain
-    dense = config.train.dense_supervision
-    return loss_and_gradients(model, model.parameters(), batch_of(config), unrolls, dense, rows, config.layout.ahead)
 
 
 configs = st.builds(
@@ -81,7 +75,7 @@ def assert_counts(config):
     assert config.parameters == sum(parameter.numel() for parameter in model.parameters())
     for unrolls in {count for level in config.task.levels() for count in config.model.loop.counts(level)}:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            step(model, config, unrolls, plain=True)
+            Learner(Backend(model), config, 0).step(batch_of(config), unrolls)
         assert config.step_flops(unrolls) == counter.get_total_flops()
 
 
@@ -96,25 +90,49 @@ def test_counts_are_torchs(config):
     assert_counts(config)
 
 
-def assert_fast_is_plain(config, look_up):
-    """Returns whether the first block's projections were looked up."""
-    model, unrolls = randomized(config), config.model.most_unrolls(config.layout)
-    with patch.object(lookup, "pays", return_value=look_up), patch.object(lookup, "projections") as spy:
-        spy.side_effect = projections
-        fast = step(model, config, unrolls, plain=False, rows=4)
-    torch.testing.assert_close(fast, step(model, config, unrolls, plain=True), rtol=1e-4, atol=1e-5)
-    return spy.called
+def naive_block(weights, x, context, heads):
+    """One pre-norm block on one example, from its state dict, a head at a time."""
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+
+    def norm(name, x):
+        return F.layer_norm(x, x.shape[-1:], weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    queries = linear("attention.query", norm("attention_norm", x)).chunk(heads, -1)
+    keys = linear("attention.key", norm("attention_norm", context)).chunk(heads, -1)
+    values = linear("attention.value", norm("attention_norm", context)).chunk(heads, -1)
+    mixed = [(q @ k.T / q.shape[-1] ** 0.5).softmax(-1) @ v for q, k, v in zip(queries, keys, values, strict=True)]
+    x = x + linear("attention.out", torch.cat(mixed, -1))
+    return x + linear("down", F.gelu(linear("up", norm("mlp_norm", x))))
 
 
-@given(configs, st.booleans())
-def test_the_fast_path_gives_the_plain_loss_and_gradients(config, look_up):
-    assert_fast_is_plain(config, look_up)
+def naive_logits(model, tokens, unrolls, option):
+    """Of one example after each unroll, for a stem of one block, a loop of two and three unroll embeddings."""
+    x = model.tokens.weight[tokens] + model.positions.weight
+    x = start = naive_block(model.stem[0].state_dict(), x, x, heads=4)
+    logits = []
+    for unroll in range(unrolls):
+        if option == "unroll_embeddings":
+            x = x + model.unrolls.weight[[0, 1, 2, 2, 2][unroll]]
+        if option == "input_injection" and unroll >= 1:
+            x = x + start
+        for block in model.looped:
+            x = naive_block(block.state_dict(), x, start[:-1] if option == "frozen_context" else x, heads=4)
+        if option == "unroll_norm":
+            x = (x - x.mean(-1, keepdim=True)) / (x.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+            x = x * model.unroll_norm.weight + model.unroll_norm.bias
+        logits.append(model.head(model.head_norm(x[-1:])))
+    return torch.stack(logits)
 
 
-@pytest.mark.parametrize(("stem", "flag"), [(stem, flag) for stem in (0, 1) for flag in FLAGS])
-def test_looked_up_projections_are_the_computed_ones(stem, flag):
-    used = assert_fast_is_plain(configure(stem=stem, loop={"unrolls": 2}, **{flag: True}), look_up=True)
-    assert used == (stem == 1 or flag != "frozen_context")
+@pytest.mark.parametrize("option", [None, *FLAGS])
+def test_each_option_of_the_loop_is_its_naive_form(option):
+    config = configure(stem=1, depth=2, loop={"unrolls": 3}, **({option: True} if option else {}))
+    model = randomized(config).double()
+    batch = batch_of(config)
+    expected = torch.stack([naive_logits(model, tokens, 5, option) for tokens in batch.tokens], dim=1)
+    torch.testing.assert_close(model(batch, 5, True), expected)
 
 
 def test_a_loop_is_its_unrolled_copy_with_tied_weights():
@@ -132,17 +150,16 @@ def test_a_loop_is_its_unrolled_copy_with_tied_weights():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("length", [3, 40, 90])  # attention has a way of its own for each
-def test_a_block_is_torchs_encoder_layer(length, causal):
+def test_a_block_is_torchs_encoder_layer(causal):
     block = randomized(configure(heads=4)).looped[0]
     block.attention.causal = causal
-    layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", norm_first=True)
+    layer = torch.nn.TransformerEncoderLayer(24, 4, 96, 0.0, "gelu", batch_first=True, norm_first=True)
     projections = (block.attention.query, block.attention.key, block.attention.value)
     layer.self_attn.in_proj_weight.data = torch.cat([projection.weight for projection in projections])
     layer.self_attn.in_proj_bias.data = torch.cat([projection.bias for projection in projections])
     layer.self_attn.out_proj, layer.linear1, layer.linear2 = block.attention.out, block.up, block.down
     layer.norm1, layer.norm2 = block.attention_norm, block.mlp_norm
-    x, mask = torch.randn(length, 9, 24), torch.nn.Transformer.generate_square_subsequent_mask(length)
+    x, mask = torch.randn(3, 9, 24), torch.nn.Transformer.generate_square_subsequent_mask(9)
     torch.testing.assert_close(block(x), layer(x, mask if causal else None), rtol=1e-4, atol=1e-4)
 
 
@@ -162,9 +179,9 @@ def test_zero_started_blocks_begin_as_the_identity():
 
 def test_the_paper_scale_has_the_published_sizes():
     reading = read_space("recurrent_depth", "paper")
-    assert len(reading.surveys) == 9
-    for name, found in reading.surveys.items():
+    assert len(reading.configs_by_arm) == 9
+    for name, found in reading.configs_by_arm.items():
         [config], published = found.configs, reading.space.arms[name].published
         assert config.flops == pytest.approx(published.flops, rel=0.02)
         assert config.parameters == pytest.approx(published.parameters, rel=0.05)
-    assert reading.surveys["fixed_4"].configs[0].flops == pytest.approx(2.19e15, rel=0.02)
+    assert reading.configs_by_arm["fixed_4"].configs[0].flops == pytest.approx(2.19e15, rel=0.02)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,18 +7,20 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 from support import command, command_json, drive, randomized, substance, write_space
 
-from search_spaces.data import parse_examples
+from models.backend import Backend
+from models.loss import Targets, weighted_loss
 from search_spaces.errors import BadInput
-from search_spaces.reader import read_space
-from search_spaces.schema import Eval
-from search_spaces.slices import metric_names, slices
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.examples import parse_examples
+from search_spaces.spec.files import Files
+from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import metric_names, slices
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import read_space
 from study.analysis.by_task.path_star import is_clever_hans
-from study.training.decoding import answer, sample, write
-from study.training.evaluation import Examiner, over_samples, sheets
-from study.training.loss import loss_and_gradients
+from study.training.decoding import sample
+from study.training.eval_batches import eval_batches
+from study.training.evaluation import Evaluator, over_samples
 from study.training.stream import Stream
-from tasks.base import IGNORE
 from tasks.draws import Draws
 from tasks.path_star import NONE, PathStar
 
@@ -103,8 +107,8 @@ def test_only_training_masks_the_path(encoding):
             train={"batch_size": 2000},
             budget={"steps": 1},
         )
-        exam = next(sheets(slices(config.task, Eval(), "val")[0], config, 0, "val"))
-        return Stream(config, 0, torch.device("cpu")).batch(0, 0, range(2, 3)).tokens, exam.batch.tokens
+        evaluation = next(eval_batches(slices(config.task, Eval(), "val")[0], config.layout, 0, "val"))
+        return Stream(config, 0, torch.device("cpu"), Files()).draw(0, 0, 0, 1.0)[0].tokens, evaluation.batch.tokens
 
     (masked, asked), (plain, usual) = tokens(0.3), tokens(0)
     assert torch.equal(asked, usual) and torch.equal(masked[:, :-2], plain[:, :-2])
@@ -114,7 +118,8 @@ def test_only_training_masks_the_path(encoding):
 def test_the_loss_weighs_the_hard_token_and_looks_ahead():
     logits = torch.randn(1, 1, 3, 20, requires_grad=True)
     surprise = -logits.detach().view(3, 2, 10).log_softmax(-1)
-    loss, _ = loss_and_gradients(lambda *_: logits, [logits], encoded(hard_weight=5), 1, False, 1, ahead=2)
+    batch = encoded(hard_weight=5)
+    loss = weighted_loss(logits.detach(), *Targets(batch.targets[..., None], batch.weights, ahead=2).spelled_out())
     own, next_ = (
         surprise[0, 0, 7] + 5 * surprise[1, 0, 4] + surprise[2, 0, 9],
         5 * surprise[0, 1, 4] + surprise[1, 1, 9],
@@ -122,63 +127,20 @@ def test_the_loss_weighs_the_hard_token_and_looks_ahead():
     assert loss == pytest.approx((own + next_) / 13)
 
 
-class Recomputing(torch.nn.Module):
-    """The same network without its cache."""
-
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, *arguments):
-        return self.model(*arguments)
-
-
-@given(
-    st.sampled_from(
-        [SMALL, {**SMALL, "encoding": "compact", "future_tokens": 2}, {**SMALL, "degree": 14, "labels": 30}]
-    ),
-    st.sampled_from(
-        [
-            {"depth": 2},
-            {"stem": 1, "loop": {"unrolls": 3}, "input_injection": True, "unroll_embeddings": True, "norm": "post"},
-            {"kind": "encoder_decoder", "looped": "both", "loop": {"unrolls": 2}},
-        ]
-    ),
-)
-def test_decoding_with_a_cache_writes_what_recomputing_does(task, model):
-    config = TrialConfig(task=task, model={"width": 16, **model}, budget={"steps": 1})
-    network, batch, unrolls, seen = randomized(config), draw(config.task, 8)[1], config.model.loop.unrolls, []
-
-    def greedy(logits, _):
-        seen.append(logits)
-        return logits.argmax(-1)
-
-    cached, recomputed = (write(m, config.layout, batch, unrolls, greedy) for m in (network, Recomputing(network)))
-    torch.testing.assert_close(seen[:3], seen[3:], rtol=1e-4, atol=1e-4)
-    assert torch.equal(cached, recomputed) and torch.equal(
-        answer(network, config.layout, batch, (unrolls,))[0][0].tokens, cached
-    )
-
-
-def test_decoding_passes_each_token_through_a_block_once():
-    config = TrialConfig(task={"kind": "path_star", "length": 8}, model={"width": 8, "depth": 2}, budget={"steps": 1})
-    network, lengths = randomized(config), []
-    network.looped[0].register_forward_pre_hook(lambda _, given: lengths.append(len(given[0])))
-    write(network, config.layout, draw(config.task, 2)[1], 1, lambda logits, _: logits.argmax(-1))
-    assert sum(lengths) == config.layout.length and lengths[1:] == [1] * 7
-
-
 def test_samples_follow_the_temperature():
     config = TrialConfig(task=SMALL, model={"width": 8}, budget={"steps": 1})
     network, batch = randomized(config), encoded().rows(torch.zeros(4000, dtype=torch.int64))
     noise, logits = Draws.at(0, "test", 0, 4000).uniform(3), network(encoded(), 1)[0, 0, 0].detach()
     for temperature, expected in ((0.5, (2 * logits).softmax(0)), (0, (logits == logits.max()).float())):
-        shares = sample(network, config.layout, batch, 1, temperature, noise)[:, 0].bincount(minlength=10) / 4000
+        shares = (
+            sample(Backend(network), config.layout, batch, 1, temperature, noise)[:, 0].bincount(minlength=10) / 4000
+        )
         torch.testing.assert_close(shares, expected, atol=0.025, rtol=0)
-    exam = Eval(examples=8, test=[{"temperature": [0, 1.5], "samples": 3}])
-    scores = Examiner(network, config, 0).scores(slices(config.task, exam, "test"), "test")
+    evaluation = Eval(examples=8, test=[{"temperature": [0, 1.5], "samples": 3}])
+    scores = Evaluator(Backend(network), config, 0).scores(slices(config.task, evaluation, "test"), "test")
     assert (
-        scores.keys() == metric_names(config.task, exam, "test") and scores["test/temperature_0/repeat_rate"].value == 1
+        scores.keys() == metric_names(config.task, evaluation, "test")
+        and scores["test/temperature_0/repeat_rate"].value == 1
     )
 
 
@@ -242,14 +204,31 @@ def test_a_bad_line_is_named_with_its_cause(line, cause):
         max_size=3,
     )
 )
-def test_mangled_lines_never_give_a_traceback(edits):
+def test_a_mangled_file_is_read_as_it_is_written_or_refused(edits):
     text = CLEAN
     for at, cut, piece in edits:
         text = text[:at] + piece + text[at + cut :]
-    try:
-        assert all(IGNORE not in path for path in read(text)[3])
-    except BadInput as error:
-        assert "graphs.txt" in str(error)
+    expected = [naive_reading(line) for line in text.split("\n") if line.strip()]
+    if expected and all(expected):
+        assert read(text) == [list(field) for field in zip(*expected, strict=True)]
+    else:
+        with pytest.raises(BadInput, match=r"graphs\.txt"):
+            read(text)
+
+
+def naive_reading(line):
+    """The edges, root, goal and path of a G(2,3) with labels below 10, or None for any other line."""
+    line = re.sub(r'^"(.*)"$', r"\1", line.strip())
+    found = re.fullmatch("N,N\\|N,N\\|N,N\\|N,N/N,N=N,N,N".replace("N", " *0{0,17}([0-9]) *"), line)
+    if not found:
+        return None
+    *ends, root, goal, first, middle, last = map(int, found.groups())
+    edges = [ends[index : index + 2] for index in range(0, 8, 2)]
+    other_arm = [edge for edge in edges if edge not in ([first, middle], [middle, last])]
+    is_a_star = len(other_arm) == 2 and any(a[0] == root and a[1] == b[0] for a, b in (other_arm, other_arm[::-1]))
+    if not is_a_star or len(set(ends)) != 5 or (first, last) != (root, goal):
+        return None
+    return edges, root, goal, [first, middle, last]
 
 
 def file_space(home, text=CLEAN):
@@ -261,7 +240,7 @@ def file_space(home, text=CLEAN):
 def test_training_on_a_file_sees_its_lines_alone_and_the_study_keeps_a_copy(tmp_path, capsys):
     folder = drive(space := file_space(tmp_path), tmp_path / "runs")
     config = TrialConfig.model_validate(folder.snapshot().trial("main").config)
-    targets = Stream(config, 0, torch.device("cpu")).batch(0, 0, range(2, 3)).targets
+    targets = Stream(config, 0, torch.device("cpu"), folder.snapshot().files).draw(0, 0, 0, 1.0)[0].targets
     assert targets.unique(dim=0).tolist() == [[0, 1, 6], [7, 4, 9]]
     with pytest.raises(BadInput, match=r"train\.data was .*--name"):
         drive(file_space(tmp_path, LINE), tmp_path / "runs")

@@ -8,17 +8,20 @@ from optuna.trial import TrialState
 from support import TINY, drive, substance, trials_of, write_space
 
 from search_spaces.errors import BadInput
-from search_spaces.reader import read_space
-from search_spaces.region import Region
-from search_spaces.schema import Asha
+from search_spaces.spec.files import Files
+from search_spaces.spec.region import Region
+from search_spaces.spec.schema import Asha
+from search_spaces.validate.space import read_space
 from study.analysis.answer import caveats
 from study.analysis.report import render
 from study.analysis.results import Results
 from study.record.errors import StudyFailed
 from study.record.standings import seconds_left, standings
+from study.training.gpu_need import GpuNeed
 from study.tuning.asha import Rungs
-from study.tuning.cluster import Request, _gpus_per_trial, _slots
+from study.tuning.cluster import Request, _slots, gpus_per_trial
 from study.tuning.messages import Update
+from study.tuning.packing import heaviest_trials
 from study.tuning.planner import Planner
 from study.tuning.sampler import Sampler
 
@@ -54,9 +57,11 @@ def test_the_winner_is_confirmed_on_fresh_seeds_that_all_arms_share(finished):
 
 
 def test_optuna_hears_of_a_stopped_trial_as_pruned_at_its_rung(finished):
-    space = finished.snapshot().study.space
+    study = finished.snapshot().study
     trial = next(trial for trial in trials_of(finished) if trial.outcome == "pruned")
-    told = Sampler(trial.arm, Region(space.arms[trial.arm]), space.search, space.objective).told(trial)
+    told = Sampler(trial.arm, Region(study.space.arms[trial.arm], Files()), study.space.search, study.objective).told(
+        trial
+    )
     assert (told.state, told.value, told.intermediate_values) == (TrialState.PRUNED, None, trial.rungs)
     assert trial.steps in (2, 4)
 
@@ -110,7 +115,7 @@ def test_a_broken_checkpoint_falls_back_to_the_one_before(finished, tmp_path):
     whole = path.read_bytes()
     path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     steps = []
-    drive(space, tmp_path, tamper=lambda job, update: steps.append(update.report.step) or update)
+    drive(space, tmp_path, tamper=lambda job, update: steps.append(update.result.step) or update)
     assert steps[0] == 4 and path.read_bytes() == whole
     assert substance(folder) == substance(finished)
 
@@ -221,7 +226,7 @@ def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
 def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, tmp_path):
     def late_bloomer(job, update):
         if job.trial == "fixed-s004":
-            update.report.metrics["val/loss"] = 0.0 if update.report.outcome else 99.0
+            update.result.metrics["val/loss"] = 0.0 if update.result.outcome else 99.0
         return update
 
     folder = drive(write_space(tmp_path, asha={"spare": 1}), tmp_path, tamper=late_bloomer)
@@ -235,18 +240,26 @@ def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, 
 
 
 @pytest.mark.parametrize(
-    ("space", "scale", "node", "trials"),
+    ("card_gb", "trial_gb", "busy", "node", "trials"),
     [
-        ("iso_flop", None, (16, 1), 8),
-        ("iso_flop", None, (6, 2), 6),
-        ("iso_flop", None, (1, 4), 1),
-        ("path_star", None, (4, 0), 4),
-        ("continual_lego", "paper", (16, 2), 2),
+        (80, 1, 0.05, (16, 1), 8),  # never more than eight
+        (80, 1, 0.3, (16, 1), 3),  # just enough to keep the card busy
+        (80, 1, 0.95, (16, 2), 2),  # a trial that keeps it busy gets it whole
+        (80, 20, 0.1, (16, 1), 3),
+        (24, 20, 0.1, (16, 1), 1),
+        (80, 1, 0.05, (6, 2), 6),  # each needs a CPU
+        (80, 1, 0.05, (1, 4), 1),
+        (80, 1, 0.05, (4, 0), 4),
     ],
 )
-def test_small_trials_share_a_card_and_large_ones_do_not(space, scale, node, trials):
-    share = _gpus_per_trial(Request(), [node], read_space(space, scale).surveys.values())
+def test_trials_share_a_card_while_it_would_wait_and_they_fit(card_gb, trial_gb, busy, node, trials):
+    share = gpus_per_trial(Request(), [node], lambda: [GpuNeed(card_gb << 30, trial_gb << 30, busy)])
     assert _slots(*node, 1, share) == trials
+
+
+def test_the_trials_that_are_measured_are_the_heaviest_and_need_no_donor():
+    [trial] = heaviest_trials(read_space("collatz_transplant", settings=["arms.sister_donor.model.decoder.depth=9"]))
+    assert trial.config["model"]["decoder"]["depth"] == 9 and trial.config["stages"][0]["borrow"] == {}
 
 
 def test_the_time_left_counts_the_gaps_between_trials_but_no_interruption(finished):

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, command, command_json, drive, study, substance
 
 from search_spaces.errors import BadInput
-from search_spaces.reader import read_space
+from search_spaces.validate.space import read_space
 from study import api
 
 PLUGIN, SPACE, NOTEBOOK = re.findall(

@@ -14,13 +14,15 @@ import torch
 from public_surface import PROMISES, surface
 from support import ROOT, command_json, drive, trials_of
 
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.record.folder import Folder
 from study.training.checkpoint import build_model
+from study.training.step import backend_for
 from tasks.draws import Draws
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
+BACKENDS = ("reference", "torch", "auto")
 COLUMNS = {
     "trials": "trial arm phase seed outcome steps flops seconds parameters objective mlflow_run_id config_id config "
     "superseded origin optimizer_flops error spared",
@@ -65,8 +67,9 @@ def test_a_commands_json_keeps_its_keys(copied, capsys, arguments, keys):
 
 def test_a_stored_trial_keeps_its_id_initial_weights_examples_and_logits(released):
     expected = safetensors.torch.load_file(released.path / "expected.safetensors")
-    for trial in released.snapshot().trials:
-        config = TrialConfig.model_validate(trial.config)
+    snapshot = released.snapshot()
+    for trial in snapshot.trials:
+        config = TrialConfig.of(trial.config, snapshot.files)
         assert config.id == trial.config_id
         assert config.settings().items() >= trial.settings.items()
 
@@ -78,8 +81,9 @@ def test_a_stored_trial_keeps_its_id_initial_weights_examples_and_logits(release
         assert torch.equal(batch.tokens, expected[f"{trial.id}.tokens"])
 
         network = api.open_study(released.path).load_model(trial.id).network
-        logits = network(batch, config.model.most_unrolls(config.layout), True)
-        torch.testing.assert_close(logits, expected[f"{trial.id}.logits"], atol=1e-4, rtol=0)
+        for backend in BACKENDS:
+            logits = backend_for(network, config, backend).logits(batch, config.model.most_unrolls(config.layout), True)
+            torch.testing.assert_close(logits, expected[f"{trial.id}.logits"], atol=1e-4, rtol=0)
 
 
 def test_a_stored_study_keeps_its_summary_and_reading_it_changes_nothing(released):
@@ -93,10 +97,14 @@ def test_a_stored_study_keeps_its_summary_and_reading_it_changes_nothing(release
     assert released.ledger_path.read_bytes() == before
 
 
-def test_a_stored_study_continues_to_the_end_that_its_release_reached(released):
-    flags = ["checkpoints.every_seconds=180"]
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_a_stored_study_continues_to_the_end_that_its_release_reached(released, backend):
+    arms = released.snapshot().study.space.arms
+    flags = ["checkpoints.every_seconds=180", *(f"arms.{arm}.train.backend={backend}" for arm in arms)]
     drive(released.path / "space.yaml", released.path.parent, flags, name=released.path.name)
     assert [trial.outcome for trial in trials_of(released)] == ["completed"] * 4
+    assert trials_of(released)[0].backend == ""
+    assert (trials_of(released)[-1].backend == "reference") == (backend == "reference")
 
     # A probe is a fit of its own, which makes much of a difference in the last digits.
     steady = ~pl.col("metric").str.contains("probe|erased")

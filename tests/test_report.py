@@ -6,12 +6,12 @@ import polars as pl
 import pytest
 from support import command, command_json, drive, trials_of, write_space
 
-from search_spaces.catalog import shipped
+from search_spaces.load.catalog import shipped
 from study.analysis.by_task.collatz import by_base
 from study.analysis.by_task.path_star import example
 from study.analysis.export import export
 from study.analysis.results import Results
-from study.training.report import Score
+from study.training.interface import Score
 
 
 def page(folder):
@@ -75,8 +75,8 @@ def test_diverged_seeds_count(tmp_path):
 
 def test_what_sets_the_leader_apart_is_what_differs(tmp_path):
     def favor_tied(job, update):
-        if update.report and update.report.scores:
-            update.report.scores["test/accuracy"] = Score(float(job.trial.startswith("tied")), 1000, 0)
+        if update.result and update.result.scores:
+            update.result.scores["test/accuracy"] = Score(float(job.trial.startswith("tied")), 1000, 0)
         return update
 
     arms = {"tied": {"model": {"loop": {"unrolls": 2}}}, "staged": {"stages": [{}, {}]}}
@@ -93,8 +93,8 @@ def test_arms_that_share_a_base_are_all_shown(tmp_path):
 
 
 def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
-    arms, exam = {"whole": {}, "mixed": {"task": {"min_length": 3}}}, {"examples": 4, "task": {"min_length": 4}}
-    settings = {"task": {"kind": "path_star", "length": 4}, "model": {"width": 4}, "train": {}, "eval": exam}
+    arms, evaluation = {"whole": {}, "mixed": {"task": {"min_length": 3}}}, {"examples": 4, "task": {"min_length": 4}}
+    settings = {"task": {"kind": "path_star", "length": 4}, "model": {"width": 4}, "train": {}, "eval": evaluation}
     figure = example(Results(drive(write_space(tmp_path, **settings, arms=arms, budget={"steps": 1}), tmp_path))).figure
     first, second = ([text.get_text() for text in axes.texts if text.get_text()] for axes in figure.axes)
     assert first == second and len(first) == 7

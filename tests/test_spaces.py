@@ -1,21 +1,25 @@
 import json
 import re
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, command, command_json
+from support import ROOT, command, command_json, write_space
 
-from search_spaces.catalog import shipped
-from search_spaces.changes import continued
 from search_spaces.errors import BadInput
-from search_spaces.json_schema import json_schema
-from search_spaces.reader import read_space
-from search_spaces.schema import Asha
-from search_spaces.writer import to_yaml
+from search_spaces.load.catalog import shipped
+from search_spaces.load.json_schema import json_schema
+from search_spaces.load.writer import to_yaml
+from search_spaces.spec.schema import Asha
+from search_spaces.spec.text import decode
+from search_spaces.validate.changes import continued
+from search_spaces.validate.space import read_space
+from study import estimate
 from study.estimate import searched_share
+from study.training.trainer import Trainer
 
 CLEAN = """\
 question: Why? Café
@@ -199,7 +203,7 @@ def test_a_pinned_exam_allows_a_range_under_task(read):
         ("{flops: 1e9}", "{steps: 25,000}", r"line 2: .*no comma"),
         ("{flops: 1e9}", "{flops: 1e9, steps: 3}", r"line 2: budget: a budget is"),
         ("budget: {flops: 1e9}\n", "", r"budget is required"),
-        ("states: 8", "states: {int: [4, 8]}", r"line 3: .*different exams. Pin it"),
+        ("states: 8", "states: {int: [4, 8]}", r"line 3: .*different problems. Pin it"),
         ("Why? Café", "!!python/object/apply:os.getpid []", r"line 1: a space file has no tags"),
         ("Why? Café", "&a [*a]", r"line 1: \*a has no finished"),
         ("Why? Café", "[" * 5000, r"line 1: .*nested deeper"),
@@ -270,6 +274,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, variant):
     assert read(variant) == read(CLEAN)
 
 
+@given(
+    st.text("aeiou éèüößñçÅ°±×€–“”’…", min_size=1, max_size=40),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"]),
+)
+@settings(max_examples=300)
+def test_a_short_file_is_decoded_in_each_encoding(question, encoding):
+    text = f"question: Is {question} so?\ntask: {{kind: pointer}}\nbudget: {{steps: 3}}\n"
+    assert decode(text.encode(encoding), "file") == text
+
+
 PIECES = [*"{}[]:,&*!-#'\"\t\n ", "null", "1e999", "true", "0", "choice", "{}", "[]", "kind", "arms", "sweep", "<<"]
 PATHS = [
     *("task", "task.kind", "model", "model.loop", "model.loop.kind", "train", "budget", "budget.times", "arms"),
@@ -335,8 +349,32 @@ def test_an_estimate_counts_what_asha_saves_and_writes_nothing(capsys, tmp_path)
     assert searched_share(None, 9) == searched_share(Asha(spare=1), 9) == searched_share(Asha(), 2) == 1
     assert searched_share(Asha(first_rung=0.5), 2000) == pytest.approx(0.75, abs=0.02)
     flags = ("--scale", "smoke", "--dry-run", "--estimate", "--max-concurrent", "1", "--out", tmp_path / "runs")
-    plan = command_json(capsys, "launch", "--space", "collatz_transplant", *flags)
-    assert plan["workers"] == 1 and plan["seconds"] > 0 and not list(tmp_path.iterdir())
+    assert command_json(capsys, "launch", "--space", "collatz_transplant", *flags)["workers"] == 1
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch, workers):
+    """On a clock by which a step takes 1 s, a validation 10 s, and the test at a trial's end 100 s."""
+    now = [0.0]
+
+    def taking(seconds, work):
+        def timed(*arguments, **options):
+            now[0] += seconds(**options)
+            return work(*arguments, **options)
+
+        return timed
+
+    monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(estimate, "local_workers", lambda *_: workers)
+    monkeypatch.setattr(Trainer, "train_step", taking(lambda: 1, Trainer.train_step))
+    monkeypatch.setattr(Trainer, "validate", taking(lambda: 10, Trainer.validate))
+    monkeypatch.setattr(Trainer, "test", taking(lambda ended: 100 * ended, Trainer.test))
+    space = write_space(tmp_path, arms={"a": {}, "b": {"budget": {"steps": 20}}}, asha=False)
+    plan = command_json(capsys, "launch", "--space", space, "--dry-run", "--estimate", "--out", tmp_path)
+
+    trials = sum(7 * (steps + 4 * 10) + 2 * 100 for steps in (8, 20))  # 5 search and 2 confirm trials an arm
+    assert plan["seconds"] == pytest.approx(25 + trials / workers)
 
 
 def test_the_manual_has_every_key():

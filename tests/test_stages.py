@@ -2,18 +2,18 @@ from collections import Counter
 
 import pytest
 import torch
-from support import drive, substance, trials_of, write_space
+from support import drive, resumed_at_every_step, substance, trials_of, write_space
 
 from search_spaces.errors import BadInput
-from search_spaces.reader import read_space
-from search_spaces.schema import Eval
-from search_spaces.slices import Slice
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.files import Files
+from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import Slice
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import read_space
 from study.analysis.by_task.pointer import by_hops
 from study.analysis.results import Results
-from study.training.checkpoint import Checkpoint
 from study.training.continual import continual_scores
-from study.training.report import Assignment, Score
+from study.training.interface import Assignment, Score
 from study.training.stream import Stream
 from study.training.trainer import Trainer
 
@@ -32,10 +32,10 @@ def config(stages=STAGES, loop=None, **train):
 
 def examples(settings, stage, steps=60, seed=0):
     """How often each example comes up, by its experience."""
-    stream = Stream(TrialConfig.model_validate(settings), seed, torch.device("cpu"))
+    stream = Stream(TrialConfig.model_validate(settings), seed, torch.device("cpu"), Files())
     found = {0: Counter(), 1: Counter(), 2: Counter()}
     for step in range(steps):
-        batch = stream.batch(stage, step, range(6, 7))
+        batch = stream.draw(stage, 0, step, 1.0)[0]
         for tokens, targets in zip(batch.tokens, batch.targets, strict=True):
             found[{0: 0, 1: 0, 4: 1, 5: 1, 2: 2, 3: 2}[int(targets.max())]][tuple(tokens.flatten().tolist())] += 1
     return found
@@ -75,19 +75,14 @@ def test_a_trial_resumes_at_any_step_of_any_stage(loop):
     def trainer():
         return Trainer(Assignment(settings, 3, Eval(examples=16, times=2)), torch.device("cpu"))
 
-    expected, reports, current = list(trainer().run()), [], trainer()
+    expected = list(trainer().run())
     assert [(r.step, r.stage, r.needs_checkpoint) for r in expected] == [
         (3, 0, True),
         (6, 1, False),
         (9, 1, True),
         (12, 2, True),
     ]
-    while not (reports and reports[-1].outcome):
-        report = current.advance(lambda: True)
-        reports += [report] if report.metrics else []
-        data, current = current.checkpoint().to_bytes(), trainer()
-        current.restore(Checkpoint.from_bytes(data))
-    assert reports == expected
+    assert resumed_at_every_step(trainer)[0] == expected
     assert expected[-1].metrics["test/stage_0.after_1/task_accuracy"] == expected[2].metrics["test/stage_0.a4/accuracy"]
 
 
@@ -160,12 +155,14 @@ def test_replay_without_stages_has_no_effect(tmp_path):
 
 
 @pytest.mark.parametrize("examples", [None, 50])
-@pytest.mark.parametrize("task", [{"kind": "lego"}, {"kind": "path_star", "mask": 0.5}, {"kind": "collatz"}])
+@pytest.mark.parametrize("task", [{"kind": "lego"}, {"kind": "path_star", "mask": 0.5}, {"kind": "pointer"}])
 def test_batches_made_ahead_are_those_made_one_by_one(task, examples, monkeypatch):
     def batches():
-        config = TrialConfig(task=task, model={}, train={"batch_size": 5, "examples": examples}, budget={"steps": 40})
-        stream = Stream(config, 3, torch.device("cpu"))
-        return [stream.batch(0, step, config.task.levels())._parts() for step in range(7, 35)]
+        train = {"batch_size": 5, "examples": examples, "replay": 7}
+        model = {"loop": {"kind": "aligned"}}
+        config = TrialConfig(task=task, model=model, train=train, stages=[{}] * 3, budget={"steps": 20})
+        stream = Stream(config, 3, torch.device("cpu"), Files())
+        return [stream.draw(2, 4, step, 1.0)[0]._parts() for step in range(7, 35)]
 
     ahead = batches()
     monkeypatch.setattr("study.training.stream._STEPS_AT_ONCE", 1)
@@ -177,14 +174,16 @@ HOPS = {"task": {"kind": "pointer", "states": 8, "max_hops": 1}, "budget": {"ste
 
 def test_an_aligned_loop_replays_the_earlier_stages_difficulty():
     stages, model = [{"task": {"hops": 2}}, {"task": {"hops": 5}}], {"loop": {"kind": "aligned"}}
-    stream = Stream(TrialConfig(**HOPS, model=model, stages=stages, train={"replay": 9}), 0, torch.device("cpu"))
-    assert Counter((stream.batch(1, 0, range(5, 6)).tokens[:, -2] - 7).tolist()) == {5: 48, 2: 16}
+    stream = Stream(
+        TrialConfig(**HOPS, model=model, stages=stages, train={"replay": 9}), 0, torch.device("cpu"), Files()
+    )
+    assert Counter((stream.draw(1, 0, 0, 1.0)[0].tokens[:, -2] - 7).tolist()) == {5: 48, 2: 16}
 
 
 def test_shortcuts_and_the_report_know_the_hardest_stage(tmp_path):
-    exam = {"examples": 16, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
+    evaluation = {"examples": 16, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
     settings = {"model": {"width": 8}, "train": {}, "arms": {"a": {}}, "stages": [{}, {"task": {"max_hops": 4}}]}
-    results = Results(drive(write_space(tmp_path, **HOPS, **settings, eval=exam), tmp_path))
+    results = Results(drive(write_space(tmp_path, **HOPS, **settings, eval=evaluation), tmp_path))
     assert by_hops(results).tables[0].rows == [["cycle, 12 hops", "1.000 stop_after_4", "none"]]
 
 
@@ -201,9 +200,11 @@ def test_the_best_unroll_count_is_picked_among_those_that_have_the_measure(monke
         }
 
     trainer = Trainer(Assignment(config(), 0, Eval(examples=2)), torch.device("cpu"))
-    examiner = trainer.tester.examiner
-    monkeypatch.setattr(examiner, "sit", lambda *_: scores(one={"a": 0.1, "b": 0.2}, two={"a": 0.9}, six={"b": 1}))
+    evaluator = trainer.evaluator
+    monkeypatch.setattr(
+        evaluator, "by_unrolls", lambda *_: scores(one={"a": 0.1, "b": 0.2}, two={"a": 0.9}, six={"b": 1})
+    )
     test = scores(one={"a": 1.0, "b": 0.3}, two={"a": 0.5}, six={})
     assert (
-        examiner._at_best_unrolls(Slice("", trainer.config.task, 2), test) == scores(best={"a": 0.5, "b": 0.3})["best"]
+        evaluator._at_best_unrolls(Slice("", trainer.config.task, 2), test) == scores(best={"a": 0.5, "b": 0.3})["best"]
     )

@@ -4,12 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from search_spaces.spec.metrics import BUILT_IN, Metric
 from study.analysis.statistics import Estimate, holm, verdicts, welch, wilson
-from study.training.report import Score
+from study.training.interface import Score
 
 
 def estimate(values, examples=10**9, metric="test/accuracy"):
-    return Estimate.of(metric, [Score(float(value), examples, 0.5) for value in values])
+    return Estimate.of(Metric.of(metric, {}).measure, [Score(float(value), examples, 0.5) for value in values])
 
 
 def test_the_interval_and_the_test_are_scipys():
@@ -80,5 +81,5 @@ def test_a_planted_difference_is_found():
 
 
 def test_total_forgetting_on_every_seed_still_has_an_interval():
-    estimate = Estimate.of("test/performance_maintenance", [Score(-1.0, 100, 0.0)] * 5)
+    estimate = Estimate.of(BUILT_IN["performance_maintenance"], [Score(-1.0, 100, 0.0)] * 5)
     assert estimate.interval == pytest.approx((-1, -0.963), abs=1e-3)

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.trial import TrialConfig
 from study.training import contract
-from tasks import TASKS
 from tasks.base import Answers
+from tasks.catalog import TASKS
 from tasks.pointer import Pointer
 
 EXAMPLES = [

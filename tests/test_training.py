@@ -1,44 +1,47 @@
 import itertools
+import math
 
 import pytest
 import torch
+from support import resumed_at_every_step
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from models.backend import Backend
 from search_spaces.errors import BadInput
-from search_spaces.schema import Asha, Eval, Train
-from search_spaces.slices import metric_names, slices
+from search_spaces.spec.schema import Asha, Eval, Train
+from search_spaces.spec.slices import metric_names, slices
 from study.training.checkpoint import Checkpoint
-from study.training.evaluation import Examiner, sheets
-from study.training.optimizer import Optimizer, learning_rate
-from study.training.report import Assignment
+from study.training.eval_batches import eval_batches
+from study.training.evaluation import Evaluator
+from study.training.interface import Assignment
+from study.training.optimizer import Optimizer
 from study.training.trainer import Trainer
 from tasks.base import Batch
 
 LOOPS = [{"unrolls": 2}, {"kind": "dynamic", "min_unrolls": 1, "max_unrolls": 4}, {"kind": "aligned", "margin": 1}]
-EXAM = Eval(examples=30, times=4, test=[{"mapping": "cycle", "hops": 5, "unrolls": [1, 5]}])
+EVALUATION = Eval(examples=30, times=4, test=[{"mapping": "cycle", "hops": 5, "unrolls": [1, 5]}])
 
 
-def trainer(loop=LOOPS[0], budget=None, seed=0, device="cpu", exam=EXAM, asha=None, objective=None, **train):
+def trainer(
+    loop=LOOPS[0], budget=None, seed=0, device="cpu", evaluation=EVALUATION, asha=None, objective=None, **train
+):
     config = {
         "task": {"kind": "pointer", "states": 6, "max_hops": 3},
         "model": {"width": 16, "loop": loop},
         "train": {"batch_size": 8, **train},
         "budget": budget or {"steps": 12},
     }
-    return Trainer(Assignment(config, seed, exam, asha, objective), torch.device(device))
+    return Trainer(Assignment(config, seed, evaluation, asha, objective), torch.device(device))
 
 
+@pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize(("loop", "optimizer"), list(itertools.product(LOOPS, ["adamw", "muon"])))
-def test_a_checkpoint_at_any_step_continues_exactly(loop, optimizer):
-    settings = {"loop": loop, "optimizer": optimizer, "dense_supervision": True, "curriculum": 0.5}
+def test_a_checkpoint_at_any_step_continues_exactly(loop, optimizer, backend):
+    settings = {"backend": backend, "loop": loop, "optimizer": optimizer, "dense_supervision": True, "curriculum": 0.5}
     whole = trainer(**settings)
-    expected, reports, current = list(whole.run()), [], trainer(**settings)
-    while not (reports and reports[-1].outcome):
-        report = current.advance(lambda: True)
-        reports += [report] if report.metrics else []
-        data, current = current.checkpoint().to_bytes(), trainer(**settings)
-        current.restore(Checkpoint.from_bytes(data))
-    assert reports == expected
+    expected = list(whole.run())
+    results, data = resumed_at_every_step(lambda: trainer(**settings))
+    assert results == expected
     assert data == whole.checkpoint().to_bytes()
 
 
@@ -69,25 +72,27 @@ def test_a_search_trial_never_sees_the_test_split():
 
 def test_metric_names_are_known_before_training():
     run = trainer()
-    expected = metric_names(run.config.task, EXAM, "val") | metric_names(run.config.task, EXAM, "test")
+    expected = metric_names(run.config.task, EVALUATION, "val") | metric_names(run.config.task, EVALUATION, "test")
     assert list(run.run())[-1].metrics.keys() == expected | {"train/loss"}
     assert {"test/cycle_hops_5.unrolls_5/accuracy", "test/function_hops_2/accuracy"} < expected
 
 
 @pytest.mark.parametrize("lr", [1e4, 1e25])
-def test_a_diverged_trial_is_scored_at_its_last_sound_weights(lr):
+def test_a_diverged_trial_is_scored_at_its_last_finite_weights(lr):
     run = trainer()
     run.advance()
-    expected = run.tester.scores(0, run.step, run.flops, 1, ended=True)
+    expected = run.test(ended=True)
     run.config = trainer(lr=lr).config
     report = run.advance()
     assert report.outcome == "diverged" and report.scores == expected and "val/loss" not in report.metrics
 
 
-def test_every_trial_sits_the_same_exam():
+def test_every_trial_is_scored_on_the_same_examples():
     def problems(run, split):
-        part = slices(run.config.task, EXAM, split)[0]
-        return torch.cat([sheet.problems.table for sheet in sheets(part, run.config, EXAM.seed, split)])
+        part = slices(run.config.task, EVALUATION, split)[0]
+        return torch.cat(
+            [examples.problems.table for examples in eval_batches(part, run.config.layout, EVALUATION.seed, split)]
+        )
 
     first, second = trainer(), trainer(LOOPS[2], seed=5, batch_size=3)
     assert len(problems(first, "val")) == 30
@@ -96,11 +101,11 @@ def test_every_trial_sits_the_same_exam():
 
 
 def test_the_best_unroll_count_is_picked_on_validation():
-    exam = Eval(examples=40, test=[{"hops": list(range(1, 9)), "unrolls": list(range(1, 9))}])
-    run = trainer(exam=exam, lr=0.03)
+    evaluation = Eval(examples=40, test=[{"hops": list(range(1, 9)), "unrolls": list(range(1, 9))}])
+    run = trainer(evaluation=evaluation, lr=0.03)
     list(run.run())
-    parts, examiner = slices(run.config.task, exam, "test")[1:], Examiner(run.model, run.config, 0)
-    val, test = examiner.scores(parts, "val"), examiner.scores(parts, "test")
+    parts, evaluator = slices(run.config.task, evaluation, "test")[1:], Evaluator(Backend(run.model), run.config, 0)
+    val, test = evaluator.scores(parts, "val"), evaluator.scores(parts, "test")
     picked, peeked = [], []
     for part in parts:
         at = {n: f"{part.name}.unrolls_{n}/accuracy" for n in part.unrolls}
@@ -121,9 +126,56 @@ def test_the_curriculum_raises_the_difficulty():
     assert [config.levels_at(config.task, share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)] == [1, 1, 2, 3, 3]
 
 
-def test_the_rate_follows_the_share_spent():
-    train = Train(lr=2, warmup=0.2)
-    assert [learning_rate(train, at, at) for at in (0.1, 0.2, 0.6, 1)] == pytest.approx([1, 2, 1, 0])
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
+def test_a_trial_takes_the_rates_of_its_schedule_anew_in_each_stage(schedule):
+    naive = {"cosine": lambda t: math.cos(math.pi * t / 2) ** 2, "linear": lambda t: 1 - t, "constant": lambda t: 1}
+    # Of ten steps, the first two warm up, and the other eight follow the schedule from its start.
+    expected = [1.0, 2.0, *(2 * naive[schedule](step / 8) for step in range(8))]
+    config = {
+        "task": {"kind": "pointer", "states": 4},
+        "model": {"width": 4},
+        "train": {"lr": 2, "warmup": 0.2, "schedule": schedule},
+        "stages": [{}, {}],
+        "budget": {"steps": 20},
+    }
+    run = Trainer(Assignment(config, 0, Eval(examples=1), objective="val/loss"), torch.device("cpu"))
+    rates = []
+    run.optimizer.step = lambda _, lr: rates.append(lr)
+    list(run.run())
+    assert rates == pytest.approx(expected * 2)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("clip", [0, 0.01, 1e6])
+def test_clipping_scales_all_gradients_by_one_factor_down_to_its_norm(clip, backend):
+    run = trainer(clip=clip, backend=backend)
+    gradients = run.learner.step(*run.stream.draw(0, 0, 0, 0.0)).gradients
+    whole = torch.cat([gradient.flatten() for gradient in gradients])
+    assert 0.01 < whole.norm() < 1e6
+    expected = whole * 0.01 / whole.norm() if clip == 0.01 else whole
+    run.optimizer.step(gradients, lr=0.1)
+    first_moments = [run.optimizer.state[f"mean.{name}"].flatten() for name in run.optimizer.parameters]
+    torch.testing.assert_close(torch.cat(first_moments), 0.1 * expected, rtol=1e-4, atol=1e-10)
+
+
+def test_a_trial_is_charged_what_each_step_says_it_cost():
+    run = trainer(budget={"flops": 1000})
+    real_step = run.learner.step
+    costs = iter([100, 700, 50, 300])
+    run.learner.step = lambda *arguments: real_step(*arguments)._replace(flops=next(costs))
+    assert [(result.step, result.flops) for result in run.run()] == [(2, 800), (4, 1150)]
+
+
+@pytest.mark.parametrize(("precision", "backend"), [("auto", "kernel"), ("float32", "kernel"), ("bfloat16", "torch")])
+def test_training_has_its_precision_and_scoring_is_in_float32(precision, backend):
+    run = trainer(precision=precision)
+    result = run.advance()
+    exact = trainer(backend="reference").advance().metrics["train/loss"]
+    error = abs(result.metrics["train/loss"] - exact)
+    assert run.backend.name == backend
+    assert 1e-5 < error < 0.05 if precision == "bfloat16" else error < 1e-5
+    scores = Evaluator(Backend(run.model), run.config, 0).scores(slices(run.config.task, EVALUATION, "val"), "val")
+    assert result.metrics["val/loss"] == pytest.approx(scores["val/loss"].value, abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
@@ -152,7 +204,7 @@ def test_a_step_reads_nothing_back(optimizer):
             seen.add(function._schema.name)
             return function(*arguments, **(options or {}))
 
-    seen, run = set(), trainer(LOOPS[2], optimizer=optimizer, dense_supervision=True)
+    seen, run = set(), trainer(LOOPS[2], optimizer=optimizer, dense_supervision=True, backend="reference")
     with Watch():
         run.train_step()
     assert "aten::_fused_adamw_" in seen

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from search_spaces.slices import slices
+from search_spaces.spec.slices import slices
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.record.standings import brief
@@ -72,6 +72,7 @@ def caveats(results: Results) -> Iterator[str]:
     if diverged := [trial.id for own in trials.values() for trial in own if trial.outcome == "diverged"]:
         yield f"Diverged, and counted at the last finite weights: {listed(diverged)}."
     yield from _unlike({arm: own[0] for arm, own in trials.items()}, results)
+    yield from results.study.guesses()
     yield from results.space.notes
 
 

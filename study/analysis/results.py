@@ -6,14 +6,15 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from search_spaces.schema import lower_is_better
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.metrics import Metric
+from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import form_for
 from study.analysis.statistics import Estimate, Verdict, ranking, verdicts
 from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import standings
+from tasks.measures import Measure
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,18 @@ class Summary:
 
     arm: str
     metric: str
+    measure: Measure
     estimate: Estimate
     shortcut: float | None
     shortcut_name: str | None
 
     @property
     def clears_shortcut(self) -> bool:
-        """Whether the whole interval lies above the best shortcut."""
-        return self.shortcut is None or (self.estimate.interval or self.estimate.sampling)[0] > self.shortcut
+        """Whether the whole interval is better than the best shortcut."""
+        if self.shortcut is None:
+            return True
+        worst = max(map(self.measure.cost, self.estimate.interval or self.estimate.sampling))
+        return worst < self.measure.cost(self.shortcut)
 
     def __str__(self) -> str:
         interval, form = self.estimate.interval, form_for(self.estimate.mean)
@@ -37,11 +42,18 @@ class Summary:
         return f"{self.estimate.mean:{form}} {spread}"
 
 
-def _summarize(arm: str, metric: str, trials: list[Trial]) -> Summary:
-    scores = [trial.scores[metric] for trial in trials if metric in trial.scores]
+def _summarize(arm: str, metric: Metric, trials: list[Trial]) -> Summary:
+    scores = [trial.scores[metric.name] for trial in trials if metric.name in trial.scores]
     shortcuts = [score.shortcut for score in scores if score.shortcut is not None]
     name = max(scores, key=lambda score: score.shortcut or 0).shortcut_name
-    return Summary(arm, metric, Estimate.of(metric, scores), fmean(shortcuts) if shortcuts else None, name)
+    return Summary(
+        arm,
+        metric.name,
+        metric.measure,
+        Estimate.of(metric.measure, scores),
+        fmean(shortcuts) if shortcuts else None,
+        name,
+    )
 
 
 class Results:
@@ -56,9 +68,8 @@ class Results:
             for evaluation in ledger.evaluations():
                 self.curves[evaluation.trial].append(evaluation)
 
-    @staticmethod
-    def config(trial: Trial) -> TrialConfig:
-        return TrialConfig.model_validate(trial.config)
+    def config(self, trial: Trial) -> TrialConfig:
+        return TrialConfig.of(trial.config, self.snapshot.files)
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """The metric by step."""
@@ -80,7 +91,7 @@ class Results:
         found: dict[str, dict[str, Summary]] = defaultdict(dict)
         for arm, row in self.standings.items():
             for metric in dict.fromkeys(metric for trial in row.scored for metric in trial.scores):
-                found[metric][arm] = _summarize(arm, metric, row.scored)
+                found[metric][arm] = _summarize(arm, self.study.metric(metric), row.scored)
         return dict(found)
 
     @cached_property
@@ -88,12 +99,12 @@ class Results:
         """Each scored arm on the metric that verdicts rest on, the leader first."""
         rows = self.summaries.get(self.metric, {})
         estimates = {arm: row.estimate for arm, row in rows.items()}
-        return [rows[arm] for arm in ranking(estimates, lower_is_better(self.metric))]
+        return [rows[arm] for arm in ranking(estimates, self.study.verdict_metric.measure.better == "lower")]
 
     @cached_property
     def verdicts(self) -> list[Verdict]:
         estimates = {row.arm: row.estimate for row in self.headline}
-        found = verdicts(estimates, self.space.confirm.baseline, lower_is_better(self.metric))
+        found = verdicts(estimates, self.space.confirm.baseline, self.study.verdict_metric.measure.better == "lower")
         return [self._unless_cut_short(verdict) for verdict in found]
 
     def _unless_cut_short(self, verdict: Verdict) -> Verdict:

@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 
 from matplotlib.lines import Line2D
 
-from search_spaces.messages import show
-from search_spaces.schema import lower_is_better
-from search_spaces.writer import to_yaml
+from search_spaces.load.messages import show
+from search_spaces.load.writer import to_yaml
 from study.analysis import style
 from study.analysis.answer import listed, what_did_it
 from study.analysis.formats import duration, number
@@ -46,7 +45,7 @@ def curves(results: Results) -> Section | None:
                     zorder=3,
                 )
         axes.set(title=style.label(row.arm), xlabel="training FLOPs", xlim=(0, None))
-    if lower_is_better(metric) and drawn and 0 < 20 * min(drawn) < max(drawn):
+    if results.study.objective.measure.better == "lower" and drawn and 0 < 20 * min(drawn) < max(drawn):
         style.log_scale(plots[0], "y")
     figure.supylabel(metric, fontsize="medium")
     stopped, saved, share = asha_savings(results.trials)
@@ -68,7 +67,7 @@ def spared(results: Results) -> Section | None:
     trials = [trial for trial in results.trials if trial.spared and trial.finished]
     if not results.space.asha or not results.space.asha.spare:
         return None
-    rows, cost = [], results.space.objective.cost
+    rows, cost = [], results.study.objective.cost
     for trial in trials:
         ended = [other for other in results.standings[trial.arm].search if other.outcome == "completed"]
         ahead = sum(cost(other.objective or 0) < cost(trial.objective or 0) for other in ended)
@@ -96,7 +95,7 @@ def _by_value(results: Results, row: Standing, path: str) -> str:
     parts = []
     for value, trials in sorted(groups.items(), key=lambda item: item[0].zfill(12)):
         ends = [trial.objective for trial in trials if trial.outcome == "completed" and trial.objective is not None]
-        best = number(min(ends, key=results.space.objective.cost)) if ends else "all stopped"
+        best = number(min(ends, key=results.study.objective.cost)) if ends else "all stopped"
         parts.append(f"{value}: {best} ({len(trials)})")
     return " · ".join(parts)
 
@@ -105,7 +104,7 @@ def settings(results: Results) -> Section | None:
     tables = []
     for row in list(results.standings.values())[: style.MOST_ARMS]:
         if row.winner:
-            shares = importances(results.space, row.arm, row.search)
+            shares = importances(results.study, row.arm, row.search, results.snapshot.files)
             values = chosen(row.winner, results.space.arms[row.arm])
             cells = [
                 [

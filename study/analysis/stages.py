@@ -4,7 +4,7 @@ import itertools
 
 from matplotlib.lines import Line2D
 
-from search_spaces.slices import stage_slices
+from search_spaces.spec.slices import stage_slices
 from study.analysis import style
 from study.analysis.results import Results
 from study.analysis.section import Section, Table

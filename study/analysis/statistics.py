@@ -8,7 +8,8 @@ from statistics import fmean, variance
 
 from scipy.special import stdtr, stdtrit
 
-from study.training.report import Score
+from study.training.interface import Score
+from tasks.measures import Measure
 
 ALPHA = 0.05
 _Z = 1.959963984540054
@@ -32,20 +33,20 @@ class Estimate:
     """Those of the metric itself."""
 
     @classmethod
-    def of(cls, metric: str, scores: Sequence[Score]) -> "Estimate":
+    def of(cls, measure: Measure, scores: Sequence[Score]) -> "Estimate":
         values = tuple(score.value for score in scores)
-        mean, examples = fmean(values), min(score.examples for score in scores)
-        if metric.endswith("accuracy") and min(values) >= 0 and max(values) <= 1:
-            return cls(values, wilson(mean, examples), (0.0, 1.0))
+        mean = fmean(values)
+        low, high = measure.bounds
+        if not low <= min(values) <= max(values) <= high:  # as an accuracy in percent is not
+            low, high = -math.inf, math.inf
+        if not measure.sampled:
+            return cls(values, (mean, mean), (low, high))
+        examples = min(score.examples for score in scores)
+        if (low, high) == (0, 1):
+            return cls(values, wilson(mean, examples), (low, high))
         half = _Z * fmean(score.deviation for score in scores) / math.sqrt(examples)
-        if metric.endswith(("forward_transfer", "performance_maintenance")):  # differences of accuracies
-            half = max(half, wilson(0, examples)[1])
-            return cls(values, (mean - half, mean + half), (-1.0, 1.0))
-        shares, amounts = ("repeat_rate", "threshold_reached"), ("loss", "_to_threshold")
-        low, high = (
-            0.0 if metric.endswith(shares + amounts) else -math.inf,
-            1.0 if metric.endswith(shares) else math.inf,
-        )
+        if math.isfinite(high - low):  # examples that all agree do not show that every other would
+            half = max(half, wilson(0, examples)[1] * (high - low) / 2)
         return cls(values, (mean - half, mean + half), (low, high))
 
     @classmethod

@@ -27,6 +27,8 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "optimizer_flops": pl.Float64,
     "error": pl.String,
     "spared": pl.Boolean,
+    "backend": pl.String,
+    "precision": pl.String,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -56,6 +58,8 @@ def trials_table(results: Results) -> pl.DataFrame:
             "mlflow_run_id": results.run_ids.get(trial.id),
             "config": json.dumps(trial.config),
             "error": trial.error.partition("\n")[0] or None,
+            "backend": trial.backend or None,
+            "precision": trial.precision or None,
         }
         for trial in results.trials
     ]

@@ -90,7 +90,7 @@ def section(results: Results) -> Section | None:
     findings = []
     if baseline:
         alike = [arm for arm in trials if arm != baseline and results.exam(arm) == results.exam(baseline)]
-        borrowing = any(arm.loans() for arm in results.space.arms.values())
+        borrowing = any(arm.donors() for arm in results.space.arms.values())
         kinds = [(unit, donor) for donor in (False, True)[: 1 + borrowing] for unit in ("steps", "flops")]
         ratios = [[arm, *(speed_up(trials[baseline], trials[arm], *kind) for kind in kinds)] for arm in alike]
         header = ["arm", "in steps", "in FLOPs", "in steps, with the donor's", "in FLOPs, with the donor's"]

@@ -1,19 +1,27 @@
-"""What the ledger holds. A new field needs a default, so that older studies still open."""
+"""What the ledger holds. A new field needs a default, so that older studies still open.
+
+A field with an alias is stored under that name, which it had in format 1.
+"""
 
 import hashlib
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
-from search_spaces.schema import Space
-from study.training.report import Assignment, Score
+from search_spaces.spec.metrics import Metric
+from search_spaces.spec.schema import Space
+from study.training.interface import Assignment, Score
+from tasks.measures import Measure
 
 Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
 
 
 class Entry(BaseModel):
-    model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
+    model_config = ConfigDict(
+        extra="allow", ser_json_inf_nan="constants", validate_by_name=True, serialize_by_alias=True
+    )
 
 
 class Study(Entry):
@@ -31,13 +39,34 @@ class Study(Entry):
     """The arms that have no untried configuration left."""
     seeds_at_first_look: int | None = None
     """`confirm.seeds` as it was, if it was raised after test scores existed."""
+    measures: dict[str, Measure] = {}
+    """Those that its tasks declare, so that a study can be read without running them."""
+
+    def metric(self, name: str) -> Metric:
+        confirm = self.space.confirm
+        return Metric.of(name, self.measures, confirm.mode if name == confirm.metric else None)
+
+    @property
+    def objective(self) -> Metric:
+        """What the search ranks trials by."""
+        return Metric.of(self.space.objective.metric, self.measures, self.space.objective.mode)
+
+    @property
+    def verdict_metric(self) -> Metric:
+        return self.metric(self.space.confirm.metric)
+
+    def guesses(self) -> list[str]:
+        """What to tell the user about directions that nothing declares."""
+        by_key = {"objective.mode": self.objective, "confirm.mode": self.verdict_metric}
+        return [metric.guess_notice(key) for key, metric in by_key.items() if not metric.declared]
 
     def assignment(self, trial: "Trial") -> Assignment:
         space = self.space
+        backend = space.arms[trial.arm].train.get("backend", "")
+        assignment = Assignment(trial.config, trial.seed, space.eval, space.asha, backend=backend)
         if trial.phase == "search":
-            return Assignment(trial.config, trial.seed, space.eval, space.asha, space.objective.metric)
-        lends, probed = space.lent(trial.arm), trial.arm in space.eval.probes
-        return Assignment(trial.config, trial.seed, space.eval, space.asha, lends=lends, probed=probed)
+            return replace(assignment, objective=space.objective.metric)
+        return replace(assignment, borrowed_at=space.borrowed_at(trial.arm), probed=trial.arm in space.eval.probes)
 
 
 class Launch(Entry):
@@ -56,12 +85,12 @@ class StoredCheckpoint(Entry):
     path: str
     """Relative to the study's folder, or to its place in storage."""
     sha256: str
-    lends: list[float] = []
+    borrowed_at: list[float] = Field([], alias="lends")
     """The shares of the trial's budget that it stands for, where other arms borrow from it."""
 
 
-class Loan(Entry):
-    """The weights that a trial takes from another arm."""
+class Donor(Entry):
+    """The weights that a trial borrows from another arm."""
 
     arm: str
     at: float
@@ -93,7 +122,7 @@ class Trial(Entry):
     parameters: int
     budget_flops: float
     created: float
-    loans: list[Loan] = []
+    donors: list[Donor] = Field([], alias="loans")
 
     outcome: Outcome = "pending"
     steps: int = 0
@@ -110,6 +139,9 @@ class Trial(Entry):
     checkpoints: list[StoredCheckpoint] = []
     error: str = ""
     hardware: Hardware | None = None
+    backend: str = ""
+    precision: str = ""
+    """With `backend`, what it last trained with. Version 0.1.0 recorded neither."""
     code: str = ""
     ended: float | None = None
     superseded: bool = False

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from search_spaces import files
 from search_spaces.errors import BadInput, suggest
-from search_spaces.schema import Source
-from study.record.entries import Launch, Loan, StoredCheckpoint, Study, Trial
+from search_spaces.spec.files import Files
+from search_spaces.spec.schema import Source
+from study.record.entries import Donor, Launch, StoredCheckpoint, Study, Trial
 from study.record.ledger import Ledger
 from study.record.storage import Storage
 
@@ -32,14 +32,15 @@ def read_checkpoint(checkpoint: StoredCheckpoint, *places: Storage) -> bytes | N
     return None
 
 
-def lender(loans: list[Loan], *places: Storage) -> Callable[[Source], bytes]:
-    def lend(source: Source) -> bytes:
-        loan = next(loan for loan in loans if (loan.arm, loan.at) == (source.arm, source.at))
-        if (data := read_checkpoint(loan.checkpoint, *places)) is None:
-            raise BadInput(f"The donor's checkpoint {loan.checkpoint.path} is missing or damaged.")
+def donor_reader(donors: list[Donor], *places: Storage) -> Callable[[Source], bytes]:
+    def read(source: Source) -> bytes:
+        donor = next(donor for donor in donors if (donor.arm, donor.at) == (source.arm, source.at))
+        data = read_checkpoint(donor.checkpoint, *places)
+        if data is None:
+            raise BadInput(f"The donor's checkpoint {donor.checkpoint.path} is missing or damaged.")
         return data
 
-    return lend
+    return read
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Snapshot:
     running: bool
     killed: list[Trial]
     """The trials that the ledger has as running, though no launch is. They are shown as interrupted."""
+    files: Files
 
     @property
     def state(self) -> str:
@@ -122,11 +124,10 @@ class Folder:
         running = self.running() if running is None else running
         with self.ledger() as ledger:
             study, trials, launches = ledger.study(), ledger.trials(), ledger.launches()
-        files.look_in(*self.places(study))
         killed = [trial for trial in trials if trial.outcome == "running" and not running]
         for trial in killed:
             trial.outcome = "interrupted"
-        return Snapshot(study, trials, launches, running, killed)
+        return Snapshot(study, trials, launches, running, killed, Files(*self.places(study)))
 
     def checkpoint(self, study: Study, trial: Trial, step: int | None = None) -> bytes:
         """The content of the trial's checkpoint at this step, or of its last."""

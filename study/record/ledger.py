@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 from search_spaces.errors import BadInput
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed
-from study.training.report import Report
+from study.training.interface import Result
 
 FORMAT = 1
 
@@ -107,8 +107,8 @@ class Ledger:
         with self._transaction():
             self._db.execute("REPLACE INTO launches VALUES (?, ?)", [launch.started, launch.model_dump_json()])
 
-    def put_trials(self, *trials: Trial, report: Report | None = None, notable: bool = True) -> None:
-        """Writes the trials, and the first one's report, all or nothing.
+    def put_trials(self, *trials: Trial, result: Result | None = None, notable: bool = True) -> None:
+        """Writes the trials, and the first one's result, all or nothing.
 
         An evaluation that is made again after a resume keeps its first values, which MLflow may hold already.
         """
@@ -121,12 +121,12 @@ class Ledger:
                     "ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, entry = excluded.entry",
                     [trial.id, trial.revision, trial.model_dump_json()],
                 )
-            if report and report.metrics:
-                row = [trials[0].id, report.step, report.stage, float(report.flops), time.time()]
+            if result and result.metrics:
+                row = [trials[0].id, result.step, result.stage, float(result.flops), time.time()]
                 self._db.execute(
                     "INSERT INTO evaluations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
                     "SET metrics = json_patch(excluded.metrics, metrics)",
-                    [*row, json.dumps(report.metrics)],
+                    [*row, json.dumps(result.metrics)],
                 )
 
     def put_run_ids(self, run_ids: dict[str, str]) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from search_spaces.spec.files import Files
 from study.record.entries import Trial, file_name
 from study.record.folder import Folder, read_checkpoint
 from study.record.ledger import Ledger
@@ -186,6 +187,8 @@ class Mirror:
             "superseded": str(trial.superseded).lower(),
             "error": trial.error[-4000:],
             "code_version": trial.code,
+            "backend": trial.backend,
+            "precision": trial.precision,
             **{f"hardware.{key}": value for key, value in (dict(trial.hardware or {})).items()},
             _REVISION_TAG: trial.revision,  # last, as it says that all the rest has arrived
         }
@@ -244,7 +247,9 @@ class Mirror:
             if not data:
                 return None
             with tempfile.TemporaryDirectory() as scratch:
-                self.client.log_artifacts(run.id, str(save_model(data, Path(scratch))), "model")
+                self.client.log_artifacts(
+                    run.id, str(save_model(data, Files(*self.folder.places(self.study)), Path(scratch))), "model"
+                )
             self.client.set_tag(run.id, "model", f"runs:/{run.id}/model")
             self.on_progress()
         return f"runs:/{run.id}/model"

@@ -17,7 +17,7 @@ def code_version() -> str:
     """The version, the commit if this is a checkout, and a digest of the source that tells edits apart."""
     digest = hashlib.sha256()
     for package in PACKAGES:
-        for path in sorted(package.rglob("*.py")):
+        for path in sorted(path for path in package.rglob("*") if path.suffix in (".py", ".cpp", ".h")):
             digest.update(path.read_bytes())
     commit = ""
     if (ROOT / ".git").exists():

@@ -5,24 +5,24 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from search_spaces import files
+from search_spaces.spec.files import Files
 from study.record.provenance import PACKAGES
 from study.record.storage import Storage
 from study.training.checkpoint import Checkpoint
 from study.training.prediction import predict
 
 _WEIGHTS = "checkpoint.safetensors"
-_REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml")
+_REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "charset_normalizer")
 
 
-def save_model(checkpoint: bytes, scratch: Path) -> Path:
+def save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
     import mlflow.pyfunc
 
     data = Storage(str(scratch / "trial"))
     data.write(_WEIGHTS, checkpoint)
-    if plugin := Checkpoint.from_bytes(checkpoint).header.config.get("plugin"):
+    if plugin := Checkpoint.from_bytes(checkpoint).state.config.get("plugin"):
         data.write(plugin, files.read(plugin))
-    unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", "analysis", "tuning", "commands")
+    unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", "analysis", "tuning", "cli")
     code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(
         scratch / "model",
@@ -36,8 +36,8 @@ def save_model(checkpoint: bytes, scratch: Path) -> Path:
 
 class _Model:
     def __init__(self, path: str) -> None:
-        files.look_in(data := Storage(path))
-        self.model, self.config = Checkpoint.from_bytes(data.read(_WEIGHTS)).load_model()
+        data = Storage(path)
+        self.model, self.config = Checkpoint.from_bytes(data.read(_WEIGHTS)).load_model(Files(data))
 
     def predict(self, examples: Any, params: dict[str, Any] | None = None) -> list[Any]:
         return predict(self.model, self.config, examples)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
-from search_spaces.paths import flatten, is_range, within
-from search_spaces.schema import Arm, Objective
+from search_spaces.spec.metrics import Metric
+from search_spaces.spec.paths import flatten, is_range, within
+from search_spaces.spec.schema import Arm
 from study.record.entries import Study, Trial
 
 _MOST_OVERHEAD_SECONDS = 2.0  # a longer gap in a trial is an interruption
@@ -33,7 +34,7 @@ def brief(settings: dict[str, Any]) -> str:
     )
 
 
-def winner(trials: Iterable[Trial], objective: Objective) -> Trial | None:
+def winner(trials: Iterable[Trial], objective: Metric) -> Trial | None:
     """The best search trial that trained to the end; of equals, the earliest."""
     completed = (trial for trial in trials if trial.phase == "search" and trial.outcome == "completed")
     return min(completed, key=lambda trial: (objective.cost(trial.objective or 0.0), trial.number), default=None)
@@ -86,7 +87,7 @@ def standings(study: Study, trials: Iterable[Trial]) -> list[Standing]:
     for arm, own in phases.items():
         searching = searched_paths(space.arms[arm]) and arm not in study.exhausted
         planned = space.search.trials_per_arm if searching else len(own["search"])
-        best = winner(own["search"], space.objective)
+        best = winner(own["search"], study.objective)
         found.append(Standing(arm, own["search"], own["confirm"], planned, space.confirm.seeds, best))
     return found
 

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from search_spaces.trial import TrialConfig
-from search_spaces.weights import Parts, pack, unpack
+from search_spaces.spec.files import Files
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.weights import Parts, pack, unpack
 
 
-@dataclass(frozen=True)
-class Header:
+@dataclass
+class TrialState:
+    """All that is not a tensor. It is a checkpoint's header, so its fields keep their names."""
+
     config: dict[str, Any]
     seed: int
-    step: int
-    flops: int
-    evaluated_step: int
+    step: int = 0
+    flops: int = 0
+    evaluated_step: int = 0
     """The step of the last evaluation."""
     stage_start: int = 0
     """The step at which the current stage began."""
@@ -28,25 +31,25 @@ class Header:
     """The last one that was begun."""
     optimizer_flops: int = 0
     donors: dict[str, list[int]] = field(default_factory=dict)
-    """The steps and the FLOPs that went into each donor of borrowed weights."""
+    """The steps and the FLOPs that went into each donor, up to the last point that was borrowed."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    header: Header
+    state: TrialState
     parts: Parts
 
     def to_bytes(self) -> bytes:
-        return pack(asdict(self.header), self.parts)
+        return pack(asdict(self.state), self.parts)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Checkpoint":
         header, parts = unpack(data)
-        return cls(Header(**header), parts)
+        return cls(TrialState(**header), parts)
 
-    def load_model(self, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
-        config = TrialConfig.model_validate(self.header.config)
-        model = build_model(config, self.header.seed)
+    def load_model(self, files: Files, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
+        config = TrialConfig.of(self.state.config, files)
+        model = build_model(config, self.state.seed)
         model.load_state_dict(self.parts["model"])
         return model.to(device).eval(), config
 

@@ -3,12 +3,14 @@
 The definitions are our reconstruction of those of Redman, Johnson and Robinson, arXiv 2605.05495.
 """
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from study.training.report import Score
+from search_spaces.spec.metrics import FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE, TASK_ACCURACY, on_test, stage_metric
+from study.training.interface import Score
 
 Row = Mapping[str, Sequence[Score]]
 """One evaluation: for each continual measure, the score on each stage's task."""
@@ -16,38 +18,47 @@ Row = Mapping[str, Sequence[Score]]
 
 def _mean(scores: Sequence[Score]) -> Score:
     shortcuts = [score.shortcut for score in scores if score.shortcut is not None]
-    best = max(scores, key=lambda score: score.shortcut or 0)
-    value, deviation = fmean(score.value for score in scores), fmean(score.deviation for score in scores)
     return Score(
-        value, min(s.examples for s in scores), deviation, fmean(shortcuts) if shortcuts else None, best.shortcut_name
+        value=fmean(score.value for score in scores),
+        examples=min(score.examples for score in scores),
+        deviation=fmean(score.deviation for score in scores),
+        shortcut=fmean(shortcuts) if shortcuts else None,
+        shortcut_name=max(scores, key=lambda score: score.shortcut or 0).shortcut_name,
     )
 
 
 def _change(before: Score, after: Score) -> Score:
     return Score(
-        after.value - before.value, min(before.examples, after.examples), math.hypot(before.deviation, after.deviation)
+        value=after.value - before.value,
+        examples=min(before.examples, after.examples),
+        deviation=math.hypot(before.deviation, after.deviation),
     )
+
+
+def _rows_of(history: Sequence[tuple[int, Row]], stage: int) -> list[Row]:
+    """A stage that was never reached, as after a divergence, is taken to leave the model as it was."""
+    own = [row for at, row in history if at == stage]
+    earlier = [row for at, row in history if at < stage]
+    return own or earlier[-1:] or [history[0][1]]
 
 
 def continual_scores(history: Sequence[tuple[int, Row]], diverged: bool = False) -> dict[str, Score]:
     """`history` has each evaluation with the stage that it was made in. Each stage's last is at its end."""
     last = history[-1][1]
-    stages = range(len(last["task_accuracy"]))
-    # A stage that was never reached, as after a divergence, is taken to leave the model as it was.
-    rows = [[row for at, row in history if at == stage] or [_latest_before(history, stage)] for stage in stages]
-    scores = {f"test/{name}": _mean([rows[stage][-1][name][stage] for stage in stages]) for name in last}
+    stages = range(len(last[TASK_ACCURACY]))
+    rows = [_rows_of(history, stage) for stage in stages]
+    at_end = [own[-1] for own in rows]
+    scores = {on_test(name): _mean([at_end[stage][name][stage] for stage in stages]) for name in last}
 
-    areas = [_mean([row["task_accuracy"][stage] for row in rows[stage]]) for stage in stages]
-    scores["test/forward_transfer"] = _mean([_change(areas[0], area) for area in areas[1:]])
-    changes = [_change(rows[stage][-1]["task_accuracy"][stage], last["task_accuracy"][stage]) for stage in stages[:-1]]
-    # A trial that diverged was spared the training that makes one forget, so it gets the worst score.
-    scores["test/performance_maintenance"] = replace(_mean(changes), value=-1.0) if diverged else _mean(changes)
+    areas = [_mean([row[TASK_ACCURACY][stage] for row in rows[stage]]) for stage in stages]
+    scores[on_test(FORWARD_TRANSFER)] = _mean([_change(areas[0], area) for area in areas[1:]])
 
-    for name in last:
-        for time in stages:
-            scores |= {f"test/stage_{stage}.after_{time}/{name}": rows[time][-1][name][stage] for stage in stages}
+    changes = [_change(at_end[stage][TASK_ACCURACY][stage], last[TASK_ACCURACY][stage]) for stage in stages[:-1]]
+    maintenance = _mean(changes)
+    if diverged:  # it was spared the training that makes one forget, so it gets the worst score
+        maintenance = replace(maintenance, value=-1.0)
+    scores[on_test(PERFORMANCE_MAINTENANCE)] = maintenance
+
+    for name, after, stage in itertools.product(last, stages, stages):
+        scores[stage_metric(name, stage, after)] = at_end[after][name][stage]
     return scores
-
-
-def _latest_before(history: Sequence[tuple[int, Row]], stage: int) -> Row:
-    return next((row for at, row in reversed(history) if at < stage), history[0][1])

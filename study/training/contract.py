@@ -9,9 +9,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from search_spaces.trial import TrialConfig
+from models.backend import Backend
+from search_spaces.spec.metrics import ACCURACY
+from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import build_model
-from study.training.loss import loss_and_gradients
+from study.training.step import Learner
 from tasks.base import IGNORE, Answers, Batch, Task
 from tasks.draws import Draws, Split
 
@@ -74,7 +76,7 @@ def a_batch_fits_the_layout(task: Task) -> None:
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
     for tokens, expected in ((batch.targets, 1), ((batch.targets + 1) % task.layout().classes, 0)):
-        found = task.score(problems, batch.targets, Answers(tokens), task.levels())["accuracy"].mean()
+        found = task.score(problems, batch.targets, Answers(tokens), task.levels())[ACCURACY].mean()
         _require(found == expected, f"{'right' if expected else 'wrong'} answers have an accuracy of {found}")
 
 
@@ -100,13 +102,13 @@ def the_parameters_are_counted_right(config: TrialConfig) -> None:
 
 def the_flops_are_counted_right(config: TrialConfig) -> None:
     """Against torch's counter, which misses fused attention and recurrent kernels on a CPU."""
-    model, batch = build_model(config, 0), _draw(config.task, size=2)[1]
-    for module in model.modules():
-        vars(module).update({"plain": True} if "plain" in vars(module) else {})
+    _, batch = _draw(config.task, size=2)
     unrolls = config.model.most_unrolls(config.layout)
+    learner = Learner(Backend(build_model(config, 0)), config, stage=0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        loss_and_gradients(model, model.parameters(), batch, unrolls, config.dense, 2, config.layout.ahead)
-    counted, said = counter.get_total_flops() / 2, config.model.training_flops(config.layout, unrolls, config.dense)
+        learner.step(batch, unrolls)
+    counted = counter.get_total_flops() / 2
+    said = config.model.training_flops(config.layout, unrolls, config.dense)
     _require(
         abs(said - counted) <= 0.01 * counted, f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}"
     )

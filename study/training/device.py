@@ -3,17 +3,19 @@
 import ctypes
 import platform
 import sys
-from contextlib import AbstractContextManager, nullcontext
+import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from models.fast.compiled import free_cuda_graphs
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def prepare(threads: int, gpu: bool) -> torch.device:
-    """Sets this process up for training, and returns the device to use."""
+    """Sets this process up for training, and returns the device to use: a GPU if one is wanted and can be had."""
     torch.set_flush_denormal(True)  # sharp attention makes denormal numbers, on which a CPU crawls
     torch.set_num_threads(threads)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
@@ -21,7 +23,22 @@ def prepare(threads: int, gpu: bool) -> torch.device:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
-    return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
+    return torch.device("cuda" if gpu and not why_no_gpu() else "cpu")
+
+
+def why_no_gpu() -> str:
+    """Why torch cannot use a GPU in this process, or "" if it can."""
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} is a build without CUDA. Install one that has it"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the error below says the same
+        if torch.cuda.is_available():
+            return ""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:  # it names the cause, such as a driver that is too old
+        return str(error).strip().partition("\n")[0].rstrip(".")
+    return "torch finds no card"
 
 
 def seed_noise(device: torch.device, seed: int) -> None:
@@ -31,30 +48,33 @@ def seed_noise(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def release(device: torch.device) -> bool:
-    """Gives back the memory of the last trial, and says whether the device still works in this process."""
+def free_memory(device: torch.device) -> bool:
+    """Gives back what the last trial held, and says whether the device still works in this process."""
+    # CUDA is left to start inside a trial, so that an error at its start is reported as that trial's.
+    if device.type != "cuda" or not torch.cuda.is_initialized():
+        return True
     try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-            torch.cuda.empty_cache()
-    except RuntimeError:  # after an illegal access, every later call fails too
+        torch.cuda.synchronize(device)
+        free_cuda_graphs()
+        torch.cuda.empty_cache()
+    except RuntimeError:  # after an illegal access, which the last trial reported, every later call fails too
         return False
     return True
 
 
-def fast_dtype(device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
-    return torch.bfloat16 if native else torch.float32
-
-
-def autocast(device: torch.device) -> AbstractContextManager[Any]:
-    dtype = fast_dtype(device)
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+def training_dtype(precision: str, device: torch.device) -> torch.dtype:
+    if precision == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if precision == "bfloat16" else torch.float32
 
 
 def describe(device: torch.device) -> str:
     if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+        try:
+            return torch.cuda.get_device_name(device)
+        except RuntimeError:  # the trial meets the same error, and reports it
+            return "a GPU on which CUDA does not start"
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

@@ -2,53 +2,31 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from search_spaces.slices import Slice
-from search_spaces.trial import TrialConfig
+from models.backend import Backend
+from search_spaces.spec.metrics import ACCURACY, LOSS, REPEAT_RATE, Metric
+from search_spaces.spec.slices import BEST_UNROLLS, Slice, within_samples
+from search_spaces.spec.trial import TrialConfig
 from study.training.decoding import answer, sample
-from study.training.report import Score
-from tasks.base import IGNORE, Answers, Batch
+from study.training.eval_batches import EvalBatch, eval_batches
+from study.training.interface import Score
+from tasks.base import IGNORE, Answers
 from tasks.draws import Draws, Split, key
 
-_MOST_ROWS = 1024
+_TOKENS_KEPT = 2**20  # of the examples that are not made again for each evaluation
+
+Scores = dict[str, Score]
 
 
-class Sheet(NamedTuple):
-    """Problems of one difficulty, so that an aligned loop can answer them together."""
-
-    levels: range
-    problems: Any
-    batch: Batch
-    numbers: Tensor
-
-    def score(self, part: Slice, answers: Answers) -> dict[str, Tensor]:
-        return part.task.score(self.problems, self.batch.targets, answers, self.levels)
-
-
-def sheets(part: Slice, config: TrialConfig, seed: int, split: Split) -> Iterator[Sheet]:
-    """A slice's examples, spread evenly over its difficulties. They depend on no model and no device."""
-    levels = part.task.levels()
-    for offset, level in enumerate(levels[: part.examples]):
-        one = range(level, level + 1)
-        for examples in torch.arange(offset, part.examples, len(levels)).split(_MOST_ROWS):
-            problems = part.task.draw(Draws(seed, split, examples), one)
-            yield Sheet(one, problems, part.task.encode(problems, config.layout, one), examples)
-
-
-def file_sheets(part: Slice, config: TrialConfig, by_level: dict[int, Any]) -> Iterator[Sheet]:
-    """The same of a file's examples."""
-    start = 0
-    for level, problems in by_level.items():
-        for fields in zip(*(field.split(_MOST_ROWS) for field in problems), strict=True):
-            one, some, end = range(level, level + 1), type(problems)(*fields), start + len(fields[0])
-            yield Sheet(one, some, part.task.encode(some, config.layout, one), torch.arange(start, end))
-            start = end
+class Shortcut(NamedTuple):
+    value: float
+    name: str
 
 
 def score_of(values: Tensor) -> Score:
@@ -61,101 +39,138 @@ def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
     The repeat rate is the share of an example's wrong answers, after the first, that it has given before.
     """
     wrong = right < 1
-    repeated = (tokens[:, :, None] == tokens[:, None]).all(-1).tril(-1).any(-1) & wrong
+    same = (tokens[:, :, None] == tokens[:, None]).all(-1)  # [examples, samples, samples]
+    repeated = same.tril(-1).any(-1) & wrong
     return {
-        "accuracy": right.mean(1),
-        f"within_{right.shape[1]}/accuracy": right.amax(1),
-        "repeat_rate": repeated.sum(1) / (wrong.sum(1) - 1).clamp(min=0),
+        ACCURACY: right.mean(1),
+        within_samples(right.shape[1]): right.amax(1),
+        REPEAT_RATE: repeated.sum(1) / (wrong.sum(1) - 1).clamp(min=0),
     }
 
 
-def _pooled(values: Iterable[dict[str, Tensor]]) -> dict[str, Score]:
-    """Each measure's score over all the sheets. One that is not finite is left out."""
+def _pooled(by_batch: Iterable[dict[str, Tensor]]) -> Scores:
+    """Each measure's score over all the batches. One that is not finite is left out."""
     parts = defaultdict(list)
-    for sheet in values:
-        for measure, value in sheet.items():
-            parts[measure].append(value if measure == "loss" else value[~value.isnan()])
-    joined = {measure: torch.cat(values).double() for measure, values in parts.items()}
-    return {measure: score_of(value) for measure, value in joined.items() if math.isfinite(value.mean())}
+    for measures in by_batch:
+        for measure, values in measures.items():
+            parts[measure].append(values)
+    scores = {}
+    for measure, own in parts.items():
+        values = torch.cat(own).double()
+        if measure != LOSS:  # a task leaves an example out with NaN, but a loss of NaN is a fault
+            values = values[~values.isnan()]
+        if math.isfinite(values.mean()):
+            scores[measure] = score_of(values)
+    return scores
 
 
-class Examiner:
-    """Scores one model on slices."""
+def _cost(part: Slice, measure: str, value: float) -> float:
+    return Metric.of(measure, part.task.measures()).cost(value)
 
-    def __init__(self, model: nn.Module, config: TrialConfig, seed: int) -> None:
-        self.model, self.config, self.seed = model, config, seed
 
-    def scores(self, parts: list[Slice], split: Split) -> dict[str, Score]:
+class Evaluator:
+    def __init__(self, backend: Backend, config: TrialConfig, seed: int) -> None:
+        self.backend = backend
+        self.config = config
+        self.seed = seed
+        self._kept: dict[tuple[Slice, Split], list[EvalBatch]] = {}
+        self._kept_tokens = 0
+
+    def scores(self, parts: Sequence[Slice], split: Split) -> Scores:
         """Every metric of the slices. Test scores come with their best shortcut."""
-        return {
-            name: score
-            for part in parts
-            for name, score in self.marks(part, list(sheets(part, self.config, self.seed, split)), split).items()
-        }
-
-    def marks(self, part: Slice, exam: list[Sheet], split: Split) -> dict[str, Score]:
-        """The same for one slice, on these examples."""
-        by_unrolls, found = self.sit(part, exam, split), {}
-        if split == "test" and len(part.unrolls) > 1:
-            by_unrolls["best_unrolls"] = self._at_best_unrolls(part, by_unrolls)
-        shortcuts = self.best_shortcuts(part, exam) if split == "test" else {}
-        for suffix, scores in by_unrolls.items():
-            for measure, score in scores.items():
-                value, name = shortcuts.get(measure, (None, None))
-                found[part.metric(split, measure, suffix)] = replace(score, shortcut=value, shortcut_name=name)
+        found: Scores = {}
+        for part in parts:
+            found |= self.slice_scores(part, self._batches(part, split), split)
         return found
 
-    def sit(self, part: Slice, exam: list[Sheet], split: Split) -> dict[str, dict[str, Score]]:
-        """The scores by measure, under the name of each unroll count, or under "" for the model's own."""
-        suffixes = [f"unrolls_{count}" for count in part.unrolls] or [""]
-        values = defaultdict(list)
-        self.model.eval()
-        for sheet in exam:
-            unrolls = part.unrolls or (self.config.model.loop.scored(sheet.levels.start),)
-            if part.temperature is None:
-                found = [
-                    {"loss": loss, **sheet.score(part, answers)}
-                    for answers, loss in answer(self.model, self.config.layout, sheet.batch, unrolls)
-                ]
-            else:
-                found = [self._sampled(part, sheet, split, count) for count in unrolls]
-            for suffix, measures in zip(suffixes, found, strict=True):
-                values[suffix].append(measures)
-        self.model.train()
-        return {suffix: _pooled(found) for suffix, found in values.items()}
+    def slice_scores(self, part: Slice, batches: list[EvalBatch], split: Split) -> Scores:
+        """The same for one slice, on these examples."""
+        by_unrolls = self.by_unrolls(part, batches, split)
+        shortcuts = {}
+        if split == "test":
+            shortcuts = self._best_shortcuts(part, batches)
+            if len(part.unrolls) > 1:
+                by_unrolls[BEST_UNROLLS] = self._at_best_unrolls(part, by_unrolls)
+        found = {}
+        for unroll_name, scores in by_unrolls.items():
+            for measure, score in scores.items():
+                if shortcut := shortcuts.get(measure):
+                    score = replace(score, shortcut=shortcut.value, shortcut_name=shortcut.name)
+                found[part.metric(split, measure, unroll_name)] = score
+        return found
 
-    def _sampled(self, part: Slice, sheet: Sheet, split: Split, unrolls: int) -> dict[str, Tensor]:
-        draws, batch = Draws(key(self.seed, "sampling"), split, sheet.numbers), sheet.batch
+    def by_unrolls(self, part: Slice, batches: list[EvalBatch], split: Split) -> dict[str, Scores]:
+        """The scores by measure, under each of the slice's `unroll_names`."""
+        self.backend.network.eval()
+        by_batch = [self._measure(part, batch, split) for batch in batches]
+        self.backend.network.train()
+        by_count = zip(*by_batch, strict=True)
+        return {name: _pooled(own) for name, own in zip(part.unroll_names, by_count, strict=True)}
+
+    def _batches(self, part: Slice, split: Split) -> list[EvalBatch]:
+        if (part, split) in self._kept:
+            return self._kept[part, split]
+        batches = list(eval_batches(part, self.config.layout, self.seed, split))
+        tokens = sum(each.batch.tokens.numel() for each in batches)
+        if self._kept_tokens + tokens <= _TOKENS_KEPT:
+            self._kept[part, split] = batches
+            self._kept_tokens += tokens
+        return batches
+
+    def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[dict[str, Tensor]]:
+        """For each unroll count, each measure's value on each example."""
+        unrolls = part.unrolls or (self.config.model.loop.scored(examples.levels.start),)
+        if part.temperature is not None:
+            return [self._sampled(part, examples, split, count) for count in unrolls]
+        answered = answer(self.backend, self.config.layout, examples.batch, unrolls)
+        return [{LOSS: loss, **examples.score(part, answers)} for answers, loss in answered]
+
+    def _sampled(self, part: Slice, examples: EvalBatch, split: Split, unrolls: int) -> dict[str, Tensor]:
+        draws = Draws(key(self.seed, "sampling"), split, examples.numbers)
+        batch = examples.batch
         written = [
-            sample(self.model, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
+            sample(
+                self.backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers)
+            )
             for _ in range(part.samples)
         ]
-        right = torch.stack([sheet.score(part, Answers(tokens))["accuracy"] for tokens in written], dim=1)
+        right = torch.stack([examples.score(part, Answers(tokens))[ACCURACY] for tokens in written], dim=1)
         return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
 
-    def best_shortcuts(self, part: Slice, exam: list[Sheet]) -> dict[str, tuple[float, str]]:
-        """For each measure of accuracy, the highest score of a shortcut, and its name."""
-        values = defaultdict(list)
-        for sheet in exam:
-            for name, answers in part.task.shortcuts(sheet.problems, part.task.levels(), self.config.trained).items():
-                values[name].append(sheet.score(part, answers))
-        best: dict[str, tuple[float, str]] = {}
-        for name, found in values.items():
-            for measure, score in _pooled(found).items():
-                if measure.endswith("accuracy") and score.value > best.get(measure, (-1,))[0]:
-                    best[measure] = (score.value, name)
-        if part.temperature is not None and "accuracy" in best:  # as if the shortcut guessed afresh each time
-            value, name = best["accuracy"]
-            best[f"within_{part.samples}/accuracy"] = (1 - (1 - value) ** part.samples, f"{name}_each_time")
+    def _best_shortcuts(self, part: Slice, batches: list[EvalBatch]) -> dict[str, Shortcut]:
+        by_shortcut = defaultdict(list)
+        for examples in batches:
+            shortcuts = part.task.shortcuts(examples.problems, part.task.levels(), self.config.trained)
+            for name, answers in shortcuts.items():
+                by_shortcut[name].append(examples.score(part, answers))
+
+        rivals = defaultdict(list)
+        for name, by_batch in by_shortcut.items():
+            for measure, score in _pooled(by_batch).items():
+                rivals[measure].append(Shortcut(score.value, name))
+        best = {}
+        for measure in filter(part.rates_answers, rivals):
+            costs = [_cost(part, measure, shortcut.value) for shortcut in rivals[measure]]
+            best[measure] = rivals[measure][costs.index(min(costs))]
+
+        if part.temperature is not None and ACCURACY in best:  # as if the shortcut guessed afresh each time
+            once = best[ACCURACY]
+            best[within_samples(part.samples)] = Shortcut(
+                1 - (1 - once.value) ** part.samples, f"{once.name}_each_time"
+            )
         return best
 
-    def _at_best_unrolls(self, part: Slice, test: dict[str, dict[str, Score]]) -> dict[str, Score]:
+    def _at_best_unrolls(self, part: Slice, test: dict[str, Scores]) -> Scores:
         """The test scores at the unroll counts that did best on the validation split."""
-        val = self.sit(part, list(sheets(part, self.config, self.seed, "val")), "val")
-        best: dict[str, tuple[float, Score]] = {}
-        for suffix, scores in val.items():  # a measure that applies to no example is missing at that count
+        best: Scores = {}
+        lowest: dict[str, float] = {}
+        for unroll_name, scores in self.by_unrolls(part, self._batches(part, "val"), "val").items():
             for measure, score in scores.items():
-                better = measure not in best or score.value > best[measure][0]
-                if better and measure.endswith("accuracy") and measure in test[suffix]:
-                    best[measure] = score.value, test[suffix][measure]
-        return {measure: score for measure, (_, score) in best.items()}
+                # A measure that applies to no example at some count is missing there.
+                if not part.rates_answers(measure) or measure not in test[unroll_name]:
+                    continue
+                cost = _cost(part, measure, score.value)
+                if cost < lowest.get(measure, math.inf):
+                    lowest[measure] = cost
+                    best[measure] = test[unroll_name][measure]
+        return best

@@ -12,12 +12,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from search_spaces.schema import Train
-from study.training.device import fast_dtype
+from models.backend import Backend
+from models.fast.kernel.backend import Kernel
+from models.fast.kernel.optimizer import KernelUpdate, Parameter
+from search_spaces.spec.schema import Train
 
+_BETA1 = 0.9
+_BETA2 = 0.99
+_EPS = 1e-8
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+# Times the root of a matrix's longer side, this gives Muon's update AdamW's size, so one range of rates serves both.
+_MUON_SCALE = 0.2
 
 
 def learning_rate(train: Train, before: float, after: float) -> float:
@@ -25,15 +32,18 @@ def learning_rate(train: Train, before: float, after: float) -> float:
     if after < train.warmup:
         return train.lr * after / train.warmup
     done = max(0.0, before - train.warmup) / (1 - train.warmup)
-    decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
-    return train.lr * decay[train.schedule]
+    if train.schedule == "cosine":
+        return train.lr * ((1 + math.cos(math.pi * done)) / 2)
+    if train.schedule == "linear":
+        return train.lr * (1 - done)
+    return train.lr
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """Pushes the singular values of [count, rows, columns] towards 1."""
+def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Pushes the singular values of [count, rows, columns] towards 1, with products in `dtype`."""
     a, b, c = _NEWTON_SCHULZ
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x, tall = x.to(fast_dtype(x.device)), x.shape[1] > x.shape[2]
+    x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
+    tall = x.shape[1] > x.shape[2]
     for _ in range(_ITERATIONS):
         gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)  # the smaller of the two
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
@@ -49,42 +59,36 @@ def adamw_step(
     means, squares, steps = state
     adamw(
         weights, gradients, means, squares, [], steps,
-        fused=True, amsgrad=False, maximize=False, beta1=0.9, beta2=0.99, eps=1e-8, lr=lr, weight_decay=decay,
+        fused=True, amsgrad=False, maximize=False, beta1=_BETA1, beta2=_BETA2, eps=_EPS, lr=lr, weight_decay=decay,
     )  # fmt: skip
+
+
+def _hidden_matrices(model: nn.Module) -> list[str]:
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return [f"{name}.weight" for name in linear if name.rpartition(".")[2] != "head"]
 
 
 class Optimizer:
     """Updates the parameters that require gradients. `state` holds all that it remembers."""
 
-    def __init__(self, model: nn.Module, train: Train) -> None:
+    def __init__(self, model: nn.Module, train: Train, precision: torch.dtype = torch.float32) -> None:
         self.train = train
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        hidden = [
-            f"{name}.weight"
-            for name, module in model.named_modules()
-            if isinstance(module, nn.Linear)
-            and name.rpartition(".")[2] != "head"
-            and f"{name}.weight" in self.parameters
-        ]
-        self._decayed = hidden if train.optimizer == "adamw" else []
-        self._undecayed = [name for name in self.parameters if name not in hidden]
-        self._by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)  # Muon's, updated as one batch
+        self.precision = precision
+        self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.hidden = [name for name in _hidden_matrices(model) if name in self.parameters]
+        """The matrices that decay, and that Muon updates."""
+        self._others = [name for name in self.parameters if name not in self.hidden]
+        self._muon_groups: dict[tuple[int, ...], list[str]] = defaultdict(list)  # by shape, updated as one batch
         self.state: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             self.state[f"mean.{name}"] = torch.zeros_like(parameter)
-            if train.optimizer == "muon" and name in hidden:
-                self._by_shape[parameter.shape].append(name)
+            if train.optimizer == "muon" and name in self.hidden:
+                self._muon_groups[parameter.shape].append(name)
             else:
                 self.state[f"square.{name}"] = torch.zeros_like(parameter)
                 self.state[f"steps.{name}"] = parameter.new_zeros(())
-
-    @property
-    def flops(self) -> int:
+        self.flops = sum(len(names) * _muon_flops(*shape) for shape, names in self._muon_groups.items())
         """The matrix products of one step. They are outside the budget."""
-        return sum(
-            len(names) * _ITERATIONS * 2 * min(shape) ** 2 * (2 * max(shape) + min(shape))
-            for shape, names in self._by_shape.items()
-        )
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], lr: float) -> None:
@@ -93,22 +97,70 @@ class Optimizer:
             norm = torch.stack(torch._foreach_norm(gradients)).norm()
             torch._foreach_mul_(gradients, (self.train.clip / (norm + 1e-6)).clamp(max=1.0))
         by_name = dict(zip(self.parameters, gradients, strict=True))
-        self._adamw(self._decayed, by_name, lr, self.train.weight_decay)
-        self._adamw(self._undecayed, by_name, lr, 0.0)
-        for names in self._by_shape.values():
+        self._adamw(self._others, by_name, lr, decay=0.0)
+        if self.train.optimizer == "adamw":
+            self._adamw(self.hidden, by_name, lr, self.train.weight_decay)
+        for names in self._muon_groups.values():
             self._muon(names, by_name, lr)
 
     def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, decay: float) -> None:
-        state = [[self.state[f"{of}.{name}"] for name in names] for of in ("mean", "square", "steps")]
+        state = [[self.state[f"{kind}.{name}"] for name in names] for kind in ("mean", "square", "steps")]
         adamw_step([self.parameters[name] for name in names], [gradients[name] for name in names], state, lr, decay)
 
     def _muon(self, names: list[str], gradients: dict[str, Tensor], lr: float) -> None:
-        weights: list[Tensor] = [self.parameters[name] for name in names]
-        means, updates = [self.state[f"mean.{name}"] for name in names], [gradients[name] for name in names]
+        weights = [self.parameters[name] for name in names]
+        means = [self.state[f"mean.{name}"] for name in names]
+        updates = [gradients[name] for name in names]
         torch._foreach_lerp_(means, updates, 1 - _MOMENTUM)
         torch._foreach_lerp_(updates, means, _MOMENTUM)  # Nesterov
-        directions = orthogonalize(torch.stack(updates))
+        directions = orthogonalize(torch.stack(updates), self.precision)
         torch._foreach_mul_(weights, 1 - lr * self.train.weight_decay)
-        # This factor gives an update the size of AdamW's, so that one range of rates serves both.
-        scale = 0.2 * math.sqrt(max(directions.shape[1:]))
+        scale = _MUON_SCALE * math.sqrt(max(directions.shape[1:]))
         torch._foreach_add_(weights, directions.unbind(), alpha=-lr * scale)
+
+
+def _muon_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return _ITERATIONS * 2 * short**2 * (2 * long + short)
+
+
+class KernelOptimizer(Optimizer):
+    """The same step on the same state, as one call of the CPU kernel."""
+
+    def __init__(self, kernel: Kernel, train: Train) -> None:
+        super().__init__(kernel.network, train)
+        self._library = kernel.library
+        self._gradients: list[Tensor] | None = None
+
+    def step(self, gradients: list[Tensor], lr: float) -> None:
+        if gradients is not self._gradients:  # the kernel hands the same list over at every step
+            self._gradients = gradients
+            self._update = KernelUpdate(
+                self._library,
+                [self._parameter(name, gradient) for name, gradient in zip(self.parameters, gradients, strict=True)],
+                clip=self.train.clip,
+                beta1=_BETA1,
+                beta2=_BETA2,
+                eps=_EPS,
+                momentum=_MOMENTUM,
+                newton_schulz=_NEWTON_SCHULZ,
+                muon_scale=_MUON_SCALE,
+                iterations=_ITERATIONS,
+            )
+        self._update(lr)
+
+    def _parameter(self, name: str, gradient: Tensor) -> Parameter:
+        return Parameter(
+            weight=self.parameters[name],
+            gradient=gradient,
+            mean=self.state[f"mean.{name}"],
+            square=self.state.get(f"square.{name}"),
+            steps=self.state.get(f"steps.{name}"),
+            decay=self.train.weight_decay if name in self.hidden else 0.0,
+        )
+
+
+def make_optimizer(backend: Backend, train: Train) -> Optimizer:
+    if isinstance(backend, Kernel):
+        return KernelOptimizer(backend, train)
+    return Optimizer(backend.network, train, backend.precision)

@@ -1,78 +1,148 @@
-"""A trial's training data: fresh, from a fixed set or from a file, with a replay buffer of earlier stages."""
+"""A trial's training data: fresh, from a fixed set or from a file, with a replay buffer of earlier stages.
 
-from typing import Any
+An example is a function of its number, so a fixed set or a buffer is just a range of numbers.
+"""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from search_spaces.data import training_set
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.examples import training_set
+from search_spaces.spec.files import Files
+from search_spaces.spec.trial import TrialConfig
 from tasks.base import Batch
 from tasks.draws import Draws, key
 
-# Making a small batch costs little but the calls, so those of several steps are made at once.
-_STEPS_AT_ONCE, _TOKENS_AT_ONCE = 16, 2**17
+# Making a small batch costs little but the calls, so those of many steps are made at once.
+_STEPS_AT_ONCE = 128
+_TOKENS_AT_ONCE = 2**17
+_ANY_LINE = 2**62
+
+
+class _Request(NamedTuple):
+    """Some examples of one step's batch."""
+
+    stage: int
+    """The one whose task they are from."""
+    levels: range
+    numbers: Tensor
+
+
+class _Planned(NamedTuple):
+    levels: range
+    parts: list[tuple[int, Batch]]
+    """Each with the stage whose task it is from."""
 
 
 class Stream:
-    """An example is a function of its number, so a fixed set or a buffer is just a range of numbers."""
-
-    def __init__(self, config: TrialConfig, seed: int, device: torch.device) -> None:
-        self.config, self.seed, self.device = config, seed, device
+    def __init__(self, config: TrialConfig, seed: int, device: torch.device, files: Files) -> None:
+        self.config = config
+        self.seed = seed
+        self.device = device
+        self.files = files
         self.tasks = config.stage_tasks(seed)
-        self._made: dict[tuple[int, int, range], Batch] = {}
-        self._files: dict[tuple[int, range], Any] = {}
+        self._stage_seeds = [key(seed, "stage", stage) if stage else seed for stage in range(len(self.tasks))]
+        self._noise_seeds = [key(stage_seed, "noise") for stage_seed in self._stage_seeds]
+        self._planned: dict[tuple[int, range, int], _Planned] = {}  # by stage, allowed levels and step
+        self._file_problems: dict[tuple[int, range], Any] = {}
 
-    def batch(self, stage: int, step: int, levels: range) -> Batch:
+    def draw(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Batch, int]:
+        """A step's batch and its unroll count. `progress` is the share of the stage that is spent."""
+        allowed = self.config.levels_at(self.tasks[stage], progress)
+        if (stage, allowed, step) not in self._planned:
+            self._plan(stage, stage_start, step, allowed)
+        planned = self._planned[stage, allowed, step]
+        batch = Batch.join([self._disturb(source, part, step - stage_start) for source, part in planned.parts])
+        counts = self.config.model.loop.counts(planned.levels.start)
+        return batch, self._choose(counts, "unrolls", step)
+
+    def _choose(self, options: range, purpose: str, step: int) -> int:
+        return options[key(self.seed, purpose, step) % len(options)] if len(options) > 1 else options[0]
+
+    def _levels(self, allowed: range, step: int) -> range:
+        if self.config.model.loop.kind != "aligned":
+            return allowed
+        level = self._choose(allowed, "level", step)  # the examples of a batch share their unroll count
+        return range(level, level + 1)
+
+    def _plan(self, stage: int, stage_start: int, first_step: int, allowed: range) -> None:
+        """Makes the batches of the next steps, with one call for all the examples of one task and difficulty."""
+        tokens_a_step = self.config.train.batch_size * self.config.layout.length
+        count = max(1, min(_STEPS_AT_ONCE, _TOKENS_AT_ONCE // tokens_a_step, self.config.steps))
+        levels = {step: self._levels(allowed, step) for step in range(first_step, first_step + count)}
+        requests = {step: self._requests(stage, step - stage_start, own) for step, own in levels.items()}
+
+        numbers = defaultdict(list)
+        for request in (request for own in requests.values() for request in own):
+            numbers[request.stage, request.levels].append(request.numbers)
+        made = {}
+        for (source, own_levels), parts in numbers.items():
+            whole = self._encode(source, torch.cat(parts), own_levels)
+            made[source, own_levels] = iter(_split(whole, [part.shape[0] for part in parts]))
+
+        self._planned = {}
+        for step, own in requests.items():
+            batches = [(request.stage, next(made[request.stage, request.levels])) for request in own]
+            self._planned[stage, allowed, step] = _Planned(levels[step], batches)
+
+    def _requests(self, stage: int, step: int, levels: range) -> list[_Request]:
         """`step` counts from the stage's start."""
-        train, buffer = self.config.train, self.config.replay(stage)
-        replayed = min(train.batch_size - 1, max(1, round(train.replay_share * train.batch_size))) if buffer else 0
-        parts = [self._disturb(stage, self._fresh(stage, step, train.batch_size - replayed, levels), step)]
-        for earlier in range(stage if replayed else 0):  # the earlier stages share the buffer and take turns
-            kept, rows = len(range(earlier, buffer, stage)), len(range((earlier + step) % stage, replayed, stage))
-            source = earlier if kept else 0
-            if rows:
-                numbers = self._pick(min(max(1, kept), train.examples or buffer), rows, "buffer", stage, step, earlier)
-                own = self.tasks[source].levels()
-                if self.config.model.loop.kind == "aligned" and levels.start in own:  # it suits the unroll count
-                    own = levels
-                parts.append(self._disturb(source, self._encode(source, numbers, own), step))
-        return Batch.join(parts)
+        train = self.config.train
+        replayed = 0
+        if self.config.replay(stage):
+            replayed = min(train.batch_size - 1, max(1, round(train.replay_share * train.batch_size)))
+        fresh = train.batch_size - replayed
+        if train.examples or train.data:
+            numbers = self._pick(train.examples or _ANY_LINE, fresh, "set", stage, step)
+        else:
+            numbers = torch.arange(step * fresh, (step + 1) * fresh, device=self.device)
+        return [_Request(stage, levels, numbers), *self._replay_requests(stage, step, levels, replayed)]
 
-    def _fresh(self, stage: int, step: int, count: int, levels: range) -> Batch:
-        train, aligned = self.config.train, self.config.model.loop.kind == "aligned"  # whose levels change each step
-        steps = 1 if aligned else max(1, min(_STEPS_AT_ONCE, _TOKENS_AT_ONCE // (count * self.config.layout.length)))
-        first, offset = step - step % steps, step % steps
-        if (stage, first, levels) not in self._made:
-            numbers = torch.arange(first * count, (first + steps) * count, device=self.device)
-            if train.examples or train.data:
-                below = train.examples or 2**62
-                numbers = torch.cat([self._pick(below, count, "set", stage, at) for at in range(first, first + steps)])
-            self._made = {(stage, first, levels): self._encode(stage, numbers, levels)}
-        return self._made[stage, first, levels].rows(slice(offset * count, (offset + 1) * count))
+    def _replay_requests(self, stage: int, step: int, levels: range, replayed: int) -> list[_Request]:
+        """The earlier stages share the buffer, and take turns at the rows of the batch."""
+        buffer = self.config.replay(stage)
+        requests = []
+        for earlier in range(stage):
+            rows = len(range((earlier + step) % stage, replayed, stage))
+            if not rows:
+                continue
+            stored = len(range(earlier, buffer, stage))
+            source = earlier if stored else 0
+            below = min(max(1, stored), self.config.train.examples or buffer)
+            own_levels = self.tasks[source].levels()
+            if self.config.model.loop.kind == "aligned" and levels.start in own_levels:  # it suits the unroll count
+                own_levels = levels
+            requests.append(_Request(source, own_levels, self._pick(below, rows, "buffer", stage, step, earlier)))
+        return requests
 
-    def _pick(self, below: int, count: int, *stream: int | str) -> torch.Tensor:
-        return Draws.at(key(self.seed, *stream), "train", 0, count, self.device).integers(below, 1)[:, 0]
+    def _pick(self, below: int, count: int, *purpose: int | str) -> Tensor:
+        return Draws.at(key(self.seed, *purpose), "train", 0, count, self.device).integers(below, 1)[:, 0]
 
-    def _encode(self, stage: int, numbers: torch.Tensor, levels: range) -> Batch:
+    def _encode(self, stage: int, numbers: Tensor, levels: range) -> Batch:
         task = self.tasks[stage]
         if self.config.train.data:
-            whole = self._file(stage, levels)
+            whole = self._from_file(stage, levels)
             problems = type(whole)(*(field[numbers % len(field)] for field in whole))
         else:
-            problems = task.draw(Draws(self._seed(stage), "train", numbers), levels)
+            problems = task.draw(Draws(self._stage_seeds[stage], "train", numbers), levels)
         return task.encode(problems, self.config.layout, levels)
 
     def _disturb(self, stage: int, batch: Batch, step: int) -> Batch:
-        noise = Draws.at(key(self._seed(stage), "noise"), "train", step, len(batch.tokens), self.device)
+        noise = Draws.at(self._noise_seeds[stage], "train", step, batch.tokens.shape[0], self.device)
         return self.tasks[stage].disturb(batch, noise)
 
-    def _seed(self, stage: int) -> int:
-        return key(self.seed, "stage", stage) if stage else self.seed
-
-    def _file(self, stage: int, levels: range) -> Any:
+    def _from_file(self, stage: int, levels: range) -> Any:
         """The file's problems of these difficulties, joined once and kept on the device."""
-        if (stage, levels) not in self._files:
-            by_level = training_set(self.tasks[stage], self.config.train.data or "")
+        if (stage, levels) not in self._file_problems:
+            by_level = training_set(self.tasks[stage], self.config.train.data or "", self.files)
             fields = zip(*(by_level[level] for level in levels), strict=True)
-            self._files[stage, levels] = type(by_level[levels.start])(*(torch.cat(f).to(self.device) for f in fields))
-        return self._files[stage, levels]
+            joined = [torch.cat(parts).to(self.device) for parts in fields]
+            self._file_problems[stage, levels] = type(by_level[levels.start])(*joined)
+        return self._file_problems[stage, levels]
+
+
+def _split(batch: Batch, sizes: list[int]) -> list[Batch]:
+    present = {name: tensor.contiguous().split(sizes) for name, tensor in vars(batch).items() if tensor is not None}
+    return [type(batch)(**dict(zip(present, parts, strict=True))) for parts in zip(*present.values(), strict=True)]

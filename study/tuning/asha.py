@@ -9,7 +9,7 @@ import math
 from bisect import bisect_right, insort
 from collections import defaultdict
 
-from search_spaces.schema import Asha
+from search_spaces.spec.schema import Asha
 
 
 class Rungs:

@@ -6,10 +6,10 @@ import traceback
 
 import torch
 
-from search_spaces import files
+from search_spaces.spec.files import Files
 from study.record.entries import Hardware, StoredCheckpoint, file_name
 from study.record.errors import redact, summarize
-from study.record.folder import lender, read_checkpoint
+from study.record.folder import donor_reader, read_checkpoint
 from study.training.checkpoint import Checkpoint
 from study.training.trainer import Trainer
 from study.tuning.messages import Job, Update
@@ -19,8 +19,11 @@ _UPDATE_SECONDS = 2.0
 
 
 class Attempt:
-    def __init__(self, job: Job, device: torch.device, hardware: Hardware) -> None:
-        self.job, self.device, self.hardware = job, device, hardware
+    def __init__(self, job: Job, device: torch.device, hardware: Hardware, files: Files) -> None:
+        self.job = job
+        self.device = device
+        self.hardware = hardware
+        self.files = files
         self.pausing = False
         self._trainer: Trainer | None = None
         self._saved_at, self._saved_step = time.monotonic(), 0
@@ -31,39 +34,41 @@ class Attempt:
         try:
             trainer = self._trainer = self._trainer or self._resume(update)
             if self.pausing:
-                update.paused, update.report = True, trainer.position()
+                update.paused, update.result = True, trainer.position()
             else:
                 deadline = started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds)
-                update.report = trainer.advance(lambda: time.monotonic() > deadline)
-            update.optimizer_flops = trainer.optimizer_flops
-            update.warning = getattr(trainer.gradients, "problem", "")
+                update.result = trainer.advance(lambda: time.monotonic() > deadline)
+            update.optimizer_flops = trainer.state.optimizer_flops
+            update.backend = trainer.backend.name
+            update.precision = str(trainer.backend.precision).removeprefix("torch.")
+            if trainer.backend.notice:
+                update.notices.append(trainer.backend.notice)
             overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
-            if trainer.step > self._saved_step and (update.report.needs_checkpoint or overdue or self.pausing):
-                update.checkpoint = self._save(trainer, update.report.lends)
+            if trainer.state.step > self._saved_step and (update.result.needs_checkpoint or overdue or self.pausing):
+                update.checkpoint = self._save(trainer, update.result.borrowed_at)
         except OSError as error:
-            update.report, update.storage_error = None, summarize(error)
+            update.result, update.storage_error = None, summarize(error)
         except Exception as error:  # running out of memory, above all
             self._trainer = None
-            update.report, update.error = None, f"{summarize(error)}\n{redact(traceback.format_exc())}"
+            update.result, update.error = None, f"{summarize(error)}\n{redact(traceback.format_exc())}"
         update.seconds = time.monotonic() - started
         return update
 
     def _resume(self, update: Update) -> Trainer:
-        files.look_in(self.job.storage)
-        trainer = Trainer(self.job.assignment, self.device, lender(self.job.loans, self.job.storage))
+        trainer = Trainer(self.job.assignment, self.device, self.files, donor_reader(self.job.donors, self.job.storage))
         for stored in reversed(self.job.checkpoints):
             if data := read_checkpoint(stored, self.job.storage):
                 trainer.restore(Checkpoint.from_bytes(data))
                 break
             update.broken.append(stored.path)
-        self._saved_step = trainer.step
+        self._saved_step = trainer.state.step
         return trainer
 
-    def _save(self, trainer: Trainer, lends: tuple[float, ...]) -> StoredCheckpoint:
+    def _save(self, trainer: Trainer, borrowed_at: tuple[float, ...]) -> StoredCheckpoint:
         data = trainer.checkpoint().to_bytes()
-        path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.step:09d}.safetensors"
+        path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.state.step:09d}.safetensors"
         self.job.storage.write(path, data)
-        self._saved_at, self._saved_step = time.monotonic(), trainer.step
+        self._saved_at, self._saved_step = time.monotonic(), trainer.state.step
         return StoredCheckpoint(
-            step=trainer.step, path=path, sha256=hashlib.sha256(data).hexdigest(), lends=list(lends)
+            step=trainer.state.step, path=path, sha256=hashlib.sha256(data).hexdigest(), borrowed_at=list(borrowed_at)
         )

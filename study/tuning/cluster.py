@@ -6,18 +6,23 @@ import os
 import socket
 import subprocess
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from search_spaces.errors import BadInput
-from search_spaces.survey import Survey
+from search_spaces.validate.space import ValidSpace
 from study.record.errors import StudyFailed, summarize
 from study.record.provenance import PACKAGES, ROOT
 from study.record.storage import Storage
-from study.tuning import keeper
-from study.tuning.packing import gpu_share, trials_per_gpu
+from study.training.device import why_no_gpu
+from study.training.gpu_need import GpuNeed
+from study.tuning import private_ray
+from study.tuning.packing import gpu_share, heaviest_trials, measure_needs, trials_per_gpu
 
 _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment
@@ -25,6 +30,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 _CHECK_SECONDS = 120
+_MEASURE_SECONDS = 300
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,6 @@ class Request:
 
 
 def _local_gpus(request: Request) -> int:
-    import torch
-
     gpus = torch.cuda.device_count()
     if request.gpus and request.gpus > gpus:
         raise BadInput(
@@ -63,23 +67,26 @@ def _slots(node_cpus: float, node_gpus: float, cpus: float, gpus: float) -> int:
     return slots
 
 
-def _gpus_per_trial(request: Request, nodes: Iterable[tuple[float, float]], surveys: Iterable[Survey]) -> float:
-    """`nodes` are the CPUs and GPUs of each."""
+def gpus_per_trial(
+    request: Request, nodes: Iterable[tuple[float, float]], measure: Callable[[], list[GpuNeed]]
+) -> float:
+    """`nodes` are the CPUs and GPUs of each. `measure` is called only if the share is ours to choose."""
     sizes = [size for size in nodes if all(size)]
     if request.gpus is not None or not sizes:
         return request.gpus or 0
-    wanted = trials_per_gpu(surveys)
+    wanted = trials_per_gpu(measure())
     return max(gpu_share(wanted, *size, request.cpus or 1) for size in sizes)
 
 
-def local_workers(request: Request, surveys: Iterable[Survey]) -> int:
+def local_workers(request: Request, valid: ValidSpace) -> int:
     """How many trials this machine would run at once, or the user says that a cluster would."""
-    node = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1,
-        _local_gpus(request),
-    )
-    slots = max(1, _slots(*node, request.cpus or 1, _gpus_per_trial(request, [node], surveys)))
-    return (request.address and request.max_concurrent) or min(slots, request.max_concurrent or slots)
+    if request.address and request.max_concurrent:
+        return request.max_concurrent
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    node = (cpus, _local_gpus(request))
+    gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files))
+    slots = max(1, _slots(*node, request.cpus or 1, gpus))
+    return min(slots, request.max_concurrent or slots)
 
 
 def check_request(request: Request) -> None:
@@ -109,12 +116,12 @@ def _is_loopback(address: str) -> bool:
 
 
 @contextmanager
-def connect(request: Request, surveys: Iterable[Survey]) -> Iterator["Cluster"]:
+def connect(request: Request, valid: ValidSpace) -> Iterator["Cluster"]:
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if request.address and _is_loopback(request.address):
-        os.environ.update(keeper.LOOPBACK_ENVIRONMENT)
-    private = None if request.address else keeper.start(_local_gpus(request), ROOT)
+        os.environ.update(private_ray.LOOPBACK_ENVIRONMENT)
+    private = None if request.address else private_ray.start(_local_gpus(request), ROOT)
     try:
         import ray
         import ray.tune  # while the private Ray starts
@@ -130,7 +137,7 @@ def connect(request: Request, surveys: Iterable[Survey]) -> Iterator["Cluster"]:
             failure = StudyFailed if private else BadInput
             raise failure(f"Cannot connect to Ray: {summarize(error)}") from None
         try:
-            yield Cluster(request, surveys)
+            yield Cluster(request, valid)
         finally:
             ray.shutdown()
     finally:
@@ -165,13 +172,16 @@ def _size(node: dict[str, Any]) -> tuple[float, float]:
 
 
 class Cluster:
-    def __init__(self, request: Request, surveys: Iterable[Survey]) -> None:
+    def __init__(self, request: Request, valid: ValidSpace) -> None:
         import ray
 
         self.request, self._ray = request, ray
         self.cpus = request.cpus or 1
         sizes = set(map(_size, self._nodes()))
-        self.gpus = _gpus_per_trial(request, sizes, surveys)
+        self.gpus = gpus_per_trial(request, sizes, lambda: self._measure_on_each_kind_of_card(valid))
+        self.notices = []
+        if not (request.address or self.gpus or request.gpus == 0) and Path("/dev/nvidia0").exists():
+            self.notices.append(f"This machine has a GPU, and trials train on the CPU: {why_no_gpu()}.")
         if not self.capacity() and not request.wait_for_nodes:
             raise BadInput(
                 f"No node has {self.cpus:g} CPUs and {self.gpus:g} GPUs for a trial. The nodes have: "
@@ -219,6 +229,19 @@ class Cluster:
         finally:
             for name in names:
                 storage.delete(name)
+
+    def _measure_on_each_kind_of_card(self, valid: ValidSpace) -> list[GpuNeed]:
+        """If that fails, as it does while other work holds the cards, each trial gets a whole card."""
+        measure = self._ray.remote(num_cpus=0, num_gpus=1, max_calls=1, max_retries=0)(measure_needs)
+        resources = {name for node in self._nodes() for name in node["Resources"]}
+        kinds = [{name: 0.001} for name in resources if name.startswith("accelerator_type:")] or [{}]
+        calls = [measure.options(resources=kind).remote(heaviest_trials(valid), valid.files) for kind in kinds]
+        try:
+            return [need for needs in self._ray.get(calls, timeout=_MEASURE_SECONDS) for need in needs]
+        except self._ray.exceptions.RayError:
+            for call in calls:
+                self._ray.cancel(call, force=True)
+            return [GpuNeed(card_bytes=1, trial_bytes=1, busy=1)]
 
     def _nodes(self) -> list[dict[str, Any]]:
         return [node for node in self._ray.nodes() if node["Alive"]]

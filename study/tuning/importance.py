@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import optuna
 
-from search_spaces.region import Region
-from search_spaces.schema import Space
-from study.record.entries import Trial
+from search_spaces.spec.files import Files
+from search_spaces.spec.region import Region
+from study.record.entries import Study, Trial
 from study.tuning.sampler import Sampler
 
 _FEWEST_TRIALS = 6
 
 
-def importances(space: Space, arm: str, trials: Sequence[Trial]) -> dict[str, float]:
+def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -> dict[str, float]:
     """Shares that sum to 1, by path; none if there are too few trials.
 
     Trials are taken by rank, as a stopped one has no final score: by how far they got, then by their objective.
@@ -25,16 +25,18 @@ def importances(space: Space, arm: str, trials: Sequence[Trial]) -> dict[str, fl
         key=lambda trial: (
             ("completed", "pruned", "diverged").index(trial.outcome),
             -len(trial.rungs),
-            space.objective.cost(trial.objective or 0.0),
+            study.objective.cost(trial.objective or 0.0),
         )
     )
-    distributions = Sampler(arm, Region(space.arms[arm]), space.search, space.objective).distributions
-    study = optuna.create_study()
-    study.add_trials(
+    distributions = Sampler(
+        arm, Region(study.space.arms[arm], files), study.space.search, study.objective
+    ).distributions
+    ranked = optuna.create_study()
+    ranked.add_trials(
         optuna.trial.create_trial(params=trial.point, distributions=distributions, value=rank)
         for rank, trial in enumerate(judged)
     )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
-        return optuna.importance.get_param_importances(study, evaluator=evaluator)
+        return optuna.importance.get_param_importances(ranked, evaluator=evaluator)

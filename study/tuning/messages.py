@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from study.record.entries import Hardware, Loan, StoredCheckpoint
+from study.record.entries import Donor, Hardware, StoredCheckpoint
 from study.record.storage import Storage
-from study.training.report import Assignment, Report
+from study.training.interface import Assignment, Result
 
 
 @dataclass(frozen=True, repr=False)
@@ -16,12 +16,12 @@ class Job:
     checkpoints: list[StoredCheckpoint]
     """Those to continue from, oldest first."""
     checkpoint_seconds: float
-    loans: list[Loan]
+    donors: list[Donor]
 
 
 @dataclass(repr=False)
 class Update:
-    report: Report | None = None
+    result: Result | None = None
     seconds: float = 0.0
     """Spent since the last update."""
     optimizer_flops: float = 0.0
@@ -29,7 +29,10 @@ class Update:
     broken: list[str] = field(default_factory=list)
     """The paths of checkpoints that could not be continued from."""
     hardware: Hardware | None = None
-    warning: str = ""
+    backend: str = ""
+    precision: str = ""
+    notices: list[str] = field(default_factory=list)
+    """What the user should know, such as why training is slower than it could be."""
     paused: bool = False
     error: str = ""
     """Why the trial failed."""

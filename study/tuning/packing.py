@@ -1,29 +1,50 @@
 """How many trials share a GPU when the user does not say.
 
-A small trial cannot keep a card busy, as launching its kernels takes longer than running them. The limits are
-cautious, since a share of a GPU is no memory limit: they suit a card of 16 GB.
+Processes take turns on a card, so sharing it helps only trials that leave it waiting for the host. A share of a GPU
+is no limit on memory. So both are measured, on the card itself, for the study's heaviest configurations.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Sequence
 
-from search_spaces.survey import Survey
+from search_spaces.spec.files import Files
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import ValidSpace
+from study.training import device
+from study.training.gpu_need import GpuNeed, measure_need
+from study.training.interface import Assignment
 
-_MOST = 8
-_FLOPS_THAT_FILL = 2e12  # of a step
-_BYTES_TO_SHARE, _BYTES_OF_A_PROCESS = 12e9, 1e9
-_BYTES_A_PARAMETER = 24  # the weight, its gradient, two moments, a sound copy and a half-precision one
-_FLOPS_A_BYTE = 50  # of a step, for each byte of activations that it keeps, at a width of 64 or more
+_MOST_TRIALS = 8
+_MEMORY_MARGIN = 1.25  # for the test slices, and for configurations that were not measured
 
 
-def trials_per_gpu(surveys: Iterable[Survey]) -> int:
-    """For the study's largest configuration."""
-    configs = [config for found in surveys for config in found.configs]
-    flops = max(config.step_flops(config.model.most_unrolls(config.layout)) for config in configs)
-    weights = _BYTES_A_PARAMETER * max(config.parameters for config in configs)
-    memory = _BYTES_OF_A_PROCESS + weights + flops / _FLOPS_A_BYTE
-    return max(1, int(min(_MOST, _FLOPS_THAT_FILL / max(1, flops), _BYTES_TO_SHARE / memory)))
+def _step_flops(config: TrialConfig) -> int:
+    return config.step_flops(config.model.most_unrolls(config.layout))
+
+
+def heaviest_trials(valid: ValidSpace) -> list[Assignment]:
+    """The configuration with the largest step, and the one with the most parameters."""
+    configs = [config for arm in valid.configs_by_arm.values() for config in arm.configs]
+    heaviest = [max(configs, key=_step_flops), max(configs, key=lambda config: config.parameters)]
+    distinct = {config.id: config for config in heaviest}.values()
+    return [Assignment(config.without_donors().model_dump(), 0, valid.space.eval) for config in distinct]
+
+
+def measure_needs(assignments: Sequence[Assignment], files: Files) -> list[GpuNeed]:
+    """None where torch cannot use the card, as trials then train on the CPU."""
+    return [] if device.why_no_gpu() else [measure_need(assignment, files) for assignment in assignments]
+
+
+def trials_per_gpu(needs: Sequence[GpuNeed]) -> int:
+    """Enough to keep the card busy, if they fit."""
+    limits = [_MOST_TRIALS]
+    for need in needs:
+        limits.append(math.ceil(0.9 / max(need.busy, 0.01)))
+        limits.append(int(need.card_bytes / (_MEMORY_MARGIN * need.trial_bytes)))
+    return max(1, min(limits))
 
 
 def gpu_share(wanted: int, cpus: float, gpus: float, cpus_per_trial: float) -> float:
     """A trial's share on a node of this size. Each trial needs its CPUs, and no card should be left idle."""
-    return int(10_000 / max(1, min(wanted, int(cpus / cpus_per_trial / gpus)))) / 10_000  # Ray counts in these
+    on_a_card = max(1, min(wanted, int(cpus / cpus_per_trial / gpus)))
+    return int(10_000 / on_a_card) / 10_000  # Ray counts in ten-thousandths

@@ -8,15 +8,16 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from search_spaces.region import Point, Region
-from search_spaces.trial import TrialConfig
-from study.record.entries import Loan, Study, Trial
+from search_spaces.spec.files import Files
+from search_spaces.spec.region import Point, Region
+from search_spaces.spec.trial import TrialConfig
+from study.record.entries import Donor, Study, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
 from study.record.standings import winner
 from study.record.storage import Storage
-from study.training.report import Report
+from study.training.interface import Result
 from study.tuning.asha import Rungs
 from study.tuning.messages import Job, Update
 from study.tuning.sampler import Sampler
@@ -28,18 +29,18 @@ _FIRST_SEARCH_SEED = 2**30  # above every confirm seed
 
 
 class _Arm:
-    def __init__(self, name: str, study: Study, trials: list[Trial]) -> None:
+    def __init__(self, name: str, study: Study, trials: list[Trial], files: Files) -> None:
         space = study.space
-        self.name, self.region = name, Region(space.arms[name])
-        self.sampler = Sampler(name, self.region, space.search, space.objective)
+        self.name, self.region = name, Region(space.arms[name], files)
+        self.sampler = Sampler(name, self.region, space.search, study.objective)
         self.search = [trial for trial in trials if trial.phase == "search"]
         self.confirm = [trial for trial in trials if trial.phase == "confirm"]
-        self.winner = winner(self.search, space.objective)
+        self.winner = winner(self.search, study.objective)
         self.rungs = Rungs(space.asha) if space.asha else None
         for trial in self.search:
             for rung, value in trial.rungs.items():
                 if self.rungs and trial.outcome != "diverged":
-                    self.rungs.add(rung, space.objective.cost(value))
+                    self.rungs.add(rung, study.objective.cost(value))
 
     @property
     def confirming(self) -> list[Trial]:
@@ -64,10 +65,12 @@ class Planner:
         by_arm: dict[str, list[Trial]] = {name: [] for name in self.space.arms}
         for trial in self.trials.values():
             by_arm[trial.arm].append(trial)
-        self.arms = {name: _Arm(name, self.study, trials) for name, trials in by_arm.items()}
+        files = Files(*places)
+        self.arms = {name: _Arm(name, self.study, trials, files) for name, trials in by_arm.items()}
         self._deaths: Counter[str] = Counter()
         self._failures: list[Trial] = []
-        self.warnings: set[str] = set()
+        self.notices: set[str] = set()
+        """What the workers have to tell the user."""
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
         for trial in self.trials.values():
@@ -87,7 +90,9 @@ class Planner:
         self.ledger.put_trials(trial)
         self.live.add(trial.id)
         every = self.space.checkpoints.every_seconds
-        return Job(trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every, trial.loans)
+        return Job(
+            trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every, trial.donors
+        )
 
     def record(self, trial_id: str, update: Update) -> bool:
         """Takes a worker's update in, and says whether its trial goes on."""
@@ -96,23 +101,25 @@ class Planner:
                 f"Cannot store checkpoints in {self.places[-1].location}: {update.storage_error}. "
                 "If the disk is full, free some space; checkpoints.keep can make a study need less."
             )
-        trial, report = self.trials[trial_id], update.report
-        self.warnings |= {update.warning} - {""}
+        trial, result = self.trials[trial_id], update.result
+        self.notices.update(update.notices)
         trial.seconds += update.seconds
         trial.hardware = update.hardware or trial.hardware
         trial.checkpoints = [stored for stored in trial.checkpoints if stored.path not in update.broken]
         if update.checkpoint:
             trial.checkpoints.append(update.checkpoint)
             self._deaths.pop(trial_id, None)
-        if report is None:
+        if result is None:
             trial.outcome, trial.error = "failed", update.error
         else:
             self.first_step = self.first_step or time.time() - update.seconds
             trial.optimizer_flops = update.optimizer_flops
-            self._take_report(trial, report)
+            trial.backend = update.backend
+            trial.precision = update.precision
+            self._take_result(trial, result)
         if update.paused:
             trial.outcome = "interrupted"
-        self._write(trial, report, notable=bool(report and report.metrics) or bool(update.checkpoint))
+        self._write(trial, result, notable=bool(result and result.metrics) or bool(update.checkpoint))
         return trial.outcome == "running"
 
     def lost(self, trial_id: str, cause: str) -> None:
@@ -132,32 +139,32 @@ class Planner:
             self.trials[trial_id].outcome = "interrupted"
             self._write(self.trials[trial_id])
 
-    def _take_report(self, trial: Trial, report: Report) -> None:
-        trial.steps, trial.flops, trial.progress = report.step, float(report.flops), report.progress
-        trial.objective = report.metrics.get(self.space.objective.metric, trial.objective)
-        trial.scores, trial.outcome = report.scores, report.outcome or "running"
-        rungs, cost = self.arms[trial.arm].rungs, self.space.objective.cost
+    def _take_result(self, trial: Trial, result: Result) -> None:
+        trial.steps, trial.flops, trial.progress = result.step, float(result.flops), result.progress
+        trial.objective = result.metrics.get(self.space.objective.metric, trial.objective)
+        trial.scores, trial.outcome = result.scores, result.outcome or "running"
+        rungs, cost = self.arms[trial.arm].rungs, self.study.objective.cost
         if rungs is None or trial.phase != "search":
             return
         if trial.outcome == "diverged":
             for rung, value in trial.rungs.items():
                 rungs.withdraw(rung, cost(value))
-        for rung in report.rungs:
+        for rung in result.rungs:
             if rung not in trial.rungs and trial.outcome != "pruned" and not trial.spared:
-                trial.rungs[rung] = report.metrics[self.space.objective.metric]
+                trial.rungs[rung] = result.metrics[self.space.objective.metric]
                 if not rungs.add(rung, cost(trial.rungs[rung])) and trial.outcome == "running":
                     trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
                     trial.outcome = "running" if trial.spared else "pruned"
 
-    def _write(self, trial: Trial, report: Report | None = None, notable: bool = True) -> None:
+    def _write(self, trial: Trial, result: Result | None = None, notable: bool = True) -> None:
         arm, affected = self.arms[trial.arm], []
         if trial.outcome != "running":
             trial.ended, notable = time.time(), True
             self.live.discard(trial.id)
-        if winner(filter(None, [arm.winner, trial]), self.space.objective) is trial:
+        if winner(filter(None, [arm.winner, trial]), self.study.objective) is trial:
             affected = [*self._supersede(arm), *filter(None, [arm.winner])]
             arm.winner = trial
-        self.ledger.put_trials(trial, *affected, report=report, notable=notable)
+        self.ledger.put_trials(trial, *affected, result=result, notable=notable)
         for changed in (trial, *affected):
             self._tidy(changed)
         if trial.outcome == "failed" and trial.id not in self._retried:  # those come first, and say nothing of the rest
@@ -168,9 +175,9 @@ class Planner:
         affected = arm.confirming
         for trial in affected:
             trial.superseded = True
-        for taker in self.arms.values() if affected else ():
-            if any(loan.arm == arm.name for loan in taker.region.arm.loans()):
-                affected = affected + self._supersede(taker)
+        for borrower in self.arms.values() if affected else ():
+            if any(source.arm == arm.name for source in borrower.region.arm.donors()):
+                affected = affected + self._supersede(borrower)
         return affected
 
     def _tidy(self, trial: Trial) -> None:
@@ -180,7 +187,7 @@ class Planner:
             wanted = 2  # one to continue from, and one in case that is broken
         elif keep == "winners" and trial is not self.arms[trial.arm].winner:
             wanted = int(trial.phase == "confirm" and not trial.superseded)
-        dropped = [stored for stored in trial.checkpoints[: -wanted or None] if not stored.lends]
+        dropped = [stored for stored in trial.checkpoints[: -wanted or None] if not stored.borrowed_at]
         if keep == "all" or not dropped:
             return
         trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
@@ -215,21 +222,21 @@ class Planner:
     def _searched(self, arm: _Arm) -> bool:
         return not self._wants_proposals(arm) and all(trial.finished for trial in arm.search)
 
-    def _loans(self, arm: _Arm, number: int) -> list[Loan] | None:
+    def _donors(self, arm: _Arm, number: int) -> list[Donor] | None:
         """What the arm borrows from its donors' confirm trials of this number. None while one is not done."""
-        loans = []
-        for source in arm.region.arm.loans():
+        donors = []
+        for source in arm.region.arm.donors():
             donor = self.arms[source.arm or ""]
             trial = next(iter(donor.confirming[number:]), None)
             if trial is None or not trial.scores or not self._searched(donor):
                 return None
-            stored = next(stored for stored in reversed(trial.checkpoints) if source.at in stored.lends)
-            loans.append(Loan(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
-        return loans
+            stored = next(stored for stored in reversed(trial.checkpoints) if source.at in stored.borrowed_at)
+            donors.append(Donor(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
+        return donors
 
     def _propose(self) -> Trial | None:
         for arm in sorted(filter(self._wants_proposals, self.arms.values()), key=lambda arm: len(arm.search)):
-            if (loans := self._loans(arm, 0)) is None:
+            if (donors := self._donors(arm, 0)) is None:
                 continue
             if proposal := arm.sampler.propose(arm.search):
                 number = len(arm.search)
@@ -239,7 +246,7 @@ class Planner:
                     "phase": "search",
                     "number": number,
                     "seed": seed,
-                    "loans": loans,
+                    "donors": donors,
                 }
                 arm.search.append(
                     self._create(arm, proposal.point, proposal.config, origin=proposal.origin, **identity)
@@ -252,7 +259,7 @@ class Planner:
     def _confirm(self) -> Trial | None:
         for arm in sorted(self.arms.values(), key=lambda arm: len(arm.confirming)):
             number, point = len(arm.confirming), arm.winner.point if arm.winner else {}
-            if self._wants_seeds(arm) and self._searched(arm) and (loans := self._loans(arm, number)) is not None:
+            if self._wants_seeds(arm) and self._searched(arm) and (donors := self._donors(arm, number)) is not None:
                 trial = self._create(
                     arm,
                     point,
@@ -260,7 +267,7 @@ class Planner:
                     id=f"{arm.name}-c{len(arm.confirm)}",
                     phase="confirm",
                     number=number,
-                    loans=loans,
+                    donors=donors,
                     seed=1000 * self.space.search.seed + number,
                     origin="winner" if arm.winner else "fixed",
                     late=number >= (self.study.seeds_at_first_look or self.space.confirm.seeds),

@@ -9,9 +9,10 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from search_spaces.region import Point, Range, Region
-from search_spaces.schema import Objective, Search
-from search_spaces.trial import TrialConfig
+from search_spaces.spec.metrics import Metric
+from search_spaces.spec.region import Point, Range, Region
+from search_spaces.spec.schema import Search
+from search_spaces.spec.trial import TrialConfig
 from study.record.entries import Trial
 from tasks.draws import key
 
@@ -37,7 +38,7 @@ def _distribution(axis: Range) -> BaseDistribution:
 
 
 class Sampler:
-    def __init__(self, arm: str, region: Region, search: Search, objective: Objective) -> None:
+    def __init__(self, arm: str, region: Region, search: Search, objective: Metric) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.arm, self.region, self.search, self.objective = arm, region, search, objective
         self.distributions = {path: _distribution(axis) for path, axis in region.ranges.items()}

@@ -68,7 +68,7 @@ class _Driver:
         worker, update.worker = update.worker, None
         if not self.planner.record(self.jobs[tune_id], update):
             self._release(tune_id)
-            update.report = None  # Tune keeps each trial's last result
+            update.result = None  # Tune keeps each trial's last result
             return False
         if self.stop.requested:
             worker.wind_down.remote()

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from models.inspection import attention_maps
 from models.transformer import Transformer
-from search_spaces.slices import Slice
+from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.training.checkpoint import Checkpoint
-from study.training.evaluation import sheets
+from study.training.eval_batches import eval_batches
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")
 _EXAMPLES = 64
@@ -62,12 +63,14 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
     ends = list({point.stage: point.step for point in results.curves[trial.id]}.values())[:2]
     maps, sheet = [], None
     for step in ends:
-        model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial, step)).load_model()
+        model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial, step)).load_model(
+            results.snapshot.files
+        )
         if not isinstance(model, Transformer) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
-        sheet = next(sheets(part, config, results.space.eval.seed, "test"))
-        maps.append(torch.stack(model.attention_maps(sheet.batch, config.model.most_unrolls(config.layout))))
+        sheet = next(eval_batches(part, config.layout, results.space.eval.seed, "test"))
+        maps.append(torch.stack(attention_maps(model, sheet.batch, config.model.most_unrolls(config.layout))))
     if sheet is None:
         return None
     order = sheet.problems.order

@@ -7,8 +7,9 @@ from contextlib import suppress
 
 from matplotlib.axes import Axes
 
+from models.backend import Backend
 from search_spaces.errors import BadInput
-from search_spaces.slices import Slice
+from search_spaces.spec.slices import Slice
 from study.analysis import style
 from study.analysis.answer import listed
 from study.analysis.results import Results
@@ -16,7 +17,7 @@ from study.analysis.section import Section, Table
 from study.record.entries import Trial
 from study.training.checkpoint import Checkpoint
 from study.training.decoding import answer
-from study.training.evaluation import sheets
+from study.training.eval_batches import eval_batches
 from tasks.path_star import NONE
 
 _MEASURES = {
@@ -86,10 +87,12 @@ def by_temperature(results: Results) -> Section | None:
 
 
 def _graphs(results: Results, trial: Trial) -> list[Graph]:
-    model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial)).load_model()
+    model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial)).load_model(
+        results.snapshot.files
+    )
     exam = results.space.eval
-    *_, sheet = sheets(Slice("", config.task.changed(exam.task), _CANDIDATES), config, exam.seed, "test")
-    [(answers, _)] = answer(model, config.layout, sheet.batch, (config.model.loop.scored(sheet.levels.start),))
+    *_, sheet = eval_batches(Slice("", config.task.changed(exam.task), _CANDIDATES), config.layout, exam.seed, "test")
+    [(answers, _)] = answer(Backend(model), config.layout, sheet.batch, (config.model.loop.scored(sheet.levels.start),))
     right, written = (config.task.decode(sheet.problems, tokens) for tokens in (sheet.batch.targets, answers.tokens))
     return list(zip(sheet.problems.edges.tolist(), right, written, strict=True))
 

@@ -1,0 +1,87 @@
+"""A back end runs a network: for training, for scoring, and to write an answer token by token.
+
+This one calls the network as it is defined. Each fast path is a subclass that gives the same results sooner.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor, nn
+
+from models.base import Inputs
+from models.loss import Targets, weighted_loss
+
+
+class Examples(Inputs, Protocol):
+    def rows(self, which: slice) -> Self: ...
+
+
+Differentiate = Callable[[Examples, int, Targets], tuple[Tensor, list[Tensor]]]
+"""From a batch, an unroll count and targets to the loss and the gradients. The next call may overwrite those."""
+
+Decode = Callable[[int], Tensor]
+"""Called with 0, 1, 2, ..., it gives the logits of that answer, [examples, outputs].
+
+Between calls, the caller writes the token that it chose into the batch.
+"""
+
+
+class Backend:
+    name = "reference"
+
+    def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32) -> None:
+        self.network = network
+        self.precision = precision
+        """That of training's matrix products. Scoring is in float32."""
+        self.device = next(network.parameters()).device
+        self.notice = ""
+        """Why training is slower than it could be, if a user can change that."""
+
+    def differentiator(self, parameters: list[Tensor]) -> Differentiate:
+        """`parameters` are all that require a gradient. Ask again when those change."""
+        return partial(self._loss_and_gradients, parameters)
+
+    @torch.no_grad()
+    def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
+        """[1 or unrolls, examples, answers, outputs]."""
+        return self.network(inputs, unrolls, every_unroll)
+
+    def decoder(self, inputs: Examples, unrolls: int) -> Decode:
+        """A user's network may have a `decoding` method, which is given each token only once."""
+        network: Any = self.network
+        if not hasattr(network, "decoding"):
+            return lambda answer: self.logits(inputs, unrolls)[0, :, answer]
+        advance = network.decoding(unrolls)
+
+        def decode(answer: int) -> Tensor:
+            new = new_positions(inputs, answer)
+            return advance(inputs.tokens[:, new.start : new.stop])
+
+        return decode
+
+    def _loss_and_gradients(
+        self, parameters: list[Tensor], inputs: Examples, unrolls: int, targets: Targets
+    ) -> tuple[Tensor, list[Tensor]]:
+        with self._autocast():
+            logits = self.network(inputs, unrolls, targets.every_unroll)
+        loss = weighted_loss(logits, *targets.spelled_out())
+        return loss.detach(), gradients_of(loss, parameters)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.device.type, self.precision)
+
+
+def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return [gradient.contiguous() for gradient in gradients]  # the fused optimizer ignores strides
+
+
+def new_positions(inputs: Inputs, answer: int) -> range:
+    """The positions that decoding sees for the first time on its way to this answer."""
+    end = inputs.tokens.shape[1] - inputs.answers + answer + 1
+    return range(0 if answer == 0 else end - 1, end)

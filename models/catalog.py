@@ -1,0 +1,133 @@
+"""The shipped models, by kind. Each joins its settings, its network and its counts."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pydantic import Field
+from torch import nn
+
+from models.base import ModelConfig, Sizes
+from models.counts import EncoderOutput, count_parameters, count_training_flops
+from models.encoder_decoder import EncoderDecoder, side_unrolls
+from models.settings import BlockSettings, SideSettings, TransformerSettings
+from models.transformer import Transformer
+
+_MEANING = frozenset({"heads", "norm", "activation"})
+_TRANSFORMER_PARTS = {
+    "embeddings": ("tokens", "positions", "embedding_norm", "projection"),
+    "stem": ("stem",),
+    "looped": ("looped", "unrolls", "unroll_norm"),
+    "head": ("head_norm", "head"),
+}
+
+
+class TransformerConfig(TransformerSettings, ModelConfig):
+    kind: Literal["transformer"] = "transformer"
+
+    meaning = _MEANING
+
+    def build(self, sizes: Sizes) -> nn.Module:
+        return Transformer(self, sizes, self.most_unrolls(sizes))
+
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        return {part: modules for part, modules in _TRANSFORMER_PARTS.items() if part != "stem" or self.stem}
+
+    def parameters(self, sizes: Sizes) -> int:
+        return count_parameters(self, sizes, self.most_unrolls(sizes))
+
+    def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
+        return self.training_flops(sizes, unrolls, every_unroll, frozen=self.parts())
+
+    def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
+        return count_training_flops(self, sizes, unrolls, every_unroll, frozen, EncoderOutput())
+
+    def check_fits(self, sizes: Sizes) -> None:
+        if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
+            raise ValueError("frozen_context needs a task whose answers come all at once, after a context")
+
+    def idle_settings(self, sizes: Sizes) -> dict[str, str]:
+        idle = super().idle_settings(sizes)
+        if self.most_unrolls(sizes) == 1:
+            idle["input_injection"] = "the model has one unroll"
+        return idle
+
+
+@dataclass(frozen=True)
+class _SideSizes:
+    vocabulary: int
+    length: int
+    answers: int
+    outputs: int
+    ordered: bool
+    causal: bool
+    hardest: int = 1
+    stride: int = 1
+
+
+class _Side(NamedTuple):
+    settings: TransformerSettings
+    sizes: Sizes
+    most_unrolls: int = 1  # a side has no unroll embeddings for it to size
+
+
+class EncoderDecoderConfig(BlockSettings, ModelConfig):
+    kind: Literal["encoder_decoder"] = "encoder_decoder"
+    encoder: SideSettings = Field(SideSettings(), description="The side that reads the question.")
+    decoder: SideSettings = Field(SideSettings(), description="The side that writes the answer.")
+    looped: Literal["decoder", "encoder", "both"] = Field("decoder", description="The side that the loop applies to.")
+
+    meaning = _MEANING
+
+    def build(self, sizes: Sizes) -> nn.Module:
+        encoder = Transformer(*self._encoder(sizes))
+        decoder = Transformer(*self._decoder(sizes), cross=True)
+        return EncoderDecoder(encoder, decoder, sizes.length - sizes.answers, self.looped)
+
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        return {"encoder": ("encoder",), "decoder": ("decoder",)}
+
+    def parameters(self, sizes: Sizes) -> int:
+        return count_parameters(*self._encoder(sizes)) + count_parameters(*self._decoder(sizes), cross=True)
+
+    def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
+        return self.training_flops(sizes, unrolls, every_unroll, frozen=self.parts())
+
+    def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
+        def count(name: str, side: _Side, encoded: EncoderOutput) -> int:
+            own_unrolls = side_unrolls(name, self.looped, unrolls)
+            frozen_parts = _TRANSFORMER_PARTS if name in frozen else ()
+            return count_training_flops(side.settings, side.sizes, own_unrolls, every_unroll, frozen_parts, encoded)
+
+        encoder = self._encoder(sizes)
+        encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in frozen)
+        return count("encoder", encoder, EncoderOutput()) + count("decoder", self._decoder(sizes), encoded)
+
+    def check_fits(self, sizes: Sizes) -> None:
+        if not sizes.causal:
+            raise ValueError("an encoder_decoder needs a task whose answer is written token by token")
+
+    def most_readouts(self, sizes: Sizes) -> int:
+        return side_unrolls("decoder", self.looped, self.most_unrolls(sizes))
+
+    def idle_settings(self, sizes: Sizes) -> dict[str, str]:
+        idle = super().idle_settings(sizes)
+        if self.most_unrolls(sizes) == 1:
+            idle["looped"] = "the model has one unroll"
+        return idle
+
+    def _encoder(self, sizes: Sizes) -> _Side:
+        length = sizes.length - sizes.answers
+        own = _SideSizes(sizes.vocabulary, length, length, outputs=0, ordered=sizes.ordered, causal=False)
+        return _Side(self._settings_of(self.encoder), own)
+
+    def _decoder(self, sizes: Sizes) -> _Side:
+        own = _SideSizes(sizes.vocabulary, sizes.answers, sizes.answers, sizes.outputs, ordered=True, causal=True)
+        return _Side(self._settings_of(self.decoder), own)
+
+    def _settings_of(self, side: SideSettings) -> TransformerSettings:
+        shared = {name: getattr(self, name) for name in BlockSettings.model_fields}
+        return TransformerSettings(**shared | side.model_dump(exclude_none=True))
+
+
+MODELS: dict[str, type[ModelConfig]] = {"transformer": TransformerConfig, "encoder_decoder": EncoderDecoderConfig}

@@ -1,0 +1,72 @@
+"""Trains through compiled blocks and CUDA graphs. It supports any network on a GPU, and speeds up our blocks.
+
+It is the block that is compiled, and not the model. So the code that it becomes serves every layer, every unroll
+count and every later trial of the worker that has the same width, heads and batch. Scoring, whose shapes vary, runs
+the pruned graph.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.backend import Backend, Examples
+from models.block import Block
+from models.fast.pruned import Pruned
+from models.loss import Targets
+
+_MOST_SHAPES = 256  # that one worker may compile
+
+
+@cache
+def _compiled_forward(compiler: Any) -> Callable[..., Tensor]:
+    torch._dynamo.config.recompile_limit = _MOST_SHAPES
+    torch._dynamo.config.accumulated_recompile_limit = _MOST_SHAPES
+    mode = "reduce-overhead" if compiler == "inductor" else None  # which records CUDA graphs
+    return torch.compile(Block.forward, fullgraph=True, dynamic=False, backend=compiler, mode=mode)
+
+
+def free_cuda_graphs() -> None:
+    """A graph is recorded for one trial's weights, and would hold its memory for good. The compiled code stays."""
+    if _compiled_forward.cache_info().currsize:
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees  # slow to import
+
+        reset_cudagraph_trees()
+
+
+class Compiled(Pruned):
+    name = "compiled"
+
+    def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32, compiler: Any = "inductor") -> None:
+        super().__init__(network, precision)
+        self._compiler = compiler
+        self._blocks = [module for module in network.modules() if type(module) is Block]
+
+    def _loss_and_gradients(
+        self, parameters: list[Tensor], inputs: Examples, unrolls: int, targets: Targets
+    ) -> tuple[Tensor, list[Tensor]]:
+        if self.name == Compiled.name:
+            try:
+                return self._with_compiled_blocks(parameters, inputs, unrolls, targets)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # the compiler's errors share no base class
+                cause = " ".join(str(error).strip().splitlines()[:2])[:200]
+                self.name = Pruned.name
+                self.notice = f"Compiling failed, so training is eager and slower. {type(error).__name__}: {cause}"
+                warnings.warn(self.notice, stacklevel=2)
+        return super()._loss_and_gradients(parameters, inputs, unrolls, targets)
+
+    def _with_compiled_blocks(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+        torch.compiler.cudagraph_mark_step_begin()
+        for block in self._blocks:
+            vars(block)["forward"] = MethodType(_compiled_forward(self._compiler), block)
+        try:
+            return Backend._loss_and_gradients(self, *arguments)
+        finally:
+            for block in self._blocks:
+                del vars(block)["forward"]

@@ -1,0 +1,118 @@
+"""A network's forward pass as a list of a few kinds of operation, each on only the positions that are read later.
+
+Positions are numbered as the batch's tokens are, also in the two sides of an encoder-decoder.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Embed:
+    """The sum of a table's rows, one for each field of a position."""
+
+    table: Tensor
+    source: Literal["tokens", "positions"]
+
+
+@dataclass(frozen=True, eq=False)
+class AddRows:
+    """Adds the row `first + step × position` of a table."""
+
+    table: Tensor
+    first: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Add:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    weight: Tensor
+    bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    weight: Tensor
+    bias: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Gelu:
+    approximate: str
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Its inputs are the queries, the keys and the values. It is the only operation that mixes positions."""
+
+    heads: int
+    causal: bool
+    keys: range
+
+
+Operation = Embed | AddRows | Add | Linear | LayerNorm | Gelu | Attend
+
+
+@dataclass(eq=False)
+class Node:
+    operation: Operation
+    inputs: tuple["Node", ...]
+    features: int
+    positions: range
+
+    def reads(self, own: range) -> list[range]:
+        """The positions of each input that go into these positions of its own."""
+        if isinstance(self.operation, Attend):
+            return [own, self.operation.keys, self.operation.keys]
+        return [own] * len(self.inputs)
+
+
+@dataclass(frozen=True)
+class Graph:
+    nodes: list[Node]
+    """In the order of computing."""
+    readouts: list[Node]
+    answers: range
+    """The positions at which each readout is read."""
+
+    def pruned(self) -> "Graph":
+        """Narrows each node, in place, to the positions that are read. That spares most of a last block."""
+        needed = dict.fromkeys(self.readouts, self.answers)
+        for node in reversed(self.nodes):
+            if node not in needed:
+                continue
+            node.positions = needed[node]
+            for source, read in zip(node.inputs, node.reads(node.positions), strict=True):
+                needed[source] = _covering(needed.get(source, read), read, source.positions)
+        return Graph([node for node in self.nodes if node in needed], self.readouts, self.answers)
+
+
+def _contains(outer: range, inner: range) -> bool:
+    return all(position in outer for position in (*inner[:2], inner[-1]))
+
+
+def _covering(first: range, second: range, everything: range) -> range:
+    if _contains(first, second):
+        return first
+    return second if _contains(second, first) else everything
+
+
+def overlap(positions: range, window: range) -> range:
+    """Those of the positions that lie in a window without gaps."""
+    before = len(range(positions.start, window.start, positions.step))
+    through = len(range(positions.start, window.stop, positions.step))
+    return positions[before:through]
+
+
+def rows_of(positions: range, among: range) -> slice:
+    """Where some positions lie in a tensor that holds these."""
+    step = positions.step // among.step if len(positions) > 1 else 1
+    return slice(among.index(positions[0]), among.index(positions[-1]) + 1, step)

@@ -1,0 +1,181 @@
+"""The kernel as a back end. It supports, in float32 on a CPU, every network that has a graph."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from models.backend import Backend, Decode, Differentiate, Examples, new_positions
+from models.base import Inputs
+from models.fast.graph import Graph
+from models.fast.kernel.build import Library
+from models.fast.kernel.instruction import Call
+from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
+from models.fast.tracing import Signature, Unsupported, trace
+from models.loss import Targets
+
+# A full group's attention weights must be of a size that memory can hold many times.
+_MOST_POSITIONS = 512
+# From here on torch's own products are as fast, and its threads share a small batch better.
+_MOST_WIDTH = 512
+_ALIGNMENT = 16  # floats
+
+
+def suits_the_kernel(network: nn.Module, largest: Signature) -> bool:
+    try:
+        graph = trace(network, largest._replace(unrolls=min(2, largest.unrolls)))
+    except Unsupported:
+        return False
+    width = graph.readouts[0].inputs[0].features
+    return largest.example_shape[0] <= _MOST_POSITIONS and width <= _MOST_WIDTH
+
+
+class _Memory:
+    """Vectors that grow as needed, and keep nothing from one call to the next."""
+
+    def __init__(self, lanes: int) -> None:
+        self._lanes = lanes
+        self._floats = torch.empty(0)
+
+    def address(self, vectors: int) -> int:
+        if self._floats.shape[0] < vectors * self._lanes:
+            self._floats = torch.empty(0)  # frees the old before taking the new
+            self._floats = torch.empty(vectors * self._lanes, dtype=torch.float32)
+        return self._floats.data_ptr()
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
+
+
+def _dense(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> Any:
+    """The kernel reads raw memory, so it gets exactly this type and shape."""
+    if tensor is None or (tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
+        return tensor
+    return tensor.to(dtype).expand(shape).contiguous()
+
+
+class Kernel(Backend):
+    name = "kernel"
+
+    def __init__(self, network: nn.Module, library: Library) -> None:
+        super().__init__(network)
+        self.library = library
+        self.threads = torch.get_num_threads()
+        self._workspaces = [_Memory(library.lanes) for _ in range(self.threads)]
+        self._scratches = [_Memory(library.lanes) for _ in range(self.threads)]
+        self._helpers = ThreadPoolExecutor(self.threads, initializer=torch.set_flush_denormal, initargs=(True,))
+        self._scoring: dict[Signature, tuple[Program, tuple[int, int]]] = {}
+        self._decoding: dict[Signature, tuple[list[Program], tuple[int, int]]] = {}
+
+    def differentiator(self, parameters: list[Tensor]) -> Differentiate:
+        return KernelDifferentiator(self, parameters)
+
+    def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
+        signature = Signature.of(inputs, unrolls, every_unroll)
+        if signature not in self._scoring:
+            graph = trace(self.network, signature)
+            self._scoring[signature] = (scoring_program(graph), _readouts_and_outputs(graph))
+        program, (readouts, outputs) = self._scoring[signature]
+        logits = torch.empty(readouts, len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
+        self.run(program, inputs, [{"logits": logits.data_ptr()}] * self.threads)
+        return logits
+
+    def decoder(self, inputs: Examples, unrolls: int) -> Decode:
+        signature = Signature.of(inputs, unrolls)
+        if signature not in self._decoding:
+            graph = trace(self.network, signature)
+            windows = [new_positions(inputs, answer) for answer in range(inputs.answers)]
+            self._decoding[signature] = (decoding_programs(graph, windows), _readouts_and_outputs(graph))
+        programs, (_, outputs) = self._decoding[signature]
+        logits = torch.empty(len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
+        stride = programs[0].workspace
+        groups = -(-len(inputs.tokens) // self.library.lanes)
+        cache = _Memory(self.library.lanes)
+
+        def decode(answer: int) -> Tensor:
+            own = {"logits": logits.data_ptr(), "workspace": cache.address(groups * stride), "workspace_stride": stride}
+            self.run(programs[answer], inputs, [own] * self.threads)
+            return logits[:, answer]
+
+        return decode
+
+    def run(self, program: Program, inputs: Inputs, by_thread: Sequence[dict[str, Any]]) -> list[Call]:
+        """Shares the batch among the threads. `by_thread` has the fields of each one's Call that the caller sets."""
+        shape = inputs.tokens.shape
+        tokens = _dense(inputs.tokens, torch.int64, shape)
+        positions = _dense(inputs.positions, torch.int64, shape[:2])
+        lanes = self.library.lanes
+        share = lanes * -(-shape[0] // (lanes * self.threads))
+        calls = []
+        for thread, first in enumerate(range(0, shape[0], share)):
+            fields = {"workspace": self._workspaces[thread].address(program.workspace), **by_thread[thread]}
+            call = Call(
+                instructions=ctypes.addressof(program.instructions),
+                instruction_count=len(program.instructions),
+                examples=shape[0],
+                first_example=first,
+                last_example=min(first + share, shape[0]),
+                length=shape[1],
+                fields=shape[2] if len(shape) == 3 else 1,
+                answers=inputs.answers,
+                tokens=tokens.data_ptr(),
+                positions=_address(positions),
+                scratch=self._scratches[thread].address(program.scratch),
+                **fields,
+            )
+            calls.append(call)
+        helped = [self._helpers.submit(self.library.run, call) for call in calls[1:]]
+        try:
+            self.library.run(calls[0])
+        finally:
+            for helper in helped:
+                helper.result()
+        if any(call.out_of_range for call in calls):
+            raise IndexError("a token, a position or a target is outside the range that the task's layout gives")
+        return calls
+
+
+def _readouts_and_outputs(graph: Graph) -> tuple[int, int]:
+    return len(graph.readouts), graph.readouts[0].features
+
+
+class KernelDifferentiator:
+    """Its gradients are the same tensors at every step."""
+
+    def __init__(self, kernel: Kernel, parameters: list[Tensor]) -> None:
+        self._kernel = kernel
+        self._programs: dict[Signature, Program] = {}
+        self._offsets: dict[Tensor, int] = {}
+        size = 0
+        for parameter in parameters:
+            self._offsets[parameter] = size
+            size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
+        self._by_thread = [torch.zeros(size, dtype=torch.float32) for _ in range(kernel.threads)]
+        self._gradients = [
+            self._by_thread[0][offset : offset + parameter.numel()].view(parameter.shape)
+            for parameter, offset in self._offsets.items()
+        ]
+
+    def __call__(self, inputs: Examples, unrolls: int, targets: Targets) -> tuple[Tensor, list[Tensor]]:
+        signature = Signature.of(inputs, unrolls, targets.every_unroll)
+        if signature not in self._programs:
+            self._programs[signature] = training_program(trace(self._kernel.network, signature), self._offsets)
+        program = self._programs[signature]
+        readouts = program.instructions[-1].readout + 1
+        shape = (inputs.tokens.shape[0], inputs.answers)
+        classes = _dense(targets.by_readout, torch.int64, (*shape, readouts))
+        weights = _dense(targets.weights, torch.float32, shape)
+
+        shared = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts}
+        by_thread = [
+            {**shared, "ahead": targets.ahead, "gradients": own.data_ptr(), "gradient_count": own.shape[0]}
+            for own in self._by_thread
+        ]
+        calls = self._kernel.run(program, inputs, by_thread)
+        for others in self._by_thread[1 : len(calls)]:  # always in this order, so that a trial repeats exactly
+            self._by_thread[0] += others
+        return torch.scalar_tensor(sum(call.loss for call in calls)), self._gradients

@@ -1,0 +1,87 @@
+"""Compiles the kernel for this CPU, once, into the user's cache."""
+
+import ctypes
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from models.fast.kernel.instruction import Call, Update
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC")
+_COMPILE_SECONDS = 300
+
+
+class BuildFailed(Exception):
+    """The message says what a user can do about it."""
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        loaded = ctypes.CDLL(str(path))
+        self.lanes: int = loaded.lanes()
+        self.run = loaded.run
+        self.run.argtypes = [ctypes.POINTER(Call)]
+        self.run.restype = None
+        self.optimize = loaded.optimize
+        self.optimize.argtypes = [ctypes.POINTER(Update)]
+        self.optimize.restype = None
+
+
+def load_library() -> Library:
+    """Workers that start together may each compile, and a file appears in the cache whole or not at all."""
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    cached = _cache_folder() / f"kernel-{_digest(compiler)}.so"
+    with suppress(OSError):  # it is not there yet, or it is damaged
+        return Library(cached)
+    with _build_folder(cached.parent) as folder:
+        built = Path(folder, cached.name)
+        _run([*compiler, "-shared", "-o", str(built), str(_SOURCES / "kernel.cpp")])
+        try:
+            library = Library(built)
+        except OSError as error:
+            raise BuildFailed(f"It was built, and cannot be loaded: {error}. Set XDG_CACHE_HOME elsewhere.") from None
+        with suppress(OSError):
+            with built.open("rb") as file:
+                os.fsync(file.fileno())
+            built.replace(cached)
+        return library
+
+
+def _cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
+    return Path(home, "loopstudy")
+
+
+def _build_folder(cache: Path) -> tempfile.TemporaryDirectory[str]:
+    """Inside the cache, so that the result can be renamed into place. Without a cache, each process compiles."""
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True)
+    except OSError:
+        return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+
+
+def _digest(compiler: list[str]) -> str:
+    """The compiler's own macros name its version and this CPU's instructions, so unlike nodes can share a home."""
+    macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
+    digest = hashlib.sha256(repr([compiler, sorted(macros.splitlines())]).encode())
+    for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def _run(command: list[str]) -> str:
+    try:
+        ran = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_COMPILE_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        cause = f"There is no {command[0]}" if isinstance(error, FileNotFoundError) else f"{command[0]} did not run"
+        raise BuildFailed(f"{cause} to build it: install g++ or clang++, or name one in CXX.") from None
+    if ran.returncode:
+        errors = [line for line in ran.stderr.splitlines() if "error" in line] or [f"status {ran.returncode}"]
+        raise BuildFailed(f"{command[0]} cannot build it ({errors[0][-200:]}): name another g++ or clang++ in CXX.")
+    return ran.stdout

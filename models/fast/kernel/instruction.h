@@ -1,0 +1,54 @@
+// What Python hands to the kernel. instruction.py has the same structures, field for field.
+#pragma once
+#include "vector.h"
+
+constexpr Index ABSENT = -1;
+
+enum Code : Index { EMBED_TOKENS, EMBED_POSITIONS, ADD_ROWS, ADD, LINEAR, LAYER_NORM, GELU, GELU_TANH, ATTEND, READOUT };
+
+// Some positions of a value that lies in the workspace as [position][feature], in vectors.
+struct View {
+  Index offset, stride;
+};
+
+// Where an input's gradient goes, if it has one.
+struct Sink {
+  View view;
+  Index accumulate;
+  Index clear_offset, clear_size;  // zeroed first, if this is the first part to arrive and it leaves gaps
+};
+
+struct Instruction {
+  Code code;
+  Index first_position, position_step, positions;
+  Index features, input_features;
+  View output, inputs[3];
+  Index saved;  // the offset of what the forward pass keeps for the backward one
+  View output_gradient;
+  Sink input_gradients[3];
+  const float *weight, *bias;
+  Index weight_gradient, bias_gradient;  // offsets in the gradients, in floats
+  Index table_rows, first_row, row_step;
+  Index heads, keys, causal, first_key;
+  Index readout, first_answer;
+  double eps;
+};
+
+// One call's batch, and the share of it that one thread works on.
+struct Call {
+  const Instruction* instructions;
+  Index instruction_count;
+  Index examples, first_example, last_example;
+  Index length, fields, answers;
+  const int64_t *tokens, *positions;
+  Vec *workspace, *scratch;
+  Index workspace_stride;  // from one group of examples to the next; 0 where they take turns in one place
+  float* logits;           // [readouts, examples, answers, outputs], or null in training
+  const int64_t* targets;  // [examples, answers, readouts]
+  const float* weights;    // [examples, answers], or null
+  Index readouts, ahead;
+  float* gradients;
+  Index gradient_count;
+  double loss;
+  Index out_of_range;  // set if a token or a target was
+};

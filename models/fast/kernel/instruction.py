@@ -1,0 +1,90 @@
+"""The structures of instruction.h and optimizer.h, field for field. Those files say what each field means."""
+
+import ctypes
+from enum import IntEnum
+from typing import Any
+
+ABSENT = -1
+
+
+class Code(IntEnum):
+    EMBED_TOKENS = 0
+    EMBED_POSITIONS = 1
+    ADD_ROWS = 2
+    ADD = 3
+    LINEAR = 4
+    LAYER_NORM = 5
+    GELU = 6
+    GELU_TANH = 7
+    ATTEND = 8
+    READOUT = 9
+
+
+def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+def _indices(names: str) -> list[tuple[str, Any]]:
+    return _of(ctypes.c_int64, names)
+
+
+def _pointers(names: str) -> list[tuple[str, Any]]:
+    return _of(ctypes.c_void_p, names)
+
+
+def _doubles(names: str) -> list[tuple[str, Any]]:
+    return _of(ctypes.c_double, names)
+
+
+class View(ctypes.Structure):
+    _fields_ = _indices("offset stride")
+
+
+class Sink(ctypes.Structure):
+    _fields_ = (("view", View), *_indices("accumulate clear_offset clear_size"))
+
+
+class Instruction(ctypes.Structure):
+    _fields_ = (
+        *_indices("code first_position position_step positions features input_features"),
+        ("output", View),
+        ("inputs", View * 3),
+        *_indices("saved"),
+        ("output_gradient", View),
+        ("input_gradients", Sink * 3),
+        *_pointers("weight bias"),
+        *_indices("weight_gradient bias_gradient table_rows first_row row_step"),
+        *_indices("heads keys causal first_key readout first_answer"),
+        *_doubles("eps"),
+    )
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        *_pointers("instructions"),
+        *_indices("instruction_count examples first_example last_example length fields answers"),
+        *_pointers("tokens positions workspace scratch"),
+        *_indices("workspace_stride"),
+        *_pointers("logits targets weights"),
+        *_indices("readouts ahead"),
+        *_pointers("gradients"),
+        *_indices("gradient_count"),
+        *_doubles("loss"),
+        *_indices("out_of_range"),
+    )
+
+
+class Slot(ctypes.Structure):
+    _fields_ = (*_pointers("weight gradient mean square steps"), *_indices("rows columns"), *_doubles("decay"))
+
+
+class Update(ctypes.Structure):
+    _fields_ = (
+        *_pointers("slots"),
+        *_indices("slot_count"),
+        *_pointers("scratch"),
+        *_doubles("lr clip beta1 beta2 eps momentum"),
+        ("newton_schulz", ctypes.c_double * 3),
+        *_doubles("muon_scale"),
+        *_indices("iterations"),
+    )

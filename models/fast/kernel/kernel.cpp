@@ -1,0 +1,82 @@
+// The functions that Python calls.
+#include "operations.h"
+#include "optimizer.h"
+
+namespace {
+
+template <class Visit>
+INLINE void with_operation(Code code, Visit visit) {
+  switch (code) {
+    case EMBED_TOKENS:
+    case EMBED_POSITIONS: return visit(Embed{});
+    case ADD_ROWS: return visit(AddRows{});
+    case ADD: return visit(Add{});
+    case LINEAR: return visit(Linear{});
+    case LAYER_NORM: return visit(LayerNorm{});
+    case GELU:
+    case GELU_TANH: return visit(Gelu{});
+    case ATTEND: return visit(Attend{});
+    case READOUT: return visit(Readout{});
+  }
+}
+
+void forward(Group& group) {
+  for (Index i = 0; i < group.call.instruction_count; i++) {
+    const Instruction& op = group.call.instructions[i];
+    with_operation(op.code, [&](auto operation) { operation.forward(group, op); });
+  }
+}
+
+void backward(Group& group) {
+  for (Index i = group.call.instruction_count - 1; i >= 0; i--) {
+    const Instruction& op = group.call.instructions[i];
+    if (op.code != READOUT && op.output_gradient.offset == ABSENT) continue;  // nothing at or before it trains
+    for (const Sink& sink : op.input_gradients) zero(group.workspace + sink.clear_offset, sink.clear_size);
+    with_operation(op.code, [&](auto operation) { operation.backward(group, op); });
+  }
+}
+
+double total_weight(const Call& call) {
+  double total = 0;
+  for (Index example = 0; example < call.examples; example++) {
+    for (Index answer = 0; answer < call.answers; answer++) {
+      Index predictors = least(call.ahead, answer + 1);
+      for (Index readout = 0; readout < call.readouts; readout++) {
+        total += predictors * target_weight(call, example, answer, readout);
+      }
+    }
+  }
+  return total;
+}
+
+}  // namespace
+
+extern "C" {
+
+Index lanes() { return LANES; }
+
+// With `gradients`, it also sets them and the loss, for the call's share of the batch.
+void run(Call* call) {
+  call->loss = 0;
+  call->out_of_range = 0;
+  float loss_scale = 0;
+  if (call->gradients) {
+    memset(call->gradients, 0, sizeof(float) * call->gradient_count);
+    loss_scale = 1 / total_weight(*call);
+    call->loss *= loss_scale;  // NaN for a batch without targets, as in the reference
+  }
+  for (Index first = call->first_example; first < call->last_example; first += LANES) {
+    Group group{*call, first, call->workspace + first / LANES * call->workspace_stride, loss_scale};
+    forward(group);
+    if (call->gradients) backward(group);
+  }
+}
+
+void optimize(const Update* update) {
+  float clipping = clipping_factor(*update);
+  for (Index i = 0; i < update->slot_count; i++) {
+    const Slot& slot = update->slots[i];
+    slot.square ? adamw(*update, slot, clipping) : muon(*update, slot, clipping);
+  }
+}
+}

@@ -1,0 +1,108 @@
+// Clipping, AdamW and Muon, as study/training/optimizer.py defines them.
+#pragma once
+#include "product.h"
+
+// One parameter. Muon updates it if it has no `square`.
+struct Slot {
+  float *weight, *gradient, *mean, *square, *steps;
+  Index rows, columns;
+  double decay;
+};
+
+struct Update {
+  const Slot* slots;
+  Index slot_count;
+  Vec* scratch;
+  double lr, clip;
+  double beta1, beta2, eps;
+  double momentum, newton_schulz[3], muon_scale;
+  Index iterations;
+};
+
+inline double sum_of_squares(const float* x, Index count) {
+  Vec sums{};
+  Index i = 0;
+  for (; i + LANES <= count; i += LANES) {
+    Vec part;
+    memcpy(&part, x + i, sizeof part);
+    sums += part * part;
+  }
+  double total = 0;
+  for (; i < count; i++) total += x[i] * x[i];
+  for (int lane = 0; lane < LANES; lane++) total += sums[lane];
+  return total;
+}
+
+inline float clipping_factor(const Update& update) {
+  if (update.clip == 0) return 1;
+  double squares = 0;
+  for (Index i = 0; i < update.slot_count; i++) {
+    const Slot& slot = update.slots[i];
+    squares += sum_of_squares(slot.gradient, slot.rows * slot.columns);
+  }
+  double factor = update.clip / (std::sqrt(squares) + 1e-6);
+  return factor > 1 ? 1 : factor;
+}
+
+inline void adamw(const Update& update, const Slot& slot, float clipping) {
+  double steps = ++*slot.steps;
+  float rate = update.lr / (1 - std::pow(update.beta1, steps));
+  float correction = 1 / std::sqrt(1 - std::pow(update.beta2, steps));
+  float kept = 1 - update.lr * slot.decay, eps = update.eps;
+  float mean_rate = 1 - update.beta1, square_rate = 1 - update.beta2;
+  float *__restrict weight = slot.weight, *__restrict mean = slot.mean, *__restrict square = slot.square;
+  const float* __restrict gradients = slot.gradient;
+  for (Index i = 0, count = slot.rows * slot.columns; i < count; i++) {
+    float gradient = gradients[i] * clipping;
+    mean[i] += mean_rate * (gradient - mean[i]);
+    square[i] += square_rate * (gradient * gradient - square[i]);
+    weight[i] = kept * weight[i] - rate * mean[i] / (__builtin_sqrtf(square[i]) * correction + eps);
+  }
+}
+
+// Pushes the singular values of x, which is [tall][narrow] in whole vectors, towards 1. Returns where the result is.
+inline Vec* orthogonalize(const Update& update, Vec* x, Index tall, Index narrow) {
+  Index width = vectors_for(narrow), row = width * LANES;
+  Vec* next = x + tall * width;
+  Vec* gram = next + tall * width;
+  Vec* factor = gram + narrow * width;
+  float a = update.newton_schulz[0], b = update.newton_schulz[1], c = update.newton_schulz[2];
+  for (Index iteration = 0; iteration < update.iterations; iteration++) {
+    product<float>({gram, width, 1}, {floats(x), 1, row}, {x, 1, width}, {narrow, width, tall});
+    product<float>({factor, width, 1}, {floats(gram), row, 1}, {gram, 1, width}, {narrow, width, narrow});
+    for (Index i = 0; i < narrow * width; i++) factor[i] = b * gram[i] + c * factor[i];
+    for (Index i = 0; i < narrow; i++) floats(factor)[i * row + i] += a;
+    product<float>({next, width, 1}, {floats(x), row, 1}, {factor, 1, width}, {tall, width, narrow});
+    std::swap(x, next);
+  }
+  return x;
+}
+
+inline void muon(const Update& update, const Slot& slot, float clipping) {
+  Index rows = slot.rows, columns = slot.columns;
+  float momentum = update.momentum;
+  float *__restrict direction = slot.gradient, *__restrict mean = slot.mean, *__restrict weight = slot.weight;
+  for (Index i = 0; i < rows * columns; i++) {
+    float gradient = direction[i] * clipping;
+    mean[i] += (1 - momentum) * (gradient - mean[i]);
+    direction[i] = gradient + momentum * (mean[i] - gradient);  // Nesterov
+  }
+  double norm = std::sqrt(sum_of_squares(direction, rows * columns));
+  float shrink = 1 / (norm < 1e-7 ? 1e-7 : norm);
+
+  // A wide matrix is worked as its transpose, whose Gram matrix is the smaller.
+  Index narrow = least(rows, columns), tall = rows + columns - narrow, width = vectors_for(narrow);
+  Index row_stride = columns == narrow ? width * LANES : 1, column_stride = columns == narrow ? 1 : width * LANES;
+  zero(update.scratch, tall * width);
+  float* __restrict x = floats(update.scratch);
+  for (Index r = 0; r < rows; r++) {
+    for (Index c = 0; c < columns; c++) x[r * row_stride + c * column_stride] = direction[r * columns + c] * shrink;
+  }
+  const float* result = floats(orthogonalize(update, update.scratch, tall, narrow));
+  float kept = 1 - update.lr * slot.decay, rate = update.lr * update.muon_scale * std::sqrt(double(tall));
+  for (Index r = 0; r < rows; r++) {
+    for (Index c = 0; c < columns; c++) {
+      weight[r * columns + c] = kept * weight[r * columns + c] - rate * result[r * row_stride + c * column_stride];
+    }
+  }
+}

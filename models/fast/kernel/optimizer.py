@@ -1,0 +1,49 @@
+"""The optimizer's step in the kernel, on tensors that stay where they are."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from models.fast.kernel.build import Library
+from models.fast.kernel.instruction import Slot, Update
+
+
+class Parameter(NamedTuple):
+    """A weight with its gradient and the optimizer's state. Without `square` and `steps`, Muon updates it."""
+
+    weight: Tensor
+    gradient: Tensor
+    mean: Tensor
+    square: Tensor | None
+    steps: Tensor | None
+    decay: float
+
+
+class KernelUpdate:
+    def __init__(self, library: Library, parameters: Sequence[Parameter], **constants: Any) -> None:
+        """`constants` are the fields of Update that hold for every step."""
+        self._library = library
+        self._parameters = parameters  # which keeps their memory alive
+        self._slots = (Slot * len(parameters))(*map(_slot, parameters))
+        scratch_floats = [_muon_floats(each.weight, library.lanes) for each in parameters if each.square is None]
+        self._scratch = torch.empty(max(scratch_floats, default=0), dtype=torch.float32)
+        self._update = Update(ctypes.addressof(self._slots), len(parameters), self._scratch.data_ptr(), **constants)
+
+    def __call__(self, lr: float) -> None:
+        self._update.lr = lr
+        self._library.optimize(self._update)
+
+
+def _slot(parameter: Parameter) -> Slot:
+    *tensors, decay = parameter
+    addresses = [tensor.data_ptr() if isinstance(tensor, Tensor) else None for tensor in tensors]
+    rows = len(parameter.weight)
+    return Slot(*addresses, rows, parameter.weight.numel() // rows, decay)
+
+
+def _muon_floats(weight: Tensor, lanes: int) -> int:
+    """Two copies of the matrix, and two of its Gram matrix, in rows of whole vectors."""
+    return 2 * sum(weight.shape) * (min(weight.shape) + lanes)

@@ -1,0 +1,247 @@
+"""Turns a graph into the kernel's instructions, and gives each value a place in one group's workspace.
+
+Sizes and offsets count vectors, so a program is the same for every instruction set. Places are reused as soon as
+they are free, which keeps a step in the cache.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from models.fast.graph import Add, AddRows, Attend, Embed, Gelu, Graph, LayerNorm, Linear, Node, overlap, rows_of
+from models.fast.kernel.instruction import ABSENT, Code, Instruction, Sink, View
+
+_MOST_LANES = 16
+_FEWEST_LANES = 4
+
+
+@dataclass(frozen=True)
+class Program:
+    instructions: Any
+    """A ctypes array."""
+    workspace: int
+    scratch: int
+
+
+class _Workspace:
+    def __init__(self) -> None:
+        self.size = 0
+        self._free: dict[int, list[int]] = defaultdict(list)
+
+    def take(self, size: int) -> int:
+        if self._free[size]:
+            return self._free[size].pop()  # the last one freed is the likeliest to be in the cache
+        self.size += size
+        return self.size - size
+
+    def give_back(self, offset: int, size: int) -> None:
+        self._free[size].append(offset)
+
+
+def scoring_program(graph: Graph) -> Program:
+    workspace = _Workspace()
+    places = _place_values(graph, workspace, kept=set())
+    return _program(graph, _forward(graph, places, None), workspace)
+
+
+def decoding_programs(graph: Graph, windows: Sequence[range]) -> list[Program]:
+    """One for each window of positions, all in one workspace. The keys and values of earlier windows stay there."""
+    workspace = _Workspace()
+    attended = [source for node in graph.nodes if isinstance(node.operation, Attend) for source in node.inputs[1:]]
+    places = _place_values(graph, workspace, set(), {node: workspace.take(_size(node)) for node in attended})
+    return [_program(graph, _forward(graph, places, window), workspace) for window in windows]
+
+
+def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Program:
+    """`gradient_offsets` says where the gradient of each parameter that trains goes."""
+    live: set[Node] = set()  # the nodes that have a gradient
+    for node in graph.nodes:
+        if any(weight in gradient_offsets for weight in _weights(node)) or live.intersection(node.inputs):
+            live.add(node)
+    read_backwards = [node for node in live if isinstance(node.operation, Linear | LayerNorm | Attend)]
+    kept = {*graph.readouts, *(source for node in read_backwards for source in node.inputs)}
+
+    workspace = _Workspace()
+    places = _place_values(graph, workspace, kept)
+    instructions = _forward(graph, places, None)
+    gradients = _Gradients(workspace, live)
+    for readout, instruction in zip(graph.readouts, instructions[len(graph.nodes) :], strict=True):
+        instruction.input_gradients[0] = gradients.sink(readout, graph.answers)
+    for node, instruction in reversed(list(zip(graph.nodes, instructions, strict=False))):
+        if node in live:
+            _add_backward(node, instruction, gradients, gradient_offsets)
+    # No value of the forward pass may lie where something is saved, so these places come last and are new.
+    for node, instruction in zip(graph.nodes, instructions, strict=False):
+        if node in live and _saved_size(node):
+            instruction.saved = workspace.size
+            workspace.size += _saved_size(node)
+    return _program(graph, instructions, workspace)
+
+
+def _size(node: Node) -> int:
+    return len(node.positions) * node.features
+
+
+def _weights(node: Node) -> list[Tensor | None]:
+    match node.operation:
+        case Embed(table) | AddRows(table):
+            return [table, None]
+        case Linear(weight, bias) | LayerNorm(weight, bias):
+            return [weight, bias]
+    return [None, None]
+
+
+def _saved_size(node: Node) -> int:
+    match node.operation:
+        case LayerNorm():
+            return 2 * len(node.positions)
+        case Gelu():
+            return _size(node)
+        case Attend(heads, _, keys):
+            return heads * len(node.positions) * len(keys)
+    return 0
+
+
+def _scratch_size(node: Node) -> int:
+    """For any number of lanes."""
+    match node.operation:
+        case Linear(weight):  # its input as rows, and its weight's gradient in rows of whole vectors
+            rows = len(node.positions) * (weight.shape[1] + _MOST_LANES)
+            return max(rows + node.features * (weight.shape[1] // _FEWEST_LANES + 1), node.features + _MOST_LANES)
+        case Attend(_, _, keys):
+            return len(node.positions) * len(keys)
+    return 3 * node.features + _MOST_LANES
+
+
+def _place_values(
+    graph: Graph, workspace: _Workspace, kept: set[Node], reserved: Mapping[Node, int] | None = None
+) -> dict[Node, int]:
+    """A value's place is reused after its last reader, unless it is `kept`. A `reserved` place is its alone."""
+    places = dict(reserved or {})
+    kept = {*kept, *places, *graph.readouts}
+    readers = Counter(source for node in graph.nodes for source in node.inputs)
+    for node in graph.nodes:
+        if node not in places:
+            places[node] = workspace.take(_size(node))
+        for source in node.inputs:
+            readers[source] -= 1
+            if not readers[source] and source not in kept:
+                workspace.give_back(places[source], _size(source))
+    return places
+
+
+def _view(node: Node, offset: int, positions: range) -> View:
+    if positions == node.positions:
+        return View(offset, node.features)
+    rows = rows_of(positions, node.positions)
+    return View(offset + rows.start * node.features, rows.step * node.features)
+
+
+def _blank(code: Code, positions: range, features: int) -> Instruction:
+    instruction = Instruction(code, positions.start, positions.step, len(positions), features)
+    instruction.saved = ABSENT
+    instruction.weight_gradient = ABSENT
+    instruction.bias_gradient = ABSENT
+    instruction.output_gradient.offset = ABSENT
+    return instruction
+
+
+def _forward(graph: Graph, places: Mapping[Node, int], window: range | None) -> list[Instruction]:
+    """The nodes' instructions, and then the readouts'. With a window, only those of its positions."""
+    instructions = []
+    for node in graph.nodes:
+        positions = node.positions if window is None else overlap(node.positions, window)
+        if not positions:
+            continue
+        instruction = _instruction(node, positions)
+        instruction.output = _view(node, places[node], positions)
+        for index, (source, read) in enumerate(zip(node.inputs, node.reads(positions), strict=True)):
+            instruction.inputs[index] = _view(source, places[source], read)
+        instructions.append(instruction)
+
+    answers = graph.answers if window is None else overlap(graph.answers, window)
+    for index, readout in enumerate(graph.readouts):
+        instruction = _blank(Code.READOUT, answers, readout.features)
+        instruction.inputs[0] = _view(readout, places[readout], answers)
+        instruction.readout = index
+        instruction.first_answer = graph.answers.index(answers[0])
+        instructions.append(instruction)
+    return instructions
+
+
+def _instruction(node: Node, positions: range) -> Instruction:
+    instruction = _blank(Code.ADD, positions, node.features)
+    weight, bias = _weights(node)
+    instruction.weight = None if weight is None else weight.data_ptr()
+    instruction.bias = None if bias is None else bias.data_ptr()
+    match node.operation:
+        case Embed(table, source):
+            instruction.code = Code.EMBED_TOKENS if source == "tokens" else Code.EMBED_POSITIONS
+            instruction.table_rows = len(table)
+        case AddRows(_, first, step):
+            instruction.code = Code.ADD_ROWS
+            instruction.first_row = first
+            instruction.row_step = step
+        case Add():
+            instruction.code = Code.ADD
+        case Linear():
+            instruction.code = Code.LINEAR
+            instruction.input_features = node.inputs[0].features
+        case LayerNorm(eps=eps):
+            instruction.code = Code.LAYER_NORM
+            instruction.eps = eps
+        case Gelu(approximate):
+            instruction.code = Code.GELU_TANH if approximate == "tanh" else Code.GELU
+        case Attend(heads, causal, keys):
+            instruction.code = Code.ATTEND
+            instruction.heads = heads
+            instruction.causal = causal
+            instruction.keys = len(keys)
+            instruction.first_key = keys.start
+    return instruction
+
+
+class _Gradients:
+    """The places of the values' gradients, as the backward pass comes to them."""
+
+    def __init__(self, workspace: _Workspace, live: set[Node]) -> None:
+        self.workspace = workspace
+        self.live = live
+        self.places: dict[Node, int] = {}
+
+    def sink(self, node: Node, positions: range, may_skip: bool = False) -> Sink:
+        """For a gradient at these positions. `may_skip` says that its sender may leave some of them unwritten."""
+        if node not in self.live:
+            return Sink(View(ABSENT, 0))
+        first = node not in self.places
+        if first:
+            self.places[node] = self.workspace.take(_size(node))
+        view = _view(node, self.places[node], positions)
+        if first and (positions != node.positions or may_skip):
+            return Sink(view, True, self.places[node], _size(node))
+        return Sink(view, not first)
+
+
+def _add_backward(
+    node: Node, instruction: Instruction, gradients: _Gradients, gradient_offsets: Mapping[Tensor, int]
+) -> None:
+    weight, bias = _weights(node)
+    instruction.weight_gradient = ABSENT if weight is None else gradient_offsets.get(weight, ABSENT)
+    instruction.bias_gradient = ABSENT if bias is None else gradient_offsets.get(bias, ABSENT)
+    place = gradients.places[node]
+    instruction.output_gradient = View(place, node.features)
+
+    # Keys after the last causal query get no gradient.
+    operation = node.operation
+    skips_keys = isinstance(operation, Attend) and operation.causal and node.positions[-1] < operation.keys[-1]
+    for index, (source, read) in enumerate(zip(node.inputs, node.reads(node.positions), strict=True)):
+        instruction.input_gradients[index] = gradients.sink(source, read, may_skip=skips_keys)
+    gradients.workspace.give_back(place, _size(node))
+
+
+def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
+    array = (Instruction * len(instructions))(*instructions)
+    return Program(array, workspace.size, max(map(_scratch_size, graph.nodes)))

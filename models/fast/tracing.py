@@ -1,0 +1,166 @@
+"""Finds a network's graph by running its own `forward` on stand-ins for tensors.
+
+So the fast paths hold no second description of the architecture. An option that is made of known operations is fast
+at once, and one that is not raises Unsupported, which leaves that model to plain torch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from models.base import Inputs
+from models.encoder_decoder import EncoderDecoder
+from models.fast.graph import Add, AddRows, Attend, Embed, Gelu, Graph, LayerNorm, Linear, Node, Operation
+from models.transformer import Transformer
+
+
+class Unsupported(Exception):
+    """The network does something that a graph cannot hold."""
+
+
+class Signature(NamedTuple):
+    """All that a graph depends on, besides the network."""
+
+    example_shape: tuple[int, ...]
+    own_positions: bool
+    answers: int
+    unrolls: int
+    every_unroll: bool
+
+    @classmethod
+    def of(cls, inputs: Inputs, unrolls: int, every_unroll: bool = False) -> "Signature":
+        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, unrolls, every_unroll)
+
+
+def trace(network: nn.Module, signature: Signature) -> Graph:
+    # A user's network may branch on values or draw random numbers, which a trace would miss.
+    if type(network) not in (Transformer, EncoderDecoder):
+        raise Unsupported(type(network).__name__)
+    recorder = _Recorder(network)
+    length, *fields = signature.example_shape
+    tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
+    positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
+    readouts = network(_Inputs(tokens, positions, signature.answers), signature.unrolls, signature.every_unroll)
+    return Graph(recorder.nodes, [readout.node for readout in readouts], readouts[0].positions).pruned()
+
+
+class _Recorder:
+    def __init__(self, network: nn.Module) -> None:
+        self.nodes: list[Node] = []
+        self._parameters = set(network.parameters())
+
+    def record(self, operation: Operation, inputs: list["_States"], features: int, positions: range) -> "_States":
+        node = Node(operation, tuple(each.node for each in inputs), features, positions)
+        self.nodes.append(node)
+        return _States(self, positions, node)
+
+    def table_of(self, rows: Tensor) -> Tensor:
+        """The parameter that these rows were cut from."""
+        table = rows._base
+        if table is None or table not in self._parameters or not rows.is_contiguous():
+            raise Unsupported("a tensor that is no part of a parameter")
+        return table
+
+
+@dataclass(frozen=True)
+class _StandIn:
+    recorder: _Recorder
+    positions: range
+
+    def __getitem__(self, index: Any) -> Any:
+        match index:
+            case (slice() as examples, slice() as positions) if examples == slice(None):
+                return replace(self, positions=self.positions[positions])
+        raise Unsupported(f"the index {index}")
+
+    def __getattr__(self, name: str) -> Any:
+        raise (AttributeError if name.startswith("_") else Unsupported)(name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        if function.__name__ not in _FUNCTIONS:
+            raise Unsupported(function.__name__)
+        return _FUNCTIONS[function.__name__](*arguments, **(options or {}))
+
+
+@dataclass(frozen=True)
+class _Indices(_StandIn):
+    source: Literal["tokens", "positions"]
+    fields: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[int | None, ...]:
+        return (None, len(self.positions), *self.fields)
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+
+class _Inputs(NamedTuple):
+    tokens: _Indices
+    positions: _Indices | None
+    answers: int
+
+
+@dataclass(frozen=True)
+class _States(_StandIn):
+    """[examples, positions, features]."""
+
+    node: Node
+
+    def then(self, operation: Operation, *others: "_States", features: int | None = None) -> "_States":
+        return self.recorder.record(operation, [self, *others], features or self.node.features, self.positions)
+
+    def __add__(self, other: "_States | Tensor") -> "_States":
+        if isinstance(other, _States):
+            if other.positions != self.positions:
+                raise Unsupported("a sum of different positions")
+            return self.then(Add(), other)
+        table = self.recorder.table_of(other)
+        row = (other.storage_offset() - table.storage_offset()) // self.node.features
+        if other.dim() == 1:
+            return self.then(AddRows(table, row, step=0))
+        if len(other) != len(self.positions) or self.positions.step != 1:
+            raise ValueError(f"the model has {len(other)} positions, and the input has {len(self.positions)}")
+        return self.then(AddRows(table, row - self.positions.start, step=1))
+
+    def sum(self, dimension: int) -> "_States":
+        if dimension != 2 or not isinstance(self.node.operation, Embed):
+            raise Unsupported("a sum over anything but a position's fields")
+        return self  # Embed has summed them
+
+    def type_as(self, _: Any) -> "_States":
+        return self
+
+
+def _embedding(indices: _Indices, weight: Tensor, **_: Any) -> _States:
+    return indices.recorder.record(Embed(weight, indices.source), [], weight.shape[1], indices.positions)
+
+
+def _linear(x: _States, weight: Tensor, bias: Tensor | None = None) -> _States:
+    return x.then(Linear(weight, bias), features=len(weight))
+
+
+def _layer_norm(x: _States, _: Any, weight: Tensor, bias: Tensor, eps: float) -> _States:
+    return x.then(LayerNorm(weight, bias, eps))
+
+
+def _gelu(x: _States, approximate: str) -> _States:
+    return x.then(Gelu(approximate))
+
+
+def _attend(queries: _States, keys: _States, values: _States, heads: int, causal: bool) -> _States:
+    return queries.then(Attend(heads, causal, keys.positions), keys, values)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "embedding": _embedding,
+    "linear": _linear,
+    "layer_norm": _layer_norm,
+    "gelu": _gelu,
+    "attend": _attend,
+    torch.stack.__name__: list,
+}

@@ -1,0 +1,1 @@
+"""From a file and flags to a space, with the line of each value."""

@@ -1,0 +1,25 @@
+"""The shipped spaces, and finding a space by name or path."""
+
+from pathlib import Path
+
+from search_spaces.errors import BadInput, suggest
+
+
+def shipped() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parents[1].glob("*.yaml"))}
+
+
+def locate(source: str | Path) -> Path:
+    """A shipped space's name, or else a file."""
+    spaces = shipped()
+    if isinstance(source, str) and source in spaces:
+        return spaces[source]
+    try:
+        path = Path(source).expanduser()
+        if path.exists() and not path.is_dir():
+            return path
+    except (OSError, RuntimeError) as error:
+        raise BadInput(f"Cannot read {source}: {error}") from None
+    if path.is_dir():
+        raise BadInput(f"{source} is a folder. Name a space file, or one of: {', '.join(spaces)}.")
+    raise BadInput(f"{source} is neither a file nor a shipped space. {suggest(path.stem, spaces)}")

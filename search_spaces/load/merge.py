@@ -1,0 +1,193 @@
+"""From a file's tree to one tree per arm: the scale, `--set`, the arms and their sweeps, in that order."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
+
+from search_spaces.errors import BadInput, suggest
+from search_spaces.load.document import Node, parse
+from search_spaces.spec.paths import is_range
+from search_spaces.spec.schema import MAX_ARMS, Arm
+
+ARM_KEYS = (*Arm.model_fields, "sweep")
+ONLY_ARM = "main"
+
+_DEFAULT_KINDS = {"model": "transformer", "loop": "fixed"}
+_HOLDS_NAMES = ("arms", "scales", "scores")  # their keys are names, in which a dot is just a dot
+
+
+def merge(base: Node | None, over: Node, name: str = "") -> Node:
+    """`over` laid on `base`, path by path. A null stays in place, so that it can go over something else."""
+    if base is None or not isinstance(base.value, dict) or not isinstance(over.value, dict):
+        return over
+    if name not in _HOLDS_NAMES:
+        kind = base.value["kind"].plain() if "kind" in base.value else _DEFAULT_KINDS.get(name)
+        new_kind = kind and "kind" in over.value and over.value["kind"].plain() != kind
+        if name == "budget" or new_kind or is_range(base.value) or is_range(over.value):
+            return over
+    merged = dict(base.value)
+    for key, node in over.value.items():
+        merged[key] = merge(merged.get(key), node, _meaning(name, key))
+    return Node(merged, base.where)
+
+
+def _meaning(parent: str, key: str) -> str:
+    """An arm may be called `budget` or `uniform` without being one."""
+    return "" if parent in _HOLDS_NAMES else key
+
+
+def _nested(path: Sequence[str], node: Node) -> Node:
+    for name in reversed(path):
+        node = Node({name: node}, node.where)
+    return node
+
+
+def undot(node: Node, name: str = "") -> Node:
+    """Turns a key such as `model.depth` into nested ones."""
+    if isinstance(node.value, list):
+        return Node([undot(item) for item in node.value], node.where)
+    if not isinstance(node.value, dict):
+        return node
+    tree = Node({}, node.where)
+    for key, child in node.value.items():
+        path = [key] if name in _HOLDS_NAMES else key.split(".", 16)
+        tree = _joined(tree, _nested(path, undot(child, reduce(_meaning, path, name))), ())
+    return tree
+
+
+def _joined(first: Node, second: Node, path: tuple[str, ...]) -> Node:
+    """Keys that stand side by side. Neither goes over the other, so their order does not matter."""
+    if not isinstance(first.value, dict) or not isinstance(second.value, dict):
+        raise second.error(f"{'.'.join(path)} is given twice; first at {first.where}. Keep one.")
+    joined = dict(first.value)
+    for key, node in second.value.items():
+        joined[key] = _joined(joined[key], node, (*path, key)) if key in joined else node
+    return Node(joined, first.where)
+
+
+def _override(tree: Node, over: Node) -> Node:
+    arms = tree.under("arms")
+    for name, arm in over.under("arms").items():
+        if name not in arms and arm.value is None:
+            raise arm.error(f"there is no arm {name} to remove. {suggest(name, arms)}")
+    return merge(tree, over)
+
+
+def apply_scale(tree: Node, scale: str | None) -> Node:
+    rest = dict(tree.children)
+    scales = rest.pop("scales", Node({}, tree.where))
+    if not isinstance(scales.value, dict | None):
+        raise scales.error("scales should map each scale's name to its overrides.")
+    if scale is None:
+        return Node(rest, tree.where)
+    if scale not in scales.children:
+        hint = suggest(scale, scales.children) if scales.children else "It has none: leave --scale out."
+        raise BadInput(f"The space has no scale {scale}. {hint}")
+    chosen = scales.children[scale]
+    if not isinstance(chosen.value, dict):
+        raise chosen.error(f"the scale {scale} should be a mapping of overrides.")
+    return _override(Node(rest, tree.where), chosen)
+
+
+def parse_setting(text: str) -> tuple[str, Node]:
+    """The path and the value of one `--set`."""
+    path, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not value or not all(path.split(".")):
+        raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
+    where, key = f"--set {text}", reduce(_meaning, path.split("."), "")
+    if key in ("question", "name", "baseline", "plugin", "data") and value[0] not in "'\"" and value != "null":
+        return path, Node(value, where)
+    return path, undot(parse(value, where, numbered=False), key)
+
+
+def apply_settings(tree: Node, settings: Sequence[str]) -> Node:
+    """A new kind replaces its mapping, but not what the flags before it have put there."""
+    parsed = list(map(parse_setting, settings))
+    for count, (path, node) in enumerate(parsed):
+        tree = _apply_setting(tree, path, node)
+        for earlier, value in parsed[:count] if path.endswith(".kind") else ():
+            if earlier != path and earlier.startswith(path.removesuffix("kind")):
+                tree = _apply_setting(tree, earlier, value)
+    return tree
+
+
+def _apply_setting(tree: Node, path: str, node: Node) -> Node:
+    names = path.split(".")
+    if names[0] == "arms" and len(names) > 2:
+        arms = tree.under("arms")
+        matches = [arm for arm in arms if f"{path}.".startswith(f"arms.{arm}.")]
+        if not matches:
+            hint = suggest(names[1], arms) if arms else "The space has no arms: start the path at the top level."
+            raise node.error(f"there is no arm {names[1]}. {hint}")
+        arm = max(matches, key=len)
+        names = ["arms", arm, *names[2 + arm.count(".") :]]
+    return _override(tree, _nested(names, node))
+
+
+def expand_arms(tree: Node) -> dict[str, Node]:
+    """Each arm with the top level merged in, and each sweep as its arms."""
+    shared = Node({key: node for key, node in tree.children.items() if key in ARM_KEYS}, tree.where)
+    listed = tree.children.get("arms", Node(None, tree.where))
+    if not isinstance(listed.value, dict | None):
+        raise listed.error("arms should map each arm's name to its settings, as in 'arms: {deep: {model: ...}}'.")
+    arms: dict[str, Node] = {}
+    for name, own in (listed.children or {"": Node({}, tree.where)}).items():
+        if own.value is None:
+            continue
+        if not isinstance(own.value, dict):
+            raise own.error(f"the arm {name} should be a mapping with keys among {', '.join(ARM_KEYS)}.")
+        for suffix, cell in _sweep(Node(merge(shared, own).value, own.where)):
+            if (times := cell.find(["budget", "times"])) and len(cell.under("budget")) == 1:
+                cell = Node({**cell.value, "budget": _multiplied(shared.children.get("budget"), times)}, cell.where)
+            full = "-".join(filter(None, [name, *suffix])) or ONLY_ARM
+            if full in arms:
+                raise cell.error(f"two arms would be named {full}. Rename one, or drop the repeated value.")
+            if len(full) > 200 or not full.isprintable():
+                raise cell.error(f"an arm's name is at most 200 printable characters, and {full[:40]!r} is not.")
+            arms[full] = cell
+            if len(arms) > MAX_ARMS:
+                raise listed.error(f"the space has more arms than the limit of {MAX_ARMS:,}.")
+    if not arms:
+        raise listed.error("every arm is removed. Keep at least one.")
+    return arms
+
+
+def _multiplied(budget: Node | None, times: Node) -> Node:
+    if type(times.value) not in (int, float) or not 0 < times.value < 1e9:
+        raise times.error(f"budget.times should be a number above 0, not {times.plain()!r}.")
+    if budget is None or "times" in budget.children:
+        raise times.error("budget.times multiplies the top level's budget, which must give flops or steps.")
+    scaled = dict(budget.children)
+    for unit, node in scaled.items():
+        if type(node.value) in (int, float) and 0 < node.value <= 1e30:
+            amount = node.value * times.value
+            scaled[unit] = Node(max(1, round(amount)) if unit == "steps" else amount, node.where)
+    return Node(scaled, budget.where)
+
+
+def _axes(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
+    if isinstance(node.value, dict) and not is_range(node.value):
+        for name, child in node.value.items():
+            yield from _axes(child, (*path, name))
+    elif path and isinstance(node.value, list) and node.value:
+        yield path, node
+    elif node.value is not None:
+        raise node.error("a sweep gives a list of values for each path, as in 'sweep: {model.heads: [1, 2, 4]}'.")
+
+
+def _sweep(arm: Node) -> Iterator[tuple[list[str], Node]]:
+    rest = dict(arm.value)
+    sweep = rest.pop("sweep", Node({}, arm.where))
+    axes = dict(_axes(sweep, ()))
+    if (count := math.prod(len(axis.value) for axis in axes.values())) > MAX_ARMS:
+        raise sweep.error(f"the sweep makes {count:,} arms, more than the limit of {MAX_ARMS:,}.")
+    kinds_first = sorted(axes, key=lambda path: (len(path), path[-1] != "kind"))  # a kind replaces its mapping
+    for combination in itertools.product(*(enumerate(axis.value) for axis in axes.values())):
+        cell, chosen = Node(rest, arm.where), dict(zip(axes, combination, strict=True))
+        for path in kinds_first:
+            cell = merge(cell, _nested(path, chosen[path][1]))
+        labels = (
+            index if isinstance(node.value, dict | list) else str(node.value).lower() for index, node in combination
+        )
+        yield [f"{path[-1]}_{label}" for path, label in zip(axes, labels, strict=True)], cell

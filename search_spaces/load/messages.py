@@ -1,0 +1,103 @@
+"""Turns a validation error into a message with the place, the value and what to write instead."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from search_spaces.errors import BadInput, suggest
+from search_spaces.load.document import Node
+from search_spaces.spec.paths import RANGE_KINDS
+from search_spaces.spec.plugins import SHIPPED, Kinds
+from search_spaces.spec.trial import TrialConfig, config_class
+
+Location = Sequence[str | int]
+
+
+def show(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False).replace('"', "")
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def reason(error: ValueError) -> str:
+    """The cause in one line."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    text = first["msg"].removeprefix("Value error, ")
+    return text if first["type"] == "value_error" else f"{_dotted(first['loc'])}: {text[0].lower()}{text[1:]}"
+
+
+def explain(
+    error: ValidationError, schema: type[BaseModel], tree: Node, also: Sequence[str] = (), known: Kinds = SHIPPED
+) -> BadInput:
+    """`tree` is what `schema` refused. `also` are further keys that are valid at its top."""
+    # A misspelled key explains a missing one, so it is told first.
+    first = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error"))
+    location, kind, value = first["loc"], first["type"], first["input"]
+    path = _dotted(location[2:] if location[:1] == ("arms",) and len(location) > 2 else location)
+    node = tree.nearest(location)
+    if kind == "extra_forbidden":
+        parent = schema_at(schema, location[:-1], tree, known)
+        valid = [*(parent.model_fields if parent else ()), *(also if len(location) == 1 else ())]
+        return node.error(f"{path} (set to {show(value)}) is not a known key. {suggest(str(location[-1]), valid)}")
+    if kind == "missing":
+        examples = {"task": ", as in 'task: {kind: pointer}'", "budget": ", as in 'budget: {flops: 1e12}'"}
+        return node.error(f"{path} is required{examples.get(path, '')}.")
+    if kind == "kind":
+        return tree.nearest([*location, "kind"]).error(f"{path} {first['msg']}")
+    text = first["msg"].removeprefix("Value error, ").rstrip(".")
+    if kind == "value_error":
+        return node.error(f"{path}: {text}." if path else f"{text}.")
+    if kind in ("model_type", "dict_type", "model_attributes_type"):
+        text = "Input should be a mapping of 'key: value' lines"
+    if value == {}:
+        return node.error(f"{path} has no value. Give it one, or remove the line.")
+    text = text.replace("Input should", "it should")
+    hint = _hint(value, kind, ranges=schema is TrialConfig)
+    return node.error(f"{path} is {show(value)}, but {text[0].lower()}{text[1:]}.{hint}")
+
+
+def _hint(value: Any, kind: str, ranges: bool) -> str:
+    if isinstance(value, str) and re.fullmatch(r"-?\d[\d., ]*([eE]-?\d+)?", value):
+        return " Write numbers as 0.003, 3e-3 or 25_000: with a decimal point, and no comma or space."
+    if kind in ("model_type", "dict_type"):
+        return ""
+    if isinstance(value, list) and ranges:
+        pair = len(value) == 2 and all(type(end) in (int, float) for end in value)
+        whole = pair and all(isinstance(end, int) for end in value)
+        between = f", or {{{'int' if whole else 'log_uniform'}: {show(value)}}} for all between" if pair else ""
+        return f" To search, write {{choice: {show(value)}}} for these values{between}."
+    if isinstance(value, dict) and ranges:
+        return f" If this is a range: {suggest(next(iter(value)), RANGE_KINDS)}"
+    if isinstance(value, dict):
+        return " Only settings under task, model and train can be ranges."
+    return ""
+
+
+def _dotted(location: Location) -> str:
+    return ".".join(str(part) for part in location if part != "[key]")
+
+
+def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> type[BaseModel] | None:
+    """The class that validates the mapping at a location, if there is one."""
+    for depth, part in enumerate(location):
+        if annotation is TrialConfig and part in ("task", "model"):
+            try:
+                settings = (tree.find(location[: depth + 1]) or Node({}, "")).plain()
+                annotation = config_class(str(part), settings, known)
+            except ValueError:
+                return None
+        elif get_origin(annotation) in (dict, list, tuple):
+            annotation = _model_in(annotation)
+        elif model := _model_in(annotation):
+            annotation = model.model_fields[part].annotation if part in model.model_fields else None
+    return _model_in(annotation)
+
+
+def _model_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_model_in, get_args(annotation))), None)

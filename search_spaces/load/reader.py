@@ -1,0 +1,146 @@
+"""From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from search_spaces.errors import BadInput, suggest
+from search_spaces.load import document, merge
+from search_spaces.load.catalog import locate
+from search_spaces.load.document import Node
+from search_spaces.load.messages import explain, show
+from search_spaces.spec.files import Files
+from search_spaces.spec.paths import flatten
+from search_spaces.spec.schema import Space
+from search_spaces.spec.text import decode, read_bytes
+
+_SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
+
+
+@dataclass(frozen=True)
+class LoadedSpace:
+    space: Space
+    """As it was written, with the top level merged into each arm."""
+    tree: Node
+    """The same with the line of each value, for messages."""
+    written: list[str]
+    """The paths that the file, the scale or a flag set."""
+    files: Files
+
+
+def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> LoadedSpace:
+    path = locate(source)
+    tree = _merged_tree(path, scale, settings)
+    arms = merge.expand_arms(tree)
+    _refuse_overridden(tree, arms, settings)
+
+    finder = _FileFinder(path.parent)
+    arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}
+    top_level = {key: node for key, node in tree.children.items() if key in Space.model_fields}
+    tree = Node({**top_level, "arms": Node(arms, tree.where)}, tree.where)
+
+    data = _in_long_form({"name": path.stem, **tree.plain()})
+    try:
+        space = Space.model_validate(data)
+    except ValidationError as error:
+        raise explain(error, Space, tree) from None
+    written = [path for path, value in flatten(data).items() if value != {}]
+    return LoadedSpace(space, tree, written, finder.files)
+
+
+def _merged_tree(path: Path, scale: str | None, settings: Sequence[str]) -> Node:
+    """The file with its scale and the flags laid over it."""
+    text = decode(read_bytes(path, document.MAX_BYTES), str(path))
+    tree = merge.undot(document.parse(text, str(path)))
+    if not tree.children:
+        raise tree.error("a space is a mapping with at least a task and a budget. 'study spaces iso_flop' prints one.")
+    _refuse_unknown(tree, (*_SPACE_KEYS, "scales", "$schema"))
+    for overrides in tree.under("scales").values():
+        _refuse_unknown(overrides, _SPACE_KEYS)
+
+    tree = merge.apply_scale(tree, scale)
+    tree = merge.apply_settings(tree, settings)
+    _refuse_unknown(tree, (*_SPACE_KEYS, "$schema"))
+    for arm in tree.under("arms").values():
+        _refuse_unknown(arm, merge.ARM_KEYS)
+    return tree
+
+
+def _in_long_form(data: dict[str, Any]) -> dict[str, Any]:
+    """`asha` may be written as true or false, and a single note without its list."""
+    if isinstance(data.get("asha"), bool):
+        data["asha"] = {} if data["asha"] else None
+    if isinstance(data.get("notes"), str):
+        data["notes"] = [data["notes"]]
+    return data
+
+
+class _FileFinder:
+    """Reads each file that an arm names. A path is relative to the space file, or to the shell in a flag."""
+
+    def __init__(self, home: Path) -> None:
+        self.home = home
+        self.files = Files()
+        self._names: dict[Path, str] = {}
+
+    def with_content_names(self, node: Node, path: tuple[str, ...] = ()) -> Node:
+        if isinstance(node.value, dict):
+            children = {key: self.with_content_names(child, (*path, key)) for key, child in node.value.items()}
+            return Node(children, node.where)
+        if isinstance(node.value, list):
+            return Node([self.with_content_names(child, path) for child in node.value], node.where)
+        if isinstance(node.value, str) and _names_a_file(path):
+            return Node(self._content_name(node), node.where)
+        return node
+
+    def _content_name(self, node: Node) -> str:
+        home = Path() if node.where.startswith("--set") else self.home
+        file = home / os.path.expanduser(node.value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+        if file not in self._names:
+            try:
+                self._names[file] = self.files.add(file)
+            except BadInput as error:
+                raise node.error(str(error)) from None
+        return self._names[file]
+
+
+def _names_a_file(path: tuple[str, ...]) -> bool:
+    match path:
+        case ("plugin",) | ("train", "data", *_) | ("stages", "borrow", _, "file"):
+            return True
+    return False
+
+
+def _refuse_unknown(node: Node, valid: Sequence[str]) -> None:
+    for key, child in node.children.items():
+        if key not in valid:
+            raise child.error(f"{key} (set to {show(child.plain())}) is not a known key. {suggest(key, valid)}")
+
+
+def _places(nodes: Iterable[Node]) -> set[str]:
+    """The lines and flags that the values under these nodes come from."""
+    return {found.where for node in nodes for found in node.walk() if not isinstance(found.value, dict)}
+
+
+def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> None:
+    """Refuses a flag of which nothing is left in any arm."""
+    written = [node for key, node in tree.children.items() if key in merge.ARM_KEYS and key != "sweep"]
+    for arm in tree.under("arms").values():
+        written += [node for key, node in arm.children.items() if key in ("task", "model", "train")]
+    lost = _places(written) - _places(arms.values())
+    first_arm = next(iter(tree.under("arms")), None)
+    for setting in settings:
+        flag = Node(None, f"--set {setting}")
+        if flag.where not in lost:
+            continue
+        path = merge.parse_setting(setting)[0].split(".")
+        if first_arm is None or path[0] == "arms" or tree.find(["sweep", *path]):
+            raise flag.error("the sweep overrides this, so it would change nothing. Set the sweep's list instead.")
+        raise flag.error(
+            "every arm overrides this, so it would change nothing. "
+            f"Reach into an arm, as in --set arms.{first_arm}.{setting}"
+        )

@@ -1,0 +1,66 @@
+"""The files that a space names: training data, weights and a plug-in.
+
+Each is known by a name made from its content, `files/DIGEST/NAME`. A study keeps a copy under that name, so
+workers need no access to the original, and an edited file counts as a changed space.
+"""
+
+import hashlib
+from collections.abc import Hashable
+from pathlib import Path, PurePosixPath
+from typing import Any, Protocol
+
+from search_spaces.errors import BadInput
+from search_spaces.spec.text import read_bytes
+
+MAX_BYTES = 2**31
+
+
+class Place(Protocol):
+    def read(self, path: str) -> bytes: ...
+
+
+def _content_name(data: bytes, base: str) -> str:
+    return f"files/{hashlib.sha256(data).hexdigest()[:16]}/{base}"
+
+
+def base_name(name: str) -> str:
+    return PurePosixPath(name).name
+
+
+class Files:
+    """Those of one study: the ones that were added, and the ones in the places where the study is stored."""
+
+    def __init__(self, *places: Place) -> None:
+        self.places = places
+        self.parsed: dict[Hashable, Any] = {}
+        """What readers have made of the files, so that a large one is parsed only once."""
+        self._contents: dict[str, bytes] = {}
+
+    def add(self, path: Path) -> str:
+        """Reads a user's file, and returns the name that it has from now on."""
+        data = read_bytes(path, MAX_BYTES)
+        name = _content_name(data, path.name)
+        self._contents[name] = data
+        return name
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"parsed": {}}  # it may hold a plug-in's classes, which another process lacks
+
+    def names(self) -> list[str]:
+        """Those that were added or read so far."""
+        return list(self._contents)
+
+    def read(self, name: str) -> bytes:
+        if name not in self._contents:
+            self._contents[name] = self._undamaged_copy(name)
+        return self._contents[name]
+
+    def _undamaged_copy(self, name: str) -> bytes:
+        for place in self.places:
+            try:
+                data = place.read(name)
+            except OSError:
+                continue
+            if _content_name(data, base_name(name)) == name:
+                return data
+        raise BadInput(f"The study's copy of {base_name(name)} ({name}) is missing or damaged.")

@@ -1,0 +1,112 @@
+"""What metrics are called, and the measures that every task has. Nothing here imports torch.
+
+A metric is a measure on some examples: `SPLIT/MEASURE` or `SPLIT/SLICE/MEASURE`.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+from search_spaces.spec.schema import Mode
+from tasks.measures import SUCCESS_RATE, Measure
+
+_AMOUNT = Measure("lower", (0, math.inf))
+_COST_OF_A_RUN = replace(_AMOUNT, sampled=False)
+_CHANGE_IN_ACCURACY = Measure("higher", (-1, 1))
+
+LOSS = "loss"
+ACCURACY = "accuracy"
+REPEAT_RATE = "repeat_rate"
+STEPS_TO_THRESHOLD = "steps_to_threshold"
+FLOPS_TO_THRESHOLD = "flops_to_threshold"
+THRESHOLD_REACHED = "threshold_reached"
+DONOR_STEPS = "donor_steps"
+DONOR_FLOPS = "donor_flops"
+TASK_ACCURACY = "task_accuracy"
+GENERALIZATION_ACCURACY = "generalization_accuracy"
+FORWARD_TRANSFER = "forward_transfer"
+PERFORMANCE_MAINTENANCE = "performance_maintenance"
+
+BUILT_IN: Mapping[str, Measure] = {
+    LOSS: _AMOUNT,
+    ACCURACY: SUCCESS_RATE,
+    REPEAT_RATE: Measure("lower", (0, 1)),
+    STEPS_TO_THRESHOLD: _COST_OF_A_RUN,
+    FLOPS_TO_THRESHOLD: _COST_OF_A_RUN,
+    THRESHOLD_REACHED: replace(SUCCESS_RATE, sampled=False),
+    DONOR_STEPS: _COST_OF_A_RUN,
+    DONOR_FLOPS: _COST_OF_A_RUN,
+    TASK_ACCURACY: SUCCESS_RATE,
+    GENERALIZATION_ACCURACY: SUCCESS_RATE,
+    FORWARD_TRANSFER: _CHANGE_IN_ACCURACY,
+    PERFORMANCE_MAINTENANCE: _CHANGE_IN_ACCURACY,
+}
+
+
+def metric_name(split: str, measure: str, *slice_parts: str) -> str:
+    """A dot joins the parts of the slice, and empty ones are left out."""
+    slice_name = re.sub(r"[^\w.-]", "_", ".".join(filter(None, slice_parts)), flags=re.ASCII)
+    return "/".join(filter(None, [split, slice_name, measure]))
+
+
+def on_test(measure: str, *slice_parts: str) -> str:
+    return metric_name("test", measure, *slice_parts)
+
+
+def measure_name(metric: str) -> str:
+    return metric.rpartition("/")[2]
+
+
+def probe_metric(feature: str, layer: int, kind: str, untrained: bool = False) -> str:
+    return on_test(ACCURACY, "probe", feature, f"layer_{layer}", kind, "untrained" if untrained else "")
+
+
+def erasure_metric(direction: str) -> str:
+    return on_test(ACCURACY, f"erased_{direction}")
+
+
+def stage_metric(measure: str, stage: int, after: int) -> str:
+    """The measure on the task of one stage, at the end of the same or another stage."""
+    return on_test(measure, f"stage_{stage}", f"after_{after}")
+
+
+TRAINING_LOSS = metric_name("train", LOSS)
+VALIDATION_LOSS = metric_name("val", LOSS)
+
+
+def _guessed(name: str) -> Measure:
+    """How a measure that nothing declares is read. This is the only place that goes by spelling."""
+    by_ending = {**BUILT_IN, "_to_threshold": _AMOUNT}
+    del by_ending[DONOR_STEPS], by_ending[DONOR_FLOPS]  # these endings never made lower better
+    return next((measure for ending, measure in by_ending.items() if name.endswith(ending)), Measure("higher"))
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    measure: Measure
+    declared: bool
+    """False if its direction is only a guess."""
+
+    @classmethod
+    def of(cls, name: str, task_measures: Mapping[str, Measure], mode: Mode | None = None) -> Self:
+        """`mode` overrides the direction."""
+        own = measure_name(name)
+        declared = task_measures.get(own) or BUILT_IN.get(own)
+        measure = declared or _guessed(own)
+        if mode:
+            measure = replace(measure, better="lower" if mode == "min" else "higher")
+        return cls(name, measure, declared=bool(declared or mode))
+
+    def cost(self, value: float) -> float:
+        """The value with the sign that makes lower better."""
+        return self.measure.cost(value)
+
+    def guess_notice(self, mode_key: str) -> str:
+        """What to tell the user if the direction is a guess."""
+        return (
+            f"Nothing declares which way {self.name} is better, so {self.measure.better} counts as better. "
+            f"Set {mode_key} to min or max, or declare {measure_name(self.name)} in the task's measures()."
+        )

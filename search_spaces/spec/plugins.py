@@ -1,0 +1,94 @@
+"""A user's own tasks and models, from one Python file."""
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from inspect import isabstract
+from types import ModuleType
+from typing import Any
+
+from models.base import ModelConfig
+from models.catalog import MODELS
+from search_spaces.errors import BadInput
+from search_spaces.spec.files import Files, base_name
+from tasks.base import Task
+from tasks.catalog import TASKS
+
+Kinds = Mapping[str, Mapping[str, Any]]
+"""The classes of the `task` and the `model` settings, by section and then by kind."""
+
+SHIPPED: Kinds = {"task": TASKS, "model": MODELS}
+_BASES = {"task": Task, "model": ModelConfig}
+
+
+def kinds(plugin: str | None, files: Files) -> Kinds:
+    """The shipped ones, and those of the plug-in."""
+    if plugin is None:
+        return SHIPPED
+    module = _imported(plugin, files)
+    found = {section: dict(shipped) for section, shipped in SHIPPED.items()}
+    for section, base in _BASES.items():
+        for defined in _classes_with_a_kind(module, base):
+            kind = defined.model_fields["kind"].default
+            name = f"{base_name(plugin)}: {defined.__name__}"
+            if not isinstance(kind, str) or kind in found[section]:
+                example = 'kind: Literal["mine"] = "mine"'
+                raise BadInput(f"{name} needs a kind that no other has, as in '{example}'.")
+            if isabstract(defined):
+                raise BadInput(f"{name} lacks {', '.join(sorted(defined.__abstractmethods__))}.")
+            found[section][kind] = defined
+    if found == SHIPPED:
+        raise BadInput(f"{base_name(plugin)} defines no Task and no ModelConfig with a kind of its own.")
+    return found
+
+
+def _classes_with_a_kind(module: ModuleType, base: type) -> list[Any]:
+    classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
+    own = [cls for cls in classes if cls.__module__ == module.__name__]
+    return [cls for cls in own if issubclass(cls, base) and "kind" in cls.__annotations__]
+
+
+def _imported(plugin: str, files: Files) -> ModuleType:
+    """The module is named after the file's content, so that a file called models.py or tasks.py does no harm."""
+    _, digest, _ = plugin.split("/", 2)
+    name = f"study_plugin_{digest}"
+    if getattr(sys.modules.get(name), "__plugin__", None) == plugin:
+        return sys.modules[name]
+    source = files.read(plugin)
+    module = ModuleType(name)
+    sys.modules[name] = module  # pydantic and dataclasses look their classes' modules up
+    try:
+        exec(compile(source, plugin, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise blame(error, plugin) or BadInput(f"{base_name(plugin)} is not Python: {error}") from None
+    vars(module)["__plugin__"] = plugin
+    return module
+
+
+def blame(error: BaseException, plugin: str | None) -> BadInput | None:
+    """An error that came from the plug-in's code, with its line."""
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == plugin]
+    if isinstance(error, SyntaxError) and error.filename == plugin:
+        lines.append(error.lineno)
+    if not lines or plugin is None:
+        return None
+    cause = error.msg if isinstance(error, SyntaxError) else _first_line(error)
+    return BadInput(f"{base_name(plugin)}, line {lines[-1]}: {type(error).__name__}: {cause}")
+
+
+def explain(error: Exception, used: Sequence[str]) -> Exception:
+    """The same among several plug-ins. An error in our code is put down to what one of them returned."""
+    for plugin in used:
+        if blamed := blame(error, plugin):
+            return blamed
+    if not used or isinstance(error, BadInput):
+        return error
+    names = " or ".join(map(base_name, used))
+    return BadInput(
+        f"A method in {names} returns something of the wrong type or shape "
+        f"({type(error).__name__}: {_first_line(error)}). 'study check' on that file says more."
+    )
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

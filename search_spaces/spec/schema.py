@@ -1,0 +1,221 @@
+"""A validated space. Nothing here imports torch, so that a stored study opens at once."""
+
+import math
+from fractions import Fraction
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+MAX_ARMS = 1000
+MAX_TRIALS_PER_ARM = 100_000
+MAX_SEEDS = 1000
+MAX_STAGES = 32
+MAX_PARAMETERS = 10**10
+
+Mode = Literal["min", "max"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def share(value: float) -> Fraction:
+    """A share of the budget as the fraction that was meant: floats drift, and 0.1 × 3 misses 0.3."""
+    return Fraction(value).limit_denominator(1_000_000)
+
+
+class Budget(Section):
+    flops: float | None = Field(None, gt=0, le=1e30, description="Training FLOPs of each trial.")
+    steps: int | None = Field(None, ge=1, le=10**12, description="Optimizer steps of each trial.")
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if (self.flops is None) == (self.steps is None):
+            raise ValueError("a budget is {flops: N} or {steps: N}; an arm's can also be {times: N}")
+        return self
+
+    @property
+    def amount(self) -> int:
+        return self.steps or max(1, round(self.flops or 0))
+
+    def units(self, part: Fraction) -> int:
+        """A share of the budget in whole steps or FLOPs, so that no point on it drifts or is skipped."""
+        return math.ceil(part * self.amount)
+
+
+class Objective(Section):
+    metric: str = Field("val/loss", description="The validation metric that the search ranks trials by.")
+    mode: Mode | None = Field(None, description="Which way is better, in place of what the measure declares.")
+
+    @model_validator(mode="after")
+    def _on_validation(self) -> Self:
+        if not self.metric.startswith("val/"):
+            raise ValueError(f"the search sees only metrics that start with val/, and {self.metric} does not")
+        return self
+
+
+class Threshold(Section):
+    metric: str = Field("test/accuracy", description="An accuracy of the default test slice.")
+    value: float = Field(gt=0, le=1, description="The steps and FLOPs that it takes to get here become metrics.")
+
+
+class Eval(Section):
+    examples: int = Field(1024, ge=1, le=1_000_000, description="Examples in each slice.")
+    times: int = Field(8, ge=1, le=10_000, description="Evaluations, evenly spaced over the budget.")
+    seed: int = Field(0, ge=0, description="The seed of the validation and test examples.")
+    task: dict[str, Any] = Field({}, description="Task settings pinned for every slice.")
+    val: list[dict[str, Any]] = Field([], description="More validation slices, scored at every evaluation.")
+    test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
+    threshold: Threshold | None = Field(None, description="A score whose time is measured in confirm trials.")
+    probes: list[str] = Field([], description="The arms whose encoders are probed in their confirm trials.")
+
+
+class Train(Section):
+    batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
+    optimizer: Literal["adamw", "muon"] = Field("adamw", description="Muon leaves all but hidden matrices to AdamW.")
+    lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
+    schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="Its course after warm-up.")
+    warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
+    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
+    clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
+    dense_supervision: bool = Field(False, description="A loss on every unroll, against the work done so far.")
+    curriculum: float = Field(
+        0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
+    )
+    examples: int | None = Field(
+        None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."
+    )
+    data: str | None = Field(None, description="A file of examples to train on, in the task's format.")
+    replay: int = Field(
+        0, ge=0, le=10**15, description="The replay buffer's size, in each stage that does not give its own."
+    )
+    replay_share: float = Field(0.25, gt=0, lt=1, description="The share of a batch that comes from the buffer.")
+    stage_order: Literal["written", "by_seed"] = Field(
+        "written", description="With by_seed, each seed takes the stages' tasks in another order."
+    )
+    backend: Literal["auto", "reference"] = Field(
+        "auto", description="The fastest path that supports the model, or the plain torch of its definition."
+    )
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of training's matrix products. With auto, bfloat16 on a GPU that has it."
+    )
+
+
+class Source(Section):
+    arm: str | None = Field(None, description="The donor: this arm's confirm trial with the same seed.")
+    at: float = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
+    file: str | None = Field(None, description="A checkpoint's file instead.")
+
+    @model_validator(mode="after")
+    def _one_donor(self) -> Self:
+        if (self.arm is None) == (self.file is None) or (self.file and self.at != 1):
+            raise ValueError("a part is borrowed as {arm: NAME}, {arm: NAME, at: 0.5} or {file: PATH}")
+        return self
+
+
+class Stage(Section):
+    task: dict[str, Any] = Field({}, description="Task settings that differ in this stage.")
+    share: float = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
+    replay: int | None = Field(None, ge=0, le=10**15, description="Examples of earlier stages to keep training on.")
+    borrow: dict[str, Source] = Field({}, description="Parts of the model that start the stage with a donor's weights.")
+    rewind: dict[str, Annotated[float, Field(ge=0, lt=1)]] = Field(
+        {}, description="Parts that go back to what they were at this share of the trial's budget."
+    )
+    reset: list[str] = Field([], description="Parts that are drawn afresh.")
+    freeze: list[str] = Field([], description="Parts that do not train in this stage.")
+
+
+class Search(Section):
+    trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Search trials of each arm.")
+    sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
+    startup_trials: int = Field(
+        4, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials that end before TPE's model takes over."
+    )
+    seed: int = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
+
+
+class Asha(Section):
+    first_rung: float = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
+    reduction: float = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
+    min_trials: int = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
+    spare: float = Field(0, ge=0, le=1, description="The share of stopped trials that run on, as a check on ASHA.")
+
+    def rungs(self) -> list[Fraction]:
+        rungs = [share(self.first_rung)]
+        while (rung := rungs[-1] * share(self.reduction)) < 0.95:
+            rungs.append(share(float(rung)))
+        return rungs
+
+
+class Confirm(Section):
+    seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm's winner.")
+    metric: str = Field("test/accuracy", description="The test metric that verdicts rest on.")
+    baseline: str | None = Field(None, description="The arm that the others are compared with; else the leader.")
+    mode: Mode | None = Field(None, description="Which way is better, in place of what the measure declares.")
+
+    @model_validator(mode="after")
+    def _on_test(self) -> Self:
+        if not self.metric.startswith("test/"):
+            raise ValueError(f"verdicts rest on a metric that starts with test/, and {self.metric} does not")
+        return self
+
+
+class Checkpoints(Section):
+    keep: Literal["all", "last", "winners"] = Field(
+        "all", description="Every checkpoint, each trial's last, or the last of the winners' trials."
+    )
+    every_seconds: float = Field(180, gt=0, description="The longest that a trial trains without one.")
+
+
+class Bounds(Section):
+    min: float | None = Field(None, ge=0)
+    max: float | None = Field(None, ge=0)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min is not None and self.max is not None and self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g})")
+        return self
+
+
+class Published(Section):
+    """An arm's figures in the source, for the report to set beside ours."""
+
+    parameters: int | None = Field(None, ge=1)
+    flops: float | None = Field(None, gt=0)
+    scores: dict[str, float] = Field({}, description="Values by metric name.")
+
+
+class Arm(Section):
+    """An arm with the top level merged in. Settings under task, model and train may be ranges."""
+
+    task: dict[str, Any]
+    model: dict[str, Any] = {}
+    train: dict[str, Any] = {}
+    stages: list[Stage] = Field([], max_length=MAX_STAGES)
+    budget: Budget
+    constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
+    published: Published | None = None
+    plugin: str | None = Field(None, description="A Python file with tasks and models of your own.")
+
+    def donors(self) -> list[Source]:
+        """The other arms that it borrows weights from."""
+        return [source for stage in self.stages for source in stage.borrow.values() if source.arm]
+
+
+class Space(Section):
+    name: str = Field(description="The study's name; the file's if unset.")
+    question: str = Field("", description="The question, for the report.")
+    notes: list[str] = Field([], description="What a reader of the report must know.")
+    objective: Objective = Objective()
+    eval: Eval = Eval()
+    search: Search = Search()
+    asha: Asha | None = Asha()
+    confirm: Confirm = Confirm()
+    checkpoints: Checkpoints = Checkpoints()
+    arms: Annotated[dict[str, Arm], Field(min_length=1, max_length=MAX_ARMS)]
+
+    def borrowed_at(self, arm: str) -> tuple[float, ...]:
+        """The shares of an arm's budget at which other arms borrow its weights."""
+        sources = [source for borrower in self.arms.values() for source in borrower.donors()]
+        return tuple(sorted({source.at for source in sources if source.arm == arm}))

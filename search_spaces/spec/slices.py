@@ -1,0 +1,159 @@
+"""The slices of an evaluation: which problems each one asks, and which metrics it gives."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ConfigDict, Field
+
+from search_spaces.spec import metrics
+from search_spaces.spec.metrics import Metric, metric_name, on_test
+from search_spaces.spec.schema import Eval, Section
+from search_spaces.spec.trial import TrialConfig
+from tasks.base import Answers, Layout, Task
+from tasks.draws import Draws, Split
+
+MAX_SLICES = 1000
+BEST_UNROLLS = "best_unrolls"
+RANDOM_DIRECTION = "random"
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+class SliceOptions(Section):
+    """The keys of a slice that are not task settings."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$", description="In place of the derived name.")
+    unrolls: Annotated[list[Annotated[int, Field(ge=1, le=100_000)]], BeforeValidator(_listed)] = Field(
+        [], description="Unroll counts to score at, in place of the model's own."
+    )
+    examples: int | None = Field(None, ge=1, le=1_000_000, description="In place of eval.examples.")
+    temperature: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_listed)] = Field(
+        [], description="Temperatures to sample the answers at, in place of taking the likeliest."
+    )
+    samples: int = Field(8, ge=2, le=1024, description="The answers sampled for each example, at a temperature.")
+
+
+def within_samples(samples: int) -> str:
+    """The accuracy of the best of this many sampled answers, as a task would name it."""
+    return f"within_{samples}/{metrics.ACCURACY}"
+
+
+@dataclass(frozen=True)
+class Slice:
+    name: str
+    task: Task
+    examples: int
+    unrolls: tuple[int, ...] = ()
+    temperature: float | None = None
+    samples: int = 1
+
+    @property
+    def unroll_names(self) -> list[str]:
+        """The name of each unroll count that it is scored at. The model's own count has the empty name."""
+        return [f"unrolls_{count}" for count in self.unrolls] or [""]
+
+    def metric(self, split: str, measure: str, unroll_name: str = "") -> str:
+        """The full name of a task's `MEASURE` or `SLICE/MEASURE` within this slice."""
+        inner_slice, _, measure = measure.rpartition("/")
+        return metric_name(split, measure, self.name, inner_slice, unroll_name)
+
+    def rates_answers(self, measure: str) -> bool:
+        """Whether the measure has a best and a worst value, so that shortcuts and unroll counts compete on it."""
+        if measure == metrics.REPEAT_RATE:
+            return False
+        return Metric.of(measure, self.task.measures()).measure.bounded
+
+    def measures(self, layout: Layout) -> set[str]:
+        """The names that scoring will give, found by scoring the right answers to one problem a level."""
+        if self.temperature is not None:
+            return {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
+        found = {metrics.LOSS}
+        for level in self.task.levels()[: self.examples]:
+            levels = range(level, level + 1)
+            problems = self.task.draw(Draws.at(0, "val", 0, 1), levels)
+            targets = self.task.encode(problems, layout, levels).targets
+            found.update(self.task.score(problems, targets, Answers(targets), levels))
+        return found
+
+
+def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) -> Iterator[Slice]:
+    """The slices of one entry under `eval.val` or `eval.test`: one for each combination of its lists."""
+    options = SliceOptions.model_validate(entry)
+    lists = {name: _listed(value) for name, value in entry.items() if name not in SliceOptions.model_fields}
+    temperatures: list[float | None] = [*options.temperature] or [None]
+    count = math.prod(map(len, lists.values())) * len(temperatures)
+    if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
+        allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
+        raise ValueError(f"its lists make {count} slices, and should make {allowed}")
+    if "samples" in entry and not options.temperature:
+        raise ValueError("samples has no effect without a temperature")
+
+    unrolls = tuple(sorted(set(options.unrolls)))
+    for *values, temperature in itertools.product(*lists.values(), temperatures):
+        sliced = task.changed(dict(zip(lists, values, strict=True)))
+        sliced.check_fits(layout)
+        name_parts = [sliced.slice_name({setting: getattr(sliced, setting) for setting in lists})]
+        if temperature is not None:
+            name_parts.append(f"temperature_{temperature:g}")
+        name = options.name or ".".join(filter(None, name_parts))
+        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples)
+
+
+def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
+    """The default slice, which is the task as trained, and then those that `eval` adds."""
+    layout = task.layout()
+    pinned = task.changed(evaluation.task)
+    added = evaluation.val if split == "val" else evaluation.test
+    return [part for entry in [{}, *added] for part in expand(pinned, entry, evaluation.examples, layout)]
+
+
+def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice]:
+    """A test slice for each stage's task, in the order of training. A trial of one stage has none."""
+    if len(config.stages) < 2:
+        return []
+    return [
+        Slice(f"stage_{number}", task.changed(evaluation.task), evaluation.examples)
+        for number, task in enumerate(config.stage_tasks(seed))
+    ]
+
+
+def metric_names(task: Task, evaluation: Eval, split: Split) -> set[str]:
+    """The metrics that a split will have."""
+    names: set[str] = set()
+    for part in slices(task, evaluation, split):
+        for measure in part.measures(task.layout()):
+            names.update(part.metric(split, measure, unroll_name) for unroll_name in part.unroll_names)
+            if split == "test" and len(part.unrolls) > 1 and part.rates_answers(measure):
+                names.add(part.metric(split, measure, BEST_UNROLLS))
+    if split == "test" and evaluation.threshold:
+        names.update(map(on_test, (metrics.STEPS_TO_THRESHOLD, metrics.FLOPS_TO_THRESHOLD, metrics.THRESHOLD_REACHED)))
+    return names
+
+
+def continual_names(config: TrialConfig, evaluation: Eval) -> set[str]:
+    """The test metrics that a trial has for having several stages."""
+    parts = stage_slices(config, evaluation, 0)
+    if not parts:
+        return set()
+    measures = config.task.continual_measures()
+    names = set(map(on_test, [*measures, metrics.FORWARD_TRANSFER, metrics.PERFORMANCE_MAINTENANCE]))
+    for stage, after in itertools.product(range(len(parts)), repeat=2):
+        names.update(metrics.stage_metric(name, stage, after) for name in measures)
+    for part in parts:
+        names.update(part.metric("test", measure) for measure in (metrics.ACCURACY, *measures.values()))
+    return names
+
+
+def erasure_names(task: Task) -> set[str]:
+    """The accuracies of a probed trial after a direction is erased. A task without features has none."""
+    features = list(task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())))
+    if not features:
+        return set()
+    return {metrics.erasure_metric(features[0]), metrics.erasure_metric(RANDOM_DIRECTION)}

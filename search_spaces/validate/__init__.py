@@ -1,0 +1,1 @@
+"""Whether a space can run, and what it will cost."""

@@ -1,0 +1,122 @@
+"""Refuses an evaluation that a range would change, that a model cannot take, or that lacks a named metric."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from models.catalog import EncoderDecoderConfig
+from search_spaces.errors import suggest
+from search_spaces.load.document import Node
+from search_spaces.load.messages import explain, show
+from search_spaces.spec.metrics import BUILT_IN, REPEAT_RATE, Metric, measure_name
+from search_spaces.spec.schema import Eval, Space
+from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, metric_names
+from search_spaces.validate.arms import ArmConfigs
+from tasks.base import Task
+from tasks.measures import SUCCESS_RATE, Measure
+
+_TASKS_CHECKED = 16
+
+
+def task_measures(by_arm: Mapping[str, ArmConfigs], tree: Node) -> dict[str, Measure]:
+    """What the arms' tasks declare. They must agree, as arms are compared on their measures."""
+    declared: dict[str, Measure] = {}
+    for arm, found in by_arm.items():
+        task = found.configs[0].task
+        node = tree.nearest(["arms", arm, "task"])
+        for name, measure in task.measures().items():
+            if not isinstance(measure, Measure) or "/" in name:
+                example = '{"error": Measure(better="lower", bounds=(0, 1))}'
+                raise node.error(f"measures() of {task.kind} should give names without a slice, as in {example}.")
+            if declared.setdefault(name, measure) != measure:
+                raise node.error(f"the arms' tasks declare the measure {name} in two ways. Rename one.")
+    return {name: measure for name, measure in declared.items() if BUILT_IN.get(name) != measure}
+
+
+def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> None:
+    tasks = list(dict.fromkeys(config.task for config in found.configs))
+    _check_same_problems(space, name, found, tasks, tree)
+    for task in dict.fromkeys([*tasks[:_TASKS_CHECKED], tasks[-1]]):
+        _check_slices(space, task, tree)
+    _check_objective(space, name, tasks[0], tree)
+
+    test_metrics = metric_names(tasks[0], space.eval, "test") | continual_names(found.configs[0], space.eval)
+    if name in space.eval.probes:
+        test_metrics |= _probed_metrics(name, found, tree)
+    _require_metric("confirm.metric", space.confirm.metric, test_metrics, f"the arm {name}", tree)
+    _check_threshold(space, tasks[0], tree)
+
+
+def _require_metric(path: str, metric: str, measured: Collection[str], owner: str, tree: Node) -> None:
+    if metric not in measured:
+        message = f"{path} is {metric}, which {owner} does not measure. {suggest(metric, sorted(measured))}"
+        raise tree.nearest(path.split(".")).error(message)
+
+
+def _check_objective(space: Space, name: str, task: Task, tree: Node) -> None:
+    metric = space.objective.metric
+    if measure_name(metric) == REPEAT_RATE:
+        message = f"{metric} cannot rank trials: one without mistakes has none."
+        raise tree.nearest(["objective", "metric"]).error(message)
+    _require_metric("objective.metric", metric, metric_names(task, space.eval, "val"), f"the arm {name}", tree)
+
+
+def _check_threshold(space: Space, task: Task, tree: Node) -> None:
+    if space.eval.threshold is None:
+        return
+    path = "eval.threshold.metric"
+    metric = space.eval.threshold.metric
+    _require_metric(path, metric, metric_names(task, Eval(task=space.eval.task), "test"), "the default slice", tree)
+    if Metric.of(metric, task.measures()).measure != SUCCESS_RATE:
+        message = f"{path} is {metric}, but it should be an accuracy: from 0 to 1, and better when higher."
+        raise tree.nearest(path.split(".")).error(message)
+
+
+def _probed_metrics(name: str, found: ArmConfigs, tree: Node) -> set[str]:
+    config = found.configs[0]
+    names = erasure_names(config.task)
+    if not names or not isinstance(config.model, EncoderDecoderConfig):
+        message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
+        raise tree.nearest(["eval", "probes"]).error(message)
+    return names
+
+
+def _check_same_problems(space: Space, name: str, found: ArmConfigs, tasks: list[Task], tree: Node) -> None:
+    free = {*tasks[0].presentation, *space.eval.task}
+    for path in found.region.ranges:
+        section, setting = path.split(".")[:2]
+        if section == "task" and setting not in free:
+            raise tree.nearest(["arms", name, *path.split(".")]).error(
+                f"{path} is a range, so trials would be scored on different problems. "
+                f"Pin it, as in 'eval: {{task: {{{setting}: {show(_value_to_pin(tasks, setting))}}}}}'."
+            )
+
+
+def _value_to_pin(tasks: list[Task], setting: str) -> Any:
+    """A value of the setting that the models of both ends of its range can be asked."""
+    first = tasks[0]
+    last_value = getattr(tasks[-1], setting)
+    try:
+        first.changed({setting: last_value}).check_fits(first.layout())
+    except ValueError:
+        return getattr(first, setting)
+    return last_value
+
+
+def _check_slices(space: Space, task: Task, tree: Node) -> None:
+    entries: list[tuple[list[Any], dict[str, Any]]] = [(["eval", "task"], {})]
+    for split in ("val", "test"):
+        entries += [(["eval", split, index], entry) for index, entry in enumerate(getattr(space.eval, split))]
+    named: dict[tuple[str, str], Task] = {}
+    for location, entry in entries:
+        node = tree.nearest(location)
+        split = location[1]
+        try:
+            for part in expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()):
+                if named.setdefault((split, part.name), part.task) != part.task:
+                    raise ValueError(f"two slices are named {part.name}")
+        except ValidationError as error:
+            raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None
+        except ValueError as error:
+            raise node.error(f"eval.{split} cannot be scored: {error}.") from None

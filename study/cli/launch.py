@@ -1,0 +1,52 @@
+"""`study launch`."""
+
+import sys
+from argparse import Namespace
+
+from study.options import Options
+from study.tuning.cluster import Request
+
+
+def run(arguments: Namespace) -> int:
+    trials = [f"search.trials_per_arm={arguments.trials}"] if arguments.trials else []
+    options = Options(
+        space=arguments.space,
+        scale=arguments.scale,
+        settings=(*arguments.set, *trials),
+        out=arguments.out,
+        name=arguments.name,
+        request=Request.of(
+            arguments.address,
+            arguments.cpus_per_trial,
+            arguments.gpus_per_trial,
+            arguments.max_concurrent,
+            arguments.wait_for_nodes,
+        ),
+        storage=arguments.storage,
+        tracking_uri=arguments.tracking_uri,
+        time_limit=arguments.time_limit,
+    )
+    if arguments.dry_run or arguments.estimate:
+        from study.cli.preview import print_preview
+
+        print_preview(options, arguments.json, arguments.estimate)
+        return 0
+
+    from study import runner
+    from study.cli import outcome
+    from study.cli.progress import Progress
+
+    ending = runner.launch(options, Progress())
+    outcome.print_results(ending.results, arguments.json)
+    for warning in ending.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    if ending.launch.state == "failed":
+        print(
+            f"error: {ending.launch.message}\nWhat is done is kept: the same command continues.",
+            file=sys.stderr,
+        )
+        return 1
+    if ending.launch.state == "interrupted":
+        why = "Interrupted" if ending.signal else "The time limit is reached"
+        print(f"{why}. The same command continues the study.", file=sys.stderr)
+    return 128 + ending.signal if ending.signal else 0

@@ -1,0 +1,109 @@
+"""A study's standing on the terminal: a live table, or plain lines where there is no terminal."""
+
+import time
+from collections.abc import Collection
+
+from rich import box
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from study.analysis.formats import duration, number
+from study.record.entries import Study, Trial
+from study.record.folder import Folder
+from study.record.standings import Standing, seconds_left, standings
+
+_LINE_SECONDS = 15
+
+
+def console(stderr: bool = False) -> Console:
+    """Prints users' text as it is: no markup, no emoji, and no line breaks inside a command."""
+    out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not out.is_terminal:
+        out.width = 200
+    return out
+
+
+def table(*columns: str) -> Table:
+    found = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        found.add_column(Text(column), overflow="fold")
+    return found
+
+
+def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
+    """One line: the work done, the compute spent and, if there are workers, the time left."""
+    done, planned = sum(row.done for row in rows), sum(row.planned for row in rows)
+    ended = sum(trial.finished and not trial.superseded for trial in trials)
+    line = f"{ended} of {planned} trials ended, {done / planned:.0%} of the work done"
+    line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
+    left = seconds_left(rows, workers) if workers else None
+    return line if not left else f"{line}, about {duration(left)} left on {workers} worker{'s' * (workers > 1)}"
+
+
+def standings_table(study: Study, rows: list[Standing]) -> Table:
+    objective, metric = study.space.objective.metric, study.space.confirm.metric
+    found = table("arm", "search", "stopped", "running", f"best {objective}", "confirm", metric, "trouble")
+    for row in rows:
+        found.add_row(
+            row.arm,
+            f"{sum(trial.finished for trial in row.search)}/{row.search_planned}" if row.search_planned else "-",
+            str(row.count("pruned")),
+            str(row.count("running")),
+            number(row.winner.objective if row.winner else None),
+            f"{sum(trial.finished for trial in row.confirm)}/{row.confirm_planned}",
+            number(row.mean(metric)),
+            ", ".join(f"{row.count(outcome)} {outcome}" for outcome in ("diverged", "failed") if row.count(outcome)),
+        )
+    return found
+
+
+class Progress:
+    """Writes to standard error, which leaves standard output to the results."""
+
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        # A study goes on when nobody reads its progress any more, where rich would exit.
+        self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
+        self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+        self._said: set[str] = set()
+        self._said_for_good: set[str] = set()
+        self._lined = time.monotonic()
+
+    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
+        """`trials` is a view that follows the study."""
+        self._study, self._trials = study, trials
+        verb = "Continuing" if trials else "Starting"
+        self._console.print(f"{verb} {study.name} in {folder.path}", soft_wrap=True)
+        if self._console.is_terminal:
+            self._live.start()
+            self.update(0, ["Starting Ray."])
+
+    def update(self, workers: int, notices: list[str], last: bool = False) -> None:
+        if self._live.is_started:
+            rows = standings(self._study, self._trials)
+            lines = [overall(rows, self._trials, workers), *notices]
+            self._live.update(Group(standings_table(self._study, rows), "", *map(Text, lines)), refresh=True)
+            return
+        if last or time.monotonic() - self._lined > _LINE_SECONDS:
+            self._lined, rows = time.monotonic(), standings(self._study, self._trials)
+            best = ", ".join(f"{row.arm} {number(row.winner.objective)}" for row in rows if row.winner)
+            line = overall(rows, self._trials, workers) + (
+                best and f"; best {self._study.space.objective.metric}: {best}"
+            )
+            self._console.print(line, soft_wrap=True)
+        for notice in notices:
+            if notice[:40] not in self._said:  # the end of a notice can differ each time
+                self._console.print(notice, soft_wrap=True)
+        self._said = {notice[:40] for notice in notices}
+
+    def say_once(self, notice: str) -> None:
+        """For what holds all through a launch."""
+        if notice not in self._said_for_good:
+            self._said_for_good.add(notice)
+            self._console.print(notice, soft_wrap=True)
+
+    def end(self) -> None:
+        if self._live.is_started:
+            self._live.stop()

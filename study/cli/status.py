@@ -1,0 +1,41 @@
+"""`study status`. It reads the ledger alone, and imports neither torch nor Ray."""
+
+import json
+from argparse import Namespace
+from collections import Counter
+
+from study.cli.progress import console, overall, standings_table
+from study.record.folder import Folder
+from study.record.standings import seconds_left, standings
+
+
+def run(arguments: Namespace) -> int:
+    snapshot = Folder.existing(arguments.study).snapshot()
+    study, rows = snapshot.study, standings(snapshot.study, snapshot.trials)
+    workers = snapshot.launches[-1].workers if snapshot.running and snapshot.launches else 0
+    message = snapshot.launches[-1].message if snapshot.state == "failed" else ""
+    if not arguments.json:
+        heading = f"{study.name}: {snapshot.state}. {message}".strip()
+        console().print(f"{heading}\n", standings_table(study, rows), f"\n{overall(rows, snapshot.trials, workers)}")
+        return 0
+    arms = {
+        row.arm: {
+            "search": Counter(trial.outcome for trial in row.search),
+            "confirm": Counter(trial.outcome for trial in row.confirm),
+            "winner": row.winner.id if row.winner else None,
+            "objective": row.winner.objective if row.winner else None,
+            "mean": row.mean(study.space.confirm.metric),
+        }
+        for row in rows
+    }
+    status = {
+        "name": study.name,
+        "state": snapshot.state,
+        "message": message,
+        "done": sum(row.done for row in rows) / sum(row.planned for row in rows),
+        "flops": sum(trial.flops for trial in snapshot.trials),
+        "seconds_left": seconds_left(rows, workers) if workers else None,
+        "arms": arms,
+    }
+    print(json.dumps(status))
+    return 0

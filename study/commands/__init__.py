@@ -1,1 +1,0 @@
-"""One module a command, each with `run(arguments)`, which returns the exit status."""

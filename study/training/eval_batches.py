@@ -1,0 +1,47 @@
+"""The examples that a slice is scored on. They depend on no model and no device."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from search_spaces.spec.slices import Slice
+from tasks.base import Answers, Batch, Layout
+from tasks.draws import Draws, Split
+
+_MOST_ROWS = 1024
+
+
+class EvalBatch(NamedTuple):
+    """Problems of one difficulty, so that an aligned loop can answer them together."""
+
+    levels: range
+    problems: Any
+    batch: Batch
+    numbers: Tensor
+
+    def score(self, part: Slice, answers: Answers) -> dict[str, Tensor]:
+        return part.task.score(self.problems, self.batch.targets, answers, self.levels)
+
+
+def eval_batches(part: Slice, layout: Layout, seed: int, split: Split) -> Iterator[EvalBatch]:
+    """A slice's examples, spread evenly over its difficulties."""
+    levels = part.task.levels()
+    for offset, level in enumerate(levels[: part.examples]):
+        one_level = range(level, level + 1)
+        for numbers in torch.arange(offset, part.examples, len(levels)).split(_MOST_ROWS):
+            problems = part.task.draw(Draws(seed, split, numbers), one_level)
+            yield EvalBatch(one_level, problems, part.task.encode(problems, layout, one_level), numbers)
+
+
+def file_batches(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterator[EvalBatch]:
+    """The same of a file's examples."""
+    start = 0
+    for level, all_problems in by_level.items():
+        one_level = range(level, level + 1)
+        for fields in zip(*(field.split(_MOST_ROWS) for field in all_problems), strict=True):
+            problems = type(all_problems)(*fields)
+            numbers = torch.arange(start, start + len(fields[0]))
+            yield EvalBatch(one_level, problems, part.task.encode(problems, layout, one_level), numbers)
+            start += len(numbers)

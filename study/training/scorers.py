@@ -1,0 +1,106 @@
+"""What a confirm trial is asked on the test split. Each scorer is called at every evaluation, and adds its metrics."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import NamedTuple
+
+from search_spaces.spec import metrics
+from search_spaces.spec.metrics import on_test
+from search_spaces.spec.schema import Threshold
+from search_spaces.spec.slices import Slice, slices, stage_slices
+from study.training.checkpoint import TrialState
+from study.training.continual import continual_scores
+from study.training.evaluation import Evaluator, Scores
+from study.training.interface import Assignment, Score
+from study.training.probes import Prober
+
+
+class Moment(NamedTuple):
+    evaluation: int
+    """Counted from 1."""
+    ended: bool
+    diverged: bool = False
+
+
+Scorer = Callable[[Moment], Scores]
+
+
+def scorers_for(assignment: Assignment, evaluator: Evaluator, state: TrialState) -> list[Scorer]:
+    if assignment.objective:  # a search trial never sees the test split
+        return []
+    evaluation = assignment.evaluation
+    parts = slices(evaluator.config.task, evaluation, "test")
+    scorers: list[Scorer] = [partial(_every_slice, evaluator, parts)]
+    if evaluation.threshold:
+        scorers.append(partial(_time_to_threshold, evaluator, parts[0], evaluation.threshold, state))
+    if by_stage := stage_slices(evaluator.config, evaluation, assignment.seed):
+        scorers.append(partial(_continual, evaluator, by_stage, state))
+    if assignment.probed:
+        scorers.append(partial(_probes, Prober(evaluator, parts[0], assignment.seed)))
+    return [*scorers, partial(_donor_costs, state)]
+
+
+def _every_slice(evaluator: Evaluator, parts: list[Slice], moment: Moment) -> Scores:
+    return evaluator.scores(parts, "test") if moment.ended else {}
+
+
+def time_to(threshold: float, curve: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """The step and the FLOPs at which a curve of (step, FLOPs, value) first reaches the threshold, if it does.
+
+    Between two evaluations, the curve is taken to be a straight line.
+    """
+    for before, after in itertools.pairwise([(0.0, 0.0, 0.0), *curve]):
+        if after[2] >= threshold:
+            part = (threshold - before[2]) / (after[2] - before[2])
+            return before[0] + part * (after[0] - before[0]), before[1] + part * (after[1] - before[1])
+    return None
+
+
+def _time_to_threshold(
+    evaluator: Evaluator, part: Slice, threshold: Threshold, state: TrialState, moment: Moment
+) -> Scores:
+    scores = evaluator.scores([part], "test")
+    value = scores[threshold.metric].value if threshold.metric in scores else 0
+    state.curve.append([state.step, state.flops, value])
+    if not moment.ended:
+        return scores
+    # A run that never gets there counts as its whole budget. That is less than the truth, as threshold_reached says.
+    whole = (evaluator.config.steps, evaluator.config.flops) if moment.diverged else (state.step, state.flops)
+    reached = time_to(threshold.value, state.curve)
+    steps, flops = reached or whole
+    return {
+        on_test(metrics.STEPS_TO_THRESHOLD): Score.exact(steps),
+        on_test(metrics.FLOPS_TO_THRESHOLD): Score.exact(flops),
+        on_test(metrics.THRESHOLD_REACHED): Score.exact(float(reached is not None)),
+    }
+
+
+def _continual(evaluator: Evaluator, by_stage: list[Slice], state: TrialState, moment: Moment) -> Scores:
+    scores = evaluator.scores(by_stage, "test")
+    row = {}
+    for name, usual in evaluator.config.task.continual_measures().items():
+        own_metrics = [part.metric("test", part.task.continual_measures().get(name, usual)) for part in by_stage]
+        row[name] = [asdict(scores[metric]) for metric in own_metrics]
+    state.history.append([state.stage, row])
+    if not moment.ended:
+        return scores
+    history = [
+        (stage, {name: [Score(**score) for score in own] for name, own in row.items()}) for stage, row in state.history
+    ]
+    return scores | continual_scores(history, moment.diverged)
+
+
+def _probes(prober: Prober, moment: Moment) -> Scores:
+    """At the evaluations 1, 2, 4, ..., as early times matter most, and at the end."""
+    return prober.scores() if moment.ended or moment.evaluation.bit_count() == 1 else {}
+
+
+def _donor_costs(state: TrialState, moment: Moment) -> Scores:
+    if not moment.ended or not state.donors:
+        return {}
+    return {
+        on_test(metrics.DONOR_STEPS): Score.exact(sum(steps for steps, _ in state.donors.values())),
+        on_test(metrics.DONOR_FLOPS): Score.exact(sum(flops for _, flops in state.donors.values())),
+    }

@@ -1,0 +1,80 @@
+"""What a stage does to the weights before it trains: it borrows, rewinds, resets and freezes parts."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor, nn
+
+from search_spaces.spec.files import Files
+from search_spaces.spec.schema import Source, Stage, share
+from search_spaces.spec.trial import TrialConfig
+from study.training.checkpoint import Checkpoint, TrialState, build_model
+from tasks.draws import key
+
+ReadDonor = Callable[[Source], bytes]
+"""Gives the checkpoint that another arm has for this trial."""
+
+
+class Stages:
+    def __init__(
+        self, model: nn.Module, config: TrialConfig, state: TrialState, files: Files, read_donor: ReadDonor | None
+    ) -> None:
+        self.model = model
+        self.config = config
+        self.state = state
+        self.files = files
+        self.read_donor = read_donor
+        self.snapshots: dict[str, Tensor] = {}
+        """The weights that a later stage rewinds to, as STAGE.NAME."""
+
+    def advance_to(self, number: int) -> bool:
+        """Begins each stage up to this one, and says whether the optimizer must start afresh."""
+        changed = False
+        while self.state.stage < number:
+            changed |= self.begin(self.state.stage + 1)
+        return changed
+
+    def begin(self, number: int) -> bool:
+        """Says whether any weights were replaced, frozen or released."""
+        self.state.stage = number
+        self.state.stage_start = self.state.step
+        stage = self.config.stages[number] if self.config.stages else Stage()
+        for part, source in stage.borrow.items():
+            self._borrow(part, source)
+        for part in stage.rewind:
+            self._load(part, {name.removeprefix(f"{number}."): weight for name, weight in self.snapshots.items()})
+        for part in stage.reset:
+            self._load(part, build_model(self.config, key(self.state.seed, "reset", number)).state_dict())
+        return self.freeze(number) or bool(stage.borrow or stage.rewind or stage.reset)
+
+    def freeze(self, number: int) -> bool:
+        """Lets just those parameters train that the stage does not freeze, and says whether that is a change."""
+        if not self.config.stages:
+            return False
+        parameters = dict(self.model.named_parameters())
+        before = [parameter.requires_grad for parameter in parameters.values()]
+        frozen = self.config.frozen(number)
+        for part in self.config.model.parts():
+            for parameter in self.config.part(parameters, part).values():
+                parameter.requires_grad_(part not in frozen)
+        return before != [parameter.requires_grad for parameter in parameters.values()]
+
+    def take_snapshots(self, spent: int) -> None:
+        """Copies each part whose rewind point has come, unless it has been copied."""
+        for number, stage in enumerate(self.config.stages):
+            for part, at in stage.rewind.items():
+                if self.config.budget.units(share(at)) > spent:
+                    continue
+                for name, weight in self.config.part(self.model.state_dict(), part).items():
+                    self.snapshots.setdefault(f"{number}.{name}", weight.clone())
+
+    def _borrow(self, part: str, source: Source) -> None:
+        data = self.read_donor(source) if self.read_donor and source.arm else self.files.read(source.file or "")
+        donor = Checkpoint.from_bytes(data)
+        self._load(part, donor.parts["model"])
+        costs = donor.state.donors | {source.arm or source.file or "": [donor.state.step, donor.state.flops]}
+        for name, cost in costs.items():
+            self.state.donors[name] = max(cost, self.state.donors.get(name, cost))
+
+    def _load(self, part: str, weights: Mapping[str, Tensor]) -> None:
+        for name, own in self.config.part(self.model.state_dict(), part).items():
+            own.copy_(weights[name])

@@ -1,0 +1,46 @@
+"""What happens when in a trial. Every time is an amount of the budget, in whole steps or FLOPs."""
+
+from bisect import bisect_right
+from fractions import Fraction
+
+from search_spaces.spec.schema import share
+from search_spaces.spec.trial import TrialConfig
+from study.training.interface import Assignment
+
+
+class Timeline:
+    def __init__(self, config: TrialConfig, assignment: Assignment) -> None:
+        units = config.budget.units
+        self.end = config.budget.amount
+        self._stage_ends = [units(end) for end in config.stage_ends]
+        self._rungs = [units(rung) for rung in assignment.asha.rungs()] if assignment.asha else []
+        self._borrowings = {at: units(share(at)) for at in assignment.borrowed_at}
+        self._rewind_points = sorted({units(share(at)) for stage in config.stages for at in stage.rewind.values()})
+
+        times = assignment.evaluation.times
+        evenly_spaced = [units(Fraction(number, times)) for number in range(1, times + 1)]
+        self._evaluations = sorted({*evenly_spaced, *self._rungs, *self._stage_ends, *self._borrowings.values()})
+
+    def pauses_after(self, spent: int) -> list[int]:
+        """The times at which training must pause, up to the next evaluation, which is the last of them."""
+        evaluation = self._evaluations[self.evaluations_by(spent)]
+        return [*(point for point in self._rewind_points if spent < point < evaluation), evaluation]
+
+    def evaluations_by(self, spent: int) -> int:
+        return bisect_right(self._evaluations, spent)
+
+    def stage_at(self, spent: int) -> int:
+        """The stage that the next step belongs to."""
+        return min(bisect_right(self._stage_ends, spent), len(self._stage_ends) - 1)
+
+    def stage_progress(self, stage: int, spent: int) -> float:
+        """The rate and the curriculum follow this, so that all stages are trained alike."""
+        start = self._stage_ends[stage - 1] if stage else 0
+        return min(1.0, (spent - start) / max(1, self._stage_ends[stage] - start))
+
+    def rungs_between(self, before: int, after: int) -> tuple[int, ...]:
+        return tuple(number for number, time in enumerate(self._rungs) if before < time <= after)
+
+    def borrowings_between(self, before: int, after: int) -> tuple[float, ...]:
+        """As shares of the budget."""
+        return tuple(at for at, time in self._borrowings.items() if before < time <= after)

@@ -1,0 +1,83 @@
+"""A process that holds a private Ray on loopback for as long as its standard input stays open.
+
+The system closes that pipe when the launch ends, even by SIGKILL, and the keeper then takes all of Ray with it.
+It has its own HOME, because a Ray head asks cloud metadata addresses where it runs unless it finds a cluster
+launcher's file there, and would leave a token in the user's home.
+"""
+
+import os
+import secrets
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+USER_HOME = "STUDY_USER_HOME"
+LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
+    """Starts a keeper, which prints its address when Ray is up. Call it before importing Ray."""
+    os.environ.update(LOOPBACK_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+    # Ray's sockets lie in here, and a socket's path has at most 107 bytes.
+    home = Path(tempfile.mkdtemp(prefix="study-", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    paths = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "HOME": str(home), USER_HOME: str(Path.home()), "PYTHONPATH": paths}
+    environment.setdefault("PYTHONUSERBASE", site.getuserbase())
+    environment.pop("RAY_ADDRESS", None)
+    with (home / "private_ray.log").open("w") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", __name__, str(gpus)],
+            env=environment, cwd=home, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log,
+            start_new_session=True,  # Ctrl-C is for the launch, which needs Ray to wind down
+        )  # fmt: skip
+
+
+def _end_with_input(home: Path) -> None:
+    with suppress(OSError):
+        os.read(0, 1)
+    processes = psutil.Process().children(recursive=True)
+    for process in psutil.process_iter():  # those whose parent died are still in our session
+        with suppress(OSError):
+            if process.pid != os.getpid() and os.getsid(process.pid) == os.getpid():
+                processes.append(process)
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    shutil.rmtree(home, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    home = Path.cwd()
+    watcher = threading.Thread(target=_end_with_input, args=[home])
+    watcher.start()
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    try:
+        import ray
+
+        context = ray.init(
+            address="local",
+            num_gpus=int(sys.argv[1]),
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=100 << 20,
+            _temp_dir=str(home),
+        )
+        print(context.address_info["gcs_address"], file=answer, flush=True)
+    except Exception as error:
+        print(f"error {error!r}", file=answer, flush=True)
+    watcher.join()
+
+
+if __name__ == "__main__":
+    main()

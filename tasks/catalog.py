@@ -1,0 +1,9 @@
+"""The shipped tasks, by kind."""
+
+from tasks.base import Task
+from tasks.collatz import Collatz
+from tasks.lego import Lego
+from tasks.path_star import PathStar
+from tasks.pointer import Pointer
+
+TASKS: dict[str, type[Task]] = {"pointer": Pointer, "lego": Lego, "path_star": PathStar, "collatz": Collatz}

@@ -1,0 +1,207 @@
+"""Each fast path against the reference: the loss, every gradient, logits, decoding and the optimizer."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import randomized
+from torch.utils.flop_counter import FlopCounterMode
+
+from models.backend import Backend
+from models.fast.kernel.backend import Kernel
+from models.fast.kernel.build import load_library
+from models.fast.pruned import Pruned
+from search_spaces.spec.schema import Train
+from search_spaces.spec.trial import TrialConfig
+from study.training.decoding import likeliest, write
+from study.training.optimizer import KernelOptimizer, Optimizer
+from study.training.step import Learner, backend_for
+from tasks.draws import Draws
+
+POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (2, 7, 33)]
+LEGOS = [{"kind": "lego"}, {"kind": "lego", "encoding": "published", "variables": 3, "supervised": 2}]
+WRITTEN = [
+    {"kind": "collatz", "largest": 3000},
+    {"kind": "path_star", "labels": 9, "length": 3},
+    {"kind": "path_star", "encoding": "compact", "min_length": 3, "future_tokens": 3, "hard_weight": 2.5},
+]
+
+
+@pytest.fixture(scope="module")
+def library():
+    return load_library()
+
+
+@pytest.fixture(scope="module", params=["torch", "kernel"])
+def fast(request, library):
+    return Pruned if request.param == "torch" else lambda network: Kernel(network, library)
+
+
+@st.composite
+def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN)):
+    def one_of(*options):
+        return draw(st.sampled_from(options))
+
+    task = one_of(*tasks)
+    heads = one_of(1, 2, 3)
+    model = {
+        "width": heads * one_of(3, 5, 8, 16, 23),
+        "mlp_width": one_of(None, 1, 7, 32, 150),
+        "heads": heads,
+        "norm": one_of("pre", "post"),
+        "activation": one_of("gelu", "gelu_tanh"),
+        "loop": {"unrolls": one_of(1, 2, 3)},
+    }
+    if task in WRITTEN and draw(st.booleans()):
+        model |= {"kind": "encoder_decoder", "looped": one_of("encoder", "decoder", "both")}
+        model |= {side: {"depth": 1, "stem": one_of(0, 1)} for side in ("encoder", "decoder")}
+        frozen = one_of([], ["encoder"], ["decoder"])
+    else:
+        model |= {"depth": one_of(1, 2), "stem": one_of(0, 1), "embedding_width": one_of(None, 5)}
+        model |= {flag: draw(st.booleans()) for flag in ("unroll_embeddings", "input_injection", "unroll_norm")}
+        model["frozen_context"] = task in POINTERS and draw(st.booleans())
+        frozen = draw(st.lists(st.sampled_from(["embeddings", "looped", "head"]), max_size=2, unique=True))
+    train = {"batch_size": one_of(1, 5, 16, 37), "dense_supervision": draw(st.booleans())}
+    return TrialConfig(task=task, model=model, train=train, stages=[{"freeze": frozen}], budget={"steps": 1})
+
+
+def batch_of(config, task=None):
+    task = task or config.task
+    problems = task.draw(Draws.at(0, "train", 0, config.train.batch_size), task.levels())
+    return task.encode(problems, config.layout, task.levels())
+
+
+def network_of(config):
+    torch.manual_seed(0)
+    network = randomized(config)
+    for part in config.frozen(0):
+        for parameter in config.part(dict(network.named_parameters()), part).values():
+            parameter.requires_grad_(False)
+    return network
+
+
+def results(backend, config, batch):
+    unrolls = config.model.loop.unrolls
+    step = Learner(backend, config, 0).step(batch, unrolls)
+    return [step.loss, backend.logits(batch, unrolls + 1, True), *step.gradients]
+
+
+def assert_agrees(fast, network, config, batch):
+    """With the reference in float64, about as closely as the reference in float32 does."""
+    exact = results(Backend(copy.deepcopy(network).double()), config, batch)
+    rounded = results(Backend(network), config, batch)
+    largest_gradient = max(gradient.abs().max() for gradient in exact[2:])
+    for ours, single, double in zip(results(fast(network), config, batch), rounded, exact, strict=True):
+        allowed = 1e-4 * double.abs().max() + 1e-6 * largest_gradient + 20 * (single - double).abs().max()
+        assert ours.shape == double.shape
+        assert (ours - double).abs().max() <= allowed
+
+
+@settings(max_examples=150)
+@given(config=configs())
+def test_the_loss_the_logits_and_every_gradient_are_the_references(fast, config):
+    assert_agrees(fast, network_of(config), config, batch_of(config))
+
+
+@given(config=configs(), scaled=st.sampled_from(["head.weight", "query.weight", "up.weight"]))
+def test_they_are_with_extreme_logits_attention_and_activations_too(fast, config, scaled):
+    network = network_of(config)
+    for name, parameter in network.named_parameters():
+        if name.endswith(scaled):
+            parameter.data *= 300 if scaled == "head.weight" else 30
+    assert_agrees(fast, network, config, batch_of(config))
+
+
+@given(config=configs(POINTERS[2:]))
+def test_they_are_on_a_shorter_input_with_its_own_positions(fast, config):
+    assert_agrees(fast, network_of(config), config, batch_of(config, config.task.changed({"states": 5})))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_they_are_in_pieces_and_on_several_threads_and_repeat_exactly(fast, threads):
+    config = TrialConfig(task=POINTERS[2], model={"width": 8}, train={"batch_size": 333}, budget={"steps": 1})
+    network = network_of(config)
+    torch.set_num_threads(threads)
+    try:
+        assert_agrees(fast, network, config, batch_of(config))
+        first, second = (results(fast(network), config, batch_of(config)) for _ in range(2))
+    finally:
+        torch.set_num_threads(1)
+    assert all(map(torch.equal, first, second))
+
+
+@given(config=configs(WRITTEN))
+def test_decoding_with_a_cache_gives_the_logits_of_recomputing(fast, config):
+    network = network_of(config)
+    batch = batch_of(config)
+
+    def logits_of(backend):
+        seen = []
+
+        def choose(logits, place):
+            seen.append(logits.clone())
+            return (batch.targets[:, place] + 1) % config.layout.classes
+
+        write(backend, config.layout, batch, config.model.loop.unrolls, choose)
+        return seen
+
+    torch.testing.assert_close(logits_of(fast(network)), logits_of(Backend(network)), rtol=1e-3, atol=1e-3)
+
+
+def test_pruning_spares_most_of_the_last_block_and_decoding_does_each_position_once():
+    config = TrialConfig(task={"kind": "path_star", "length": 8}, model={"width": 16, "depth": 2}, budget={"steps": 1})
+    backend = Pruned(network_of(config))
+    batch = batch_of(config)
+
+    def linear_flops(work):
+        with FlopCounterMode(display=False) as counter:
+            work()
+        return sum(count for name, count in counter.get_flop_counts()["Global"].items() if "mm" in str(name))
+
+    whole = linear_flops(lambda: Backend(backend.network).logits(batch, 1))
+    pruned = linear_flops(lambda: backend.logits(batch, 1))
+    assert pruned < 0.7 * whole
+    assert linear_flops(lambda: write(backend, config.layout, batch, 1, likeliest)) == pruned
+
+
+@pytest.mark.parametrize("weight", ["tokens.weight", "looped.0.up.weight", "looped.0.attention.value.weight"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_gives_a_loss_that_is_not(fast, weight, value):
+    config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
+    network = network_of(config)
+    network.get_parameter(weight).data[0, 0] = value
+    assert not Learner(fast(network), config, 0).step(batch_of(config), 1).loss.isfinite()
+
+
+@pytest.mark.parametrize(("field", "value"), [("tokens", -1), ("tokens", 10**9), ("targets", -1), ("targets", 7)])
+def test_a_token_or_a_target_outside_the_layout_is_an_error(fast, field, value):
+    config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
+    batch = batch_of(config)
+    batch = replace(batch, **{field: getattr(batch, field).clone().fill_(value)})
+    with pytest.raises(IndexError):
+        Learner(fast(network_of(config)), config, 0).step(batch, 1)
+
+
+@given(config=configs(), name=st.sampled_from(["adamw", "muon"]), clip=st.sampled_from([0, 0.5, 1e4]))
+def test_the_kernels_optimizer_takes_the_references_steps(library, config, name, clip):
+    train = Train(optimizer=name, clip=clip, weight_decay=0.3)
+    ours = KernelOptimizer(Kernel(network_of(config), library), train)
+    theirs = Optimizer(network_of(config), train)
+    for lr in (0.1, 0.03, 0.05):
+        gradients = [torch.randn_like(parameter) for parameter in ours.parameters.values()]
+        ours.step([gradient.clone() for gradient in gradients], lr)
+        theirs.step(gradients, lr)
+    torch.testing.assert_close(ours.parameters, theirs.parameters, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours.state, theirs.state, rtol=1e-4, atol=1e-6)
+
+
+def test_a_model_with_an_unknown_operation_is_left_to_torch():
+    config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
+    network = network_of(config)
+    assert backend_for(network, config, "auto").name == "kernel"
+    network.unroll_norm = torch.nn.Tanh()
+    assert backend_for(network, config, "auto").name == "torch"
+    assert_agrees(Pruned, network, config, batch_of(config))
