@@ -1,6 +1,7 @@
 """Checks our training step against the stock ones, and times them in turn. It uses a GPU if there is one.
 
-It needs neither Ray nor MLflow. The stock sides get a ready batch, while our time includes making it.
+It needs neither Ray nor MLflow. The stock sides get a ready batch, while our time includes making it. The
+last ratio is the geometric mean over the laptop shapes.
 """
 
 import argparse
@@ -11,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -23,7 +24,6 @@ from stock import Albert, TorchLayers
 
 from search_spaces.spec.schema import Eval
 from study.training import device as devices
-from study.training.loss import rows_at_once
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from tasks.base import Batch
@@ -36,6 +36,11 @@ SHAPES: dict[str, dict[str, Any]] = {
         "train": {"batch_size": 256},
     },
     "laptop pointer": {"task": {"kind": "pointer"}, "model": {**SMALL, "loop": {"unrolls": 4}}},
+    "laptop small pointer": {
+        "task": {"kind": "pointer"},
+        "model": {"width": 32, "mlp_width": 64, "heads": 2, "loop": {"unrolls": 3}},
+        "train": {"batch_size": 32},
+    },
     "laptop lego": {"task": {"kind": "lego"}, "model": {**SMALL, "loop": {"unrolls": 6}}},
     "laptop path_star": {"task": {"kind": "path_star", "encoding": "compact"}, "model": {**SMALL, "depth": 3}},
     "laptop collatz": {
@@ -49,7 +54,8 @@ Step = Callable[[], object]
 
 
 def stock_loss(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
-    with devices.autocast(batch.tokens.device):
+    dtype = devices.training_dtype("auto", batch.tokens.device)  # the same as ours
+    with torch.autocast(batch.tokens.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
         return nn.functional.cross_entropy(model(batch.tokens).flatten(0, 1).float(), batch.targets.flatten())
 
 
@@ -68,11 +74,11 @@ def stock_step(model: nn.Module, batch: Batch, compiled: bool) -> Step:
 
 def disagreement(trainer: Trainer, batch: Batch) -> float:
     """The largest relative error of our loss and gradients. Those of the embeddings have passed every layer."""
-    config, stock, ours = trainer.config, TorchLayers(trainer.model, trainer.config), trainer.optimizer.parameters
-    unrolls = config.model.loop.unrolls
-    rows = rows_at_once(config.train.batch_size, config.layout.length, trainer.device, config.step_flops(unrolls))
-    loss, gradients = trainer.gradients(ours.values(), batch, unrolls, False, rows)
-    (expected := stock_loss(stock, batch)).backward()
+    stock = TorchLayers(trainer.model, trainer.config)
+    ours = trainer.optimizer.parameters
+    loss, gradients, _ = trainer.learner.step(batch, trainer.config.model.loop.unrolls)
+    expected = stock_loss(stock, batch)
+    expected.backward()
     pairs = [(loss, expected.detach())]
     for mine, theirs in (
         ("tokens.weight", "tokens.weight"),
@@ -103,58 +109,67 @@ def in_turn(steps: dict[str, Step], rounds: int) -> dict[str, float]:
     return {name: median(turn[name] for turn in turns) for name in steps}
 
 
-def measure(name: str, device: torch.device, rounds: int, compiled: bool) -> dict[str, Any]:
-    shape = {**SHAPES[name], "model": {**SHAPES[name]["model"], "zero_init": False}, "budget": {"steps": 10**6}}
-    trainer = Trainer(Assignment(shape, 0, Eval()), device)
-    config, batch = trainer.config, trainer.stream.batch(0, 0, trainer.config.task.levels())
-    error, allowed = disagreement(trainer, batch), 1e-3 if devices.fast_dtype(device) == torch.float32 else 0.05
-    if not error < allowed:
-        raise SystemExit(f"{name}: our loss or gradients differ from torch's by {error:.2g}")
-    makers: dict[str, Callable[[], nn.Module]] = {"torch": lambda: TorchLayers(trainer.model, config)}
+def peak_flops(device: torch.device) -> float:
+    """Of a large plain product, at its best."""
+    size = 8192 if device.type == "cuda" else 1024
+    square = torch.randn(size, size, device=device, dtype=devices.training_dtype("auto", device))
+    return 2 * size**3 / min(seconds(lambda: square @ square, 5) for _ in range(10))
+
+
+def stock_steps(name: str, trainer: Trainer, batch: Batch, compiled: bool) -> dict[str, Step]:
+    makers: dict[str, Callable[[], nn.Module]] = {"torch": lambda: TorchLayers(trainer.model, trainer.config)}
     if "published" in name and importlib.util.find_spec("transformers"):
-        makers["albert"] = lambda: Albert(config).to(device)
-    steps: dict[str, Step] = {"ours": trainer.train_step}
-    for side, make in makers.items():
-        steps[side] = stock_step(make(), batch, False)
-        if compiled and "published" in name:
-            steps[f"{side} compiled"] = stock_step(make(), batch, True)
-    times = in_turn(steps, rounds)
-    if problem := getattr(trainer.gradients, "problem", ""):
-        print(problem)
-    ours = times.pop("ours")
-    rate = config.step_flops(config.model.loop.unrolls) / ours
-    others = ", ".join(f"{side} {1e3 * taken:.1f}" for side, taken in times.items())
+        makers["albert"] = lambda: Albert(trainer.config).to(trainer.device)
+    steps = {side: stock_step(make(), batch, compiled=False) for side, make in makers.items()}
+    if compiled:
+        torch.compiler.reset()  # or the shapes before this one would make it compile for any size
+        steps |= {f"{side} compiled": stock_step(make(), batch, compiled=True) for side, make in makers.items()}
+    return steps
+
+
+def measure(name: str, device: torch.device, rounds: int, compiled: bool, backend: str = "auto") -> dict[str, Any]:
+    shape = {**SHAPES[name], "model": {**SHAPES[name]["model"], "zero_init": False}, "budget": {"steps": 10**6}}
+    trainer = Trainer(Assignment(shape, 0, Eval(), backend=backend), device)
+    batch, unrolls = trainer.stream.draw(0, 0, 0, 0.0)
+    error = disagreement(trainer, batch)
+    if not error < (1e-3 if trainer.backend.precision == torch.float32 else 0.05):
+        raise SystemExit(f"{name}: our loss or gradients differ from torch's by {error:.2g}")
+
+    times = in_turn({"ours": trainer.train_step, **stock_steps(name, trainer, batch, compiled)}, rounds)
+    if trainer.backend.notice:
+        print(trainer.backend.notice, file=sys.stderr)
+    ratio = min(taken for side, taken in times.items() if side != "ours") / times["ours"]
+    rate = trainer.config.step_flops(unrolls) / times["ours"]
+    peak = peak_flops(device)
+    sides = ", ".join(f"{side} {1e3 * taken:.2f}" for side, taken in times.items())
     print(
-        f"{name}: {min(times.values()) / ours:.2f}×. ms a step: ours {1e3 * ours:.1f}, {others}. "
-        f"{rate / 1e9:,.0f} GFLOP/s, error {error:.0e}"
+        f"{name} ({trainer.backend.name}): {ratio:.2f}×. ms a step: {sides}. "
+        f"{rate / 1e9:,.0f} GFLOP/s as charged, {rate / peak:.0%} of a plain product's {peak / 1e9:,.0f}; "
+        f"error {error:.0e}",
+        flush=True,
     )
-    return {"ratio": min(times.values()) / ours, "seconds": {"ours": ours, **times}, "flops_a_second": rate}
+    return {"ratio": ratio, "seconds": times, "flops_a_second": rate, "peak": peak}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1))
+    parser.add_argument("--threads", type=int, default=min(2, os.cpu_count() or 1), help="for the published shape")
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument(
-        "--no-compile", action="store_true", help="leave out the compiled stock sides, which need a C++ compiler"
-    )
+    parser.add_argument("--only", default="", help="just the shapes with this in their name")
+    parser.add_argument("--backend", default="auto", choices=["auto", "torch", "reference"])
+    parser.add_argument("--no-compile", action="store_true", help="leave out the compiled stock sides")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     device = devices.prepare(arguments.threads, gpu=True)
-    size = 8192 if device.type == "cuda" else 1024
-    square = torch.randn(size, size, device=device, dtype=devices.fast_dtype(device))
-    peak = 2 * size**3 / in_turn({"": lambda: square @ square}, 3)[""]
-    print(
-        f"{devices.describe(device)}, {arguments.threads} threads, torch {torch.__version__}: "
-        f"products run at {peak / 1e9:,.0f} GFLOP/s"
-    )
+    print(f"{devices.describe(device)}, torch {torch.__version__}")
     shapes = {}
-    for name in SHAPES:
+    for name in (name for name in SHAPES if arguments.only in name):
         torch.set_num_threads(arguments.threads if "published" in name else 1)  # a laptop trial gets one
-        shapes[name] = measure(name, device, arguments.rounds, not arguments.no_compile)
-    ratio = shapes["published pointer"]["ratio"]
-    print(json.dumps({"ratio": ratio, "peak": peak, "shapes": shapes}) if arguments.json else f"ratio: {ratio:.2f}")
+        shapes[name] = measure(name, device, arguments.rounds, not arguments.no_compile, arguments.backend)
+    laptop = [found for name, found in shapes.items() if "laptop" in name] or shapes.values()
+    ratio = geometric_mean(found["ratio"] for found in laptop)
+    print(json.dumps({"ratio": ratio, "shapes": shapes}) if arguments.json else f"ratio: {ratio:.2f}")
 
 
 if __name__ == "__main__":

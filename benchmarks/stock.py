@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from models.attention import Attention
+from models.layers import Attention
 from models.block import Block
 from models.encoder_decoder import EncoderDecoder
 from models.transformer import Transformer

@@ -28,7 +28,12 @@ def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: t
 
 
 def training_targets(batch: Batch, config: TrialConfig, unrolls: int) -> Targets:
-    by_readout = batch.targets_by_step(unrolls) if config.dense else batch.targets.unsqueeze(2)
+    if not config.dense:
+        by_readout = batch.targets.unsqueeze(2)
+    elif batch.trace is not None and batch.trace.shape[2] == unrolls:  # a trace ends on the targets
+        by_readout = batch.trace
+    else:
+        by_readout = batch.targets_by_step(unrolls)
     return Targets(by_readout, batch.weights, config.layout.ahead)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from search_spaces.spec.examples import training_set
 from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import Batch
+from tasks.base import Batch, Task
 from tasks.draws import Draws, key
 
 # Making a small batch costs little but the calls, so those of many steps are made at once.
@@ -130,6 +130,8 @@ class Stream:
         return task.encode(problems, self.config.layout, levels)
 
     def _disturb(self, stage: int, batch: Batch, step: int) -> Batch:
+        if type(self.tasks[stage]).disturb is Task.disturb:  # which does nothing
+            return batch
         noise = Draws.at(self._noise_seeds[stage], "train", step, batch.tokens.shape[0], self.device)
         return self.tasks[stage].disturb(batch, noise)
 
