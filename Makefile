@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: study install test test-services lint server
+.PHONY: study install test test-services lint server gpu-check
 
 study: .venv/.installed
 	$(BIN)/python -m study.launch --space iso_flop $(ARGS)
@@ -12,9 +12,13 @@ install: .venv/.installed
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Needs PostgreSQL, SeaweedFS (weed) and Chromium on the machine. .ci/run installs them.
+# Needs PostgreSQL, SeaweedFS (weed), Chromium, g++ and clang++ on the machine. .ci/run installs them.
 test-services: .venv/.dev
 	$(BIN)/pytest -m services $(ARGS)
+
+# With the Python at hand, which needs torch for CUDA, numpy, pydantic, safetensors, PyYAML, charset_normalizer and pytest.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -12,9 +12,9 @@ import random
 from dataclasses import dataclass
 from statistics import fmean
 
-from search_spaces.validate.space import read_space
 from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Asha, Space
+from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results
 from study.record.entries import Trial

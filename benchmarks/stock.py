@@ -5,9 +5,9 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from models.layers import Attention
 from models.block import Block
 from models.encoder_decoder import EncoderDecoder
+from models.layers import Attention
 from models.transformer import Transformer
 from search_spaces.spec.trial import TrialConfig
 

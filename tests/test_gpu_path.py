@@ -126,6 +126,20 @@ def test_on_a_gpu_a_tiny_trial_is_measured_to_leave_room():
     assert 0 < need.busy < 0.9 and 0 < need.trial_bytes < need.card_bytes
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_on_a_gpu_a_trial_trains_as_on_the_cpu_without_waiting_for_it(optimizer):
+    cpu, gpu = (trainer("frozen_context", device=device, optimizer=optimizer) for device in ("cpu", "cuda"))
+    gpu.train_step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        gpu.train_step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    losses = [list(run.run())[-1].metrics["val/loss"] for run in (cpu, gpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.05)
+
+
 @pytest.mark.parametrize("backend", [Backend, Pruned])
 def test_under_autocast_the_residual_stream_stays_in_float32(backend):
     config = TrialConfig(task=POINTER, model={"width": 16, "embedding_width": 4}, budget={"steps": 1})

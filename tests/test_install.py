@@ -5,6 +5,7 @@ import subprocess
 import sys
 import zipfile
 
+import polars as pl
 import pytest
 from support import ROOT
 
@@ -23,8 +24,14 @@ def test_the_wheel_holds_every_file_and_runs_from_an_empty_folder(tmp_path):
     assert sources == {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
     (empty := tmp_path / "empty").mkdir()
-    options = {"cwd": empty, "env": {**os.environ, "PYTHONPATH": str(site)}, "check": True}
+    options = {
+        "cwd": empty,
+        "env": {**os.environ, "PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")},
+        "check": True,
+    }
     subprocess.run([sys.executable, "-m", "study.launch", "--space", "path_star", "--scale", "smoke"], **options)
+    assert set(pl.read_parquet(empty / "runs" / "path_star-smoke" / "trials.parquet")["backend"]) == {"kernel"}
+    assert len(list((tmp_path / "cache" / "loopstudy").iterdir())) == 1
     (report := empty / "runs" / "path_star-smoke" / "report.html").unlink()
     subprocess.run([site / "bin" / "study", "report", report.parent], **options)
     assert "One graph" in report.read_text() and "+git." not in report.read_text()  # so it was not the checkout

@@ -211,20 +211,6 @@ def test_a_step_reads_nothing_back(optimizer):
     assert not seen & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select"}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_gpu_trains_like_the_cpu_without_waiting_for_it(optimizer):
-    cpu, gpu = (trainer(LOOPS[2], device=device, optimizer=optimizer) for device in ("cpu", "cuda"))
-    gpu.train_step()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        gpu.train_step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    losses = [list(run.run())[-1].metrics["val/loss"] for run in (cpu, gpu)]
-    assert losses[0] == pytest.approx(losses[1], rel=0.05)
-
-
 def test_a_damaged_or_newer_checkpoint_is_refused():
     data = trainer().checkpoint().to_bytes()
     with pytest.raises(BadInput, match="damaged"):

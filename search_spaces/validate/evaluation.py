@@ -1,5 +1,6 @@
 """Refuses an evaluation that a range would change, that a model cannot take, or that lacks a named metric."""
 
+import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -46,6 +47,17 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
         test_metrics |= _probed_metrics(name, found, tree)
     _require_metric("confirm.metric", space.confirm.metric, test_metrics, f"the arm {name}", tree)
     _check_threshold(space, tasks[0], tree)
+    _check_declared(name, tasks[0], set(map(measure_name, test_metrics)), tree)
+
+
+def _check_declared(name: str, task: Task, measured: Collection[str], tree: Node) -> None:
+    """A name close to one that is given and not declared is a slip. Any other may belong to other settings."""
+    undeclared = [measure for measure in measured if measure not in task.measures() and measure not in BUILT_IN]
+    for declared in task.measures():
+        close = difflib.get_close_matches(declared, undeclared, n=1, cutoff=0.85)
+        if declared not in measured and close:
+            message = f"{task.kind} declares {declared}, which its score does not give. Did you mean {close[0]}?"
+            raise tree.nearest(["arms", name, "task"]).error(message)
 
 
 def _require_metric(path: str, metric: str, measured: Collection[str], owner: str, tree: Node) -> None:

@@ -1,0 +1,116 @@
+"""Building the kernel: its cache, what happens without it, and other compilers and instruction sets."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import polars as pl
+import pytest
+from support import ROOT, study
+
+from models.fast.kernel import build, check
+
+LOAD = "from models.fast.kernel.check import checked_library; print(checked_library()[0].lanes)"
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "loopstudy"
+
+
+def small_sources(tmp_path, monkeypatch, lanes):
+    """In place of the real ones, which take seconds to compile."""
+    (tmp_path / "kernel.cpp").write_text(
+        f'extern "C" {{ int lanes() {{ return {lanes}; }} void run() {{}} void optimize() {{}} }}'
+    )
+    monkeypatch.setattr(build, "_SOURCES", tmp_path)
+
+
+def test_workers_that_start_together_leave_one_whole_file_that_is_used_from_then_on(cache):
+    workers = [subprocess.Popen([sys.executable, "-c", LOAD], stdout=subprocess.PIPE) for _ in range(3)]
+    assert len({int(worker.communicate()[0]) for worker in workers}) == 1
+    [built] = cache.iterdir()
+    before = built.stat().st_mtime_ns
+    assert check.agrees_with_the_reference(build.load_library())
+    assert built.stat().st_mtime_ns == before
+
+
+def test_other_sources_and_another_cpu_get_a_file_of_their_own(cache, tmp_path, monkeypatch):
+    for lanes in (4, 8):
+        small_sources(tmp_path, monkeypatch, lanes)
+        assert build.load_library().lanes == lanes
+
+    # On a shared home the command is the same, and only what the compiler finds of the CPU differs.
+    compiler = tmp_path / "compiler"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" $FEATURE\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    for feature in ("-D__ONE_CPU__", "-D__ANOTHER__", "-D__ONE_CPU__"):
+        monkeypatch.setenv("FEATURE", feature)
+        build.load_library()
+    assert len(list(cache.iterdir())) == 4
+
+
+def test_a_damaged_file_is_built_again_and_no_cache_is_needed(cache, tmp_path, monkeypatch):
+    small_sources(tmp_path, monkeypatch, 4)
+    cache.mkdir(parents=True)
+    damaged = cache / f"kernel-{build._digest(['c++', *build._FLAGS])}.so"
+    damaged.write_bytes(b"\0" * 100)
+    monkeypatch.delenv("CXX", raising=False)
+    assert build.load_library().lanes == 4 and damaged.stat().st_size > 100
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "kernel.cpp"))  # a file, so no folder can be made in it
+    assert build.load_library().lanes == 4
+
+
+def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, monkeypatch):
+    sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
+    monkeypatch.setattr(build, "_SOURCES", sources)
+    monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0"))
+    operations = sources / "operations.h"
+    operations.write_text(operations.read_text().replace(" - along_ones - ", " - "))  # only a gradient is wrong
+    library, advice = check.checked_library.__wrapped__()
+    assert library is None and "gives wrong results" in advice
+
+    operations.write_text("not C++")
+    library, advice = check.checked_library.__wrapped__()
+    assert library is None and "cannot build it" in advice and "error" in advice
+
+
+def test_with_no_compiler_a_study_runs_in_torch_and_says_so_once(tmp_path):
+    (empty := tmp_path / "bin").mkdir()
+    flags = ("--space", "path_star", "--scale", "smoke")
+    process = study("launch", *flags, cwd=tmp_path, env={"PATH": str(empty), "CXX": None})
+    assert (process.out + process.err).count("install g++ or clang++") == 1
+    trials = pl.read_parquet(tmp_path / "runs" / "path_star-smoke" / "trials.parquet")
+    assert set(trials.select("outcome", "backend", "precision").iter_rows()) == {("completed", "torch", "float32")}
+
+
+def pass_the_kernels_tests(compiler, **environment):
+    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/test_fast_paths.py", "-k", "kernel"]
+    ran = subprocess.run(tests, cwd=ROOT, env={**os.environ, "CXX": compiler, **environment}, capture_output=True)
+    assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()[-3000:]
+
+
+@pytest.mark.services
+def test_the_kernels_tests_pass_under_address_sanitizer(cache):
+    def runtime(name):
+        return subprocess.run(["g++", f"-print-file-name={name}"], capture_output=True, text=True).stdout.strip()
+
+    preload = f"{runtime('libasan.so')} {runtime('libstdc++.so')}"  # it must find C++'s exceptions when it starts
+    pass_the_kernels_tests("g++ -fsanitize=address", LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+    [built] = cache.iterdir()
+    assert b"__asan_report" in Path(built).read_bytes()
+
+
+@pytest.mark.services
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are instruction sets of x86")
+@pytest.mark.parametrize(("compiler", "lanes"), [("g++ -mno-avx512f", 8), ("clang++ -mno-avx", 4)])
+def test_the_kernels_tests_pass_with_narrower_vectors(cache, monkeypatch, compiler, lanes):
+    pass_the_kernels_tests(compiler)
+    monkeypatch.setenv("CXX", compiler)
+    assert build.load_library().lanes == lanes
