@@ -12,12 +12,14 @@ def _prefer_own_packages() -> list[str]:
 
     Returns the files that would have been imported in place of our packages.
     """
-    root, shadowed = os.path.dirname(os.path.dirname(os.path.realpath(__file__))), []  # noqa: PTH120
+    root = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))  # noqa: PTH120
+    shadowed = []
     for name in ("models", "tasks", "search_spaces"):
         spec = sys.modules[name].__spec__ if name in sys.modules else find_spec(name)
         origin = os.path.realpath(spec.origin) if spec and spec.origin else name
         own = os.path.join(root, name, "__init__.py")  # noqa: PTH118
-        if origin != own and os.path.exists(own):  # noqa: PTH110 (on a cluster, Ray puts each package elsewhere)
+        # On a cluster Ray puts each package in a folder of its own, so ours may not be under the root.
+        if origin != own and os.path.exists(own):  # noqa: PTH110
             if name in sys.modules:
                 raise ImportError(f"{origin} is imported as {name}, and this tool needs that name. Rename it.")
             shadowed.append(origin)

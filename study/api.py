@@ -48,7 +48,8 @@ class Model:
     """A trial's network at one checkpoint, on the CPU."""
 
     def __init__(self, network: nn.Module, config: TrialConfig) -> None:
-        self.network, self._config = network, config
+        self.network = network
+        self._config = config
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -93,7 +94,8 @@ class Study:
         """`trial` is a trial's id, or an arm's name for its first confirm trial."""
         snapshot = self._folder.snapshot()
         data = self._folder.checkpoint(snapshot.study, snapshot.trial(trial), step)
-        return Model(*Checkpoint.from_bytes(data).load_model(snapshot.files))
+        network, config = Checkpoint.from_bytes(data).load_model(snapshot.files)
+        return Model(network, config)
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:
@@ -123,16 +125,14 @@ def launch(
     tracking_uri: str | None = None,
 ) -> Study:
     """Runs a study or continues it, as the command does. `time_limit` is in seconds."""
-    for argument, value in {
-        "time_limit": time_limit,
-        "max_concurrent": max_concurrent,
-        "cpus_per_trial": cpus_per_trial,
-    }.items():
+    positive = {"time_limit": time_limit, "max_concurrent": max_concurrent, "cpus_per_trial": cpus_per_trial}
+    for argument, value in positive.items():
         if value is not None and not value > 0:
             raise BadInput(f"{argument} is {value}, but it should be above 0.")
     source = space._source if isinstance(space, Space) else (space, None, ())
     request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes)
-    ending = runner.launch(Options(*source, out, name, request, storage, tracking_uri, time_limit), Progress())
+    options = Options(*source, out, name, request, storage, tracking_uri, time_limit)
+    ending = runner.launch(options, Progress())
     for warning in ending.warnings:
         warnings.warn(warning, stacklevel=2)
     if ending.launch.state == "failed":

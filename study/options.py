@@ -29,7 +29,8 @@ class Options:
     def folder(self, valid: ValidSpace) -> Folder:
         name = self.name or "-".join(filter(None, [valid.space.name, self.scale]))
         reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
-        if reserved or not name.isprintable() or set(name) & set("/\\?") or len(name.encode()) > 200:
+        bad_characters = not name.isprintable() or any(character in name for character in "/\\?")
+        if reserved or bad_characters or len(name.encode()) > 200:
             raise BadInput(
                 f"{name!r} cannot name a study's folder. Give a short --name without / \\ ? or a leading dot."
             )
@@ -37,6 +38,9 @@ class Options:
 
     def command(self) -> str:
         """What repeats the study anywhere: it has no address and no path but the space's."""
-        words = ["--space", str(self.space), *(["--scale", self.scale] if self.scale else [])]
-        words += [word for setting in self.settings for word in ("--set", setting)]
+        words = ["--space", str(self.space)]
+        if self.scale:
+            words += ["--scale", self.scale]
+        for setting in self.settings:
+            words += ["--set", setting]
         return redact(f"python -m study.launch {shlex.join(words)}")

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from search_spaces.load.catalog import shipped
 from search_spaces.load.json_schema import json_schema
 from study import api, plugin
-from study.cli import _parser as build_parser
+from study.cli.arguments import build_parser
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_surface.txt"
 # Users get these from the library, and never make one.

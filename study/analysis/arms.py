@@ -1,32 +1,40 @@
 """The report's sections on the confirm phase: the arms' scores, their cost, and the published figures."""
 
 import re
+from collections import defaultdict
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
+from search_spaces.spec.schema import Published
 from study.analysis import style
 from study.analysis.answer import listed
 from study.analysis.results import Results, Summary
-from study.analysis.section import Section, Table
+from study.analysis.section import Section, Table, summary_cell
+from study.record.entries import Trial
 from study.record.standings import brief, chosen
 
 _SAME_SIZE = 0.05
+_HAS_OWN_SECTION = re.compile(r"unrolls_|^test/probe\.")  # These slices are too many to list one by one.
 
 
 def shortcut_text(row: Summary) -> str:
     if row.shortcut is None:
         return "-"
-    return f"{row.shortcut:.3f} {row.shortcut_name}" + ("" if row.clears_shortcut else " ⚠ not cleared")
+    text = f"{row.shortcut:.3f} {row.shortcut_name}"
+    return text if row.clears_shortcut else f"{text} ⚠ not cleared"
 
 
 def draw_scores(axes: Axes, results: Results) -> None:
     rows = results.headline[: style.MOST_ARMS]
     for y, row in enumerate(rows):
-        look, values = style.look(results, row.arm), row.estimate.values
+        look = style.look(results, row.arm)
+        values = row.estimate.values
         axes.errorbar(row.estimate.mean, y, xerr=style.error_bars([row]), capsize=3, **look)
         axes.plot(values, [y + 0.26] * len(values), "|", color=look["color"], markersize=7)
         if row.shortcut is not None:
-            axes.plot([row.shortcut] * 2, [y - 0.5, y + 0.5], "--", color=style.GREY)
+            axes.plot([row.shortcut, row.shortcut], [y - 0.5, y + 0.5], "--", color=style.GREY)
     axes.set_yticks(range(len(rows)), [style.label(row.arm) for row in rows])
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=results.metric)
     if rows[0].estimate.limits == (0, 1):
@@ -58,87 +66,119 @@ def scores(results: Results) -> Section | None:
 def cost(results: Results) -> Section | None:
     if not results.headline:
         return None
+    note = "The figures are those of one confirm trial. The optimizer's own products are outside the budget."
+    return Section("cost", "Score against size and compute", [note], _cost_figure(results), [_cost_table(results)])
+
+
+def _cost_figure(results: Results) -> Figure:
     rows = results.headline[: style.MOST_ARMS]
+    trials = [results.standings[row.arm].scored[0] for row in rows]
+    costs: dict[str, list[float]] = {
+        "parameters": [trial.parameters for trial in trials],
+        "training FLOPs": [trial.budget_flops for trial in trials],
+    }
+    shortcuts = {row.shortcut for row in rows if row.shortcut is not None}
     figure, plots = style.panels(2, 2.9, sharey=True)
-    for axes, quantity, name in zip(
-        plots, ("parameters", "budget_flops"), ("parameters", "training FLOPs"), strict=True
-    ):
-        values = [getattr(results.standings[row.arm].scored[0], quantity) for row in rows]
+    for axes, (name, values) in zip(plots, costs.items(), strict=True):
         for row, value in zip(rows, values, strict=True):
             axes.errorbar(value, row.estimate.mean, style.error_bars([row]), capsize=3, **style.look(results, row.arm))
-        for shortcut in {row.shortcut for row in rows if row.shortcut is not None}:
+        for shortcut in shortcuts:
             axes.axhline(shortcut, color=style.GREY, linestyle="--")
         axes.set(xlim=(min(values) / 2.6, max(values) * 2.6), xlabel=name)
         style.log_scale(axes, "x")
     plots[0].set_ylabel(results.metric)
     style.legend(figure, results, [row.arm for row in rows], *style.shortcut_key(results))
-    table = []
-    for row in results.headline:
-        trial = results.standings[row.arm].scored[0]
-        counts = [
-            f"{trial.parameters:,}",
-            f"{trial.steps:,}",
-            f"{trial.flops:.2e}",
-            f"{trial.optimizer_flops:.1e}",
-        ]
-        table.append(
+    return figure
+
+
+def _cost_table(results: Results) -> Table:
+    rows = []
+    for summary in results.headline:
+        trial = results.standings[summary.arm].scored[0]
+        rows.append(
             [
-                row.arm,
-                *counts,
+                summary.arm,
+                f"{trial.parameters:,}",
+                f"{trial.steps:,}",
+                f"{trial.flops:.2e}",
+                f"{trial.optimizer_flops:.1e}",
                 f"{trial.seconds:.0f}",
-                brief(chosen(trial, results.space.arms[row.arm])) or "-",
+                brief(chosen(trial, results.space.arms[summary.arm])) or "-",
             ]
         )
-    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's FLOPs", "seconds", "winning settings"]
-    note = "The figures are those of one confirm trial. The optimizer's own products are outside the budget."
-    return Section("cost", "Score against size and compute", [note], figure, [Table(header, table)])
+    return Table(["arm", "parameters", "steps", "FLOPs", "optimizer's FLOPs", "seconds", "winning settings"], rows)
+
+
+class _Comparison(NamedTuple):
+    """One of our trials, and what was published for its arm."""
+
+    trial: Trial
+    source: Published
+
+    def sizes_differ(self) -> bool:
+        pairs = [(self.trial.parameters, self.source.parameters), (self.trial.budget_flops, self.source.flops)]
+        return any(abs(ours / theirs - 1) > _SAME_SIZE for ours, theirs in pairs if theirs)
 
 
 def published(results: Results) -> Section | None:
-    sizes, rows, other_size = [], [], []
+    comparisons = {}
     for arm, settings in results.space.arms.items():
-        source, trial = settings.published, results.standings[arm].example
-        if source is None or trial is None:
-            continue
-        pairs = [(trial.parameters, source.parameters, ","), (trial.budget_flops, source.flops, ".2e")]
-        sizes.append([arm, *(format(value, form) if value else "-" for *values, form in pairs for value in values)])
-        if any(theirs and abs(ours / theirs - 1) > _SAME_SIZE for ours, theirs, _ in pairs):
-            other_size.append(arm)
-        for metric, value in source.scores.items():
-            row = results.summaries.get(metric, {}).get(arm)
-            rows.append([metric, arm, f"{value:.3f}", str(row or "-"), shortcut_text(row) if row else "-"])
-    if not sizes:
+        trial = results.standings[arm].example
+        if settings.published is not None and trial is not None:
+            comparisons[arm] = _Comparison(trial, settings.published)
+    if not comparisons:
         return None
-    note = "The parameters and FLOPs are within 5% of the published ones."
-    if any(row[2] == row[4] == "-" for row in sizes):
-        note = "The space gives no published sizes. Unless this is its paper scale, the models and tasks differ."
-    elif other_size:
-        which = "every arm" if len(other_size) == len(sizes) else listed(other_size)
-        note = (
-            f"The sizes differ: the parameters or FLOPs of {which} are not the published ones. "
-            "A score that differs here neither confirms nor refutes the source."
-        )
-    tables = [
-        Table(
-            ["arm", "published", "ours [95%]", "best shortcut here"],
-            [r[1:] for r in rows if r[0] == metric],
-            metric,
-        )
-        for metric in dict.fromkeys(row[0] for row in rows)
-    ]
-    tables.append(Table(["arm", "parameters", "published", "FLOPs", "published"], sizes, "Sizes"))
-    return Section("published", "Beside the published figures", [note], tables=tables)
+    tables = [*_published_scores(results, comparisons), _published_sizes(comparisons)]
+    return Section("published", "Beside the published figures", [_note_on_sizes(comparisons)], tables=tables)
+
+
+def _published_scores(results: Results, comparisons: dict[str, _Comparison]) -> list[Table]:
+    rows_by_metric = defaultdict(list)
+    for arm, (_, source) in comparisons.items():
+        for metric, value in source.scores.items():
+            ours = results.summaries.get(metric, {}).get(arm)
+            shortcut = shortcut_text(ours) if ours else "-"
+            rows_by_metric[metric].append([arm, f"{value:.3f}", summary_cell(results, metric, arm), shortcut])
+    header = ["arm", "published", "ours [95%]", "best shortcut here"]
+    return [Table(header, rows, metric) for metric, rows in rows_by_metric.items()]
+
+
+def _published_sizes(comparisons: dict[str, _Comparison]) -> Table:
+    def cell(value: float | None, form: str) -> str:
+        return format(value, form) if value else "-"
+
+    rows = []
+    for arm, (trial, source) in comparisons.items():
+        parameters = [cell(trial.parameters, ","), cell(source.parameters, ",")]
+        flops = [cell(trial.budget_flops, ".2e"), cell(source.flops, ".2e")]
+        rows.append([arm, *parameters, *flops])
+    return Table(["arm", "parameters", "published", "FLOPs", "published"], rows, "Sizes")
+
+
+def _note_on_sizes(comparisons: dict[str, _Comparison]) -> str:
+    if any(not source.parameters and not source.flops for _, source in comparisons.values()):
+        return "The space gives no published sizes. Unless this is its paper scale, the models and tasks differ."
+    differing = [arm for arm, comparison in comparisons.items() if comparison.sizes_differ()]
+    if not differing:
+        return "The parameters and FLOPs are within 5% of the published ones."
+    which = "every arm" if len(differing) == len(comparisons) else listed(differing)
+    return (
+        f"The sizes differ: the parameters or FLOPs of {which} are not the published ones. "
+        "A score that differs here neither confirms nor refutes the source."
+    )
 
 
 def every_metric(results: Results) -> Section | None:
-    tables = []
-    for arm in (row.arm for row in results.headline):
-        rows = [
-            by_arm[arm]
-            for metric, by_arm in results.summaries.items()
-            if arm in by_arm and not re.search(r"unrolls_|^test/probe\.", metric)
-        ]
-        cells = [[row.metric, str(row), shortcut_text(row)] for row in rows]
-        tables.append(Table(["metric", "mean [95%]", "best shortcut"], cells, arm, folded=True))
+    if not results.headline:
+        return None
+    tables = [_metrics_table(results, row.arm) for row in results.headline]
     note = f"These have intervals but no verdict: that rests on {results.metric} alone. summary.csv has them all."
-    return Section("metrics", "Every test metric", [note], tables=tables) if tables else None
+    return Section("metrics", "Every test metric", [note], tables=tables)
+
+
+def _metrics_table(results: Results, arm: str) -> Table:
+    rows = []
+    for metric, by_arm in results.summaries.items():
+        if arm in by_arm and not _HAS_OWN_SECTION.search(metric):
+            rows.append([metric, str(by_arm[arm]), shortcut_text(by_arm[arm])])
+    return Table(["metric", "mean [95%]", "best shortcut"], rows, arm, folded=True)

@@ -8,13 +8,14 @@ from study.analysis.answer import answer, caveats
 from study.analysis.arms import draw_scores, shortcut_text
 from study.analysis.report import compose
 from study.analysis.results import Results
-from study.analysis.section import Section, Table
+from study.analysis.section import Section, Table, summary_cell
 
 _MOST_METRICS = 40
 
 
 def _scores(studies: dict[str, Results]) -> Section | None:
-    if not (scored := {name: results for name, results in studies.items() if results.headline}):
+    scored = {name: results for name, results in studies.items() if results.headline}
+    if not scored:
         return None
     rows = max(min(len(results.headline), style.MOST_ARMS) for results in scored.values())
     one_metric = len({results.metric for results in scored.values()}) == 1
@@ -37,25 +38,35 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
     shared = [name for name in first.summaries if all(name in other.summaries for other in others)]
     tables = []
     for metric in shared[:_MOST_METRICS]:
-        columns = [results.summaries[metric] for results in studies.values()]
-        arms = dict.fromkeys(arm for column in columns for arm in column)
-        rows = [[arm, *(str(column.get(arm, "-")) for column in columns)] for arm in arms]
+        arms = dict.fromkeys(arm for results in studies.values() for arm in results.summaries[metric])
+        rows = []
+        for arm in arms:
+            cells = [summary_cell(results, metric, arm) for results in studies.values()]
+            rows.append([arm, *cells])
         tables.append(Table(["arm", *studies], rows, metric, folded=metric != first.metric))
     return Section("metrics", "The metrics that all have", tables=tables) if tables else None
+
+
+def _notes(studies: dict[str, Results]) -> list[str]:
+    notes = ["There is no verdict between studies: each chose its own budget, search and test set."]
+    test_sets = [(each.space.eval.seed, each.exam(row.arm)) for each in studies.values() for row in each.headline]
+    if any(test_set != test_sets[0] for test_set in test_sets):
+        notes.append("These arms are not all scored on the same problems.")
+    for name, results in studies.items():
+        notes += [f"{name}: {caveat}" for caveat in caveats(results)]
+    return notes
 
 
 def compare(results: Sequence[Results]) -> bytes:
     """The page. Studies are named by their folders, with as much of the path as tells them apart."""
     common = os.path.commonpath([each.folder.path.parent for each in results])
     studies = {str(each.folder.path.relative_to(common)): each for each in results}
-    notes = ["There is no verdict between studies: each chose its own budget, search and exam."]
-    exams = [(each.space.eval.seed, each.exam(row.arm)) for each in results for row in each.headline]
-    if any(exam != exams[0] for exam in exams):
-        notes.append("These arms are not all scored on the same problems.")
-    notes += [f"{name}: {caveat}" for name, each in studies.items() for caveat in caveats(each)]
-    answers = [f"{name}: {' '.join(answer(each))}" for name, each in studies.items()]
-    title = f"{len(studies)} studies side by side"
     files = compose(
-        lambda: [_scores(studies), _shared_metrics(studies)], " · ".join(studies), title, results, answers, notes
+        make=lambda: [_scores(studies), _shared_metrics(studies)],
+        name=" · ".join(studies),
+        title=f"{len(studies)} studies side by side",
+        studies=results,
+        opening=[f"{name}: {' '.join(answer(each))}" for name, each in studies.items()],
+        notes=_notes(studies),
     )
     return files["report.html"]

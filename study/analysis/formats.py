@@ -4,13 +4,28 @@
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1e}" if 0 < abs(value) < 0.01 else format(value, form_for(value))
+    if value is None:
+        return "-"
+    if 0 < abs(value) < 0.01:
+        return f"{value:.1e}"
+    return format(value, form_for(value))
 
 
 def form_for(value: float) -> str:
-    """One for scores, one for steps and one for FLOPs."""
-    return "z.3f" if abs(value) < 20 else ".0f" if abs(value) < 1e7 else ".2e"
+    """A format that suits the value's size: one for scores, one for steps and one for FLOPs."""
+    if abs(value) < 20:
+        return "z.3f"
+    if abs(value) < 1e7:
+        return ".0f"
+    return ".2e"
+
+
+def plural(count: int, noun: str) -> str:
+    """Such as `1 seed` or `3 seeds`."""
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"

@@ -19,14 +19,16 @@ from study.analysis.section import Section
 
 def _saved(figure: Figure, form: str) -> bytes:
     undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
-    figure.savefig(buffer := io.BytesIO(), format=form, metadata=undated[form])
-    figure.set_layout_engine("none")  # laying it out is most of the work, and once is enough
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=form, metadata=undated[form])
+    figure.set_layout_engine("none")  # Laying it out is most of the work, and once is enough.
     return buffer.getvalue()
 
 
 def render(results: Results) -> dict[str, bytes]:
     """The files by their paths in the study's folder."""
-    kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
+    task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
+    task_makers = [maker for kind in task_kinds for maker in SECTIONS.get(kind, [])]
     makers = [
         arms.scores,
         arms.published,
@@ -34,7 +36,7 @@ def render(results: Results) -> dict[str, bytes]:
         stages.curves,
         thresholds.section,
         probes.sections,
-        *(maker for kind in kinds for maker in SECTIONS.get(kind, [])),
+        *task_makers,
         search.curves,
         search.spared,
         arms.cost,
@@ -44,13 +46,39 @@ def render(results: Results) -> dict[str, bytes]:
         search.rerun,
     ]
     return compose(
-        lambda: (maker(results) for maker in makers),
-        results.study.name,
-        results.space.question,
-        [results],
-        answer(results),
-        list(caveats(results)),
+        make=lambda: (maker(results) for maker in makers),
+        name=results.study.name,
+        title=results.space.question,
+        studies=[results],
+        opening=answer(results),
+        notes=list(caveats(results)),
     )
+
+
+def _flattened(made: Iterable[Section | list[Section] | None]) -> list[Section]:
+    sections = []
+    for item in made:
+        if isinstance(item, list):
+            sections.extend(item)
+        elif item is not None:
+            sections.append(item)
+    return sections
+
+
+def _figure_files(sections: list[Section]) -> dict[str, bytes]:
+    files = {}
+    for section in sections:
+        if section.figure:
+            for form in ("svg", "pdf"):
+                files[f"figures/{section.name}.{form}"] = _saved(section.figure, form)
+    return files
+
+
+def _last_activity(studies: Sequence[Results]) -> date:
+    times = [results.study.created for results in studies]
+    for results in studies:
+        times += [trial.ended for trial in results.trials if trial.ended]
+    return date.fromtimestamp(max(times))
 
 
 def compose(
@@ -63,27 +91,22 @@ def compose(
 ) -> dict[str, bytes]:
     """A page and its figures. `make` draws them, once the style is in force."""
     with matplotlib.rc_context(style.SETTINGS), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws the page's text with its own fonts
-        made = filter(None, make())
-        sections = [section for found in made for section in (found if isinstance(found, list) else [found])]
-        files = {
-            f"figures/{section.name}.{form}": _saved(section.figure, form)
-            for section in sections
-            for form in ("svg", "pdf")
-            if section.figure
-        }
+        # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        sections = _flattened(make())
+        files = _figure_files(sections)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("study.analysis", "."),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    latest = max(time for each in studies for time in [each.study.created, *(t.ended or 0 for t in each.trials)])
+    findings = [finding for section in sections for finding in section.findings]
     page = templates.get_template("report.html.jinja").render(
         name=name,
         question=title,
-        date=date.fromtimestamp(latest).isoformat(),
-        answer=[*opening, *(finding for section in sections for finding in section.findings)],
+        date=_last_activity(studies).isoformat(),
+        answer=[*opening, *findings],
         caveats=notes,
         sections=sections,
         image=lambda name: base64.b64encode(files[f"figures/{name}.svg"]).decode(),

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from matplotlib.figure import Figure
 
+from study.analysis.results import Results
+
 
 @dataclass(frozen=True)
 class Table:
@@ -24,3 +26,9 @@ class Section:
     code: str = ""
     findings: list[str] = field(default_factory=list)
     """What belongs in the answer at the top of the page."""
+
+
+def summary_cell(results: Results, metric: str, arm: str) -> str:
+    """The arm's mean and interval, or a dash if it has no such metric."""
+    summary = results.summaries.get(metric, {}).get(arm)
+    return str(summary) if summary else "-"

@@ -4,25 +4,38 @@ import itertools
 
 from matplotlib.lines import Line2D
 
+from search_spaces.spec.metrics import (
+    FORWARD_TRANSFER,
+    PERFORMANCE_MAINTENANCE,
+    TASK_ACCURACY,
+    measure_name,
+    on_test,
+    stage_metric,
+)
 from search_spaces.spec.slices import stage_slices
 from study.analysis import style
 from study.analysis.results import Results
-from study.analysis.section import Section, Table
+from study.analysis.section import Section, Table, summary_cell
 
 
 def continual(results: Results) -> list[str]:
     """The tasks' own continual measures, and the two that follow from them."""
-    own = [name.rpartition("/")[2] for name in results.summaries if name.startswith("test/stage_0.after_0/")]
-    return [*own, "forward_transfer", "performance_maintenance"]
+    own = []
+    for metric in results.summaries:
+        measure = measure_name(metric)
+        if metric == stage_metric(measure, stage=0, after=0):
+            own.append(measure)
+    return [*own, FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE]
 
 
-def _staged(results: Results) -> list[str]:
-    scored = results.summaries.get("test/task_accuracy", {})
+def _staged_arms(results: Results) -> list[str]:
+    scored = results.summaries.get(on_test(TASK_ACCURACY), {})
     return [arm for arm in results.space.arms if arm in scored][: style.MOST_ARMS]
 
 
 def curves(results: Results) -> Section | None:
-    if not (arms := _staged(results)):
+    arms = _staged_arms(results)
+    if not arms:
         return None
     figure, plots = style.panels(len(arms), 2.0, sharey=True)
     keys = {}
@@ -30,7 +43,7 @@ def curves(results: Results) -> Section | None:
         trials = results.standings[arm].scored
         config = results.config(trials[0])
         for number, part in enumerate(stage_slices(config, results.space.eval, trials[0].seed)):
-            metric = part.metric("test", part.task.continual_measures()["task_accuracy"])
+            metric = part.metric("test", part.task.continual_measures()[TASK_ACCURACY])
             look = style.nth_look(number)
             style.band(axes, [results.curve(trial, metric) for trial in trials], **look)
             keys[number] = Line2D([], [], label=f"the task of stage {number}", **look)
@@ -44,21 +57,31 @@ def curves(results: Results) -> Section | None:
     return Section("stages", "Learning and forgetting", [note], figure)
 
 
-def metrics(results: Results) -> Section | None:
-    if not (arms := _staged(results)):
-        return None
-
-    def cell(arm: str, metric: str) -> str:
-        return str(results.summaries.get(f"test/{metric}", {}).get(arm) or "-")
-
-    names = continual(results)
-    header = ["arm", *(name.replace("_", " ") for name in names)]
-    tables = [Table(header, [[arm, *(cell(arm, name) for name in names)] for arm in arms])]
+def _continual_table(results: Results, arms: list[str]) -> Table:
+    measures = continual(results)
+    rows = []
     for arm in arms:
-        stages = range(len(results.space.arms[arm].stages))
-        rows = [[f"stage {s}", *(cell(arm, f"stage_{s}.after_{t}/task_accuracy") for t in stages)] for s in stages]
-        header = ["task of", *(f"after stage {time}" for time in stages)]
-        tables.append(Table(header, rows, f"{arm}: task accuracy by experience and time", folded=True))
+        cells = [summary_cell(results, on_test(measure), arm) for measure in measures]
+        rows.append([arm, *cells])
+    return Table(["arm", *(measure.replace("_", " ") for measure in measures)], rows)
+
+
+def _stage_by_stage_table(results: Results, arm: str) -> Table:
+    stages = range(len(results.space.arms[arm].stages))
+    rows = []
+    for stage in stages:
+        cells = [summary_cell(results, stage_metric(TASK_ACCURACY, stage, after), arm) for after in stages]
+        rows.append([f"stage {stage}", *cells])
+    header = ["task of", *(f"after stage {after}" for after in stages)]
+    return Table(header, rows, f"{arm}: task accuracy by experience and time", folded=True)
+
+
+def metrics(results: Results) -> Section | None:
+    arms = _staged_arms(results)
+    if not arms:
+        return None
+    tables = [_continual_table(results, arms)]
+    tables += [_stage_by_stage_table(results, arm) for arm in arms]
     note = (
         "An accuracy is taken at the end of each stage, on that stage's task. Forward transfer "
         "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "

@@ -65,24 +65,30 @@ def panels(count: int, height: float, columns: int = 3, **sharing: bool) -> tupl
 
 
 def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
-    handles = [*(Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms), *more]
+    handles = [Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms]
+    handles.extend(more)
     labels = [str(handle.get_label()) for handle in handles]
-    columns = max(1, min(len(handles), 110 // (max(map(len, labels)) + 8)))
+    column_width = max(map(len, labels)) + 8  # in characters, of which 110 fit across the page
+    columns = max(1, min(len(handles), 110 // column_width))
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 def shortcut_key(results: Results) -> list[Line2D]:
     """For a figure of the metric that verdicts rest on, which may have no shortcut."""
-    return [SHORTCUT] * any(row.shortcut is not None for row in results.headline)
+    has_shortcut = any(row.shortcut is not None for row in results.headline)
+    return [SHORTCUT] if has_shortcut else []
 
 
 def error_bars(rows: Sequence[Summary]) -> list[list[float]]:
     """The distances from each mean to its interval's ends, as `errorbar` takes them."""
-    ends = [(row.estimate.mean, *(row.estimate.interval or (row.estimate.mean,) * 2)) for row in rows]
-    return [
-        [max(0.0, mean - low) for mean, low, _ in ends],
-        [max(0.0, high - mean) for mean, _, high in ends],
-    ]
+    below = []
+    above = []
+    for row in rows:
+        mean = row.estimate.mean
+        low, high = row.estimate.interval or (mean, mean)
+        below.append(max(0.0, mean - low))
+        above.append(max(0.0, high - mean))
+    return [below, above]
 
 
 def dodged(axes: Axes, rows: Mapping[int, Summary], index: int, count: int, look: Mapping[str, Any]) -> None:
@@ -94,10 +100,13 @@ def dodged(axes: Axes, rows: Mapping[int, Summary], index: int, count: int, look
 
 def band(axes: Axes, seeds: Sequence[Sequence[tuple[float, float]]], **look: Any) -> None:
     """The mean of the seeds' curves, and a band from the lowest to the highest. It ends with the shortest."""
-    if len(points := np.array(list(zip(*seeds, strict=False)))):  # [evaluations, seeds, 2]
-        steps, values = points[:, :, 0].mean(1), points[:, :, 1]
-        axes.plot(steps, values.mean(1), markersize=3, **look)
-        axes.fill_between(steps, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
+    points = np.array(list(zip(*seeds, strict=False)))  # [evaluations, seeds, 2]
+    if len(points) == 0:
+        return
+    steps = points[:, :, 0].mean(1)  # [evaluations]
+    values = points[:, :, 1]  # [evaluations, seeds]
+    axes.plot(steps, values.mean(1), markersize=3, **look)
+    axes.fill_between(steps, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
 
 
 def log_scale(axes: Axes, axis: str) -> None:
@@ -124,7 +133,13 @@ def heat_map(
     axes.set_xticks(range(0, len(columns), every), map(str, columns[::every]))
     axes.set_yticks(range(len(rows)), map(str, rows))
     axes.grid(False)
-    for (y, x), value in np.ndenumerate(grid) if numbers else ():
-        color = "white" if value < sum(limits) / 2 else "black"
-        axes.text(x, y, "" if np.isnan(value) else f"{value:.2f}", ha="center", va="center", color=color, fontsize=8)
+    if numbers:
+        _write_numbers(axes, grid, middle=sum(limits) / 2)
     return image
+
+
+def _write_numbers(axes: Axes, grid: Any, middle: float) -> None:
+    for (y, x), value in np.ndenumerate(grid):
+        text = "" if np.isnan(value) else f"{value:.2f}"
+        color = "white" if value < middle else "black"
+        axes.text(x, y, text, ha="center", va="center", color=color, fontsize=8)

@@ -63,22 +63,24 @@ def trials_table(results: Results) -> pl.DataFrame:
         }
         for trial in results.trials
     ]
-    table = pl.DataFrame({name: [row[name] for row in rows] for name in _TRIAL_COLUMNS}, schema=_TRIAL_COLUMNS)
+    columns = {name: [row[name] for row in rows] for name in _TRIAL_COLUMNS}
+    table = pl.DataFrame(columns, schema=_TRIAL_COLUMNS)
     paths = sorted({path for trial in results.trials for path in trial.settings})
-    return table.with_columns(_column(path, [trial.settings.get(path) for trial in results.trials]) for path in paths)
+    return table.with_columns(_setting_column(results, path) for path in paths)
 
 
-def _column(name: str, values: list[Any]) -> pl.Series:
-    return pl.Series(name, [json.dumps(v) if isinstance(v, list | dict) else v for v in values], strict=False)
+def _setting_column(results: Results, path: str) -> pl.Series:
+    values = [trial.settings.get(path) for trial in results.trials]
+    cells = [json.dumps(value) if isinstance(value, list | dict) else value for value in values]
+    return pl.Series(path, cells, strict=False)
 
 
 def metrics_table(results: Results) -> pl.DataFrame:
-    rows = [
-        (point.trial, point.stage, point.step, point.flops, metric, value)
-        for trial in results.trials
-        for point in results.curves[trial.id]
-        for metric, value in point.metrics.items()
-    ]
+    rows = []
+    for trial in results.trials:
+        for point in results.curves[trial.id]:
+            for metric, value in point.metrics.items():
+                rows.append((point.trial, point.stage, point.step, point.flops, metric, value))
     return pl.DataFrame(rows, schema=_METRIC_COLUMNS, orient="row")
 
 
@@ -94,10 +96,12 @@ def summary_table(results: Results) -> pl.DataFrame:
 
 
 def as_parquet(table: pl.DataFrame) -> bytes:
-    table.write_parquet(buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    table.write_parquet(buffer)
     return buffer.getvalue()
 
 
 def as_csv(table: pl.DataFrame) -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
-    return table.with_columns(pl.col(pl.String).str.replace(r"^(\s*[=+\-@])", "'${1}")).write_csv().encode()
+    escaped = pl.col(pl.String).str.replace(r"^(\s*[=+\-@])", "'${1}")
+    return table.with_columns(escaped).write_csv().encode()

@@ -21,11 +21,13 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
     """Each of its tasks and models with default settings, and with a shipped one for the other half."""
     files = Files()
     plugin = files.add(path)
-    usual = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
+    defaults = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
     for section, kinds in plugins.kinds(plugin, files).items():
-        for kind in (kind for kind in kinds if kind not in plugins.SHIPPED[section]):
+        for kind in kinds:
+            if kind in plugins.SHIPPED[section]:
+                continue
             try:
-                yield kind, TrialConfig.of({**usual, "plugin": plugin, section: {"kind": kind}}, files)
+                yield kind, TrialConfig.of({**defaults, "plugin": plugin, section: {"kind": kind}}, files)
             except Exception as error:
                 cause = reason(error) if isinstance(error, ValueError) else summarize(error)
                 advice = BadInput(f"{kind} does not work with default settings: {cause}. Check a space that uses it.")
@@ -37,31 +39,44 @@ def _problem(check: Callable[[Any], None], subject: Any, plugin: str | None) -> 
         check(subject)
     except Broken as error:
         return str(error)
-    except Exception as error:  # it is the user's code that runs
+    except Exception as error:  # The user's code can raise anything.
         return str(plugins.blame(error, plugin) or summarize(error))
     return None
 
 
+def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
+    """What to check, by the name of a plug-in's task or model, or by the name of a space's arm."""
+    if source.endswith(".py"):
+        return dict(_of_plugin(Path(source).expanduser()))
+    arms = read_space(source, scale).configs_by_arm
+    return {arm: found.configs[0] for arm, found in arms.items()}
+
+
+def _run_checks(config: TrialConfig) -> dict[str, str | None]:
+    """The problem that each check found, or None where it passed."""
+    problems = {}
+    for task_check in TASK_CHECKS:
+        problems[task_check.__name__] = _problem(task_check, config.task, config.plugin)
+    for model_check in MODEL_CHECKS:
+        problems[model_check.__name__] = _problem(model_check, config, config.plugin)
+    return problems
+
+
+def _print_problems(name: str, problems: dict[str, str | None]) -> None:
+    failed = {check: problem for check, problem in problems.items() if problem}
+    print(f"{name}: {len(problems) - len(failed)} of {len(problems)} checks pass")
+    for check, problem in failed.items():
+        print(f"  FAILED {check.replace('_', ' ')}: {problem}")
+
+
 def run(arguments: Namespace) -> int:
-    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it logs what it raises
-    if arguments.source.endswith(".py"):
-        configs = dict(_of_plugin(Path(arguments.source).expanduser()))
-    else:
-        configs = {
-            arm: found.configs[0] for arm, found in read_space(arguments.source, arguments.scale).configs_by_arm.items()
-        }
-    outcomes = {
-        name: {
-            **{check.__name__: _problem(check, config.task, config.plugin) for check in TASK_CHECKS},
-            **{check.__name__: _problem(check, config, config.plugin) for check in MODEL_CHECKS},
-        }
-        for name, config in configs.items()
-    }
-    passed = not any(problem for own in outcomes.values() for problem in own.values())
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # It logs the errors that it also raises.
+    configs = _configs(arguments.source, arguments.scale)
+    outcomes = {name: _run_checks(config) for name, config in configs.items()}
+    passed = not any(any(problems.values()) for problems in outcomes.values())
     if arguments.json:
         print(json.dumps({"passed": passed, "problems": outcomes}))
-    for name, own in () if arguments.json else outcomes.items():
-        print(f"{name}: {sum(not problem for problem in own.values())} of {len(own)} checks pass")
-        for check, problem in own.items():
-            print(*[f"  FAILED {check.replace('_', ' ')}: {problem}\n"] * bool(problem), end="")
+    else:
+        for name, problems in outcomes.items():
+            _print_problems(name, problems)
     return 0 if passed else 1

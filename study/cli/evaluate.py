@@ -19,7 +19,7 @@ from search_spaces.spec.slices import Slice, SliceOptions, expand, slices
 from search_spaces.spec.text import read_bytes
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import number
-from study.cli.progress import console, table
+from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.training import device
 from study.training.checkpoint import Checkpoint
@@ -31,9 +31,10 @@ from study.training.step import backend_for
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 
 
-def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) -> tuple[Eval, list[Slice]]:
-    """The study's own test, unless a task setting or `unrolls` is given: then those make the slices."""
-    entry, changes = Node({}, "--set"), Node({}, "--set")
+def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
+    """Sorts the `--set` flags into those that describe the slices, and those that change `eval`."""
+    entry = Node({}, "--set")
+    changes = Node({}, "--set")
     for path, node in map(parse_setting, settings):
         path = _ALIASES.get(path, path).removeprefix("eval.task.").removeprefix("task.")
         if path.startswith("eval."):
@@ -42,6 +43,12 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) ->
             raise node.error("a checkpoint's model and training are fixed. Set task.*, unrolls, temperature or eval.*.")
         else:
             entry = merge(entry, Node({path: node}, node.where))
+    return entry, changes
+
+
+def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) -> tuple[Eval, list[Slice]]:
+    """The study's own test, unless a task setting or `unrolls` is given: then those make the slices."""
+    entry, changes = _parse_settings(settings)
     try:
         evaluation = Eval.model_validate(evaluation.model_dump() | changes.plain())
     except ValidationError as error:
@@ -54,7 +61,45 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) ->
         raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:
         raise entry.error(f"{error}.") from None
-    return evaluation, [replace(parts[0], name="")] if len(parts) == 1 else parts
+    if len(parts) == 1:
+        parts = [replace(parts[0], name="")]
+    return evaluation, parts
+
+
+def _score_file(evaluator: Evaluator, parts: list[Slice], file_name: str) -> tuple[dict[str, Score], int]:
+    """The scores on the file's examples, and the number of those examples."""
+    path = Path(os.path.expanduser(file_name))  # noqa: PTH111
+    data = read_bytes(path, files.MAX_BYTES)
+    scores: dict[str, Score] = {}
+    examples = 0
+    for part in parts:
+        batches = list(file_batches(part, evaluator.config.layout, parse_examples(part.task, data, file_name)))
+        scores |= evaluator.slice_scores(part, batches, "test")
+        examples = sum(len(batch.numbers) for batch in batches)
+    return scores, examples
+
+
+def _without_unroll_count(metric: str, unrolls: int) -> str:
+    name = f"unrolls_{unrolls}"
+    return metric.replace(f"/{name}/", "/").replace(f".{name}/", "/")
+
+
+def _print_json(trial_id: str, step: int, examples: int, scores: dict[str, Score]) -> None:
+    shortcuts = {}
+    for name, score in scores.items():
+        if score.shortcut_name:
+            shortcuts[name] = {"name": score.shortcut_name, "value": score.shortcut}
+    metrics = {name: score.value for name, score in scores.items()}
+    document = {"trial": trial_id, "step": step, "examples": examples, "metrics": metrics, "shortcuts": shortcuts}
+    print(json.dumps(document))
+
+
+def _print_table(trial_id: str, step: int, scores: dict[str, Score]) -> None:
+    rows = table("metric", "value", "examples", "best shortcut")
+    for name, score in scores.items():
+        shortcut = f"{number(score.shortcut)} {score.shortcut_name}" if score.shortcut_name else ""
+        rows.add_row(name, number(score.value), str(score.examples), shortcut)
+    console().print(f"{trial_id} at step {step}\n", rows)
 
 
 def run(arguments: Namespace) -> int:
@@ -63,35 +108,25 @@ def run(arguments: Namespace) -> int:
     trial = snapshot.trial(arguments.trial)
     checkpoint = Checkpoint.from_bytes(folder.checkpoint(snapshot.study, trial, arguments.step))
     threads = trial.hardware.threads if trial.hardware else 1
-    model, config = checkpoint.load_model(snapshot.files, device.prepare(min(threads, os.cpu_count() or 1), gpu=True))
+    torch_device = device.prepare(min(threads, os.cpu_count() or 1), gpu=True)
+    model, config = checkpoint.load_model(snapshot.files, torch_device)
     evaluation, parts = requested(config, snapshot.study.space.eval, arguments.set)
-    evaluator, examples = (
-        Evaluator(backend_for(model, config, trial.backend or "auto"), config, evaluation.seed),
-        parts[0].examples,
-    )
+    backend = backend_for(model, config, trial.backend or "auto")
+    evaluator = Evaluator(backend, config, evaluation.seed)
+
     if arguments.data:
-        scores: dict[str, Score] = {}
-        path = Path(os.path.expanduser(arguments.data))  # noqa: PTH111
-        data, parts = read_bytes(path, files.MAX_BYTES), parts if arguments.set else parts[:1]
-        for part in parts:
-            batches = list(file_batches(part, config.layout, parse_examples(part.task, data, arguments.data)))
-            scores |= evaluator.slice_scores(part, batches, "test")
-            examples = sum(len(batch.numbers) for batch in batches)
+        if not arguments.set:
+            parts = parts[:1]
+        scores, examples = _score_file(evaluator, parts, arguments.data)
     else:
         scores = evaluator.scores(parts, "test")
-    if len(parts) == 1 and len(parts[0].unrolls) == 1:  # one setting needs no name of its own
-        own = f"unrolls_{parts[0].unrolls[0]}"
-        scores = {name.replace(f"/{own}/", "/").replace(f".{own}/", "/"): score for name, score in scores.items()}
+        examples = parts[0].examples
+    if len(parts) == 1 and len(parts[0].unrolls) == 1:  # A single unroll count needs no name of its own.
+        [unrolls] = parts[0].unrolls
+        scores = {_without_unroll_count(name, unrolls): score for name, score in scores.items()}
 
     if arguments.json:
-        shortcuts = {n: {"name": s.shortcut_name, "value": s.shortcut} for n, s in scores.items() if s.shortcut_name}
-        metrics = {name: score.value for name, score in scores.items()}
-        about = {"trial": trial.id, "step": checkpoint.state.step, "examples": examples}
-        print(json.dumps({**about, "metrics": metrics, "shortcuts": shortcuts}))
-        return 0
-    rows = table("metric", "value", "examples", "best shortcut")
-    for name, score in scores.items():
-        shortcut = f"{number(score.shortcut)} {score.shortcut_name}" if score.shortcut_name else ""
-        rows.add_row(name, number(score.value), str(score.examples), shortcut)
-    console().print(f"{trial.id} at step {checkpoint.state.step}\n", rows)
+        _print_json(trial.id, checkpoint.state.step, examples, scores)
+    else:
+        _print_table(trial.id, checkpoint.state.step, scores)
     return 0

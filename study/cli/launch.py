@@ -7,9 +7,9 @@ from study.options import Options
 from study.tuning.cluster import Request
 
 
-def run(arguments: Namespace) -> int:
+def _options(arguments: Namespace) -> Options:
     trials = [f"search.trials_per_arm={arguments.trials}"] if arguments.trials else []
-    options = Options(
+    return Options(
         space=arguments.space,
         scale=arguments.scale,
         settings=(*arguments.set, *trials),
@@ -26,6 +26,10 @@ def run(arguments: Namespace) -> int:
         tracking_uri=arguments.tracking_uri,
         time_limit=arguments.time_limit,
     )
+
+
+def run(arguments: Namespace) -> int:
+    options = _options(arguments)
     if arguments.dry_run or arguments.estimate:
         from study.cli.preview import print_preview
 

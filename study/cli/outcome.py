@@ -5,13 +5,18 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rich.table import Table
+
 from study.analysis.formats import duration
-from study.analysis.results import Results
-from study.cli.progress import console, table
+from study.analysis.results import Results, Summary
+from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
+
+_MOST_FAILURES = 5
 
 
 def shell_path(path: Path) -> str:
@@ -23,37 +28,53 @@ def shell_path(path: Path) -> str:
 def print_results(results: Results, as_json: bool) -> None:
     if as_json:
         print(json.dumps(document(results)))
-        return
+    else:
+        _print_for_terminal(results)
+
+
+def _print_for_terminal(results: Results) -> None:
     out = console()
     if results.headline:
-        rows = table("arm", f"{results.metric} [95%]", "seeds", "best shortcut", "winner")
-        for row in results.headline:
-            trial = results.standings[row.arm].scored[0]
-            shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
-            rows.add_row(
-                row.arm,
-                str(row),
-                str(len(row.estimate.values)),
-                shortcut + ("" if row.clears_shortcut else " (not cleared)"),
-                brief(chosen(trial, results.space.arms[row.arm])) or "-",
-            )
-        out.print(rows, "")
+        out.print(_arms_table(results), "")
     lines = [f"Verdict: {verdict}." for verdict in results.verdicts]
     if results.headline:
         lines += results.study.guesses()
-    for trial in [trial for trial in results.trials if trial.outcome in ("failed", "diverged")][:5]:
-        lines.append(f"{trial.id} {trial.outcome} at step {trial.steps}. {trial.error.partition(chr(10))[0]}".strip())
-    stopped, saved, share = asha_savings(results.trials)
-    if results.space.asha and any(trial.phase == "search" for trial in results.trials):
-        lines.append(f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search.")
-    flops, optimizer, seconds = (
-        sum(getattr(t, key) for t in results.trials) for key in ("flops", "optimizer_flops", "seconds")
-    )
-    extra = f", and {optimizer:.2e} in the optimizer," if optimizer else ""
-    lines.append(f"Training spent {flops:.2e} FLOPs{extra} in {duration(seconds)} of worker time.")
+    lines += _failure_lines(results)
+    lines += _compute_lines(results)
     lines.append(f"Report: {shell_path(results.folder.path / 'report.html')}")
     lines.append(f"MLflow: {python_command()} -m study ui {shell_path(results.folder.path)}")
     out.print("\n".join(lines), soft_wrap=True)
+
+
+def _arms_table(results: Results) -> Table:
+    rows = table("arm", f"{results.metric} [95%]", "seeds", "best shortcut", "winner")
+    for row in results.headline:
+        shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
+        if not row.clears_shortcut:
+            shortcut += " (not cleared)"
+        trial = results.standings[row.arm].scored[0]
+        winner = brief(chosen(trial, results.space.arms[row.arm])) or "-"
+        rows.add_row(row.arm, str(row), str(len(row.estimate.values)), shortcut, winner)
+    return rows
+
+
+def _failure_lines(results: Results) -> Iterator[str]:
+    troubled = [trial for trial in results.trials if trial.outcome in ("failed", "diverged")]
+    for trial in troubled[:_MOST_FAILURES]:
+        cause = trial.error.partition("\n")[0]
+        yield f"{trial.id} {trial.outcome} at step {trial.steps}. {cause}".strip()
+
+
+def _compute_lines(results: Results) -> Iterator[str]:
+    trials = results.trials
+    if results.space.asha and any(trial.phase == "search" for trial in trials):
+        stopped, saved, share = asha_savings(trials)
+        yield f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search."
+    flops = sum(trial.flops for trial in trials)
+    optimizer_flops = sum(trial.optimizer_flops for trial in trials)
+    seconds = sum(trial.seconds for trial in trials)
+    extra = f", and {optimizer_flops:.2e} in the optimizer," if optimizer_flops else ""
+    yield f"Training spent {flops:.2e} FLOPs{extra} in {duration(seconds)} of worker time."
 
 
 def python_command() -> str:
@@ -61,21 +82,25 @@ def python_command() -> str:
     return "python" if shutil.which("python") == sys.executable else shell_path(Path(sys.executable))
 
 
+def _arm_document(results: Results, row: Summary) -> dict[str, Any]:
+    low, high = row.estimate.interval or (None, None)
+    return {
+        "mean": row.estimate.mean,
+        "low": low,
+        "high": high,
+        "seeds": len(row.estimate.values),
+        "shortcut": row.shortcut,
+        "shortcut_name": row.shortcut_name,
+        "clears_shortcut": row.clears_shortcut,
+        "settings": results.standings[row.arm].scored[0].settings,
+    }
+
+
 def document(results: Results) -> dict[str, Any]:
+    """What `--json` prints. An arm that has no score yet is null."""
     arms: dict[str, Any] = dict.fromkeys(results.space.arms)
     for row in results.headline:
-        low, high = row.estimate.interval or (None, None)
-        trial = results.standings[row.arm].scored[0]
-        arms[row.arm] = {
-            "mean": row.estimate.mean,
-            "low": low,
-            "high": high,
-            "seeds": len(row.estimate.values),
-            "shortcut": row.shortcut,
-            "shortcut_name": row.shortcut_name,
-            "clears_shortcut": row.clears_shortcut,
-            "settings": trial.settings,
-        }
+        arms[row.arm] = _arm_document(results, row)
     stopped, saved, _ = asha_savings(results.trials)
     return {
         "study": str(results.folder.path),

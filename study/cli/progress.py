@@ -3,47 +3,37 @@
 import time
 from collections.abc import Collection
 
-from rich import box
-from rich.console import Console, Group
+from rich.console import Group
 from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from study.analysis.formats import duration, number
+from study.analysis.formats import duration, number, plural
+from study.cli.terminal import console, table
 from study.record.entries import Study, Trial
 from study.record.folder import Folder
 from study.record.standings import Standing, seconds_left, standings
 
 _LINE_SECONDS = 15
-
-
-def console(stderr: bool = False) -> Console:
-    """Prints users' text as it is: no markup, no emoji, and no line breaks inside a command."""
-    out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-    if not out.is_terminal:
-        out.width = 200
-    return out
-
-
-def table(*columns: str) -> Table:
-    found = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for column in columns:
-        found.add_column(Text(column), overflow="fold")
-    return found
+_NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
 
 
 def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
     """One line: the work done, the compute spent and, if there are workers, the time left."""
-    done, planned = sum(row.done for row in rows), sum(row.planned for row in rows)
+    done = sum(row.done for row in rows)
+    planned = sum(row.planned for row in rows)
     ended = sum(trial.finished and not trial.superseded for trial in trials)
     line = f"{ended} of {planned} trials ended, {done / planned:.0%} of the work done"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
     left = seconds_left(rows, workers) if workers else None
-    return line if not left else f"{line}, about {duration(left)} left on {workers} worker{'s' * (workers > 1)}"
+    if left:
+        line += f", about {duration(left)} left on {plural(workers, 'worker')}"
+    return line
 
 
 def standings_table(study: Study, rows: list[Standing]) -> Table:
-    objective, metric = study.space.objective.metric, study.space.confirm.metric
+    objective = study.space.objective.metric
+    metric = study.space.confirm.metric
     found = table("arm", "search", "stopped", "running", f"best {objective}", "confirm", metric, "trouble")
     for row in rows:
         found.add_row(
@@ -67,13 +57,14 @@ class Progress:
         # A study goes on when nobody reads its progress any more, where rich would exit.
         self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
-        self._said: set[str] = set()
-        self._said_for_good: set[str] = set()
-        self._lined = time.monotonic()
+        self._last_notices: set[str] = set()
+        self._said_once: set[str] = set()
+        self._last_line_time = time.monotonic()
 
     def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
         """`trials` is a view that follows the study."""
-        self._study, self._trials = study, trials
+        self._study = study
+        self._trials = trials
         verb = "Continuing" if trials else "Starting"
         self._console.print(f"{verb} {study.name} in {folder.path}", soft_wrap=True)
         if self._console.is_terminal:
@@ -82,26 +73,33 @@ class Progress:
 
     def update(self, workers: int, notices: list[str], last: bool = False) -> None:
         if self._live.is_started:
-            rows = standings(self._study, self._trials)
-            lines = [overall(rows, self._trials, workers), *notices]
-            self._live.update(Group(standings_table(self._study, rows), "", *map(Text, lines)), refresh=True)
+            self._redraw(workers, notices)
             return
-        if last or time.monotonic() - self._lined > _LINE_SECONDS:
-            self._lined, rows = time.monotonic(), standings(self._study, self._trials)
-            best = ", ".join(f"{row.arm} {number(row.winner.objective)}" for row in rows if row.winner)
-            line = overall(rows, self._trials, workers) + (
-                best and f"; best {self._study.space.objective.metric}: {best}"
-            )
-            self._console.print(line, soft_wrap=True)
+        if last or time.monotonic() - self._last_line_time > _LINE_SECONDS:
+            self._print_line(workers)
         for notice in notices:
-            if notice[:40] not in self._said:  # the end of a notice can differ each time
+            if notice[:_NOTICE_PREFIX] not in self._last_notices:
                 self._console.print(notice, soft_wrap=True)
-        self._said = {notice[:40] for notice in notices}
+        self._last_notices = {notice[:_NOTICE_PREFIX] for notice in notices}
+
+    def _redraw(self, workers: int, notices: list[str]) -> None:
+        rows = standings(self._study, self._trials)
+        lines = [overall(rows, self._trials, workers), *notices]
+        self._live.update(Group(standings_table(self._study, rows), "", *map(Text, lines)), refresh=True)
+
+    def _print_line(self, workers: int) -> None:
+        self._last_line_time = time.monotonic()
+        rows = standings(self._study, self._trials)
+        line = overall(rows, self._trials, workers)
+        best = ", ".join(f"{row.arm} {number(row.winner.objective)}" for row in rows if row.winner)
+        if best:
+            line += f"; best {self._study.space.objective.metric}: {best}"
+        self._console.print(line, soft_wrap=True)
 
     def say_once(self, notice: str) -> None:
         """For what holds all through a launch."""
-        if notice not in self._said_for_good:
-            self._said_for_good.add(notice)
+        if notice not in self._said_once:
+            self._said_once.add(notice)
             self._console.print(notice, soft_wrap=True)
 
     def end(self) -> None:

@@ -4,14 +4,16 @@ import json
 from argparse import Namespace
 from collections import Counter
 
-from study.cli.progress import console, overall, standings_table
+from study.cli.progress import overall, standings_table
+from study.cli.terminal import console
 from study.record.folder import Folder
 from study.record.standings import seconds_left, standings
 
 
 def run(arguments: Namespace) -> int:
     snapshot = Folder.existing(arguments.study).snapshot()
-    study, rows = snapshot.study, standings(snapshot.study, snapshot.trials)
+    study = snapshot.study
+    rows = standings(study, snapshot.trials)
     workers = snapshot.launches[-1].workers if snapshot.running and snapshot.launches else 0
     message = snapshot.launches[-1].message if snapshot.state == "failed" else ""
     if not arguments.json:

@@ -20,7 +20,8 @@ def run(arguments: Namespace) -> int:
         try:
             mirror = Mirror(folder, ledger, store)
             mirror.push()
-            export(results := Results(folder, running=False))  # the tables name the store's runs
+            results = Results(folder, running=False)
+            export(results)  # The tables name the store's runs, so they are written again.
             mirror.close(results.snapshot.state)
         except Exception as error:  # MLflow's errors share no base class
             raise StudyFailed(f"Cannot bring {store.public} up to date: {summarize(error)}") from None

@@ -20,9 +20,31 @@ _EXAMPLES = 64
 def by_clause(maps: Tensor, order: Tensor) -> Tensor:
     """From [layers, examples, heads, tokens, tokens] to the same between clauses, in the chain's order."""
     clauses = order.shape[1]
-    pooled = maps.unflatten(-1, (clauses, -1)).sum(-1).unflatten(-2, (clauses, -1)).mean(-2)
-    shown_at = order.argsort(dim=1)[None, :, None]
-    return pooled.take_along_dim(shown_at[..., :, None], -2).take_along_dim(shown_at[..., None, :], -1)
+    to_clauses = maps.unflatten(-1, (clauses, -1)).sum(-1)  # [layers, examples, heads, tokens, clauses]
+    pooled = to_clauses.unflatten(-2, (clauses, -1)).mean(-2)  # [layers, examples, heads, clauses, clauses]
+    shown_at = order.argsort(dim=1)[None, :, None]  # [1, examples, 1, clauses]
+    rows_in_order = pooled.take_along_dim(shown_at[..., :, None], -2)
+    return rows_in_order.take_along_dim(shown_at[..., None, :], -1)
+
+
+def _between_identical_tokens(maps: Tensor, order: Tensor) -> Tensor:
+    """[layers, examples, heads, pairs]: the weights between the two mentions of each name, in both directions."""
+    clause_length = maps.shape[-1] // order.shape[1]
+    if clause_length == 1:
+        # A clause is one token, which shares a name with each neighbor in the chain.
+        chain = by_clause(maps, order)
+        forwards = chain.diagonal(1, -2, -1)
+        backwards = chain.diagonal(-1, -2, -1)
+    else:
+        # A name stands first in its own clause, and next to last in the following one.
+        starts = order.argsort(dim=1) * clause_length  # [examples, clauses]
+        defined = starts[:, :-1]
+        used = starts[:, 1:] + clause_length - 2
+        examples = torch.arange(len(order))[:, None]
+        by_example = maps.permute(1, 3, 4, 0, 2)  # [examples, tokens, tokens, layers, heads]
+        forwards = by_example[examples, defined, used].permute(2, 0, 3, 1)
+        backwards = by_example[examples, used, defined].permute(2, 0, 3, 1)
+    return torch.cat([forwards, backwards], -1)
 
 
 def weights(maps: Tensor, order: Tensor) -> Tensor:
@@ -30,18 +52,11 @@ def weights(maps: Tensor, order: Tensor) -> Tensor:
 
     The second clause is left out of the first two, as for it they are the same clause.
     """
-    clauses, chain = order.shape[1], by_clause(maps, order)
-    preceding, first = chain.diagonal(-1, -2, -1)[..., 1:], chain[..., 2:, 0]
-    if (size := maps.shape[-1] // clauses) == 1:  # a clause is one token, which shares a name with each neighbor
-        forwards, backwards = chain.diagonal(1, -2, -1), chain.diagonal(-1, -2, -1)
-    else:  # a name stands first in its own clause, and next to last in the following one
-        shown_at = order.argsort(dim=1) * size
-        defined, used, examples = shown_at[:, :-1], shown_at[:, 1:] + size - 2, torch.arange(len(order))[:, None]
-        by_example = maps.permute(1, 3, 4, 0, 2)
-        forwards, backwards = (
-            by_example[examples, *pair].permute(2, 0, 3, 1) for pair in ((defined, used), (used, defined))
-        )
-    return torch.stack([part.mean((1, 3)) for part in (preceding, first, torch.cat([forwards, backwards], -1))])
+    chain = by_clause(maps, order)
+    preceding = chain.diagonal(-1, -2, -1)[..., 1:]  # [layers, examples, heads, clauses - 2]
+    first = chain[..., 2:, 0]
+    identical = _between_identical_tokens(maps, order)
+    return torch.stack([target.mean((1, 3)) for target in (preceding, first, identical)])
 
 
 def similarity(before: Tensor, after: Tensor) -> Tensor:
@@ -60,19 +75,23 @@ class Attention:
 
 def analyze(results: Results, trial: Trial) -> Attention | None:
     """Raises BadInput or OSError if a checkpoint that it needs is not to be had."""
-    ends = list({point.stage: point.step for point in results.curves[trial.id]}.values())[:2]
-    maps, sheet = [], None
-    for step in ends:
-        model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial, step)).load_model(
-            results.snapshot.files
-        )
+    last_step_by_stage = {point.stage: point.step for point in results.curves[trial.id]}
+    steps = list(last_step_by_stage.values())[:2]
+    if not steps:
+        return None
+    maps = []
+    for step in steps:
+        checkpoint = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial, step))
+        model, config = checkpoint.load_model(results.snapshot.files)
         if not isinstance(model, Transformer) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
-        sheet = next(eval_batches(part, config.layout, results.space.eval.seed, "test"))
-        maps.append(torch.stack(attention_maps(model, sheet.batch, config.model.most_unrolls(config.layout))))
-    if sheet is None:
-        return None
-    order = sheet.problems.order
-    changed = similarity(*maps) if len(maps) == 2 else None
-    return Attention(by_clause(maps[0], order)[:, 0].mean(1), weights(maps[0], order), changed)
+        examples = next(eval_batches(part, config.layout, results.space.eval.seed, "test"))
+        unrolls = config.model.most_unrolls(config.layout)
+        maps.append(torch.stack(attention_maps(model, examples.batch, unrolls)))
+    order = examples.problems.order
+    return Attention(
+        example=by_clause(maps[0], order)[:, 0].mean(1),
+        weights=weights(maps[0], order),
+        similarity=similarity(*maps) if len(maps) == 2 else None,
+    )

@@ -4,146 +4,200 @@ import itertools
 import math
 import re
 from contextlib import suppress
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from models.backend import Backend
 from search_spaces.errors import BadInput
+from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
 from search_spaces.spec.slices import Slice
 from study.analysis import style
 from study.analysis.answer import listed
 from study.analysis.results import Results
-from study.analysis.section import Section, Table
+from study.analysis.section import Section, Table, summary_cell
 from study.record.entries import Trial
 from study.training.checkpoint import Checkpoint
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
 from tasks.path_star import NONE
 
-_MEASURES = {
-    "whole path": "test/accuracy",
-    "first step": "test/first_step/accuracy",
-    "later steps": "test/later_steps/accuracy",
-}
-_MOST_GRAPHS, _MOST_EDGES, _CANDIDATES = 6, 60, 32
+_WHOLE_PATH = on_test(ACCURACY)
+_FIRST_STEP = on_test(ACCURACY, "first_step")
+_LATER_STEPS = on_test(ACCURACY, "later_steps")
+_ANY_SAMPLE = re.compile(r"test/temperature_(?P<temperature>[^/]+)\.within_(?P<samples>\d+)/accuracy")
+_MOST_GRAPHS = 6
+_MOST_EDGES = 60
+_CANDIDATES = 32  # The graph that is drawn is one of this many.
 
-Graph = tuple[list[list[int]], list[int], list[int]]
-"""The edges, the right path and the model's."""
+
+class Graph(NamedTuple):
+    edges: list[list[int]]
+    right_path: list[int]
+    model_path: list[int]
+
+    @property
+    def solved(self) -> bool:
+        return self.model_path == self.right_path
 
 
 def is_clever_hans(first_step: float, later_steps: float, degree: int) -> bool:
-    return later_steps >= 0.9 and abs(first_step - 1 / degree) <= 0.1 * (1 - 1 / degree)
+    """Whether the later steps are nearly always right while the first is near chance."""
+    chance = 1 / degree
+    return later_steps >= 0.9 and abs(first_step - chance) <= 0.1 * (1 - chance)
 
 
-def by_position(results: Results) -> Section | None:
-    if not (arms := dict(list(results.winners("path_star").items())[: style.MOST_ARMS])):
-        return None
-    figure, [axes] = style.panels(1, 3.0 + 0.08 * len(arms))
+def _shows_clever_hans(results: Results, trial: Trial) -> bool:
+    first_step = results.summaries[_FIRST_STEP][trial.arm].estimate.mean
+    later_steps = results.summaries[_LATER_STEPS][trial.arm].estimate.mean
+    return is_clever_hans(first_step, later_steps, trial.config["task"]["degree"])
+
+
+def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
+    figure, [axes] = style.panels(1, 3.0 + 0.08 * len(winners))
     shortcuts: dict[int, float] = {}
-    cells, caught = [], []
-    for index, (arm, trial) in enumerate(arms.items()):
-        task = trial.config["task"]
-        named = {place: results.summaries.get(f"test/position_{place}/accuracy", {}) for place in range(task["length"])}
-        rows = {place: by_arm[arm] for place, by_arm in named.items() if arm in by_arm}
-        style.dodged(axes, rows, index, len(arms), style.look(results, arm))
-        shortcuts |= {place: row.shortcut or 0 for place, row in rows.items()}
-        whole, first, later = (results.summaries[metric][arm] for metric in _MEASURES.values())
-        caught += [arm] * is_clever_hans(first.estimate.mean, later.estimate.mean, task["degree"])
-        cells.append([arm, str(whole), str(first), str(later), "⚠ Clever Hans" * (arm in caught)])
+    for index, (arm, trial) in enumerate(winners.items()):
+        rows = {}
+        for position in range(trial.config["task"]["length"]):
+            by_arm = results.summaries.get(on_test(ACCURACY, f"position_{position}"), {})
+            if arm in by_arm:
+                rows[position] = by_arm[arm]
+                shortcuts[position] = by_arm[arm].shortcut or 0
+        style.dodged(axes, rows, index, len(winners), style.look(results, arm))
     axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
     axes.set_xticks(list(shortcuts), ["root", "first step", *map(str, range(2, len(shortcuts)))])
     axes.set(xlabel="position on the path", ylabel="test accuracy, given the true prefix", ylim=(-0.03, 1.03))
-    style.legend(figure, results, list(arms), style.SHORTCUT)
+    style.legend(figure, results, list(winners), style.SHORTCUT)
+    return figure
+
+
+def by_position(results: Results) -> Section | None:
+    winners = dict(list(results.winners("path_star").items())[: style.MOST_ARMS])
+    if not winners:
+        return None
+    clever_hans = [arm for arm, trial in winners.items() if _shows_clever_hans(results, trial)]
+    rows = []
+    for arm in winners:
+        cells = [summary_cell(results, metric, arm) for metric in (_WHOLE_PATH, _FIRST_STEP, _LATER_STEPS)]
+        pattern = "⚠ Clever Hans" if arm in clever_hans else ""
+        rows.append([arm, *cells, pattern])
+    table = Table(["arm", "whole path", "first step", "later steps", "pattern"], rows)
     note = (
         "The whole path and the first step off the root are scored as the model writes freely. The later steps, and "
         "each position in the figure, are scored given the true nodes before it in the order of writing."
     )
-    finding = (
-        f"The Clever Hans pattern shows in {listed(caught)}: the model follows an edge from the node that it is given, "
-        "and picks the first step at chance."
-    )
-    table = Table(["arm", *_MEASURES, "pattern"], cells)
-    return Section("positions", "Accuracy by position", [note], figure, [table], findings=[finding] * bool(caught))
+    findings = []
+    if clever_hans:
+        findings.append(
+            f"The Clever Hans pattern shows in {listed(clever_hans)}: the model follows an edge from the node that "
+            "it is given, and picks the first step at chance."
+        )
+    figure = _position_figure(results, winners)
+    return Section("positions", "Accuracy by position", [note], figure, [table], findings=findings)
 
 
 def by_temperature(results: Results) -> Section | None:
-    cells = []
-    for arm, (metric, rows) in itertools.product(results.winners("path_star"), results.summaries.items()):
-        if arm in rows and (match := re.fullmatch(r"(test/temperature_([^/]+))\.within_(\d+)/accuracy", metric)):
-            one, repeats = (
-                results.summaries.get(f"{match[1]}/{m}", {}).get(arm, "-") for m in ("accuracy", "repeat_rate")
-            )
-            cells.append(
-                [arm, match[2], str(one), f"{rows[arm]} in {match[3]}", f"{rows[arm].shortcut:.3f}", str(repeats)]
-            )
+    rows = []
+    for arm in results.winners("path_star"):
+        for metric, by_arm in results.summaries.items():
+            match = _ANY_SAMPLE.fullmatch(metric)
+            if not match or arm not in by_arm:
+                continue
+            slice_name = f"temperature_{match['temperature']}"
+            one_sample = summary_cell(results, on_test(ACCURACY, slice_name), arm)
+            any_sample = f"{by_arm[arm]} in {match['samples']}"
+            guessing = f"{by_arm[arm].shortcut:.3f}"
+            repeats = summary_cell(results, on_test(REPEAT_RATE, slice_name), arm)
+            rows.append([arm, match["temperature"], one_sample, any_sample, guessing, repeats])
+    if not rows:
+        return None
     header = ["arm", "temperature", "one sample", "any sample", "guessing arms", "wrong path repeated"]
     note = (
         "Picking an arm at random also finds the path within a few samples, so a score shows more than luck only above "
         "that. The last column is the share of an example's wrong paths, after the first, that it had written before."
     )
-    return (
-        Section("temperatures", "Sampling at a temperature", [note], tables=[Table(header, cells)]) if cells else None
-    )
+    return Section("temperatures", "Sampling at a temperature", [note], tables=[Table(header, rows)])
 
 
 def _graphs(results: Results, trial: Trial) -> list[Graph]:
-    model, config = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial)).load_model(
-        results.snapshot.files
-    )
-    exam = results.space.eval
-    *_, sheet = eval_batches(Slice("", config.task.changed(exam.task), _CANDIDATES), config.layout, exam.seed, "test")
-    [(answers, _)] = answer(Backend(model), config.layout, sheet.batch, (config.model.loop.scored(sheet.levels.start),))
-    right, written = (config.task.decode(sheet.problems, tokens) for tokens in (sheet.batch.targets, answers.tokens))
-    return list(zip(sheet.problems.edges.tolist(), right, written, strict=True))
+    """The first few test graphs, with the paths that the trial's last checkpoint writes."""
+    checkpoint = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial))
+    model, config = checkpoint.load_model(results.snapshot.files)
+    evaluation = results.space.eval
+    part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
+    *_, examples = eval_batches(part, config.layout, evaluation.seed, "test")
+    unrolls = config.model.loop.scored(examples.levels.start)
+    [(answers, _)] = answer(Backend(model), config.layout, examples.batch, (unrolls,))
+    right_paths = config.task.decode(examples.problems, examples.batch.targets)
+    model_paths = config.task.decode(examples.problems, answers.tokens)
+    edges = examples.problems.edges.tolist()
+    return [Graph(*fields) for fields in zip(edges, right_paths, model_paths, strict=True)]
+
+
+def _star_layout(edges: list[list[int]], root: int, length: int) -> dict[int, tuple[float, float]]:
+    """Each node's place, with the root in the middle and the branches evenly spread around it."""
+    following = {edge[0]: edge[1] for edge in edges}
+    first_steps = sorted(end for start, end in edges if start == root)
+    places = {root: (0.0, 0.0)}
+    for branch, node in enumerate(first_steps):
+        angle = 2 * math.pi * branch / len(first_steps)
+        for distance in range(1, length):
+            places[node] = (distance * math.cos(angle), distance * math.sin(angle))
+            node = following.get(node, node)
+    return places
 
 
 def _draw(axes: Axes, graph: Graph, color: str) -> None:
-    edges, right, written = [edge for edge in graph[0] if edge[0] != NONE], graph[1], graph[2]
-    following = {edge[0]: edge[1] for edge in edges}
-    firsts = sorted(end for source, end in edges if source == right[0])
-    places = {right[0]: (0.0, 0.0)}
-    for arm, node in enumerate(firsts):
-        angle = 2 * math.pi * arm / len(firsts)
-        for distance in range(1, len(right)):
-            places[node], node = (distance * math.cos(angle), distance * math.sin(angle)), following.get(node, node)
-    for edge in edges:
-        axes.plot(*zip(*(places[node] for node in edge), strict=True), color="#bbbbbb", zorder=1)
-    for start, end in (pair for pair in itertools.pairwise(written) if set(pair) <= places.keys()):
-        arrow = {"arrowstyle": "-|>", "color": color, "shrinkA": 9, "shrinkB": 9, "connectionstyle": "arc3,rad=-0.4"}
-        axes.annotate("", places[end], places[start], arrowprops=arrow)
-    for node, place in places.items():
-        fill = {right[0]: "#dddddd", right[-1]: "#F0E442"}.get(node, "white")
-        axes.text(
-            *place,
-            str(node),
-            ha="center",
-            va="center",
-            fontsize=8,
-            bbox={"boxstyle": "circle", "fc": fill, "ec": style.GREY},
-        )
-    axes.set(xlim=(-len(right) + 0.5, len(right) - 0.5), ylim=(-len(right) + 0.5, len(right) - 0.5))
+    edges = [edge for edge in graph.edges if edge[0] != NONE]
+    root = graph.right_path[0]
+    goal = graph.right_path[-1]
+    places = _star_layout(edges, root, len(graph.right_path))
+    for start, end in edges:
+        xs, ys = zip(places[start], places[end], strict=True)
+        axes.plot(xs, ys, color="#bbbbbb", zorder=1)
+
+    arrow = {"arrowstyle": "-|>", "color": color, "shrinkA": 9, "shrinkB": 9, "connectionstyle": "arc3,rad=-0.4"}
+    for start, end in itertools.pairwise(graph.model_path):
+        if start in places and end in places:  # The model may write a node that the graph lacks.
+            axes.annotate("", places[end], places[start], arrowprops=arrow)
+
+    fills = {root: "#dddddd", goal: "#F0E442"}
+    for node, (x, y) in places.items():
+        circle = {"boxstyle": "circle", "fc": fills.get(node, "white"), "ec": style.GREY}
+        axes.text(x, y, str(node), ha="center", va="center", fontsize=8, bbox=circle)
+    radius = len(graph.right_path) - 0.5
+    axes.set(xlim=(-radius, radius), ylim=(-radius, radius))
     axes.axis("off")
 
 
-def example(results: Results) -> Section | None:
-    small = results.winners("path_star")
-    found: dict[str, list[Graph]] = {}
-    ranked = [row.arm for row in results.headline if row.arm in small]
+def _graphs_by_arm(results: Results, winners: dict[str, Trial]) -> dict[str, list[Graph]]:
+    """For the best few arms and the worst one, if their graphs are small enough to draw."""
+    ranked = [row.arm for row in results.headline if row.arm in winners]
+    found = {}
     for arm in dict.fromkeys([*ranked[: _MOST_GRAPHS - 1], *ranked[-1:]]):
-        task = small[arm].config["task"]
-        with suppress(BadInput, OSError):  # its checkpoint is not kept
-            found |= {arm: _graphs(results, small[arm])} if task["degree"] * task["length"] <= _MOST_EDGES else {}
-    if not found:
+        task = winners[arm].config["task"]
+        if task["degree"] * task["length"] <= _MOST_EDGES:
+            with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
+                found[arm] = _graphs(results, winners[arm])
+    return found
+
+
+def example(results: Results) -> Section | None:
+    winners = results.winners("path_star")
+    by_arm = _graphs_by_arm(results, winners)
+    if not by_arm:
         return None
-    number = next((n for n, (_, right, written) in enumerate([*found.values()][-1]) if right != written), 0)
-    flat = all(small[arm].config["task"]["degree"] == 2 for arm in found)
-    figure, plots = style.panels(len(found), 1.3 if flat else 3.0)
-    for axes, (arm, graphs) in zip(plots, found.items(), strict=True):
-        graph = graphs[number % len(graphs)]
+    *_, of_last_arm = by_arm.values()
+    first_unsolved = next((index for index, graph in enumerate(of_last_arm) if not graph.solved), 0)
+    flat = all(winners[arm].config["task"]["degree"] == 2 for arm in by_arm)
+    figure, plots = style.panels(len(by_arm), 1.3 if flat else 3.0)
+    for axes, (arm, graphs) in zip(plots, by_arm.items(), strict=True):
+        graph = graphs[first_unsolved % len(graphs)]
         _draw(axes, graph, style.look(results, arm)["color"])
-        axes.set_title(
-            f"{style.label(arm)}\n{' '.join(map(str, graph[2]))} ({'right' if graph[1] == graph[2] else 'wrong'})"
-        )
+        path = " ".join(map(str, graph.model_path))
+        outcome = "right" if graph.solved else "wrong"
+        axes.set_title(f"{style.label(arm)}\n{path} ({outcome})")
     note = (
         "The first test graph that the last of these arms gets wrong, if there is one among the first few, with the "
         "path that each arm's first seed writes. The root is grey and the goal yellow."

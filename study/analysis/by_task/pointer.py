@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from study.analysis import style
@@ -11,70 +12,89 @@ from study.analysis.results import Results, Summary
 from study.analysis.section import Section, Table
 
 _TRAINED = Patch(color="#e3eef7", label="trained hop counts")
+_BY_HOPS = re.compile(r"test/(?P<mapping>[a-z]+)_hops_(?P<hops>\d+)/accuracy")
+_BY_UNROLLS = re.compile(r"test/(?P<mapping>[a-z]+)_hops_(?P<hops>\d+)\.unrolls_(?P<unrolls>\d+)/accuracy")
+
+Accuracies = dict[int, dict[str, Summary]]
+"""On one mapping: by hop count, and then by arm."""
 
 
 def _trained_hops(results: Results, arm: str) -> int:
     return results.config(results.standings[arm].scored[0]).trained.hardest
 
 
+def _draw_by_hops(axes: Axes, results: Results, accuracies: Accuracies, trained_hops: dict[str, int]) -> None:
+    """The hop counts are evenly spaced, whatever their values."""
+    hop_counts = sorted(accuracies)
+    columns = [accuracies[hops] for hops in hop_counts]
+    for index, arm in enumerate(trained_hops):
+        points = {x: by_arm[arm] for x, by_arm in enumerate(columns) if arm in by_arm}
+        style.dodged(axes, points, index, len(trained_hops), style.look(results, arm))
+    shortcuts = [max(row.shortcut or 0 for row in by_arm.values()) for by_arm in columns]
+    axes.plot(shortcuts, "--_", color=style.GREY)
+    trained_by_all = sum(hops <= min(trained_hops.values()) for hops in hop_counts)
+    axes.axvspan(-0.5, trained_by_all - 0.5, color=_TRAINED.get_facecolor(), zorder=0)
+    axes.set_xticks(range(len(hop_counts)), map(str, hop_counts))
+    axes.set(xlabel="hops", xlim=(-0.5, len(hop_counts) - 0.5), ylim=(-0.03, 1.03))
+
+
 def by_hops(results: Results) -> Section | None:
-    found: dict[str, dict[int, dict[str, Summary]]] = defaultdict(dict)  # by mapping, hops and arm
-    for metric, rows in results.summaries.items():
-        if match := re.fullmatch(r"test/([a-z]+)_hops_(\d+)/accuracy", metric):
-            found[match[1]][int(match[2])] = rows
-    arms = [row.arm for row in results.headline if row.arm in results.winners("pointer")][: style.MOST_ARMS]
-    if not found or not arms:
+    by_mapping: dict[str, Accuracies] = defaultdict(dict)
+    for metric, by_arm in results.summaries.items():
+        if match := _BY_HOPS.fullmatch(metric):
+            by_mapping[match["mapping"]][int(match["hops"])] = by_arm
+    winners = results.winners("pointer")
+    arms = [row.arm for row in results.headline if row.arm in winners][: style.MOST_ARMS]
+    if not by_mapping or not arms:
         return None
-    trained = {arm: _trained_hops(results, arm) for arm in arms}
-    figure, plots = style.panels(len(found), 3.2, sharey=True)
-    for axes, (mapping, slices) in zip(plots, found.items(), strict=True):
-        hops = sorted(slices)
-        for index, arm in enumerate(arms):
-            points = {x: slices[k][arm] for x, k in enumerate(hops) if arm in slices[k]}
-            style.dodged(axes, points, index, len(arms), style.look(results, arm))
-        axes.plot([max(row.shortcut or 0 for row in slices[k].values()) for k in hops], "--_", color=style.GREY)
-        axes.axvspan(
-            -0.5, sum(k <= min(trained.values()) for k in hops) - 0.5, color=_TRAINED.get_facecolor(), zorder=0
-        )
-        axes.set_xticks(range(len(hops)), map(str, hops))
-        axes.set(title=f"mapping: {mapping}", xlabel="hops", xlim=(-0.5, len(hops) - 0.5), ylim=(-0.03, 1.03))
+    trained_hops = {arm: _trained_hops(results, arm) for arm in arms}
+    figure, plots = style.panels(len(by_mapping), 3.2, sharey=True)
+    for axes, (mapping, accuracies) in zip(plots, by_mapping.items(), strict=True):
+        _draw_by_hops(axes, results, accuracies, trained_hops)
+        axes.set_title(f"mapping: {mapping}")
     plots[0].set_ylabel("test accuracy")
     style.legend(figure, results, arms, style.SHORTCUT, _TRAINED)
     note = (
         "A random function soon falls into a short cycle, so stopping early is often right by luck: a score on it "
         "shows extrapolation only above the dashed line. One cycle through all states allows no such luck."
     )
-    beyond = [
-        [f"{mapping}, {k} hops", *_against_shortcut(untrained)]
-        for mapping, slices in found.items()
-        for k, rows in sorted(slices.items())
-        if (untrained := [rows[arm] for arm in arms if arm in rows and k > trained[arm]])
-    ]
-    table = Table(["slice", "best shortcut", "arms clearly above it"], beyond, "Beyond the trained range")
-    return Section("slices", "Accuracy by hop count", [note], figure, [table] * bool(beyond))
+    table = _extrapolation_table(by_mapping, trained_hops)
+    return Section("slices", "Accuracy by hop count", [note], figure, [table] if table.rows else [])
 
 
-def _against_shortcut(rows: list[Summary]) -> list[str]:
-    best, clear = max(rows, key=lambda row: row.shortcut or 0), [row for row in rows if row.clears_shortcut]
-    return [f"{best.shortcut or 0:.3f} {best.shortcut_name}", "; ".join(f"{row.arm} {row}" for row in clear) or "none"]
+def _extrapolation_table(by_mapping: dict[str, Accuracies], trained_hops: dict[str, int]) -> Table:
+    rows = []
+    for mapping, accuracies in by_mapping.items():
+        for hops, by_arm in sorted(accuracies.items()):
+            untrained = [by_arm[arm] for arm, hardest in trained_hops.items() if arm in by_arm and hops > hardest]
+            if not untrained:
+                continue
+            best = max(untrained, key=lambda row: row.shortcut or 0)
+            shortcut = f"{best.shortcut or 0:.3f} {best.shortcut_name}"
+            above = "; ".join(f"{row.arm} {row}" for row in untrained if row.clears_shortcut)
+            rows.append([f"{mapping}, {hops} hops", shortcut, above or "none"])
+    return Table(["slice", "best shortcut", "arms clearly above it"], rows, "Beyond the trained range")
 
 
 def hops_by_unrolls(results: Results) -> Section | None:
     grids: dict[tuple[str, str], dict[tuple[int, int], float]] = defaultdict(dict)  # by arm and mapping
-    for metric, rows in results.summaries.items():
-        if match := re.fullmatch(r"test/([a-z]+)_hops_(\d+)\.unrolls_(\d+)/accuracy", metric):
-            for arm, row in rows.items():
-                grids[arm, match[1]][int(match[2]), int(match[3])] = row.estimate.mean
+    for metric, by_arm in results.summaries.items():
+        if match := _BY_UNROLLS.fullmatch(metric):
+            cell = (int(match["hops"]), int(match["unrolls"]))
+            for arm, row in by_arm.items():
+                grids[arm, match["mapping"]][cell] = row.estimate.mean
     if not grids:
         return None
     shown = list(grids.items())[: style.MOST_ARMS]
     figure, plots = style.panels(len(shown), 2.5)
     for axes, ((arm, mapping), cells) in zip(plots, shown, strict=True):
-        hops, unrolls = (sorted(set(values)) for values in zip(*cells, strict=True))
-        grid = [[cells.get((k, count), np.nan) for count in unrolls] for k in hops]
-        image = style.heat_map(axes, grid, hops, unrolls, (0, 1))
+        hop_counts = sorted({hops for hops, _ in cells})
+        unroll_counts = sorted({unrolls for _, unrolls in cells})
+        grid = [[cells.get((hops, unrolls), np.nan) for unrolls in unroll_counts] for hops in hop_counts]
+        image = style.heat_map(axes, grid, hop_counts, unroll_counts, (0, 1))
         axes.invert_yaxis()
-        axes.axhline(sum(k <= _trained_hops(results, arm) for k in hops) - 0.5, color="white", linestyle=":")
+        trained_rows = sum(hops <= _trained_hops(results, arm) for hops in hop_counts)
+        axes.axhline(trained_rows - 0.5, color="white", linestyle=":")
         axes.set(title=f"{style.label(arm)} ({mapping})", xlabel="unrolls at inference", ylabel="hops")
     figure.colorbar(image, ax=plots, label="mean test accuracy", shrink=min(1.0, 2.4 / figure.get_figheight()))
     note = (

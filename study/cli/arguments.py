@@ -1,0 +1,153 @@
+"""The commands and their flags. Nothing here imports a command, so that `--help` is instant."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+
+from study import __version__
+
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_POSITIONAL_HELP = {
+    "study": "a study's folder",
+    "trial": "a trial's id, or an arm for its first confirm trial",
+}
+
+
+def _duration(text: str) -> float:
+    part = r"(\d+(?:\.\d+)?)\s*([smhd])(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?|ays?)?\s*"
+    seconds = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in re.findall(part, text.lower()))
+    if not seconds or not re.fullmatch(f"(?:{part})+", text.lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration. Write it like 90s, 30m, 2h or 1h30m")
+    return seconds
+
+
+def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        in_range = least <= value <= most and value != math.inf
+        fraction_above_one = value > 1 and value % 1 != 0
+        if not in_range or fraction_above_one:
+            what = "a whole number" if kind is int else "a fraction or a whole number"
+            limits = f"from {least:g} to {most:g}" if most < math.inf else f"from {least:g}"
+            raise argparse.ArgumentTypeError(f"{text!r} is not {what} {limits}")
+        return value
+
+    return parse
+
+
+def _launch_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--space",
+        required=True,
+        metavar="NAME|FILE",
+        help="a shipped space ('study spaces' lists them) or a file",
+    )
+    add("--scale", metavar="NAME", help="a set of overrides in the space, such as smoke or paper")
+    add("--set", action="append", default=[], metavar="PATH=VALUE", help="override a setting; repeatable")
+    add(
+        "--trials",
+        type=_number(int, 1),
+        metavar="N",
+        help="search trials per arm; more extend a finished study",
+    )
+    add(
+        "--out",
+        default="runs",
+        metavar="DIR",
+        help="the folder for studies and the MLflow store (default: runs)",
+    )
+    add("--name", help="the study's name (default: the space's, then -SCALE)")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="print each arm's settings, parameters, steps and FLOPs, and stop",
+    )
+    add("--estimate", action="store_true", help="a dry run that also times some steps, and predicts the duration")
+    add("--time-limit", type=_duration, metavar="2h", help="stop after this long; the same command continues")
+
+
+def _resource_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("resources").add_argument
+    add("--max-concurrent", type=_number(int, 1), metavar="N", help="trials at once (default: as many as fit)")
+    add("--cpus-per-trial", type=_number(float, 0.001), metavar="N", help="also its threads (default: 1)")
+    add(
+        "--gpus-per-trial",
+        type=_number(float, 0),
+        metavar="N",
+        help="fractions too (default: by the size of the trials, if there are GPUs)",
+    )
+    add(
+        "--address",
+        metavar="HOST:PORT",
+        help="a Ray cluster (default: RAY_ADDRESS, else a private local Ray)",
+    )
+    add("--wait-for-nodes", action="store_true", help="wait for an autoscaler if no node can hold a trial yet")
+    add(
+        "--storage",
+        metavar="DIR|s3://...",
+        help="where all nodes write checkpoints, and the ledger is copied",
+    )
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="study", description="Compare transformer designs at equal compute.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, *positional: str, tracking: bool = False) -> argparse.ArgumentParser:
+        found = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+        for argument in positional:
+            found.add_argument(argument, metavar=argument.upper(), help=_POSITIONAL_HELP[argument])
+        found.add_argument("--json", action="store_true", help="print one JSON document")
+        if tracking:
+            found.add_argument("--tracking-uri", metavar="URI", help="the MLflow store (default: MLFLOW_TRACKING_URI)")
+        return found
+
+    launch = command("launch", "start a study, or continue it", tracking=True)
+    _launch_flags(launch)
+    _resource_flags(launch)
+
+    spaces = command("spaces", "list the shipped spaces, or print one to start from")
+    spaces.add_argument("name", nargs="?", metavar="NAME", help="the space to print")
+    spaces.add_argument("--schema", action="store_true", help="print the JSON Schema of a space file, for editors")
+
+    command("status", "show a study's progress and standings", "study")
+
+    report = command("report", "write a study's tables and report again, or set several side by side")
+    report.add_argument("studies", nargs="+", metavar="STUDY", help="a study's folder")
+    report.add_argument(
+        "--output", metavar="FILE", help="the page for several studies (default: comparison.html beside the first)"
+    )
+
+    check = command("check", "test that tasks and models keep their contract")
+    check.add_argument(
+        "source", metavar="FILE.py|SPACE", help="a plug-in, or a space for the tasks and models of its arms"
+    )
+    check.add_argument("--scale", metavar="NAME", help="the space's scale")
+
+    ui = command("ui", "start the MLflow UI and print its link", tracking=True)
+    ui.add_argument("study", nargs="?", metavar="STUDY", help="a study's folder (default: the latest in --out)")
+    ui.add_argument("--out", default="runs", metavar="DIR", help="the folder of the studies (default: runs)")
+    ui.add_argument("--port", type=_number(int, 0, 65535), help="the port on 127.0.0.1 (default: 5000, or a free one)")
+
+    command("sync", "bring an MLflow store up to date with a study", "study", tracking=True)
+    command("replay", "train one trial again in this process, and compare", "study", "trial")
+
+    evaluate = command("evaluate", "score a checkpoint on other settings, or on a file", "study", "trial")
+    evaluate.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="PATH=VALUE",
+        help="such as task.hops=40 or unrolls=[4,8]",
+    )
+    evaluate.add_argument(
+        "--data", metavar="FILE", help="a file of examples in the task's format, in place of the test split"
+    )
+    evaluate.add_argument("--step", type=_number(int, 1), metavar="N", help="the checkpoint's step (default: the last)")
+    return parser
