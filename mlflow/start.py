@@ -44,7 +44,8 @@ def read_settings(arguments: list[str]) -> argparse.Namespace:
     settings.data = Path(settings.data).expanduser().resolve()
     if "://" not in settings.artifacts:
         settings.artifacts = Path(settings.artifacts or settings.data / "artifacts").expanduser().resolve().as_uri()
-    settings.auth = settings.auth or bool(settings.allowed_hosts) or not is_loopback(settings.host)
+    if settings.allowed_hosts or not is_loopback(settings.host):  # others can reach it
+        settings.auth = True
     return settings
 
 
@@ -55,9 +56,13 @@ def is_loopback(host: str) -> bool:
 
 
 def postgres_program(name: str) -> str:
-    debian = sorted(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"), key=lambda path: float(path.parts[-3]))
-    found = shutil.which(name) or (debian and debian[-1])
-    return str(found or fail("PostgreSQL is not installed. Install it, or set MLFLOW_BACKEND_STORE_URI to a database."))
+    if on_path := shutil.which(name):
+        return on_path
+    # Debian keeps the server's programs off the PATH, in a folder for each version.
+    versions = list(Path("/usr/lib/postgresql").glob(f"*/bin/{name}"))
+    if not versions:
+        fail("PostgreSQL is not installed. Install it, or set MLFLOW_BACKEND_STORE_URI to a database.")
+    return str(max(versions, key=lambda path: float(path.parts[-3])))
 
 
 @contextmanager
@@ -76,17 +81,19 @@ def private_postgres(data: Path) -> Iterator[str]:
     """Yields its URI. It has no TCP port: only its owner can reach its socket."""
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets, (data / "postgres.log").open("ab") as log:
         options: dict[str, Any] = {"cwd": "/", "stdout": log, "stderr": log}
-        (files := data / "postgres").mkdir(mode=0o700, exist_ok=True)
+        files = data / "postgres"
+        files.mkdir(mode=0o700, exist_ok=True)
         if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             owner = next((user for user in pwd.getpwall() if user.pw_name == "postgres"), pwd.getpwnam("nobody"))
             options |= {"user": owner.pw_uid, "group": owner.pw_gid, "extra_groups": []}
             for folder in (files, sockets):
                 os.chown(folder, owner.pw_uid, owner.pw_gid)
         create = [postgres_program("initdb"), "-D", str(files), "-U", "mlflow", "-A", "trust", "-E", "UTF8"]
-        if not (files / "PG_VERSION").exists() and subprocess.run(create, check=False, **options).returncode:
-            fail(
-                f"PostgreSQL cannot set {files} up; see {log.name}. Run as root, it needs a folder open to other users."
-            )
+        if not (files / "PG_VERSION").exists():
+            created = subprocess.run(create, check=False, **options)
+            if created.returncode:
+                advice = "Run as root, it needs a folder open to other users."
+                fail(f"PostgreSQL cannot set {files} up; see {log.name}. {advice}")
         serve = [postgres_program("postgres"), "-D", str(files), "-k", sockets, "-p", "5432", "-c", "listen_addresses="]
         ready = [postgres_program("pg_isready"), "-q", "-h", sockets, "-p", "5432"]
         with running(serve, signal.SIGINT, **options) as server:
@@ -107,7 +114,8 @@ def secret(path: Path) -> str:
 
 def authentication(data: Path, database: str, scratch: Path) -> dict[str, str]:
     """The environment for MLflow's own authentication. Its users are kept in the same database."""
-    (config := scratch / "auth.ini").write_text(
+    config = scratch / "auth.ini"
+    config.write_text(
         "[mlflow]\ndefault_permission = READ\nadmin_username = admin\nauth_cache_ttl_seconds = 30\n"
         f"database_uri = {database.replace('%', '%%')}\n"
     )
@@ -119,12 +127,27 @@ def authentication(data: Path, database: str, scratch: Path) -> dict[str, str]:
 
 
 def await_answer(address: str, server: "subprocess.Popen[bytes]", log: str) -> None:
-    direct, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + _START_SECONDS
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
         with suppress(OSError), direct.open(f"{address}/health", timeout=5):
             return
         time.sleep(0.3)
     fail(f"MLflow did not start; see {log}.")
+
+
+def server_command(settings: argparse.Namespace) -> list[str]:
+    command = [sys.executable, "-m", "mlflow", "server", "--host", settings.host, "--port", str(settings.port)]
+    command += ["--workers", str(settings.workers)]
+    command += ["--serve-artifacts", "--artifacts-destination", settings.artifacts]
+    if settings.allowed_hosts:
+        names = [name.strip() for name in [*settings.allowed_hosts.split(","), "localhost", "127.0.0.1"]]
+        hosts = [host for name in names for host in (name, f"{name}:{settings.port}")]
+        origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
+        command += ["--allowed-hosts", ",".join(hosts), "--cors-allowed-origins", ",".join(origins)]
+    if settings.auth:
+        command += ["--app-name", "basic-auth"]
+    return command
 
 
 def main() -> int:
@@ -140,28 +163,17 @@ def main() -> int:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         # Secrets go by the environment, as every user of a machine can read a command line.
         environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": database}
-        command = [sys.executable, "-m", "mlflow", "server", "--host", settings.host, "--port", str(settings.port)]
-        command += [
-            "--workers",
-            str(settings.workers),
-            "--serve-artifacts",
-            "--artifacts-destination",
-            settings.artifacts,
-        ]
-        if settings.allowed_hosts:
-            names = [name.strip() for name in [*settings.allowed_hosts.split(","), "localhost", "127.0.0.1"]]
-            hosts = [host for name in names for host in (name, f"{name}:{settings.port}")]
-            origins = [f"{scheme}://{host}" for host in hosts for scheme in ("http", "https")]
-            command += ["--allowed-hosts", ",".join(hosts), "--cors-allowed-origins", ",".join(origins)]
         if settings.auth:
             environment |= authentication(settings.data, database, scratch)
-            command += ["--app-name", "basic-auth"]
-        (log_path := settings.data / "mlflow.log").touch(mode=0o600)
+        command = server_command(settings)
+        log_path = settings.data / "mlflow.log"
+        log_path.touch(mode=0o600)
         log = stack.enter_context(log_path.open("ab"))
         server = stack.enter_context(
             running(command, signal.SIGTERM, env=environment, cwd=scratch, stdout=log, stderr=log)
         )
-        address = f"http://{'127.0.0.1' if settings.host == '0.0.0.0' else settings.host}:{settings.port}"
+        host = "127.0.0.1" if settings.host == "0.0.0.0" else settings.host
+        address = f"http://{host}:{settings.port}"
         await_answer(address, server, log.name)
         if settings.auth:
             print(f"Sign in as admin, with the password in {settings.data / 'admin-password'}")

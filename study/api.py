@@ -26,7 +26,7 @@ from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.training.checkpoint import Checkpoint
 from study.training.prediction import predict
-from study.tuning.cluster import Request
+from study.tuning.request import Request
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
 

@@ -14,7 +14,7 @@ from study.training import device
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from study.tuning.asha import Rungs
-from study.tuning.cluster import Request, local_workers
+from study.tuning.request import Request, local_workers
 
 _CONFIGS_TIMED = 12  # in all, though each arm gets one
 _STEPS = 4

@@ -8,7 +8,7 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import ValidSpace, read_space
 from study.record.errors import redact
 from study.record.folder import Folder
-from study.tuning.cluster import Request
+from study.tuning.request import Request
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,9 @@ from study.record.provenance import code_version
 from study.record.replica import Replica
 from study.record.storage import Storage, write_whole
 from study.record.tracking import Store
-from study.tuning.cluster import Cluster, Request, check_request, connect
+from study.tuning.cluster import Cluster, connect
 from study.tuning.planner import Planner
+from study.tuning.request import Request, check_request
 from study.tuning.stop import Stop
 
 _MIRROR_SECONDS_AFTER_SIGNAL = 30

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 
 from tasks.draws import Draws
-from tasks.measures import SUCCESS_RATE, Measure
+from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
 
 IGNORE = -100
 """The target of a position that has no loss."""
@@ -63,18 +63,21 @@ class Batch:
         """Batches of one length as one."""
         if len(batches) == 1:
             return batches[0]
-        if steps := max(0 if batch.trace is None else batch.trace.shape[2] for batch in batches):
+        steps = max((batch.trace.shape[2] for batch in batches if batch.trace is not None), default=0)
+        if steps:
             batches = [replace(batch, trace=batch.targets_by_step(steps)) for batch in batches]
         if any(batch.weights is not None for batch in batches):
-            batches = [
-                replace(b, weights=torch.ones_like(b.targets) * 1.0) if b.weights is None else b for b in batches
-            ]
-        return Batch(**{name: torch.cat([getattr(batch, name) for batch in batches]) for name in batches[0]._parts()})
+            batches = [batch._with_weights() for batch in batches]
+        joined = {}
+        for name in batches[0]._parts():
+            joined[name] = torch.cat([getattr(batch, name) for batch in batches])
+        return Batch(**joined)
 
     def targets_by_step(self, steps: int) -> Tensor:
         """[examples, answers, steps]: the trace, then the answer once the work is done, and at the last step."""
-        final = self.targets[:, :, None]
-        early = (final[:, :, :0] if self.trace is None else self.trace)[:, :, : steps - 1]
+        final = self.targets[:, :, None]  # [examples, answers, 1]
+        trace = final[:, :, :0] if self.trace is None else self.trace
+        early = trace[:, :, : steps - 1]
         return torch.cat([early, final.expand(-1, -1, steps - early.shape[2])], dim=2)
 
     def to(self, device: torch.device) -> "Batch":
@@ -82,6 +85,11 @@ class Batch:
 
     def rows(self, which: slice | Tensor) -> "Batch":
         return replace(self, **{name: part[which] for name, part in self._parts().items()})
+
+    def _with_weights(self) -> "Batch":
+        if self.weights is not None:
+            return self
+        return replace(self, weights=torch.ones_like(self.targets, dtype=torch.get_default_dtype()))
 
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if part is not None}
@@ -141,15 +149,15 @@ class Task(BaseModel):
     def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out."""
         right = (answers.tokens == targets) | (targets == IGNORE)
-        return {"accuracy": right.all(dim=1).float()}
+        return {ACCURACY: right.all(dim=1).float()}
 
     def measures(self) -> dict[str, Measure]:
         """The direction and the bounds of each `MEASURE` that `score` gives."""
-        return {"accuracy": SUCCESS_RATE}
+        return {ACCURACY: SUCCESS_RATE}
 
     def continual_measures(self) -> dict[str, str]:
         """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
-        return {"task_accuracy": "accuracy"}
+        return {"task_accuracy": ACCURACY}
 
     def features(self, problems: Any) -> dict[str, Tensor]:
         """What probes try to read from an encoder: a class for each example, by name. The first is also erased."""
@@ -176,11 +184,10 @@ class Task(BaseModel):
                     f"{name} would be {str(value).lower()}, and the model is built for {str(built).lower()}"
                 )
         for size in ("vocabulary", "length", "classes"):
-            if getattr(own, size) > getattr(layout, size):
-                raise ValueError(
-                    f"these problems need a {size} of {getattr(own, size)}, "
-                    f"and the model is built for {getattr(layout, size)}"
-                )
+            needed = getattr(own, size)
+            available = getattr(layout, size)
+            if needed > available:
+                raise ValueError(f"these problems need a {size} of {needed}, and the model is built for {available}")
 
     def check_unseen(self, donor: Mapping[str, Any]) -> None:
         """Raises ValueError if a donor with these task settings may have trained on this task's test examples."""

@@ -15,16 +15,25 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
-from tasks.draws import Draws
+from tasks.draws import Draws, Split
+from tasks.measures import ACCURACY, accuracy_of
 
 _LARGEST = (2**63 - 2) // 3
 # Of each run of this many integers, some are for the test, one for validation, and the rest for training.
 _RUN = 10
-_SPLITS, _TABLE = 1, 2  # the seeds of what is the same in every study
+# The splits and the lookup table are the same in every study, so they have seeds of their own.
+_SPLITS_SEED = 1
+_TABLE_SEED = 2
 
 
 class Integers(NamedTuple):
     n: Tensor  # [examples]
+
+
+def _member(run: Tensor, slot: Tensor) -> Tensor:
+    """[examples]: the integer in this slot of this run. Each run has its own fixed shuffle."""
+    shuffled = Draws(_SPLITS_SEED, "train", run).permutation(_RUN)  # [examples, _RUN]
+    return 1 + _RUN * run + shuffled.gather(1, slot[:, None])[:, 0]
 
 
 class Collatz(Task):
@@ -48,10 +57,12 @@ class Collatz(Task):
 
     def width(self, largest: int) -> int:
         """The positions that numbers up to this one take."""
-        return next(count for count in range(1, 65) if self.base**count > largest) + (not self.padded)
+        digits = next(count for count in range(1, 65) if self.base**count > largest)
+        return digits if self.padded else digits + 1
 
     def layout(self) -> Layout:
-        question, answers = self.width(self.largest), self.width(3 * self.largest + 1)
+        question = self.width(self.largest)
+        answers = self.width(3 * self.largest + 1)
         shared = [(name, getattr(self, name)) for name in ("base", "order", "padded", "test_tenths")]
         return Layout(
             vocabulary=self.base + 3,  # the digits, the end, a filler after it, and the start of the answer
@@ -64,57 +75,81 @@ class Collatz(Task):
         )
 
     def draw(self, draws: Draws, levels: range) -> Integers:
-        split = "train" if self.rule == "lookup" else draws.split  # a table says nothing of what it leaves out
-        slots = {"test": range(self.test_tenths), "val": range(9, 10), "train": range(self.test_tenths, 9)}[split]
-        runs = -(-self.largest // _RUN)
+        slots = self._slots(draws.split)
+        runs = (self.largest + _RUN - 1) // _RUN
         if draws.split == "train" or runs > 10**9:
-            run, slot = draws.integers(runs, 1)[:, 0], draws.integers(len(slots), 1)
-        else:  # an exam asks each of its integers once before it asks any again
+            run = draws.integers(runs, 1)[:, 0]  # [examples]
+            slot = slots.start + draws.integers(len(slots), 1)[:, 0]  # [examples]
+        else:
+            # An evaluation uses each of its integers once before it repeats any: a coprime stride visits every run.
             stride = next(step for step in range(int(0.618 * runs), 2 * runs) if math.gcd(step, runs) == 1)
-            run, slot = draws.examples * stride % runs, (draws.examples // runs % len(slots))[:, None]
+            run = draws.examples * stride % runs
+            slot = slots.start + draws.examples // runs % len(slots)
+        n = _member(run, slot)
+        if self.largest % _RUN:  # the last run is incomplete
+            n = torch.where(n <= self.largest, n, _member(run - 1, slot))
+        return Integers(n)
 
-        def member(run: Tensor) -> Tensor:
-            return 1 + _RUN * run + Draws(_SPLITS, "train", run).permutation(_RUN).gather(1, slots.start + slot)[:, 0]
-
-        n = member(run)
-        return Integers(torch.where(n <= self.largest, n, member(run - 1)) if self.largest % _RUN else n)
+    def _slots(self, split: Split) -> range:
+        """The slots of each run that belong to the split."""
+        # A table says nothing about the entries that it leaves out, so it is evaluated on its training integers.
+        if split == "train" or self.rule == "lookup":
+            return range(self.test_tenths, _RUN - 1)
+        if split == "val":
+            return range(_RUN - 1, _RUN)
+        return range(self.test_tenths)
 
     def apply(self, n: Tensor) -> Tensor:
         if self.rule == "lookup":
-            return 1 + Draws(_TABLE, "train", n).integers(3 * self.largest + 1, 1)[:, 0]
+            return 1 + Draws(_TABLE_SEED, "train", n).integers(3 * self.largest + 1, 1)[:, 0]
         if self.rule == "thirds":
             return torch.where(n % 3 == 0, n // 3, 2 * n + 1)
         return torch.where(n % 2 == 0, n // 2, 3 * n + 1)
 
     def digits(self, n: Tensor, width: int, filler: int) -> Tensor:
-        """[examples, width]."""
-        most = width - (not self.padded)
+        """[examples, width]: the digits of each number, then the end token and fillers where there is room."""
+        most_digits = width if self.padded else width - 1
+        n = n[:, None]  # [examples, 1]
         places = torch.arange(width, device=n.device)
-        powers = self.base ** places[:most]
-        count = 0 * n[:, None] + most if self.padded else (n[:, None] >= powers).sum(1, keepdim=True).clamp(min=1)
+        powers = self.base ** places[:most_digits]
+        if self.padded:
+            count = torch.full_like(n, most_digits)  # [examples, 1]
+        else:
+            reached = n >= powers  # [examples, most_digits]
+            count = reached.sum(1, keepdim=True).clamp(min=1)
         exponents = count - 1 - places if self.order == "most_first" else places.expand(len(n), -1)
-        digits = n[:, None] // powers[exponents.clamp(0, most - 1)] % self.base
-        return digits.masked_fill(places == count, self.base).masked_fill(places > count, filler)
+        digits = n // powers[exponents.clamp(0, most_digits - 1)] % self.base  # [examples, width]
+        digits = digits.masked_fill(places == count, self.base)
+        return digits.masked_fill(places > count, filler)
 
     def encode(self, problems: Integers, layout: Layout, levels: range) -> Batch:
-        filler, n = self.base + 1, problems.n
-        targets = self.digits(self.apply(n), layout.answers, IGNORE)
-        question, start = self.digits(n, layout.length - layout.answers, filler), 0 * n[:, None] + filler + 1
+        n = problems.n
+        filler = self.base + 1
+        question = self.digits(n, layout.length - layout.answers, filler)  # [examples, length - answers]
+        start = torch.full_like(n[:, None], self.base + 2)  # [examples, 1]
+        targets = self.digits(self.apply(n), layout.answers, IGNORE)  # [examples, answers]
         so_far = targets.masked_fill(targets == IGNORE, filler)[:, :-1]
         return Batch(torch.cat([question, start, so_far], dim=1), targets)
 
     def solve(self, problem: Any) -> list[int]:
-        n, width = problem.n, self.layout().answers
+        n = problem.n
         if self.rule == "lookup":  # the table is its own definition
             value = int(self.apply(torch.tensor([n])))
+        elif self.rule == "thirds":
+            value = n // 3 if n % 3 == 0 else 2 * n + 1
         else:
-            divisor, factor = (2, 3) if self.rule == "collatz" else (3, 2)
-            value = factor * n + 1 if n % divisor else n // divisor
+            value = n // 2 if n % 2 == 0 else 3 * n + 1
+
+        width = self.layout().answers
         digits: list[int] = []
         while value or (self.padded and len(digits) < width):
             value, digit = divmod(value, self.base)
             digits.append(digit)
-        return [*digits[:: -1 if self.order == "most_first" else 1], self.base, *[IGNORE] * width][:width]
+        if self.order == "most_first":
+            digits.reverse()
+        if not self.padded:
+            digits.append(self.base)
+        return digits + [IGNORE] * (width - len(digits))
 
     def shortcuts(self, problems: Integers, levels: range, trained: Layout) -> dict[str, Answers]:
         n = problems.n
@@ -126,18 +161,20 @@ class Collatz(Task):
     def score(self, problems: Integers, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         scores = super().score(problems, targets, answers, levels)
         for parity, name in enumerate(("even", "odd")):
-            scores[f"{name}/accuracy"] = scores["accuracy"].where(problems.n % 2 == parity, torch.nan)
+            scores[accuracy_of(name)] = scores[ACCURACY].where(problems.n % 2 == parity, torch.nan)
         return scores
 
     def check_unseen(self, donor: Mapping[str, Any]) -> None:
-        if (tenths := donor.get("test_tenths", self.test_tenths)) < self.test_tenths:
+        tenths = donor.get("test_tenths", self.test_tenths)
+        if tenths < self.test_tenths:
             raise ValueError(f"test_tenths is {tenths} there and {self.test_tenths} here")
 
     def features(self, problems: Integers) -> dict[str, Tensor]:
         return {"parity": problems.n % 2, **{f"mod_{modulus}": problems.n % modulus for modulus in (4, 8, 16)}}
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Integers, range]:
-        if type(n := record.get("n")) is not int or not 1 <= n <= self.largest:
+        n = record.get("n")
+        if type(n) is not int or not 1 <= n <= self.largest:
             raise ValueError(f"an example has n, a whole number from 1 to {self.largest}")
         return Integers(torch.tensor([n])), self.levels()
 
@@ -145,6 +182,9 @@ class Collatz(Task):
         """The integers that were written."""
         found = []
         for row in tokens.tolist():
-            digits = row[: [*row, self.base].index(self.base)][:: -1 if self.order == "most_first" else 1]
+            end = row.index(self.base) if self.base in row else len(row)
+            digits = row[:end]
+            if self.order == "most_first":
+                digits.reverse()
             found.append(sum(digit * self.base**place for place, digit in enumerate(digits)))
         return found

@@ -38,10 +38,12 @@ class Draws:
     """The random numbers of some examples. Each call continues where the last one ended."""
 
     def __init__(self, seed: int, split: Split, examples: Tensor) -> None:
-        self.split, self.examples = split, examples
+        self.split = split
+        self.examples = examples  # [examples]: the index of each in its stream
         self.size = len(examples)
         self.device = examples.device
-        self._seed, self._used = seed, 0
+        self._seed = seed
+        self._used = 0
 
     @cached_property
     def _state(self) -> Tensor:

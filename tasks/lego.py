@@ -8,7 +8,6 @@ al., arXiv 2206.04301, and Redman, Johnson and Robinson, arXiv 2605.05495. The e
 """
 
 from collections.abc import Mapping
-from functools import reduce
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
+from tasks.measures import ACCURACY, accuracy_of
 
 # Element 2i is the rotation of a triangle by i corners, and 2i + 1 the reflection i. So 0 and 1 are a group too.
 CORNERS = [(0, 1, 2), (0, 2, 1), (1, 2, 0), (1, 0, 2), (2, 0, 1), (2, 1, 0)]
@@ -27,6 +27,11 @@ def multiply(first: Tensor, second: Tensor) -> Tensor:
     """The element that does `second`, then `first`."""
     turns = first // 2 + (1 - 2 * (first % 2)) * (second // 2)
     return 2 * (turns % 3) + (first + second) % 2
+
+
+def _reflection(experience: Any) -> Any:
+    """The element that flips the values of an experience, for one experience or a tensor of them."""
+    return 2 * experience + 1
 
 
 class Chains(NamedTuple):
@@ -98,86 +103,139 @@ class Lego(Task):
         )
 
     def draw(self, draws: Draws, levels: range) -> Chains:
-        picks = draws.integers(len(self.pool), self.variables)
-        picks = sum((picks == index) * experience for index, experience in enumerate(self.pool)) + 0 * picks
-        flips = draws.integers(2, self.variables)
-        experience = picks[:, 0]
-        home = 0 * experience if self.shared_element else (-2 * experience) % 6  # the element that is a rotation
-        first = value = multiply(flips[:, 0] * (2 * experience + 1), home)
-        operations, current = [0 * first], experience
+        experiences = self._draw_experiences(draws)  # [examples, variables]
+        flips = draws.integers(2, self.variables)  # [examples, variables]: 1 for a reflection, 0 for the identity
+        start = experiences[:, 0]
+        # An experience has two elements: a rotation, and that rotation reflected.
+        rotation = torch.zeros_like(start) if self.shared_element else (-2 * start) % 6
+        first = multiply(flips[:, 0] * _reflection(start), rotation)
+
+        operations = [torch.zeros_like(first)]
+        current = start
+        value = first  # only a mixed chain needs it, to see when it is at the shared element
         for place in range(1, self.variables):
             if self.mixed:
-                current = torch.where(value == 0, picks[:, place], current)
-            operations.append(flips[:, place] * (2 * current + 1))
-            value = multiply(operations[-1], value) if self.mixed else value
+                current = torch.where(value == 0, experiences[:, place], current)
+            operations.append(flips[:, place] * _reflection(current))
+            if self.mixed:
+                value = multiply(operations[-1], value)
+
         names = draws.permutation(self.names)[:, : self.variables]
-        return Chains(names, first, torch.stack(operations, dim=1), draws.permutation(self.variables), experience)
+        order = draws.permutation(self.variables)
+        return Chains(names, first, torch.stack(operations, dim=1), order, start)
+
+    def _draw_experiences(self, draws: Draws) -> Tensor:
+        """[examples, variables], uniform on the pool. Indexing a table instead would copy it to the device."""
+        picks = draws.integers(len(self.pool), self.variables)
+        experiences = torch.zeros_like(picks)
+        for index, experience in enumerate(self.pool):
+            experiences = experiences.masked_fill(picks == index, experience)
+        return experiences
 
     def encode(self, problems: Chains, layout: Layout, levels: range) -> Batch:
-        # Tokens: the elements as values, the elements as operations, the names, then the names as arguments
-        # (compact, where a clause is the sum of its fields' embeddings) or "=" and ";" (published).
-        names, extra = 2 * self.order + problems.names, 2 * self.order + self.names
-        compact = self.encoding == "compact"
-        arguments = torch.cat([problems.first[:, None], names[:, :-1] + compact * self.names], dim=1)
-        fields = [names, self.order + problems.operations, arguments]
-        if not compact:
-            fields = [names, 0 * names + extra, *fields[1:], 0 * names + extra + 1]
-        tokens = torch.stack([field.gather(1, problems.order) for field in fields], dim=2)
-        targets = values(problems).gather(1, problems.order).masked_fill(problems.order >= self.supervised, IGNORE)
+        order = problems.order
+        fields = [field.gather(1, order) for field in self._clause_fields(problems)]
+        tokens = torch.stack(fields, dim=2)  # [examples, variables, fields]
+        if self.encoding == "published":
+            tokens = tokens.flatten(1)
+        targets = values(problems).gather(1, order)  # [examples, variables]
+        targets = targets.masked_fill(order >= self.supervised, IGNORE)
         # After t steps of work, the first t variables are known.
         steps = torch.arange(self.variables, device=tokens.device)
-        trace = torch.where(problems.order[:, :, None] <= steps, targets[:, :, None], IGNORE)
-        return Batch(tokens if compact else tokens.flatten(1), targets, trace)
+        trace = torch.where(order[:, :, None] <= steps, targets[:, :, None], IGNORE)  # [examples, variables, steps]
+        return Batch(tokens, targets, trace)
+
+    def _clause_fields(self, problems: Chains) -> list[Tensor]:
+        """The tokens of the clauses in the chain's order, as one [examples, variables] for each field.
+
+        The vocabulary holds the elements as values, the elements as operations, and the names. The compact
+        encoding adds the names as arguments, as it sums a clause's embeddings. The published one adds "=" and ";".
+        """
+        names = 2 * self.order + problems.names
+        operations = self.order + problems.operations
+        first = problems.first[:, None]
+        if self.encoding == "compact":
+            arguments = torch.cat([first, names[:, :-1] + self.names], dim=1)
+            return [names, operations, arguments]
+        arguments = torch.cat([first, names[:, :-1]], dim=1)
+        equals = 2 * self.order + self.names
+        semicolon = equals + 1
+        return [names, torch.full_like(names, equals), operations, arguments, torch.full_like(names, semicolon)]
 
     def solve(self, problem: Any) -> list[int]:
-        state, known = CORNERS[problem.first], []
+        state = CORNERS[problem.first]
+        known = []
         for operation in problem.operations:
             state = tuple(CORNERS[operation][corner] for corner in state)
             known.append(CORNERS.index(state))
         return [known[place] if place < self.supervised else IGNORE for place in problem.order]
 
     def shortcuts(self, problems: Chains, levels: range, trained: Layout) -> dict[str, Answers]:
-        shown, first = problems.operations.gather(1, problems.order), problems.first[:, None]
+        shown = problems.operations.gather(1, problems.order)  # [examples, variables]
+        first = problems.first[:, None]  # [examples, 1]
         # A flip-flop's operations commute, so all of them in any order give the last variable.
-        parity = reduce(lambda value, operation: multiply(operation, value), shown.split(1, dim=1), first)
+        parity = first
+        for operation in shown.split(1, dim=1):
+            parity = multiply(operation, parity)
         guesses = {"first_value": first, "own_operation": multiply(shown, first), "parity_of_all": parity}
         return {name: Answers(guess.expand_as(shown)) for name, guess in guesses.items()}
 
     def score(self, problems: Chains, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         scores = super().score(problems, targets, answers, levels)
-        right = answers.tokens.gather(1, problems.order.argsort(dim=1)) == values(problems)  # in the chain's order
+        in_chain_order = answers.tokens.gather(1, problems.order.argsort(dim=1))
+        right = in_chain_order == values(problems)  # [examples, variables]
         for place in range(self.variables):
-            scores[f"a{place + 1}/accuracy"] = right[:, place].float()
-        for experience in self.pool if len(self.pool) > 1 and not self.mixed else ():
-            scores[f"experience_{experience}/accuracy"] = scores["accuracy"].where(
-                problems.experience == experience, torch.nan
-            )
-        if self.mixed and len(self.pool) > 1:
-            visited = values(problems)[:, : self.supervised]  # each element but the shared one is of one experience
-            crossing = ((visited != 0) & (visited != visited.amax(dim=1, keepdim=True))).any(dim=1)
-            scores["crossing/accuracy"] = scores["accuracy"].where(crossing, torch.nan)
-        # An operation is blamed only where the variable that it acts on was right.
-        for name, element in {"identity": 0, **{f"reflection_{e}": 2 * e + 1 for e in self.pool}}.items():
-            asked = ((problems.operations[:, 1:] == element) & right[:, :-1])[:, : self.supervised - 1]
-            scores[f"{name}/accuracy"] = (asked & right[:, 1 : self.supervised]).sum(1) / asked.sum(1)
+            scores[accuracy_of(f"a{place + 1}")] = right[:, place].float()
+        for name, members in self._experience_slices(problems).items():
+            scores[accuracy_of(name)] = scores[ACCURACY].where(members, torch.nan)
+        return scores | self._operation_scores(problems, right)
+
+    def _experience_slices(self, problems: Chains) -> dict[str, Tensor]:
+        """Which examples belong to each slice, as [examples]."""
+        if len(self.pool) == 1:
+            return {}
+        if not self.mixed:
+            return {f"experience_{experience}": problems.experience == experience for experience in self.pool}
+        # Each element but the shared one belongs to one experience, so a chain that visits two has crossed over.
+        visited = values(problems)[:, : self.supervised]
+        another = (visited != 0) & (visited != visited.amax(dim=1, keepdim=True))
+        return {"crossing": another.any(dim=1)}
+
+    def _operation_scores(self, problems: Chains, right: Tensor) -> dict[str, Tensor]:
+        """The accuracy of each operation, counted only where the variable that it acts on was right."""
+        operations = problems.operations[:, 1 : self.supervised]  # [examples, supervised - 1]
+        argument_right = right[:, : self.supervised - 1]
+        result_right = right[:, 1 : self.supervised]
+        elements = {"identity": 0}
+        elements |= {f"reflection_{experience}": _reflection(experience) for experience in self.pool}
+        scores = {}
+        for name, element in elements.items():
+            counted = (operations == element) & argument_right
+            scores[accuracy_of(name)] = (counted & result_right).sum(1) / counted.sum(1)
         return scores
 
     def continual_measures(self) -> dict[str, str]:
-        measures = {"task_accuracy": f"a{self.supervised}/accuracy"}
+        measures = {"task_accuracy": accuracy_of(f"a{self.supervised}")}
         if self.supervised < self.variables:
-            measures["generalization_accuracy"] = f"a{self.supervised + 1}/accuracy"
+            measures["generalization_accuracy"] = accuracy_of(f"a{self.supervised + 1}")
         return measures
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chains, range]:
-        first, operations = record.get("first"), record.get("operations")
+        first = record.get("first")
+        operations = record.get("operations")
         if not isinstance(operations, list) or len(operations) != self.variables - 1:
             raise ValueError(f"an example has first, an element, and operations, a list of {self.variables - 1}")
         if not all(type(element) is int and 0 <= element < self.order for element in [first, *operations]):
             raise ValueError(f"first and operations hold elements, numbered from 0 to {self.order - 1}")
         places = torch.arange(self.variables)[None]
-        return Chains(
-            places, torch.tensor([first]), torch.tensor([[0, *operations]]), places, places[:, 0]
-        ), self.levels()
+        chain = Chains(
+            names=places,
+            first=torch.tensor([first]),
+            operations=torch.tensor([[0, *operations]]),
+            order=places,
+            experience=torch.tensor([0]),
+        )
+        return chain, self.levels()
 
     def check_fits(self, layout: Layout) -> None:
         own = self.layout()
@@ -187,9 +245,9 @@ class Lego(Task):
             super().check_fits(layout)
 
     def slice_name(self, changes: Mapping[str, Any]) -> str:
-        return super().slice_name(
-            {**changes, "experiences": "_".join(map(str, self.pool))} if "experiences" in changes else changes
-        )
+        if "experiences" in changes:
+            changes = {**changes, "experiences": "_".join(map(str, self.pool))}
+        return super().slice_name(changes)
 
     def idle_settings(self) -> dict[str, str]:
         names = ("experiences", "shared_element", "mixed") if self.group == "z2" else ()

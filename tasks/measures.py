@@ -4,6 +4,13 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+ACCURACY = "accuracy"
+
+
+def accuracy_of(slice_name: str) -> str:
+    """The name of the accuracy on one slice of the examples."""
+    return f"{slice_name}/{ACCURACY}"
+
 
 @dataclass(frozen=True)
 class Measure:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
+from tasks.measures import ACCURACY, accuracy_of
 from tasks.path_star_lines import parse_line, path_to
 
 NONE = -1
@@ -78,57 +79,99 @@ class PathStar(Task):
 
     def draw(self, draws: Draws, levels: range) -> Stars:
         nodes = draws.permutation(self.labels)[:, : self.edges + 1]
-        root, arms = nodes[:, :1], nodes[:, 1:].unflatten(1, (self.degree, -1))  # the goal's arm is the first
-        steps = levels.start + draws.integers(len(levels), 1)
-        absent = (torch.arange(self.length - 1, device=draws.device) >= steps)[:, None].expand_as(arms)
+        root = nodes[:, :1]  # [examples, 1]
+        arms = nodes[:, 1:].unflatten(1, (self.degree, -1))  # [examples, degree, length - 1]
+        steps = levels.start + draws.integers(len(levels), 1)  # [examples, 1]: the edges of an arm
+        absent = torch.arange(self.length - 1, device=draws.device) >= steps
+        absent = absent[:, None].expand_as(arms)
+
         sources = torch.cat([root[:, None].expand(-1, self.degree, 1), arms[:, :, :-1]], dim=2)
-        edges = torch.stack([sources, arms], dim=3).masked_fill(absent[..., None], NONE).flatten(1, 2)
-        order = (draws.permutation(self.edges) - self.edges * absent.flatten(1)).argsort(dim=1)  # absent ones first
-        path = torch.cat([root, arms[:, 0].masked_fill(absent[:, 0], NONE)], dim=1)
-        return Stars(edges.gather(1, order[:, :, None].expand_as(edges)), root[:, 0], path.gather(1, steps)[:, 0], path)
+        edges = torch.stack([sources, arms], dim=3)  # [examples, degree, length - 1, 2]
+        edges = edges.masked_fill(absent[..., None], NONE).flatten(1, 2)  # [examples, edges, 2]
+        # The edges are shuffled, and the absent ones come first.
+        ranks = draws.permutation(self.edges) - self.edges * absent.flatten(1)
+        order = ranks.argsort(dim=1)
+        edges = edges.gather(1, order[:, :, None].expand_as(edges))
+
+        goal_arm = arms[:, 0].masked_fill(absent[:, 0], NONE)
+        path = torch.cat([root, goal_arm], dim=1)  # [examples, length]
+        goal = path.gather(1, steps)
+        return Stars(edges, root[:, 0], goal[:, 0], path)
 
     def turned(self, problems: Stars, nodes: Tensor) -> Tensor:
         """[examples, length] from the path's order to the order of writing, or back."""
         if not self.reverse:
             return nodes
-        places, count = torch.arange(self.length, device=nodes.device), (problems.path != NONE).sum(1, keepdim=True)
+        places = torch.arange(self.length, device=nodes.device)
+        count = (problems.path != NONE).sum(1, keepdim=True)  # [examples, 1]
         return nodes.gather(1, torch.where(places < count, count - 1 - places, places))
 
     def encode(self, problems: Stars, layout: Layout, levels: range) -> Batch:
-        blank, written = self.labels, self.turned(problems, problems.path)
-        edges, so_far = (part.masked_fill(part == NONE, blank) for part in (problems.edges, written[:, :-1]))
-        so_far = 0 * so_far + blank if self.teacherless else so_far
-        question = torch.stack([problems.root, problems.goal], dim=1)[:, None]
-        if self.encoding == "compact":  # a position is the sum of two fields, and each role has its own tokens
-            roles = (self.labels + 1) * torch.arange(1, 5, device=edges.device)
-            pairs = [edges + roles[:2], question + roles[2:], torch.stack([so_far, 0 * so_far + blank], dim=2)]
-            tokens = torch.cat(pairs, dim=1)
-        else:  # a pair ends with "|", the last edge with "/", and the question with "="
-            ends = blank + 1 + (torch.arange(self.edges + 1, device=edges.device) - self.edges + 2).clamp(min=0)
-            triples = torch.cat([torch.cat([edges, question], dim=1), ends.expand(len(edges), -1)[..., None]], dim=2)
-            tokens = torch.cat([triples.flatten(1), so_far], dim=1)
-        targets, places = written.masked_fill(written == NONE, IGNORE), torch.arange(self.length, device=edges.device)
-        weights = self.turned(problems, (1 + (self.hard_weight - 1) * (places == 1)).expand_as(written))
+        written = self.turned(problems, problems.path)  # [examples, length]
+        edges = problems.edges.masked_fill(problems.edges == NONE, self._blank)  # [examples, edges, 2]
+        question = torch.stack([problems.root, problems.goal], dim=1)[:, None]  # [examples, 1, 2]
+        so_far = written[:, :-1]  # [examples, length - 1]
+        if self.teacherless:
+            so_far = torch.full_like(so_far, self._blank)
+        else:
+            so_far = so_far.masked_fill(so_far == NONE, self._blank)
+        tokenize = self._compact_tokens if self.encoding == "compact" else self._published_tokens
+        tokens = tokenize(edges, question, so_far)
+
+        targets = written.masked_fill(written == NONE, IGNORE)
         trace = None if self.reverse else self._walk_back(targets, levels[-1])
-        return Batch(tokens, targets, trace, weights=None if self.hard_weight == 1 else weights)
+        return Batch(tokens, targets, trace, weights=self._loss_weights(problems))
+
+    @property
+    def _blank(self) -> int:
+        """The token in place of a node that is absent or hidden."""
+        return self.labels
+
+    def _compact_tokens(self, edges: Tensor, question: Tensor, so_far: Tensor) -> Tensor:
+        """[examples, positions, 2]. A position is the sum of two fields, so each role has its own tokens."""
+        roles = (self.labels + 1) * torch.arange(1, 5, device=edges.device)  # source, end, root and goal
+        answer = torch.stack([so_far, torch.full_like(so_far, self._blank)], dim=2)
+        return torch.cat([edges + roles[:2], question + roles[2:], answer], dim=1)
+
+    def _published_tokens(self, edges: Tensor, question: Tensor, so_far: Tensor) -> Tensor:
+        """[examples, positions]. An edge ends with "|", the last edge with "/", and the question with "="."""
+        pairs = torch.cat([edges, question], dim=1)  # [examples, edges + 1, 2]
+        kinds = (torch.arange(self.edges + 1, device=edges.device) - self.edges + 2).clamp(min=0)  # 0, ..., 0, 1, 2
+        separators = (self._blank + 1 + kinds).expand(len(edges), -1)  # [examples, edges + 1]
+        triples = torch.cat([pairs, separators[..., None]], dim=2)
+        return torch.cat([triples.flatten(1), so_far], dim=1)
+
+    def _loss_weights(self, problems: Stars) -> Tensor | None:
+        """[examples, length], in the order of writing."""
+        if self.hard_weight == 1:
+            return None
+        first_step = torch.arange(self.length, device=problems.path.device) == 1
+        weights = 1 + (self.hard_weight - 1) * first_step
+        return self.turned(problems, weights.expand_as(problems.path))
 
     def _walk_back(self, path: Tensor, steps: int) -> Tensor:
         """Dense targets: each step of work goes one edge back from the goal, until it meets the position's node."""
-        places, last = torch.arange(self.length, device=path.device)[:, None], (path != IGNORE).sum(1) - 1
-        reached = last[:, None, None] - torch.arange(1, steps + 1, device=path.device)
-        return path[:, :, None].expand(-1, -1, steps).gather(1, torch.maximum(places, reached) * (places > 0))
+        places = torch.arange(self.length, device=path.device)[:, None]  # [length, 1]
+        goal_place = (path != IGNORE).sum(1) - 1  # [examples]
+        reached = goal_place[:, None, None] - torch.arange(1, steps + 1, device=path.device)  # [examples, 1, steps]
+        target_places = torch.maximum(places, reached)  # [examples, length, steps]
+        target_places = target_places.masked_fill(places == 0, 0)  # the root is given, so it takes no work
+        return path[:, :, None].expand(-1, -1, steps).gather(1, target_places)
 
     def disturb(self, batch: Batch, draws: Draws) -> Batch:
         if not self.mask:
             return batch
         tokens = batch.tokens.clone()
-        so_far = (tokens if tokens.dim() == 2 else tokens[:, :, 0])[:, 1 - self.length :]
-        so_far.masked_fill_(draws.uniform(self.length - 1) < self.mask, self.labels)
+        first_field = tokens if tokens.dim() == 2 else tokens[:, :, 0]
+        so_far = first_field[:, 1 - self.length :]  # [examples, length - 1], a view of the tokens
+        so_far.masked_fill_(draws.uniform(self.length - 1) < self.mask, self._blank)
         return replace(batch, tokens=tokens)
 
     def solve(self, problem: Any) -> list[int]:
         path = path_to(problem.edges, problem.root, problem.goal)
-        return (path[::-1] if self.reverse else path) + [IGNORE] * (self.length - len(path))
+        if self.reverse:
+            path.reverse()
+        return path + [IGNORE] * (self.length - len(path))
 
     def shortcuts(self, problems: Stars, levels: range, trained: Layout) -> dict[str, Answers]:
         """Clever Hans follows the first edge that leaves the node before. Edges are shuffled, so its arm is random."""
@@ -141,32 +184,42 @@ class PathStar(Task):
         for _ in range(self.length - 1):
             free.append(follow(free[-1]))
         forced = [free[0], *map(follow, problems.path[:, :-1].split(1, dim=1))]
-        return {"clever_hans": Answers(*(self.turned(problems, torch.cat(nodes, dim=1)) for nodes in (free, forced)))}
+        answers = Answers(
+            tokens=self.turned(problems, torch.cat(free, dim=1)),
+            forced=self.turned(problems, torch.cat(forced, dim=1)),
+        )
+        return {"clever_hans": answers}
 
     def score(self, problems: Stars, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         scores = super().score(problems, targets, answers, levels)
-        forced = self.turned(problems, answers.tokens if answers.forced is None else answers.forced)
+        free = self.turned(problems, answers.tokens)  # [examples, length], from the root
+        forced = free if answers.forced is None else self.turned(problems, answers.forced)
         right = (forced == problems.path).float().where(problems.path != NONE, torch.nan)
-        scores["first_step/accuracy"] = (self.turned(problems, answers.tokens) == problems.path)[:, 1].float()
-        scores["later_steps/accuracy"] = right[:, 2:].nanmean(dim=1)
-        scores |= {f"position_{place}/accuracy": right[:, place] for place in range(self.length)}
+        scores[accuracy_of("first_step")] = (free == problems.path)[:, 1].float()
+        scores[accuracy_of("later_steps")] = right[:, 2:].nanmean(dim=1)
+        for place in range(self.length):
+            scores[accuracy_of(f"position_{place}")] = right[:, place]
         if len(self.levels()) > 1:
-            scores[f"length_{levels.start + 1}/accuracy"] = scores["accuracy"]
+            scores[accuracy_of(f"length_{levels.start + 1}")] = scores[ACCURACY]
         return scores
 
     def read_line(self, line: str, answered: bool = True) -> tuple[Any, int]:
         edges, root, goal, path = parse_line(line, answered)
-        if (largest := max(map(max, edges))) >= self.labels:
+        largest = max(map(max, edges))
+        if largest >= self.labels:
             raise ValueError(f"it has the label {largest}, and the model is sized for labels below {self.labels}")
-        if (degree := len(edges) // (len(path) - 1)) != self.degree or len(path) - 1 not in self.levels():
-            lengths = " to ".join(dict.fromkeys(map(str, (self.levels().start + 1, self.length))))
+        steps = len(path) - 1
+        degree = len(edges) // steps
+        if degree != self.degree or steps not in self.levels():
+            shortest = self.levels().start + 1
+            lengths = str(shortest) if shortest == self.length else f"{shortest} to {self.length}"
             raise ValueError(
                 f"it has degree {degree} and length {len(path)}, "
                 f"and the model is sized for degree {self.degree} and length {lengths}"
             )
         edges = [(NONE, NONE)] * (self.edges - len(edges)) + edges
-        fields: Any = edges, root, goal, path + [NONE] * (self.length - len(path))
-        return Stars(*fields), len(path) - 1
+        path += [NONE] * (self.length - len(path))
+        return Stars._make([edges, root, goal, path]), steps
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Stars, range]:
         if not isinstance(record.get("line"), str):

@@ -9,7 +9,8 @@ _LABEL = re.compile(r"\s*[0-9]{1,18}\s*")
 
 def path_to(edges: Sequence[Sequence[int]], root: int, goal: int) -> list[int]:
     """The exact solver: it walks back from the goal, which leaves no choice."""
-    parents, path = {end: source for source, end in edges}, [goal]
+    parents = {end: source for source, end in edges}
+    path = [goal]
     while path[-1] != root:
         if path[-1] not in parents or len(path) > len(edges):
             raise ValueError(f"no path leads from the root {root} to {goal}")
@@ -19,7 +20,8 @@ def path_to(edges: Sequence[Sequence[int]], root: int, goal: int) -> list[int]:
 
 def _labels(text: str, what: str, count: int | None = None) -> list[int]:
     words = text.split(",")
-    if len(words) != (count or len(words)) or not all(map(_LABEL.fullmatch, words)):
+    wrong_count = count is not None and len(words) != count
+    if wrong_count or not all(map(_LABEL.fullmatch, words)):
         raise ValueError(f"{what} is {text.strip()[:40]!r}, and should be {count or 'some'} whole numbers; {_FORM}")
     return [int(word) for word in words]
 
@@ -33,7 +35,10 @@ def parse_line(line: str, answered: bool = True) -> tuple[list[tuple[int, int]],
     question, equals, answer = rest.partition("=")
     if not slash or (answered and not equals):
         raise ValueError(f"it has no {'=' if slash else '/'}; {_FORM}")
-    edges = [(source, end) for source, end in (_labels(edge, "an edge", 2) for edge in graph.split("|"))]
+    edges = []
+    for edge in graph.split("|"):
+        source, end = _labels(edge, "an edge", 2)
+        edges.append((source, end))
     root, goal = _labels(question, "root,goal", 2)
     path = path_to(edges, root, goal)
     _check_star(edges, root, len(path) - 1)
@@ -48,5 +53,7 @@ def _check_star(edges: list[tuple[int, int]], root: int, steps: int) -> None:
     arms = len(nodes)
     for _ in range(steps - 1):
         nodes += [following.get(node, root) for node in nodes[-arms:]]
-    if not steps or not len(edges) == len(nodes) == len({*nodes} - {root}):
+    # An arm that ends early adds the root, and arms that meet add a node twice.
+    distinct = set(nodes) - {root}
+    if not steps or not len(edges) == len(nodes) == len(distinct):
         raise ValueError("the edges are not arms of one length that leave the root, with the goal at the end of one")

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tasks.base import Answers, Batch, Layout, Task
 from tasks.draws import Draws
+from tasks.measures import ACCURACY, accuracy_of
 
 # Hop counts up to here have a token each, trained or not. Longer ones share the last, an untrained one.
 _HOP_TOKENS = 64
@@ -50,7 +51,14 @@ class Pointer(Task):
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """A new max_hops asks for a range of hop counts, even of a task that had one."""
-        return super().changed({"hops": None, **settings} if "max_hops" in settings else settings)
+        if "max_hops" in settings:
+            settings = {"hops": None, **settings}
+        return super().changed(settings)
+
+    @property
+    def _question_length(self) -> int:
+        """The tokens after the table: the hop count if it is told, and the start."""
+        return 2 if self.hop_token else 1
 
     def levels(self) -> range:
         return range(self.hops, self.hops + 1) if self.hops else range(1, self.max_hops + 1)
@@ -60,7 +68,7 @@ class Pointer(Task):
         hop_tokens = max(_HOP_TOKENS, hardest + 1) if self.hop_token else 0
         return Layout(
             vocabulary=self.states + hop_tokens,
-            length=self.states + self.hop_token + 1,
+            length=self.states + self._question_length,
             classes=self.states,
             hardest=hardest,
         )
@@ -73,20 +81,22 @@ class Pointer(Task):
         if self.mapping == "cycle":  # each state of a shuffled order points to the next
             table = table.scatter(1, table, table.roll(-1, dims=1))
         start = draws.integers(self.states, 1)[:, 0]
-        return Chases(table, start, levels.start + draws.integers(len(levels), 1)[:, 0])
+        hops = levels.start + draws.integers(len(levels), 1)[:, 0]
+        return Chases(table, start, hops)
 
     def encode(self, problems: Chases, layout: Layout, levels: range) -> Batch:
         table, start, hops = problems
         question = [start[:, None]]
         if self.hop_token:
-            question.insert(0, (layout.classes - 1 + hops[:, None]).clamp(max=layout.vocabulary - 1))
-        tokens = torch.cat([table, *question], dim=1)
+            hop_token = (layout.classes - 1 + hops[:, None]).clamp(max=layout.vocabulary - 1)
+            question.insert(0, hop_token)
+        tokens = torch.cat([table, *question], dim=1)  # [examples, length]
         positions = None
         if table.shape[1] < layout.classes:  # the question keeps the positions that it was trained at
             positions = torch.arange(tokens.shape[1], device=table.device)
             positions[table.shape[1] :] += layout.classes - table.shape[1]
             positions = positions.expand_as(tokens)
-        trace = walk(problems, levels[-1])[:, None, 1:]
+        trace = walk(problems, levels[-1])[:, None, 1:]  # [examples, 1, steps]
         return Batch(tokens, trace[:, :, -1], trace, positions)
 
     def solve(self, problem: Any) -> list[int]:
@@ -109,14 +119,15 @@ class Pointer(Task):
     def score(self, problems: Chases, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         scores = super().score(problems, targets, answers, levels)
         if self.hops is None:
-            scores[f"{self.mapping}_hops_{levels.start}/accuracy"] = scores["accuracy"]
+            scores[accuracy_of(f"{self.mapping}_hops_{levels.start}")] = scores[ACCURACY]
         return scores
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chases, range]:
         if missing := [name for name in Chases._fields if name not in record]:
             raise ValueError(f"an example has a table, a start and hops; this one lacks {', '.join(missing)}")
         table, start, hops = (torch.tensor([record[name]]) for name in Chases._fields)
-        if [(part.dtype, part.dim()) for part in (table, start, hops)] != [(torch.int64, n) for n in (2, 1, 1)]:
+        whole = all(part.dtype == torch.int64 for part in (table, start, hops))
+        if not whole or table.dim() != 2 or start.dim() != 1 or hops.dim() != 1:
             raise ValueError("table is a list of whole numbers, and start and hops are whole numbers")
         states = table.shape[1]
         Pointer(states=states, hops=int(hops), hop_token=self.hop_token).check_fits(layout)
@@ -127,7 +138,7 @@ class Pointer(Task):
     def check_fits(self, layout: Layout) -> None:
         if self.states > layout.classes:
             raise ValueError(f"the model is built for at most {layout.classes} states, not {self.states}")
-        if layout.length != layout.classes + self.hop_token + 1:
+        if layout.length != layout.classes + self._question_length:
             raise ValueError("hop_token must be as it was in training")
 
     def slice_name(self, changes: Mapping[str, Any]) -> str:

@@ -19,10 +19,10 @@ from study.record.errors import StudyFailed
 from study.record.standings import seconds_left, standings
 from study.training.gpu_need import GpuNeed
 from study.tuning.asha import Rungs
-from study.tuning.cluster import Request, _slots, gpus_per_trial
 from study.tuning.messages import Update
 from study.tuning.packing import heaviest_trials
 from study.tuning.planner import Planner
+from study.tuning.request import Request, _slots, gpus_per_trial
 from study.tuning.sampler import Sampler
 
 DISCRETE = {"model": {"width": 12, "heads": {"int": [1, 5]}}, "train": {"batch_size": 4}, "budget": {"steps": 2}}

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -69,7 +69,8 @@ class Node:
 
     def walk(self) -> Iterator["Node"]:
         yield self
-        for child in self.value if isinstance(self.value, list) else self.children.values():
+        children = self.value if isinstance(self.value, list) else self.children.values()
+        for child in children:
             yield from child.walk()
 
     def error(self, message: str) -> BadInput:
@@ -81,7 +82,7 @@ def parse(text: str, source: str, numbered: bool = True) -> Node:
     with suppress(ValueError, RecursionError):  # JSON allows tabs where YAML does not
         json.loads(text)
         text = text.replace("\t", " ")
-    text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)
+    text = re.sub(r"(?m)(?<![ \t])[ \t]+$", "", text)  # YAML refuses a tab even at the end of a line
     builder = _Builder(text, source, numbered)
     try:
         return builder.document()
@@ -101,14 +102,27 @@ def parse(text: str, source: str, numbered: bool = True) -> Node:
 def _number(text: str) -> int | float | None:
     if _WHOLE.fullmatch(text):
         return int(text.replace("_", ""))
-    return float(text.replace("_", "")) if len(text) < 100 and _REAL.fullmatch(text) else None
+    if len(text) < 100 and _REAL.fullmatch(text):
+        return float(text.replace("_", ""))
+    return None
+
+
+class _Anchor(NamedTuple):
+    """A node that aliases may repeat, with what each repeat counts against the limits."""
+
+    node: Node
+    values: int
+    height: int
 
 
 class _Builder:
     def __init__(self, text: str, source: str, numbered: bool) -> None:
-        self.text, self.source, self.numbered = text, source, numbered
-        self.anchors: dict[str, tuple[Node, int, int]] = {}  # with its number of values, and its height
-        self.values = self.deepest = 0
+        self.text = text
+        self.source = source
+        self.numbered = numbered
+        self.anchors: dict[str, _Anchor] = {}
+        self.values = 0  # so far, with aliases expanded
+        self.deepest = 0  # the greatest depth within the node that is being built
 
     def where(self, line: int) -> str:
         return f"{self.source}, line {line + 1}" if self.numbered else self.source
@@ -122,13 +136,11 @@ class _Builder:
         return nodes[0] if nodes else Node({}, self.where(0))
 
     def node(self, event: Any, key: str, depth: int) -> Node:
-        where, values, deepest = self.where(event.start_mark.line), self.values, self.deepest
+        where = self.where(event.start_mark.line)
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self.anchors:
-                raise BadInput(f"{where}: *{event.anchor} has no finished &{event.anchor} before it.")
-            node, size, height = self.anchors[event.anchor]
-            self.count(size, depth + height, where)
-            return node
+            return self.alias(event, depth, where)
+        values_before = self.values
+        deepest_before = self.deepest
         self.deepest = depth
         self.count(1, depth, where)
         if event.tag:
@@ -140,9 +152,16 @@ class _Builder:
         else:
             node = Node(self.mapping(depth), where)
         if event.anchor:
-            self.anchors[event.anchor] = (node, self.values - values, self.deepest - depth)
-        self.deepest = max(self.deepest, deepest)
+            self.anchors[event.anchor] = _Anchor(node, self.values - values_before, self.deepest - depth)
+        self.deepest = max(self.deepest, deepest_before)
         return node
+
+    def alias(self, event: Any, depth: int, where: str) -> Node:
+        if event.anchor not in self.anchors:
+            raise BadInput(f"{where}: *{event.anchor} has no finished &{event.anchor} before it.")
+        anchor = self.anchors[event.anchor]
+        self.count(anchor.values, depth + anchor.height, where)
+        return anchor.node
 
     def count(self, values: int, depth: int, where: str) -> None:
         self.values += values
@@ -154,10 +173,13 @@ class _Builder:
 
     def scalar(self, event: Any, key: str) -> Any:
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji in halves
-        if not event.style and not text and key != "question":
+        unquoted = not event.style
+        if unquoted and not text and key != "question":
             return {}  # a heading with nothing under it changes nothing
-        if not event.style and text.lower() in _WORDS and (key not in _TEXT_KEYS or _WORDS[text.lower()] is None):
-            return _WORDS[text.lower()]
+        if unquoted and text.lower() in _WORDS:
+            meaning = _WORDS[text.lower()]
+            if meaning is None or key not in _TEXT_KEYS:
+                return meaning
         if key in _TEXT_KEYS:
             return text
         number = _number(text.strip())
@@ -165,10 +187,12 @@ class _Builder:
 
     def sequence(self, start: Any, key: str, depth: int) -> list[Node]:
         items = []
-        while not isinstance(event := next(self.events), yaml.SequenceEndEvent):
+        for event in self.events:
+            if isinstance(event, yaml.SequenceEndEvent):
+                break
             items.append(self.node(event, key, depth + 1))
         if start.flow_style and all(isinstance(item.value, int | float) for item in items):
-            written = self.text[start.start_mark.index : event.end_mark.index if event.end_mark else None]
+            written = self.text[start.start_mark.index : event.end_mark.index]
             if found := _DECIMAL_COMMA.search(written):
                 number = found[1] or found[2]
                 raise items[0].error(
@@ -180,16 +204,15 @@ class _Builder:
     def mapping(self, depth: int) -> dict[str, Node]:
         own: dict[str, Node] = {}
         inherited: dict[str, Node] = {}
-        while not isinstance(event := next(self.events), yaml.MappingEndEvent):
+        for event in self.events:
+            if isinstance(event, yaml.MappingEndEvent):
+                break
             where = self.where(event.start_mark.line)
-            if not isinstance(event, yaml.ScalarEvent):
-                raise BadInput(f"{where}: a key must be a name.")
-            name = self.scalar(event, "name") and self.scalar(event, "name").strip()
-            if not name or (not event.style and name.lower() in _WORDS):
-                raise BadInput(f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":")
+            name = self.key(event, where)
             node = self.node(next(self.events), name, depth + 1)
             if name == "<<":
-                for parent in node.value if isinstance(node.value, list) else [node]:
+                parents = node.value if isinstance(node.value, list) else [node]
+                for parent in parents:
                     if not isinstance(parent.value, dict):
                         raise BadInput(f"{where}: << takes a mapping, as in '<<: *base'.")
                     inherited = parent.value | inherited
@@ -200,6 +223,15 @@ class _Builder:
             else:
                 own[name] = Node(node.value, where)
         return inherited | own
+
+    def key(self, event: Any, where: str) -> str:
+        if not isinstance(event, yaml.ScalarEvent):
+            raise BadInput(f"{where}: a key must be a name.")
+        text = self.scalar(event, "name")
+        name = text.strip() if isinstance(text, str) else ""
+        if not name or (not event.style and name.lower() in _WORDS):
+            raise BadInput(f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":")
+        return name
 
     def follows_comma(self, event: Any) -> bool:
         return self.text[event.start_mark.index - 1] == ","

@@ -30,25 +30,32 @@ def _mapping(properties: Schema) -> Schema:
 
 
 def _loosened(schema: Schema, definitions: Schema, ranges: bool) -> Schema:
+    """The schema with null allowed at every level, and with a range allowed too if `ranges`."""
     if "$ref" in schema:
-        schema = {**definitions[schema["$ref"].rpartition("/")[2]], **schema}
+        name = schema["$ref"].rpartition("/")[2]
+        schema = {**definitions[name], **schema}
     notes: Schema = {key: schema[key] for key in ("description", "default") if key in schema}
+    forms = [*_forms(schema, definitions, ranges), _NULL]
+    if ranges:
+        forms.append(_RANGE)
+    return {**notes, "anyOf": forms}
+
+
+def _forms(schema: Schema, definitions: Schema, ranges: bool) -> list[Schema]:
+    """The ways to write a value of the schema."""
     if "properties" in schema:
-        forms = [_mapping({k: _loosened(v, definitions, ranges) for k, v in schema["properties"].items()})]
-    elif "anyOf" in schema:
-        forms = [_loosened(form, definitions, False) for form in schema["anyOf"]]
-    elif isinstance(schema.get("additionalProperties"), dict):
-        forms = [
-            {
-                "type": "object",
-                "additionalProperties": _loosened(schema["additionalProperties"], definitions, False),
-            }
-        ]
-    elif "$ref" in schema.get("items", {}):
-        forms = [{"type": "array", "items": _loosened(schema["items"], definitions, False)}]
-    else:
-        forms = [schema, *([_NUMERAL] if schema.get("type") in ("integer", "number") else [])]
-    return {**notes, "anyOf": [*forms, _NULL, *([_RANGE] if ranges else [])]}
+        properties = {name: _loosened(each, definitions, ranges) for name, each in schema["properties"].items()}
+        return [_mapping(properties)]
+    if "anyOf" in schema:
+        return [_loosened(form, definitions, ranges=False) for form in schema["anyOf"]]
+    if isinstance(schema.get("additionalProperties"), dict):
+        values = _loosened(schema["additionalProperties"], definitions, ranges=False)
+        return [{"type": "object", "additionalProperties": values}]
+    if "$ref" in schema.get("items", {}):
+        return [{"type": "array", "items": _loosened(schema["items"], definitions, ranges=False)}]
+    if schema.get("type") in ("integer", "number"):
+        return [schema, _NUMERAL]
+    return [schema]
 
 
 def _of(model: type[BaseModel], ranges: bool = False) -> Schema:
@@ -58,7 +65,8 @@ def _of(model: type[BaseModel], ranges: bool = False) -> Schema:
 
 def json_schema() -> Schema:
     top = _of(Space)["anyOf"][0]["properties"]
-    arm = top["arms"]["anyOf"][0]["additionalProperties"]["anyOf"][0]["properties"]
+    arms = top["arms"]["anyOf"][0]  # the first form is the one that the class declares
+    arm = arms["additionalProperties"]["anyOf"][0]["properties"]
     arm["task"] = {"anyOf": [_of(task, ranges=True) for task in TASKS.values()]}
     arm["model"] = {"anyOf": [_of(model, ranges=True) for model in MODELS.values()]}
     arm["train"] = _of(Train, ranges=True)

@@ -21,15 +21,24 @@ def merge(base: Node | None, over: Node, name: str = "") -> Node:
     """`over` laid on `base`, path by path. A null stays in place, so that it can go over something else."""
     if base is None or not isinstance(base.value, dict) or not isinstance(over.value, dict):
         return over
-    if name not in _HOLDS_NAMES:
-        kind = base.value["kind"].plain() if "kind" in base.value else _DEFAULT_KINDS.get(name)
-        new_kind = kind and "kind" in over.value and over.value["kind"].plain() != kind
-        if name == "budget" or new_kind or is_range(base.value) or is_range(over.value):
-            return over
+    if _replaces(base, over, name):
+        return over
     merged = dict(base.value)
     for key, node in over.value.items():
         merged[key] = merge(merged.get(key), node, _meaning(name, key))
     return Node(merged, base.where)
+
+
+def _replaces(base: Node, over: Node, name: str) -> bool:
+    """A budget, a range and a mapping of another kind are taken whole, as their keys do not mix with the old ones."""
+    if name in _HOLDS_NAMES:
+        return False
+    if name == "budget" or is_range(base.value) or is_range(over.value):
+        return True
+    kind = base.value["kind"].plain() if "kind" in base.value else _DEFAULT_KINDS.get(name)
+    if not kind or "kind" not in over.value:
+        return False
+    return bool(over.value["kind"].plain() != kind)
 
 
 def _meaning(parent: str, key: str) -> str:
@@ -52,7 +61,8 @@ def undot(node: Node, name: str = "") -> Node:
     tree = Node({}, node.where)
     for key, child in node.value.items():
         path = [key] if name in _HOLDS_NAMES else key.split(".", 16)
-        tree = _joined(tree, _nested(path, undot(child, reduce(_meaning, path, name))), ())
+        value = undot(child, reduce(_meaning, path, name))
+        tree = _joined(tree, _nested(path, value), ())
     return tree
 
 
@@ -95,8 +105,10 @@ def parse_setting(text: str) -> tuple[str, Node]:
     path, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not value or not all(path.split(".")):
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
-    where, key = f"--set {text}", reduce(_meaning, path.split("."), "")
-    if key in ("question", "name", "baseline", "plugin", "data") and value[0] not in "'\"" and value != "null":
+    where = f"--set {text}"
+    key = reduce(_meaning, path.split("."), "")
+    quoted = value[0] in "'\""
+    if key in ("question", "name", "baseline", "plugin", "data") and not quoted and value != "null":
         return path, Node(value, where)
     return path, undot(parse(value, where, numbered=False), key)
 
@@ -106,7 +118,9 @@ def apply_settings(tree: Node, settings: Sequence[str]) -> Node:
     parsed = list(map(parse_setting, settings))
     for count, (path, node) in enumerate(parsed):
         tree = _apply_setting(tree, path, node)
-        for earlier, value in parsed[:count] if path.endswith(".kind") else ():
+        if not path.endswith(".kind"):
+            continue
+        for earlier, value in parsed[:count]:
             if earlier != path and earlier.startswith(path.removesuffix("kind")):
                 tree = _apply_setting(tree, earlier, value)
     return tree
@@ -137,9 +151,9 @@ def expand_arms(tree: Node) -> dict[str, Node]:
             continue
         if not isinstance(own.value, dict):
             raise own.error(f"the arm {name} should be a mapping with keys among {', '.join(ARM_KEYS)}.")
-        for suffix, cell in _sweep(Node(merge(shared, own).value, own.where)):
-            if (times := cell.find(["budget", "times"])) and len(cell.under("budget")) == 1:
-                cell = Node({**cell.value, "budget": _multiplied(shared.children.get("budget"), times)}, cell.where)
+        merged = Node(merge(shared, own).value, own.where)
+        for suffix, cell in _sweep(merged):
+            cell = _with_absolute_budget(cell, shared)
             full = "-".join(filter(None, [name, *suffix])) or ONLY_ARM
             if full in arms:
                 raise cell.error(f"two arms would be named {full}. Rename one, or drop the repeated value.")
@@ -151,6 +165,15 @@ def expand_arms(tree: Node) -> dict[str, Node]:
     if not arms:
         raise listed.error("every arm is removed. Keep at least one.")
     return arms
+
+
+def _with_absolute_budget(arm: Node, shared: Node) -> Node:
+    """Turns `budget: {times: N}` into N times the top level's budget."""
+    times = arm.find(["budget", "times"])
+    if times is None or len(arm.under("budget")) != 1:
+        return arm
+    budget = _multiplied(shared.children.get("budget"), times)
+    return Node({**arm.value, "budget": budget}, arm.where)
 
 
 def _multiplied(budget: Node | None, times: Node) -> Node:
@@ -177,17 +200,23 @@ def _axes(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], 
 
 
 def _sweep(arm: Node) -> Iterator[tuple[list[str], Node]]:
+    """Each combination of the arm's sweep: the parts that it adds to the arm's name, and its settings."""
     rest = dict(arm.value)
     sweep = rest.pop("sweep", Node({}, arm.where))
     axes = dict(_axes(sweep, ()))
-    if (count := math.prod(len(axis.value) for axis in axes.values())) > MAX_ARMS:
+    count = math.prod(len(axis.value) for axis in axes.values())
+    if count > MAX_ARMS:
         raise sweep.error(f"the sweep makes {count:,} arms, more than the limit of {MAX_ARMS:,}.")
     kinds_first = sorted(axes, key=lambda path: (len(path), path[-1] != "kind"))  # a kind replaces its mapping
-    for combination in itertools.product(*(enumerate(axis.value) for axis in axes.values())):
-        cell, chosen = Node(rest, arm.where), dict(zip(axes, combination, strict=True))
+    for indices in itertools.product(*(range(len(axis.value)) for axis in axes.values())):
+        chosen = {}
+        suffix = []
+        for path, index in zip(axes, indices, strict=True):
+            node = axes[path].value[index]
+            chosen[path] = node
+            label = index if isinstance(node.value, dict | list) else str(node.value).lower()
+            suffix.append(f"{path[-1]}_{label}")
+        cell = Node(rest, arm.where)
         for path in kinds_first:
-            cell = merge(cell, _nested(path, chosen[path][1]))
-        labels = (
-            index if isinstance(node.value, dict | list) else str(node.value).lower() for index, node in combination
-        )
-        yield [f"{path[-1]}_{label}" for path, label in zip(axes, labels, strict=True)], cell
+            cell = merge(cell, _nested(path, chosen[path]))
+        yield suffix, cell

@@ -27,7 +27,13 @@ def reason(error: ValueError) -> str:
         return str(error)
     first = error.errors()[0]
     text = first["msg"].removeprefix("Value error, ")
-    return text if first["type"] == "value_error" else f"{_dotted(first['loc'])}: {text[0].lower()}{text[1:]}"
+    if first["type"] == "value_error":
+        return text
+    return f"{_dotted(first['loc'])}: {_uncapitalized(text)}"
+
+
+def _uncapitalized(text: str) -> str:
+    return text[0].lower() + text[1:]
 
 
 def explain(
@@ -36,12 +42,17 @@ def explain(
     """`tree` is what `schema` refused. `also` are further keys that are valid at its top."""
     # A misspelled key explains a missing one, so it is told first.
     first = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error"))
-    location, kind, value = first["loc"], first["type"], first["input"]
-    path = _dotted(location[2:] if location[:1] == ("arms",) and len(location) > 2 else location)
+    location = first["loc"]
+    kind = first["type"]
+    value = first["input"]
+    inside_arm = len(location) > 2 and location[0] == "arms"
+    path = _dotted(location[2:] if inside_arm else location)
     node = tree.nearest(location)
     if kind == "extra_forbidden":
         parent = schema_at(schema, location[:-1], tree, known)
-        valid = [*(parent.model_fields if parent else ()), *(also if len(location) == 1 else ())]
+        valid = list(parent.model_fields) if parent else []
+        if len(location) == 1:
+            valid += also
         return node.error(f"{path} (set to {show(value)}) is not a known key. {suggest(str(location[-1]), valid)}")
     if kind == "missing":
         examples = {"task": ", as in 'task: {kind: pointer}'", "budget": ", as in 'budget: {flops: 1e12}'"}
@@ -57,7 +68,7 @@ def explain(
         return node.error(f"{path} has no value. Give it one, or remove the line.")
     text = text.replace("Input should", "it should")
     hint = _hint(value, kind, ranges=schema is TrialConfig)
-    return node.error(f"{path} is {show(value)}, but {text[0].lower()}{text[1:]}.{hint}")
+    return node.error(f"{path} is {show(value)}, but {_uncapitalized(text)}.{hint}")
 
 
 def _hint(value: Any, kind: str, ranges: bool) -> str:
@@ -66,15 +77,21 @@ def _hint(value: Any, kind: str, ranges: bool) -> str:
     if kind in ("model_type", "dict_type"):
         return ""
     if isinstance(value, list) and ranges:
-        pair = len(value) == 2 and all(type(end) in (int, float) for end in value)
-        whole = pair and all(isinstance(end, int) for end in value)
-        between = f", or {{{'int' if whole else 'log_uniform'}: {show(value)}}} for all between" if pair else ""
-        return f" To search, write {{choice: {show(value)}}} for these values{between}."
+        return _range_hint(value)
     if isinstance(value, dict) and ranges:
         return f" If this is a range: {suggest(next(iter(value)), RANGE_KINDS)}"
     if isinstance(value, dict):
         return " Only settings under task, model and train can be ranges."
     return ""
+
+
+def _range_hint(values: list[Any]) -> str:
+    """For a list that stands where a range was probably meant."""
+    hint = f" To search, write {{choice: {show(values)}}} for these values"
+    if len(values) == 2 and all(type(end) in (int, float) for end in values):
+        kind = "int" if all(isinstance(end, int) for end in values) else "log_uniform"
+        hint += f", or {{{kind}: {show(values)}}} for all between"
+    return f"{hint}."
 
 
 def _dotted(location: Location) -> str:
@@ -85,8 +102,9 @@ def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> 
     """The class that validates the mapping at a location, if there is one."""
     for depth, part in enumerate(location):
         if annotation is TrialConfig and part in ("task", "model"):
+            node = tree.find(location[: depth + 1])
+            settings = node.plain() if node else {}
             try:
-                settings = (tree.find(location[: depth + 1]) or Node({}, "")).plain()
                 annotation = config_class(str(part), settings, known)
             except ValueError:
                 return None
@@ -100,4 +118,7 @@ def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> 
 def _model_in(annotation: Any) -> type[BaseModel] | None:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
-    return next(filter(None, map(_model_in, get_args(annotation))), None)
+    for argument in get_args(annotation):
+        if model := _model_in(argument):
+            return model
+    return None

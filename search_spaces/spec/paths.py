@@ -14,10 +14,12 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Lists, ranges and empty mappings stay whole. The arms are no range, even if one is called `uniform`."""
     flat: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, Mapping) and value and (f"{prefix}{name}" == "arms" or not is_range(value)):
-            flat |= flatten(value, f"{prefix}{name}.")
+        path = f"{prefix}{name}"
+        has_children = isinstance(value, Mapping) and len(value) > 0
+        if has_children and (path == "arms" or not is_range(value)):
+            flat |= flatten(value, f"{path}.")
         else:
-            flat[f"{prefix}{name}"] = value
+            flat[path] = value
     return flat
 
 

@@ -59,11 +59,8 @@ class TrialConfig(Section):
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         self.model.check_fits(self.layout)
-        for number, task in enumerate(self.stage_tasks() if self.stages else ()):
-            task.check_fits(self.layout)
-            if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
-                raise ValueError(f"stage {number} has inputs of another length than the task")
-            self._check_surgery(number)
+        if self.stages:
+            self._check_stages()
         if self.train.data and self.train.examples:
             raise ValueError("train.data and train.examples each make a training set: keep one")
         if self.budget.steps and self.budget.steps < len(self.stages):
@@ -72,8 +69,17 @@ class TrialConfig(Section):
             raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
         return self
 
-    def _check_surgery(self, number: int) -> None:
-        stage, parts = self.stages[number], self.model.parts()
+    def _check_stages(self) -> None:
+        for number, task in enumerate(self.stage_tasks()):
+            task.check_fits(self.layout)
+            if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
+                raise ValueError(f"stage {number} has inputs of another length than the task")
+            self._check_parts(number)
+
+    def _check_parts(self, number: int) -> None:
+        """Checks what a stage borrows, rewinds, resets and freezes."""
+        stage = self.stages[number]
+        parts = self.model.parts()
         replaced = [*stage.borrow, *stage.rewind, *stage.reset]
         for part in [*replaced, *stage.freeze]:
             if part not in parts:
@@ -83,8 +89,9 @@ class TrialConfig(Section):
                 raise ValueError(f"stage {number} gives {part} new weights twice")
         if parts and parts.keys() <= {*stage.freeze}:
             raise ValueError(f"stage {number} freezes every part, so nothing would train")
-        if any(not number or share(at) > self.stage_ends[number - 1] for at in stage.rewind.values()):
-            raise ValueError(f"stage {number} can rewind only to a point of an earlier stage")
+        for point in stage.rewind.values():
+            if number == 0 or share(point) > self.stage_ends[number - 1]:
+                raise ValueError(f"stage {number} can rewind only to a point of an earlier stage")
 
     def part(self, named: Mapping[str, T], part: str) -> dict[str, T]:
         """Of a network's tensors, those of one part."""
@@ -123,7 +130,9 @@ class TrialConfig(Section):
     def stage_tasks(self, seed: int = 0) -> list[Task]:
         """Each stage's task, in the order that this seed takes them. Seeds in a row give different orders."""
         written = [self.task.changed(stage.task) for stage in self.stages] or [self.task]
-        code, ordered = seed if self.train.stage_order == "by_seed" else 0, []
+        # Read in a mixed radix, the code picks one of the remaining tasks with each digit. Zero keeps their order.
+        code = seed if self.train.stage_order == "by_seed" else 0
+        ordered = []
         while written:
             code, index = divmod(code, len(written))
             ordered.append(written.pop(index))
@@ -163,15 +172,25 @@ class TrialConfig(Section):
 
     def _costs(self) -> Iterator[tuple[float, float]]:
         """Each stage, or each phase of its curriculum: its share of the budget, and its mean FLOPs a step."""
-        rising = self.train.curriculum
-        spans = zip(self.stage_tasks(), itertools.pairwise([Fraction(0), *self.stage_ends]), strict=True)
-        for stage, (task, (start, end)) in enumerate(spans):
-            levels = task.levels()
-            phases = [(rising / (len(levels) - 1), levels[:n]) for n in range(1, len(levels))] if rising else []
-            for part, drawn in [*phases, (1 - sum(part for part, _ in phases), levels)]:
+        loop = self.model.loop
+        bounds = [Fraction(0), *self.stage_ends]
+        for stage, task in enumerate(self.stage_tasks()):
+            stage_share = bounds[stage + 1] - bounds[stage]
+            for part, levels in self._phases(task.levels()):
                 # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
-                ends = self.model.loop.counts(drawn[0])[0], self.model.loop.scored(drawn[-1])
-                yield float(part * (end - start)), fmean(self.step_flops(unrolls, stage) for unrolls in ends)
+                fewest = loop.counts(levels[0])[0]
+                most = loop.scored(levels[-1])
+                cost = fmean([self.step_flops(fewest, stage), self.step_flops(most, stage)])
+                yield float(part * stage_share), cost
+
+    def _phases(self, levels: range) -> list[tuple[float, range]]:
+        """The phases of a stage's curriculum: each one's share of the stage, and the difficulties that it draws."""
+        rising = []
+        if self.train.curriculum:
+            for count in range(1, len(levels)):
+                rising.append((self.train.curriculum / (len(levels) - 1), levels[:count]))
+        rest = 1 - sum(part for part, _ in rising)
+        return [*rising, (rest, levels)]
 
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""

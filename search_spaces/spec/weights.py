@@ -18,19 +18,26 @@ Parts = dict[str, dict[str, Tensor]]
 
 
 def pack(header: dict[str, Any], parts: Parts) -> bytes:
-    tensors = {  # copies, as safetensors refuses the shared memory of tied weights
-        f"{part}.{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for part, named in parts.items()
-        for name, tensor in named.items()
-    }
-    return safetensors.torch.save(tensors, {"study": json.dumps({"format": FORMAT, **header}, sort_keys=True)})
+    tensors = {}
+    for part, named in parts.items():
+        for name, tensor in named.items():
+            # Each is a copy, as safetensors refuses the shared memory of tied weights.
+            tensors[f"{part}.{name}"] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+    metadata = {"study": json.dumps({"format": FORMAT, **header}, sort_keys=True)}
+    return safetensors.torch.save(tensors, metadata)
+
+
+def _metadata(data: bytes) -> Any:
+    """safetensors reads metadata only from a path. Its files begin with the size of a JSON header, in 8 bytes."""
+    size = int.from_bytes(data[:8], "little")
+    return json.loads(data[8 : 8 + size])["__metadata__"]
 
 
 def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
     """`source` names the file in messages."""
     try:
         tensors = safetensors.torch.load(data)
-        header = json.loads(json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]["study"])
+        header = json.loads(_metadata(data)["study"])
         version = int(header.pop("format"))
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError, AttributeError) as error:
         raise BadInput(f"{source} is not a study's checkpoint, or it is damaged: {error}") from None

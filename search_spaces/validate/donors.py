@@ -22,8 +22,10 @@ Fit = dict[str, Any]
 
 def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
     distinct = list({(config.model, config.layout): config for config in configs}.values())
+    if len(distinct) > _MODELS_EXAMINED:
+        distinct = [*distinct[: _MODELS_EXAMINED - 1], distinct[-1]]
     found = []
-    for config in [*distinct[: _MODELS_EXAMINED - 1], *distinct[_MODELS_EXAMINED - 1 :][-1:]]:
+    for config in distinct:
         with torch.device("meta"):
             weights = config.part(config.model.build(config.layout).state_dict(), part)
         settings = {f"model.{name}": getattr(config.model, name) for name in sorted(config.model.meaning)}
@@ -31,36 +33,48 @@ def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
     return found
 
 
-def _from_file(name: str, part: str, taker: TrialConfig, files: Files, node: Node) -> tuple[Fit, dict[str, Any]]:
+def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: Node) -> tuple[Fit, dict[str, Any]]:
     """The part, and the settings of the task that it was trained on."""
     try:
         header, parts = unpack(files.read(name), base_name(name))
     except BadInput as error:
         raise node.error(str(error)) from None
-    model, task = (header.get("config", {}).get(section, {}) for section in ("model", "task"))
-    settings = {f"model.{key}": model.get(key) for key in sorted(taker.model.meaning)}
-    shapes = {key: list(weight.shape) for key, weight in taker.part(parts.get("model", {}), part).items()}
-    return settings | shapes, task
+    config = header.get("config", {})
+    model = config.get("model", {})
+    settings = {f"model.{key}": model.get(key) for key in sorted(borrower.model.meaning)}
+    weights = borrower.part(parts.get("model", {}), part)
+    shapes = {key: list(weight.shape) for key, weight in weights.items()}
+    return settings | shapes, config.get("task", {})
+
+
+def _first_difference(ours: Fit, theirs: Fit) -> str | None:
+    for name in ours | theirs:
+        if ours.get(name) != theirs.get(name):
+            return name
+    return None
 
 
 def _check_source(
-    part: str, source: Source, taker: ArmConfigs, configs_by_arm: Mapping[str, ArmConfigs], node: Node
+    part: str, source: Source, borrower: ArmConfigs, configs_by_arm: Mapping[str, ArmConfigs], node: Node
 ) -> None:
     if source.file:
-        fit, task = _from_file(source.file, part, taker.configs[0], taker.region.files, node)
-        donor, offered = base_name(source.file), [fit]
+        fit, task = _from_file(source.file, part, borrower.configs[0], borrower.region.files, node)
+        donor = base_name(source.file)
+        offered = [fit]
     elif source.arm and source.arm in configs_by_arm:
         configs = configs_by_arm[source.arm].configs
-        donor, offered, task = f"the arm {source.arm}", _fits(configs, part), configs[0].task.model_dump()
+        donor = f"the arm {source.arm}"
+        offered = _fits(configs, part)
+        task = configs[0].task.model_dump()
     else:
         raise node.error(f"there is no arm {source.arm} to borrow from. {suggest(source.arm or '', configs_by_arm)}")
     try:
-        taker.configs[0].task.check_unseen(task)
+        borrower.configs[0].task.check_unseen(task)
     except ValueError as error:
         raise node.error(f"{donor} trains on this arm's test examples: {error}.") from None
-    for ours in _fits(taker.configs, part):
+    for ours in _fits(borrower.configs, part):
         for theirs in offered:
-            if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
+            if name := _first_difference(ours, theirs):
                 raise node.error(
                     f"the {part} of {donor} does not fit: {name} is {theirs.get(name, 'missing')} there and "
                     f"{ours.get(name, 'missing')} here. Give both the same sizes, with no range over them."
@@ -73,8 +87,13 @@ def check_donors(space: Space, configs_by_arm: Mapping[str, ArmConfigs], tree: N
             for part, source in stage.borrow.items():
                 node = tree.nearest(["arms", name, "stages", number, "borrow", part])
                 _check_source(part, source, configs_by_arm[name], configs_by_arm, node)
+    _check_no_cycle(space, tree)
+
+
+def _check_no_cycle(space: Space, tree: Node) -> None:
+    donors_by_arm = {name: [source.arm for source in arm.donors()] for name, arm in space.arms.items()}
     try:
-        graphlib.TopologicalSorter({name: [s.arm for s in arm.donors()] for name, arm in space.arms.items()}).prepare()
+        graphlib.TopologicalSorter(donors_by_arm).prepare()
     except graphlib.CycleError as error:
         circle = error.args[1][::-1]
         raise tree.nearest(["arms", circle[0], "stages"]).error(

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 
 from study.options import Options
-from study.tuning.cluster import Request
+from study.tuning.request import Request
 
 
 def run(arguments: Namespace) -> int:

@@ -13,12 +13,14 @@ from study.record.tracking import Store
 _POLL_SECONDS = 4.0
 _LONGEST_PAUSE = 30.0
 # How long a last call may go without progress: to reach the store, and to finish one upload.
-_CONNECT_SECONDS, _UPLOAD_SECONDS = 60.0, 600.0
+_CONNECT_SECONDS = 60.0
+_UPLOAD_SECONDS = 600.0
 
 
 class BackgroundMirror:
     def __init__(self, folder: Folder, store: Store) -> None:
-        self.folder, self.store = folder, store
+        self.folder = folder
+        self.store = store
         self.problem = ""
         """Why the mirror is behind, if it is."""
         self._mirror: Mirror | None = None
@@ -29,10 +31,12 @@ class BackgroundMirror:
 
     def catch_up(self, give_up: Callable[[], bool], state: str | None = None) -> bool:
         """Waits for one more attempt, and says whether it worked. With `state`, it closes the study too."""
-        self._requests.put((state, done := threading.Event()))
+        done = threading.Event()
+        self._requests.put((state, done))
         self._heard = time.monotonic()
         while not done.wait(0.05):
-            if give_up() or time.monotonic() - self._heard > (_UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS):
+            patience = _UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS
+            if give_up() or time.monotonic() - self._heard > patience:
                 self.problem = self.problem or "there was no time to finish"
                 return False
         return not self.problem
@@ -53,16 +57,20 @@ class BackgroundMirror:
                 try:
                     state, done = self._requests.get(timeout=pause)
                 except Empty:
-                    state, done = None, threading.Event()
+                    state = None
+                    done = threading.Event()
                 if self._abandoned:
                     return
                 try:
-                    self._mirror = self._mirror or Mirror(self.folder, ledger, self.store, self._progress)
+                    if self._mirror is None:
+                        self._mirror = Mirror(self.folder, ledger, self.store, self._progress)
                     self._mirror.push()
                     if state:
                         self._mirror.close(state)
-                    self.problem, pause = "", _POLL_SECONDS
+                    self.problem = ""
+                    pause = _POLL_SECONDS
                 except Exception as error:  # whatever it is, it must not reach the study
-                    self._mirror, self.problem = None, summarize(error)
+                    self._mirror = None
+                    self.problem = summarize(error)
                     pause = min(_LONGEST_PAUSE, max(_POLL_SECONDS, 1.5 * pause))
                 done.set()

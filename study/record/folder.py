@@ -57,8 +57,11 @@ class Snapshot:
 
     @property
     def state(self) -> str:
-        last = self.launches[-1].state if self.launches else "interrupted"
-        return "running" if self.running else "interrupted" if last == "running" else last
+        if self.running:
+            return "running"
+        if not self.launches or self.launches[-1].state == "running":  # it was killed before it could say otherwise
+            return "interrupted"
+        return self.launches[-1].state
 
     def trial(self, name: str) -> Trial:
         """By its id. An arm's name means its first confirm trial."""
@@ -123,7 +126,9 @@ class Folder:
     def snapshot(self, running: bool | None = None) -> Snapshot:
         running = self.running() if running is None else running
         with self.ledger() as ledger:
-            study, trials, launches = ledger.study(), ledger.trials(), ledger.launches()
+            study = ledger.study()
+            trials = ledger.trials()
+            launches = ledger.launches()
         killed = [trial for trial in trials if trial.outcome == "running" and not running]
         for trial in killed:
             trial.outcome = "interrupted"
@@ -148,4 +153,7 @@ class Folder:
 
     def places(self, study: Study) -> list[Storage]:
         """Where checkpoints may be. New ones go to the last."""
-        return [Storage(str(self.path)), *([Storage(study.storage) / study.name] if study.storage else [])]
+        places = [Storage(str(self.path))]
+        if study.storage:
+            places.append(Storage(study.storage) / study.name)
+        return places

@@ -92,8 +92,10 @@ class Ledger:
         return [Trial.model_validate_json(entry) for _, entry in rows]
 
     def evaluations(self, trial: str | None = None) -> list[Evaluation]:
-        where, values = ("WHERE trial = ?", [trial]) if trial else ("", [])
-        rows = self._db.execute(f"SELECT * FROM evaluations {where} ORDER BY trial, step", values).fetchall()
+        if trial:
+            rows = self._db.execute("SELECT * FROM evaluations WHERE trial = ? ORDER BY step", [trial]).fetchall()
+        else:
+            rows = self._db.execute("SELECT * FROM evaluations ORDER BY trial, step").fetchall()
         return [Evaluation._make((*row[:-1], json.loads(row[-1]))) for row in rows]
 
     def run_ids(self) -> dict[str, str]:
@@ -114,8 +116,10 @@ class Ledger:
         """
         with self._transaction():
             for trial in trials:
-                if notable:  # from the clock, so that an older copy that is continued reuses no number
-                    trial.revision = self._revision = max(self._revision + 1, time.time_ns() // 1000)
+                if notable:
+                    # Revisions come from the clock, so that an older copy that is continued reuses no number.
+                    self._revision = max(self._revision + 1, time.time_ns() // 1000)
+                    trial.revision = self._revision
                 self._db.execute(
                     "INSERT INTO trials VALUES (?, ?, ?) "
                     "ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, entry = excluded.entry",

@@ -1,10 +1,9 @@
 """Makes an MLflow store hold what the ledger holds.
 
-The mirror remembers nothing of its own. Each run is tagged with the revision of its trial, so any store, new,
+The mirror stores no state of its own. Each run is tagged with the revision of its trial, so any store, new,
 stale or ahead of a restored ledger, can be asked what it lacks.
 """
 
-import itertools
 import json
 import tempfile
 import time
@@ -32,7 +31,8 @@ STATUS = {
 }
 RESULT_FILES = ("report.html", "summary.csv", "trials.parquet", "metrics.parquet", "space.yaml")
 
-_TRIAL_TAG, _REVISION_TAG = "trial", "study.revision"
+_TRIAL_TAG = "trial"
+_REVISION_TAG = "study.revision"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 
@@ -53,8 +53,11 @@ class Mirror:
     def __init__(
         self, folder: Folder, ledger: Ledger, store: Store, on_progress: Callable[[], None] = lambda: None
     ) -> None:
-        self.folder, self.ledger, self.on_progress = folder, ledger, on_progress
-        self.study, self.client = ledger.study(), store.client()
+        self.folder = folder
+        self.ledger = ledger
+        self.on_progress = on_progress
+        self.study = ledger.study()
+        self.client = store.client()
         self.experiment = find_experiment(self.client, self.study.id) or self._create_experiment(store)
         self._runs: dict[str, _Run] = {}
         self._cursor = -1
@@ -76,17 +79,22 @@ class Mirror:
         """Attaches the winners' models and the study's files, and ends the parent run."""
         from mlflow.entities import Metric, RunTag
 
-        study, trials = self.ledger.study(), self.ledger.trials()
+        study = self.ledger.study()
+        trials = self.ledger.trials()
         for trial_id in self._runs.keys() - {trial.id for trial in trials}:  # from a ledger that was lost
             self.client.delete_run(self._runs.pop(trial_id).id)
-        metrics, tags = [], [RunTag("outcome", state)]
+        metric = study.space.confirm.metric
+        metrics = []
+        tags = [RunTag("outcome", state)]
         for row in standings(study, trials):
-            name, metric = file_name(row.arm), study.space.confirm.metric
-            if (mean := row.mean(metric)) is not None:
-                ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
-                metrics.append(Metric(f"{name}/{metric}", mean, ended, len(row.scored)))
-                if uri := self._log_model(row.scored[0]):
-                    tags.append(RunTag(f"model.{name}", uri))
+            mean = row.mean(metric)
+            if mean is None:
+                continue
+            name = file_name(row.arm)
+            ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
+            metrics.append(Metric(f"{name}/{metric}", mean, ended, len(row.scored)))
+            if uri := self._log_model(row.scored[0]):
+                tags.append(RunTag(f"model.{name}", uri))
         for start in range(0, len(metrics) + 1, 100):
             self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
         for name in RESULT_FILES:
@@ -95,14 +103,17 @@ class Mirror:
         self.client.set_terminated(self.parent, STATUS[state])
 
     def _create_experiment(self, store: Store) -> str:
-        names = (f"{self.study.name} ({number})" for number in itertools.count(2))
-        free = next(n for n in itertools.chain([self.study.name], names) if not self.client.get_experiment_by_name(n))
+        name = self.study.name
+        number = 1
+        while self.client.get_experiment_by_name(name):
+            number += 1
+            name = f"{self.study.name} ({number})"
         tags = {
             STUDY_TAG: self.study.id,
             "mlflow.experimentKind": "custom_model_development",
             "mlflow.note.content": self.study.space.question[:4000],
         }
-        return str(self.client.create_experiment(free, store.artifact_location(self.study.id), tags))
+        return str(self.client.create_experiment(name, store.artifact_location(self.study.id), tags))
 
     def _all_runs(self) -> Iterator[Any]:
         token = None
@@ -110,7 +121,8 @@ class Mirror:
             ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
             page = self.client.search_runs([self.experiment], ours, max_results=500, page_token=token)
             yield from page
-            if not (token := page.token):
+            token = page.token
+            if not token:
                 return
 
     def _adopt_runs(self) -> str | None:
@@ -152,7 +164,8 @@ class Mirror:
         self.client.set_experiment_tag(self.experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
 
     def _create_run(self, trial: Trial) -> _Run:
-        name = f"{trial.id} {brief(chosen(trial, self.study.space.arms[trial.arm]))}".strip()[:250]
+        settings = brief(chosen(trial, self.study.space.arms[trial.arm]))
+        name = f"{trial.id} {settings}".strip()[:250]
         tags = {
             "mlflow.parentRunId": self.parent,
             STUDY_TAG: self.study.id,
@@ -163,7 +176,8 @@ class Mirror:
             "origin": trial.origin,
         }
         created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
-        run = self._runs[trial.id] = _Run(created.info.run_id, trial.config_id, files={})
+        run = _Run(created.info.run_id, trial.config_id, files={})
+        self._runs[trial.id] = run
         self.ledger.put_run_ids({trial.id: run.id})
         return run
 
@@ -200,18 +214,17 @@ class Mirror:
 
         if run.step is None:
             run.step = max((point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1)
-        metrics = [
-            Metric(name, value, int(1000 * evaluation.time), evaluation.step)
-            for evaluation in self.ledger.evaluations(trial.id)
-            if evaluation.step > run.step
-            for name, value in {
-                **evaluation.metrics,
-                "flops": evaluation.flops,
-            }.items()  # flops marks a step whole
-        ]
+        metrics = []
+        for evaluation in self.ledger.evaluations(trial.id):
+            if evaluation.step > run.step:
+                # The FLOPs go last, so that their arrival says that the whole step has arrived.
+                values = {**evaluation.metrics, "flops": evaluation.flops}
+                milliseconds = int(1000 * evaluation.time)
+                metrics += [Metric(name, value, milliseconds, evaluation.step) for name, value in values.items()]
         for start in range(0, len(metrics), _BATCH):
             self.client.log_batch(run.id, metrics=metrics[start : start + _BATCH])
-        run.step = metrics[-1].step if metrics else run.step
+        if metrics:
+            run.step = metrics[-1].step
 
     def _send_checkpoints(self, trial: Trial, run: _Run) -> None:
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
@@ -242,14 +255,18 @@ class Mirror:
         from study.record.pyfunc import save_model
 
         run = self._runs[trial.id]
-        if "model" not in self.client.get_run(run.id).data.tags:
-            data = trial.checkpoints and read_checkpoint(trial.checkpoints[-1], *self.folder.places(self.study))
-            if not data:
-                return None
-            with tempfile.TemporaryDirectory() as scratch:
-                self.client.log_artifacts(
-                    run.id, str(save_model(data, Files(*self.folder.places(self.study)), Path(scratch))), "model"
-                )
-            self.client.set_tag(run.id, "model", f"runs:/{run.id}/model")
-            self.on_progress()
-        return f"runs:/{run.id}/model"
+        uri = f"runs:/{run.id}/model"
+        if "model" in self.client.get_run(run.id).data.tags:
+            return uri
+        if not trial.checkpoints:
+            return None
+        places = self.folder.places(self.study)
+        data = read_checkpoint(trial.checkpoints[-1], *places)
+        if not data:
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            saved = save_model(data, Files(*places), Path(scratch))
+            self.client.log_artifacts(run.id, str(saved), "model")
+        self.client.set_tag(run.id, "model", uri)
+        self.on_progress()
+        return uri

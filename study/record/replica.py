@@ -34,12 +34,15 @@ class Replica:
     """
 
     def __init__(self, folder: Folder, storage: Storage) -> None:
-        self.folder, self.storage = folder, storage
+        self.folder = folder
+        self.storage = storage
         self.problem = ""
         """Why the last copy failed, if it did."""
         self.displaced = False
         """Whether another launch took the lease, as it may after this one was cut off for a while."""
-        self._holder, self._beats, self._copied = uuid.uuid4().hex, 0, -1
+        self._holder = uuid.uuid4().hex
+        self._beats = 0
+        self._copied_changes = -1
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_copying, daemon=True)
 
@@ -68,7 +71,9 @@ class Replica:
         try:
             for trial in ledger.trials():
                 for checkpoint in trial.checkpoints:
-                    if not self.storage.exists(checkpoint.path) and (data := read_checkpoint(checkpoint, *places)):
+                    if self.storage.exists(checkpoint.path):
+                        continue
+                    if data := read_checkpoint(checkpoint, *places):
                         self.storage.write(checkpoint.path, data)
         except OSError as error:
             raise StudyFailed(f"Cannot copy checkpoints to {self.storage.location}: {summarize(error)}") from None
@@ -78,17 +83,21 @@ class Replica:
         deadline = time.monotonic() + _SILENT_BEATS * _BEAT_SECONDS
         while seen and time.monotonic() < deadline:
             time.sleep(0.5)
-            if (now := _read(self.storage, _LEASE)) and now != seen:
+            now = _read(self.storage, _LEASE)
+            if now and now != seen:
                 raise BadInput(f"The study in {self.storage.location} is running elsewhere. Start another with --name.")
             seen = now
 
     def _restore(self) -> None:
-        if (data := _read(self.storage, LEDGER)) is None:
+        data = _read(self.storage, LEDGER)
+        if data is None:
             return
         with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, LEDGER)).write_bytes(data)
+            path = Path(scratch, LEDGER)
+            path.write_bytes(data)
             with closing(Ledger(path)) as copy:
-                identity, changes = copy.study().id, copy.changes()
+                identity = copy.study().id
+                changes = copy.changes()
         if self.folder.ledger_path.exists():
             with self.folder.ledger() as own:
                 if own.study().id != identity:
@@ -102,23 +111,32 @@ class Replica:
         write_whole(self.folder.ledger_path, data)
 
     def _beat(self) -> None:
-        if self._beats and not (_read(self.storage, _LEASE) or b"").startswith(self._holder.encode()):
+        """Takes the lease on the first call, and renews it on later ones unless another launch has taken it."""
+        if self._beats and not self._holds_lease():
             self.displaced = True
             return
         self._beats += 1
         self.storage.write(_LEASE, f"{self._holder} {self._beats}".encode())
 
+    def _holds_lease(self) -> bool:
+        lease = _read(self.storage, _LEASE)
+        return lease is not None and lease.startswith(self._holder.encode())
+
     def _copy(self) -> None:
         try:
             self._beat()
             if not self.displaced and self.folder.ledger_path.exists():
-                with self.folder.ledger() as ledger:
-                    if (changes := ledger.changes()) != self._copied:
-                        self.storage.write(LEDGER, ledger.snapshot())
-                        self._copied = changes
+                self._upload_if_changed()
             self.problem = ""
         except OSError as error:
             self.problem = summarize(error)
+
+    def _upload_if_changed(self) -> None:
+        with self.folder.ledger() as ledger:
+            changes = ledger.changes()
+            if changes != self._copied_changes:
+                self.storage.write(LEDGER, ledger.snapshot())
+                self._copied_changes = changes
 
     def _keep_copying(self) -> None:
         while not self._stop.wait(_BEAT_SECONDS):

@@ -31,9 +31,11 @@ def _s3(bucket: str, options: str) -> Any:
     from pyarrow import fs  # slow to import, and of no use to a local study
 
     given = dict(parse_qsl(options))
-    region = given.pop("region", None) or ("us-east-1" if "endpoint_override" in given else None)
+    region = given.pop("region", None)
+    if not region:
+        region = "us-east-1" if "endpoint_override" in given else fs.resolve_s3_region(bucket)
     return fs.S3FileSystem(
-        region=region or fs.resolve_s3_region(bucket),
+        region=region,
         connect_timeout=5,
         request_timeout=30,
         retry_strategy=fs.AwsStandardS3RetryStrategy(max_attempts=4),
@@ -68,8 +70,10 @@ class Storage:
     def __truediv__(self, name: str) -> "Storage":
         if not self.remote:
             return Storage(str(Path(self.location) / name))
-        base, mark, query = self.location.rpartition("?") if "?" in self.location else (self.location, "", "")
-        return Storage(f"{base}/{name}{mark}{query}")
+        if "?" not in self.location:
+            return Storage(f"{self.location}/{name}")
+        base, _, query = self.location.rpartition("?")
+        return Storage(f"{base}/{name}?{query}")
 
     @property
     def remote(self) -> bool:

@@ -45,10 +45,12 @@ class Store:
     """The folder of the studies, which holds the artifacts of a store that has no server."""
 
     @classmethod
-    def choose(cls, home: Path, given: str | None = None, remembered: str | None = None) -> "Store":
+    def choose(cls, home: Path, given: str | None = None, last_used: str | None = None) -> "Store":
         """The flag, else MLFLOW_TRACKING_URI, else the study's last store, else the one in `home`."""
-        uri = given or os.environ.get("MLFLOW_TRACKING_URI") or remembered or _sqlite_uri(home / "mlflow.db")
-        if uri.partition(":")[0].partition("+")[0] not in _SCHEMES or not ("://" in uri or uri == "databricks"):
+        uri = given or os.environ.get("MLFLOW_TRACKING_URI") or last_used or _sqlite_uri(home / "mlflow.db")
+        scheme = uri.partition(":")[0].partition("+")[0]  # without a driver, as in postgresql+psycopg2
+        well_formed = "://" in uri or uri == "databricks"
+        if scheme not in _SCHEMES or not well_formed:
             raise BadInput(
                 f"MLflow cannot track to {redact(uri)}. Give a server (http://HOST:PORT) "
                 "or a database (sqlite:///PATH, postgresql://...)."
@@ -100,10 +102,11 @@ class Store:
     def _follow_move(self) -> None:
         """MLflow records artifact folders as absolute paths, and has no call to change them after a move."""
         with closing(sqlite3.connect(self.home / "mlflow.db", timeout=60)) as db, db:
-            query = "SELECT experiment_id, artifact_location, value FROM experiments JOIN experiment_tags "
-            for number, old, study_id in db.execute(
-                f"{query} USING (experiment_id) WHERE key = ?", [STUDY_TAG]
-            ).fetchall():
+            query = (
+                "SELECT experiment_id, artifact_location, value "
+                "FROM experiments JOIN experiment_tags USING (experiment_id) WHERE key = ?"
+            )
+            for number, old, study_id in db.execute(query, [STUDY_TAG]).fetchall():
                 new = self.artifact_location(study_id)
                 if old != new and (self.home / "artifacts" / study_id).is_dir():
                     db.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, number])

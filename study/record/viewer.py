@@ -15,7 +15,8 @@ from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed, redact
 from study.record.tracking import QUIET_ENVIRONMENT, VIEW, Store
 
-_HOST, _USUAL_PORT = "127.0.0.1", 5000
+_HOST = "127.0.0.1"
+_USUAL_PORT = 5000
 _START_SECONDS = 180
 
 
@@ -26,7 +27,8 @@ def runs_link(address: str, experiment: str) -> str:
 
 
 def _free_port(wanted: int | None) -> int:
-    for port in [_USUAL_PORT, 0] if wanted is None else [wanted]:
+    candidates = [_USUAL_PORT, 0] if wanted is None else [wanted]  # with 0, the system picks one
+    for port in candidates:
         with suppress(OSError), socket.create_server((_HOST, port)) as probe:
             return int(probe.getsockname()[1])
     raise BadInput(f"The port {wanted} is taken. Choose another --port.")

@@ -10,12 +10,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.backend import Backend
-from search_spaces.spec.metrics import ACCURACY
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
 from tasks.base import IGNORE, Answers, Batch, Task
 from tasks.draws import Draws, Split
+from tasks.measures import ACCURACY
 
 _EXAMPLES = 64
 
@@ -51,23 +51,26 @@ def a_batch_depends_on_seed_split_and_step_alone(task: Task) -> None:
 
 
 def an_example_is_the_same_in_any_batch(task: Task) -> None:
-    whole, half = _draw(task)[1], _draw(task, step=1, size=_EXAMPLES // 2)[1]
+    _, whole = _draw(task)
+    _, half = _draw(task, step=1, size=_EXAMPLES // 2)
     _require(torch.equal(whole.targets[_EXAMPLES // 2 :], half.targets), "an example changes with its batch")
 
 
 def a_batch_fits_the_layout(task: Task) -> None:
-    layout, (_, batch) = task.layout(), _draw(task, size=256)
-    tokens, targets = batch.tokens, batch.targets[batch.targets != IGNORE]
+    layout = task.layout()
+    _, batch = _draw(task, size=256)
+    tokens = batch.tokens
+    targets = batch.targets[batch.targets != IGNORE]
     _require(tokens.dtype == targets.dtype == torch.int64, "tokens and targets must be of type int64")
     _require(tokens.shape[1] == layout.length, f"{tokens.shape[1]} tokens, and the layout's length is {layout.length}")
     _require(tokens.min() >= 0 and tokens.max() < layout.vocabulary, "a token is outside the layout's vocabulary")
     _require(batch.targets.shape == (256, layout.answers), f"targets must be [examples, {layout.answers}]")
     _require(targets.min() >= 0 and targets.max() < layout.classes, "a target is outside the layout's classes")
-    _require(
-        batch.trace is None or torch.equal(batch.trace[..., -1], batch.targets), "the trace must end on the targets"
-    )
+    if batch.trace is not None:
+        _require(torch.equal(batch.trace[..., -1], batch.targets), "the trace must end on the targets")
     if layout.feeds_back:
-        fed = (tokens if tokens.dim() == 2 else tokens[:, :, 0])[:, layout.length - layout.answers + 1 :]
+        first_field = tokens if tokens.dim() == 2 else tokens[:, :, 0]
+        fed = first_field[:, layout.length - layout.answers + 1 :]  # [examples, answers - 1]
         earlier = batch.targets[:, :-1]
         _require(((fed == earlier) | (earlier == IGNORE)).all(), "with feeds_back, a target must be the next token")
     task.check_fits(layout)
@@ -75,9 +78,10 @@ def a_batch_fits_the_layout(task: Task) -> None:
 
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
-    for tokens, expected in ((batch.targets, 1), ((batch.targets + 1) % task.layout().classes, 0)):
+    wrong = (batch.targets + 1) % task.layout().classes
+    for name, tokens, expected in (("right", batch.targets, 1), ("wrong", wrong, 0)):
         found = task.score(problems, batch.targets, Answers(tokens), task.levels())[ACCURACY].mean()
-        _require(found == expected, f"{'right' if expected else 'wrong'} answers have an accuracy of {found}")
+        _require(found == expected, f"{name} answers have an accuracy of {found}")
 
 
 def shortcuts_answer_in_the_targets_shape(task: Task) -> None:
@@ -90,8 +94,10 @@ def shortcuts_answer_in_the_targets_shape(task: Task) -> None:
 
 def batches_are_made_on_the_device_without_reading_it(task: Task) -> None:
     with FakeTensorMode():  # it raises on a read, and on tensors from two devices
-        problems = task.draw(draws := Draws.at(0, "train", 3, 8, "meta"), task.levels())
-        batch = task.disturb(task.encode(problems, task.layout(), task.levels()), draws)
+        draws = Draws.at(0, "train", step=3, size=8, device="meta")
+        problems = task.draw(draws, task.levels())
+        batch = task.encode(problems, task.layout(), task.levels())
+        batch = task.disturb(batch, draws)
     _require(batch.tokens.device.type == batch.targets.device.type == "meta", "a tensor is not on draws.device")
 
 
@@ -107,7 +113,7 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     learner = Learner(Backend(build_model(config, 0)), config, stage=0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         learner.step(batch, unrolls)
-    counted = counter.get_total_flops() / 2
+    counted = counter.get_total_flops() / len(batch.tokens)
     said = config.model.training_flops(config.layout, unrolls, config.dense)
     _require(
         abs(said - counted) <= 0.01 * counted, f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}"
@@ -115,17 +121,19 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
 
 
 def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
-    model, batch, layout = build_model(config, 0).eval(), _draw(config.task, size=4)[1], config.layout
+    layout = config.layout
+    model = build_model(config, 0).eval()
+    _, batch = _draw(config.task, size=4)
     for parameter in model.parameters():  # zeros would hide a leak
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     unrolls = config.model.most_unrolls(layout)
-    logits, shape = (
-        model(batch, unrolls, config.dense),
-        [unrolls if config.dense else 1, 4, layout.answers, layout.outputs],
-    )
+    logits = model(batch, unrolls, config.dense)  # [readouts, examples, answers, outputs]
+    readouts = unrolls if config.dense else 1
+    shape = [readouts, len(batch.tokens), layout.answers, layout.outputs]
     _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}")
     if layout.causal:
-        tokens = torch.cat([batch.tokens[:, :-1], (batch.tokens[:, -1:] + 1) % layout.vocabulary], dim=1)
+        another_last = (batch.tokens[:, -1:] + 1) % layout.vocabulary
+        tokens = torch.cat([batch.tokens[:, :-1], another_last], dim=1)
         changed = model(replace(batch, tokens=tokens), unrolls, config.dense)
         _require(torch.allclose(logits[:, :, :-1], changed[:, :, :-1], atol=1e-5), "an answer sees the token after it")
 

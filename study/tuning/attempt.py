@@ -26,33 +26,45 @@ class Attempt:
         self.files = files
         self.pausing = False
         self._trainer: Trainer | None = None
-        self._saved_at, self._saved_step = time.monotonic(), 0
+        self._saved_at = time.monotonic()
+        self._saved_step = 0
 
     def advance(self) -> Update:
         """Trains a little further. It never raises: a failure is part of the update."""
-        started, update = time.monotonic(), Update(hardware=self.hardware)
+        started = time.monotonic()
+        update = Update(hardware=self.hardware)
         try:
-            trainer = self._trainer = self._trainer or self._resume(update)
-            if self.pausing:
-                update.paused, update.result = True, trainer.position()
-            else:
-                deadline = started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds)
-                update.result = trainer.advance(lambda: time.monotonic() > deadline)
-            update.optimizer_flops = trainer.state.optimizer_flops
-            update.backend = trainer.backend.name
-            update.precision = str(trainer.backend.precision).removeprefix("torch.")
-            if trainer.backend.notice:
-                update.notices.append(trainer.backend.notice)
-            overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
-            if trainer.state.step > self._saved_step and (update.result.needs_checkpoint or overdue or self.pausing):
-                update.checkpoint = self._save(trainer, update.result.borrowed_at)
+            self._train(update, deadline=started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds))
         except OSError as error:
-            update.result, update.storage_error = None, summarize(error)
+            update.result = None
+            update.storage_error = summarize(error)
         except Exception as error:  # running out of memory, above all
             self._trainer = None
-            update.result, update.error = None, f"{summarize(error)}\n{redact(traceback.format_exc())}"
+            update.result = None
+            update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
         update.seconds = time.monotonic() - started
         return update
+
+    def _train(self, update: Update, deadline: float) -> None:
+        """Fills the update in as it goes, so that a failure keeps what was learned before it."""
+        if self._trainer is None:
+            self._trainer = self._resume(update)
+        trainer = self._trainer
+        if self.pausing:
+            update.result = trainer.position()
+            update.paused = True
+        else:
+            update.result = trainer.advance(lambda: time.monotonic() > deadline)
+        update.optimizer_flops = trainer.state.optimizer_flops
+        update.backend = trainer.backend.name
+        update.precision = str(trainer.backend.precision).removeprefix("torch.")
+        if trainer.backend.notice:
+            update.notices.append(trainer.backend.notice)
+
+        overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
+        wanted = update.result.needs_checkpoint or overdue or self.pausing
+        if wanted and trainer.state.step > self._saved_step:
+            update.checkpoint = self._save(trainer, update.result.borrowed_at)
 
     def _resume(self, update: Update) -> Trainer:
         trainer = Trainer(self.job.assignment, self.device, self.files, donor_reader(self.job.donors, self.job.storage))
@@ -68,7 +80,8 @@ class Attempt:
         data = trainer.checkpoint().to_bytes()
         path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.state.step:09d}.safetensors"
         self.job.storage.write(path, data)
-        self._saved_at, self._saved_step = time.monotonic(), trainer.state.step
+        self._saved_at = time.monotonic()
+        self._saved_step = trainer.state.step
         return StoredCheckpoint(
             step=trainer.state.step, path=path, sha256=hashlib.sha256(data).hexdigest(), borrowed_at=list(borrowed_at)
         )

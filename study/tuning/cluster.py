@@ -3,16 +3,12 @@
 import ipaddress
 import logging
 import os
-import socket
 import subprocess
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import chdir, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from search_spaces.errors import BadInput
 from search_spaces.validate.space import ValidSpace
@@ -22,7 +18,8 @@ from study.record.storage import Storage
 from study.training.device import why_no_gpu
 from study.training.gpu_need import GpuNeed
 from study.tuning import private_ray
-from study.tuning.packing import gpu_share, heaviest_trials, measure_needs, trials_per_gpu
+from study.tuning.packing import heaviest_trials, measure_needs
+from study.tuning.request import Request, gpus_per_trial, local_gpus, trials_per_node
 
 _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment
@@ -31,81 +28,6 @@ _ENVIRONMENT = {
 }
 _CHECK_SECONDS = 120
 _MEASURE_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class Request:
-    """What the user asks of the cluster. None leaves the choice to us."""
-
-    address: str | None = None
-    cpus: float | None = None
-    gpus: float | None = None
-    max_concurrent: int | None = None
-    wait_for_nodes: bool = False
-
-    @classmethod
-    def of(cls, address: str | None, *resources: Any) -> "Request":
-        address = address or os.environ.get("RAY_ADDRESS") or "local"
-        return cls(None if address == "local" else address, *resources)
-
-
-def _local_gpus(request: Request) -> int:
-    gpus = torch.cuda.device_count()
-    if request.gpus and request.gpus > gpus:
-        raise BadInput(
-            f"--gpus-per-trial is {request.gpus:g}, and PyTorch finds {gpus or 'no'} GPU on this machine. "
-            "Lower it or leave it out, or name a cluster with --address."
-        )
-    return gpus
-
-
-def _slots(node_cpus: float, node_gpus: float, cpus: float, gpus: float) -> int:
-    """How many trials a node holds. A fraction never spans two cards."""
-    slots = int(node_cpus / cpus + 1e-6)
-    if gpus:
-        slots = min(slots, int(node_gpus) * int(1 / gpus + 1e-6) if gpus < 1 else int(node_gpus // gpus))
-    return slots
-
-
-def gpus_per_trial(
-    request: Request, nodes: Iterable[tuple[float, float]], measure: Callable[[], list[GpuNeed]]
-) -> float:
-    """`nodes` are the CPUs and GPUs of each. `measure` is called only if the share is ours to choose."""
-    sizes = [size for size in nodes if all(size)]
-    if request.gpus is not None or not sizes:
-        return request.gpus or 0
-    wanted = trials_per_gpu(measure())
-    return max(gpu_share(wanted, *size, request.cpus or 1) for size in sizes)
-
-
-def local_workers(request: Request, valid: ValidSpace) -> int:
-    """How many trials this machine would run at once, or the user says that a cluster would."""
-    if request.address and request.max_concurrent:
-        return request.max_concurrent
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    node = (cpus, _local_gpus(request))
-    gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files))
-    slots = max(1, _slots(*node, request.cpus or 1, gpus))
-    return min(slots, request.max_concurrent or slots)
-
-
-def check_request(request: Request) -> None:
-    """Refuses what can be refused without starting Ray."""
-    if request.address is None:
-        _local_gpus(request)
-        if request.cpus and request.cpus > (os.cpu_count() or 1):
-            raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it.")
-    elif request.address != "auto":
-        host, _, port = request.address.rpartition(":")
-        if "://" in host or not host or not port.isdigit() or int(port) > 65535:
-            raise BadInput(
-                "--address is the head's HOST:PORT (usually port 6379), or auto. "
-                "From outside the cluster, start the launch with 'ray job submit'."
-            )
-        try:  # Ray itself would keep trying for many minutes
-            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-        except OSError as error:
-            raise BadInput(f"No Ray cluster answers at {request.address}: {error}. Check --address.") from None
 
 
 def _is_loopback(address: str) -> bool:
@@ -121,7 +43,7 @@ def connect(request: Request, valid: ValidSpace) -> Iterator["Cluster"]:
         os.environ.setdefault(name, value)
     if request.address and _is_loopback(request.address):
         os.environ.update(private_ray.LOOPBACK_ENVIRONMENT)
-    private = None if request.address else private_ray.start(_local_gpus(request), ROOT)
+    private = None if request.address else private_ray.start(local_gpus(request), ROOT)
     try:
         import ray
         import ray.tune  # while the private Ray starts
@@ -167,7 +89,17 @@ def _probe(storage: Storage, name: str) -> None:
     storage.write(name, storage.read(name) + b".")
 
 
+def _probe_failure(address: str, storage: Storage, cause: BaseException) -> BadInput:
+    if isinstance(cause, OSError):
+        return BadInput(
+            f"The node {address} cannot use {storage.location}: {summarize(cause)}. "
+            "Give --storage a folder that every node shares, or an S3 URI that every node may write."
+        )
+    return BadInput(f"The node {address} cannot run a trial: {summarize(cause)}. {str(cause)[-300:]}")
+
+
 def _size(node: dict[str, Any]) -> tuple[float, float]:
+    """Its CPUs and GPUs."""
     return node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0)
 
 
@@ -175,17 +107,19 @@ class Cluster:
     def __init__(self, request: Request, valid: ValidSpace) -> None:
         import ray
 
-        self.request, self._ray = request, ray
+        self._ray = ray
+        self.request = request
         self.cpus = request.cpus or 1
         sizes = set(map(_size, self._nodes()))
         self.gpus = gpus_per_trial(request, sizes, lambda: self._measure_on_each_kind_of_card(valid))
         self.notices = []
-        if not (request.address or self.gpus or request.gpus == 0) and Path("/dev/nvidia0").exists():
+        on_cpu_unasked = not self.gpus and request.gpus != 0
+        if on_cpu_unasked and not request.address and Path("/dev/nvidia0").exists():
             self.notices.append(f"This machine has a GPU, and trials train on the CPU: {why_no_gpu()}.")
         if not self.capacity() and not request.wait_for_nodes:
+            available = "; ".join(f"{cpus:g} CPUs and {gpus:g} GPUs" for cpus, gpus in sorted(sizes))
             raise BadInput(
-                f"No node has {self.cpus:g} CPUs and {self.gpus:g} GPUs for a trial. The nodes have: "
-                f"{'; '.join(f'{cpus:g} CPUs and {gpus:g} GPUs' for cpus, gpus in sorted(sizes))}. "
+                f"No node has {self.cpus:g} CPUs and {self.gpus:g} GPUs for a trial. The nodes have: {available}. "
                 "Lower --cpus-per-trial or --gpus-per-trial, or add --wait-for-nodes if an autoscaler will add one."
             )
 
@@ -195,7 +129,8 @@ class Cluster:
 
     def concurrency(self) -> int:
         """How many trials to keep under way. Those beyond the capacity are what an autoscaler reacts to."""
-        capacity, most = self.capacity(), self.request.max_concurrent
+        capacity = self.capacity()
+        most = self.request.max_concurrent
         if self.request.wait_for_nodes:
             return most or capacity + 1
         return max(1, min(capacity, most or capacity))
@@ -204,30 +139,23 @@ class Cluster:
         """Has each node that can train read a file of ours and write it back."""
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        probe, names, calls = self._ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe), {}, {}
+        probe = self._ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe)
+        started = []
         try:
             for node in filter(self._slots, self._nodes()):
                 name = f".probe-{uuid.uuid4().hex}"
                 storage.write(name, b"")
                 strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                names[name], calls[name] = (
-                    node["NodeManagerAddress"],
-                    probe.options(scheduling_strategy=strategy).remote(storage, name),
-                )
-            for name, call in calls.items():
+                call = probe.options(scheduling_strategy=strategy).remote(storage, name)
+                started.append((name, node["NodeManagerAddress"], call))
+            for name, address, call in started:
                 try:
                     self._ray.get(call, timeout=_CHECK_SECONDS)
                     storage.read(name)
                 except (self._ray.exceptions.RayError, OSError) as error:
-                    cause = getattr(error, "cause", error)
-                    advice = "Give --storage a folder that every node shares, or an S3 URI that every node may write."
-                    raise BadInput(
-                        f"The node {names[name]} cannot use {storage.location}: {summarize(cause)}. {advice}"
-                        if isinstance(cause, OSError)
-                        else f"The node {names[name]} cannot run a trial: {summarize(cause)}. {str(cause)[-300:]}"
-                    ) from None
+                    raise _probe_failure(address, storage, getattr(error, "cause", error)) from None
         finally:
-            for name in names:
+            for name, _, _ in started:
                 storage.delete(name)
 
     def _measure_on_each_kind_of_card(self, valid: ValidSpace) -> list[GpuNeed]:
@@ -247,4 +175,4 @@ class Cluster:
         return [node for node in self._ray.nodes() if node["Alive"]]
 
     def _slots(self, node: dict[str, Any]) -> int:
-        return _slots(*_size(node), self.cpus, self.gpus)
+        return trials_per_node(self.request, _size(node), self.gpus)

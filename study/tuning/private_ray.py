@@ -1,6 +1,6 @@
-"""A process that holds a private Ray on loopback for as long as its standard input stays open.
+"""A supervisor process that holds a private Ray on loopback for as long as its standard input stays open.
 
-The system closes that pipe when the launch ends, even by SIGKILL, and the keeper then takes all of Ray with it.
+The system closes that pipe when the launch ends, even by SIGKILL, and the supervisor then ends all of Ray.
 It has its own HOME, because a Ray head asks cloud metadata addresses where it runs unless it finds a cluster
 launcher's file there, and would leave a token in the user's home.
 """
@@ -24,7 +24,7 @@ LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_O
 
 
 def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
-    """Starts a keeper, which prints its address when Ray is up. Call it before importing Ray."""
+    """Starts the supervisor, which prints Ray's address once it is up. Call it before importing Ray."""
     os.environ.update(LOOPBACK_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Ray's sockets lie in here, and a socket's path has at most 107 bytes.
     home = Path(tempfile.mkdtemp(prefix="study-", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None))

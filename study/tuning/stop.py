@@ -17,7 +17,8 @@ class Stop:
 
     @property
     def requested(self) -> bool:
-        if self._since is None and (self.signals or (self._deadline and time.monotonic() > self._deadline)):
+        out_of_time = self._deadline is not None and time.monotonic() > self._deadline
+        if self._since is None and (self.signals or out_of_time):
             self._since = time.monotonic()
         return self._since is not None
 
@@ -29,7 +30,9 @@ class Stop:
     def listening(self) -> Iterator[None]:
         """Enter it after `ray.init`, which installs handlers of its own."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._receive) for number in numbers}
+        before = {}
+        for number in numbers:
+            before[number] = signal.signal(number, self._receive)
         try:
             yield
         finally:
@@ -40,4 +43,5 @@ class Stop:
         # `timeout` and `make` pass a signal on to a group that has it already, which is not asking twice.
         if not self.signals or self.overdue(0.5):
             self.signals.append(number)
-        self._since = self._since or time.monotonic()
+        if self._since is None:
+            self._since = time.monotonic()

@@ -43,10 +43,15 @@ class _Driver:
     """The state behind Tune's three hooks."""
 
     def __init__(self, planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]) -> None:
-        self.planner, self.cluster, self.stop, self.on_tick = planner, cluster, stop, on_tick
+        self.planner = planner
+        self.cluster = cluster
+        self.stop = stop
+        self.on_tick = on_tick
         self.jobs: dict[str, str] = {}  # our trial's id by Tune's
-        self.issued, self.done = 0, False
-        self.concurrency, self._ticked = cluster.concurrency(), 0.0
+        self.issued = 0
+        self.done = False
+        self.concurrency = cluster.concurrency()
+        self._ticked = 0.0
         self._must_wait = False  # nothing can start until some trial ends
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,11 +66,13 @@ class _Driver:
             self.jobs[tune_id] = job.trial
             self.issued += 1
             return {"job": job}
-        self._must_wait, self.done = True, not self.jobs
+        self._must_wait = True
+        self.done = not self.jobs
         return str(Searcher.FINISHED) if self.done else None
 
     def goes_on(self, tune_id: str, update: Update) -> bool:
-        worker, update.worker = update.worker, None
+        worker = update.worker
+        update.worker = None
         if not self.planner.record(self.jobs[tune_id], update):
             self._release(tune_id)
             update.result = None  # Tune keeps each trial's last result
@@ -76,15 +83,17 @@ class _Driver:
 
     def lost(self, trial: Any) -> None:
         if trial.trial_id in self.jobs and not self.stop.requested:
-            self.planner.lost(self._release(trial.trial_id), redact(str(trial.get_error() or ""))[-2000:])
+            trial_id = self._release(trial.trial_id)
+            error = redact(str(trial.get_error() or ""))
+            self.planner.lost(trial_id, error[-2000:])
 
     def tick(self, trials: list[Any]) -> None:
-        if self.stop.overdue(_WIND_DOWN_SECONDS) or (
-            self.stop.requested and not any(trial.status == "RUNNING" for trial in trials)
-        ):
+        wound_down = self.stop.requested and not any(trial.status == "RUNNING" for trial in trials)
+        if wound_down or self.stop.overdue(_WIND_DOWN_SECONDS):
             raise _Abandon
         if time.monotonic() - self._ticked > 1:
-            self.concurrency, self._ticked = self.cluster.concurrency(), time.monotonic()
+            self.concurrency = self.cluster.concurrency()
+            self._ticked = time.monotonic()
             self.on_tick(min(self.concurrency, self.cluster.capacity()))
 
     def _release(self, tune_id: str) -> str:

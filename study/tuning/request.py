@@ -1,0 +1,101 @@
+"""What the user asks of the cluster, and all that can be worked out or refused before Ray starts."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from search_spaces.errors import BadInput
+from search_spaces.validate.space import ValidSpace
+from study.training.gpu_need import GpuNeed
+from study.tuning.packing import gpu_share, heaviest_trials, measure_needs, trials_per_gpu
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asks of the cluster. None leaves the choice to us."""
+
+    address: str | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+    max_concurrent: int | None = None
+    wait_for_nodes: bool = False
+
+    @classmethod
+    def of(cls, address: str | None, *resources: Any) -> "Request":
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        return cls(None if address == "local" else address, *resources)
+
+
+def local_gpus(request: Request) -> int:
+    gpus = torch.cuda.device_count()
+    if request.gpus and request.gpus > gpus:
+        raise BadInput(
+            f"--gpus-per-trial is {request.gpus:g}, and PyTorch finds {gpus or 'no'} GPU on this machine. "
+            "Lower it or leave it out, or name a cluster with --address."
+        )
+    return gpus
+
+
+def _slots(node_cpus: float, node_gpus: float, cpus: float, gpus: float) -> int:
+    """How many trials a node holds. A fraction never spans two cards."""
+    slots = int(node_cpus / cpus + 1e-6)
+    if not gpus:
+        return slots
+    if gpus < 1:
+        per_card = int(1 / gpus + 1e-6)
+        return min(slots, int(node_gpus) * per_card)
+    return min(slots, int(node_gpus // gpus))
+
+
+def trials_per_node(request: Request, node: tuple[float, float], gpus: float) -> int:
+    """`node` is its CPUs and GPUs, and `gpus` is what each trial gets."""
+    return _slots(*node, request.cpus or 1, gpus)
+
+
+def gpus_per_trial(
+    request: Request, nodes: Iterable[tuple[float, float]], measure: Callable[[], list[GpuNeed]]
+) -> float:
+    """`nodes` are the CPUs and GPUs of each. `measure` is called only if the share is ours to choose."""
+    sizes = [size for size in nodes if all(size)]
+    if request.gpus is not None or not sizes:
+        return request.gpus or 0
+    wanted = trials_per_gpu(measure())
+    return max(gpu_share(wanted, *size, request.cpus or 1) for size in sizes)
+
+
+def local_workers(request: Request, valid: ValidSpace) -> int:
+    """How many trials this machine would run at once, or the user says that a cluster would."""
+    if request.address and request.max_concurrent:
+        return request.max_concurrent
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    node = (cpus, local_gpus(request))
+    gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files))
+    slots = max(1, trials_per_node(request, node, gpus))
+    return min(slots, request.max_concurrent or slots)
+
+
+def check_request(request: Request) -> None:
+    """Refuses what can be refused without starting Ray."""
+    if request.address is None:
+        local_gpus(request)
+        if request.cpus and request.cpus > (os.cpu_count() or 1):
+            raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it.")
+    elif request.address != "auto":
+        _check_address(request.address)
+
+
+def _check_address(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if "://" in host or not host or not port.isdigit() or int(port) > 65535:
+        raise BadInput(
+            "--address is the head's HOST:PORT (usually port 6379), or auto. "
+            "From outside the cluster, start the launch with 'ray job submit'."
+        )
+    try:  # Ray itself would keep trying for many minutes
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except OSError as error:
+        raise BadInput(f"No Ray cluster answers at {address}: {error}. Check --address.") from None
