@@ -62,6 +62,7 @@ class Replica:
         self._thread.join(30)
         if not self.displaced:
             self._copy()
+        if not self.displaced:  # the last copy may have found that the lease is another's now
             with suppress(OSError):
                 self.storage.delete(_LEASE)
 
