@@ -47,7 +47,7 @@ class TransformerConfig(TransformerSettings, ModelConfig):
             raise ValueError("frozen_context needs a task whose answers come all at once, after a context")
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
-        idle = super().idle_settings(sizes)
+        idle = super().idle_settings(sizes) | self.idle_block_settings()
         if self.most_unrolls(sizes) == 1:
             idle["input_injection"] = "the model has one unroll"
         return idle
@@ -111,7 +111,7 @@ class EncoderDecoderConfig(BlockSettings, ModelConfig):
         return side_unrolls("decoder", self.looped, self.most_unrolls(sizes))
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
-        idle = super().idle_settings(sizes)
+        idle = super().idle_settings(sizes) | self.idle_block_settings()
         if self.most_unrolls(sizes) == 1:
             idle["looped"] = "the model has one unroll"
         return idle

@@ -10,6 +10,7 @@ class BlockSettings(BaseModel):
 
     width: int = Field(64, ge=1, le=65_536, description="The size of the residual stream.")
     mlp_width: int | None = Field(None, ge=1, le=262_144, description="The MLP's size; 4 × width if unset.")
+    mlp_ratio: float | None = Field(None, gt=0, le=64, description="The MLP's size as a multiple of the width.")
     heads: int = Field(4, ge=1, le=1024, description="Attention heads; they must divide the width.")
     norm: Literal["pre", "post"] = Field("pre", description="Layer norm before each sublayer, or after, as in BERT.")
     activation: Literal["gelu", "gelu_tanh"] = Field("gelu", description="Exact, or the approximation of ALBERT.")
@@ -23,7 +24,10 @@ class BlockSettings(BaseModel):
 
     @property
     def hidden(self) -> int:
-        return self.mlp_width or 4 * self.width
+        return self.mlp_width or max(1, round((self.mlp_ratio or 4) * self.width))
+
+    def idle_block_settings(self) -> dict[str, str]:
+        return {"mlp_ratio": "mlp_width gives the MLP's size"} if self.mlp_width else {}
 
 
 class TransformerSettings(BlockSettings):

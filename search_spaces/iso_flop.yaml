@@ -1,56 +1,68 @@
-question: At equal training FLOPs, does a looped or a fixed-depth transformer learn pointer chasing better?
-budget: {flops: 8e11}
+question: On how many fewer training FLOPs does a looped transformer learn pointer chasing than a fixed-depth one?
+budget: {flops: 6e10}
+ladder: [0.125, 0.25, 0.5]
 
-task: {kind: pointer, states: 16, max_hops: 4}
+task: {kind: pointer, states: 7, max_hops: 4}
 eval:
-  # On one cycle through all states, stopping early is never right: these slices allow no luck.
-  test: [{mapping: cycle, hops: [2, 4, 6, 8, 12]}]
+  times: 4
+  # On one cycle through all states, stopping early is right only where the hop counts agree modulo the states.
+  test: [{mapping: cycle, hops: [2, 4, 6, 8, 12], examples: 256}]
 model:
-  width: 64
-  mlp_width: 128
-  heads: {choice: [2, 4, 8]}
+  width: {int: [16, 32], step: 8}
+  mlp_ratio: 2
+  heads: {choice: [1, 2]}
 train:
   optimizer: muon
-  lr: {log_uniform: [2e-3, 1.5e-2]}
+  batch_size: {int: [16, 48], step: 16}
+  lr: {log_uniform: [2e-3, 2e-2]}
 
 arms:
   fixed:
     model:
-      depth: {int: [2, 5]}
+      depth: {int: [2, 4]}
   looped:
     model:
-      depth: {int: [1, 2]}
-      loop: {kind: fixed, unrolls: {int: [2, 6]}}
+      loop: {kind: fixed, unrolls: {int: [2, 5]}}
     train:
       dense_supervision: {choice: [false, true]}
   aligned:
     model:
-      depth: {int: [1, 2]}
-      loop: {kind: aligned, margin: {int: [0, 4]}}
+      loop: {kind: aligned, margin: {int: [0, 2]}}
     train:
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 9, startup_trials: 6}
-confirm: {seeds: 5, metric: test/accuracy}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 5}
+confirm: {seeds: 5, metric: test/accuracy, baseline: fixed, target: 0.9, margin: 0.02}
+checkpoints: {keep: winners}
 
 scales:
   smoke:
-    budget: {flops: 1e10}
-    eval: {examples: 128, times: 4}
-    search: {trials_per_arm: 3}
+    budget: {flops: 2e9}
+    ladder: [0.5]
+    eval: {examples: 128}
+    search: {trials_per_arm: 3, repeats: 2}
     confirm: {seeds: 2}
+  long:
+    budget: {flops: 1.2e11}
+    ladder: [0.0625, 0.125, 0.25, 0.5]
+    search: {trials_per_arm: 10, repeats: 10}
   paper:
     budget: {flops: 2.19e15}
+    ladder: [0.0625, 0.25]
     task: {states: 64, max_hops: 8}
     eval:
       examples: 4096
       times: 32
       test: [{mapping: cycle, hops: [4, 8, 16, 24, 40]}]
-    model: {width: 128, mlp_width: 512}
+    model:
+      width: {int: [64, 192], step: 32}
+      mlp_ratio: 4
+      heads: {choice: [2, 4, 8]}
     train:
-      batch_size: 256
+      batch_size: {choice: [128, 256, 512]}
       optimizer: {choice: [adamw, muon]}
       lr: {log_uniform: [3e-4, 5e-3]}
     arms.fixed.model.depth: {int: [2, 8]}
     arms.looped.model.loop.unrolls: {int: [2, 8]}
+    arms.aligned.model.loop.margin: {int: [0, 4]}
     search: {trials_per_arm: 24, startup_trials: 8}

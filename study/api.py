@@ -19,6 +19,7 @@ from search_spaces.validate.space import read_space
 from study import SHADOWED, runner
 from study.analysis import tables
 from study.analysis.export import export
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.cli.progress import Progress
 from study.options import Options
@@ -83,7 +84,14 @@ class Study:
         return tables.summary_table(Results(self._folder))
 
     def verdicts(self) -> list[str]:
-        return list(map(str, Results(self._folder).verdicts))
+        """The sentences, at the full budget."""
+        return list(map(str, Findings(Results(self._folder)).verdicts))
+
+    def comparisons(self) -> pl.DataFrame:
+        return tables.verdicts_table(Results(self._folder))
+
+    def scaling(self) -> pl.DataFrame:
+        return tables.scaling_table(Results(self._folder))
 
     def report(self) -> Path:
         """Writes the tables and the report again, and returns the report's path."""

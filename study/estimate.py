@@ -10,6 +10,7 @@ import torch
 from search_spaces.spec.schema import Asha
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
+from study.record.entries import Study
 from study.training import device
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
@@ -61,17 +62,17 @@ def searched_share(asha: Asha | None, trials: int) -> float:
     return asha.spare + (1 - asha.spare) * fmean(spent)
 
 
-def estimate(valid: ValidSpace, searches: Mapping[str, int], request: Request) -> tuple[float, int]:
+def estimate(valid: ValidSpace, study: Study, searches: Mapping[str, int], request: Request) -> tuple[float, int]:
     """The seconds of the whole study from its start, and the workers that they assume."""
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
-    space = valid.space
+    space = study.space
     workers = local_workers(request, valid)
     total = longest = 0.0
     for name, found in valid.configs_by_arm.items():
         count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(valid.configs_by_arm)))
         timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
         training, testing = map(fmean, zip(*timed, strict=True))
-        total += training * searches[name] * searched_share(space.asha, searches[name])
-        total += (training + testing) * space.confirm.seeds
+        total += training * searches[name] * searched_share(space.asha, searches[name] // space.search.repeats)
+        total += (training + testing) * len(study.confirm_plan)
         longest = max(longest, training + testing)
     return _START_AND_END_SECONDS + max(longest, total / workers), workers

@@ -1,7 +1,6 @@
 """A launch from start to end: opens the study, runs its trials, and leaves its files."""
 
 import time
-import uuid
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -9,10 +8,11 @@ from typing import Protocol
 
 from search_spaces.errors import BadInput
 from search_spaces.load.writer import to_yaml
-from search_spaces.validate.changes import continued
 from search_spaces.validate.space import ValidSpace
+from study import outlook
 from study.analysis.export import export
 from study.analysis.results import Results
+from study.opening import earlier_version_notice, for_an_earlier_version, shipped_digest, study_to_run
 from study.options import Options
 from study.record.background import BackgroundMirror
 from study.record.entries import Launch, Study, Trial
@@ -69,9 +69,14 @@ def launch(options: Options, progress: Progress) -> Ending:
         if folder.ledger_path.exists():
             with folder.ledger() as ledger:
                 known = ledger.study()
-            name, storage = known.name, storage or (Storage(known.storage) if known.storage else None)
+            name = known.name
+            storage = storage or (Storage(known.storage) if known.storage else None)
         replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
-        ledger, study = open_study(folder, valid)
+        earlier = for_an_earlier_version(options, valid, folder)
+        if earlier:
+            write_space(folder, folder.snapshot(running=False).study)  # a ledger from storage comes without it
+            valid = earlier.read()
+        ledger, study = open_study(folder, valid, shipped_digest(options))
         stack.callback(ledger.close)
         if replica and storage and study.storage != storage.location:
             replica.adopt_checkpoints(ledger)
@@ -85,33 +90,29 @@ def launch(options: Options, progress: Progress) -> Ending:
         ledger.put_launch(record)
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
-        for notice in planner.study.guesses():
+        if earlier:
+            progress.say_once(earlier_version_notice(options))
+        for notice in outlook.notices(study, valid):
             progress.say_once(notice)
         run = _Run(folder, planner, record, replica, store, stop, progress, stack)
         run.train(options.request, valid)
         return run.finish()
 
 
-def open_study(folder: Folder, valid: ValidSpace) -> tuple[Ledger, Study]:
+def open_study(folder: Folder, valid: ValidSpace, digest: str | None = None) -> tuple[Ledger, Study]:
     """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
-    if not folder.ledger_path.exists():
-        identity = {"id": uuid.uuid4().hex, "name": folder.path.name, "created": time.time()}
-        Ledger.create(folder.ledger_path, Study(space=valid.space, written=valid.written, **identity)).close()
-    snapshot = folder.snapshot(running=False)
-    study = snapshot.study
-    if not snapshot.trials:  # nothing has been done that a changed space could contradict
-        study.space, study.written = valid.space, valid.written
-    space = continued(study.space, valid.space, {*study.written, *valid.written})
-    if space.confirm.seeds > study.space.confirm.seeds and any(trial.scores for trial in snapshot.trials):
-        study.seeds_at_first_look = study.seeds_at_first_look or study.space.confirm.seeds
-    study.space = space
-    study.measures = valid.measures
-    return Ledger(folder.ledger_path), study
+    study = study_to_run(valid, folder, digest)
+    ledger = Ledger(folder.ledger_path) if folder.ledger_path.exists() else Ledger.create(folder.ledger_path, study)
+    return ledger, study
+
+
+def write_space(folder: Folder, study: Study) -> None:
+    write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
 
 
 def keep_inputs(folder: Folder, study: Study, valid: ValidSpace) -> None:
     """Copies the space, and the files that it names, to where the study is kept."""
-    write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
+    write_space(folder, study)
     for place in folder.places(study):
         for name in valid.files.names():
             if not place.exists(name) or place.read(name) != valid.files.read(name):
@@ -133,13 +134,19 @@ class _Run:
     def train(self, request: Request, valid: ValidSpace) -> None:
         record = self.record
         try:
-            record.state = "finished" if not self.planner.has_work() or self._tune(request, valid) else "interrupted"
+            finished = not self.planner.has_work() or self._tune(request, valid)
+            record.state = "finished" if finished else "interrupted"
         except StudyFailed as error:
-            record.state, record.message = "failed", str(error)
+            self._fail(str(error))
         record.ended = time.time()
         empty = [arm.name for arm in self.planner.arms.values() if not arm.has_completed()]
         if record.state == "finished" and empty:
-            record.state, record.message = "failed", f"No trial completed in the arm {', '.join(empty)}."
+            self._fail(f"No trial completed in the arm {', '.join(empty)}.")
+
+    def _fail(self, message: str) -> None:
+        """The first cause is the one that is kept."""
+        self.record.state = "failed"
+        self.record.message = self.record.message or message
 
     def _tune(self, request: Request, valid: ValidSpace) -> bool:
         with connect(request, valid) as cluster, self.stop.listening():
@@ -155,7 +162,8 @@ class _Run:
             if self.replica and self.replica.displaced:
                 raise StudyFailed("Another launch has taken this study over in its storage, so this one ends.")
             if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
-                self.record.workers, self.record.first_step = workers, self.planner.first_step
+                self.record.workers = workers
+                self.record.first_step = self.planner.first_step
                 self.planner.ledger.put_launch(self.record)
             if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
                 self._start_mirror()
@@ -189,7 +197,8 @@ class _Run:
 
     def finish(self) -> Ending:
         """Does as much as it can, since a full disk may be why the launch ends."""
-        record, stop = self.record, self.stop
+        record = self.record
+        stop = self.stop
         self._pass_on_notices()
         with stop.listening():
             with suppress(StudyFailed):
@@ -209,10 +218,7 @@ class _Run:
                     for name in RESULT_FILES:
                         self.replica.storage.write(name, (self.folder.path / name).read_bytes())
             except OSError as error:
-                record.state, record.message = (
-                    "failed",
-                    record.message or f"Cannot write the results: {summarize(error)}",
-                )
+                self._fail(f"Cannot write the results: {summarize(error)}")
             if mirrored:
                 mirror.catch_up(give_up, record.state)
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None

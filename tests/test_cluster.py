@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+import torch
 from clusters import CAN_HIDE, RayCluster
 from support import finish, offspring, start, trials_of, wait_for, write_space
 
@@ -37,6 +38,7 @@ def placed(process, home, count):
     wait_for(lambda: len(running()) >= count, "the trials to train", process=process)
     process.terminate()
     finish(process, 143)
+    assert process.err.count("Ray gave a trial a GPU, and it trains on the CPU") == (not torch.cuda.is_available())
     assert len(trials_of(Folder(home / "tiny"))) == count and not offspring(process)
     return running()
 

@@ -39,17 +39,28 @@ SLOW = {"budget": {"steps": 100}, "search": {"trials_per_arm": 4, "startup_trial
 
 def test_a_launch_leaves_its_files_and_says_what_it_found(smoke):
     folder, process, _ = smoke
-    files = {"ledger.db", "space.yaml", "trials.parquet", "metrics.parquet", "summary.csv", "report.html"}
+    files = {
+        "ledger.db",
+        "space.yaml",
+        "trials.parquet",
+        "metrics.parquet",
+        "summary.csv",
+        "verdicts.csv",
+        "scaling.csv",
+        "report.html",
+    }
     assert files <= {path.name for path in folder.path.iterdir()}
-    assert len(trials_of(folder)) == 15 and all(trial.finished for trial in trials_of(folder))
+    assert len(trials_of(folder)) == 48 and all(trial.finished for trial in trials_of(folder))
     assert all(words in process.out for words in ("test/accuracy", "best shortcut", "ASHA stopped", "study ui runs/"))
-    assert all(re.match(r"Starting|\d+ of 15 trials|Writing", line) for line in process.err.splitlines()), process.err
+    assert all(re.match(r"Starting|\d+ of 48 trials|Writing", line) for line in process.err.splitlines()), process.err
 
 
 def test_mlflow_holds_the_whole_study(smoke):
     folder = smoke[0]
     runs = assert_mirrored(folder)
-    assert re.fullmatch(r"looped-s001 unrolls=\d heads=\d depth=\d lr=\S+ dense\S+", runs["looped-s001"].info.run_name)
+    assert re.fullmatch(
+        r"looped-s001 unrolls=\d width=\d+ heads=\d batch_size=\d+ lr=\S+ dense\S+", runs["looped-s001"].info.run_name
+    )
     tags = runs["fixed-c0"].data.tags
     assert tags["hardware.threads"] == "1" and tags["hardware.device"] and tags["code_version"].startswith("0.")
     assert list(folder.path.parent.glob(f"artifacts/*/{runs[None].info.run_id}/artifacts/report.html"))
@@ -80,7 +91,7 @@ def test_a_launch_leaves_no_process_and_nothing_of_rays_in_the_home(smoke):
         (["--space", "iso_flops"], "Did you mean iso_flop?"),
         (["--scale", "smok"], "Did you mean smoke?"),
         (["--set", "train.lrr=1"], "Did you mean lr?"),
-        (["--set", "model.heads=5"], "no valid configuration"),
+        (["--set", "model.heads=7"], "no valid configuration"),
         (["--set", "train.lr={uniform: [2, 1]}"], "wrong way round"),
         (["--gpus-per-trial", str(torch.cuda.device_count() + 1)], "GPU on this machine"),
         (["--cpus-per-trial", "9999"], "Lower it"),

@@ -92,7 +92,7 @@ def test_a_stored_study_keeps_its_summary_and_reading_it_changes_nothing(release
     assert study.report().exists()
     columns = ["arm", "metric", "mean", "seeds", "shortcut", "shortcut_name"]
     polars.testing.assert_frame_equal(
-        study.summary()[columns], pl.read_parquet(released.path / "summary.parquet")[columns]
+        study.summary()[columns], pl.read_parquet(released.path / "summary.parquet")[columns], check_row_order=False
     )
     assert released.ledger_path.read_bytes() == before
 

@@ -28,7 +28,7 @@ def test_the_tables_hold_the_ledger(copied, capsys):
         *("mlflow_run_id", "config_id", "config", "superseded"),
     ]
     assert metrics.columns == ["trial", "stage", "step", "flops", "metric", "value"]
-    assert summary.columns == ["arm", "metric", "mean", "low", "high", "seeds", "shortcut", "shortcut_name"]
+    assert summary.columns[:8] == ["arm", "metric", "mean", "low", "high", "seeds", "shortcut", "shortcut_name"]
     assert trials["train.lr"].to_list() == [trial.settings["train.lr"] for trial in trials_of(copied)]
     assert trials.filter(arm="fixed")["model.loop.margin"].is_null().all()
     scores = metrics.filter(metric="test/accuracy").join(trials, on="trial")
@@ -80,7 +80,7 @@ def test_what_sets_the_leader_apart_is_what_differs(tmp_path):
         return update
 
     arms = {"tied": {"model": {"loop": {"unrolls": 2}}}, "staged": {"stages": [{}, {}]}}
-    path = write_space(tmp_path, arms=arms, model={"width": 8}, train={})
+    path = write_space(tmp_path, arms=arms, model={"width": 8}, train={}, confirm={"seeds": 3})
     assert "What sets tied apart from staged: its stages, unrolls=2." in page(drive(path, tmp_path, tamper=favor_tied))
 
 
@@ -101,6 +101,7 @@ def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
 
 
 EXPECTED = {
+    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Iso-FLOP profiles"],
     "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
     "length_generalization": ["undertrained"],
     "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],

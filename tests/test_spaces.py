@@ -1,5 +1,6 @@
 import json
 import re
+from collections import Counter
 from types import SimpleNamespace
 
 import jsonschema
@@ -9,10 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import ROOT, command, command_json, write_space
 
+from models.catalog import TransformerConfig
 from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.json_schema import json_schema
 from search_spaces.load.writer import to_yaml
+from search_spaces.spec.ranges import Range
 from search_spaces.spec.schema import Asha
 from search_spaces.spec.text import decode
 from search_spaces.validate.changes import continued
@@ -88,6 +91,33 @@ def test_the_scale_then_set_then_the_arm(read):
     assert [arm.budget.steps for arm in arms.values()] == [7, 7]
     assert [arm.model["stem"] for arm in arms.values()] == [1, 2]
     assert arms["looped"].model["loop"] == {"kind": "aligned", "margin": 0}
+
+
+def test_the_later_of_two_ways_to_say_one_thing_replaces_the_earlier(read):
+    text = CLEAN.replace("  width: 32", "  width: 32\n  mlp_ratio: 1.5") + "confirm: {baseline: deep}"
+    space = read(text, "arms.deep.model.mlp_width=7", "confirm.pairs=[[deep, looped]]")
+    assert [(arm.model.get("mlp_width"), arm.model.get("mlp_ratio")) for arm in space.arms.values()] == [
+        (7, None),
+        (None, 1.5),
+    ]
+    assert (space.confirm.baseline, space.confirm.pairs) == (None, [["deep", "looped"]])
+    assert TransformerConfig(width=32, mlp_ratio=1.5).hidden == 48
+
+
+@pytest.mark.parametrize(
+    ("written", "values"),
+    [
+        ({"int": [32, 80], "step": 16}, {32: 0.25, 48: 0.25, 64: 0.25, 80: 0.25}),
+        ({"uniform": [0.1, 0.4], "step": 0.1}, {0.1: 0.25, 0.2: 0.25, 0.3: 0.25, 0.4: 0.25}),
+        ({"log_int": [1, 4]}, {1: 0.5, 2: 0.232, 3: 0.153, 4: 0.114}),  # ln((n + ½) / (n − ½)) / ln 9
+    ],
+)
+def test_a_stepped_or_logarithmic_range_gives_each_value_its_share(written, values):
+    axis = Range.parse(written)
+    counts = Counter(axis.value(axis.at(number / 1000)) for number in range(1000))
+    assert {value: count / 1000 for value, count in counts.items()} == pytest.approx(values, abs=0.002)
+    assert list(axis.steps) == list(values) and all(axis.coordinate(value) == value for value in values)
+    assert axis.coordinate(min(values) + 0.05) is None
 
 
 def test_a_range_is_replaced_whole(read):
@@ -187,7 +217,13 @@ def test_a_pinned_exam_allows_a_range_under_task(read):
         ("[2, 3]", "[0, 3]", r"line 12: model.depth is 0, but it should be greater than or equal to 1"),
         ("{int: [2, 3]}", "[2, 3]", r"line 12: .*\{choice: \[2, 3\]\}.*\{int: \[2, 3\]\}"),
         ("{int: [2, 3]}", "{uniform: [2, 3]}", r"line 12: model.depth takes whole numbers"),
-        ("{int: [2, 3]}", "{step: 2, int: [2, 8]}", r"line 12: .*a range has one key"),
+        ("{int: [2, 3]}", "{uniform: [2, 3], int: [2, 8]}", r"line 12: .*a range has one key"),
+        ("{int: [2, 3]}", "{stepp: 2, int: [2, 8]}", r"line 12: .*Did you mean step\?"),
+        ("{int: [2, 3]}", "{step: 4, int: [2, 8]}", r"line 12: .*steps of 4 from 2 miss 8. End it at 6"),
+        ("{int: [2, 3]}", "{step: 0.5, int: [2, 8]}", r"line 12: .*a whole number above 0"),
+        ("{int: [2, 3]}", "{step: 2, log_int: [2, 8]}", r"line 12: .*only int and uniform take a step"),
+        ("{int: [2, 3]}", "{log_int: [0, 8]}", r"line 12: .*must start above 0"),
+        ("  width: 32", "  width: 32\n  mlp_width: 8\n  mlp_ratio: 2", r"line 7: model.mlp_ratio .*no effect"),
         ("train:\n", "model.width: 8\ntrain:\n", r"line 7: model.width is given twice; first at .*line 5"),
         ("{choice:", "{choise:", r"line 6: .*Did you mean choice\?"),
         ("[1e-3,", "[0,", r"line 8: .*must start above 0"),
@@ -232,6 +268,19 @@ def test_a_mistake_is_named_with_its_line(read, old, new, message):
         ("eval.examples={int: [1, 2]}", "Only settings under task, model and train"),
         ("search.sampler=grid", "train.lr is continuous"),
         ("constraints.parameters.max=10", r"parameters are above constraints.parameters.max \(10\)"),
+        ("ladder=[0.5, 1]", "leave the share 1 out"),
+        ("ladder=[0.5, 0.5]", "a share is given twice"),
+        ("ladder=[0]", "greater than or equal to"),
+        ("confirm.target=0.9", "read off a ladder"),
+        ("confirm.target=90", "test/accuracy lies between 0 and 1"),
+        ("confirm.margin=1", "test/accuracy lies between 0 and 1"),
+        ("confirm.pairs=[[deep, loped]]", r"Did you mean looped\?"),
+        ("confirm.pairs=[[deep, looped], [looped, deep]]", "is given once"),
+        ("confirm.pairs=[deep, looped]", "should be a valid list"),
+        ("confirm={baseline: deep, pairs: [[deep, looped]]}", "keep one"),
+        ("search.start=[{train.lrr: 0.005}]", r"which no arm searches. Did you mean train.lr\?"),
+        ("search.start=[{train.lr: 0.5}]", "outside the ranges of every arm"),
+        ("train.backend={choice: [auto, reference]}", "cannot be a range"),
         ("model.width=65536", "above the limit"),
         ("sweep={train.clip: [1, 1]}", "two arms would be named"),
     ],
@@ -288,14 +337,27 @@ PIECES = [*"{}[]:,&*!-#'\"\t\n ", "null", "1e999", "true", "0", "choice", "{}", 
 PATHS = [
     *("task", "task.kind", "model", "model.loop", "model.loop.kind", "train", "budget", "budget.times", "arms"),
     *("arms.deep", "arms.deep.budget", "eval", "eval.task", "eval.test", "eval.val", "asha", "sweep", "name", "notes"),
-    *("constraints", "constraints.steps", "published", "scales", "search.seed", "model.width", "train.lr"),
+    *(
+        "constraints",
+        "constraints.steps",
+        "published",
+        "scales",
+        "search.seed",
+        "ladder",
+        "search.start",
+        "confirm.pairs",
+        "model.width",
+        "train.lr",
+    ),
 ]
 values = st.recursive(
     st.sampled_from([None, True, 0, -1, 2, 0.5, 1e300, "", "x", "aligned"]),
     lambda inner: (
         st.lists(inner, max_size=2)
         | st.dictionaries(
-            st.sampled_from(["choice", "int", "kind", "times", "hops", "min", "model", "a.b"]), inner, max_size=2
+            st.sampled_from(["choice", "int", "log_int", "step", "kind", "times", "hops", "min", "model", "a.b"]),
+            inner,
+            max_size=2,
         )
     ),
     max_leaves=4,
@@ -334,7 +396,8 @@ def test_a_continued_study_keeps_the_defaults_that_it_began_with(read):
 
 
 def test_a_dry_run_writes_nothing(capsys, tmp_path):
-    plan = command_json(capsys, "launch", "--space", "iso_flop", "--dry-run", "--out", tmp_path / "runs")
+    space = ROOT / "tests" / "fixtures" / "iso_flop_0.1.0.yaml"
+    plan = command_json(capsys, "launch", "--space", space, "--dry-run", "--out", tmp_path / "runs")
     assert plan["arms"]["fixed"]["flops"] == [8e11, 8e11]
     assert plan["arms"]["fixed"]["parameters"] == [74_384, 174_800]
     assert not list(tmp_path.iterdir())

@@ -6,13 +6,13 @@ from support import drive, resumed_at_every_step, substance, trials_of, write_sp
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.files import Files
-from search_spaces.spec.schema import Eval
+from search_spaces.spec.schema import Asha, Eval
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.by_task.pointer import by_hops
 from study.analysis.results import Results
-from study.training.continual import continual_scores
+from study.training.continual import Entry, continual_scores
 from study.training.interface import Assignment, Score
 from study.training.stream import Stream
 from study.training.trainer import Trainer
@@ -91,7 +91,8 @@ def metrics(*evaluations):
         return [Score(value, 100, 0.1) for value in values]
 
     history = [
-        (stage, {"task_accuracy": row(v), "generalization_accuracy": row(x / 2 for x in v)}) for stage, v in evaluations
+        Entry(stage, {"task_accuracy": row(v), "generalization_accuracy": row(x / 2 for x in v)})
+        for stage, v in evaluations
     ]
     return {name.removeprefix("test/"): score.value for name, score in continual_scores(history).items()}
 
@@ -114,6 +115,31 @@ def test_a_trial_that_ends_early_keeps_its_last_scores():
     assert [found[name] for name in ("task_accuracy", "forward_transfer", "performance_maintenance")] == pytest.approx(
         [0.5, -0.8, 0]
     )
+
+
+@pytest.mark.parametrize(
+    ("times", "asha", "shares"), [(4, None, [1, 1, 1]), (6, Asha(first_rung=0.05), [1, 1, 1]), (6, None, [1, 2, 4])]
+)
+def test_stages_that_learn_alike_show_no_forward_transfer_however_they_are_evaluated(times, asha, shares):
+    settings = config([{"share": share} for share in shares]) | {"budget": {"steps": 42}}
+    trainer = Trainer(Assignment(settings, 0, Eval(examples=2, times=times), asha), torch.device("cpu"))
+    real_scores = trainer.evaluator.scores
+
+    def by_progress(parts, split):
+        progress = trainer.timeline.stage_progress(trainer.state.stage, trainer.spent)
+        return {name: Score(progress**0.5, 100, 0) for name in real_scores(parts, split)}
+
+    trainer.evaluator.scores = by_progress
+    assert list(trainer.run())[-1].metrics["test/forward_transfer"] == pytest.approx(0, abs=1e-9)
+
+
+def test_hops_that_a_donor_trained_on_are_inside_the_trained_range(tmp_path):
+    evaluation = {"examples": 16, "task": {"max_hops": 1}, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
+    arms = {"donor": {"task": {"max_hops": 4}}, "borrower": {"stages": [{"borrow": {"looped": {"arm": "donor"}}}]}}
+    path = write_space(tmp_path, **HOPS, model={"width": 8}, train={}, arms=arms, eval=evaluation)
+    results = Results(drive(path, tmp_path))
+    assert results.summaries["test/cycle_hops_12/accuracy"]["borrower"].shortcut_name == "stop_after_4"
+    assert [row[0] for row in by_hops(results).tables[0].rows] == ["cycle, 12 hops"]
 
 
 def staged_space(folder, **changes):

@@ -15,6 +15,7 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
 from search_spaces.validate.space import read_space
 from study.analysis.answer import answer, caveats
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.analysis.thresholds import plateau, section, speed_up
 from study.training.checkpoint import Checkpoint
@@ -227,9 +228,11 @@ def test_the_time_to_a_threshold():
 def test_missing_the_threshold_sooner_is_no_win(tmp_path):
     arms = {"short": {"budget": {"steps": 2}}, "boom": {"train": {"lr": 1e12}}}
     path = space(tmp_path, both=None, early=None, **arms)
-    results = Results(drive(path, tmp_path, ["confirm.metric=test/steps_to_threshold", "confirm.baseline=scratch"]))
+    results = Results(
+        drive(path, tmp_path, ["confirm.metric=test/steps_to_threshold", "confirm.baseline=scratch", "confirm.seeds=4"])
+    )
     assert {row.arm: row.estimate.mean for row in results.headline} == {"short": 2, "scratch": 8, "boom": 8}
-    assert not any(verdict.clear for verdict in results.verdicts)
+    assert not any(verdict.clear for verdict in Findings(results).verdicts)
     assert "no verdict on short: short has seeds that miss the threshold" in answer(results)[0]
 
 

@@ -30,7 +30,7 @@ _WORDS = {
     "null": None,
     "~": None,
 }
-_TEXT_KEYS = {"name", "question", "notes", "baseline", "arm", "probes", "plugin", "data", "file"}
+_TEXT_KEYS = {"name", "question", "notes", "baseline", "pairs", "arm", "probes", "plugin", "data", "file"}
 # In a list, YAML reads 0,001 as 0 and 1, and [0,5, 1,5] as four numbers.
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(\d+,0\d+)|\[\s*(\d+,\d+)(?:,\s+\d+,\d+)+\s*\]")
 

@@ -84,6 +84,6 @@ def json_schema() -> Schema:
         "$ref": "#/$defs/space",
         "$defs": {
             "space": _mapping({"$schema": {"type": "string"}, **top, **arm}),
-            "range": {**_mapping(lists), "minProperties": 1, "maxProperties": 1},
+            "range": {**_mapping({**lists, "step": {}}), "oneOf": [{"required": [kind]} for kind in RANGE_KINDS]},
         },
     }

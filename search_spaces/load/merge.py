@@ -15,6 +15,13 @@ ONLY_ARM = "main"
 
 _DEFAULT_KINDS = {"model": "transformer", "loop": "fixed"}
 _HOLDS_NAMES = ("arms", "scales", "scores")  # their keys are names, in which a dot is just a dot
+# Two ways to say one thing, of which the later replaces the earlier: by key, the section and key of the other.
+_RIVALS = {
+    "mlp_width": ("model", "mlp_ratio"),
+    "mlp_ratio": ("model", "mlp_width"),
+    "pairs": ("confirm", "baseline"),
+    "baseline": ("confirm", "pairs"),
+}
 
 
 def merge(base: Node | None, over: Node, name: str = "") -> Node:
@@ -23,7 +30,8 @@ def merge(base: Node | None, over: Node, name: str = "") -> Node:
         return over
     if _replaces(base, over, name):
         return over
-    merged = dict(base.value)
+    replaced = {_RIVALS[key] for key, node in over.value.items() if key in _RIVALS and node.plain()}
+    merged = {key: node for key, node in base.value.items() if (name, key) not in replaced}
     for key, node in over.value.items():
         merged[key] = merge(merged.get(key), node, _meaning(name, key))
     return Node(merged, base.where)

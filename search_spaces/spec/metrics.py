@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from search_spaces.spec.schema import Mode
+from tasks.measures import ACCURACY as ACCURACY
 from tasks.measures import SUCCESS_RATE, Measure
 
 _AMOUNT = Measure("lower", (0, math.inf))
@@ -17,7 +18,6 @@ _COST_OF_A_RUN = replace(_AMOUNT, sampled=False)
 _CHANGE_IN_ACCURACY = Measure("higher", (-1, 1))
 
 LOSS = "loss"
-ACCURACY = "accuracy"
 REPEAT_RATE = "repeat_rate"
 STEPS_TO_THRESHOLD = "steps_to_threshold"
 FLOPS_TO_THRESHOLD = "flops_to_threshold"
@@ -28,6 +28,7 @@ TASK_ACCURACY = "task_accuracy"
 GENERALIZATION_ACCURACY = "generalization_accuracy"
 FORWARD_TRANSFER = "forward_transfer"
 PERFORMANCE_MAINTENANCE = "performance_maintenance"
+PROBE_KINDS = ("linear", "nonlinear")
 
 BUILT_IN: Mapping[str, Measure] = {
     LOSS: _AMOUNT,

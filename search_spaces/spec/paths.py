@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-RANGE_KINDS = ("choice", "int", "uniform", "log_uniform")
+RANGE_KINDS = ("choice", "int", "log_int", "uniform", "log_uniform")
 
 
 def is_range(value: Any) -> bool:

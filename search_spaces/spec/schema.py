@@ -4,12 +4,13 @@ import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_ARMS = 1000
 MAX_TRIALS_PER_ARM = 100_000
 MAX_SEEDS = 1000
 MAX_STAGES = 32
+MAX_LADDER = 32
 MAX_PARAMETERS = 10**10
 
 Mode = Literal["min", "max"]
@@ -126,12 +127,14 @@ class Stage(Section):
 
 
 class Search(Section):
-    trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Search trials of each arm.")
+    trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials in each search of an arm.")
+    repeats: int = Field(1, ge=1, le=MAX_SEEDS, description="Independent searches of each arm.")
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
     startup_trials: int = Field(
         4, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials that end before TPE's model takes over."
     )
     seed: int = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
+    start: list[dict[str, Any]] = Field([], description="Settings that each search tries first, if in its ranges.")
 
 
 class Asha(Section):
@@ -148,10 +151,23 @@ class Asha(Section):
 
 
 class Confirm(Section):
-    seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm's winner.")
+    seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm, shared among its searches.")
     metric: str = Field("test/accuracy", description="The test metric that verdicts rest on.")
     baseline: str | None = Field(None, description="The arm that the others are compared with; else the leader.")
     mode: Mode | None = Field(None, description="Which way is better, in place of what the measure declares.")
+    pairs: list[Annotated[list[str], Field(min_length=2, max_length=2)]] = Field(
+        [], description="The comparisons, each as [arm, reference], in place of a baseline."
+    )
+    target: float | None = Field(None, description="The score whose cost in FLOPs is read off the ladder.")
+    margin: float | None = Field(None, gt=0, description="Arms that differ by less than this are equivalent.")
+
+    @model_validator(mode="after")
+    def _one_set_of_comparisons(self) -> Self:
+        if self.pairs and self.baseline is not None:
+            raise ValueError("pairs and baseline each name the comparisons: keep one, and set the other to null")
+        if len({frozenset(pair) for pair in self.pairs if pair[0] != pair[1]}) < len(self.pairs):
+            raise ValueError("each of the pairs is of two different arms, and is given once")
+        return self
 
     @model_validator(mode="after")
     def _on_test(self) -> Self:
@@ -209,11 +225,23 @@ class Space(Section):
     notes: list[str] = Field([], description="What a reader of the report must know.")
     objective: Objective = Objective()
     eval: Eval = Eval()
+    ladder: list[Annotated[float, Field(ge=1e-9, le=1e6)]] = Field(
+        [], max_length=MAX_LADDER, description="Further budgets for every arm, as shares of its own."
+    )
     search: Search = Search()
     asha: Asha | None = Asha()
     confirm: Confirm = Confirm()
     checkpoints: Checkpoints = Checkpoints()
     arms: Annotated[dict[str, Arm], Field(min_length=1, max_length=MAX_ARMS)]
+
+    @field_validator("ladder")
+    @classmethod
+    def _each_share_once(cls, shares: list[float]) -> list[float]:
+        if 1 in shares:
+            raise ValueError("every arm runs at its full budget anyway, so leave the share 1 out")
+        if len({f"{share:.12g}" for share in shares}) < len(shares):
+            raise ValueError("a share is given twice")
+        return shares
 
     def borrowed_at(self, arm: str) -> tuple[float, ...]:
         """The shares of an arm's budget at which other arms borrow its weights."""

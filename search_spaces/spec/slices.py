@@ -151,9 +151,13 @@ def continual_names(config: TrialConfig, evaluation: Eval) -> set[str]:
     return names
 
 
+def feature_names(task: Task) -> list[str]:
+    return list(task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())))
+
+
 def erasure_names(task: Task) -> set[str]:
     """The accuracies of a probed trial after a direction is erased. A task without features has none."""
-    features = list(task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())))
+    features = feature_names(task)
     if not features:
         return set()
     return {metrics.erasure_metric(features[0]), metrics.erasure_metric(RANDOM_DIRECTION)}

@@ -10,7 +10,8 @@ from search_spaces.load.messages import explain, reason, schema_at, show
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, is_range, nest, within
-from search_spaces.spec.region import Range, Region
+from search_spaces.spec.ranges import Range
+from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Arm
 from search_spaces.spec.trial import TrialConfig
 
@@ -112,7 +113,7 @@ def _refuse_coercions(region: Region, tree: Node, known: plugins.Kinds) -> None:
         values = axis.choices if axis else [value]
         if types & {int, float} and any(isinstance(each, bool) for each in values):
             raise node.error(f"{path} is {show(value)}, but it should be a number.")
-        if types & {int, bool} and axis and not axis.discrete:
+        if types & {int, bool} and axis and axis.fractional:
             raise node.error(f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}.")
 
 

@@ -1,18 +1,20 @@
 """Refuses an evaluation that a range would change, that a model cannot take, or that lacks a named metric."""
 
 import difflib
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 from models.catalog import EncoderDecoderConfig
+from models.encoder_decoder import side_unrolls
 from search_spaces.errors import suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
-from search_spaces.spec.metrics import BUILT_IN, REPEAT_RATE, Metric, measure_name
+from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
 from search_spaces.spec.schema import Eval, Space
-from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, metric_names
+from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, feature_names, metric_names
 from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
 from tasks.measures import SUCCESS_RATE, Measure
@@ -91,7 +93,12 @@ def _probed_metrics(name: str, found: ArmConfigs, tree: Node) -> set[str]:
     if not names or not isinstance(config.model, EncoderDecoderConfig):
         message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
         raise tree.nearest(["eval", "probes"]).error(message)
-    return names
+    encoder = config.model.encoder
+    unrolls = side_unrolls("encoder", config.model.looped, config.model.most_unrolls(config.layout))
+    layers = range(encoder.stem + encoder.depth * unrolls + 1)
+    return names | {
+        probe_metric(*probe) for probe in itertools.product(feature_names(config.task), layers, PROBE_KINDS)
+    }
 
 
 def _check_same_problems(space: Space, name: str, found: ArmConfigs, tasks: list[Task], tree: Node) -> None:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from search_spaces.errors import suggest
-from search_spaces.load.document import Node
 from search_spaces.load.reader import LoadedSpace, load
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
+from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.training import check_data, check_effects, check_stages
@@ -24,6 +23,7 @@ class ValidSpace:
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     configs_by_arm: dict[str, ArmConfigs]
+    """Of every arm, at every budget."""
     measures: dict[str, Measure]
     """Those that its tasks declare."""
     files: Files
@@ -45,39 +45,23 @@ def read_space(source: str | Path, scale: str | None = None, settings: Sequence[
 def _validated(loaded: LoadedSpace) -> ValidSpace:
     space = loaded.space
     tree = loaded.tree
-    arm_trees = tree.under("arms")
+    family_trees = tree.under("arms")
+    arms = checked_contenders(space, tree)
     by_arm = {
-        name: list_configs(name, arm, arm_trees[name], loaded.files, len(space.arms))
-        for name, arm in space.arms.items()
+        name: list_configs(name, each.arm, family_trees[each.family], loaded.files, len(arms))
+        for name, each in arms.items()
     }
-    check_effects(by_arm, arm_trees)
-    measures = task_measures(by_arm, tree)
-    for name, found in by_arm.items():
+    by_family = {name: by_arm[name] for name in space.arms}
+    check_effects(by_family, family_trees)
+    measures = task_measures(by_family, tree)
+    for name, found in by_family.items():
         check_evaluation(space, name, found, tree)
-        check_stages(name, found, tree)
         check_data(found)
-    _check_arm_names(space, tree)
-    _check_grids(space, by_arm, tree)
-    check_donors(space, by_arm, tree)
-
-    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_arm.items()}})
-    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files)
-
-
-def _check_arm_names(space: Space, tree: Node) -> None:
-    named = [("confirm.baseline", space.confirm.baseline)]
-    named += [("eval.probes", arm) for arm in space.eval.probes]
-    for path, arm in named:
-        if arm is not None and arm not in space.arms:
-            message = f"{path} names {arm}, which is not an arm. {suggest(arm, space.arms)}"
-            raise tree.nearest(path.split(".")).error(message)
-
-
-def _check_grids(space: Space, by_arm: dict[str, ArmConfigs], tree: Node) -> None:
-    if space.search.sampler != "grid":
-        return
     for name, found in by_arm.items():
-        if not found.region.discrete:
-            path = next(path for path, axis in found.region.ranges.items() if not axis.discrete)
-            message = f"{path} is continuous, and search.sampler is grid. List its values as a choice."
-            raise tree.nearest(["arms", name, *path.split(".")]).error(message)
+        check_stages(name, found, family_trees[arms[name].family].find(["stages"]) or tree)
+    check_comparisons(space, measures, tree)
+    check_search(space, by_family, tree)
+    check_donors(space, by_family, tree)
+
+    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files)

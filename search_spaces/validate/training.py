@@ -32,9 +32,8 @@ def check_effects(by_arm: Mapping[str, ArmConfigs], trees: Mapping[str, Node]) -
             raise Node(None, where).error(message)
 
 
-def check_stages(name: str, found: ArmConfigs, tree: Node) -> None:
+def check_stages(name: str, found: ArmConfigs, node: Node) -> None:
     config = found.configs[0]
-    node = tree.nearest(["arms", name, "stages"])
     ends = [config.budget.units(end) for end in config.stage_ends]
     for number in range(1, len(ends)):
         if ends[number] == ends[number - 1]:

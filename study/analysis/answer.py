@@ -1,13 +1,16 @@
 """The report's opening: the answer in plain words, and what a reader must know before quoting it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from search_spaces.spec.metrics import DONOR_FLOPS, on_test
 from search_spaces.spec.slices import slices
-from study.analysis.formats import plural
+from study.analysis.caveats import explain
+from study.analysis.findings import Findings
+from study.analysis.formats import listed, plural
 from study.analysis.results import Results
-from study.analysis.statistics import Verdict
+from study.analysis.statistics import clopper_pearson
+from study.analysis.verdicts import Verdict
 from study.record.entries import Trial
 from study.record.standings import brief
 
@@ -15,28 +18,30 @@ _UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many time
 _UNEQUAL_FLOPS = 1.1
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
-    """Such as `a, b and c`. A long list ends with the number of names that are left out."""
-    items = list(names)
-    if len(items) > most:
-        shown = items[: most - 1]
-        items = [*shown, f"{len(items) - len(shown)} more"]
-    if len(items) < 2:
-        return "".join(items)
-    return f"{', '.join(items[:-1])} and {items[-1]}"
-
-
 def answer(results: Results) -> list[str]:
-    if not results.headline:
+    """The first paragraph rests on one set of comparisons: the multipliers, or without a target the full budget."""
+    findings = Findings(results)
+    if not findings.verdicts and not results.headline:
         return ["There is no answer yet: no arm has finished a confirm trial."]
-    if not results.verdicts:
-        return [_leader_score(results)]
-    return [" ".join(_claims(results.verdicts)), _leader_score(results)]
+    claims = " ".join(_claims(findings.verdicts))
+    paragraphs = [claims]
+    if findings.multipliers:
+        paragraphs = [" ".join(_sentence(str(row)) for row in findings.multipliers), f"At the full budget: {claims}"]
+    if results.headline:
+        paragraphs.append(_leader_score(results))
+    return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _sentence(clause: str) -> str:
+    """An arm's name keeps its case."""
+    return f"There is {clause}." if clause.startswith("no ") else f"{clause}."
 
 
 def _leader_score(results: Results) -> str:
     leader = results.headline[0]
-    seeds = plural(len(leader.estimate.values), "fresh seed")
+    seeds = plural(leader.seeds, "fresh seed")
+    if results.standings[leader.arm].repeated:
+        seeds += f" from {len(leader.estimate.values)} independent searches"
     opening = "has the best mean" if len(results.headline) > 1 else "scores a mean"
     text = f"{leader.arm} {opening} {results.metric}: {leader} over {seeds}."
     if leader.shortcut is not None:
@@ -45,8 +50,15 @@ def _leader_score(results: Results) -> str:
 
 
 def _claims(verdicts: list[Verdict]) -> Iterator[str]:
+    by_reference = defaultdict(list)
+    for verdict in verdicts:
+        by_reference[verdict.reference].append(verdict)
+    for reference, own in by_reference.items():
+        yield from _claims_about(reference, own)
+
+
+def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[str]:
     """One sentence for each group of arms that have the same verdict."""
-    reference = verdicts[0].reference
     ahead = [verdict.arm for verdict in verdicts if verdict.clear and verdict.better]
     if ahead:
         verb = "beats" if len(ahead) == 1 else "beat"
@@ -56,7 +68,13 @@ def _claims(verdicts: list[Verdict]) -> Iterator[str]:
     if behind:
         yield f"{reference} beats {listed(behind)}."
 
-    unclear = [verdict.arm for verdict in verdicts if verdict.p is not None and not verdict.clear]
+    equivalent = [verdict for verdict in verdicts if verdict.finding == "equivalent"]
+    if equivalent:
+        names = listed(verdict.arm for verdict in equivalent)
+        verb = "is" if len(equivalent) == 1 else "are"
+        yield f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}."
+
+    unclear = [verdict.arm for verdict in verdicts if verdict.finding == "unclear"]
     if unclear:
         others = f"each of {listed(unclear)}" if len(unclear) > 1 else unclear[0]
         yield f"There is no clear difference between {reference} and {others}."
@@ -70,13 +88,33 @@ def _claims(verdicts: list[Verdict]) -> Iterator[str]:
 
 
 def caveats(results: Results) -> Iterator[str]:
-    scored = {row.arm: results.standings[row.arm].scored for row in results.headline}
+    scored = {arm: row.scored for arm, row in results.standings.items() if row.scored}
     yield from _missing_results(results, scored)
+    yield from verdict_caveats(Findings(results))
     yield from _doubtful_scores(results, scored)
-    if scored:
+    if results.headline:
         yield from _unequal_terms(results, {arm: trials[0] for arm, trials in scored.items()})
-    yield from results.study.guesses()
     yield from results.space.notes
+
+
+def verdict_caveats(findings: Findings) -> list[str]:
+    """Those of the comparisons at the full budget, and of the directions that the study rests on."""
+    results = findings.results
+    comparisons = [comparison for comparison in findings.comparisons if comparison.share == 1]
+    texts = explain(caveat for comparison in comparisons for caveat in comparison.caveats)
+    for verdict in findings.verdicts:
+        if verdict.finding == "equivalent":
+            texts += _limits_of_equivalence(results, verdict)
+    return list(dict.fromkeys([*texts, *results.study.guesses()]))
+
+
+def _limits_of_equivalence(results: Results, verdict: Verdict) -> list[str]:
+    runs = min(len(results.standings[arm].units) for arm in (verdict.arm, verdict.reference))
+    _, most_failing = clopper_pearson(0, runs)
+    return [
+        f"Equivalence is of the runs that were seen: {runs} runs cannot exclude a design that fails in "
+        f"{most_failing:.0%} of its runs. More seeds, or more search.repeats where there is a search, lower that."
+    ]
 
 
 def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:
@@ -89,7 +127,11 @@ def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterat
     if scored and missing:
         yield f"There is no test score for {listed(missing)}."
 
-    seeds = results.space.confirm.seeds
+    undefined = [arm for arm in scored if results.summary(arm, results.metric) is None]
+    if undefined:
+        yield f"{results.metric} is undefined or not finite in every run of {listed(undefined)}."
+
+    seeds = len(results.study.confirm_plan)
     short = [f"{arm} ({len(trials)})" for arm, trials in scored.items() if len(trials) < seeds]
     if short and state == "finished":
         yield f"Fewer than {seeds} seeds, as a trial or its donor failed: {listed(short)}. A new launch tries again."
@@ -104,10 +146,8 @@ def _doubtful_scores(results: Results, scored: dict[str, list[Trial]]) -> Iterat
     if any(trial.late for trial in counted):
         yield (
             f"Seeds beyond the first {results.study.seeds_at_first_look} were added after a first look at the test "
-            "scores. Adding seeds until a difference shows makes the p-values too small."
+            "scores. The p-values are corrected for that, and the intervals are not."
         )
-    if any(trial.superseded and trial.scores for trial in results.trials):
-        yield "The search went on after a first look at the test scores, and found a new winner."
 
     diverged = [trial.id for trial in counted if trial.outcome == "diverged"]
     if diverged:
@@ -151,13 +191,15 @@ def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[str]
             "not the best that they can do."
         )
 
-    differing = results.exam_differences
+    problems = [results.problems(arm) for arm in winners]
+    names = dict.fromkeys(name for own in problems for name in own)
+    differing = [f"task.{name}" for name in names if any(own.get(name) != problems[0].get(name) for own in problems)]
     if differing:
         yield f"The arms differ in {listed(differing)}, so they are not scored on the same problems."
 
 
 def _first_beaten(results: Results, leader: str) -> str | None:
-    for verdict in results.verdicts:
+    for verdict in Findings(results).verdicts:
         if verdict.clear and leader in (verdict.arm, verdict.reference):
             return verdict.reference if verdict.better else verdict.arm
     return None
@@ -165,7 +207,7 @@ def _first_beaten(results: Results, leader: str) -> str | None:
 
 def what_did_it(results: Results) -> str:
     """How the leader's configuration differs from that of the first arm that it is clearly ahead of."""
-    if not results.headline:
+    if not results.headline or results.space.search.repeats > 1:  # then each search has its own winner
         return ""
     leader = results.headline[0].arm
     beaten = _first_beaten(results, leader)

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from statistics import fmean
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
@@ -9,7 +10,9 @@ from matplotlib.figure import Figure
 
 from search_spaces.spec.schema import Published
 from study.analysis import style
-from study.analysis.answer import listed
+from study.analysis.caveats import codes, learned
+from study.analysis.findings import Comparison, Findings
+from study.analysis.formats import form_for, listed
 from study.analysis.results import Results, Summary
 from study.analysis.section import Section, Table, summary_cell
 from study.record.entries import Trial
@@ -48,37 +51,76 @@ def scores(results: Results) -> Section | None:
     draw_scores(axes, results)
     style.legend(figure, results, [], *style.SCORE_KEYS, *style.shortcut_key(results))
 
-    verdicts = {verdict.arm: str(verdict) for verdict in results.verdicts}
     table = [
-        [row.arm, str(row), str(len(row.estimate.values)), shortcut_text(row), verdicts.get(row.arm, "-")]
+        [row.arm, str(row), str(row.seeds), str(learned(results, row.arm) or "-"), shortcut_text(row)]
         for row in results.headline
     ]
-    against = f"the baseline, {results.space.confirm.baseline}" if results.space.confirm.baseline else "the leader"
-    method = (
-        "Each arm's winner was picked on the validation split, trained again on fresh seeds, and scored on the test "
-        f"split. Each is compared with {against}, by Welch's test with Holm's correction, at the 5% level. "
-        "An interval is never narrower than the test set's own sampling error."
+    header = ["arm", f"{results.metric} [95%]", "seeds", "runs that learned [95%]", "best shortcut"]
+    tables = [Table(header, table)]
+    comparisons = [each for each in Findings(results).comparisons if each.share == 1]
+    if comparisons:
+        rows = [_comparison_row(each) for each in comparisons]
+        tables.append(Table(["verdict", "difference [95%]", "is about", "caveats"], rows))
+    title = "The arms at the full budget" if results.space.ladder else "The arms"
+    return Section("arms", title, [_method(results)], figure, tables, leads=not results.space.ladder)
+
+
+def _comparison_row(comparison: Comparison) -> list[str]:
+    verdict = comparison.verdict
+    difference = "-"
+    if verdict.difference is not None:
+        form = form_for(verdict.difference)
+        difference = f"{verdict.difference:{form}} [{verdict.low:{form}}, {verdict.high:{form}}]"
+    return [str(verdict), difference, comparison.scope, ", ".join(codes(comparison.caveats))]
+
+
+def _method(results: Results) -> str:
+    confirm = results.space.confirm
+    against = f"the baseline, {confirm.baseline}" if confirm.baseline else "the leader"
+    compared = "The named pairs are compared" if confirm.pairs else f"Each arm is compared with {against}"
+    unit = "search" if results.space.search.repeats > 1 else "seed"
+    return (
+        "Each search's winner was picked on the validation split, trained again on fresh seeds, and scored on the test "
+        f"split. {compared}, by Welch's test at the 5% level, corrected for the number of comparisons and of looks. "
+        f"An interval adds the spread from {unit} to {unit} and the test set's own sampling error. "
+        "A run has learned if it is clearly above the best shortcut."
     )
-    header = ["arm", f"{results.metric} [95%]", "seeds", "best shortcut", "verdict"]
-    return Section("arms", "The arms", [method], figure, [Table(header, table)])
 
 
 def cost(results: Results) -> Section | None:
     if not results.headline:
         return None
-    note = "The figures are those of one confirm trial. The optimizer's own products are outside the budget."
+    note = (
+        "Each figure is the mean over an arm's confirm trials. Inference is the forward pass of one example. FLOPs are "
+        "those of the model as defined, without the optimizer's own products; seconds are what a worker really took."
+    )
     return Section("cost", "Score against size and compute", [note], _cost_figure(results), [_cost_table(results)])
+
+
+def _inference_flops(results: Results, trial: Trial) -> float:
+    """The mean over the difficulties of the default test slice."""
+    config = results.config(trial)
+    levels = config.task.changed(results.space.eval.task).levels()
+    ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
+    return fmean(config.model.flops(config.layout, unrolls, False) for unrolls in ends)
+
+
+def _costs(results: Results, arm: str) -> dict[str, float]:
+    trials = results.standings[arm].scored
+    return {
+        "parameters": fmean(trial.parameters for trial in trials),
+        "training FLOPs": fmean(trial.budget_flops for trial in trials),
+        "inference FLOPs": fmean(_inference_flops(results, trial) for trial in trials),
+        "worker seconds": fmean(trial.seconds for trial in trials),
+    }
 
 
 def _cost_figure(results: Results) -> Figure:
     rows = results.headline[: style.MOST_ARMS]
-    trials = [results.standings[row.arm].scored[0] for row in rows]
-    costs: dict[str, list[float]] = {
-        "parameters": [trial.parameters for trial in trials],
-        "training FLOPs": [trial.budget_flops for trial in trials],
-    }
+    by_arm = [_costs(results, row.arm) for row in rows]
+    costs = {name: [max(own[name], 1e-3) for own in by_arm] for name in by_arm[0]}
     shortcuts = {row.shortcut for row in rows if row.shortcut is not None}
-    figure, plots = style.panels(2, 2.9, sharey=True)
+    figure, plots = style.panels(len(costs), 2.2, columns=2, sharey=True)
     for axes, (name, values) in zip(plots, costs.items(), strict=True):
         for row, value in zip(rows, values, strict=True):
             axes.errorbar(value, row.estimate.mean, style.error_bars([row]), capsize=3, **style.look(results, row.arm))
@@ -86,7 +128,7 @@ def _cost_figure(results: Results) -> Figure:
             axes.axhline(shortcut, color=style.GREY, linestyle="--")
         axes.set(xlim=(min(values) / 2.6, max(values) * 2.6), xlabel=name)
         style.log_scale(axes, "x")
-    plots[0].set_ylabel(results.metric)
+    figure.supylabel(results.metric, fontsize="medium")
     style.legend(figure, results, [row.arm for row in rows], *style.shortcut_key(results))
     return figure
 
@@ -94,22 +136,26 @@ def _cost_figure(results: Results) -> Figure:
 def _cost_table(results: Results) -> Table:
     rows = []
     for summary in results.headline:
-        trial = results.standings[summary.arm].scored[0]
+        trials = results.standings[summary.arm].scored
+        costs = _costs(results, summary.arm)
+        winners = dict.fromkeys(brief(chosen(trial, results.space.arms[summary.arm])) for trial in trials)
         rows.append(
             [
                 summary.arm,
-                f"{trial.parameters:,}",
-                f"{trial.steps:,}",
-                f"{trial.flops:.2e}",
-                f"{trial.optimizer_flops:.1e}",
-                f"{trial.seconds:.0f}",
-                brief(chosen(trial, results.space.arms[summary.arm])) or "-",
+                f"{costs['parameters']:,.0f}",
+                f"{fmean(trial.steps for trial in trials):,.0f}",
+                f"{fmean(trial.flops for trial in trials):.2e}",
+                f"{fmean(trial.optimizer_flops for trial in trials):.1e}",
+                f"{costs['inference FLOPs']:.1e}",
+                f"{costs['worker seconds']:.1f}",
+                "; ".join(winners) or "-",
             ]
         )
-    return Table(["arm", "parameters", "steps", "FLOPs", "optimizer's FLOPs", "seconds", "winning settings"], rows)
+    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's", "inference", "seconds", "winning settings"]
+    return Table(header, rows)
 
 
-class _Comparison(NamedTuple):
+class _Published(NamedTuple):
     """One of our trials, and what was published for its arm."""
 
     trial: Trial
@@ -125,14 +171,14 @@ def published(results: Results) -> Section | None:
     for arm, settings in results.space.arms.items():
         trial = results.standings[arm].example
         if settings.published is not None and trial is not None:
-            comparisons[arm] = _Comparison(trial, settings.published)
+            comparisons[arm] = _Published(trial, settings.published)
     if not comparisons:
         return None
     tables = [*_published_scores(results, comparisons), _published_sizes(comparisons)]
     return Section("published", "Beside the published figures", [_note_on_sizes(comparisons)], tables=tables)
 
 
-def _published_scores(results: Results, comparisons: dict[str, _Comparison]) -> list[Table]:
+def _published_scores(results: Results, comparisons: dict[str, _Published]) -> list[Table]:
     rows_by_metric = defaultdict(list)
     for arm, (_, source) in comparisons.items():
         for metric, value in source.scores.items():
@@ -143,7 +189,7 @@ def _published_scores(results: Results, comparisons: dict[str, _Comparison]) -> 
     return [Table(header, rows, metric) for metric, rows in rows_by_metric.items()]
 
 
-def _published_sizes(comparisons: dict[str, _Comparison]) -> Table:
+def _published_sizes(comparisons: dict[str, _Published]) -> Table:
     def cell(value: float | None, form: str) -> str:
         return format(value, form) if value else "-"
 
@@ -155,7 +201,7 @@ def _published_sizes(comparisons: dict[str, _Comparison]) -> Table:
     return Table(["arm", "parameters", "published", "FLOPs", "published"], rows, "Sizes")
 
 
-def _note_on_sizes(comparisons: dict[str, _Comparison]) -> str:
+def _note_on_sizes(comparisons: dict[str, _Published]) -> str:
     if any(not source.parameters and not source.flops for _, source in comparisons.values()):
         return "The space gives no published sizes. Unless this is its paper scale, the models and tasks differ."
     differing = [arm for arm, comparison in comparisons.items() if comparison.sizes_differ()]

@@ -25,7 +25,7 @@ def _scores(studies: dict[str, Results]) -> Section | None:
         axes.set_title(style.label(name))
     style.legend(figure, next(iter(scored.values())), [], *style.SCORE_KEYS, style.SHORTCUT)
     cells = [
-        [name, row.arm, results.metric, str(row), str(len(row.estimate.values)), shortcut_text(row)]
+        [name, row.arm, results.metric, str(row), str(row.seeds), shortcut_text(row)]
         for name, results in scored.items()
         for row in results.headline
     ]
@@ -49,7 +49,7 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
 
 def _notes(studies: dict[str, Results]) -> list[str]:
     notes = ["There is no verdict between studies: each chose its own budget, search and test set."]
-    test_sets = [(each.space.eval.seed, each.exam(row.arm)) for each in studies.values() for row in each.headline]
+    test_sets = [(each.space.eval.seed, each.problems(row.arm)) for each in studies.values() for row in each.headline]
     if any(test_set != test_sets[0] for test_set in test_sets):
         notes.append("These arms are not all scored on the same problems.")
     for name, results in studies.items():

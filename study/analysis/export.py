@@ -12,5 +12,7 @@ def export(results: Results) -> None:
     write_whole(path / "trials.parquet", tables.as_parquet(tables.trials_table(results)))
     write_whole(path / "metrics.parquet", tables.as_parquet(tables.metrics_table(results)))
     write_whole(path / "summary.csv", tables.as_csv(tables.summary_table(results)))
+    write_whole(path / "verdicts.csv", tables.as_csv(tables.verdicts_table(results)))
+    write_whole(path / "scaling.csv", tables.as_csv(tables.scaling_table(results)))
     for name, data in render(results).items():
         write_whole(path / name, data)

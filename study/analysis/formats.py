@@ -1,5 +1,18 @@
 """Numbers as people read them."""
 
+from collections.abc import Iterable
+
+
+def listed(names: Iterable[str], most: int = 8) -> str:
+    """Such as `a, b and c`. A long list ends with the number of names that are left out."""
+    items = list(names)
+    if len(items) > most:
+        shown = items[: most - 1]
+        items = [*shown, f"{len(items) - len(shown)} more"]
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
+
 
 def duration(seconds: float) -> str:
     if seconds < 90:

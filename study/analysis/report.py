@@ -10,7 +10,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from study.analysis import arms, probes, search, stages, style, thresholds
+from study.analysis import arms, ladder, probes, search, stages, style, thresholds
 from study.analysis.answer import answer, caveats
 from study.analysis.by_task import SECTIONS
 from study.analysis.results import Results
@@ -30,7 +30,9 @@ def render(results: Results) -> dict[str, bytes]:
     task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
     task_makers = [maker for kind in task_kinds for maker in SECTIONS.get(kind, [])]
     makers = [
+        ladder.scores_by_budget,
         arms.scores,
+        ladder.profiles,
         arms.published,
         stages.metrics,
         stages.curves,

@@ -1,7 +1,7 @@
 """A study's results, read once from its ledger for the tables, the figures and the terminal."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -9,22 +9,23 @@ from typing import Any
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import form_for
-from study.analysis.statistics import Estimate, Verdict, ranking, verdicts
+from study.analysis.statistics import Estimate
 from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
-from study.record.standings import standings
+from study.record.standings import Standing, standings
 from tasks.measures import Measure
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One metric of one arm, over the confirm seeds of its winner."""
+    """One metric of one arm, over its confirm trials."""
 
     arm: str
     metric: str
     measure: Measure
     estimate: Estimate
+    seeds: int
     shortcut: float | None
     shortcut_name: str | None
 
@@ -37,36 +38,58 @@ class Summary:
         return worst < self.measure.cost(self.shortcut)
 
     def __str__(self) -> str:
-        interval, form = self.estimate.interval, form_for(self.estimate.mean)
-        spread = f"[{interval[0]:{form}}, {interval[1]:{form}}]" if interval else "(one seed, no interval)"
-        return f"{self.estimate.mean:{form}} {spread}"
+        form = form_for(self.estimate.mean)
+        mean = format(self.estimate.mean, form)
+        if self.estimate.interval is None:
+            return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval)"
+        low, high = self.estimate.interval
+        return f"{mean} [{low:{form}}, {high:{form}}]"
 
 
-def _summarize(arm: str, metric: Metric, trials: list[Trial]) -> Summary:
-    scores = [trial.scores[metric.name] for trial in trials if metric.name in trial.scores]
-    shortcuts = [score.shortcut for score in scores if score.shortcut is not None]
-    name = max(scores, key=lambda score: score.shortcut or 0).shortcut_name
+def summarize(standing: Standing, metric: Metric) -> Summary | None:
+    """None if no trial has a value."""
+    units = [
+        [trial.scores[metric.name] for trial in own if metric.name in trial.scores] for own in standing.units.values()
+    ]
+    scores = [score for unit in units for score in unit]
+    if not scores:
+        return None
+    with_shortcut = [score for score in scores if score.shortcut is not None]
+    best = min(with_shortcut, key=lambda score: metric.cost(score.shortcut or 0), default=None)
     return Summary(
-        arm,
-        metric.name,
-        metric.measure,
-        Estimate.of(metric.measure, scores),
-        fmean(shortcuts) if shortcuts else None,
-        name,
+        arm=standing.arm,
+        metric=metric.name,
+        measure=metric.measure,
+        estimate=Estimate.of(metric.measure, [unit for unit in units if unit]),
+        seeds=len(scores),
+        shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best else None,
+        shortcut_name=best.shortcut_name if best else None,
     )
 
 
 class Results:
+    """`standings`, `summaries` and `headline` are of the arms at the full budget, whose names are their families'."""
+
     def __init__(self, folder: Folder, running: bool | None = None) -> None:
-        self.folder, self.snapshot = folder, folder.snapshot(running)
-        self.study, self.trials = self.snapshot.study, self.snapshot.trials
-        self.space, self.metric = self.study.space, self.study.space.confirm.metric
-        self.standings = {row.arm: row for row in standings(self.study, self.trials)}
+        self.folder = folder
+        self.snapshot = folder.snapshot(running)
+        self.study = self.snapshot.study
+        self.trials = self.snapshot.trials
+        self.space = self.study.space
+        self.metric = self.space.confirm.metric
+        self.contenders = self.study.contenders
+        self.all_standings = {row.arm: row for row in standings(self.study, self.trials)}
+        self.standings = {arm: self.all_standings[arm] for arm in self.space.arms}
         self.curves: dict[str, list[Evaluation]] = defaultdict(list)
         with folder.ledger() as ledger:
             self.run_ids = ledger.run_ids()
             for evaluation in ledger.evaluations():
                 self.curves[evaluation.trial].append(evaluation)
+
+    @property
+    def shares(self) -> list[float]:
+        """Of the budget, from the smallest."""
+        return sorted([1.0, *self.space.ladder])
 
     def config(self, trial: Trial) -> TrialConfig:
         return TrialConfig.of(trial.config, self.snapshot.files)
@@ -80,47 +103,30 @@ class Results:
         scored = {arm: row.scored[0] for arm, row in self.standings.items() if row.scored}
         return {arm: trial for arm, trial in scored.items() if trial.settings["task.kind"] == kind}
 
-    def exam(self, arm: str) -> dict[str, Any]:
+    def problems(self, arm: str) -> dict[str, Any]:
         """The task settings that decide which problems a scored arm is asked."""
-        task = self.config(self.standings[arm].scored[0]).task.changed(self.space.eval.task)
+        task = self.config(self.all_standings[arm].scored[0]).task.changed(self.space.eval.task)
         return task.model_dump(exclude={*task.presentation, *task.idle_settings()})
+
+    def summary(self, arm: str, metric: str) -> Summary | None:
+        """Of an arm at any budget."""
+        return summarize(self.all_standings[arm], self.study.metric(metric))
+
+    def summaries_of(self, arm: str) -> list[Summary]:
+        metrics = dict.fromkeys(metric for trial in self.all_standings[arm].scored for metric in trial.scores)
+        return [row for metric in metrics if (row := self.summary(arm, metric))]
 
     @cached_property
     def summaries(self) -> dict[str, dict[str, Summary]]:
         """By metric, then by arm."""
         found: dict[str, dict[str, Summary]] = defaultdict(dict)
-        for arm, row in self.standings.items():
-            for metric in dict.fromkeys(metric for trial in row.scored for metric in trial.scores):
-                found[metric][arm] = _summarize(arm, self.study.metric(metric), row.scored)
+        for arm in self.standings:
+            for row in self.summaries_of(arm):
+                found[row.metric][arm] = row
         return dict(found)
 
     @cached_property
     def headline(self) -> list[Summary]:
-        """Each scored arm on the metric that verdicts rest on, the leader first."""
-        rows = self.summaries.get(self.metric, {})
-        estimates = {arm: row.estimate for arm, row in rows.items()}
-        return [rows[arm] for arm in ranking(estimates, self.study.verdict_metric.measure.better == "lower")]
-
-    @cached_property
-    def verdicts(self) -> list[Verdict]:
-        estimates = {row.arm: row.estimate for row in self.headline}
-        found = verdicts(estimates, self.space.confirm.baseline, self.study.verdict_metric.measure.better == "lower")
-        return [self._unless_cut_short(verdict) for verdict in found]
-
-    def _unless_cut_short(self, verdict: Verdict) -> Verdict:
-        """A run that misses the threshold counts as its budget, so a smaller budget must not pass for speed."""
-        if not verdict.clear or not self.metric.endswith("_to_threshold"):
-            return verdict
-        ahead, behind = (verdict.arm, verdict.reference)[:: 1 if verdict.better else -1]
-        unit = self.metric.removeprefix("test/").partition("_")[0]
-        own, other = (getattr(self.config(self.standings[arm].scored[0]), unit) for arm in (ahead, behind))
-        missed = any(not trial.scores["test/threshold_reached"].value for trial in self.standings[ahead].scored)
-        reason = f"{ahead} has seeds that miss the threshold, and the smaller budget in {unit}"
-        return replace(verdict, p=None, withheld=reason) if missed and own < other else verdict
-
-    @cached_property
-    def exam_differences(self) -> list[str]:
-        """The task settings in which the scored arms' exams differ."""
-        exams = [self.exam(row.arm) for row in self.headline]
-        names = dict.fromkeys(name for exam in exams for name in exam)
-        return [f"task.{name}" for name in names if any(exam.get(name) != exams[0].get(name) for exam in exams)]
+        """Each arm that has a value of the metric that verdicts rest on, the leader first."""
+        rows = self.summaries.get(self.metric, {}).values()
+        return sorted(rows, key=lambda row: row.measure.cost(row.estimate.mean))

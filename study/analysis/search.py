@@ -9,12 +9,12 @@ from search_spaces.load.messages import show
 from search_spaces.load.writer import to_yaml
 from search_spaces.spec.schema import Asha
 from study.analysis import style
-from study.analysis.answer import listed, what_did_it
-from study.analysis.formats import duration, number, plural
+from study.analysis.answer import what_did_it
+from study.analysis.formats import duration, listed, number, plural
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
 from study.record.entries import Hardware, Trial
-from study.record.standings import Standing, asha_savings, chosen
+from study.record.standings import Standing, asha_savings, chosen, winner
 from study.tuning.importance import importances
 
 _MOST_CURVES = 60
@@ -77,7 +77,7 @@ def curves(results: Results) -> Section | None:
 
 
 def _rank_in_arm(results: Results, trial: Trial) -> str:
-    completed = [other for other in results.standings[trial.arm].search if other.outcome == "completed"]
+    completed = [other for other in _rivals(results, trial) if other.outcome == "completed"]
     if trial not in completed:
         return trial.outcome
     cost = results.study.objective.cost
@@ -95,13 +95,18 @@ def _spared_table(results: Results, asha: Asha, trials: list[Trial]) -> Table:
     return Table(["trial", "would have stopped at", "objective then", "at the end", "rank in its arm"], rows)
 
 
+def _rivals(results: Results, trial: Trial) -> list[Trial]:
+    """The trials of its search, and itself."""
+    return [other for other in results.all_standings[trial.arm].search if other.search == trial.search]
+
+
 def spared(results: Results) -> Section | None:
     """What became of the trials that `asha.spare` let run on."""
     asha = results.space.asha
     if not asha or not asha.spare:
         return None
     trials = [trial for trial in results.trials if trial.spared and trial.finished]
-    won = [trial.id for trial in trials if trial is results.standings[trial.arm].winner]
+    won = [trial.id for trial in trials if trial is winner(_rivals(results, trial), results.study.objective)]
     note = f"Of the trials that ASHA would have stopped, {len(trials)} ran on, and {len(won)} of those won their arm."
     tables = [_spared_table(results, asha, trials)] if trials else []
     findings = []
@@ -130,9 +135,9 @@ def _by_value(results: Results, row: Standing, path: str) -> str:
     return " · ".join(parts)
 
 
-def _settings_table(results: Results, row: Standing, winner: Trial) -> Table:
+def _settings_table(results: Results, row: Standing, best: Trial) -> Table:
     shares = importances(results.study, row.arm, row.search, results.snapshot.files)
-    values = chosen(winner, results.space.arms[row.arm])
+    values = chosen(best, results.space.arms[row.arm])
     cells = []
     for path in sorted(values, key=lambda path: -shares.get(path, 0)):
         importance = f"{shares[path]:.0%}" if path in shares else "-"

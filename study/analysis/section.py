@@ -26,6 +26,8 @@ class Section:
     code: str = ""
     findings: list[str] = field(default_factory=list)
     """What belongs in the answer at the top of the page."""
+    leads: bool = False
+    """Whether its figure stands at the top too, beside the answer."""
 
 
 def summary_cell(results: Results, metric: str, arm: str) -> str:

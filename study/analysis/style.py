@@ -37,7 +37,7 @@ SETTINGS: dict[Any, Any] = {
 SHORTCUT = Line2D([], [], color=GREY, linestyle="--", label="best shortcut")
 SCORE_KEYS = (
     Line2D([], [], color="black", marker="o", label="mean and 95% interval"),
-    Line2D([], [], color="black", marker="|", linestyle="", label="one seed"),
+    Line2D([], [], color="black", marker="|", linestyle="", label="one seed, or one search of several"),
 )
 
 

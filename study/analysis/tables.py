@@ -1,12 +1,16 @@
-"""A study's three tables."""
+"""A study's tables."""
 
 import io
 import json
+from statistics import geometric_mean
 from typing import Any
 
 import polars as pl
 
+from study.analysis.caveats import codes
+from study.analysis.findings import Findings
 from study.analysis.results import Results
+from study.analysis.scaling import Multiplier
 
 _TRIAL_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -29,6 +33,9 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "spared": pl.Boolean,
     "backend": pl.String,
     "precision": pl.String,
+    "family": pl.String,
+    "budget_share": pl.Float64,
+    "search": pl.Int64,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -47,6 +54,33 @@ _SUMMARY_COLUMNS: dict[str, Any] = {
     "seeds": pl.Int64,
     "shortcut": pl.Float64,
     "shortcut_name": pl.String,
+    "family": pl.String,
+    "budget_share": pl.Float64,
+}
+_VERDICT_COLUMNS: dict[str, Any] = {
+    "arm": pl.String,
+    "reference": pl.String,
+    "budget_share": pl.Float64,
+    "metric": pl.String,
+    "difference": pl.Float64,
+    "low": pl.Float64,
+    "high": pl.Float64,
+    "p": pl.Float64,
+    "finding": pl.String,
+    "scope": pl.String,
+    "caveats": pl.String,
+}
+_SCALING_COLUMNS: dict[str, Any] = {
+    "family": pl.String,
+    "reference": pl.String,
+    "target": pl.Float64,
+    "flops": pl.Float64,
+    "multiplier": pl.Float64,
+    "low": pl.Float64,
+    "high": pl.Float64,
+    "bound": pl.String,
+    "p": pl.Float64,
+    "finding": pl.String,
 }
 
 
@@ -60,6 +94,8 @@ def trials_table(results: Results) -> pl.DataFrame:
             "error": trial.error.partition("\n")[0] or None,
             "backend": trial.backend or None,
             "precision": trial.precision or None,
+            "family": results.contenders[trial.arm].family,
+            "budget_share": results.contenders[trial.arm].share,
         }
         for trial in results.trials
     ]
@@ -86,13 +122,38 @@ def metrics_table(results: Results) -> pl.DataFrame:
 
 def summary_table(results: Results) -> pl.DataFrame:
     rows = []
-    for arm in results.space.arms:
-        for metric, by_arm in results.summaries.items():
-            if row := by_arm.get(arm):
-                low, high = row.estimate.interval or (None, None)
-                seeds = len(row.estimate.values)
-                rows.append((arm, metric, row.estimate.mean, low, high, seeds, row.shortcut, row.shortcut_name))
+    for arm, contender in results.contenders.items():
+        for row in results.summaries_of(arm):
+            low, high = row.estimate.interval or (None, None)
+            scores = (row.estimate.mean, low, high, row.seeds, row.shortcut, row.shortcut_name)
+            rows.append((arm, row.metric, *scores, contender.family, contender.share))
     return pl.DataFrame(rows, schema=_SUMMARY_COLUMNS, orient="row")
+
+
+def verdicts_table(results: Results) -> pl.DataFrame:
+    rows = [
+        {
+            **vars(comparison.verdict),
+            "budget_share": comparison.share,
+            "metric": results.metric,
+            "finding": comparison.verdict.finding,
+            "scope": comparison.scope,
+            "caveats": ";".join(codes(comparison.caveats)),
+        }
+        for comparison in Findings(results).comparisons
+    ]
+    return pl.DataFrame(rows, schema=_VERDICT_COLUMNS)
+
+
+def scaling_table(results: Results) -> pl.DataFrame:
+    """A reference that is compared with no other has a row too, for its FLOPs."""
+    findings = Findings(results)
+    rows = [vars(row) for row in findings.multipliers]
+    for family, costs in findings.costs.items():
+        if costs and family not in {row["family"] for row in rows}:
+            flops = geometric_mean(cost.flops for cost in costs)
+            rows.append(vars(Multiplier(family, family, results.space.confirm.target or 0, flops, multiplier=1.0)))
+    return pl.DataFrame(rows, schema=_SCALING_COLUMNS)
 
 
 def as_parquet(table: pl.DataFrame) -> bytes:

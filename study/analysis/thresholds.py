@@ -14,7 +14,7 @@ from search_spaces.spec.metrics import (
 )
 from search_spaces.spec.schema import Threshold
 from study.analysis import style
-from study.analysis.answer import listed
+from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.analysis.section import Section, Table, summary_cell
 from study.analysis.statistics import Estimate
@@ -168,7 +168,7 @@ def _speed_up_table(results: Results, arms: list[str], baseline: str) -> Table:
     baseline_trials = results.standings[baseline].scored
     rows = []
     for arm in arms:
-        if arm != baseline and results.exam(arm) == results.exam(baseline):
+        if arm != baseline and results.problems(arm) == results.problems(baseline):
             trials = results.standings[arm].scored
             cells = [speed_up(baseline_trials, trials, unit, with_donor) for unit, with_donor in columns.values()]
             rows.append([arm, *cells])

@@ -11,8 +11,13 @@ from typing import Any
 
 from rich.table import Table
 
-from study.analysis.formats import duration
+from search_spaces.spec.ladder import arm_name
+from study.analysis.answer import verdict_caveats
+from study.analysis.caveats import learned
+from study.analysis.findings import Findings
+from study.analysis.formats import duration, number
 from study.analysis.results import Results, Summary
+from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
 
@@ -36,9 +41,14 @@ def _print_for_terminal(results: Results) -> None:
     out = console()
     if results.headline:
         out.print(_arms_table(results), "")
-    lines = [f"Verdict: {verdict}." for verdict in results.verdicts]
-    if results.headline:
-        lines += results.study.guesses()
+    if results.headline and results.space.ladder:
+        out.print(_ladder_table(results), "")
+    findings = Findings(results)
+    lines = [f"Verdict: {multiplier}." for multiplier in findings.multipliers]
+    label = "At the full budget" if findings.multipliers else "Verdict"
+    lines += [f"{label}: {verdict}." for verdict in findings.verdicts]
+    if findings.verdicts or results.headline:
+        lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
     lines += _failure_lines(results)
     lines += _compute_lines(results)
     lines.append(f"Report: {shell_path(results.folder.path / 'report.html')}")
@@ -47,14 +57,24 @@ def _print_for_terminal(results: Results) -> None:
 
 
 def _arms_table(results: Results) -> Table:
-    rows = table("arm", f"{results.metric} [95%]", "seeds", "best shortcut", "winner")
+    rows = table("arm", f"{results.metric} [95%]", "seeds", "learned [95%]", "best shortcut", "winner")
     for row in results.headline:
         shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
         if not row.clears_shortcut:
             shortcut += " (not cleared)"
-        trial = results.standings[row.arm].scored[0]
-        winner = brief(chosen(trial, results.space.arms[row.arm])) or "-"
-        rows.add_row(row.arm, str(row), str(len(row.estimate.values)), shortcut, winner)
+        standing = results.standings[row.arm]
+        winner = brief(chosen(standing.scored[0], results.space.arms[row.arm])) or "-"
+        if standing.repeated:
+            winner = f"one for each of {len(standing.units)} searches"
+        rows.add_row(row.arm, str(row), str(row.seeds), str(learned(results, row.arm) or "-"), shortcut, winner)
+    return rows
+
+
+def _ladder_table(results: Results) -> Table:
+    rows = table("share of the budget", *(f"{share:g}" for share in results.shares))
+    for family in results.space.arms:
+        summaries = [results.summary(arm_name(family, share), results.metric) for share in results.shares]
+        rows.add_row(family, *(number(row.estimate.mean if row else None) for row in summaries))
     return rows
 
 
@@ -88,7 +108,7 @@ def _arm_document(results: Results, row: Summary) -> dict[str, Any]:
         "mean": row.estimate.mean,
         "low": low,
         "high": high,
-        "seeds": len(row.estimate.values),
+        "seeds": row.seeds,
         "shortcut": row.shortcut,
         "shortcut_name": row.shortcut_name,
         "clears_shortcut": row.clears_shortcut,
@@ -107,7 +127,9 @@ def document(results: Results) -> dict[str, Any]:
         "state": results.snapshot.state,
         "metric": results.metric,
         "arms": arms,
-        "verdicts": [{**vars(verdict), "clear": verdict.clear} for verdict in results.verdicts],
+        "verdicts": [{**vars(verdict), "clear": verdict.clear} for verdict in Findings(results).verdicts],
+        "comparisons": verdicts_table(results).to_dicts(),
+        "scaling": scaling_table(results).to_dicts(),
         "asha": {"stopped": stopped, "saved_flops": saved},
         "report": str(results.folder.path / "report.html"),
     }

@@ -1,49 +1,36 @@
 """`--dry-run`: what a launch would train."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 from search_spaces.load.messages import show
 from search_spaces.spec.paths import flatten
-from search_spaces.spec.schema import Space
+from search_spaces.spec.schema import Arm, Space
 from search_spaces.validate.arms import ArmConfigs
-from search_spaces.validate.changes import continued
-from search_spaces.validate.space import ValidSpace
+from study import outlook
 from study.analysis.formats import duration
 from study.cli.terminal import console, table
+from study.opening import earlier_version_notice, for_an_earlier_version, study_to_run
 from study.options import Options
-from study.record.folder import Folder
+from study.record.entries import Study
 
 
 def _search_trials(space: Space, found: ArmConfigs) -> int:
+    """Those of one search, which ends early once it has tried every configuration."""
     if not found.region.ranges:
         return 0
-    if found.region.discrete and found.complete:  # The search ends once it has tried every configuration.
-        distinct = len({config.id for config in found.configs})
-        return min(space.search.trials_per_arm, distinct)
-    return space.search.trials_per_arm
+    return min(space.search.trials_per_arm, outlook.distinct_configs(found) or space.search.trials_per_arm)
 
 
-def _space_to_run(valid: ValidSpace, folder: Folder) -> Space:
-    """If the folder holds a study already, a launch would continue it."""
-    if not folder.ledger_path.exists():
-        return valid.space
-    snapshot = folder.snapshot(running=False)
-    if not snapshot.trials:
-        return valid.space
-    return continued(snapshot.study.space, valid.space, {*snapshot.study.written, *valid.written})
-
-
-def _arm_plan(space: Space, name: str, found: ArmConfigs) -> dict[str, Any]:
+def _arm_plan(study: Study, arm: Arm, found: ArmConfigs) -> dict[str, Any]:
     """The arm's entry in the JSON document. Each size is a pair: the least and the most."""
     return {
         "parameters": found.span("parameters"),
         "steps": found.span("steps"),
         "flops": found.span("flops"),
-        "search_trials": _search_trials(space, found),
-        "confirm_trials": space.confirm.seeds,
-        "settings": flatten(space.arms[name].model_dump(exclude={"published"}, exclude_none=True)),
+        "search_trials": study.space.search.repeats * _search_trials(study.space, found),
+        "confirm_trials": len(study.confirm_plan),
+        "settings": flatten(arm.model_dump(exclude={"published"}, exclude_none=True)),
     }
 
 
@@ -61,11 +48,11 @@ def _span(ends: tuple[float, float], form: str) -> str:
     return least if least == most else f"{least} to {most}"
 
 
-def _print_plans(plans: dict[str, dict[str, Any]]) -> None:
+def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
     lines = []
-    for name, plan in plans.items():
+    for name in families:
         lines.append(name)
-        for path, value in sorted(plan["settings"].items()):
+        for path, value in sorted(plans[name]["settings"].items()):
             if value not in ({}, []):
                 lines.append(f"  {path}: {show(value)}")
         lines.append("")
@@ -84,8 +71,15 @@ def _print_plans(plans: dict[str, dict[str, Any]]) -> None:
 def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     valid = options.read()
     folder = options.folder(valid)
-    space = _space_to_run(valid, folder)
-    plans = {name: _arm_plan(space, name, found) for name, found in valid.configs_by_arm.items()}
+    notices = []
+    earlier = for_an_earlier_version(options, valid, folder)
+    if earlier:
+        notices.append(earlier_version_notice(options))
+        valid = earlier.read()
+    study = study_to_run(valid, folder)
+    notices += outlook.notices(study, valid) + outlook.too_few_repeats(study, valid)
+    contenders = study.contenders
+    plans = {name: _arm_plan(study, contenders[name].arm, found) for name, found in valid.configs_by_arm.items()}
     most_flops = _most_flops(plans)
 
     timing: dict[str, float] = {}
@@ -93,14 +87,20 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
         from study.estimate import estimate
 
         searches = {name: plan["search_trials"] for name, plan in plans.items()}
-        seconds, workers = estimate(replace(valid, space=space), searches, options.request)
+        seconds, workers = estimate(valid, study, searches, options.request)
         timing = {"seconds": seconds, "workers": workers}
 
     if as_json:
-        print(json.dumps({"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans}))
+        print(
+            json.dumps(
+                {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans, "notices": notices}
+            )
+        )
         return
-    _print_plans(plans)
+    _print_plans(plans, list(study.space.arms))
     out = console()
+    for notice in notices:
+        out.print(f"\n{notice}", soft_wrap=True)
     out.print(f"\nAt most {most_flops:.3g} FLOPs in all, into {folder.path}. Nothing was started.", soft_wrap=True)
     if timed:
         out.print(f"It takes about {duration(seconds)} on this machine, {workers} trials at a time.")

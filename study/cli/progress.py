@@ -91,9 +91,14 @@ class Progress:
         self._last_line_time = time.monotonic()
         rows = standings(self._study, self._trials)
         line = overall(rows, self._trials, workers)
-        best = ", ".join(f"{row.arm} {number(row.winner.objective)}" for row in rows if row.winner)
-        if best:
-            line += f"; best {self._study.space.objective.metric}: {best}"
+        space = self._study.space
+        at_full_budget = [row for row in rows if row.arm in space.arms]
+        scores = [f"{row.arm} {number(row.mean(space.confirm.metric))}" for row in at_full_budget if row.scored]
+        best = [f"{row.arm} {number(row.winner.objective)}" for row in at_full_budget if row.winner]
+        if scores:
+            line += f"; {space.confirm.metric} so far: {', '.join(scores)}"
+        elif best:
+            line += f"; best {space.objective.metric}: {', '.join(best)}"
         self._console.print(line, soft_wrap=True)
 
     def say_once(self, notice: str) -> None:

@@ -10,11 +10,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from search_spaces.spec.ladder import Contender, contenders
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.schema import Space
 from study.training.interface import Assignment, Score
 from tasks.measures import Measure
 
+Origin = Literal["random", "tpe", "grid", "start", "winner", "fixed"]
 Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
 
 
@@ -36,11 +38,34 @@ class Study(Entry):
     tracking_uri: str | None = None
     """Without credentials. None stands for the store beside the study's folder."""
     exhausted: list[str] = []
-    """The arms that have no untried configuration left."""
+    """The searches that have no untried configuration left."""
     seeds_at_first_look: int | None = None
-    """`confirm.seeds` as it was, if it was raised after test scores existed."""
+    """The number of an arm's confirm trials as it was, if it was raised after test scores existed."""
+    question_changed: bool = False
+    """Whether a setting under `confirm`, other than the seeds, was changed after test scores existed."""
+    confirm_searches: list[int] = []
+    """The `confirm_plan` of the last launch."""
+    shipped_digest: str | None = None
+    """That of the shipped space's file that it was begun with."""
     measures: dict[str, Measure] = {}
     """Those that its tasks declare, so that a study can be read without running them."""
+
+    @property
+    def contenders(self) -> dict[str, Contender]:
+        return contenders(self.space)
+
+    @property
+    def confirm_plan(self) -> list[int]:
+        """The search that each confirm seed belongs to, in every arm. Each search has one, and none is ever moved."""
+        plan = list(self.confirm_searches)
+        counts = [plan.count(search) for search in range(self.space.search.repeats)]
+        while len(plan) < self.space.confirm.seeds or 0 in counts:
+            plan.append(counts.index(min(counts)))
+            counts[plan[-1]] += 1
+        return plan
+
+    def family(self, arm: str) -> str:
+        return arm if arm in self.space.arms else self.contenders[arm].family
 
     def metric(self, name: str) -> Metric:
         confirm = self.space.confirm
@@ -62,11 +87,12 @@ class Study(Entry):
 
     def assignment(self, trial: "Trial") -> Assignment:
         space = self.space
-        backend = space.arms[trial.arm].train.get("backend", "")
+        family = self.family(trial.arm)
+        backend = space.arms[family].train.get("backend", "")
         assignment = Assignment(trial.config, trial.seed, space.eval, space.asha, backend=backend)
         if trial.phase == "search":
             return replace(assignment, objective=space.objective.metric)
-        return replace(assignment, borrowed_at=space.borrowed_at(trial.arm), probed=trial.arm in space.eval.probes)
+        return replace(assignment, borrowed_at=space.borrowed_at(family), probed=family in space.eval.probes)
 
 
 class Launch(Entry):
@@ -112,9 +138,11 @@ class Trial(Entry):
     arm: str
     phase: Literal["search", "confirm"]
     number: int
-    """The proposal's number in its arm, or the confirm seed's."""
+    """The proposal's number in its search, or the confirm seed's."""
+    search: int = 0
+    """Which of its arm's searches it is part of, or confirms."""
     seed: int
-    origin: Literal["random", "tpe", "grid", "winner", "fixed"]
+    origin: Origin
     point: dict[str, int | float]
     config: dict[str, Any]
     config_id: str
@@ -136,6 +164,8 @@ class Trial(Entry):
     spared: bool = False
     """ASHA would have stopped it at its last rung, and it ran on as a check."""
     scores: dict[str, Score] = {}
+    hardest: int | None = None
+    """The greatest difficulty that it or its donors trained on."""
     checkpoints: list[StoredCheckpoint] = []
     error: str = ""
     hardware: Hardware | None = None

@@ -66,12 +66,12 @@ class Snapshot:
     def trial(self, name: str) -> Trial:
         """By its id. An arm's name means its first confirm trial."""
         by_name = {trial.id: trial for trial in self.trials}
-        for trial in self.trials:
+        for trial in sorted(self.trials, key=lambda trial: trial.number):
             if trial.phase == "confirm" and not trial.superseded:
                 by_name.setdefault(trial.arm, trial)
         if name in by_name:
             return by_name[name]
-        if name in self.study.space.arms:
+        if name in self.study.contenders:
             raise BadInput(f"The arm {name} has no confirm trial yet. Name one of its search trials instead.")
         raise BadInput(f"The study has no trial or arm {name}. {suggest(name, by_name)}")
 

@@ -29,7 +29,15 @@ STATUS = {
     "diverged": "FAILED",
     "failed": "FAILED",
 }
-RESULT_FILES = ("report.html", "summary.csv", "trials.parquet", "metrics.parquet", "space.yaml")
+RESULT_FILES = (
+    "report.html",
+    "summary.csv",
+    "verdicts.csv",
+    "scaling.csv",
+    "trials.parquet",
+    "metrics.parquet",
+    "space.yaml",
+)
 
 _TRIAL_TAG = "trial"
 _REVISION_TAG = "study.revision"
@@ -61,6 +69,7 @@ class Mirror:
         self.experiment = find_experiment(self.client, self.study.id) or self._create_experiment(store)
         self._runs: dict[str, _Run] = {}
         self._cursor = -1
+        self._contenders = self.study.contenders
         self.parent = self._adopt_runs() or self._create_parent()
         self.client.update_run(self.parent, status="RUNNING")
         on_progress()
@@ -164,7 +173,8 @@ class Mirror:
         self.client.set_experiment_tag(self.experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
 
     def _create_run(self, trial: Trial) -> _Run:
-        settings = brief(chosen(trial, self.study.space.arms[trial.arm]))
+        contender = self._contenders[trial.arm]
+        settings = brief(chosen(trial, contender.arm))
         name = f"{trial.id} {settings}".strip()[:250]
         tags = {
             "mlflow.parentRunId": self.parent,
@@ -172,6 +182,9 @@ class Mirror:
             _TRIAL_TAG: trial.id,
             "config_id": trial.config_id,
             "arm": trial.arm,
+            "family": contender.family,
+            "budget_share": f"{contender.share:g}",
+            "search": str(trial.search),
             "phase": trial.phase,
             "origin": trial.origin,
         }

@@ -1,11 +1,12 @@
 """Where each arm stands: its winner so far, and how much of its work is done."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
 
+from search_spaces.spec.ladder import search_name
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import flatten, is_range, within
 from search_spaces.spec.schema import Arm
@@ -25,13 +26,15 @@ def chosen(trial: Trial, arm: Arm) -> dict[str, Any]:
 
 
 def brief(settings: dict[str, Any]) -> str:
-    """Such as `depth=2 lr=0.0042`."""
-    short = Counter(path.rpartition(".")[2] for path in settings)
-    return " ".join(
-        f"{name if short[name := path.rpartition('.')[2]] == 1 else path}="
-        + (f"{value:.3g}" if isinstance(value, float) else str(value).lower())
-        for path, value in settings.items()
-    )
+    """Such as `depth=2 lr=0.0042`. A setting keeps its path only if its name alone is ambiguous."""
+    names = {path: path.rpartition(".")[2] for path in settings}
+    uses = Counter(names.values())
+    words = []
+    for path, value in settings.items():
+        name = names[path] if uses[names[path]] == 1 else path
+        text = f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+        words.append(f"{name}={text}")
+    return " ".join(words)
 
 
 def winner(trials: Iterable[Trial], objective: Metric) -> Trial | None:
@@ -44,11 +47,15 @@ def winner(trials: Iterable[Trial], objective: Metric) -> Trial | None:
 class Standing:
     arm: str
     search: list[Trial]
+    """Those of all its searches."""
     confirm: list[Trial]
-    """Those of the current winner."""
+    """Those of the current winners, in the order of their seeds."""
     search_planned: int
     confirm_planned: int
     winner: Trial | None
+    """The best of all its searches."""
+    repeated: bool = False
+    """Whether it is searched more than once."""
 
     @property
     def scored(self) -> list[Trial]:
@@ -56,8 +63,16 @@ class Standing:
         return [trial for trial in self.confirm if trial.scores and trial.finished]
 
     @property
+    def units(self) -> dict[int, list[Trial]]:
+        """The scored trials in the groups that are independent: by search if it is repeated, else by seed."""
+        groups = defaultdict(list)
+        for trial in self.scored:
+            groups[trial.search if self.repeated else trial.number].append(trial)
+        return dict(groups)
+
+    @property
     def example(self) -> Trial | None:
-        """A trial with the winning configuration."""
+        """A trial with a winning configuration."""
         return self.confirm[0] if self.confirm else self.winner
 
     @property
@@ -70,26 +85,40 @@ class Standing:
         return sum(1 if trial.finished else trial.progress for trial in self.search + self.confirm)
 
     def mean(self, metric: str) -> float | None:
-        values = [trial.scores[metric].value for trial in self.scored if metric in trial.scores]
-        return fmean(values) if values else None
+        by_unit = (
+            [trial.scores[metric].value for trial in own if metric in trial.scores] for own in self.units.values()
+        )
+        means = [fmean(values) for values in by_unit if values]
+        return fmean(means) if means else None
 
     def count(self, outcome: str) -> int:
         return sum(trial.outcome == outcome for trial in self.search + self.confirm)
 
 
 def standings(study: Study, trials: Iterable[Trial]) -> list[Standing]:
-    space = study.space
-    phases: dict[str, dict[str, list[Trial]]] = {arm: {"search": [], "confirm": []} for arm in space.arms}
+    """Of every arm, at every budget."""
+    by_arm_and_phase = defaultdict(list)
     for trial in trials:
         if not trial.superseded:
-            phases[trial.arm][trial.phase].append(trial)
+            by_arm_and_phase[trial.arm, trial.phase].append(trial)
+    searched = {family for family, arm in study.space.arms.items() if searched_paths(arm)}
+    confirm_planned = len(study.confirm_plan)
     found = []
-    for arm, own in phases.items():
-        searching = searched_paths(space.arms[arm]) and arm not in study.exhausted
-        planned = space.search.trials_per_arm if searching else len(own["search"])
-        best = winner(own["search"], study.objective)
-        found.append(Standing(arm, own["search"], own["confirm"], planned, space.confirm.seeds, best))
+    for arm, contender in study.contenders.items():
+        search = by_arm_and_phase[arm, "search"]
+        confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
+        repeats = study.space.search.repeats if contender.family in searched else 0
+        planned = sum(_planned_in_search(study, arm, number, search) for number in range(repeats))
+        found.append(
+            Standing(arm, search, confirm, planned, confirm_planned, winner(search, study.objective), repeats > 1)
+        )
     return found
+
+
+def _planned_in_search(study: Study, arm: str, number: int, trials: list[Trial]) -> int:
+    if search_name(arm, number) in study.exhausted:
+        return sum(trial.search == number for trial in trials)
+    return study.space.search.trials_per_arm
 
 
 def asha_savings(trials: Iterable[Trial]) -> tuple[int, float, float]:
@@ -97,25 +126,32 @@ def asha_savings(trials: Iterable[Trial]) -> tuple[int, float, float]:
     search = [trial for trial in trials if trial.phase == "search"]
     stopped = [trial for trial in search if trial.outcome == "pruned"]
     saved = sum(max(0.0, trial.budget_flops - trial.flops) for trial in stopped)
-    return len(stopped), saved, saved / ((saved + sum(trial.flops for trial in search)) or 1)
+    without_stopping = saved + sum(trial.flops for trial in search)
+    return len(stopped), saved, saved / (without_stopping or 1)
+
+
+def _seconds_a_budget(trials: list[Trial]) -> float | None:
+    progress = sum(trial.progress for trial in trials)
+    return sum(trial.seconds for trial in trials) / progress if progress > 0.02 else None
+
+
+def _budgets_left(row: Standing) -> float:
+    """A search trial is expected to use as much of its budget as those before it did."""
+    used = [trial.progress for trial in row.search if trial.finished]
+    unstarted = (row.search_planned - len(row.search)) * fmean([1, *used]) + row.confirm_planned - len(row.confirm)
+    return unstarted + sum(1 - trial.progress for trial in row.search + row.confirm if not trial.finished)
 
 
 def seconds_left(table: list[Standing], workers: int) -> float | None:
-    """From the pace of each arm so far, and the share of the budget that its search trials have used."""
-
-    def pace(trials: list[Trial]) -> float | None:
-        progress = sum(trial.progress for trial in trials)
-        return sum(trial.seconds for trial in trials) / progress if progress > 0.02 else None
-
+    """From the pace of each arm so far."""
     every = [trial for row in table for trial in row.search + row.confirm]
-    if (overall := pace(every)) is None:
+    overall_pace = _seconds_a_budget(every)
+    if overall_pace is None:
         return None
     gaps = [trial.ended - trial.created - trial.seconds for trial in every if trial.ended and trial.finished]
     overhead = min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)  # which is most of a tiny trial's time
     left = overhead * (sum(row.planned for row in table) - len(every))
     for row in table:
-        trials, ended = row.search + row.confirm, [trial.progress for trial in row.search if trial.finished]
-        unstarted = (row.search_planned - len(row.search)) * fmean([1, *ended]) + row.confirm_planned - len(row.confirm)
-        unfinished = sum(1 - trial.progress for trial in trials if not trial.finished)
-        left += (unstarted + unfinished) * (pace(row.confirm) or pace(trials) or overall)
+        pace = _seconds_a_budget(row.confirm) or _seconds_a_budget(row.search + row.confirm) or overall_pace
+        left += _budgets_left(row) * pace
     return left / max(1, workers)

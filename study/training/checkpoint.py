@@ -32,6 +32,8 @@ class TrialState:
     optimizer_flops: int = 0
     donors: dict[str, list[int]] = field(default_factory=dict)
     """The steps and the FLOPs that went into each donor, up to the last point that was borrowed."""
+    hardest: int = 0
+    """The greatest difficulty that the trial or its donors train on."""
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,21 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 from search_spaces.spec.metrics import FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE, TASK_ACCURACY, on_test, stage_metric
 from study.training.interface import Score
 
 Row = Mapping[str, Sequence[Score]]
 """One evaluation: for each continual measure, the score on each stage's task."""
+
+
+class Entry(NamedTuple):
+    stage: int
+    """The one that the evaluation was made in."""
+    row: Row
+    points: int = 1
+    """How many of the evenly spaced points of that stage's learning curve it stands for."""
 
 
 def _mean(scores: Sequence[Score]) -> Score:
@@ -35,22 +44,28 @@ def _change(before: Score, after: Score) -> Score:
     )
 
 
-def _rows_of(history: Sequence[tuple[int, Row]], stage: int) -> list[Row]:
+def _entries_of(history: Sequence[Entry], stage: int) -> list[Entry]:
     """A stage that was never reached, as after a divergence, is taken to leave the model as it was."""
-    own = [row for at, row in history if at == stage]
-    earlier = [row for at, row in history if at < stage]
-    return own or earlier[-1:] or [history[0][1]]
+    own = [entry for entry in history if entry.stage == stage]
+    earlier = [entry for entry in history if entry.stage < stage]
+    return own or earlier[-1:] or [history[0]]
 
 
-def continual_scores(history: Sequence[tuple[int, Row]], diverged: bool = False) -> dict[str, Score]:
-    """`history` has each evaluation with the stage that it was made in. Each stage's last is at its end."""
-    last = history[-1][1]
+def _area(entries: Sequence[Entry], stage: int) -> Score:
+    """Under the stage's learning curve. Other evaluations, as at a rung, would give one stage more early points."""
+    curve = [entry.row[TASK_ACCURACY][stage] for entry in entries for _ in range(entry.points)]
+    return _mean(curve or [entries[-1].row[TASK_ACCURACY][stage]])
+
+
+def continual_scores(history: Sequence[Entry], diverged: bool = False) -> dict[str, Score]:
+    """Each stage's last entry is at its end."""
+    last = history[-1].row
     stages = range(len(last[TASK_ACCURACY]))
-    rows = [_rows_of(history, stage) for stage in stages]
-    at_end = [own[-1] for own in rows]
+    entries = [_entries_of(history, stage) for stage in stages]
+    at_end = [own[-1].row for own in entries]
     scores = {on_test(name): _mean([at_end[stage][name][stage] for stage in stages]) for name in last}
 
-    areas = [_mean([row[TASK_ACCURACY][stage] for row in rows[stage]]) for stage in stages]
+    areas = [_area(entries[stage], stage) for stage in stages]
     scores[on_test(FORWARD_TRANSFER)] = _mean([_change(areas[0], area) for area in areas[1:]])
 
     changes = [_change(at_end[stage][TASK_ACCURACY][stage], last[TASK_ACCURACY][stage]) for stage in stages[:-1]]

@@ -13,6 +13,7 @@ from models.backend import Backend
 from search_spaces.spec.metrics import ACCURACY, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, within_samples
 from search_spaces.spec.trial import TrialConfig
+from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
@@ -69,10 +70,12 @@ def _cost(part: Slice, measure: str, value: float) -> float:
 
 
 class Evaluator:
-    def __init__(self, backend: Backend, config: TrialConfig, seed: int) -> None:
+    def __init__(self, backend: Backend, config: TrialConfig, seed: int, state: TrialState | None = None) -> None:
+        """`state` tells the shortcuts of what the trial's donors trained on."""
         self.backend = backend
         self.config = config
         self.seed = seed
+        self.state = state
         self._kept: dict[tuple[Slice, Split], list[EvalBatch]] = {}
         self._kept_tokens = 0
 
@@ -138,9 +141,12 @@ class Evaluator:
         return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
 
     def _best_shortcuts(self, part: Slice, batches: list[EvalBatch]) -> dict[str, Shortcut]:
+        trained = self.config.trained
+        if self.state and self.state.hardest > trained.hardest:
+            trained = replace(trained, hardest=self.state.hardest)
         by_shortcut = defaultdict(list)
         for examples in batches:
-            shortcuts = part.task.shortcuts(examples.problems, part.task.levels(), self.config.trained)
+            shortcuts = part.task.shortcuts(examples.problems, part.task.levels(), trained)
             for name, answers in shortcuts.items():
                 by_shortcut[name].append(examples.score(part, answers))
 

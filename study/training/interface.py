@@ -59,3 +59,5 @@ class Result:
     needs_checkpoint: bool = False
     borrowed_at: tuple[float, ...] = ()
     """Those of the assignment that this step's weights stand for."""
+    hardest: int | None = None
+    """The greatest difficulty that the trial or its donors train on."""

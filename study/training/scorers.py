@@ -11,7 +11,7 @@ from search_spaces.spec.metrics import on_test
 from search_spaces.spec.schema import Threshold
 from search_spaces.spec.slices import Slice, slices, stage_slices
 from study.training.checkpoint import TrialState
-from study.training.continual import continual_scores
+from study.training.continual import Entry, continual_scores
 from study.training.evaluation import Evaluator, Scores
 from study.training.interface import Assignment, Score
 from study.training.probes import Prober
@@ -22,6 +22,8 @@ class Moment(NamedTuple):
     """Counted from 1."""
     ended: bool
     diverged: bool = False
+    stage_points: int = 1
+    """How many points of its stage's learning curve it stands for."""
 
 
 Scorer = Callable[[Moment], Scores]
@@ -83,11 +85,12 @@ def _continual(evaluator: Evaluator, by_stage: list[Slice], state: TrialState, m
     for name, usual in evaluator.config.task.continual_measures().items():
         own_metrics = [part.metric("test", part.task.continual_measures().get(name, usual)) for part in by_stage]
         row[name] = [asdict(scores[metric]) for metric in own_metrics]
-    state.history.append([state.stage, row])
+    state.history.append([state.stage, row, moment.stage_points])
     if not moment.ended:
         return scores
     history = [
-        (stage, {name: [Score(**score) for score in own] for name, own in row.items()}) for stage, row in state.history
+        Entry(stage, {name: [Score(**score) for score in own] for name, own in row.items()}, *points)
+        for stage, row, *points in state.history  # version 0.1.0 stored no points
     ]
     return scores | continual_scores(history, moment.diverged)
 

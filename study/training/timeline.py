@@ -1,5 +1,7 @@
 """What happens when in a trial. Every time is an amount of the budget, in whole steps or FLOPs."""
 
+import itertools
+import math
 from bisect import bisect_right
 from fractions import Fraction
 
@@ -19,7 +21,14 @@ class Timeline:
 
         times = assignment.evaluation.times
         evenly_spaced = [units(Fraction(number, times)) for number in range(1, times + 1)]
-        self._evaluations = sorted({*evenly_spaced, *self._rungs, *self._stage_ends, *self._borrowings.values()})
+        # The learning curves of a confirm trial's stages are compared, so all are read at the same points of theirs.
+        self._stage_points = []
+        if len(config.stages) > 1 and not assignment.objective:
+            count = math.ceil(times / len(config.stages))
+            for start, end in itertools.pairwise([Fraction(0), *config.stage_ends]):
+                self._stage_points += [units(start + (end - start) * Fraction(n, count)) for n in range(1, count + 1)]
+        needed = [*self._rungs, *self._stage_ends, *self._stage_points, *self._borrowings.values()]
+        self._evaluations = sorted({*evenly_spaced, *needed})
 
     def pauses_after(self, spent: int) -> list[int]:
         """The times at which training must pause, up to the next evaluation, which is the last of them."""
@@ -40,6 +49,9 @@ class Timeline:
 
     def rungs_between(self, before: int, after: int) -> tuple[int, ...]:
         return tuple(number for number, time in enumerate(self._rungs) if before < time <= after)
+
+    def stage_points_between(self, before: int, after: int) -> int:
+        return bisect_right(self._stage_points, after) - bisect_right(self._stage_points, before)
 
     def borrowings_between(self, before: int, after: int) -> tuple[float, ...]:
         """As shares of the budget."""

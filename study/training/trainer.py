@@ -38,7 +38,7 @@ class Trainer:
         self.assignment = assignment
         self.device = device
         self.config = config = TrialConfig.of(assignment.config, files)
-        self.state = TrialState(assignment.config, assignment.seed)
+        self.state = TrialState(assignment.config, assignment.seed, hardest=config.trained.hardest)
         self.timeline = Timeline(config, assignment)
         self.stream = Stream(config, assignment.seed, device, files)
 
@@ -50,7 +50,7 @@ class Trainer:
         self.stages.take_snapshots(0)
         self._start_learning()
 
-        self.evaluator = Evaluator(self.backend, config, assignment.evaluation.seed)
+        self.evaluator = Evaluator(self.backend, config, assignment.evaluation.seed, self.state)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
         self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence
@@ -103,8 +103,8 @@ class Trainer:
     def validate(self) -> dict[str, Score]:
         return self.evaluator.scores(slices(self.config.task, self.assignment.evaluation, "val"), "val")
 
-    def test(self, ended: bool, diverged: bool = False) -> dict[str, Score]:
-        moment = Moment(self.timeline.evaluations_by(self.spent), ended, diverged)
+    def test(self, ended: bool, diverged: bool = False, stage_points: int = 1) -> dict[str, Score]:
+        moment = Moment(self.timeline.evaluations_by(self.spent), ended, diverged, stage_points)
         return {name: score for scorer in self.scorers for name, score in scorer(moment).items()}
 
     def checkpoint(self) -> Checkpoint:
@@ -145,7 +145,7 @@ class Trainer:
             self._last_finite = self._copy_weights()
 
         ended = diverged or self.spent >= self.timeline.end
-        scores = self.test(ended, diverged)
+        scores = self.test(ended, diverged, self.timeline.stage_points_between(start, self.spent))
         rungs = () if diverged else self.timeline.rungs_between(start, self.spent)
         # The last finite weights of a donor that diverged stand for the points that it did not reach.
         borrowed_at = self.timeline.borrowings_between(start, self.timeline.end if ended else self.spent)
@@ -161,6 +161,7 @@ class Trainer:
             outcome="diverged" if diverged else "completed" if ended else None,
             needs_checkpoint=ended or stage_ended or bool(rungs or borrowed_at),
             borrowed_at=borrowed_at,
+            hardest=max(self.state.hardest, self.config.trained.hardest),
         )
 
     def _finite_metrics(self) -> dict[str, float]:

@@ -4,94 +4,86 @@ All that it knows comes from the ledger, so a planner that takes over after a ki
 """
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from typing import Any
 
 from search_spaces.spec.files import Files
-from search_spaces.spec.region import Point, Region
+from search_spaces.spec.region import Point
 from search_spaces.spec.trial import TrialConfig
-from study.record.entries import Donor, Study, Trial
+from study.record.entries import Donor, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
 from study.record.standings import winner
 from study.record.storage import Storage
 from study.training.interface import Result
-from study.tuning.asha import Rungs
 from study.tuning.messages import Job, Update
-from study.tuning.sampler import Sampler
+from study.tuning.searches import ArmState, SearchState
 from tasks.draws import key
 
 _DEATHS_WITHOUT_PROGRESS = 3
 _FAILURES_ALIKE = 3
+_ARMS_THAT_MUST_FAIL = 10
 _FIRST_SEARCH_SEED = 2**30  # above every confirm seed
-
-
-class _Arm:
-    def __init__(self, name: str, study: Study, trials: list[Trial], files: Files) -> None:
-        space = study.space
-        self.name, self.region = name, Region(space.arms[name], files)
-        self.sampler = Sampler(name, self.region, space.search, study.objective)
-        self.search = [trial for trial in trials if trial.phase == "search"]
-        self.confirm = [trial for trial in trials if trial.phase == "confirm"]
-        self.winner = winner(self.search, study.objective)
-        self.rungs = Rungs(space.asha) if space.asha else None
-        for trial in self.search:
-            for rung, value in trial.rungs.items():
-                if self.rungs and trial.outcome != "diverged":
-                    self.rungs.add(rung, study.objective.cost(value))
-
-    @property
-    def confirming(self) -> list[Trial]:
-        return [trial for trial in self.confirm if not trial.superseded]
-
-    def has_completed(self) -> bool:
-        return any(trial.outcome == "completed" for trial in self.confirming)
 
 
 class Planner:
     def __init__(self, ledger: Ledger, places: list[Storage]) -> None:
-        self.ledger, self.places, self.study = ledger, places, ledger.study()
+        self.ledger = ledger
+        self.places = places
+        self.study = ledger.study()
         self.space = self.study.space
         self.trials = {trial.id: trial for trial in ledger.trials()}
         self.live: set[str] = set()
-        # What made a trial fail may have been put right since, so each launch gives it one more try.
-        self._waiting = [t for t in self.trials.values() if not t.finished or t.outcome == "failed"]
-        self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
-        for trial in self._waiting:
-            trial.outcome = "interrupted"
-        ledger.put_trials(*self._waiting)
-        by_arm: dict[str, list[Trial]] = {name: [] for name in self.space.arms}
-        for trial in self.trials.values():
-            by_arm[trial.arm].append(trial)
-        files = Files(*places)
-        self.arms = {name: _Arm(name, self.study, trials, files) for name, trials in by_arm.items()}
-        self._deaths: Counter[str] = Counter()
-        self._failures: list[Trial] = []
         self.notices: set[str] = set()
         """What the workers have to tell the user."""
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
+        self._confirm_plan = self.study.confirm_plan
+        self._deaths: Counter[str] = Counter()
+        self._failures: list[Trial] = []
+
+        # What made a trial fail may have been put right since, so each launch gives it one more try.
+        self._waiting = [trial for trial in self.trials.values() if not trial.finished or trial.outcome == "failed"]
+        self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
+        for trial in self._waiting:
+            trial.outcome = "interrupted"
+        ledger.put_trials(*self._waiting)
+
+        by_arm = defaultdict(list)
         for trial in self.trials.values():
-            self._tidy(trial)
+            by_arm[trial.arm].append(trial)
+        files = Files(*places)
+        self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in self.study.contenders}
+        for trial in self.trials.values():
+            self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
-        return any(not trial.superseded for trial in self._waiting) or any(
-            self._wants_proposals(arm) or self._wants_seeds(arm) for arm in self.arms.values()
-        )
+        if any(not trial.superseded for trial in self._waiting):
+            return True
+        if any(search.wants_proposals for arm in self.arms.values() for search in arm.searches):
+            return True
+        return any(self._open_seeds(arm, self.space.search.repeats) for arm in self.arms.values())
 
     def next_job(self) -> Job | None:
-        """An unfinished trial, else a proposal, else a confirm seed. None if all must wait, or all is done."""
-        trial = self._unfinished() or self._propose() or self._confirm()
+        """None if all must wait, or all is done."""
+        trial = self._unfinished() or self._new_trial()
         if trial is None:
             return None
-        trial.outcome, trial.error, trial.ended, trial.code = "running", "", None, code_version()
+        trial.outcome = "running"
+        trial.error = ""
+        trial.ended = None
+        trial.code = code_version()
         self.ledger.put_trials(trial)
         self.live.add(trial.id)
-        every = self.space.checkpoints.every_seconds
         return Job(
-            trial.id, self.study.assignment(trial), self.places[-1], list(trial.checkpoints), every, trial.donors
+            trial.id,
+            self.study.assignment(trial),
+            self.places[-1],
+            list(trial.checkpoints),
+            self.space.checkpoints.every_seconds,
+            trial.donors,
         )
 
     def record(self, trial_id: str, update: Update) -> bool:
@@ -101,7 +93,8 @@ class Planner:
                 f"Cannot store checkpoints in {self.places[-1].location}: {update.storage_error}. "
                 "If the disk is full, free some space; checkpoints.keep can make a study need less."
             )
-        trial, result = self.trials[trial_id], update.result
+        trial = self.trials[trial_id]
+        result = update.result
         self.notices.update(update.notices)
         trial.seconds += update.seconds
         trial.hardware = update.hardware or trial.hardware
@@ -110,7 +103,8 @@ class Planner:
             trial.checkpoints.append(update.checkpoint)
             self._deaths.pop(trial_id, None)
         if result is None:
-            trial.outcome, trial.error = "failed", update.error
+            trial.outcome = "failed"
+            trial.error = update.error
         else:
             self.first_step = self.first_step or time.time() - update.seconds
             trial.optimizer_flops = update.optimizer_flops
@@ -139,56 +133,84 @@ class Planner:
             self.trials[trial_id].outcome = "interrupted"
             self._write(self.trials[trial_id])
 
+    def _search_of(self, trial: Trial) -> SearchState:
+        return self.arms[trial.arm].searches[trial.search]
+
     def _take_result(self, trial: Trial, result: Result) -> None:
-        trial.steps, trial.flops, trial.progress = result.step, float(result.flops), result.progress
+        trial.steps = result.step
+        trial.flops = float(result.flops)
+        trial.progress = result.progress
         trial.objective = result.metrics.get(self.space.objective.metric, trial.objective)
-        trial.scores, trial.outcome = result.scores, result.outcome or "running"
-        rungs, cost = self.arms[trial.arm].rungs, self.study.objective.cost
-        if rungs is None or trial.phase != "search":
+        trial.scores = result.scores
+        trial.hardest = result.hardest or trial.hardest
+        trial.outcome = result.outcome or "running"
+        if trial.phase == "search":
+            self._judge_at_rungs(trial, result)
+
+    def _judge_at_rungs(self, trial: Trial, result: Result) -> None:
+        rungs = self._search_of(trial).rungs
+        if rungs is None:
             return
+        objective = self.study.objective
         if trial.outcome == "diverged":
             for rung, value in trial.rungs.items():
-                rungs.withdraw(rung, cost(value))
+                rungs.withdraw(rung, objective.cost(value))
         for rung in result.rungs:
-            if rung not in trial.rungs and trial.outcome != "pruned" and not trial.spared:
-                trial.rungs[rung] = result.metrics[self.space.objective.metric]
-                if not rungs.add(rung, cost(trial.rungs[rung])) and trial.outcome == "running":
-                    trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
-                    trial.outcome = "running" if trial.spared else "pruned"
+            if rung in trial.rungs or trial.outcome == "pruned" or trial.spared:
+                continue
+            trial.rungs[rung] = result.metrics[objective.name]
+            goes_on = rungs.add(rung, objective.cost(trial.rungs[rung]))
+            if not goes_on and trial.outcome == "running":
+                trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
+                trial.outcome = "running" if trial.spared else "pruned"
 
     def _write(self, trial: Trial, result: Result | None = None, notable: bool = True) -> None:
-        arm, affected = self.arms[trial.arm], []
         if trial.outcome != "running":
-            trial.ended, notable = time.time(), True
+            trial.ended = time.time()
+            notable = True
             self.live.discard(trial.id)
-        if winner(filter(None, [arm.winner, trial]), self.study.objective) is trial:
-            affected = [*self._supersede(arm), *filter(None, [arm.winner])]
-            arm.winner = trial
+        affected = self._update_winner(trial) if trial.phase == "search" else []
         self.ledger.put_trials(trial, *affected, result=result, notable=notable)
         for changed in (trial, *affected):
-            self._tidy(changed)
-        if trial.outcome == "failed" and trial.id not in self._retried:  # those come first, and say nothing of the rest
+            self._delete_unwanted_checkpoints(changed)
+        # Retried trials come first, and their failing again says nothing of the rest.
+        if trial.outcome == "failed" and trial.id not in self._retried:
             self._stop_if_all_fail(trial)
 
-    def _supersede(self, arm: _Arm) -> list[Trial]:
-        """Sets the arm's confirm trials aside, and those of each arm that has borrowed from them."""
-        affected = arm.confirming
-        for trial in affected:
-            trial.superseded = True
-        for borrower in self.arms.values() if affected else ():
-            if any(source.arm == arm.name for source in borrower.region.arm.donors()):
-                affected = affected + self._supersede(borrower)
-        return affected
+    def _update_winner(self, trial: Trial) -> list[Trial]:
+        """Returns the trials that lose their place, if this one now leads its search."""
+        search = self._search_of(trial)
+        former = [search.winner] if search.winner else []
+        if winner([*former, trial], self.study.objective) is not trial:
+            return []
+        search.winner = trial
+        confirmed = [each for each in self.arms[trial.arm].confirming.values() if each.search == search.number]
+        return self._supersede(confirmed) + former
 
-    def _tidy(self, trial: Trial) -> None:
-        """Deletes the checkpoints that `checkpoints.keep` does not ask for."""
-        keep, wanted = self.space.checkpoints.keep, 1
+    def _supersede(self, trials: list[Trial]) -> list[Trial]:
+        """Sets confirm trials aside, and those that have borrowed from them."""
+        if not trials:
+            return []
+        for trial in trials:
+            trial.superseded = True
+        ids = {trial.id for trial in trials}
+        confirming = [trial for arm in self.arms.values() for trial in arm.confirming.values()]
+        return trials + self._supersede([each for each in confirming if any(d.trial in ids for d in each.donors)])
+
+    def _checkpoints_wanted(self, trial: Trial) -> int:
+        """How many of its last ones stay, besides those that are borrowed."""
+        if self.space.checkpoints.keep == "all":
+            return len(trial.checkpoints)
         if not trial.finished or trial.outcome == "failed":
-            wanted = 2  # one to continue from, and one in case that is broken
-        elif keep == "winners" and trial is not self.arms[trial.arm].winner:
-            wanted = int(trial.phase == "confirm" and not trial.superseded)
-        dropped = [stored for stored in trial.checkpoints[: -wanted or None] if not stored.borrowed_at]
-        if keep == "all" or not dropped:
+            return 2  # one to continue from, and one in case that is broken
+        if self.space.checkpoints.keep == "last":
+            return 1
+        return int(not trial.superseded if trial.phase == "confirm" else trial is self._search_of(trial).winner)
+
+    def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
+        older = trial.checkpoints[: max(0, len(trial.checkpoints) - self._checkpoints_wanted(trial))]
+        dropped = [stored for stored in older if not stored.borrowed_at]
+        if not dropped:
             return
         trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
         self.ledger.put_trials(trial)
@@ -199,84 +221,107 @@ class Planner:
 
     def _stop_if_all_fail(self, trial: Trial) -> None:
         self._failures.append(trial)
-        causes = {failed.error.partition(":")[0].partition("\n")[0] for failed in self._failures}
-        arms = {failed.arm for failed in self._failures}
-        enough = len(self._failures) >= _FAILURES_ALIKE and len(arms) >= min(len(self.arms), 10)
-        if enough and len(causes) == 1 and not self.first_step and len(self._failures) >= len(self.live):
+        error_types = {failed.error.partition(":")[0].partition("\n")[0] for failed in self._failures}
+        failed_arms = {failed.arm for failed in self._failures}
+        enough_trials = len(self._failures) >= max(_FAILURES_ALIKE, len(self.live))
+        enough_arms = len(failed_arms) >= min(len(self.arms), _ARMS_THAT_MUST_FAIL)
+        if enough_trials and enough_arms and len(error_types) == 1 and not self.first_step:
             raise StudyFailed(f"All {len(self._failures)} trials so far failed alike. {trial.id}: {trial.error}")
 
     def _unfinished(self) -> Trial | None:
         for trial in self._waiting:
-            if trial.phase == "search" or (not trial.superseded and self._searched(self.arms[trial.arm])):
+            if trial.phase == "search" or (not trial.superseded and self.arms[trial.arm].searched(trial.search)):
                 self._waiting.remove(trial)
                 return trial
         return None
 
-    def _wants_proposals(self, arm: _Arm) -> bool:
-        unfilled = len(arm.search) < self.space.search.trials_per_arm
-        return bool(arm.region.ranges) and unfilled and arm.name not in self.study.exhausted
+    def _new_trial(self) -> Trial | None:
+        """Repeat by repeat, so that every arm has a first test score early."""
+        for search in range(self.space.search.repeats):
+            trial = self._propose(search) or self._confirm(searches=search + 1)
+            if trial:
+                return trial
+        return None
 
-    def _wants_seeds(self, arm: _Arm) -> bool:
-        return len(arm.confirming) < self.space.confirm.seeds and bool(arm.winner or not arm.region.ranges)
-
-    def _searched(self, arm: _Arm) -> bool:
-        return not self._wants_proposals(arm) and all(trial.finished for trial in arm.search)
-
-    def _donors(self, arm: _Arm, number: int) -> list[Donor] | None:
+    def _donors(self, arm: ArmState, number: int) -> list[Donor] | None:
         """What the arm borrows from its donors' confirm trials of this number. None while one is not done."""
         donors = []
         for source in arm.region.arm.donors():
             donor = self.arms[source.arm or ""]
-            trial = next(iter(donor.confirming[number:]), None)
-            if trial is None or not trial.scores or not self._searched(donor):
+            trial = donor.confirming.get(number)
+            if trial is None or not trial.scores or not donor.searched(trial.search):
                 return None
             stored = next(stored for stored in reversed(trial.checkpoints) if source.at in stored.borrowed_at)
             donors.append(Donor(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
         return donors
 
-    def _propose(self) -> Trial | None:
-        for arm in sorted(filter(self._wants_proposals, self.arms.values()), key=lambda arm: len(arm.search)):
-            if (donors := self._donors(arm, 0)) is None:
+    def _propose(self, repeat: int) -> Trial | None:
+        arms = [arm for arm in self.arms.values() if arm.searches and arm.searches[repeat].wants_proposals]
+        for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
+            search = arm.searches[repeat]
+            donors = self._donors(arm, self._confirm_plan.index(repeat))
+            if donors is None:
                 continue
-            if proposal := arm.sampler.propose(arm.search):
-                number = len(arm.search)
-                seed = _FIRST_SEARCH_SEED + key(self.space.search.seed, arm.name, number) % _FIRST_SEARCH_SEED
-                identity = {
-                    "id": f"{arm.name}-s{number:03d}",
-                    "phase": "search",
-                    "number": number,
-                    "seed": seed,
-                    "donors": donors,
-                }
-                arm.search.append(
-                    self._create(arm, proposal.point, proposal.config, origin=proposal.origin, **identity)
-                )
-                return arm.search[-1]
-            self.study.exhausted.append(arm.name)
-            self.ledger.put_study(self.study)
+            proposal = search.sampler.propose(search.trials)
+            if proposal is None:
+                self.study.exhausted.append(search.name)
+                self.ledger.put_study(self.study)
+                continue
+            number = len(search.trials)
+            trial = self._create(
+                arm,
+                proposal.point,
+                proposal.config,
+                id=f"{search.name}-s{number:03d}",
+                phase="search",
+                search=repeat,
+                number=number,
+                seed=_FIRST_SEARCH_SEED + key(self.space.search.seed, search.name, number) % _FIRST_SEARCH_SEED,
+                origin=proposal.origin,
+                donors=donors,
+            )
+            search.trials.append(trial)
+            return trial
         return None
 
-    def _confirm(self) -> Trial | None:
+    def _open_seeds(self, arm: ArmState, searches: int) -> list[int]:
+        """The numbers of the confirm trials that the arm lacks, and that its first searches have a finalist for."""
+        confirming = arm.confirming
+        return [
+            number
+            for number, search in enumerate(self._confirm_plan)
+            if search < searches and number not in confirming and (not arm.searches or arm.searches[search].finalist)
+        ]
+
+    def _confirm(self, searches: int) -> Trial | None:
         for arm in sorted(self.arms.values(), key=lambda arm: len(arm.confirming)):
-            number, point = len(arm.confirming), arm.winner.point if arm.winner else {}
-            if self._wants_seeds(arm) and self._searched(arm) and (donors := self._donors(arm, number)) is not None:
-                trial = self._create(
-                    arm,
-                    point,
-                    arm.region.config(point),
-                    id=f"{arm.name}-c{len(arm.confirm)}",
-                    phase="confirm",
-                    number=number,
-                    donors=donors,
-                    seed=1000 * self.space.search.seed + number,
-                    origin="winner" if arm.winner else "fixed",
-                    late=number >= (self.study.seeds_at_first_look or self.space.confirm.seeds),
-                )
-                arm.confirm.append(trial)
-                return trial
+            for number in self._open_seeds(arm, searches):
+                donors = self._donors(arm, number)
+                if donors is not None and arm.searched(self._confirm_plan[number]):
+                    return self._create_confirm(arm, number, donors)
         return None
 
-    def _create(self, arm: _Arm, point: Point, config: TrialConfig, **identity: Any) -> Trial:
+    def _create_confirm(self, arm: ArmState, number: int, donors: list[Donor]) -> Trial:
+        search = self._confirm_plan[number] if arm.searches else 0
+        finalist = arm.searches[search].finalist if arm.searches else None
+        point = finalist.point if finalist else {}
+        trial = self._create(
+            arm,
+            point,
+            arm.region.config(point),
+            id=arm.confirm_id(number),
+            phase="confirm",
+            search=search,
+            number=number,
+            seed=1000 * self.space.search.seed + number,
+            origin="winner" if finalist else "fixed",
+            donors=donors,
+            late=number >= (self.study.seeds_at_first_look or len(self._confirm_plan)),
+        )
+        arm.confirm.append(trial)
+        return trial
+
+    def _create(self, arm: ArmState, point: Point, config: TrialConfig, **identity: Any) -> Trial:
         trial = Trial(
             arm=arm.name,
             point=point,

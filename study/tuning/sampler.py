@@ -1,26 +1,30 @@
-"""Proposes an arm's next configuration, as a pure function of the trials that it has had."""
+"""Proposes a search's next configuration, as a pure function of the trials that it has had."""
 
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces.spec.metrics import Metric
-from search_spaces.spec.region import Point, Range, Region
+from search_spaces.spec.ranges import Range
+from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Search
 from search_spaces.spec.trial import TrialConfig
-from study.record.entries import Trial
+from study.record.entries import Origin, Trial
 from tasks.draws import key
 
-_MODEL_TRIES, _RANDOM_TRIES, _GRID_TRIES = 16, 2000, 200_000
+_TPE_TRIES = 16
+_RANDOM_TRIES = 2000
+_GRID_TRIES = 200_000
 # TPE's time grows with its history, so in a long search it sees only the best and the latest trials.
-_BEST, _LATEST = 25, 125
+_BEST = 25
+_LATEST = 125
 
-Origin = Literal["random", "tpe", "grid"]
+Candidates = Iterator[tuple[Point, Origin]]
 
 
 class Proposal(NamedTuple):
@@ -32,16 +36,20 @@ class Proposal(NamedTuple):
 def _distribution(axis: Range) -> BaseDistribution:
     if axis.kind == "choice":
         return CategoricalDistribution(list(axis.steps))
-    if axis.kind == "int":
-        return IntDistribution(axis.low, axis.high)
-    return FloatDistribution(axis.low, axis.high, log=axis.kind == "log_uniform")
+    numbers = FloatDistribution if axis.fractional else IntDistribution
+    return numbers(axis.low, axis.high, log=axis.logarithmic, step=axis.step)
 
 
 class Sampler:
-    def __init__(self, arm: str, region: Region, search: Search, objective: Metric) -> None:
+    def __init__(self, name: str, region: Region, search: Search, objective: Metric) -> None:
+        """`name` is the search's, and goes into every seed."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.arm, self.region, self.search, self.objective = arm, region, search, objective
+        self.name = name
+        self.region = region
+        self.search = search
+        self.objective = objective
         self.distributions = {path: _distribution(axis) for path, axis in region.ranges.items()}
+        self._starts = [point for point in map(region.locate, search.start) if point]
 
     def propose(self, history: Sequence[Trial]) -> Proposal | None:
         """The first candidate that is valid and new, or None if the arm is used up."""
@@ -57,62 +65,78 @@ class Sampler:
 
     def told(self, trial: Trial) -> FrozenTrial:
         """The trial as Optuna should know it. A stopped one is never complete with its early score."""
-        state, value, rungs = TrialState.RUNNING, None, {}
+        state = TrialState.RUNNING
+        value = None
+        rungs = {}
         if trial.outcome == "completed":
-            state, value = TrialState.COMPLETE, self.objective.cost(trial.objective or 0.0)
+            state = TrialState.COMPLETE
+            value = self._final_cost(trial)
         elif trial.finished:  # a pruned trial without a rung ranks last, so TPE avoids what diverges or fails
             state = TrialState.PRUNED
-            rungs = {n: self.objective.cost(v) for n, v in trial.rungs.items() if trial.outcome == "pruned"}
+        if trial.outcome == "pruned":
+            rungs = {rung: self.objective.cost(score) for rung, score in trial.rungs.items()}
         return optuna.trial.create_trial(
-            state=state,
-            value=value,
-            params=trial.point,
-            distributions=self.distributions,
-            intermediate_values=rungs,
+            state=state, value=value, params=trial.point, distributions=self.distributions, intermediate_values=rungs
         )
 
-    def _candidates(self, history: Sequence[Trial]) -> Iterator[tuple[Point, Origin]]:
-        seed, size = key(self.search.seed, self.arm, len(history)) % 2**32, self.region.grid_size
+    def _candidates(self, history: Sequence[Trial]) -> Candidates:
+        seed = key(self.search.seed, self.name, len(history)) % 2**32
+        yield from self._from_starts(history, random.Random(seed))
         if self.search.sampler == "grid":
-            yield from ((point, "grid") for point in self._shuffled_grid(len(history)))
+            yield from self._shuffled_grid(sum(trial.origin == "grid" for trial in history), "grid")
             return
         if self.search.sampler == "tpe" and sum(trial.finished for trial in history) >= self.search.startup_trials:
-            study = optuna.create_study(sampler=self._tpe(seed))
-            study.add_trials(map(self.told, self._informative(history)))
-            for _ in range(_MODEL_TRIES):
-                asked = study.ask(self.distributions)
-                yield asked.params, "tpe"
-                study.tell(asked, state=TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
+            yield from self._from_tpe(history, seed)
         elif self.search.sampler == "tpe":
-            yield self._spread(len(history), random.Random(seed)), "random"
+            yield self._latin_hypercube(len(history), random.Random(seed)), "random"
         generator = random.Random(seed)
-        for _ in range(min(_RANDOM_TRIES, 10 * size) if self.region.discrete else _RANDOM_TRIES):
+        tries = min(_RANDOM_TRIES, 10 * self.region.grid_size) if self.region.discrete else _RANDOM_TRIES
+        for _ in range(tries):
             yield self.region.sample(generator), "random"
-        yield from ((point, "random") for point in self._shuffled_grid(0))
+        yield from self._shuffled_grid(0, "random")
 
-    def _spread(self, number: int, generator: random.Random) -> Point:
-        """A point of a Latin hypercube, so that a few starting trials cover each range from end to end."""
-        count, point = self.search.startup_trials, {}
+    def _from_starts(self, history: Sequence[Trial], generator: random.Random) -> Candidates:
+        """Those of `search.start` that are still untried, with random values for the ranges that they leave open."""
+        started = [trial.point for trial in history if trial.origin == "start"]
+        for start in self._starts:
+            matches = [point for point in started if start.items() <= point.items()]
+            if matches:
+                started.remove(matches[0])
+                continue
+            for _ in range(_TPE_TRIES):
+                yield self.region.sample(generator) | start, "start"
+
+    def _from_tpe(self, history: Sequence[Trial], seed: int) -> Candidates:
+        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
+        study.add_trials(map(self.told, self._informative(history)))
+        for _ in range(_TPE_TRIES):
+            asked = study.ask(self.distributions)
+            yield asked.params, "tpe"
+            study.tell(asked, state=TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
+
+    def _latin_hypercube(self, number: int, generator: random.Random) -> Point:
+        """One of its points, so that a few starting trials cover each range from end to end."""
+        count = self.search.startup_trials
+        point = {}
         for path, axis in self.region.ranges.items():
-            strata = random.Random(key(self.search.seed, self.arm, path, number // count)).sample(range(count), count)
-            stratum = strata[number % count]
-            few = axis.discrete and len(axis.steps) <= count  # then each value gets its turn
-            point[path] = axis.at((stratum + (0.5 if few else generator.random())) / count)
+            shuffler = random.Random(key(self.search.seed, self.name, path, number // count))
+            stratum = shuffler.sample(range(count), count)[number % count]
+            each_gets_a_turn = axis.discrete and len(axis.steps) <= count
+            point[path] = axis.at((stratum + (0.5 if each_gets_a_turn else generator.random())) / count)
         return point
 
-    def _tpe(self, seed: int) -> optuna.samplers.TPESampler:
-        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=0)
+    def _final_cost(self, trial: Trial) -> float:
+        return self.objective.cost(trial.objective or 0.0)
 
     def _informative(self, history: Sequence[Trial]) -> list[Trial]:
-        earlier = (trial for trial in history[:-_LATEST] if trial.outcome == "completed")
-        best = sorted(earlier, key=lambda trial: self.objective.cost(trial.objective or 0.0))[:_BEST]
-        return [*best, *history[-_LATEST:]]
+        earlier = [trial for trial in history[:-_LATEST] if trial.outcome == "completed"]
+        return [*sorted(earlier, key=self._final_cost)[:_BEST], *history[-_LATEST:]]
 
-    def _shuffled_grid(self, start: int) -> Iterator[Point]:
+    def _shuffled_grid(self, start: int, origin: Origin) -> Candidates:
         """Every point once, in an order that leaves no setting unvaried when the search ends early."""
         size = self.region.grid_size
-        stride = int(size * 0.618) + key(self.search.seed, self.arm) % (1 + size // 8)
+        stride = int(size * 0.618) + key(self.search.seed, self.name) % (1 + size // 8)
         while math.gcd(stride, size) != 1:
             stride += 1
         for index in range(start, min(size, start + _GRID_TRIES)):
-            yield self.region.grid_point(index * stride % size)
+            yield self.region.grid_point(index * stride % size), origin

@@ -14,7 +14,7 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
 from search_spaces.spec.slices import Slice
 from study.analysis import style
-from study.analysis.answer import listed
+from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.analysis.section import Section, Table, summary_cell
 from study.record.entries import Trial

@@ -20,7 +20,8 @@ Accuracies = dict[int, dict[str, Summary]]
 
 
 def _trained_hops(results: Results, arm: str) -> int:
-    return results.config(results.standings[arm].scored[0]).trained.hardest
+    trial = results.standings[arm].scored[0]
+    return trial.hardest or results.config(trial).trained.hardest
 
 
 def _draw_by_hops(axes: Axes, results: Results, accuracies: Accuracies, trained_hops: dict[str, int]) -> None:

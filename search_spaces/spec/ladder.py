@@ -1,0 +1,53 @@
+"""A space's arms at every budget. An arm of the file is a family, with one arm for each share of the ladder."""
+
+from typing import NamedTuple
+
+from search_spaces.spec.schema import Arm, Budget, Space, Stage
+
+
+class Contender(NamedTuple):
+    family: str
+    share: float
+    arm: Arm
+
+
+def arm_name(family: str, share: float) -> str:
+    return family if share == 1 else f"{family}-budget_{share:.12g}"
+
+
+def search_name(arm: str, search: int) -> str:
+    """What the ids of a search's trials start with."""
+    return f"{arm}-r{search}" if search else arm
+
+
+def contenders(space: Space) -> dict[str, Contender]:
+    """Every arm by its name: those at the full budget, then those at each share of the ladder."""
+    return {
+        arm_name(family, share): Contender(family, share, _at_share(arm, share))
+        for share in (1.0, *space.ladder)
+        for family, arm in space.arms.items()
+    }
+
+
+def _at_share(arm: Arm, share: float) -> Arm:
+    if share == 1:
+        return arm
+    if arm.budget.steps:
+        budget = Budget(steps=max(1, round(arm.budget.steps * share)))
+    else:
+        budget = Budget(flops=(arm.budget.flops or 0) * share)
+    changes = {
+        "budget": budget,
+        "stages": [_with_donors_at(stage, share) for stage in arm.stages],
+        "constraints": {name: bounds for name, bounds in arm.constraints.items() if name == "parameters"},
+        "published": None,
+    }
+    return arm.model_copy(update=changes)
+
+
+def _with_donors_at(stage: Stage, share: float) -> Stage:
+    borrow = {
+        part: source.model_copy(update={"arm": arm_name(source.arm, share)}) if source.arm else source
+        for part, source in stage.borrow.items()
+    }
+    return stage.model_copy(update={"borrow": borrow})

@@ -1,0 +1,72 @@
+"""Refuses a ladder, a search or a comparison that does not fit the space's arms."""
+
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from search_spaces.errors import suggest
+from search_spaces.load.document import Node
+from search_spaces.load.messages import reason, show
+from search_spaces.spec.ladder import Contender, arm_name, contenders, search_name
+from search_spaces.spec.metrics import Metric
+from search_spaces.spec.paths import flatten, within
+from search_spaces.spec.schema import MAX_ARMS, Space
+from search_spaces.validate.arms import ArmConfigs
+from tasks.measures import Measure
+
+
+def checked_contenders(space: Space, tree: Node) -> dict[str, Contender]:
+    ladder = tree.nearest(["ladder"])
+    if len(space.arms) * (1 + len(space.ladder)) > MAX_ARMS:
+        raise ladder.error(f"with its ladder, the space has more arms than the limit of {MAX_ARMS:,}.")
+    try:
+        found = contenders(space)
+    except ValidationError as error:
+        raise ladder.error(f"a share takes a budget past its limit: {reason(error)}.") from None
+    derived = [arm_name(family, share) for family in space.arms for share in space.ladder]
+    derived += [search_name(arm, search) for arm in found for search in range(1, space.search.repeats)]
+    for name in derived:
+        if name in space.arms:
+            message = f"the ladder or a repeated search needs the name of the arm {name}. Rename that arm."
+            raise tree.nearest(["arms", name]).error(message)
+    return found
+
+
+def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node) -> None:
+    confirm = space.confirm
+    named = [("confirm.baseline", confirm.baseline)]
+    named += [("confirm.pairs", arm) for pair in confirm.pairs for arm in pair]
+    named += [("eval.probes", arm) for arm in space.eval.probes]
+    for path, arm in named:
+        if arm is not None and arm not in space.arms:
+            message = f"{path} names {arm}, which is not an arm. {suggest(arm, space.arms)}"
+            raise tree.nearest(path.split(".")).error(message)
+
+    low, high = Metric.of(confirm.metric, measures).measure.bounds
+    extent = f"{confirm.metric} lies between {low:g} and {high:g}"
+    if confirm.target is not None and not low <= confirm.target <= high:
+        raise tree.nearest(["confirm", "target"]).error(f"confirm.target is {confirm.target:g}, and {extent}.")
+    if confirm.margin is not None and confirm.margin >= high - low:
+        raise tree.nearest(["confirm", "margin"]).error(f"confirm.margin is {confirm.margin:g}, and {extent}.")
+    if confirm.target is not None and not space.ladder:
+        message = "confirm.target is read off a ladder of budgets. Add one, as in 'ladder: [0.25, 0.5]'."
+        raise tree.nearest(["confirm", "target"]).error(message)
+
+
+def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> None:
+    regions = {name: found.region for name, found in by_family.items()}
+    for name, region in regions.items():
+        if space.search.sampler == "grid" and not region.discrete:
+            path = next(path for path, axis in region.ranges.items() if not axis.discrete)
+            message = f"{path} is continuous, and search.sampler is grid. List its values as a choice, or give a step."
+            raise tree.nearest(["arms", name, *path.split(".")]).error(message)
+
+    searched = list(dict.fromkeys(path for region in regions.values() for path in region.ranges))
+    for index, start in enumerate(space.search.start):
+        node = tree.nearest(["search", "start", index])
+        for path in flatten(start):
+            if not within(path, searched):
+                hint = suggest(path, searched) if searched else "No arm has a range."
+                raise node.error(f"search.start gives {path}, which no arm searches. {hint}")
+        if not any(region.locate(start) for region in regions.values()):
+            raise node.error(f"search.start has {show(start)}, which lies outside the ranges of every arm.")

@@ -1,0 +1,185 @@
+"""The signs that a rerun might not repeat a verdict. Each comes with the setting that would remove it."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+from search_spaces.spec.metrics import ACCURACY, metric_name, on_test
+from search_spaces.spec.region import Region
+from study.analysis.formats import listed
+from study.analysis.results import Results
+from study.analysis.statistics import clopper_pearson, wilson
+from study.record.entries import Trial
+
+_TEST_ACCURACY = on_test(ACCURACY)
+_VALIDATION_ACCURACY = metric_name("val", ACCURACY)
+_LEARNERS_A_SEARCH = 2
+_LAST_PART = 0.25  # of the training, in which a score that gains this much is still rising:
+_GAIN = 0.02
+# These are shares of a bounded metric's range.
+_NEAR_THE_BEST = 0.01
+_WIDE_GAP = 0.2
+
+# What each code means and what to do about it. Its subjects go in the braces.
+_TEXTS = {
+    "one_search": "There is one search of {}. So a verdict is about the configurations that were found, and another "
+    "search seed may reverse it. Set search.repeats to 5 or more.",
+    "at_range_edge": "The winners lie at the end of a range, and better ones may lie beyond it: {}. Widen the range.",
+    "few_learned": "Few runs got clearly above the best shortcut, so luck decides much: {}. "
+    "Raise the budget or search.trials_per_arm.",
+    "still_rising": "Validation accuracy was still rising at the end in {}, so another budget may change the order. "
+    "Add a larger share to the ladder.",
+    "saturated": "Both sides are near the best possible score, which hides any difference: {}. "
+    "Add a smaller share to the ladder, or make the task harder.",
+    "split_seeds": "The runs fall into two groups, so a mean describes none of them: {}. "
+    "Raise confirm.seeds, or search.repeats where there is a search.",
+    "shared_donor": "These rest on the same donor's runs, so they are less independent than the test assumes: {}. "
+    "Give each borrower a donor arm of its own.",
+    "chosen_after_look": "After a first look at the test scores, {}. To confirm a finding, run again with another "
+    "search.seed and --name.",
+    "undeclared_direction": "{}",
+}
+
+
+class Caveat(NamedTuple):
+    code: str
+    subject: str
+
+
+class Learned(NamedTuple):
+    """How many of an arm's runs got clearly above the best shortcut."""
+
+    learners: int
+    runs: int
+
+    def __str__(self) -> str:
+        low, high = clopper_pearson(self.learners, self.runs)
+        return f"{self.learners} of {self.runs} [{low:.0%}, {high:.0%}]"
+
+
+def explain(caveats: Iterable[Caveat]) -> list[str]:
+    """One text for each code."""
+    subjects: dict[str, dict[str, None]] = defaultdict(dict)
+    for caveat in caveats:
+        subjects[caveat.code][caveat.subject] = None
+    return [text.format(listed(subjects[code], most=5)) for code, text in _TEXTS.items() if code in subjects]
+
+
+def codes(caveats: Iterable[Caveat]) -> list[str]:
+    present = {caveat.code for caveat in caveats}
+    return [code for code in _TEXTS if code in present]
+
+
+def _is_above(accuracy: float, examples: int, shortcut: float) -> bool:
+    return 0 <= accuracy <= 1 and wilson(accuracy, examples)[0] > shortcut
+
+
+def learned(results: Results, arm: str) -> Learned | None:
+    """By the verdicts' metric if that is an accuracy with a shortcut, and else by the plain test accuracy.
+
+    Where searches are repeated, a search is one run, as the seeds of one winner are not independent tries.
+    """
+    standing = results.all_standings[arm]
+    for metric in (results.metric, _TEST_ACCURACY):
+        summary = results.summary(arm, metric)
+        if summary and summary.shortcut is not None and summary.measure == results.study.metric(_TEST_ACCURACY).measure:
+            examples = min(trial.scores[metric].examples for trial in standing.scored if metric in trial.scores)
+            count = sum(_is_above(value, examples, summary.shortcut) for value in summary.estimate.values)
+            return Learned(count, len(standing.units))
+    return None
+
+
+def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
+    standing = results.all_standings[arm]
+    if standing.search and not standing.repeated:
+        yield Caveat("one_search", results.contenders[arm].family)
+    yield from _range_edges(results, arm)
+    yield from _few_learned(results, arm)
+    gains = [_late_gain(results, trial) for trial in standing.scored]
+    if fmean(gains) > _GAIN:
+        yield Caveat("still_rising", arm)
+    if _is_split(results, arm):
+        yield Caveat("split_seeds", arm)
+    if any(trial.superseded and trial.scores and trial.arm == arm for trial in results.trials):
+        yield Caveat("chosen_after_look", f"the search of {arm} went on and found a new winner")
+
+
+def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]:
+    if _is_saturated(results, arm) and _is_saturated(results, reference):
+        yield Caveat("saturated", f"{arm} against {reference}")
+    if _sources(results, arm) & _sources(results, reference):
+        yield Caveat("shared_donor", f"{arm} against {reference}")
+    if results.study.question_changed:
+        yield Caveat("chosen_after_look", "the settings under confirm were changed")
+    metric = results.study.verdict_metric
+    if not metric.declared:
+        yield Caveat("undeclared_direction", metric.guess_notice("confirm.mode"))
+
+
+def _range_edges(results: Results, arm: str) -> Iterator[Caveat]:
+    """Where most of the arm's searches ended at one and the same end."""
+    ranges = Region(results.contenders[arm].arm, results.snapshot.files).ranges
+    winners = {trial.search: trial for trial in results.all_standings[arm].scored}.values()
+    ends = Counter(
+        (path, axis.edge(trial.point[path]))
+        for trial in winners
+        for path, axis in ranges.items()
+        if path in trial.settings  # and not idle
+    )
+    for (path, end), count in ends.items():
+        if end and 2 * count > len(winners):
+            yield Caveat("at_range_edge", f"the {end} {path} in {results.contenders[arm].family}")
+
+
+def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:
+    runs = learned(results, arm)
+    if runs and 2 * runs.learners < runs.runs:
+        yield Caveat("few_learned", f"{runs.learners} of {runs.runs} runs of {arm}")
+        return
+    standing = results.all_standings[arm]
+    accuracy = results.summary(arm, _TEST_ACCURACY)
+    if not standing.search or accuracy is None or accuracy.shortcut is None:
+        return
+    last_values = [value for trial in standing.search for _, value in results.curve(trial, _VALIDATION_ACCURACY)[-1:]]
+    count = sum(_is_above(value, results.space.eval.examples, accuracy.shortcut) for value in last_values)
+    searches = len({trial.search for trial in standing.search})
+    if count < min(_LEARNERS_A_SEARCH * searches, len(standing.search)):
+        yield Caveat("few_learned", f"{count} of {len(standing.search)} search trials of {arm}")
+
+
+def _late_gain(results: Results, trial: Trial) -> float:
+    """From the last evaluation before the last part of the training. With none, nothing is known."""
+    curve = results.curve(trial, _VALIDATION_ACCURACY)
+    earlier = [value for step, value in curve if step <= (1.02 - _LAST_PART) * trial.steps]  # one may come a step late
+    return curve[-1][1] - earlier[-1] if earlier else 0.0
+
+
+def _is_split(results: Results, arm: str) -> bool:
+    """Whether one gap between the runs' scores is wide, and more than twice all the others together."""
+    measure = results.study.verdict_metric.measure
+    scored = results.all_standings[arm].scored
+    values = sorted(trial.scores[results.metric].value for trial in scored if results.metric in trial.scores)
+    if len(values) < 3 or not measure.bounded:
+        return False
+    gap = max(high - low for low, high in itertools.pairwise(values))
+    return gap > _WIDE_GAP * (measure.bounds[1] - measure.bounds[0]) and 3 * gap > 2 * (values[-1] - values[0])
+
+
+def _is_saturated(results: Results, arm: str) -> bool:
+    summary = results.summary(arm, results.metric)
+    if summary is None or not summary.measure.bounded:
+        return False
+    low, high = summary.measure.bounds
+    best = min(low, high, key=summary.measure.cost)
+    return abs(summary.estimate.mean - best) <= _NEAR_THE_BEST * (high - low)
+
+
+def _sources(results: Results, arm: str) -> set[str]:
+    """The arm, and every arm and file that its weights come from."""
+    sources = {arm}
+    for stage in results.contenders[arm].arm.stages:
+        for source in stage.borrow.values():
+            sources |= _sources(results, source.arm) if source.arm else {source.file or ""}
+    return sources

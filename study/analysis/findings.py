@@ -1,0 +1,152 @@
+"""A study's comparisons: those of scores at each budget, and those of what the target costs."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from statistics import fmean
+
+from search_spaces.spec.ladder import arm_name
+from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
+from study.analysis.caveats import Caveat, arm_caveats, pair_caveats
+from study.analysis.results import Results
+from study.analysis.scaling import Cost, Multiplier, Point, cost_to_reach, multipliers
+from study.analysis.statistics import Estimate
+from study.analysis.verdicts import Pair, Verdict, verdicts
+
+_BUDGET_UNITS = {on_test(STEPS_TO_THRESHOLD): "steps", on_test(FLOPS_TO_THRESHOLD): "flops"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A verdict on two arms at one budget."""
+
+    verdict: Verdict
+    share: float
+    scope: str
+    """`designs` if the luck of every search is in its interval, else `configurations`."""
+    caveats: list[Caveat]
+
+
+class Findings:
+    def __init__(self, results: Results) -> None:
+        self.results = results
+        self._confirm = results.space.confirm
+        self._metric = results.study.verdict_metric
+        self._problems = cache(results.problems)
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """Those at the full budget come first."""
+        shares = [1.0, *self.results.space.ladder]
+        return [self._comparison(verdict, share) for share in shares for verdict in self._verdicts_at(share)]
+
+    @property
+    def verdicts(self) -> list[Verdict]:
+        """At the full budget."""
+        return [comparison.verdict for comparison in self.comparisons if comparison.share == 1]
+
+    @cached_property
+    def costs(self) -> dict[str, list[Cost]]:
+        """What the target cost each family, in each repeat that has a score at every budget."""
+        target = self._confirm.target
+        if target is None:
+            return {}
+        return {
+            family: [cost_to_reach(target, curve, self._metric.measure) for curve in self._curves(family)]
+            for family in self.results.space.arms
+        }
+
+    @cached_property
+    def multipliers(self) -> list[Multiplier]:
+        def looks(pair: Pair) -> int:
+            return self._looks([arm_name(family, share) for family in pair for share in self.results.shares])
+
+        return multipliers(self.costs, self._confirm, looks, self._different_problems)
+
+    def _verdicts_at(self, share: float) -> list[Verdict]:
+        def at_share(pair: Pair) -> Pair:
+            return Pair(arm_name(pair.arm, share), arm_name(pair.reference, share))
+
+        arms = {family: arm_name(family, share) for family in self.results.space.arms}
+        estimates = {family: self._estimate(arm) for family, arm in arms.items() if self._scored(arm)}
+        found = verdicts(
+            estimates,
+            self._confirm,
+            minimize=self._metric.measure.better == "lower",
+            looks=lambda pair: self._looks(list(at_share(pair))),
+            obstacle=lambda pair: self._different_problems(at_share(pair)) or self._missing_values(at_share(pair)),
+        )
+        named = [replace(verdict, arm=arms[verdict.arm], reference=arms[verdict.reference]) for verdict in found]
+        return [self._unless_cut_short(verdict) for verdict in named]
+
+    def _comparison(self, verdict: Verdict, share: float) -> Comparison:
+        arms = (verdict.arm, verdict.reference)
+        caveats = [caveat for arm in arms for caveat in arm_caveats(self.results, arm)]
+        caveats += pair_caveats(self.results, *arms)
+        searched_once = any(caveat.code == "one_search" for caveat in caveats)
+        return Comparison(verdict, share, "configurations" if searched_once else "designs", caveats)
+
+    def _scored(self, arm: str) -> bool:
+        return bool(self.results.all_standings[arm].scored)
+
+    def _estimate(self, arm: str) -> Estimate | None:
+        summary = self.results.summary(arm, self._metric.name)
+        return summary.estimate if summary else None
+
+    def _looks(self, arms: list[str]) -> int:
+        """The finished launches that added confirm trials to these arms, and the present if more have come since."""
+        ends = sorted(
+            launch.ended for launch in self.results.snapshot.launches if launch.state == "finished" and launch.ended
+        )
+        scored = [trial for trial in self.results.trials if trial.scores and trial.arm in arms]
+        return len({bisect_left(ends, trial.ended or 0) for trial in scored})
+
+    def _different_problems(self, pair: Pair) -> str:
+        first, second = map(self._problems, pair)
+        differing = [f"task.{name}" for name in first | second if first.get(name) != second.get(name)]
+        if not differing:
+            return ""
+        return f"{pair.arm} and {pair.reference} differ in {differing[0]}, so they are scored on different problems"
+
+    def _missing_values(self, pair: Pair) -> str:
+        """The runs that do have a value are no fair sample."""
+        for arm in pair:
+            scored = self.results.all_standings[arm].scored
+            missing = sum(self._metric.name not in trial.scores for trial in scored)
+            if missing:
+                return f"{self._metric.name} is undefined or not finite in {missing} of the {len(scored)} runs of {arm}"
+        return ""
+
+    def _unless_cut_short(self, verdict: Verdict) -> Verdict:
+        """A run that misses the threshold counts as its budget, which must pass neither for speed nor for a tie."""
+        unit = _BUDGET_UNITS.get(self._metric.name)
+        if unit is None or verdict.finding in ("none", "unclear"):
+            return verdict
+        ahead, behind = (verdict.arm, verdict.reference) if verdict.better else (verdict.reference, verdict.arm)
+        scored = {arm: self.results.all_standings[arm].scored for arm in (ahead, behind)}
+        missed = [
+            arm for arm, own in scored.items() if not all(t.scores[on_test(THRESHOLD_REACHED)].value for t in own)
+        ]
+        budgets = {arm: getattr(self.results.config(own[0]), unit) for arm, own in scored.items()}
+        if verdict.finding == "equivalent" and missed:
+            return replace(verdict, p=None, withheld=f"{missed[0]} has seeds that miss the threshold")
+        if ahead in missed and budgets[ahead] < budgets[behind]:
+            reason = f"{ahead} has seeds that miss the threshold, and the smaller budget in {unit}"
+            return replace(verdict, p=None, withheld=reason)
+        return verdict
+
+    def _curves(self, family: str) -> list[list[Point]]:
+        by_share = [self.results.all_standings[arm_name(family, share)].units for share in self.results.shares]
+        everywhere = [unit for unit in by_share[0] if all(unit in units for units in by_share)]
+        curves = []
+        for unit in everywhere:
+            curve = []
+            for trials in (units[unit] for units in by_share):
+                values = [
+                    trial.scores[self._metric.name].value for trial in trials if self._metric.name in trial.scores
+                ]
+                if values:  # an undefined score reaches no target
+                    curve.append(Point(fmean(trial.budget_flops for trial in trials), fmean(values)))
+            if curve:
+                curves.append(curve)
+        return curves

@@ -1,0 +1,130 @@
+"""Compares arms, with at most a 5% chance of any false finding in one set of comparisons."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from search_spaces.spec.schema import Confirm
+from study.analysis.statistics import ALPHA, Difference, Estimate, holm, look_factor
+
+Finding = Literal["better", "worse", "equivalent", "unclear", "none"]
+
+
+class Pair(NamedTuple):
+    arm: str
+    reference: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    arm: str
+    reference: str
+    better: bool
+    """Whether the arm's mean is better than the reference's."""
+    p: float | None
+    """After the corrections for comparisons and for looks. None if there is no verdict."""
+    withheld: str = ""
+    """Why there is none, if not for lack of units."""
+    difference: float | None = None
+    low: float | None = None
+    high: float | None = None
+    equivalent_within: float | None = None
+    """The margin, if the arms were shown to be within it."""
+
+    @property
+    def finding(self) -> Finding:
+        if self.p is None:
+            return "none"
+        if self.equivalent_within is not None:
+            return "equivalent"
+        if self.p < ALPHA:
+            return "better" if self.better else "worse"
+        return "unclear"
+
+    @property
+    def clear(self) -> bool:
+        return self.finding in ("better", "worse")
+
+    @property
+    def obstacle(self) -> str:
+        return self.withheld or "a test needs two seeds of each, or two searches where they are repeated"
+
+    def __str__(self) -> str:
+        if self.p is None:
+            return f"no verdict on {self.arm} and {self.reference}: {self.obstacle}"
+        if self.finding == "equivalent":
+            return f"{self.arm} and {self.reference} are equivalent, within {self.equivalent_within:g}"
+        if not self.clear:
+            return f"no clear difference between {self.arm} and {self.reference} ({p_text(self.p)})"
+        if self.better:
+            return f"{self.arm} beats {self.reference} ({p_text(self.p)})"
+        return f"{self.reference} beats {self.arm} ({p_text(self.p)})"
+
+
+def p_text(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def planned_pairs(arms: Sequence[str], confirm: Confirm) -> list[Pair]:
+    """Those that the correction counts. A leader is picked from the data, so without a plan every pair counts."""
+    if confirm.pairs:
+        return [Pair(*pair) for pair in confirm.pairs]
+    if confirm.baseline is not None:
+        return [Pair(arm, confirm.baseline) for arm in arms if arm != confirm.baseline]
+    return [Pair(later, earlier) for earlier, later in itertools.combinations(arms, 2)]
+
+
+def verdicts(
+    estimates: Mapping[str, Estimate | None],
+    confirm: Confirm,
+    minimize: bool,
+    looks: Callable[[Pair], int] = lambda _: 1,
+    obstacle: Callable[[Pair], str] = lambda _: "",
+) -> list[Verdict]:
+    """For the named pairs, or each arm against the baseline, or else against the leader.
+
+    An arm's estimate is None if its metric has no value. `obstacle` says why a pair cannot be compared, if so.
+    """
+    ranked = ranking(estimates, minimize)
+    pairs = [pair for pair in planned_pairs(ranked, confirm) if set(pair) <= estimates.keys()]
+    tests = {}
+    for pair in pairs:
+        first, second = estimates[pair.arm], estimates[pair.reference]
+        if first and second and min(len(first.values), len(second.values)) > 1 and not obstacle(pair):
+            tests[pair] = Difference.between(first, second)
+
+    def corrected(p_of: Callable[[Difference], float]) -> dict[Pair, float]:
+        p_values = [p_of(test) * look_factor(looks(pair)) for pair, test in tests.items()]
+        return dict(zip(tests, holm(p_values), strict=True))
+
+    p_different = corrected(lambda test: test.p)
+    p_equivalent = corrected(lambda test: test.p_outside(confirm.margin) if confirm.margin else 1.0)
+
+    def verdict(pair: Pair) -> Verdict:
+        better = ranked.index(pair.arm) < ranked.index(pair.reference)
+        if pair not in tests:
+            return Verdict(*pair, better, None, obstacle(pair))
+        test = tests[pair]
+        within = confirm.margin if p_equivalent[pair] < ALPHA else None
+        return Verdict(*pair, better, p_different[pair], "", test.value, *test.interval, within)
+
+    if confirm.pairs or confirm.baseline is not None:
+        return [verdict(pair) for pair in pairs]
+    return [verdict(pair) for pair in _against_the_leader(ranked, obstacle)]
+
+
+def _against_the_leader(ranked: list[str], obstacle: Callable[[Pair], str]) -> list[Pair]:
+    """Each arm with the best arm that it can be compared with. One that has no such rival gets the leader."""
+    pairs = []
+    for place, arm in enumerate(ranked[1:], 1):
+        comparable = (Pair(arm, ahead) for ahead in ranked[:place] if not obstacle(Pair(arm, ahead)))
+        pairs.append(next(comparable, Pair(arm, ranked[0])))
+    return pairs
+
+
+def ranking(estimates: Mapping[str, Estimate | None], minimize: bool) -> list[str]:
+    """The best first, and those without a value last."""
+    means = {arm: estimate.mean for arm, estimate in estimates.items() if estimate}
+    ranked = sorted(means, key=means.__getitem__, reverse=not minimize)
+    return ranked + [arm for arm in estimates if arm not in means]

@@ -1,0 +1,75 @@
+"""What the planner knows of one arm: its searches, and its confirm trials."""
+
+from search_spaces.spec.files import Files
+from search_spaces.spec.ladder import search_name
+from search_spaces.spec.region import Region
+from study.record.entries import Study, Trial
+from study.record.standings import winner
+from study.tuning.asha import Rungs
+from study.tuning.sampler import Sampler
+
+
+class SearchState:
+    """One of an arm's independent searches, with its own history for TPE and its own rungs."""
+
+    def __init__(self, study: Study, arm: str, region: Region, number: int, trials: list[Trial]) -> None:
+        self.study = study
+        self.number = number
+        self.name = search_name(arm, number)
+        self.sampler = Sampler(self.name, region, study.space.search, study.objective)
+        self.trials = trials
+        self.winner = winner(trials, study.objective)
+        self.rungs = Rungs(study.space.asha) if study.space.asha else None
+        for trial in trials:
+            if self.rungs and trial.outcome != "diverged":
+                for rung, value in trial.rungs.items():
+                    self.rungs.add(rung, study.objective.cost(value))
+
+    @property
+    def wants_proposals(self) -> bool:
+        return len(self.trials) < self.study.space.search.trials_per_arm and self.name not in self.study.exhausted
+
+    @property
+    def done(self) -> bool:
+        return not self.wants_proposals and all(trial.finished for trial in self.trials)
+
+    @property
+    def finalist(self) -> Trial | None:
+        """The trial whose configuration is confirmed, once the search is done.
+
+        Among repeats, a search whose trials all diverged is an outcome like any other. Dropping it would flatter the
+        arm, so the trial that got furthest stands for it.
+        """
+        if self.winner or self.study.space.search.repeats == 1:
+            return self.winner
+        trained = [trial for trial in self.trials if trial.outcome in ("diverged", "pruned")]
+        return max(trained, key=lambda trial: trial.progress, default=None)
+
+
+class ArmState:
+    def __init__(self, study: Study, name: str, files: Files, trials: list[Trial]) -> None:
+        self.name = name
+        self.region = Region(study.contenders[name].arm, files)
+        self.confirm = [trial for trial in trials if trial.phase == "confirm"]
+        self.searches: list[SearchState] = []
+        """An arm without ranges has none."""
+        for number in range(study.space.search.repeats if self.region.ranges else 0):
+            own = [trial for trial in trials if trial.phase == "search" and trial.search == number]
+            self.searches.append(SearchState(study, name, self.region, number, own))
+
+    @property
+    def confirming(self) -> dict[int, Trial]:
+        """The confirm trials that count, by their seed's number."""
+        return {trial.number: trial for trial in self.confirm if not trial.superseded}
+
+    def searched(self, search: int) -> bool:
+        return not self.searches or self.searches[search].done
+
+    def has_completed(self) -> bool:
+        return any(trial.outcome == "completed" for trial in self.confirming.values())
+
+    def confirm_id(self, number: int) -> str:
+        """It has the seed's number, unless a superseded trial took that."""
+        taken = {trial.id for trial in self.confirm}
+        candidates = (f"{self.name}-c{each}" for each in (number, *range(len(taken), 2 * len(taken) + 1)))
+        return next(name for name in candidates if name not in taken)
