@@ -1,6 +1,6 @@
 question: On how many fewer training FLOPs does a looped transformer learn pointer chasing than a fixed-depth one?
-budget: {flops: 6e10}
-ladder: [0.125, 0.25, 0.5]
+budget: {flops: 8e10}
+ladder: [0.0625, 0.125, 0.25, 0.5]
 
 task: {kind: pointer, states: 7, max_hops: 4}
 eval:
@@ -8,21 +8,22 @@ eval:
   # On one cycle through all states, stopping early is right only where the hop counts agree modulo the states.
   test: [{mapping: cycle, hops: [2, 4, 6, 8, 12], examples: 256}]
 model:
-  width: {int: [16, 32], step: 8}
+  width: {int: [12, 24], step: 4}
   mlp_ratio: 2
   heads: {choice: [1, 2]}
 train:
   optimizer: muon
-  batch_size: {int: [16, 48], step: 16}
-  lr: {log_uniform: [2e-3, 2e-2]}
+  batch_size: {choice: [16, 32]}
+  lr: {log_uniform: [4e-3, 2.5e-2]}
 
+# Two layers or unrolls learn early and then stay near 0.91, as they cannot do four hops. They would mislead the search.
 arms:
   fixed:
     model:
-      depth: {int: [2, 4]}
+      depth: {int: [3, 4]}
   looped:
     model:
-      loop: {kind: fixed, unrolls: {int: [2, 5]}}
+      loop: {kind: fixed, unrolls: {int: [3, 5]}}
     train:
       dense_supervision: {choice: [false, true]}
   aligned:
@@ -43,9 +44,9 @@ scales:
     search: {trials_per_arm: 3, repeats: 2}
     confirm: {seeds: 2}
   long:
-    budget: {flops: 1.2e11}
-    ladder: [0.0625, 0.125, 0.25, 0.5]
-    search: {trials_per_arm: 10, repeats: 10}
+    budget: {flops: 1.6e11}
+    ladder: [0.03125, 0.0625, 0.125, 0.25, 0.5]
+    search: {repeats: 12}
   paper:
     budget: {flops: 2.19e15}
     ladder: [0.0625, 0.25]
