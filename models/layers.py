@@ -24,10 +24,11 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def _tensors(*arguments: Any, **_: Any) -> Any:
+    """Those of `attend`'s arguments that a tracer may have replaced."""
     return arguments
 
 
-@wrap_torch_function(_tensors)  # which makes it one operation, like those of torch.nn.functional
+@wrap_torch_function(_tensors)  # so that a tracer sees one operation, as it does for F.linear
 def attend(queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, causal: bool) -> Tensor:
     """softmax(QKᵀ / √d) V for each head."""
     by_head = [split_heads(x, heads) for x in (queries, keys, values)]
@@ -50,7 +51,7 @@ class Attention(nn.Module):
         return self.out(attend(self.query(x), keys, values, heads=self.heads, causal=self.causal))
 
     def keys_and_values(self, x: Tensor) -> KeysAndValues:
-        # The key's bias would shift all scores of a query alike, which softmax ignores.
+        # The key's bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold it.
         return KeysAndValues(F.linear(x, self.key.weight), self.value(x))
 
     def weights(self, x: Tensor, context: KeysAndValues | None = None) -> Tensor:
@@ -64,4 +65,5 @@ class Attention(nn.Module):
 
 
 def layer_norm(settings: BlockSettings, width: int) -> nn.LayerNorm:
-    return nn.LayerNorm(width, eps=1e-12 if settings.norm == "post" else 1e-5)  # BERT's, and torch's
+    """A post-norm model has BERT's epsilon, so that it can be BERT exactly. Any other has torch's."""
+    return nn.LayerNorm(width, eps=1e-12 if settings.norm == "post" else 1e-5)

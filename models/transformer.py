@@ -32,7 +32,7 @@ class Transformer(nn.Module):
         self.stem: Any = nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(settings.stem))
         self.looped: Any = nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(settings.depth))
         self.unrolls = nn.Embedding(most_unrolls, width) if settings.unroll_embeddings else None
-        if self.unrolls:
+        if self.unrolls is not None:  # the table of unroll embeddings
             nn.init.zeros_(self.unrolls.weight)
         self.unroll_norm = nn.LayerNorm(width) if settings.unroll_norm else nn.Identity()
 
@@ -43,6 +43,7 @@ class Transformer(nn.Module):
         self, inputs: Inputs, unrolls: int, every_unroll: bool = False, encoder_output: Tensor | None = None
     ) -> Tensor:
         """Logits after the last unroll, or after each: [1 or unrolls, examples, answers, outputs]."""
+        # The answers are read at the end of the input: at its last positions, or at every few of them.
         answers = slice(-inputs.answers * self.stride, None, self.stride)
         encoded = self._as_blocks_see(encoder_output)
 
@@ -52,14 +53,15 @@ class Transformer(nn.Module):
 
         frozen_context = {}
         if self.settings.frozen_context:  # only the answers go round the loop
-            frozen_context = {block: block.as_context(x[:, : answers.start]) for block in self.looped}
+            before_the_answers = x[:, : answers.start]
+            frozen_context = {block: block.as_context(before_the_answers) for block in self.looped}
             x = x[:, answers]
             answers = slice(None)
 
         loop_input = x
         logits = []
         for unroll in range(unrolls):
-            if self.unrolls:  # past the trained range, the last embedding serves again
+            if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
                 x = x + self.unrolls.weight[min(unroll, self.unrolls.num_embeddings - 1)]
             if self.settings.input_injection and unroll > 0:
                 x = x + loop_input

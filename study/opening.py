@@ -5,6 +5,7 @@ import shlex
 import time
 import uuid
 from dataclasses import replace
+from typing import NamedTuple
 
 from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
@@ -42,44 +43,68 @@ def shipped_digest(options: Options) -> str | None:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path else None
 
 
-def for_an_earlier_version(options: Options, valid: ValidSpace, folder: Folder) -> Options | None:
-    """The options that continue from the stored space, if the study was begun with another version of a shipped one."""
-    digest = shipped_digest(options)
-    if digest is None or not folder.ledger_path.exists():
+class Opening(NamedTuple):
+    valid: ValidSpace
+    folder: Folder
+    notices: list[str]
+
+
+def read_for_launch(options: Options) -> Opening:
+    """The space that was asked for, or the study's own if it was begun with an earlier version of that shipped space."""
+    try:
+        valid = options.read()
+    except BadInput:  # its flags may fit only the version that it was begun with
+        stored = shipped_digest(options) and _from_stored_space(options, options.folder(str(options.space)), None)
+        if not stored:
+            raise
+        return stored
+    folder = options.folder(valid.space.name)
+    return _from_stored_space(options, folder, valid) or Opening(valid, folder, [])
+
+
+def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | None) -> Opening | None:
+    if shipped_digest(options) is None or not folder.ledger_path.exists():
         return None
     snapshot = folder.snapshot(running=False)
-    if not snapshot.trials or not _began_with_another_version(snapshot, options, valid, digest):
+    if not snapshot.trials or not _began_with_another_version(snapshot, options, valid):
         return None
-    # The stored space has the scale and the earlier flags in it, and all shared settings inside its arms.
-    earlier = {word for launch in snapshot.launches for word in shlex.split(launch.command)}
+    stored = replace(options, space=folder.path / "space.yaml", scale=None, settings=_new_settings(options, snapshot))
+    notice = (
+        f"This study was begun with an earlier version of {options.space}, and continues from its own space.yaml. "
+        "Give it another --name to run today's version."
+    )
+    return Opening(stored.read(), folder, [notice])
+
+
+def _new_settings(options: Options, snapshot: Snapshot) -> tuple[str, ...]:
+    """The flags as the stored space needs them. It has the first launch's in it, and all shared settings in its arms."""
+    at_first = shlex.split(snapshot.launches[0].command)
     settings = []
     for setting in options.settings:
-        if setting.partition("=")[0].partition(".")[0].strip() not in ARM_KEYS:
-            settings.append(setting)
-        elif redact(setting) not in earlier:
+        path = setting.partition("=")[0].strip()
+        section = path.partition(".")[0]
+        if section in (*ARM_KEYS, "arms") and redact(setting) in at_first and not path.endswith("train.backend"):
+            continue
+        if section in ARM_KEYS:
             settings += [f"arms.{arm}.{setting}" for arm in snapshot.study.space.arms]
-    settings = [each for each in settings if not (each.startswith("arms") and redact(each) in earlier)]
-    return replace(options, space=folder.path / "space.yaml", scale=None, settings=tuple(settings))
+        else:
+            settings.append(setting)
+    return tuple(settings)
 
 
-def _began_with_another_version(snapshot: Snapshot, options: Options, valid: ValidSpace, digest: str) -> bool:
+def _began_with_another_version(snapshot: Snapshot, options: Options, valid: ValidSpace | None) -> bool:
+    """`valid` is today's version, if the flags fit it."""
+    first_command = snapshot.launches[0].command if snapshot.launches else ""
+    if first_command.partition(" --set ")[0] != replace(options, settings=()).command():
+        return False  # it is of another space, or another scale
     stored = snapshot.study
     if stored.shipped_digest is not None:
-        return stored.shipped_digest != digest
+        return stored.shipped_digest != shipped_digest(options)
     # Version 0.1.0 kept no digest, so the space counts as changed if the study cannot continue with it.
-    by_name = ["--space", str(options.space), *(["--scale", options.scale] if options.scale else [])]
-    first_words = shlex.split(snapshot.launches[0].command)[3:] if snapshot.launches else []
-    if first_words[: len(by_name)] != by_name or first_words[len(by_name) : len(by_name) + 1] == ["--scale"]:
-        return False
+    if valid is None:
+        return True
     try:
         continued(stored.space, valid.space, {*stored.written, *valid.written})
     except BadInput:
         return True
     return False
-
-
-def earlier_version_notice(options: Options) -> str:
-    return (
-        f"This study was begun with an earlier version of {options.space}, and continues from its own space.yaml. "
-        "Give it another --name to run today's version."
-    )

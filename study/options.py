@@ -26,8 +26,8 @@ class Options:
     def read(self) -> ValidSpace:
         return read_space(self.space, self.scale, self.settings)
 
-    def folder(self, valid: ValidSpace) -> Folder:
-        name = self.name or "-".join(filter(None, [valid.space.name, self.scale]))
+    def folder(self, space_name: str) -> Folder:
+        name = self.name or "-".join(filter(None, [space_name, self.scale]))
         reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
         bad_characters = not name.isprintable() or any(character in name for character in "/\\?")
         if reserved or bad_characters or len(name.encode()) > 200:

@@ -12,7 +12,7 @@ from search_spaces.validate.space import ValidSpace
 from study import outlook
 from study.analysis.export import export
 from study.analysis.results import Results
-from study.opening import earlier_version_notice, for_an_earlier_version, shipped_digest, study_to_run
+from study.opening import read_for_launch, shipped_digest, study_to_run
 from study.options import Options
 from study.record.background import BackgroundMirror
 from study.record.entries import Launch, Study, Trial
@@ -53,8 +53,7 @@ def launch(options: Options, progress: Progress) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
     stop = Stop(options.time_limit)
     record = Launch(started=time.time(), command=options.command(), code=code_version())
-    valid = options.read()
-    folder = options.folder(valid)
+    valid, folder, notices = read_for_launch(options)
     check_request(options.request)
     Store.choose(folder.path.parent, options.tracking_uri)
     storage = Storage.parse(options.storage) if options.storage else None
@@ -66,16 +65,16 @@ def launch(options: Options, progress: Progress) -> Ending:
     with ExitStack() as stack:
         stack.enter_context(folder.lock())
         name = folder.path.name
-        if folder.ledger_path.exists():
+        was_here = folder.ledger_path.exists()
+        if was_here:
             with folder.ledger() as ledger:
                 known = ledger.study()
             name = known.name
             storage = storage or (Storage(known.storage) if known.storage else None)
         replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
-        earlier = for_an_earlier_version(options, valid, folder)
-        if earlier:
-            write_space(folder, folder.snapshot(running=False).study)  # a ledger from storage comes without it
-            valid = earlier.read()
+        if not was_here and folder.ledger_path.exists():  # it came from the storage, and may be of an earlier version
+            write_space(folder, folder.snapshot(running=False).study)
+            valid, folder, notices = read_for_launch(options)
         ledger, study = open_study(folder, valid, shipped_digest(options))
         stack.callback(ledger.close)
         if replica and storage and study.storage != storage.location:
@@ -90,9 +89,7 @@ def launch(options: Options, progress: Progress) -> Ending:
         ledger.put_launch(record)
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
-        if earlier:
-            progress.say_once(earlier_version_notice(options))
-        for notice in outlook.notices(study, valid):
+        for notice in notices + outlook.notices(study, valid):
             progress.say_once(notice)
         run = _Run(folder, planner, record, replica, store, stop, progress, stack)
         run.train(options.request, valid)

@@ -147,7 +147,10 @@ class Task(BaseModel):
         """The answers of solvers that do not do the task, by name."""
 
     def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
-        """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out."""
+        """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out.
+
+        It is called on a model's answers and on each shortcut's, for examples that are all of one difficulty.
+        """
         right = (answers.tokens == targets) | (targets == IGNORE)
         return {ACCURACY: right.all(dim=1).float()}
 

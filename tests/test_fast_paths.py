@@ -198,6 +198,26 @@ def test_the_kernels_optimizer_takes_the_references_steps(library, config, name,
     torch.testing.assert_close(ours.state, theirs.state, rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.parametrize("width", [64, 70])
+def test_they_are_for_layers_too_large_for_the_cache(fast, width):
+    model = {"width": width, "heads": 2, "mlp_width": 1100, "depth": 2}
+    config = TrialConfig(task=POINTERS[2], model=model, train={"batch_size": 3}, budget={"steps": 1})
+    assert_agrees(fast, network_of(config), config, batch_of(config))
+
+
+def test_a_batch_with_other_answers_than_the_models_is_an_error(fast):
+    config = TrialConfig(task=WRITTEN[0], model={"kind": "encoder_decoder", "width": 8}, budget={"steps": 1})
+    batch = batch_of(config)
+    with pytest.raises(ValueError, match="answers, and the batch has 1"):
+        fast(network_of(config)).logits(replace(batch, targets=batch.targets[:, :1]), 1)
+
+
+def test_a_model_whose_attention_weights_would_fill_the_memory_is_left_to_torch():
+    task = {"kind": "pointer", "states": 500}
+    config = TrialConfig(task=task, model={"width": 16, "heads": 8, "loop": {"unrolls": 24}}, budget={"steps": 1})
+    assert backend_for(network_of(config), config, "auto").name == "torch"
+
+
 def test_a_model_with_an_unknown_operation_is_left_to_torch():
     config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
     network = network_of(config)

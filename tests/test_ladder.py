@@ -132,6 +132,12 @@ def test_a_borrower_takes_from_its_donor_at_the_same_share_and_search(tmp_path):
     assert all("shared_donor" in row["caveats"] for row in comparisons(folder).values())
 
 
+def test_a_donor_that_was_searched_once_limits_its_borrowers_scope(tmp_path):
+    arms = {"donor": SEARCHED, "plain": {}, "borrower": {"stages": [{"borrow": {"head": {"arm": "donor"}}}]}}
+    folder = drive(small_space(tmp_path, arms, confirm={"seeds": 1, "pairs": [["borrower", "plain"]]}), tmp_path)
+    assert [row["scope"] for row in comparisons(folder).values()] == ["configurations"]
+
+
 def test_a_share_multiplies_the_arms_own_budget_and_drops_what_holds_at_the_full_one(tmp_path):
     arms = {"a": {"budget": {"times": 5}, "constraints": {"steps": {"min": 20}}, "sweep": {"model.depth": [1, 2]}}}
     valid = read_space(small_space(tmp_path, arms, ladder=[0.25, 3]))
@@ -262,7 +268,10 @@ def test_each_search_begins_with_the_starts_that_lie_in_its_ranges(tmp_path):
             ["search.trials_per_arm=8"],
             "The grid of a has 12 cells, and only 8 of them will be trained. Give --trials 12",
         ),
-        (["confirm.seeds=2"], "No finding is possible with confirm.seeds at 2, whatever the scores. Raise it to 3"),
+        (
+            ["confirm.seeds=2"],
+            "No finding is possible with confirm.seeds at 2, whatever the scores. A new study takes 3",
+        ),
         (["search.repeats=2"], "No finding is possible with search.repeats at 2"),
     ],
 )
@@ -277,7 +286,7 @@ def test_the_dry_run_tells_of_a_cut_grid_and_of_too_few_repeats(tmp_path, capsys
 
 @pytest.mark.parametrize("digest", [None, "of another version"])
 def test_a_study_of_an_earlier_version_of_a_shipped_space_continues_by_its_name(tmp_path, capsys, digest):
-    flags = ["budget.flops=2e8", "arms.fixed.model.depth=1", "confirm.seeds=1", "search.trials_per_arm=1"]
+    flags = ["budget.flops=2e8", "arms.fixed=null", "confirm.seeds=1", "search.trials_per_arm=1"]
     old = ROOT / "tests" / "fixtures" / "iso_flop_0.1.0.yaml"
     folder = drive(old, tmp_path, flags, scale="smoke", name="iso_flop-smoke")
     with closing(sqlite3.connect(folder.ledger_path)) as db, db:
@@ -289,9 +298,11 @@ def test_a_study_of_an_earlier_version_of_a_shipped_space_continues_by_its_name(
 
     plan = command_json(capsys, *arguments, "--trials", "2", "--set=train.backend=reference", "--dry-run")
     assert (plan["arms"]["looped"]["search_trials"], plan["arms"]["looped"]["settings"]["model.width"]) == (2, 64)
-    assert plan["arms"].keys() == {"fixed", "looped", "aligned"}
+    assert plan["arms"].keys() == {"looped", "aligned"}
     assert command(capsys, *arguments, "--set=train.lr=0.1", "--dry-run")[0] == 2
+    other = ["launch", "--space", "path_star", "--name", "iso_flop-smoke", "--out", tmp_path, "--dry-run"]
+    assert "started with another space" in command(capsys, *other)[2]
     if digest is None:
         err = study(*arguments, "--set=confirm.seeds=2").err
         assert err.count("begun with an earlier version of iso_flop") == 1 and "--name" in err
-        assert trials_of(folder)[: len(before)] == before and len(trials_of(folder)) == len(before) + 3
+        assert trials_of(folder)[: len(before)] == before and len(trials_of(folder)) == len(before) + 2

@@ -52,7 +52,9 @@ def test_a_launch_leaves_its_files_and_says_what_it_found(smoke):
     assert files <= {path.name for path in folder.path.iterdir()}
     assert len(trials_of(folder)) == 48 and all(trial.finished for trial in trials_of(folder))
     assert all(words in process.out for words in ("test/accuracy", "best shortcut", "ASHA stopped", "study ui runs/"))
-    assert all(re.match(r"Starting|\d+ of 48 trials|Writing", line) for line in process.err.splitlines()), process.err
+    assert all(
+        re.match(r"Starting|No finding is possible|\d+ of 48 trials|Writing", line) for line in process.err.splitlines()
+    ), process.err
 
 
 def test_mlflow_holds_the_whole_study(smoke):

@@ -44,6 +44,8 @@ def trace(network: nn.Module, signature: Signature) -> Graph:
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
     positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
     readouts = network(_Inputs(tokens, positions, signature.answers), signature.unrolls, signature.every_unroll)
+    if len(readouts[0].positions) != signature.answers:
+        raise ValueError(f"the model gives {len(readouts[0].positions)} answers, and the batch has {signature.answers}")
     return Graph(recorder.nodes, [readout.node for readout in readouts], readouts[0].positions).pruned()
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from search_spaces.spec.metrics import DONOR_FLOPS, on_test
 from search_spaces.spec.slices import slices
-from study.analysis.caveats import explain
+from study.analysis.caveats import explain, too_few_units
 from study.analysis.findings import Findings
 from study.analysis.formats import listed, plural
 from study.analysis.results import Results
@@ -22,7 +22,10 @@ def answer(results: Results) -> list[str]:
     """The first paragraph rests on one set of comparisons: the multipliers, or without a target the full budget."""
     findings = Findings(results)
     if not findings.verdicts and not results.headline:
-        return ["There is no answer yet: no arm has finished a confirm trial."]
+        if any(row.scored for row in results.standings.values()):
+            return [f"There is no answer: {results.metric} is undefined or not finite in every run."]
+        where = " at the full budget" if results.space.ladder else ""
+        return [f"There is no answer yet: no arm has finished a confirm trial{where}."]
     claims = " ".join(_claims(findings.verdicts))
     paragraphs = [claims]
     if findings.multipliers:
@@ -101,7 +104,8 @@ def verdict_caveats(findings: Findings) -> list[str]:
     """Those of the comparisons at the full budget, and of the directions that the study rests on."""
     results = findings.results
     comparisons = [comparison for comparison in findings.comparisons if comparison.share == 1]
-    texts = explain(caveat for comparison in comparisons for caveat in comparison.caveats)
+    texts = too_few_units(results.study)
+    texts += explain(caveat for comparison in comparisons for caveat in comparison.caveats)
     for verdict in findings.verdicts:
         if verdict.finding == "equivalent":
             texts += _limits_of_equivalence(results, verdict)

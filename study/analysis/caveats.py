@@ -10,8 +10,10 @@ from search_spaces.spec.metrics import ACCURACY, metric_name, on_test
 from search_spaces.spec.region import Region
 from study.analysis.formats import listed
 from study.analysis.results import Results
-from study.analysis.statistics import clopper_pearson, wilson
-from study.record.entries import Trial
+from study.analysis.statistics import clopper_pearson, units_needed, wilson
+from study.analysis.verdicts import planned_pairs
+from study.record.entries import Study, Trial
+from study.record.standings import searched_paths
 
 _TEST_ACCURACY = on_test(ACCURACY)
 _VALIDATION_ACCURACY = metric_name("val", ACCURACY)
@@ -72,6 +74,24 @@ def codes(caveats: Iterable[Caveat]) -> list[str]:
     return [code for code in _TEXTS if code in present]
 
 
+def too_few_units(study: Study) -> list[str]:
+    """A warning, if no scores at all could give a finding."""
+    space = study.space
+    comparisons = len(planned_pairs(list(space.arms), space.confirm))
+    key = "confirm.seeds"
+    units = len(study.confirm_plan)
+    if space.search.repeats > 1 and any(map(searched_paths, space.arms.values())):
+        key = "search.repeats"
+        units = space.search.repeats
+    if not comparisons or units >= units_needed(comparisons, look=2 if study.seeds_at_first_look else 1):
+        return []
+    advice = f"A new study takes {units_needed(comparisons)}, and this one, once it has been looked at, "
+    advice += f"{units_needed(comparisons, look=2)}."
+    if comparisons > 1:
+        advice += " Naming fewer comparisons in confirm.pairs lowers that."
+    return [f"No finding is possible with {key} at {units}, whatever the scores. {advice}"]
+
+
 def _is_above(accuracy: float, examples: int, shortcut: float) -> bool:
     return 0 <= accuracy <= 1 and wilson(accuracy, examples)[0] > shortcut
 
@@ -93,8 +113,9 @@ def learned(results: Results, arm: str) -> Learned | None:
 
 def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     standing = results.all_standings[arm]
-    if standing.search and not standing.repeated:
-        yield Caveat("one_search", results.contenders[arm].family)
+    for source in sorted(_sources(results, arm) & results.all_standings.keys()):  # a donor's luck is the borrower's too
+        if results.all_standings[source].search and not results.all_standings[source].repeated:
+            yield Caveat("one_search", results.contenders[source].family)
     yield from _range_edges(results, arm)
     yield from _few_learned(results, arm)
     gains = [_late_gain(results, trial) for trial in standing.scored]

@@ -61,7 +61,11 @@ class Findings:
         def looks(pair: Pair) -> int:
             return self._looks([arm_name(family, share) for family in pair for share in self.results.shares])
 
-        return multipliers(self.costs, self._confirm, looks, self._different_problems)
+        def obstacle(pair: Pair) -> str:
+            by_share = [Pair(*(arm_name(family, share) for family in pair)) for share in self.results.shares]
+            return self._different_problems(pair) or next(filter(None, map(self._missing_values, by_share)), "")
+
+        return multipliers(self.costs, self._confirm, looks, obstacle)
 
     def _verdicts_at(self, share: float) -> list[Verdict]:
         def at_share(pair: Pair) -> Pair:
@@ -94,10 +98,12 @@ class Findings:
         return summary.estimate if summary else None
 
     def _looks(self, arms: list[str]) -> int:
-        """The finished launches that added confirm trials to these arms, and the present if more have come since."""
-        ends = sorted(
-            launch.ended for launch in self.results.snapshot.launches if launch.state == "finished" and launch.ended
-        )
+        """The finished launches that added confirm trials to these arms, and the present if more have come since.
+
+        A launch that failed, as one does if an arm only diverges, has shown its verdicts too.
+        """
+        launches = self.results.snapshot.launches
+        ends = sorted(launch.ended for launch in launches if launch.ended and launch.state in ("finished", "failed"))
         scored = [trial for trial in self.results.trials if trial.scores and trial.arm in arms]
         return len({bisect_left(ends, trial.ended or 0) for trial in scored})
 
@@ -145,7 +151,7 @@ class Findings:
                 values = [
                     trial.scores[self._metric.name].value for trial in trials if self._metric.name in trial.scores
                 ]
-                if values:  # an undefined score reaches no target
+                if values:
                     curve.append(Point(fmean(trial.budget_flops for trial in trials), fmean(values)))
             if curve:
                 curves.append(curve)

@@ -10,7 +10,7 @@ from search_spaces.validate.arms import ArmConfigs
 from study import outlook
 from study.analysis.formats import duration
 from study.cli.terminal import console, table
-from study.opening import earlier_version_notice, for_an_earlier_version, study_to_run
+from study.opening import read_for_launch, study_to_run
 from study.options import Options
 from study.record.entries import Study
 
@@ -69,15 +69,9 @@ def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
 
 
 def print_preview(options: Options, as_json: bool, timed: bool) -> None:
-    valid = options.read()
-    folder = options.folder(valid)
-    notices = []
-    earlier = for_an_earlier_version(options, valid, folder)
-    if earlier:
-        notices.append(earlier_version_notice(options))
-        valid = earlier.read()
+    valid, folder, notices = read_for_launch(options)
     study = study_to_run(valid, folder)
-    notices += outlook.notices(study, valid) + outlook.too_few_repeats(study, valid)
+    notices += outlook.notices(study, valid)
     contenders = study.contenders
     plans = {name: _arm_plan(study, contenders[name].arm, found) for name, found in valid.configs_by_arm.items()}
     most_flops = _most_flops(plans)

@@ -24,7 +24,7 @@ class TrialState:
     stage_start: int = 0
     """The step at which the current stage began."""
     history: list[Any] = field(default_factory=list)
-    """The test scores that the continual metrics are made from."""
+    """The test scores that the continual metrics are made from: for each evaluation, a `continual.Entry` as a list."""
     curve: list[list[float]] = field(default_factory=list)
     """The test scores that the time to a threshold is found from."""
     stage: int = 0

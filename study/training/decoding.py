@@ -14,7 +14,7 @@ from tasks.base import IGNORE, Answers, Batch, Layout
 Choose = Callable[[Tensor, int], Tensor]
 """From the logits [examples, classes] of the answer at a place to its tokens."""
 
-_TOKENS_AT_ONCE = 2**13  # on a CPU, which bounds the memory of keys and values
+_TOKENS_AT_ONCE = 2**12  # on a CPU, which bounds the memory of keys and values
 
 
 def likeliest(logits: Tensor, _place: int = 0) -> Tensor:

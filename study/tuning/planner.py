@@ -259,7 +259,8 @@ class Planner:
         arms = [arm for arm in self.arms.values() if arm.searches and arm.searches[repeat].wants_proposals]
         for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
             search = arm.searches[repeat]
-            donors = self._donors(arm, self._confirm_plan.index(repeat))
+            first_seed_of_this_search = self._confirm_plan.index(repeat)
+            donors = self._donors(arm, first_seed_of_this_search)
             if donors is None:
                 continue
             proposal = search.sampler.propose(search.trials)
@@ -305,6 +306,7 @@ class Planner:
         search = self._confirm_plan[number] if arm.searches else 0
         finalist = arm.searches[search].finalist if arm.searches else None
         point = finalist.point if finalist else {}
+        added_after_a_look = number >= (self.study.seeds_at_first_look or len(self._confirm_plan))
         trial = self._create(
             arm,
             point,
@@ -316,7 +318,7 @@ class Planner:
             seed=1000 * self.space.search.seed + number,
             origin="winner" if finalist else "fixed",
             donors=donors,
-            late=number >= (self.study.seeds_at_first_look or len(self._confirm_plan)),
+            late=added_after_a_look,
         )
         arm.confirm.append(trial)
         return trial

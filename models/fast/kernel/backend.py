@@ -17,8 +17,8 @@ from models.fast.kernel.program import Program, decoding_programs, scoring_progr
 from models.fast.tracing import Signature, Unsupported, trace
 from models.loss import Targets
 
-# A full group's attention weights must be of a size that memory can hold many times.
-_MOST_POSITIONS = 512
+# A group keeps every attention weight of a vector's worth of examples, however small the batch is.
+_MOST_WORKSPACE_VECTORS = 2**24  # 1 GB, with AVX-512
 # From here on torch's own products are as fast, and its threads share a small batch better.
 _MOST_WIDTH = 512
 _ALIGNMENT = 16  # floats
@@ -26,11 +26,12 @@ _ALIGNMENT = 16  # floats
 
 def suits_the_kernel(network: nn.Module, largest: Signature) -> bool:
     try:
-        graph = trace(network, largest._replace(unrolls=min(2, largest.unrolls)))
+        graph = trace(network, largest)
     except Unsupported:
         return False
     width = graph.readouts[0].inputs[0].features
-    return largest.example_shape[0] <= _MOST_POSITIONS and width <= _MOST_WIDTH
+    workspace = training_program(graph, dict.fromkeys(network.parameters(), 0)).workspace
+    return width <= _MOST_WIDTH and workspace <= _MOST_WORKSPACE_VECTORS
 
 
 class _Memory:
@@ -67,6 +68,7 @@ class Kernel(Backend):
         self.threads = torch.get_num_threads()
         self._workspaces = [_Memory(library.lanes) for _ in range(self.threads)]
         self._scratches = [_Memory(library.lanes) for _ in range(self.threads)]
+        self._decoding_workspace = _Memory(library.lanes)
         self._helpers = ThreadPoolExecutor(self.threads, initializer=torch.set_flush_denormal, initargs=(True,))
         self._scoring: dict[Signature, tuple[Program, tuple[int, int]]] = {}
         self._decoding: dict[Signature, tuple[list[Program], tuple[int, int]]] = {}
@@ -85,6 +87,7 @@ class Kernel(Backend):
         return logits
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
+        """It serves until the next one is made, which takes its memory over."""
         signature = Signature.of(inputs, unrolls)
         if signature not in self._decoding:
             graph = trace(self.network, signature)
@@ -94,10 +97,10 @@ class Kernel(Backend):
         logits = torch.empty(len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
         stride = programs[0].workspace
         groups = -(-len(inputs.tokens) // self.library.lanes)
-        cache = _Memory(self.library.lanes)
+        workspace = self._decoding_workspace.address(groups * stride)
+        own = {"logits": logits.data_ptr(), "workspace": workspace, "workspace_stride": stride}
 
         def decode(answer: int) -> Tensor:
-            own = {"logits": logits.data_ptr(), "workspace": cache.address(groups * stride), "workspace_stride": stride}
             self.run(programs[answer], inputs, [own] * self.threads)
             return logits[:, answer]
 

@@ -131,7 +131,11 @@ struct Add {
 
   static void backward(Group& group, const Instruction& op) {
     Positions<Vec> dy = group.at(op.output_gradient);
-    for (int i = 0; i < 2; i++) send(group, op, op.input_gradients[i], [=](Index p, Index f) { return dy[p][f]; });
+    for (int i = 0; i < 2; i++) {
+      const Sink& sink = op.input_gradients[i];
+      bool already_there = sink.view.offset == op.output_gradient.offset;
+      if (!already_there) send(group, op, sink, [=](Index p, Index f) { return dy[p][f]; });
+    }
   }
 };
 
@@ -158,18 +162,24 @@ struct Linear {
     Positions<Vec> x = group.at(op.inputs[0]), dy = group.at(op.output_gradient);
     Index row_vectors = vectors_for(op.input_features);
     Positions<Vec> rows{group.call.scratch, LANES * row_vectors};
-    const Instruction* last = group.transposed;
-    if (!last || last->inputs[0].offset != op.inputs[0].offset || last->inputs[0].stride != x.stride ||
-        last->positions < op.positions) {
-      for (Index p = 0; p < op.positions; p++) to_rows(x[p], op.input_features, rows[p]);
-    }
-    group.transposed = &op;
+    // A large layer takes a few positions at a time, which then stay in the cache.
+    bool large = op.positions * (op.features + op.input_features) * sizeof(Vec) > (1 << 19);
+    Index at_once = large ? least(4, op.positions) : op.positions;
+    const Instruction* last = large ? nullptr : group.transposed;
+    bool transposed = last && last->inputs[0].offset == op.inputs[0].offset && last->inputs[0].stride == x.stride &&
+                      last->positions >= op.positions;
+    group.transposed = large ? nullptr : &op;
 
-    bool whole_vectors = op.input_features % LANES == 0;
-    Vec* sums = whole_vectors ? reinterpret_cast<Vec*>(total) : rows[op.positions];
-    product<float>({sums, row_vectors, 1, whole_vectors}, {floats(dy.data), LANES, 1, LANES * dy.stride},
-                   {rows.data, 1, row_vectors, rows.stride}, {op.features, row_vectors, LANES, op.positions});
-    for (Index f = 0; f < op.features && !whole_vectors; f++) {
+    // Rows that end within a vector cannot be summed in place.
+    bool in_place = op.input_features % LANES == 0;
+    Vec* sums = in_place ? reinterpret_cast<Vec*>(total) : rows[at_once];
+    for (Index first = 0; first < op.positions; first += at_once) {
+      Index count = least(at_once, op.positions - first);
+      for (Index p = 0; p < count && !transposed; p++) to_rows(x[first + p], op.input_features, rows[p]);
+      product<float>({sums, row_vectors, 1, in_place || first > 0}, {floats(dy[first]), LANES, 1, LANES * dy.stride},
+                     {rows.data, 1, row_vectors, rows.stride}, {op.features, row_vectors, LANES, count});
+    }
+    for (Index f = 0; f < op.features && !in_place; f++) {
       add_floats(total + f * op.input_features, floats(sums + f * row_vectors), op.input_features);
     }
   }

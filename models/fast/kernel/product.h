@@ -38,7 +38,7 @@ INLINE void tile(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   for (Index j = 0; j < extent.j; j++) {
     const A* from_a = a.data + j * a.j;
     const Vec* from_b = b.data + j * b.j;
-    for (Index k = 0; k < extent.k; k++, from_a += a.k, from_b += b.k) {
+    _Pragma("GCC unroll 2") for (Index k = 0; k < extent.k; k++, from_a += a.k, from_b += b.k) {
       if constexpr (M <= N) {  // the shorter side is held, and the longer one passes by
         Vec held[M];
         UNROLLED for (int m = 0; m < M; m++) held[m] = splat(from_a[m * a.outer]);
@@ -73,14 +73,15 @@ __attribute__((noinline)) void strip(Result c, Factor<A> a, Factor<Vec> b, Exten
     if (c.bias) c.bias += M;
   }
   if constexpr (M > 1) {
-    if (extent.m) strip<M / 2, N>(c, a, b, extent);
+    if (extent.m) strip<(M == 6 ? 4 : M / 2), N>(c, a, b, extent);
   }
 }
 
 template <int N, class A>
 INLINE void strip_of_any_width(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   if (extent.n == N) {
-    strip<(2 * N <= WIDEST_TILE ? 8 : 4), N>(c, a, b, extent);
+    constexpr int tallest = 4 * WIDEST_TILE / N;
+    strip<(tallest >= 8 ? 8 : tallest >= 6 ? 6 : 4), N>(c, a, b, extent);
   } else if constexpr (N > 1) {
     strip_of_any_width<N - 1>(c, a, b, extent);
   }

@@ -85,6 +85,11 @@ def _size(node: Node) -> int:
     return len(node.positions) * node.features
 
 
+def _works_in_place(node: Node) -> bool:
+    """Whether its output may lie where an input does, and an input's gradient where its own does."""
+    return isinstance(node.operation, Add | AddRows | Gelu)
+
+
 def _weights(node: Node) -> list[Tensor | None]:
     match node.operation:
         case Embed(table) | AddRows(table):
@@ -123,13 +128,20 @@ def _place_values(
     places = dict(reserved or {})
     kept = {*kept, *places, *graph.readouts}
     readers = Counter(source for node in graph.nodes for source in node.inputs)
-    for node in graph.nodes:
-        if node not in places:
-            places[node] = workspace.take(_size(node))
+
+    def release_inputs(node: Node) -> None:
         for source in node.inputs:
             readers[source] -= 1
             if not readers[source] and source not in kept:
                 workspace.give_back(places[source], _size(source))
+
+    for node in graph.nodes:
+        if _works_in_place(node):
+            release_inputs(node)
+        if node not in places:
+            places[node] = workspace.take(_size(node))
+        if not _works_in_place(node):
+            release_inputs(node)
     return places
 
 
@@ -234,12 +246,16 @@ def _add_backward(
     place = gradients.places[node]
     instruction.output_gradient = View(place, node.features)
 
+    if _works_in_place(node):
+        gradients.workspace.give_back(place, _size(node))
+
     # Keys after the last causal query get no gradient.
     operation = node.operation
     skips_keys = isinstance(operation, Attend) and operation.causal and node.positions[-1] < operation.keys[-1]
     for index, (source, read) in enumerate(zip(node.inputs, node.reads(node.positions), strict=True)):
         instruction.input_gradients[index] = gradients.sink(source, read, may_skip=skips_keys)
-    gradients.workspace.give_back(place, _size(node))
+    if not _works_in_place(node):
+        gradients.workspace.give_back(place, _size(node))
 
 
 def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
