@@ -10,10 +10,11 @@ import json
 import math
 import random
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, stdev
+from typing import Any
 
 from search_spaces.spec.region import Point, Region
-from search_spaces.spec.schema import Asha, Space
+from search_spaces.spec.schema import Asha, Search
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results
@@ -23,8 +24,13 @@ from study.tuning.asha import Rungs
 from study.tuning.sampler import Sampler
 
 EVALUATIONS = 16
-ARMS = {"iso_flop": "aligned", "length_generalization": "frozen_context"}
 RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]
+# Each pool's space, arm and size, and a budget at which some of its configurations learn and others do not.
+POOLS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
+    "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10}),
+    "fixed": ("iso_flop", "fixed", 120, {"budget.flops": 4e10}),
+    "frozen_context": ("length_generalization", "frozen_context", 24, {}),
+}
 
 
 @dataclass(frozen=True)
@@ -38,100 +44,114 @@ class Curve:
         return self.values[index] if index < len(self.values) else None
 
 
-def train_pool(name: str, arm: str, size: int, out: str) -> list[Curve]:
-    others = {f"arms.{other}": None for other in api.load_space(name).arms if other != arm}
-    unsearched = {"asha": False, "search.sampler": "random", "search.trials_per_arm": size, "eval.times": EVALUATIONS}
-    unconfirmed = {"confirm": {"seeds": 1, "metric": None, "baseline": None}, "eval.test": []}
-    study = api.launch(
-        api.load_space(name, settings=others | unsearched | unconfirmed), out=out, name=f"{name}-{arm}-pool"
-    )
-    results = Results(Folder(study.path))
-    trials = results.standings[arm].search[:size]
-    return [
-        Curve(trial, [value for _, value in results.curve(trial, results.space.objective.metric)]) for trial in trials
-    ]
+class Pool:
+    def __init__(self, name: str, out: str) -> None:
+        space, self.arm, size, settings = POOLS[name]
+        settings = settings | {f"arms.{other}": None for other in api.load_space(space).arms if other != self.arm}
+        settings |= {"asha": False, "ladder": [], "eval.times": EVALUATIONS, "eval.test": []}
+        settings |= {"search": {"sampler": "random", "trials_per_arm": size, "repeats": 1}}
+        settings |= {"confirm": {"seeds": 1, "metric": None, "baseline": None, "target": None}}
+        study = api.launch(api.load_space(space, settings=settings), out=out, name=f"{space}-{self.arm}-pool")
 
+        results = Results(Folder(study.path))
+        self.objective = results.study.objective
+        self.region = Region(results.space.arms[self.arm], results.snapshot.files)
+        self.curves = [
+            Curve(trial, [value for _, value in results.curve(trial, self.objective.name)])
+            for trial in results.standings[self.arm].search
+        ]
+        self.best = set(self.ranked(self.curves)[: math.ceil(0.05 * len(self.curves))])
 
-def distance(region: Region, first: Point, second: Point) -> float:
-    total = 0.0
-    for path, axis in region.ranges.items():
-        scale = math.log if axis.kind == "log_uniform" else float
-        apart = abs(scale(first[path]) - scale(second[path])) / ((scale(axis.high) - scale(axis.low)) or 1)
-        total += bool(apart) if axis.kind == "choice" else apart
-    return total
+    def ranked(self, curves: list[Curve]) -> list[str]:
+        def rank(curve: Curve) -> tuple[bool, float]:
+            return curve.trial.outcome != "completed", self.objective.cost(curve.trial.objective or 0)
 
+        return [curve.trial.id for curve in sorted(curves, key=rank)]
 
-def run(curve: Curve, space: Space, rungs: Rungs | None) -> Trial:
-    """The trial as it would have ended under this rule."""
-    seen: dict[int, float] = {}
-    for number, share in enumerate(map(float, rungs.settings.rungs()) if rungs else ()):
-        if (value := curve.at(share)) is None:
-            break
-        seen[number] = value
-        if rungs and not rungs.add(number, space.objective.cost(value)):
-            return curve.trial.model_copy(update={"outcome": "pruned", "progress": share, "rungs": seen})
-    return curve.trial.model_copy(update={"rungs": seen})
+    def nearest(self, point: Point, curves: list[Curve]) -> Curve:
+        def distance(curve: Curve) -> float:
+            total = 0.0
+            for path, axis in self.region.ranges.items():
+                scale = math.log if axis.logarithmic else float
+                apart = abs(scale(point[path]) - scale(curve.trial.point[path]))
+                total += bool(apart) if axis.kind == "choice" else apart / ((scale(axis.high) - scale(axis.low)) or 1)
+            return total
 
+        return min(curves, key=distance)
 
-def budgets_to_best(pool: list[Curve], best: set[str], space: Space, arm: str, asha: Asha | None, seed: int) -> float:
-    """A search that stops all of the best is charged for them again, as if it then went on without stopping."""
-    region, rungs = Region(space.arms[arm]), asha and Rungs(asha)
-    sampler = Sampler(arm, region, space.search.model_copy(update={"seed": seed}), space.objective)
-    untried, history = random.Random(seed).sample(pool, len(pool)), []
-    while untried and (proposal := sampler.propose(history)):
-        nearest = min(untried, key=lambda curve: distance(region, curve.trial.point, proposal.point))
-        untried.remove(nearest)
-        history.append(run(nearest, space, rungs))
-        if history[-1].id in best and history[-1].outcome == "completed":
-            return sum(trial.progress for trial in history)
-    stopped = sum(trial.outcome == "pruned" for trial in history)
-    return sum(trial.progress for trial in history) + (stopped + 1) / (len(best) + 1)
+    def run(self, curve: Curve, rungs: Rungs | None) -> Trial:
+        """The trial as it would have ended under this rule."""
+        seen: dict[int, float] = {}
+        for number, share in enumerate(map(float, rungs.settings.rungs()) if rungs else ()):
+            value = curve.at(share)
+            if value is None:
+                break
+            seen[number] = value
+            if rungs and not rungs.add(number, self.objective.cost(value)):
+                return curve.trial.model_copy(update={"outcome": "pruned", "progress": share, "rungs": seen})
+        return curve.trial.model_copy(update={"rungs": seen})
 
+    def budgets_of_random_search(self) -> float:
+        """Drawing without replacement, each other configuration comes before all of the best with one chance."""
+        others = sum(curve.trial.progress for curve in self.curves if curve.trial.id not in self.best)
+        return 1 + others / (len(self.best) + 1)
 
-def wrongly_stopped(pool: list[Curve], best: set[str], space: Space, asha: Asha) -> tuple[float, float]:
-    """In searches of the shipped length: the share of the pool's best, and of would-be winners, that are stopped."""
-    generator, of_best, of_winners = random.Random(0), [], []
-    for _ in range(2000):
-        drawn, rungs = generator.sample(pool, min(len(pool), space.search.trials_per_arm)), Rungs(asha)
-        stopped = {curve.trial.id: run(curve, space, rungs).outcome == "pruned" for curve in drawn}
-        of_best += [stopped[trial] for trial in best & stopped.keys()]
-        of_winners.append(stopped[ranked(drawn, space)[0]])
-    return fmean(of_best), fmean(of_winners)
+    def budgets_to_best(self, search: Search, asha: Asha | None) -> float:
+        """A search that stops all of the best is charged for them again, as if it then went on without stopping."""
+        rungs = Rungs(asha) if asha else None
+        sampler = Sampler(self.arm, self.region, search, self.objective)
+        untried = random.Random(search.seed).sample(self.curves, len(self.curves))
+        history: list[Trial] = []
+        while untried and (proposal := sampler.propose(history)):
+            curve = self.nearest(proposal.point, untried)
+            untried.remove(curve)
+            history.append(self.run(curve, rungs))
+            if history[-1].id in self.best and history[-1].outcome == "completed":
+                return sum(trial.progress for trial in history)
+        stopped = sum(trial.outcome == "pruned" for trial in history)
+        return sum(trial.progress for trial in history) + (stopped + 1) / (len(self.best) + 1)
 
-
-def ranked(curves: list[Curve], space: Space) -> list[str]:
-    curves = sorted(
-        curves, key=lambda c: (c.trial.outcome != "completed", space.objective.cost(c.trial.objective or 0))
-    )
-    return [curve.trial.id for curve in curves]
+    def wrongly_stopped(self, trials: int, asha: Asha) -> tuple[float, float]:
+        """In searches of this many trials: the share of the pool's best, and of would-be winners, that are stopped."""
+        generator = random.Random(0)
+        of_best = []
+        of_winners = []
+        for _ in range(2000):
+            drawn = generator.sample(self.curves, min(len(self.curves), trials))
+            rungs = Rungs(asha)
+            stopped = {curve.trial.id: self.run(curve, rungs).outcome == "pruned" for curve in drawn}
+            of_best += [stopped[trial] for trial in self.best & stopped.keys()]
+            of_winners.append(stopped[self.ranked(drawn)[0]])
+        return fmean(of_best), fmean(of_winners)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--space", choices=ARMS, default="iso_flop")
-    parser.add_argument("--arm", help="default: the one that searches the most settings")
-    parser.add_argument("--pool", type=int, default=40)
-    parser.add_argument("--seeds", type=int, default=60)
+    parser.add_argument("--pool", choices=POOLS, default="looped")
+    parser.add_argument("--seeds", type=int, default=100)
+    parser.add_argument("--startup-trials", type=int, help="in place of the space's")
     parser.add_argument("--out", default="runs/benchmarks")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
-    arm, space = arguments.arm or ARMS[arguments.space], read_space(arguments.space).space
-    pool, shipped = train_pool(arguments.space, arm, arguments.pool, arguments.out), space.asha or Asha()
-    best = set(ranked(pool, space)[: math.ceil(0.05 * len(pool))])
-    # Drawing without replacement, each other configuration comes before all of the best with this chance.
-    stock = 1 + sum(curve.trial.progress for curve in pool if curve.trial.id not in best) / (len(best) + 1)
-    print(f"Random search without stopping takes {stock:.1f} budgets to reach the best {len(best)} of {len(pool)}.")
+    pool = Pool(arguments.pool, arguments.out)
+    space = read_space(POOLS[arguments.pool][0]).space
+    shipped = space.asha or Asha()
+    search = space.search.model_copy(update={"startup_trials": arguments.startup_trials or space.search.startup_trials})
+
+    stock = pool.budgets_of_random_search()
+    print(f"Random search takes {stock:.1f} budgets to reach the best {len(pool.best)} of {len(pool.curves)}.")
     rules = [shipped.model_copy(update={"first_rung": first, "reduction": by}) for first, by in RULES]
     found = {}
     for asha in dict.fromkeys([None, *rules, shipped]):
-        ours = fmean(budgets_to_best(pool, best, space, arm, asha, seed) for seed in range(arguments.seeds))
-        of_best, of_winners = wrongly_stopped(pool, best, space, asha) if asha else (0, 0)
-        found[asha] = {"ratio": stock / ours, "best_stopped": of_best, "winners_stopped": of_winners}
+        costs = [pool.budgets_to_best(search.model_copy(update={"seed": s}), asha) for s in range(arguments.seeds)]
+        ratio = stock / fmean(costs)
+        error = ratio * stdev(costs) / fmean(costs) / math.sqrt(len(costs))
+        of_best, of_winners = pool.wrongly_stopped(search.trials_per_arm, asha) if asha else (0, 0)
+        found[asha] = {"ratio": ratio, "best_stopped": of_best, "winners_stopped": of_winners}
         name = f"first rung {asha.first_rung}, reduction {asha.reduction:g}" if asha else "no stopping"
-        print(
-            f"TPE, {name}{' (shipped)' * (asha == shipped)}: {stock / ours:.2f}×; "
-            f"stops {of_best:.0%} of the best, {of_winners:.0%} of winners"
-        )
+        note = " (shipped)" if asha == shipped else ""
+        stopped = f"stops {of_best:.0%} of the best, {of_winners:.0%} of winners"
+        print(f"TPE, {name}{note}: {ratio:.2f}× ± {error:.2f}; {stopped}")
     print(json.dumps(found[shipped]) if arguments.json else f"ratio: {found[shipped]['ratio']:.2f}")
 
 

@@ -20,6 +20,7 @@ from study.tuning.request import Request, local_workers
 _CONFIGS_TIMED = 12  # in all, though each arm gets one
 _STEPS = 4
 _ROUNDS = 3
+_SIMULATED_TRIALS = 2000
 _START_AND_END_SECONDS = 25
 
 
@@ -54,11 +55,15 @@ def searched_share(asha: Asha | None, trials: int) -> float:
     """The mean share of the budget that a search trial gets, if trials keep their order from rung to rung."""
     if asha is None or not trials:
         return 1.0
-    generator, spent = random.Random(0), []
-    for _ in range(1 + 2000 // trials):
+    generator = random.Random(0)
+    shares = asha.rungs()
+    spent = []
+    for _ in range(1 + _SIMULATED_TRIALS // trials):
         rungs = Rungs(asha)
-        for cost in (generator.random() for _ in range(min(trials, 2000))):
-            spent.append(next((float(at) for n, at in enumerate(asha.rungs()) if not rungs.add(n, cost)), 1.0))
+        for _ in range(min(trials, _SIMULATED_TRIALS)):
+            cost = generator.random()
+            stops = (float(share) for rung, share in enumerate(shares) if not rungs.add(rung, cost))
+            spent.append(next(stops, 1.0))
     return asha.spare + (1 - asha.spare) * fmean(spent)
 
 

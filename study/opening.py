@@ -50,7 +50,7 @@ class Opening(NamedTuple):
 
 
 def read_for_launch(options: Options) -> Opening:
-    """The space that was asked for, or the study's own if it was begun with an earlier version of that shipped space."""
+    """The space that was asked for, or the study's own if it began with an earlier version of that shipped space."""
     try:
         valid = options.read()
     except BadInput:  # its flags may fit only the version that it was begun with
@@ -77,7 +77,7 @@ def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | Non
 
 
 def _new_settings(options: Options, snapshot: Snapshot) -> tuple[str, ...]:
-    """The flags as the stored space needs them. It has the first launch's in it, and all shared settings in its arms."""
+    """The flags as the stored space needs them. It holds the first launch's, and has no setting outside its arms."""
     at_first = shlex.split(snapshot.launches[0].command)
     settings = []
     for setting in options.settings:

@@ -113,12 +113,11 @@ class Range:
 
     def edge(self, coordinate: Any) -> Literal["lowest", "highest"] | None:
         """The end at which a coordinate lies, if the range could be widened there."""
-        if self.kind == "choice":
-            if len(self.choices) < 3 or not all(map(_is_number, self.choices)):
-                return None
-            low, value, high = min(self.choices), self.choices[coordinate], max(self.choices)
-        else:
-            low, value, high = self.low, coordinate, self.high
+        if self.kind == "choice" and (len(self.choices) < 3 or not all(map(_is_number, self.choices))):
+            return None
+        value = self.value(coordinate)
+        low = min(self.choices, default=self.low)
+        high = max(self.choices, default=self.high)
         if low == high:
             return None
         scale = math.log if self.logarithmic else float

@@ -41,7 +41,8 @@ def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: 
         raise node.error(str(error)) from None
     config = header.get("config", {})
     model = config.get("model", {})
-    settings = {f"model.{key}": model.get(key) for key in sorted(borrower.model.meaning)}
+    fields = type(borrower.model).model_fields  # a setting that is newer than the file had its default there
+    settings = {f"model.{key}": model.get(key, fields[key].default) for key in sorted(borrower.model.meaning)}
     weights = borrower.part(parts.get("model", {}), part)
     shapes = {key: list(weight.shape) for key, weight in weights.items()}
     return settings | shapes, config.get("task", {})

@@ -100,7 +100,8 @@ def multipliers(
     logs = {family: Estimate.exact([math.log(cost.flops) for cost in own]) for family, own in costs.items() if own}
 
     def multiplier(verdict: Verdict) -> Multiplier:
-        family, reference = verdict.arm, verdict.reference
+        family = verdict.arm
+        reference = verdict.reference
         about = (family, reference, target, math.exp(logs[family].mean))
         bound = _bound(costs[family], costs[reference])
         if verdict.withheld:

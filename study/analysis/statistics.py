@@ -13,6 +13,7 @@ from tasks.measures import Measure
 
 ALPHA = 0.05
 _FIRST_LOOK = 0.04
+_UNBOUNDED = (-math.inf, math.inf)
 _Z = 1.959963984540054
 
 Interval = tuple[float, float]
@@ -39,11 +40,11 @@ class Estimate:
     """One for each unit."""
     sampling: Interval
     """The interval that the finite test set alone would give."""
-    limits: Interval = (-math.inf, math.inf)
+    limits: Interval = _UNBOUNDED
     """Those of the metric itself."""
 
     @classmethod
-    def exact(cls, values: Sequence[float], limits: Interval = (-math.inf, math.inf)) -> "Estimate":
+    def exact(cls, values: Sequence[float], limits: Interval = _UNBOUNDED) -> "Estimate":
         """Of values that no test set adds an error to."""
         return cls(tuple(values), (fmean(values), fmean(values)), limits)
 
@@ -55,7 +56,7 @@ class Estimate:
         mean = fmean(values)
         low, high = measure.bounds
         if not low <= min(values) <= max(values) <= high:  # as an accuracy in percent is not
-            low, high = -math.inf, math.inf
+            low, high = _UNBOUNDED
         if not measure.sampled:
             return cls.exact(values, (low, high))
         examples = min(score.examples for score in scores)

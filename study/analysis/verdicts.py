@@ -90,7 +90,8 @@ def verdicts(
     pairs = [pair for pair in planned_pairs(ranked, confirm) if set(pair) <= estimates.keys()]
     tests = {}
     for pair in pairs:
-        first, second = estimates[pair.arm], estimates[pair.reference]
+        first = estimates[pair.arm]
+        second = estimates[pair.reference]
         if first and second and min(len(first.values), len(second.values)) > 1 and not obstacle(pair):
             tests[pair] = Difference.between(first, second)
 

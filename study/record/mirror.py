@@ -41,6 +41,9 @@ RESULT_FILES = (
 
 _TRIAL_TAG = "trial"
 _REVISION_TAG = "study.revision"
+# What is known of a checkpoint that an earlier mirror uploaded.
+_WHOLE = "whole"
+_PERHAPS_CUT = "perhaps cut short"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 
@@ -52,7 +55,7 @@ class _Run:
     step: int | None = -1
     """The last one whose metrics the store holds; None until it is asked."""
     files: dict[str, str] | None = None
-    """The digest of each checkpoint that the store holds, by name; "" if it was there before."""
+    """The digest of each checkpoint that the store holds, by name, or else _WHOLE or _PERHAPS_CUT."""
 
 
 class Mirror:
@@ -246,12 +249,12 @@ class Mirror:
             listed = self.client.list_artifacts(run.id, "checkpoints")
             # The newest may have been cut short when the last mirror stopped, so it is sent again.
             names = sorted(Path(file.path).name for file in listed)
-            run.files = {name: "cut" if name == names[-1] else "" for name in names}
+            run.files = {name: _PERHAPS_CUT if name == names[-1] else _WHOLE for name in names}
         if self.study.space.checkpoints.keep != "all" and not trial.finished:
             return
         wanted = {Path(checkpoint.path).name: checkpoint for checkpoint in trial.checkpoints}
         for name, checkpoint in wanted.items():
-            if run.files.get(name) in ("", checkpoint.sha256):
+            if run.files.get(name) in (_WHOLE, checkpoint.sha256):
                 continue
             if data := read_checkpoint(checkpoint, *self.folder.places(self.study)):
                 with tempfile.TemporaryDirectory() as scratch:

@@ -24,6 +24,7 @@ from tasks.draws import key
 
 # Clipping and layer norm keep most blow-ups finite, so a loss this many times that of guessing counts too.
 _DIVERGED = 100
+_LAST_FINITE = "sound"  # the name of this part in stored checkpoints
 
 
 class Trainer:
@@ -115,7 +116,7 @@ class Trainer:
             "kept": self.stages.snapshots,
         }
         if self.state.step != self.state.evaluated_step:
-            parts["sound"] = self._last_finite
+            parts[_LAST_FINITE] = self._last_finite
         return Checkpoint(self.state, parts)
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -128,7 +129,7 @@ class Trainer:
         for name, tensor in self.optimizer.state.items():
             tensor.copy_(parts["optimizer"][name])
         self._loss_sum.copy_(parts["trainer"]["loss_sum"])
-        self._last_finite = parts.get("sound") or self._copy_weights()
+        self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
 
     def _start_learning(self) -> None:
         """With the parameters that train now, and an optimizer that remembers nothing."""

@@ -1,4 +1,5 @@
 // The functions that Python calls.
+#include "loss.h"
 #include "operations.h"
 #include "optimizer.h"
 

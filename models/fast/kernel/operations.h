@@ -1,64 +1,7 @@
 // Each operation of a graph, forwards and backwards, on one group of examples.
 #pragma once
-#include "instruction.h"
+#include "group.h"
 #include "product.h"
-
-template <class T>
-struct Positions {
-  T* data;
-  Index stride;
-  T* operator[](Index position) const { return data + position * stride; }
-};
-
-// LANES examples. Spare lanes of the last group repeat the last example, and get no loss.
-struct Group {
-  Call& call;
-  Index first_example;
-  Vec* workspace;
-  float loss_scale;
-  // The input whose rows the scratch memory holds. Queries, keys and values share one.
-  const Instruction* transposed = nullptr;
-
-  Index example(int lane) const { return least(first_example + lane, call.examples - 1); }
-  Index real_lanes() const { return least(LANES, call.examples - first_example); }
-  Positions<Vec> at(View view) const { return {workspace + view.offset, view.stride}; }
-  Vec* saved(const Instruction& op) const { return op.saved == ABSENT ? nullptr : workspace + op.saved; }
-  float* gradient(Index offset) const { return offset == ABSENT ? nullptr : call.gradients + offset; }
-
-  Vec* scratch() {
-    transposed = nullptr;
-    return call.scratch;
-  }
-
-  Index checked(Index value, Index limit) {
-    if (value >= 0 && value < limit) return value;
-    call.out_of_range = 1;
-    return 0;
-  }
-};
-
-INLINE bool wanted(const Sink& sink) { return sink.view.offset != ABSENT; }
-
-// sink = term(position, feature), or += that.
-template <class Term>
-INLINE void send(Group& group, const Instruction& op, const Sink& sink, Term term) {
-  if (!wanted(sink)) return;
-  Positions<Vec> to = group.at(sink.view);
-  Index features = op.features;
-  bool accumulate = sink.accumulate;
-  for (Index p = 0; p < op.positions; p++) {
-    for (Index f = 0; f < features; f++) to[p][f] = accumulate ? to[p][f] + term(p, f) : term(p, f);
-  }
-}
-
-// total[feature] += the sum of x over positions and lanes.
-INLINE void add_sums(float* total, Positions<Vec> x, Index positions, Index features) {
-  add_lane_sums(total, features, [=](Index f) {
-    Vec sum{};
-    for (Index p = 0; p < positions; p++) sum += x[p][f];
-    return sum;
-  });
-}
 
 struct Embed {
   // Calls visit(lane, row of the table) for each field of each example at the op's position p.
@@ -185,18 +128,6 @@ struct Linear {
   }
 };
 
-// The sum of term(i), in four chains that do not wait for each other.
-template <class Term>
-INLINE Vec sum_of(Index count, Term term) {
-  Vec sums[4] = {};
-  Index i = 0;
-  for (; i + 4 <= count; i += 4) {
-    UNROLLED for (int chain = 0; chain < 4; chain++) sums[chain] += term(i + chain);
-  }
-  for (; i < count; i++) sums[0] += term(i);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
-
 // It saves the mean and the reciprocal deviation of each position.
 struct LayerNorm {
   static void forward(Group& group, const Instruction& op) {
@@ -303,20 +234,6 @@ struct Gelu {
   }
 };
 
-// x = softmax(scale * x), in place or not. Returns what the loss needs of it.
-struct Normalizer {
-  Vec largest, sum;
-};
-
-INLINE Normalizer softmax(const Vec* x, Vec* y, Index count, float scale) {
-  Vec largest = x[0], sum{};
-  for (Index i = 1; i < count; i++) largest = maximum(x[i], largest);
-  for (Index i = 0; i < count; i++) sum += y[i] = exponential((x[i] - largest) * scale);
-  Vec share = 1.0f / sum;
-  for (Index i = 0; i < count; i++) y[i] *= share;
-  return {largest, sum};
-}
-
 // It saves the attention weights, as [head][query][key].
 struct Attend {
   static Index visible_keys(const Instruction& op, Index query) {
@@ -371,55 +288,6 @@ struct Attend {
       }
       send_mixture(op.input_gradients[0], k, {slopes.data, keys, 1}, queries, keys);
       send_mixture(op.input_gradients[1], q, {slopes.data, 1, keys}, keys, queries);
-    }
-  }
-};
-
-// A target's weight in the loss, before all are scaled to sum to 1. An answer past the last has none.
-INLINE float target_weight(const Call& call, Index example, Index answer, Index readout) {
-  constexpr int64_t NO_LOSS = -100;
-  Index place = example * call.answers + answer;
-  if (answer >= call.answers || call.targets[place * call.readouts + readout] == NO_LOSS) return 0;
-  return call.weights ? call.weights[place] : 1;
-}
-
-// Forwards it hands the logits out. Backwards it is the cross-entropy.
-struct Readout {
-  static void forward(Group& group, const Instruction& op) {
-    const Call& call = group.call;
-    if (!call.logits) return;
-    Vec* rows = group.scratch();
-    for (Index p = 0; p < op.positions; p++) {
-      to_rows(group.at(op.inputs[0])[p], op.features, rows);
-      for (int lane = 0; lane < group.real_lanes(); lane++) {
-        Index place = (op.readout * call.examples + group.example(lane)) * call.answers + op.first_answer + p;
-        memcpy(call.logits + place * op.features, rows + lane * vectors_for(op.features), sizeof(float) * op.features);
-      }
-    }
-  }
-
-  static void backward(Group& group, const Instruction& op) {
-    Call& call = group.call;
-    Index classes = op.features / call.ahead;
-    for (Index p = 0; p < op.positions; p++) {
-      for (Index ahead = 0; ahead < call.ahead; ahead++) {
-        const Vec* logits = group.at(op.inputs[0])[p] + ahead * classes;
-        Vec* slopes = group.at(op.input_gradients[0].view)[p] + ahead * classes;
-        Normalizer normalizer = softmax(logits, slopes, classes, 1);
-        Vec weights{};
-        for (int lane = 0; lane < group.real_lanes(); lane++) {
-          Index example = group.example(lane), answer = p + ahead;
-          float weight = target_weight(call, example, answer, op.readout);
-          if (weight == 0) continue;
-          Index place = (example * call.answers + answer) * call.readouts + op.readout;
-          Index target = group.checked(call.targets[place], classes);
-          float surprise = normalizer.largest[lane] - logits[target][lane] + std::log(normalizer.sum[lane]);
-          weights[lane] = weight * group.loss_scale;
-          call.loss += weights[lane] * surprise;
-          slopes[target][lane] -= 1;
-        }
-        for (Index i = 0; i < classes; i++) slopes[i] *= weights;
-      }
     }
   }
 };

@@ -1,0 +1,87 @@
+// One group of examples, and the loops that its operations share.
+#pragma once
+#include "instruction.h"
+
+template <class T>
+struct Positions {
+  T* data;
+  Index stride;
+  T* operator[](Index position) const { return data + position * stride; }
+};
+
+// LANES examples. Spare lanes of the last group repeat the last example, and get no loss.
+struct Group {
+  Call& call;
+  Index first_example;
+  Vec* workspace;
+  float loss_scale;
+  // The input whose rows the scratch memory holds. Queries, keys and values share one.
+  const Instruction* transposed = nullptr;
+
+  Index example(int lane) const { return least(first_example + lane, call.examples - 1); }
+  Index real_lanes() const { return least(LANES, call.examples - first_example); }
+  Positions<Vec> at(View view) const { return {workspace + view.offset, view.stride}; }
+  Vec* saved(const Instruction& op) const { return op.saved == ABSENT ? nullptr : workspace + op.saved; }
+  float* gradient(Index offset) const { return offset == ABSENT ? nullptr : call.gradients + offset; }
+
+  Vec* scratch() {
+    transposed = nullptr;
+    return call.scratch;
+  }
+
+  Index checked(Index value, Index limit) {
+    if (value >= 0 && value < limit) return value;
+    call.out_of_range = 1;
+    return 0;
+  }
+};
+
+INLINE bool wanted(const Sink& sink) { return sink.view.offset != ABSENT; }
+
+// sink = term(position, feature), or += that.
+template <class Term>
+INLINE void send(Group& group, const Instruction& op, const Sink& sink, Term term) {
+  if (!wanted(sink)) return;
+  Positions<Vec> to = group.at(sink.view);
+  Index features = op.features;
+  bool accumulate = sink.accumulate;
+  for (Index p = 0; p < op.positions; p++) {
+    for (Index f = 0; f < features; f++) to[p][f] = accumulate ? to[p][f] + term(p, f) : term(p, f);
+  }
+}
+
+// total[feature] += the sum of x over positions and lanes.
+INLINE void add_sums(float* total, Positions<Vec> x, Index positions, Index features) {
+  add_lane_sums(total, features, [=](Index f) {
+    Vec sum{};
+    for (Index p = 0; p < positions; p++) sum += x[p][f];
+    return sum;
+  });
+}
+
+// The sum of term(i), in four chains that do not wait for each other.
+template <class Term>
+INLINE Vec sum_of(Index count, Term term) {
+  Vec sums[4] = {};
+  Index i = 0;
+  for (; i + 4 <= count; i += 4) {
+    UNROLLED for (int chain = 0; chain < 4; chain++) sums[chain] += term(i + chain);
+  }
+  for (; i < count; i++) sums[0] += term(i);
+  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// What the loss needs of a softmax.
+struct Normalizer {
+  Vec largest, sum;
+};
+
+// y = softmax(scale * x), where y may be x.
+INLINE Normalizer softmax(const Vec* x, Vec* y, Index count, float scale) {
+  Vec largest = x[0], sum{};
+  for (Index i = 1; i < count; i++) largest = maximum(x[i], largest);
+  for (Index i = 0; i < count; i++) sum += y[i] = exponential((x[i] - largest) * scale);
+  Vec share = 1.0f / sum;
+  for (Index i = 0; i < count; i++) y[i] *= share;
+  return {largest, sum};
+}
