@@ -10,17 +10,13 @@ evaluations and checkpoints, and the worker's peak memory. None of these shapes 
 import argparse
 import json
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import polars as pl
-import psutil
+from watch import launch
 
 POINTER = {"kind": "pointer", "states": 16, "max_hops": 4}
 TRIALS: dict[str, dict[str, Any]] = {
@@ -69,19 +65,10 @@ def run_study(checkout: Path, seeds: int) -> tuple[dict[str, float], int]:
     space = {"train": {"optimizer": "muon"}, "arms": TRIALS, "confirm": {"seeds": seeds}}
     with tempfile.TemporaryDirectory() as home:
         Path(home, "trials.json").write_text(json.dumps(space))
-        command = [sys.executable, "-m", "study.launch", "--space", "trials.json", "--max-concurrent", "1"]
         environment = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-        launch = psutil.Popen(command, cwd=home, env=environment, stdout=subprocess.DEVNULL)
-        peak = 0
-        while launch.poll() is None:
-            with suppress(psutil.Error):
-                workers = [child for child in launch.children(recursive=True) if "ray::Worker" in child.name()]
-                peak = max([peak, *(worker.memory_info().rss for worker in workers)])
-            time.sleep(0.2)
-        if launch.returncode:
-            raise SystemExit(f"The study failed in {checkout}.")
+        watched = launch("--space", "trials.json", "--max-concurrent", "1", cwd=home, env=environment, every=0.5)
         trials = pl.read_parquet(Path(home, "runs", "trials", "trials.parquet"))
-    return dict(trials.group_by("arm").agg(pl.col("seconds").median()).iter_rows()), peak
+    return dict(trials.group_by("arm").agg(pl.col("seconds").median()).iter_rows()), max(watched.workers)
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 
@@ -22,9 +23,11 @@ class Watched:
     """The largest worker's resident bytes, every few seconds."""
 
 
-def launch(*arguments: object) -> Watched:
-    found, process = Watched(), psutil.Popen([*STUDY, "launch", *map(str, arguments)])
-    while not psutil.wait_procs([process], timeout=5)[0]:
+def launch(*arguments: object, every: float = 5, **options: Any) -> Watched:
+    """It looks at the memory `every` so many seconds. `options` are Popen's."""
+    found = Watched()
+    process = psutil.Popen([*STUDY, "launch", *map(str, arguments)], **options)
+    while not psutil.wait_procs([process], timeout=every)[0]:
         with suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
             sizes = [member.memory_full_info() for member in family]

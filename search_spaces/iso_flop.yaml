@@ -1,6 +1,6 @@
 question: On how many fewer training FLOPs does a looped transformer learn pointer chasing than a fixed-depth one?
-budget: {flops: 8e10}
-ladder: [0.0625, 0.125, 0.25, 0.5]
+budget: {flops: 4.8e10}
+ladder: [0.03125, 0.0625, 0.125, 0.25, 0.5]
 
 task: {kind: pointer, states: 7, max_hops: 4}
 eval:
@@ -44,9 +44,9 @@ scales:
     search: {trials_per_arm: 3, repeats: 2}
     confirm: {seeds: 2}
   long:
-    budget: {flops: 1.6e11}
-    ladder: [0.03125, 0.0625, 0.125, 0.25, 0.5]
-    search: {repeats: 12}
+    budget: {flops: 9.6e10}
+    ladder: [0.015625, 0.03125, 0.0625, 0.125, 0.25, 0.5]
+    search: {repeats: 10}
   paper:
     budget: {flops: 2.19e15}
     ladder: [0.0625, 0.25]

@@ -56,6 +56,9 @@ class Planner:
             by_arm[trial.arm].append(trial)
         files = Files(*places)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in self.study.contenders}
+        self._arms_by_share: dict[float, list[ArmState]] = defaultdict(list)
+        for name, contender in self.study.contenders.items():
+            self._arms_by_share[contender.share].append(self.arms[name])
         for trial in self.trials.values():
             self._delete_unwanted_checkpoints(trial)
 
@@ -236,11 +239,12 @@ class Planner:
         return None
 
     def _new_trial(self) -> Trial | None:
-        """Repeat by repeat, so that every arm has a first test score early."""
+        """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
         for search in range(self.space.search.repeats):
-            trial = self._propose(search) or self._confirm(searches=search + 1)
-            if trial:
-                return trial
+            for arms in self._arms_by_share.values():
+                trial = self._propose(arms, search) or self._confirm(arms, searches=search + 1)
+                if trial:
+                    return trial
         return None
 
     def _donors(self, arm: ArmState, number: int) -> list[Donor] | None:
@@ -255,8 +259,8 @@ class Planner:
             donors.append(Donor(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
         return donors
 
-    def _propose(self, repeat: int) -> Trial | None:
-        arms = [arm for arm in self.arms.values() if arm.searches and arm.searches[repeat].wants_proposals]
+    def _propose(self, arms: list[ArmState], repeat: int) -> Trial | None:
+        arms = [arm for arm in arms if arm.searches and arm.searches[repeat].wants_proposals]
         for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
             search = arm.searches[repeat]
             first_seed_of_this_search = self._confirm_plan.index(repeat)
@@ -294,8 +298,8 @@ class Planner:
             if search < searches and number not in confirming and (not arm.searches or arm.searches[search].finalist)
         ]
 
-    def _confirm(self, searches: int) -> Trial | None:
-        for arm in sorted(self.arms.values(), key=lambda arm: len(arm.confirming)):
+    def _confirm(self, arms: list[ArmState], searches: int) -> Trial | None:
+        for arm in sorted(arms, key=lambda arm: len(arm.confirming)):
             for number in self._open_seeds(arm, searches):
                 donors = self._donors(arm, number)
                 if donors is not None and arm.searched(self._confirm_plan[number]):
