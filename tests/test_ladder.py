@@ -182,7 +182,7 @@ def test_each_finished_launch_that_adds_seeds_is_a_look(tmp_path):
         ([0.5, 0.52, 0.54], "", ""),
         ([0.3, 0.3, 0.32], "few_learned", "1 of 3 runs of a"),
         ([0.5, 0.51, 0.95], "split_seeds", "Raise confirm.seeds"),
-        ([1, 1, 0.999], "saturated", "smaller share to the ladder"),
+        ([1, 1, 0.999], "saturated", "smaller share of a ladder"),
     ],
 )
 def test_a_caveat_shows_in_the_table_the_terminal_and_the_report(tmp_path, capsys, scores, code, advice):

@@ -1,5 +1,6 @@
 """The report's opening: the answer in plain words, and what a reader must know before quoting it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -29,7 +30,8 @@ def answer(results: Results) -> list[str]:
     claims = " ".join(_claims(findings.verdicts))
     paragraphs = [claims]
     if findings.multipliers:
-        paragraphs = [" ".join(_sentence(str(row)) for row in findings.multipliers), f"At the full budget: {claims}"]
+        costs = " ".join(_sentence(str(row)) for row in findings.multipliers)
+        paragraphs = [costs, f"At the full budget, {re.sub('^There is', 'there is', claims)}"]
     if results.headline:
         paragraphs.append(_leader_score(results))
     return [paragraph for paragraph in paragraphs if paragraph]

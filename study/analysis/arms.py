@@ -60,7 +60,7 @@ def scores(results: Results) -> Section | None:
     comparisons = [each for each in Findings(results).comparisons if each.share == 1]
     if comparisons:
         rows = [_comparison_row(each) for each in comparisons]
-        tables.append(Table(["verdict", "difference [95%]", "is about", "caveats"], rows))
+        tables.append(Table(["verdict", "difference [95%]", "is about", "caveats"], rows, "The verdicts"))
     title = "The arms at the full budget" if results.space.ladder else "The arms"
     return Section("arms", title, [_method(results)], figure, tables, leads=not results.space.ladder)
 

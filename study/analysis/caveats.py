@@ -34,7 +34,7 @@ _TEXTS = {
     "still_rising": "Validation accuracy was still rising at the end in {}, so another budget may change the order. "
     "Add a larger share to the ladder.",
     "saturated": "Both sides are near the best possible score, which hides any difference: {}. "
-    "Add a smaller share to the ladder, or make the task harder.",
+    "Compare them at a smaller share of a ladder, or make the task harder.",
     "split_seeds": "The runs fall into two groups, so a mean describes none of them: {}. "
     "Raise confirm.seeds, or search.repeats where there is a search.",
     "shared_donor": "These rest on the same donor's runs, so they are less independent than the test assumes: {}. "

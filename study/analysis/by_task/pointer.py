@@ -57,7 +57,8 @@ def by_hops(results: Results) -> Section | None:
     style.legend(figure, results, arms, style.SHORTCUT, _TRAINED)
     note = (
         "A random function soon falls into a short cycle, so stopping early is often right by luck: a score on it "
-        "shows extrapolation only above the dashed line. One cycle through all states allows no such luck."
+        "shows extrapolation only above the dashed line. One cycle through all states allows no such luck, "
+        "unless two hop counts agree modulo the number of states."
     )
     table = _extrapolation_table(by_mapping, trained_hops)
     return Section("slices", "Accuracy by hop count", [note], figure, [table] if table.rows else [])
