@@ -82,9 +82,11 @@ def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, 
 
 
 def test_with_no_compiler_a_study_runs_in_torch_and_says_so_once(tmp_path):
-    (empty := tmp_path / "bin").mkdir()
+    programs = tmp_path / "bin"
+    programs.mkdir()
+    (programs / "bash").symlink_to(shutil.which("bash"))  # with which Ray starts its workers
     flags = ("--space", "path_star", "--scale", "smoke")
-    process = study("launch", *flags, cwd=tmp_path, env={"PATH": str(empty), "CXX": None})
+    process = study("launch", *flags, cwd=tmp_path, env={"PATH": str(programs), "CXX": None})
     assert (process.out + process.err).count("install g++ or clang++") == 1
     trials = pl.read_parquet(tmp_path / "runs" / "path_star-smoke" / "trials.parquet")
     assert set(trials.select("outcome", "backend", "precision").iter_rows()) == {("completed", "torch", "float32")}

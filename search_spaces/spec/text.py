@@ -6,8 +6,7 @@ from charset_normalizer import from_bytes
 
 from search_spaces.errors import BadInput
 
-# In the order of preference. Given a free choice, the library takes short Windows-1252 files for Japanese, and its own
-# ranking can take UTF-8 for Windows-1252.
+# Given a free choice, the library takes short Windows-1252 files for Japanese.
 _ENCODINGS = ("utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
 _ODD_SPACES = {0xA0: " ", 0x202F: " ", 0xFEFF: None, 0x200B: None}
 _CHUNK_BYTES = 1 << 20
@@ -37,6 +36,7 @@ def decode(data: bytes, source: str) -> str:
     matches = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=1.0, preemptive_behaviour=False)
     if not matches:
         raise BadInput(f"{source} is not a text file, or it is cut short. Save it as UTF-8.")
-    match = min(matches, key=lambda match: _ENCODINGS.index(match.encoding))
+    # The matches come best first, but that ranking can put Windows-1252 before valid UTF-8.
+    match = min(matches, key=lambda match: match.encoding != "utf_8")
     text = str(match).replace("\r\n", "\n").replace("\r", "\n")
     return text.rstrip("\x1a").translate(_ODD_SPACES)
