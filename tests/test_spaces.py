@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import jsonschema
 import pytest
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import ROOT, command, command_json, write_space
 
@@ -330,7 +330,9 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, variant):
 @settings(max_examples=300)
 def test_a_short_file_is_decoded_in_each_encoding(question, encoding):
     text = f"question: Is {question} so?\ntask: {{kind: pointer}}\nbudget: {{steps: 3}}\n"
-    assert decode(text.encode(encoding), "file") == text
+    data = text.encode(encoding)
+    assume(encoding != "cp1252" or text.isascii() or "\ufffd" in data.decode(errors="replace"))  # or it is UTF-8 too
+    assert decode(data, "file") == text
 
 
 PIECES = [*"{}[]:,&*!-#'\"\t\n ", "null", "1e999", "true", "0", "choice", "{}", "[]", "kind", "arms", "sweep", "<<"]

@@ -36,7 +36,7 @@ def decode(data: bytes, source: str) -> str:
     matches = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=1.0, preemptive_behaviour=False)
     if not matches:
         raise BadInput(f"{source} is not a text file, or it is cut short. Save it as UTF-8.")
-    # The matches come best first, but that ranking can put Windows-1252 before valid UTF-8.
-    match = min(matches, key=lambda match: match.encoding != "utf_8")
+    # The matches come best first, but that ranking can put a rarer encoding before the two usual ones.
+    match = min(matches, key=lambda match: (match.encoding != "utf_8", match.encoding != "cp1252"))
     text = str(match).replace("\r\n", "\n").replace("\r", "\n")
     return text.rstrip("\x1a").translate(_ODD_SPACES)
