@@ -195,15 +195,14 @@ def test_a_bad_line_is_named_with_its_cause(line, cause):
         read(f"{CLEAN}\n{line}\n")
 
 
-@settings(max_examples=500)
-@given(
-    st.lists(
-        st.tuples(
-            st.integers(0, len(CLEAN)), st.integers(0, 4), st.sampled_from([*',|/=\n "-07', "", "9" * 30, "\0", "é"])
-        ),
-        max_size=3,
-    )
+any_edit = st.tuples(
+    st.integers(0, len(CLEAN)), st.integers(0, 4), st.sampled_from([*',|/=\n "-07', "", "9" * 30, "\0", "é"])
 )
+other_label = st.tuples(st.sampled_from(range(0, len(CLEAN), 2)), st.just(1), st.sampled_from("0123456789"))
+
+
+@settings(max_examples=500)
+@given(st.lists(any_edit, max_size=3) | st.lists(other_label, max_size=2))
 def test_a_mangled_file_is_read_as_it_is_written_or_refused(edits):
     text = CLEAN
     for at, cut, piece in edits:

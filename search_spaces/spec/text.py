@@ -8,6 +8,8 @@ from search_spaces.errors import BadInput
 
 # Given a free choice, the library takes short Windows-1252 files for Japanese.
 _ENCODINGS = ("utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be")
+# By the library's measure, text with many symbols is far above its usual limit, and UTF-16 read as bytes is at 4.
+_MOST_MESS = 3.0
 _ODD_SPACES = {0xA0: " ", 0x202F: " ", 0xFEFF: None, 0x200B: None}
 _CHUNK_BYTES = 1 << 20
 
@@ -32,8 +34,7 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 def decode(data: bytes, source: str) -> str:
     """The text, with plain line ends and spaces."""
-    # The usual threshold refuses text with many symbols, which a space file is.
-    matches = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=1.0, preemptive_behaviour=False)
+    matches = from_bytes(data, cp_isolation=list(_ENCODINGS), threshold=_MOST_MESS, preemptive_behaviour=False)
     if not matches:
         raise BadInput(f"{source} is not a text file, or it is cut short. Save it as UTF-8.")
     # The matches come best first, but that ranking can put a rarer encoding before the two usual ones.
