@@ -90,7 +90,7 @@ def multiplier_rates(ratio: float, searches: int, studies: int, spread: float = 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--studies", type=int, default=2000)
+    parser.add_argument("--studies", type=int, default=1000)
     studies = parser.parse_args().studies
     plans = [(3,), (5,), (3, 5, 8)]
     for kind in KINDS:

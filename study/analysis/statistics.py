@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
+from functools import cached_property
+from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
 from scipy.special import betaincinv, stdtr, stdtrit
 
 from study.training.interface import Score
@@ -88,10 +90,10 @@ class Estimate:
         high = self.mean + math.hypot(half, self.sampling[1] - self.mean)
         return max(low, self.limits[0]), min(high, self.limits[1])
 
-    @property
+    @cached_property
     def unit_variance(self) -> float:
-        """Of the mean, from the luck of the units."""
-        return variance(self.values) / len(self.values)
+        """Of the mean, from the luck of the units. Equal values give exactly 0."""
+        return float(np.var(np.subtract(self.values, self.values[0]), ddof=1)) / len(self.values)
 
     @property
     def test_set_variance(self) -> float:
