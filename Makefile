@@ -16,7 +16,7 @@ test: .venv/.dev
 test-services: .venv/.dev
 	$(BIN)/pytest -m services $(ARGS)
 
-# With the Python at hand, which needs torch for CUDA, numpy, pydantic, safetensors, PyYAML, charset_normalizer and pytest.
+# With the Python at hand, which needs torch for CUDA. docs/performance.md lists the rest.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 

@@ -51,9 +51,8 @@ def short_trial(task: str, gpu: bool) -> Row:
     reference.restore(Checkpoint.from_bytes(trainer.checkpoint().to_bytes()))
     difference = abs(reference.validate()["val/loss"].value - after)
     backend = trainer.backend
-    finding = (
-        f"val/loss {before:.2f} to {after:.2f}, {difference:.0e} from the CPU; {backend.name}, {backend.precision}"
-    )
+    precision = str(backend.precision).removeprefix("torch.")
+    finding = f"val/loss {before:.2f} to {after:.2f}, {difference:.0e} from the CPU; {backend.name}, {precision}"
     return Row(after < 0.8 * before and difference < 1e-3 and not backend.notice, f"{finding} {backend.notice}")
 
 
