@@ -15,6 +15,7 @@ from study import api
 from study.analysis.answer import answer, caveats
 from study.analysis.results import Results
 from study.options import Options
+from study.record.standings import seconds_left, share_done, standings
 from study.training.interface import Score
 
 SMALL = {
@@ -121,6 +122,14 @@ def test_a_search_whose_trials_all_diverged_still_counts(tmp_path):
     outcomes = {(trial.search, trial.outcome) for trial in trials_of(folder)}
     assert len(outcomes) == 6 and {outcome for _, outcome in outcomes} == {"completed", "diverged"}
     assert len(Results(folder).headline[0].estimate.values) == 6
+
+
+def test_progress_and_the_time_left_weigh_a_trial_by_its_budget(tmp_path):
+    folder = drive(small_space(tmp_path, {"only": {}}, ladder=[0.25], confirm={"seeds": 2}), tmp_path)
+    timed = {"seconds": 8.0, "created": 1.0, "ended": 9.0}
+    at_full_budget = [trial.model_copy(update=timed) for trial in trials_of(folder) if trial.arm == "only"]
+    rows = standings(folder.snapshot().study, at_full_budget)
+    assert (share_done(rows), seconds_left(rows, workers=1)) == (0.8, 4)
 
 
 def test_a_borrower_takes_from_its_donor_at_the_same_share_and_search(tmp_path):

@@ -12,7 +12,7 @@ from study.analysis.formats import duration, number, plural
 from study.cli.terminal import console, table
 from study.record.entries import Study, Trial
 from study.record.folder import Folder
-from study.record.standings import Standing, seconds_left, standings
+from study.record.standings import Standing, seconds_left, share_done, standings
 
 _LINE_SECONDS = 15
 _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
@@ -20,10 +20,9 @@ _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the en
 
 def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
     """One line: the work done, the compute spent and, if there are workers, the time left."""
-    done = sum(row.done for row in rows)
     planned = sum(row.planned for row in rows)
     ended = sum(trial.finished and not trial.superseded for trial in trials)
-    line = f"{ended} of {planned} trials ended, {done / planned:.0%} of the work done"
+    line = f"{ended} of {planned} trials ended, {share_done(rows):.0%} of the work done"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
     left = seconds_left(rows, workers) if workers else None
     if left:

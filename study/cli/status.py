@@ -7,7 +7,7 @@ from collections import Counter
 from study.cli.progress import overall, standings_table
 from study.cli.terminal import console
 from study.record.folder import Folder
-from study.record.standings import seconds_left, standings
+from study.record.standings import seconds_left, share_done, standings
 
 
 def run(arguments: Namespace) -> int:
@@ -34,7 +34,7 @@ def run(arguments: Namespace) -> int:
         "name": study.name,
         "state": snapshot.state,
         "message": message,
-        "done": sum(row.done for row in rows) / sum(row.planned for row in rows),
+        "done": share_done(rows),
         "flops": sum(trial.flops for trial in snapshot.trials),
         "seconds_left": seconds_left(rows, workers) if workers else None,
         "arms": arms,

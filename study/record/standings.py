@@ -56,6 +56,8 @@ class Standing:
     """The best of all its searches."""
     repeated: bool = False
     """Whether it is searched more than once."""
+    share: float = 1.0
+    """Of the full budget."""
 
     @property
     def scored(self) -> list[Trial]:
@@ -109,9 +111,8 @@ def standings(study: Study, trials: Iterable[Trial]) -> list[Standing]:
         confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
         repeats = study.space.search.repeats if contender.family in searched else 0
         planned = sum(_planned_in_search(study, arm, number, search) for number in range(repeats))
-        found.append(
-            Standing(arm, search, confirm, planned, confirm_planned, winner(search, study.objective), repeats > 1)
-        )
+        best = winner(search, study.objective)
+        found.append(Standing(arm, search, confirm, planned, confirm_planned, best, repeats > 1, contender.share))
     return found
 
 
@@ -130,9 +131,18 @@ def asha_savings(trials: Iterable[Trial]) -> tuple[int, float, float]:
     return len(stopped), saved, saved / (without_stopping or 1)
 
 
-def _seconds_a_budget(trials: list[Trial]) -> float | None:
-    progress = sum(trial.progress for trial in trials)
-    return sum(trial.seconds for trial in trials) / progress if progress > 0.02 else None
+def share_done(table: list[Standing]) -> float:
+    """A trial counts by its share of the full budget."""
+    return sum(row.done * row.share for row in table) / sum(row.planned * row.share for row in table)
+
+
+def _pace(trials: list[Trial], budgets: float) -> float | None:
+    """Seconds a budget, if the trials have used enough of one to tell."""
+    return sum(trial.seconds for trial in trials) / budgets if budgets > 0.02 else None
+
+
+def _progress(trials: list[Trial]) -> float:
+    return sum(trial.progress for trial in trials)
 
 
 def _budgets_left(row: Standing) -> float:
@@ -145,13 +155,14 @@ def _budgets_left(row: Standing) -> float:
 def seconds_left(table: list[Standing], workers: int) -> float | None:
     """From the pace of each arm so far."""
     every = [trial for row in table for trial in row.search + row.confirm]
-    overall_pace = _seconds_a_budget(every)
-    if overall_pace is None:
+    full_budget_pace = _pace(every, sum(_progress(row.search + row.confirm) * row.share for row in table))
+    if full_budget_pace is None:
         return None
     gaps = [trial.ended - trial.created - trial.seconds for trial in every if trial.ended and trial.finished]
     overhead = min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)  # which is most of a tiny trial's time
     left = overhead * (sum(row.planned for row in table) - len(every))
     for row in table:
-        pace = _seconds_a_budget(row.confirm) or _seconds_a_budget(row.search + row.confirm) or overall_pace
-        left += _budgets_left(row) * pace
+        own = row.search + row.confirm
+        own_pace = _pace(row.confirm, _progress(row.confirm)) or _pace(own, _progress(own))
+        left += _budgets_left(row) * (own_pace or full_budget_pace * row.share)
     return left / max(1, workers)
