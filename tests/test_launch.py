@@ -34,7 +34,7 @@ from study.record.folder import Folder
 
 KILLS = int(os.environ.get("STUDY_TEST_KILLS", "2"))
 # Long enough for a signal to land inside a trial.
-SLOW = {"budget": {"steps": 100}, "search": {"trials_per_arm": 4, "startup_trials": 2}, "confirm": {"seeds": 1}}
+SLOW = {"budget": {"steps": 800}, "search": {"trials_per_arm": 4, "startup_trials": 2}, "confirm": {"seeds": 1}}
 
 
 def test_a_launch_leaves_its_files_and_says_what_it_found(smoke):

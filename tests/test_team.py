@@ -13,6 +13,7 @@ import pytest
 from clusters import RAY, Daemon, RayCluster, listening, team_server
 from support import (
     ROOT,
+    TINY,
     assert_mirrored,
     command_json,
     drive,
@@ -31,6 +32,8 @@ from study.record.folder import Folder
 pytestmark = pytest.mark.services
 
 SECRET = "a-secret-for-the-tests"
+# With the kernel, a study would be over before a server has stopped and started.
+SLOWLY = {**TINY["train"], "backend": "reference"}
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +113,7 @@ def ended(folder):
 
 
 def test_a_study_outlasts_a_node_and_the_tracking_server(s3, tracking, tmp_path, capsys):
-    space, folder = write_space(tmp_path, "outage", budget={"steps": 1200}), Folder(tmp_path / "outage")
+    space, folder = write_space(tmp_path, "outage", budget={"steps": 1200}, train=SLOWLY), Folder(tmp_path / "outage")
     with RayCluster() as cluster:
         cluster.add(cpus=0)
         doomed, _ = cluster.add(cpus=1), cluster.add(cpus=1)
@@ -139,7 +142,7 @@ def test_a_study_outlasts_a_node_and_the_tracking_server(s3, tracking, tmp_path,
 
 
 def test_a_study_whose_head_is_lost_is_finished_by_a_job_on_a_new_cluster(s3, tracking, tmp_path):
-    space = write_space(tmp_path, "lost", budget={"steps": 400})
+    space = write_space(tmp_path, "lost", budget={"steps": 400}, train=SLOWLY)
     flags = ("--storage", "s3://team/studies", "--tracking-uri", tracking.uri, "--max-concurrent", "1")
     first = Folder(tmp_path / "first" / "lost")
     with RayCluster() as cluster:
