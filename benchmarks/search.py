@@ -29,6 +29,7 @@ RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]
 POOLS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10}),
     "fixed": ("iso_flop", "fixed", 120, {"budget.flops": 4e10}),
+    "aligned": ("iso_flop", "aligned", 120, {"budget.flops": 5e9}),
     "frozen_context": ("length_generalization", "frozen_context", 24, {}),
 }
 

@@ -16,14 +16,14 @@ train:
   batch_size: {choice: [16, 32]}
   lr: {log_uniform: [4e-3, 2.5e-2]}
 
-# Two layers or unrolls learn early and then stay near 0.91, as they cannot do four hops. They would mislead the search.
+# Two layers or unrolls level off near 0.95, but they are the cheapest way to the target, so the ranges include them.
 arms:
   fixed:
     model:
-      depth: {int: [3, 4]}
+      depth: {int: [2, 4]}
   looped:
     model:
-      loop: {kind: fixed, unrolls: {int: [3, 5]}}
+      loop: {kind: fixed, unrolls: {int: [2, 4]}}
     train:
       dense_supervision: {choice: [false, true]}
   aligned:
