@@ -6,21 +6,32 @@ This one calls the network as it is defined. Each fast path is a subclass that g
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
+from models.encoder_decoder import EncoderDecoder
+from models.halting import HaltingLoss
+from models.loop import Run
 from models.loss import Targets, weighted_loss
+from models.transformer import Transformer
 
 
 class Examples(Inputs, Protocol):
     def rows(self, which: slice) -> Self: ...
 
 
-Differentiate = Callable[[Examples, int, Targets], tuple[Tensor, list[Tensor]]]
-"""From a batch, an unroll count and targets to the loss and the gradients. The next call may overwrite those."""
+class Differentiated(NamedTuple):
+    loss: Tensor
+    gradients: list[Tensor]
+    run: Run
+    """As far as it went: a halting loop may end early."""
+
+
+Differentiate = Callable[[Examples, Run, Targets | HaltingLoss], Differentiated]
+"""The next call may overwrite the gradients."""
 
 Decode = Callable[[int], Tensor]
 """Called with 0, 1, 2, ..., it gives the logits of that answer, [examples, outputs].
@@ -63,12 +74,24 @@ class Backend:
         return decode
 
     def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, unrolls: int, targets: Targets
-    ) -> tuple[Tensor, list[Tensor]]:
-        with self._autocast():
-            logits = self.network(inputs, unrolls, targets.every_unroll)
-        loss = weighted_loss(logits, *targets.spelled_out())
-        return loss.detach(), gradients_of(loss, parameters)
+        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
+    ) -> Differentiated:
+        if isinstance(aim, HaltingLoss):
+            with self._autocast():
+                logits = self.network(inputs, run, enough=aim.enough)
+            loss = aim(logits)
+            run = run._replace(unrolls=len(logits), readouts=len(logits))
+        else:
+            with self._autocast():
+                logits = self._as_defined(inputs, run)
+            loss = weighted_loss(logits, *aim.spelled_out())
+        return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
+
+    def _as_defined(self, inputs: Inputs, run: Run) -> Tensor:
+        """A user's network gives one readout or all of them."""
+        if isinstance(self.network, Transformer | EncoderDecoder):
+            return self.network(inputs, run)
+        return self.network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
@@ -77,6 +100,8 @@ class Backend:
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:
+    if not loss.requires_grad:  # all that trains lies before the unrolls that get no gradient
+        return [torch.zeros_like(parameter) for parameter in parameters]
     gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return [gradient.contiguous() for gradient in gradients]  # the fused optimizer ignores strides
 

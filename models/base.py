@@ -7,7 +7,7 @@ from typing import ClassVar, Protocol
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
 
-from models.loop import Loop
+from models.loop import Loop, Run
 
 
 class Sizes(Protocol):
@@ -57,6 +57,9 @@ class ModelConfig(BaseModel):
 
     meaning: ClassVar[frozenset[str]] = frozenset()
     """Settings that change what weights mean and not their shapes, so a donor must share them."""
+    takes_runs: ClassVar[bool] = False
+    """Whether the network takes a `Run` in place of an unroll count, and so can leave unrolls without gradients."""
+    can_halt: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, sizes: Sizes) -> nn.Module:
@@ -77,11 +80,27 @@ class ModelConfig(BaseModel):
         """Those of the forward and the backward pass. A network with parts counts the frozen ones for less."""
         return 3 * self.flops(sizes, unrolls, every_unroll)
 
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
+        return self.training_flops(sizes, run.unrolls, run.readouts > 1, frozen)
+
+    def inference_flops(self, sizes: Sizes, run: Run) -> int:
+        return self.flops(sizes, run.unrolls, run.readouts > 1)
+
+    def tied_to_length(self, sizes: Sizes) -> str:
+        """Why the network takes no longer input than it was built for, with the remedy. Empty if it takes any."""
+        return f"{self.kind} does not say in tied_to_length() that it takes others"
+
     def check_fits(self, sizes: Sizes) -> None:
         """Raises ValueError if the network cannot be built for a task of these sizes."""
 
     def most_unrolls(self, sizes: Sizes) -> int:
-        return self.loop.scored(sizes.hardest)
+        """In training."""
+        return self.loop.counts(sizes.hardest)[-1]
+
+    @property
+    def passes_through_shorter_runs(self) -> bool:
+        """Whether the readout after each unroll is what a run of that many unrolls would end on."""
+        return True
 
     def most_readouts(self, sizes: Sizes) -> int:
         """How many unrolls dense supervision can put a loss on."""
@@ -89,4 +108,7 @@ class ModelConfig(BaseModel):
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
         """The settings that have no effect beside the others, each with the reason."""
-        return {f"loop.{name}": reason for name, reason in self.loop.idle_settings().items()}
+        idle = self.loop.idle_settings()
+        if self.most_unrolls(sizes) <= (self.loop.backprop or 1):
+            idle |= dict.fromkeys(("backprop", "grow"), "the loop has no more unrolls than get gradients anyway")
+        return {f"loop.{name}": reason for name, reason in idle.items()}

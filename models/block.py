@@ -5,25 +5,32 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.layers import Attention, KeysAndValues, layer_norm
+from models.layers import Attention, KeysAndValues, make_norm
 from models.settings import BlockSettings
 
 
 class Block(nn.Module):
-    def __init__(self, settings: BlockSettings, causal: bool, cross: bool) -> None:
+    def __init__(self, settings: BlockSettings, causal: bool, cross: bool = False) -> None:
         super().__init__()
         width = settings.width
         self.post_norm = settings.norm == "post"
         self.approximate = "tanh" if settings.activation == "gelu_tanh" else "none"
 
-        self.attention_norm = layer_norm(settings, width)
-        self.mlp_norm = layer_norm(settings, width)
-        self.attention = Attention(width, settings.heads, causal)
+        def sandwich_norm() -> nn.Module:
+            return make_norm(settings, width) if settings.norm == "sandwich" else nn.Identity()
+
+        self.attention_norm = make_norm(settings, width)
+        self.mlp_norm = make_norm(settings, width)
+        self.after_attention = sandwich_norm()
+        self.after_mlp = sandwich_norm()
+        self.attention = Attention(width, settings.heads, causal, settings.positions)
         self.up = nn.Linear(width, settings.hidden)
+        self.gate = nn.Linear(width, settings.hidden) if settings.activation == "swiglu" else None
         self.down = nn.Linear(settings.hidden, width)
         outputs = [self.attention.out, self.down]
         if cross:
-            self.cross_norm = layer_norm(settings, width)
+            self.cross_norm = make_norm(settings, width)
+            self.after_cross = sandwich_norm()
             self.cross = Attention(width, settings.heads)
             outputs.append(self.cross.out)
 
@@ -32,12 +39,18 @@ class Block(nn.Module):
                 nn.init.zeros_(output.weight)
                 nn.init.zeros_(output.bias)
 
-    def forward(self, x: Tensor, context: KeysAndValues | None = None, encoded: KeysAndValues | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        context: KeysAndValues | None = None,
+        encoded: KeysAndValues | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
         """x is [examples, positions, width]. With a `context`, it attends to that in place of itself."""
-        x = self.residual(x, self.attention_norm, lambda x: self.attention(x, context))
+        x = self.after_attention(self.residual(x, self.attention_norm, lambda x: self.attention(x, context, positions)))
         if encoded is not None:
-            x = self.residual(x, self.cross_norm, lambda x: self.cross(x, encoded))
-        return self.residual(x, self.mlp_norm, self.mlp)
+            x = self.after_cross(self.residual(x, self.cross_norm, lambda x: self.cross(x, encoded)))
+        return self.after_mlp(self.residual(x, self.mlp_norm, self.mlp))
 
     def residual(self, x: Tensor, norm: nn.Module, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
         if self.post_norm:
@@ -45,8 +58,10 @@ class Block(nn.Module):
         return x + sublayer(norm(x))
 
     def mlp(self, x: Tensor) -> Tensor:
+        if self.gate is not None:
+            return self.down(F.silu(self.gate(x)) * self.up(x))
         return self.down(F.gelu(self.up(x), approximate=self.approximate))
 
-    def as_context(self, x: Tensor) -> KeysAndValues:
+    def as_context(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         """What this block's self-attention would see of x."""
-        return self.attention.keys_and_values(x if self.post_norm else self.attention_norm(x))
+        return self.attention.keys_and_values(x if self.post_norm else self.attention_norm(x), positions)

@@ -1,5 +1,6 @@
 """The shipped models, by kind. Each joins its settings, its network and its counts."""
 
+from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -9,46 +10,75 @@ from torch import nn
 
 from models.base import ModelConfig, Sizes
 from models.counts import EncoderOutput, count_parameters, count_training_flops
-from models.encoder_decoder import EncoderDecoder, side_unrolls
+from models.encoder_decoder import EncoderDecoder, side_run
+from models.loop import Run
 from models.settings import BlockSettings, SideSettings, TransformerSettings
 from models.transformer import Transformer
 
-_MEANING = frozenset({"heads", "norm", "activation"})
 _TRANSFORMER_PARTS = {
     "embeddings": ("tokens", "positions", "embedding_norm", "projection"),
     "stem": ("stem",),
-    "looped": ("looped", "unrolls", "unroll_norm"),
+    "looped": ("looped", "unrolls", "unroll_norm", "injection"),
+    "coda": ("coda",),
     "head": ("head_norm", "head"),
 }
 
 
-class TransformerConfig(TransformerSettings, ModelConfig):
-    kind: Literal["transformer"] = "transformer"
+class _OfOurBlocks(BlockSettings, ModelConfig):
+    meaning = frozenset({"heads", "norm", "activation", "normalizer", "positions"})
+    takes_runs = True
 
-    meaning = _MEANING
+    @abstractmethod
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int: ...
 
-    def build(self, sizes: Sizes) -> nn.Module:
-        return Transformer(self, sizes, self.most_unrolls(sizes))
-
-    def parts(self) -> dict[str, tuple[str, ...]]:
-        return {part: modules for part, modules in _TRANSFORMER_PARTS.items() if part != "stem" or self.stem}
-
-    def parameters(self, sizes: Sizes) -> int:
-        return count_parameters(self, sizes, self.most_unrolls(sizes))
+    def inference_flops(self, sizes: Sizes, run: Run) -> int:
+        return self.run_flops(sizes, run, frozen=self.parts())
 
     def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
-        return self.training_flops(sizes, unrolls, every_unroll, frozen=self.parts())
+        return self.inference_flops(sizes, Run.of(unrolls, every_unroll))
 
     def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
-        return count_training_flops(self, sizes, unrolls, every_unroll, frozen, EncoderOutput())
+        return self.run_flops(sizes, Run.of(unrolls, every_unroll), frozen)
+
+    def tied_to_length(self, sizes: Sizes) -> str:
+        learned = sizes.ordered and self.positions == "learned"
+        return "its positions are learned. Set model.positions to rotary, alibi or none" if learned else ""
+
+    def idle_settings(self, sizes: Sizes) -> dict[str, str]:
+        idle = super().idle_settings(sizes)
+        if self.mlp_width:
+            idle["mlp_ratio"] = "mlp_width gives the MLP's size"
+        if not sizes.ordered:
+            idle["positions"] = "the order of this task's tokens means nothing"
+        return idle
+
+
+class TransformerConfig(TransformerSettings, _OfOurBlocks):
+    kind: Literal["transformer"] = "transformer"
+
+    can_halt = True
+
+    def build(self, sizes: Sizes) -> nn.Module:
+        gate_bias = self.loop.by_rule("gate_bias") if self.loop.halts else None
+        return Transformer(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias)
+
+    def parts(self) -> dict[str, tuple[str, ...]]:
+        absent = [part for part in ("stem", "coda") if not getattr(self, part)]
+        return {part: modules for part, modules in _TRANSFORMER_PARTS.items() if part not in absent}
+
+    def parameters(self, sizes: Sizes) -> int:
+        return count_parameters(self, sizes, self.most_unrolls(sizes), gates=self.loop.halts)
+
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
+        return count_training_flops(self, sizes, run, frozen, EncoderOutput(), gates=self.loop.halts)
 
     def check_fits(self, sizes: Sizes) -> None:
         if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
             raise ValueError("frozen_context needs a task whose answers come all at once, after a context")
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
-        idle = super().idle_settings(sizes) | self.idle_block_settings()
-        if self.most_unrolls(sizes) == 1:
+        idle = super().idle_settings(sizes)
+        if self.most_unrolls(sizes) == 1 and self.input_injection != "concat" and self.initial_state == "input":
             idle["input_injection"] = "the model has one unroll"
         return idle
 
@@ -71,18 +101,16 @@ class _Side(NamedTuple):
     most_unrolls: int = 1  # a side has no unroll embeddings for it to size
 
 
-class EncoderDecoderConfig(BlockSettings, ModelConfig):
+class EncoderDecoderConfig(_OfOurBlocks):
     kind: Literal["encoder_decoder"] = "encoder_decoder"
     encoder: SideSettings = Field(SideSettings(), description="The side that reads the question.")
     decoder: SideSettings = Field(SideSettings(), description="The side that writes the answer.")
     looped: Literal["decoder", "encoder", "both"] = Field("decoder", description="The side that the loop applies to.")
 
-    meaning = _MEANING
-
     def build(self, sizes: Sizes) -> nn.Module:
         encoder = Transformer(*self._encoder(sizes))
         decoder = Transformer(*self._decoder(sizes), cross=True)
-        return EncoderDecoder(encoder, decoder, sizes.length - sizes.answers, self.looped)
+        return EncoderDecoder(encoder, decoder, self.looped)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         return {"encoder": ("encoder",), "decoder": ("decoder",)}
@@ -90,28 +118,29 @@ class EncoderDecoderConfig(BlockSettings, ModelConfig):
     def parameters(self, sizes: Sizes) -> int:
         return count_parameters(*self._encoder(sizes)) + count_parameters(*self._decoder(sizes), cross=True)
 
-    def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
-        return self.training_flops(sizes, unrolls, every_unroll, frozen=self.parts())
-
-    def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
         def count(name: str, side: _Side, encoded: EncoderOutput) -> int:
-            own_unrolls = side_unrolls(name, self.looped, unrolls)
+            own_run = side_run(name, self.looped, run)
             frozen_parts = _TRANSFORMER_PARTS if name in frozen else ()
-            return count_training_flops(side.settings, side.sizes, own_unrolls, every_unroll, frozen_parts, encoded)
+            return count_training_flops(side.settings, side.sizes, own_run, frozen_parts, encoded)
 
         encoder = self._encoder(sizes)
         encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in frozen)
         return count("encoder", encoder, EncoderOutput()) + count("decoder", self._decoder(sizes), encoded)
 
     def check_fits(self, sizes: Sizes) -> None:
-        if not sizes.causal:
-            raise ValueError("an encoder_decoder needs a task whose answer is written token by token")
+        if not sizes.causal or sizes.answers >= sizes.length:
+            raise ValueError("an encoder_decoder needs a task whose answer is written token by token, after a question")
 
     def most_readouts(self, sizes: Sizes) -> int:
-        return side_unrolls("decoder", self.looped, self.most_unrolls(sizes))
+        return side_run("decoder", self.looped, Run(self.most_unrolls(sizes))).unrolls
+
+    @property
+    def passes_through_shorter_runs(self) -> bool:
+        return self.looped == "decoder"
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
-        idle = super().idle_settings(sizes) | self.idle_block_settings()
+        idle = super().idle_settings(sizes)
         if self.most_unrolls(sizes) == 1:
             idle["looped"] = "the model has one unroll"
         return idle

@@ -1,41 +1,53 @@
 """A transformer's parameters, and the matrix products of its training step at 2 FLOPs a multiply-add.
 
-The FLOPs leave out embeddings, norms, softmax, biases and GELU, and count causal attention as the whole square.
+The FLOPs leave out embeddings, norms, softmax, biases and activations, and count causal attention as the whole square.
 A tensor is live if the backward pass needs its gradient: if it trains, or something before it does.
 """
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from models.base import Sizes
+from models.loop import Run
 from models.settings import TransformerSettings
 
 
-def count_parameters(settings: TransformerSettings, sizes: Sizes, most_unrolls: int, cross: bool = False) -> int:
+def count_parameters(
+    settings: TransformerSettings, sizes: Sizes, most_unrolls: int, cross: bool = False, gates: int = 0
+) -> int:
     width = settings.width
     embedding_width = settings.embedding_width or width
 
     def linear(inputs: int, outputs: int) -> int:
         return (inputs + 1) * outputs
 
-    norm = 2 * width
-    attention = 4 * linear(width, width) + norm
-    mlp = linear(width, settings.hidden) + linear(settings.hidden, width) + norm
+    def norm(features: int) -> int:
+        return features if settings.normalizer == "rms" else 2 * features
+
+    sublayer_norms = (2 if settings.norm == "sandwich" else 1) * norm(width)
+    attention = 4 * linear(width, width) + sublayer_norms
+    mlp = _mlp_inputs(settings) * linear(width, settings.hidden) + linear(settings.hidden, width) + sublayer_norms
     block = (2 if cross else 1) * attention + mlp
 
-    total = (settings.stem + settings.depth) * block + linear(width, sizes.outputs)
+    total = (settings.stem + settings.depth + settings.coda) * block + linear(width, sizes.outputs + gates)
     total += sizes.vocabulary * embedding_width
-    total += norm if settings.norm == "pre" else 2 * embedding_width  # before the head, or after the embeddings
-    if sizes.ordered:
+    total += norm(embedding_width if settings.norm == "post" else width)  # after the embeddings, or before the head
+    if sizes.ordered and settings.positions == "learned":
         total += sizes.length * embedding_width
     if settings.embedding_width:
         total += linear(embedding_width, width)
     if settings.unroll_embeddings:
         total += most_unrolls * width
     if settings.unroll_norm:
-        total += norm
+        total += norm(width)
+    if settings.input_injection == "concat":
+        total += linear(2 * width, width)
     return total
+
+
+def _mlp_inputs(settings: TransformerSettings) -> int:
+    return 2 if settings.activation == "swiglu" else 1
 
 
 class EncoderOutput(NamedTuple):
@@ -48,41 +60,56 @@ class EncoderOutput(NamedTuple):
 def count_training_flops(
     settings: TransformerSettings,
     sizes: Sizes,
-    unrolls: int,
-    every_unroll: bool,
+    run: Run,
     frozen: Collection[str],
     encoded: EncoderOutput,
+    gates: int = 0,
 ) -> int:
     """Those of one example. `frozen` names parts."""
-    stem = _Blocks(settings, "stem" not in frozen, encoded)
-    looped = _Blocks(settings, "looped" not in frozen, encoded)
+    not_differentiated = _Blocks(settings, False, encoded._replace(live=False), _Context())
+    reaches_the_input = not run.untrained or bool(settings.input_injection) or settings.frozen_context
+    stem = _Blocks(settings, "stem" not in frozen, encoded, _Context()) if reaches_the_input else not_differentiated
 
-    live = "embeddings" not in frozen
+    live = "embeddings" not in frozen and reaches_the_input
     total = _product(sizes.length * (settings.embedding_width or 0) * settings.width, live, live)
     if settings.stem:
-        total += stem.in_a_row(settings.stem, sizes.length, live) + settings.stem * stem.encoder_keys_and_values()
+        total += stem.in_a_row(settings.stem, sizes.length, live) + settings.stem * stem.keys_and_values_computed_once()
         live = stem.output_live(live)
 
-    applications = settings.depth * unrolls
-    first_live = live or (looped.train and settings.unroll_embeddings)
-    if settings.frozen_context:
-        context = sizes.length - sizes.answers
-        total += settings.depth * looped.keys_and_values(context, live)
-        total += looped.rest(sizes.answers, context, first_live, live)
-        total += (applications - 1) * looped.rest(sizes.answers, context, looped.output_live(live), live)
-    else:
-        total += looped.in_a_row(applications, sizes.length, first_live)
-        total += settings.depth * looped.encoder_keys_and_values()
+    # From here on, `live` is said of the loop's input.
+    length = sizes.answers if settings.frozen_context else sizes.length
+    context = _Context(sizes.length - sizes.answers, live) if settings.frozen_context else _Context()
+    looped = _Blocks(settings, "looped" not in frozen, encoded, context)
+    coda = _Blocks(settings, "coda" not in frozen, encoded, context)
+    total += settings.depth * looped.keys_and_values_computed_once()
+    total += settings.coda * coda.keys_and_values_computed_once()
 
-    head_trains = "head" not in frozen
-    read = (unrolls if every_unroll else 1) * sizes.answers
-    read_live = looped.output_live(live) or (head_trains and settings.norm == "pre")
-    return total + _product(read * settings.width * sizes.outputs, read_live, head_trains)
+    total += run.untrained * replace(not_differentiated, context=_Context(context.length)).unroll(length, False)
+    first_live = live and (bool(settings.input_injection) or not run.untrained)
+    later_live = looped.output_live(first_live)
+    total += looped.unroll(length, first_live) + (run.unrolls - run.untrained - 1) * looped.unroll(length, later_live)
+
+    def readout(live: bool) -> int:
+        head_trains = "head" not in frozen
+        in_the_coda = coda.in_a_row(settings.coda, length, live) if settings.coda else 0
+        live = coda.output_live(live) if settings.coda else live
+        head = sizes.answers * settings.width * (sizes.outputs + gates)
+        return in_the_coda + _product(head, live or (head_trains and settings.norm != "post"), head_trains)
+
+    trained_readouts = min(run.readouts, run.unrolls - run.untrained)
+    return total + trained_readouts * readout(later_live) + (run.readouts - trained_readouts) * readout(False)
 
 
 def _product(multiply_adds: int, first_live: bool, second_live: bool) -> int:
     """One product forwards, and one backwards for each live factor."""
     return 2 * multiply_adds * (1 + first_live + second_live)
+
+
+class _Context(NamedTuple):
+    """A frozen context. Blocks that attend to their own input have one of length 0."""
+
+    length: int = 0
+    live: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,33 +119,41 @@ class _Blocks:
     settings: TransformerSettings
     train: bool
     encoded: EncoderOutput
+    context: _Context
+
+    def unroll(self, length: int, live: bool) -> int:
+        """`live` is said of the state and the injected input together."""
+        live = live or (self.train and self.settings.unroll_embeddings)
+        if self.settings.input_injection != "concat":
+            return self.in_a_row(self.settings.depth, length, live)
+        injection = _product(2 * length * self.settings.width**2, live, self.train)
+        return injection + self.in_a_row(self.settings.depth, length, live or self.train)
 
     def in_a_row(self, count: int, length: int, live: bool) -> int:
-        return self._whole(length, live) + (count - 1) * self._whole(length, self.output_live(live))
+        return self._block(length, live) + (count - 1) * self._block(length, self.output_live(live))
 
-    def keys_and_values(self, keys: int, live: bool) -> int:
-        return 2 * _product(keys * self.settings.width**2, self._normed_live(live), self.train)
-
-    def encoder_keys_and_values(self) -> int:
-        return 2 * _product(self.encoded.length * self.settings.width**2, self.encoded.live, self.train)
-
-    def rest(self, queries: int, keys: int, live: bool, context_live: bool) -> int:
-        """All of one block but its keys and values."""
-        total = self._attention(queries, keys, live, context_live)
-        live = live or context_live or self.train
-        if self.encoded.length:
-            total += self._attention(queries, self.encoded.length, live, self.encoded.live)
-        mlp = queries * self.settings.width * self.settings.hidden
-        return total + 2 * _product(mlp, live or self.encoded.live, self.train)
+    def keys_and_values_computed_once(self) -> int:
+        of_the_encoder = 2 * _product(self.encoded.length * self.settings.width**2, self.encoded.live, self.train)
+        return of_the_encoder + self._keys_and_values(*self.context)
 
     def output_live(self, live: bool) -> bool:
-        return live or self.train or self.encoded.live
+        return live or self.train or self.encoded.live or self.context.live
 
-    def _whole(self, length: int, live: bool) -> int:
-        return self.keys_and_values(length, live) + self.rest(length, length, live, live)
+    def _block(self, length: int, live: bool) -> int:
+        if self.context.length:
+            total = self._attention(length, self.context.length, live, self.context.live)
+        else:
+            total = self._keys_and_values(length, live) + self._attention(length, length, live, live)
+        if self.encoded.length:
+            total += self._attention(length, self.encoded.length, live or self.train, self.encoded.live)
+        mlp = length * self.settings.width * self.settings.hidden
+        return total + (_mlp_inputs(self.settings) + 1) * _product(mlp, self.output_live(live), self.train)
+
+    def _keys_and_values(self, keys: int, live: bool) -> int:
+        return 2 * _product(keys * self.settings.width**2, self._normed_live(live), self.train)
 
     def _normed_live(self, live: bool) -> bool:
-        return live or (self.train and self.settings.norm == "pre")
+        return live or (self.train and self.settings.norm != "post")
 
     def _attention(self, queries: int, keys: int, live: bool, context_live: bool) -> int:
         queries_live = live or self.train

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from models.base import Inputs
+from models.loop import Run
 from models.transformer import Transformer
 
 
@@ -20,23 +21,26 @@ class _Part(NamedTuple):
 
 
 class EncoderDecoder(nn.Module):
-    def __init__(self, encoder: Transformer, decoder: Transformer, question_length: int, looped: str) -> None:
+    def __init__(self, encoder: Transformer, decoder: Transformer, looped: str) -> None:
         super().__init__()
         self.encoder = encoder
         self.decoder = decoder
-        self.question_length = question_length
         self.looped = looped
 
-    def forward(self, inputs: Inputs, unrolls: int, every_unroll: bool = False) -> Tensor:
-        encoder_output = self.encode(inputs.tokens, unrolls)
-        answer_so_far = _Part(inputs.tokens[:, self.question_length :])
-        return self.decoder(answer_so_far, side_unrolls("decoder", self.looped, unrolls), every_unroll, encoder_output)
+    def forward(self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False) -> Tensor:
+        run = Run.of(unrolls, every_unroll)
+        answer_so_far = _Part(inputs.tokens[:, -inputs.answers :])
+        return self.decoder(
+            answer_so_far, side_run("decoder", self.looped, run), encoder_output=self.encode(inputs, run)
+        )
 
-    def encode(self, tokens: Tensor, unrolls: int) -> Tensor:
+    def encode(self, inputs: Inputs, run: Run) -> Tensor:
         """[examples, question length, width]."""
-        question = _Part(tokens[:, : self.question_length])
-        return self.encoder(question, side_unrolls("encoder", self.looped, unrolls))[0]
+        question = _Part(inputs.tokens[:, : -inputs.answers])
+        return self.encoder(question, side_run("encoder", self.looped, run))[0]
 
 
-def side_unrolls(side: str, looped: str, unrolls: int) -> int:
-    return unrolls if looped in (side, "both") else 1
+def side_run(side: str, looped: str, run: Run) -> Run:
+    if looped not in (side, "both"):
+        return Run(1)
+    return run if side == "decoder" else run._replace(readouts=1)

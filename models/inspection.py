@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from models.base import Inputs
 from models.encoder_decoder import EncoderDecoder
+from models.loop import Run
 from models.transformer import Transformer
 
 
@@ -32,9 +33,9 @@ def attention_maps(network: Transformer, inputs: Inputs, unrolls: int) -> list[T
 
 
 @torch.no_grad()
-def encoder_layers(network: EncoderDecoder, tokens: Tensor, unrolls: int) -> Tensor:
+def encoder_layers(network: EncoderDecoder, inputs: Inputs, unrolls: int) -> Tensor:
     """[layers, examples, length, width]: the encoder's input to each block that it applies, then its output."""
     block_inputs: list[Tensor] = []
     with _watching(network.encoder.blocks, lambda _, arguments: block_inputs.append(arguments[0])):
-        output = network.encode(tokens, unrolls)
+        output = network.encode(inputs, Run(unrolls))
     return torch.stack([*block_inputs, output])

@@ -1,4 +1,4 @@
-"""Attention, and the norm. A sequence is [examples, positions, width] everywhere."""
+"""The layers of a transformer. A sequence is [examples, positions, width] everywhere."""
 
 from typing import Any, NamedTuple
 
@@ -7,12 +7,17 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import wrap_torch_function
 
+from models.positions import alibi, rotate
 from models.settings import BlockSettings
+
+NO_TOKEN = -100
+"""A field that a position leaves empty. It is the mark that tasks use."""
 
 
 class KeysAndValues(NamedTuple):
     keys: Tensor
     values: Tensor
+    positions: Tensor | None = None
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
@@ -24,46 +29,69 @@ def join_heads(x: Tensor) -> Tensor:
 
 
 def _tensors(*arguments: Any, **_: Any) -> Any:
-    """Those of `attend`'s arguments that a tracer may have replaced."""
+    """Those of a function's arguments that a tracer may have replaced."""
     return arguments
 
 
 @wrap_torch_function(_tensors)  # so that a tracer sees one operation, as it does for F.linear
-def attend(queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, causal: bool) -> Tensor:
-    """softmax(QKᵀ / √d) V for each head."""
+def embed_fields(tokens: Tensor, table: Tensor) -> Tensor:
+    """Of tokens [examples, positions, fields], the sum of each position's embeddings."""
+    present = tokens != NO_TOKEN
+    return (F.embedding(tokens * present, table) * present[..., None]).sum(2)
+
+
+@wrap_torch_function(_tensors)
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, causal: bool, apart: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """softmax(QKᵀ / √d) V for each head. `apart` is the queries' and the keys' positions, for ALiBi."""
     by_head = [split_heads(x, heads) for x in (queries, keys, values)]
-    return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=causal))
+    bias = None if apart is None else _hide_later_keys(alibi(*apart, heads), causal).type_as(queries)
+    return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], bias, 0, causal and not apart))
+
+
+def _hide_later_keys(scores: Tensor, causal: bool) -> Tensor:
+    return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, causal: bool = False) -> None:
+    def __init__(self, width: int, heads: int, causal: bool = False, positions: str = "none") -> None:
+        """With `positions` of rotary or alibi, each call needs its input's positions: [1 or examples, length]."""
         super().__init__()
         self.heads = heads
         self.causal = causal
+        self.scheme = positions
         self.query = nn.Linear(width, width)
         self.key = nn.Linear(width, width)
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x: Tensor, context: KeysAndValues | None = None) -> Tensor:
+    def forward(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
         """x attends to the context, or else to itself."""
-        keys, values = self.keys_and_values(x) if context is None else context
-        return self.out(attend(self.query(x), keys, values, heads=self.heads, causal=self.causal))
+        keys, values, key_positions = self.keys_and_values(x, positions) if context is None else context
+        queries = self._rotated(self.query(x), positions)
+        apart = (positions, key_positions) if self.scheme == "alibi" else None
+        return self.out(attend(queries, keys, values, heads=self.heads, causal=self.causal, apart=apart))
 
-    def keys_and_values(self, x: Tensor) -> KeysAndValues:
+    def keys_and_values(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         # The key's bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold it.
-        return KeysAndValues(F.linear(x, self.key.weight), self.value(x))
+        keys = self._rotated(F.linear(x, self.key.weight), positions)
+        return KeysAndValues(keys, self.value(x), positions)
 
-    def weights(self, x: Tensor, context: KeysAndValues | None = None) -> Tensor:
+    def weights(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
         """The softmax that `forward` never writes out: [examples, heads, queries, keys]."""
-        keys, _ = self.keys_and_values(x) if context is None else context
-        queries = split_heads(self.query(x), self.heads)
-        scores = queries @ split_heads(keys, self.heads).mT / queries.shape[-1] ** 0.5
-        if self.causal:
-            scores = scores + torch.full_like(scores, -torch.inf).triu(1)
-        return scores.softmax(-1)
+        seen: Any = self.keys_and_values(x, positions) if context is None else context
+        queries = split_heads(self._rotated(self.query(x), positions), self.heads)
+        scores = queries @ split_heads(seen.keys, self.heads).mT / queries.shape[-1] ** 0.5
+        if self.scheme == "alibi":
+            scores = scores + alibi(positions, seen.positions, self.heads)
+        return _hide_later_keys(scores, self.causal).softmax(-1)
+
+    def _rotated(self, x: Tensor, positions: Any) -> Tensor:
+        return rotate(x, positions, heads=self.heads) if self.scheme == "rotary" else x
 
 
-def layer_norm(settings: BlockSettings, width: int) -> nn.LayerNorm:
+def make_norm(settings: BlockSettings, width: int, eps: float | None = None) -> nn.Module:
     """A post-norm model has BERT's epsilon, so that it can be BERT exactly. Any other has torch's."""
-    return nn.LayerNorm(width, eps=1e-12 if settings.norm == "post" else 1e-5)
+    eps = eps or (1e-12 if settings.norm == "post" else 1e-5)
+    return nn.RMSNorm(width, eps) if settings.normalizer == "rms" else nn.LayerNorm(width, eps)

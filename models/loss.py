@@ -10,14 +10,10 @@ NO_LOSS = -100
 
 
 class Targets(NamedTuple):
-    by_readout: Tensor  # [examples, answers, readouts]: one readout, or one for each unroll
+    by_readout: Tensor  # [examples, answers, readouts]: for the last unrolls of a run
     weights: Tensor | None = None  # [examples, answers], where they are not 1
     ahead: int = 1
     """How many answers a position predicts: its own, and those after it."""
-
-    @property
-    def every_unroll(self) -> bool:
-        return self.by_readout.shape[2] > 1
 
     def spelled_out(self) -> tuple[Tensor, Tensor]:
         """The classes and their weights, which sum to 1. Both are [readouts, examples, answers, ahead]."""

@@ -12,36 +12,55 @@ class BlockSettings(BaseModel):
     mlp_width: int | None = Field(None, ge=1, le=262_144, description="The MLP's size; 4 × width if unset.")
     mlp_ratio: float | None = Field(None, gt=0, le=64, description="The MLP's size as a multiple of the width.")
     heads: int = Field(4, ge=1, le=1024, description="Attention heads; they must divide the width.")
-    norm: Literal["pre", "post"] = Field("pre", description="Layer norm before each sublayer, or after, as in BERT.")
-    activation: Literal["gelu", "gelu_tanh"] = Field("gelu", description="Exact, or the approximation of ALBERT.")
+    norm: Literal["pre", "post", "sandwich"] = Field(
+        "pre", description="A norm before each sublayer, after its residual sum as in BERT, or in both places."
+    )
+    normalizer: Literal["layer", "rms"] = Field("layer", description="Layer norm, or RMS norm.")
+    activation: Literal["gelu", "gelu_tanh", "swiglu"] = Field(
+        "gelu", description="Exact GELU, the approximation of ALBERT, or a gated MLP."
+    )
+    positions: Literal["learned", "none", "rotary", "alibi"] = Field(
+        "learned", description="How the model sees order. All but the first take inputs of any length."
+    )
     zero_init: bool = Field(True, description="Start each block's output projections at zero.")
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
         if self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide the width {self.width}")
+        if self.positions == "rotary" and self.width // self.heads % 2:
+            raise ValueError(f"rotary positions turn pairs of features, and a head has {self.width // self.heads}")
         return self
 
     @property
     def hidden(self) -> int:
         return self.mlp_width or max(1, round((self.mlp_ratio or 4) * self.width))
 
-    def idle_block_settings(self) -> dict[str, str]:
-        return {"mlp_ratio": "mlp_width gives the MLP's size"} if self.mlp_width else {}
-
 
 class TransformerSettings(BlockSettings):
     depth: int = Field(1, ge=1, le=1024, description="The blocks inside the loop.")
     stem: int = Field(0, ge=0, le=1024, description="Untied blocks before the loop.")
+    coda: int = Field(0, ge=0, le=1024, description="Untied blocks after the loop.")
     embedding_width: int | None = Field(
         None, ge=1, le=65_536, description="Embeddings of this size, projected to the width, as in ALBERT."
     )
     unroll_embeddings: bool = Field(False, description="Add a learned vector for each unroll.")
-    input_injection: bool = Field(False, description="Add the loop's input again before each later unroll.")
+    input_injection: bool | Literal["concat"] = Field(
+        False, description="Add the loop's input to the state before each unroll, or map the two to one."
+    )
+    initial_state: Literal["input", "zero", "random"] = Field("input", description="The state that the loop starts in.")
     unroll_norm: bool = Field(False, description="Normalize the state after each unroll.")
     frozen_context: bool = Field(
         False, description="Unrolls update only the answer's position, from keys and values computed once."
     )
+
+    @model_validator(mode="after")
+    def _loop_sees_the_input(self) -> Self:
+        if self.initial_state != "input" and not self.input_injection:
+            raise ValueError(
+                f"with initial_state {self.initial_state}, the loop needs input_injection to see its input"
+            )
+        return self
 
 
 class SideSettings(BaseModel):

@@ -1,8 +1,9 @@
-"""The transformer: `stem` untied blocks, then `depth` blocks applied in a loop.
+"""The transformer: `stem` untied blocks, `depth` blocks applied in a loop, and `coda` untied blocks.
 
 A fixed-depth model is a loop of one unroll, so a tied and an untied model differ in nothing else.
 """
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,72 +11,105 @@ from torch import Tensor, nn
 
 from models.base import Inputs, Sizes
 from models.block import Block
-from models.layers import KeysAndValues, layer_norm
+from models.initial_state import InitialState
+from models.layers import KeysAndValues, embed_fields, make_norm
+from models.loop import Run
 from models.settings import TransformerSettings
 
 
 class Transformer(nn.Module):
-    def __init__(self, settings: TransformerSettings, sizes: Sizes, most_unrolls: int, cross: bool = False) -> None:
-        """With `cross` it is a decoder, and with no outputs an encoder. A seed draws the weights in this order."""
+    def __init__(
+        self,
+        settings: TransformerSettings,
+        sizes: Sizes,
+        most_unrolls: int,
+        cross: bool = False,
+        gate_bias: float | None = None,
+    ) -> None:
+        """With `cross` it is a decoder, and with no outputs an encoder. A seed draws the weights in this order.
+
+        With a `gate_bias`, the head has one more output, the last: the logit of halting.
+        """
         super().__init__()
+        if not sizes.ordered:
+            settings = settings.model_copy(update={"positions": "none"})
         self.settings = settings
         self.stride = sizes.stride
         width = settings.width
         embedding_width = settings.embedding_width or width
         post_norm = settings.norm == "post"
 
-        self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
-        self.positions = nn.Embedding(sizes.length, embedding_width) if sizes.ordered else None
-        self.embedding_norm = layer_norm(settings, embedding_width) if post_norm else nn.Identity()
-        self.projection = nn.Linear(embedding_width, width) if settings.embedding_width else nn.Identity()
+        def blocks(count: int) -> Any:
+            return nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(count))
 
-        self.stem: Any = nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(settings.stem))
-        self.looped: Any = nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(settings.depth))
+        self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
+        self.positions = nn.Embedding(sizes.length, embedding_width) if settings.positions == "learned" else None
+        self.embedding_norm = make_norm(settings, embedding_width) if post_norm else nn.Identity()
+        self.projection = nn.Linear(embedding_width, width) if settings.embedding_width else nn.Identity()
+        self.stem = blocks(settings.stem)
+
+        self.looped = blocks(settings.depth)
         self.unrolls = nn.Embedding(most_unrolls, width) if settings.unroll_embeddings else None
         if self.unrolls is not None:  # the table of unroll embeddings
             nn.init.zeros_(self.unrolls.weight)
-        self.unroll_norm = nn.LayerNorm(width) if settings.unroll_norm else nn.Identity()
+        self.unroll_norm = make_norm(settings, width, eps=1e-5) if settings.unroll_norm else nn.Identity()
+        self.injection = nn.Linear(2 * width, width) if settings.input_injection == "concat" else None
+        self.initial_state = None
+        if settings.initial_state != "input":
+            self.initial_state = InitialState(width, settings.initial_state == "random", sizes.causal)
 
-        self.head_norm = nn.Identity() if post_norm else layer_norm(settings, width)
-        self.head = nn.Linear(width, sizes.outputs) if sizes.outputs else nn.Identity()
+        self.coda = blocks(settings.coda)
+        self.head_norm = nn.Identity() if post_norm else make_norm(settings, width)
+        self.head = nn.Linear(width, sizes.outputs + (gate_bias is not None)) if sizes.outputs else nn.Identity()
+        if gate_bias is not None:
+            nn.init.constant_(self.head.get_parameter("bias")[-1], gate_bias)
 
     def forward(
-        self, inputs: Inputs, unrolls: int, every_unroll: bool = False, encoder_output: Tensor | None = None
+        self,
+        inputs: Inputs,
+        unrolls: int | Run,
+        every_unroll: bool = False,
+        encoder_output: Tensor | None = None,
+        enough: Callable[[list[Tensor]], bool] = lambda logits: False,
     ) -> Tensor:
-        """Logits after the last unroll, or after each: [1 or unrolls, examples, answers, outputs]."""
+        """Logits [readouts, examples, answers, outputs]. The loop ends early once those so far are `enough`."""
+        run = Run.of(unrolls, every_unroll)
         # The answers are read at the end of the input: at its last positions, or at every few of them.
         answers = slice(-inputs.answers * self.stride, None, self.stride)
+        positions = self.positions_of(inputs)
         encoded = self._as_blocks_see(encoder_output)
+        frozen_context: dict[Block, KeysAndValues] = {}
 
-        x = self.embed(inputs)  # [examples, positions, width]
-        for block in self.stem:
-            x = block(x, None, encoded.get(block))
+        def through(blocks: Iterable[Block], x: Tensor) -> Tensor:
+            for block in blocks:
+                x = block(x, frozen_context.get(block), encoded.get(block), positions)
+            return x
 
-        frozen_context = {}
+        loop_input = through(self.stem, self.embed(inputs))  # [examples, positions, width]
+        x = loop_input if self.initial_state is None else self.initial_state(inputs.tokens)
+
         if self.settings.frozen_context:  # only the answers go round the loop
-            before_the_answers = x[:, : answers.start]
-            frozen_context = {block: block.as_context(before_the_answers) for block in self.looped}
+            before = slice(answers.start)
+            for block in [*self.looped, *self.coda]:
+                frozen_context[block] = block.as_context(loop_input[:, before], positions[:, before])
             x = x[:, answers]
+            loop_input = loop_input[:, answers]
+            positions = positions[:, answers]
             answers = slice(None)
 
-        loop_input = x
-        logits = []
-        for unroll in range(unrolls):
-            if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
-                x = x + self.unrolls.weight[min(unroll, self.unrolls.num_embeddings - 1)]
-            if self.settings.input_injection and unroll > 0:
-                x = x + loop_input
-            for block in self.looped:
-                x = block(x, frozen_context.get(block), encoded.get(block))
-            x = self.unroll_norm(x)
-            if every_unroll or unroll == unrolls - 1:
-                logits.append(self.head(self.head_norm(x[:, answers])))
+        logits: list[Tensor] = []
+        for unroll in range(run.unrolls):
+            with torch.set_grad_enabled(torch.is_grad_enabled() and unroll >= run.untrained):
+                x = self.unroll_norm(through(self.looped, self.start_unroll(x, loop_input, unroll)))
+            if unroll >= run.unrolls - run.readouts:
+                logits.append(self.head(self.head_norm(through(self.coda, x)[:, answers])))
+                if enough(logits):
+                    break
         return torch.stack(logits)
 
     def embed(self, inputs: Inputs) -> Tensor:
-        x = self.tokens(inputs.tokens)
-        if inputs.tokens.dim() == 3:  # a position is the sum of several fields
-            x = x.sum(2)
+        several_fields = inputs.tokens.dim() == 3
+        x = embed_fields(inputs.tokens, self.tokens.weight) if several_fields else self.tokens(inputs.tokens)
         if self.positions and inputs.positions is not None:
             x = x + self.positions(inputs.positions)
         elif self.positions:
@@ -83,9 +117,24 @@ class Transformer(nn.Module):
         # Under autocast the projection gives bfloat16, and the residual stream must not start in that.
         return self.projection(self.embedding_norm(x)).type_as(x)
 
+    def positions_of(self, inputs: Inputs) -> Tensor:
+        """[1 or examples, positions]."""
+        if inputs.positions is not None:
+            return inputs.positions
+        return torch.arange(inputs.tokens.shape[1], device=self.tokens.weight.device)[None]
+
+    def start_unroll(self, x: Tensor, loop_input: Tensor, unroll: int) -> Tensor:
+        """The state as the first looped block gets it."""
+        if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
+            x = x + self.unrolls.weight[min(unroll, self.unrolls.num_embeddings - 1)]
+        if self.injection is not None:
+            return self.injection(torch.cat([x, loop_input], dim=-1)).type_as(x)
+        holds_the_input = unroll == 0 and self.initial_state is None
+        return x + loop_input if self.settings.input_injection and not holds_the_input else x
+
     @property
     def blocks(self) -> list[Block]:
-        return [*self.stem, *self.looped]
+        return [*self.stem, *self.looped, *self.coda]
 
     def _as_blocks_see(self, encoder_output: Tensor | None) -> dict[Block, KeysAndValues]:
         if encoder_output is None:

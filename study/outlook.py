@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.space import ValidSpace
 from study.analysis.caveats import too_few_units
+from study.analysis.formats import listed
 from study.record.entries import Study
 
 
@@ -16,7 +17,19 @@ def distinct_configs(found: ArmConfigs) -> int | None:
 
 
 def notices(study: Study, valid: ValidSpace) -> list[str]:
-    return [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study)]
+    return [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
+
+
+def _assumed_caps(study: Study, valid: ValidSpace) -> Iterator[str]:
+    def may_end_early(family: str) -> bool:
+        loops = [config.model.loop for config in valid.configs_by_arm[family].configs]
+        return any(loop.halts and loop.rule == "act" for loop in loops)
+
+    if arms := list(filter(may_end_early, study.space.arms)):
+        yield (
+            f"The planned steps and FLOPs of {listed(arms)} assume max_unrolls at every step. "
+            "A step that halts sooner is charged less."
+        )
 
 
 def _cut_grids(study: Study, valid: ValidSpace) -> Iterator[str]:

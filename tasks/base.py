@@ -13,7 +13,7 @@ from tasks.draws import Draws
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
 
 IGNORE = -100
-"""The target of a position that has no loss."""
+"""The target of a position that has no loss, or the token of a field that a position leaves empty."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,20 @@ class Layout:
     """How many answers a position is trained to predict: its own, and those after it."""
     fixed: tuple[tuple[str, Any], ...] = ()
     """Settings, with their values, that every stage and slice must share."""
+    sizing: tuple[tuple[str, Any], ...] = ()
+    """Settings that move the input's parts to other positions. They can change only if positions are not learned."""
+    repeated_positions: int = 0
+    """How many tokens take the position of an earlier one, through `Batch.positions`."""
+    count_digits: int = 0
+    """Further outputs, which a halting loop is taught to set to the binary digits of the steps that are left."""
 
     @property
     def outputs(self) -> int:
-        return self.classes * self.ahead
+        return self.classes * self.ahead + self.count_digits
+
+    def stretched_for(self, other: "Layout") -> "Layout":
+        """This one as a model without learned positions sees it, when it is given inputs of the other."""
+        return replace(self, length=other.length, sizing=other.sizing, repeated_positions=other.repeated_positions)
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class Batch:
     trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
     positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
     weights: Tensor | None = None  # [examples, answers]: of each target in the training loss, where they are not 1
+    difficulty: Tensor | None = None  # [examples]: the steps of work that each needs, where the task has several levels
 
     @property
     def answers(self) -> int:
@@ -73,11 +84,14 @@ class Batch:
             joined[name] = torch.cat([getattr(batch, name) for batch in batches])
         return Batch(**joined)
 
-    def targets_by_step(self, steps: int) -> Tensor:
-        """[examples, answers, steps]: the trace, then the answer once the work is done, and at the last step."""
+    def targets_by_step(self, steps: int, finished: bool = True) -> Tensor:
+        """[examples, answers, steps]: the trace, then the answer once the work is done.
+
+        If the work must be `finished`, the last step has the answer however long the trace is.
+        """
         final = self.targets[:, :, None]  # [examples, answers, 1]
         trace = final[:, :, :0] if self.trace is None else self.trace
-        early = trace[:, :, : steps - 1]
+        early = trace[:, :, : steps - finished]
         return torch.cat([early, final.expand(-1, -1, steps - early.shape[2])], dim=2)
 
     def to(self, device: torch.device) -> "Batch":
@@ -125,6 +139,10 @@ class Task(BaseModel):
 
     def levels(self) -> range:
         return range(1, 2)
+
+    def level_name(self, level: int) -> str:
+        """The name of the slice that the examples of one difficulty make."""
+        return f"level_{level}"
 
     @abstractmethod
     def draw(self, draws: Draws, levels: range) -> Any:
@@ -181,14 +199,17 @@ class Task(BaseModel):
     def check_fits(self, layout: Layout) -> None:
         """Raises ValueError if a model that was built for `layout` cannot be given these problems."""
         own = self.layout()
-        for (name, value), (_, built) in zip(own.fixed, layout.fixed, strict=True):
+        for (name, value), (_, built) in zip((*own.fixed, *own.sizing), (*layout.fixed, *layout.sizing), strict=True):
             if value != built:
                 raise ValueError(
                     f"{name} would be {str(value).lower()}, and the model is built for {str(built).lower()}"
                 )
-        for size in ("vocabulary", "length", "classes"):
-            needed = getattr(own, size)
-            available = getattr(layout, size)
+        sizes = {
+            "vocabulary": (own.vocabulary, layout.vocabulary),
+            "length": (own.length - own.repeated_positions, layout.length - layout.repeated_positions),
+            "classes": (own.classes, layout.classes),
+        }
+        for size, (needed, available) in sizes.items():
             if needed > available:
                 raise ValueError(f"these problems need a {size} of {needed}, and the model is built for {available}")
 
@@ -198,6 +219,10 @@ class Task(BaseModel):
     def slice_name(self, changes: Mapping[str, Any]) -> str:
         """The name of the slice that this task is, given the settings that make it one."""
         return ".".join(f"{name}_{value}".lower() for name, value in changes.items())
+
+    def help_given(self) -> list[str]:
+        """What the report must say that a model is told or taught, each as the end of a sentence "the model ..."."""
+        return []
 
     def idle_settings(self) -> dict[str, str]:
         """The settings that have no effect beside the others, each with the reason."""

@@ -5,5 +5,12 @@ from tasks.collatz import Collatz
 from tasks.lego import Lego
 from tasks.path_star import PathStar
 from tasks.pointer import Pointer
+from tasks.word_problem import WordProblem
 
-TASKS: dict[str, type[Task]] = {"pointer": Pointer, "lego": Lego, "path_star": PathStar, "collatz": Collatz}
+TASKS: dict[str, type[Task]] = {
+    "pointer": Pointer,
+    "lego": Lego,
+    "path_star": PathStar,
+    "collatz": Collatz,
+    "word_problem": WordProblem,
+}

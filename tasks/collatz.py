@@ -71,7 +71,8 @@ class Collatz(Task):
             answers=answers,
             causal=True,
             feeds_back=True,
-            fixed=(*shared, ("the digits of n", question), ("the digits of the answer", answers)),
+            fixed=tuple(shared),
+            sizing=(("the digits of n", question), ("the digits of the answer", answers)),
         )
 
     def draw(self, draws: Draws, levels: range) -> Integers:
@@ -125,9 +126,9 @@ class Collatz(Task):
     def encode(self, problems: Integers, layout: Layout, levels: range) -> Batch:
         n = problems.n
         filler = self.base + 1
-        question = self.digits(n, layout.length - layout.answers, filler)  # [examples, length - answers]
+        question = self.digits(n, self.width(self.largest), filler)  # [examples, length - answers]
         start = torch.full_like(n[:, None], self.base + 2)  # [examples, 1]
-        targets = self.digits(self.apply(n), layout.answers, IGNORE)  # [examples, answers]
+        targets = self.digits(self.apply(n), self.layout().answers, IGNORE)  # [examples, answers]
         so_far = targets.masked_fill(targets == IGNORE, filler)[:, :-1]
         return Batch(torch.cat([question, start, so_far], dim=1), targets)
 
@@ -156,7 +157,8 @@ class Collatz(Task):
         guesses = {"always_halve": n // 2, "always_triple": 3 * n + 1}
         if self.rule == "thirds":
             guesses = {"always_divide": n // 3, "always_double": 2 * n + 1}
-        return {name: Answers(self.digits(guess, trained.answers, self.base)) for name, guess in guesses.items()}
+        width = self.layout().answers
+        return {name: Answers(self.digits(guess, width, self.base)) for name, guess in guesses.items()}
 
     def score(self, problems: Integers, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
         scores = super().score(problems, targets, answers, levels)

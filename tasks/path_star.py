@@ -62,9 +62,12 @@ class PathStar(Task):
         """The edges of an arm."""
         return range((self.min_length or self.length) - 1, self.length)
 
+    def level_name(self, level: int) -> str:
+        return f"length_{level + 1}"
+
     def layout(self) -> Layout:
         compact = self.encoding == "compact"
-        shared = ("degree", "length", "labels", "encoding", "teacherless", "future_tokens")
+        shared = ("labels", "encoding", "teacherless", "future_tokens")
         return Layout(
             vocabulary=5 * (self.labels + 1) if compact else self.labels + 4,
             length=(self.edges if compact else 3 * self.edges + 2) + self.length,
@@ -75,6 +78,7 @@ class PathStar(Task):
             feeds_back=not self.teacherless,
             ahead=self.future_tokens,
             fixed=tuple((name, getattr(self, name)) for name in shared),
+            sizing=(("degree", self.degree), ("length", self.length)),
         )
 
     def draw(self, draws: Draws, levels: range) -> Stars:
@@ -120,7 +124,8 @@ class PathStar(Task):
 
         targets = written.masked_fill(written == NONE, IGNORE)
         trace = None if self.reverse else self._walk_back(targets, levels[-1])
-        return Batch(tokens, targets, trace, weights=self._loss_weights(problems))
+        edges_of_an_arm = (problems.path != NONE).sum(1) - 1
+        return Batch(tokens, targets, trace, weights=self._loss_weights(problems), difficulty=edges_of_an_arm)
 
     @property
     def _blank(self) -> int:
@@ -200,7 +205,7 @@ class PathStar(Task):
         for place in range(self.length):
             scores[accuracy_of(f"position_{place}")] = right[:, place]
         if len(self.levels()) > 1:
-            scores[accuracy_of(f"length_{levels.start + 1}")] = scores[ACCURACY]
+            scores[accuracy_of(self.level_name(levels.start))] = scores[ACCURACY]
         return scores
 
     def read_line(self, line: str, answered: bool = True) -> tuple[Any, int]:

@@ -4,22 +4,25 @@
     token      2    0    3    1    k=2   x=0       position i holds f(i)
     target                               3         f(f(0)) = f(2) = 3
 
-After the study eac123/ptr-recurrent-depth, which does not give its tokens: this encoding is ours.
+After the study eac123/ptr-recurrent-depth, which does not give its tokens: this encoding is ours. With a scratchpad
+the targets are 2 and 3, and each but the last is the next token.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import Answers, Batch, Layout, Task
+from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
 
 # Hop counts up to here have a token each, trained or not. Longer ones share the last, an untrained one.
 _HOP_TOKENS = 64
+_FEW_HOPS = 8  # what `hop_draw: counting` takes to be within a loop's reach
 
 
 class Chases(NamedTuple):
@@ -46,8 +49,24 @@ class Pointer(Task):
         "function", description="Any function, a permutation, or one cycle through all states."
     )
     hop_token: bool = Field(True, description="Whether the input tells the hop count.")
+    hop_digits: int | None = Field(None, ge=1, le=17, description="It tells it in this many binary digits.")
+    count_loss: bool = Field(False, description="A halting loop gets a loss on the digits of the hops that are left.")
+    hop_draw: Literal["uniform", "counting"] = Field(
+        "uniform", description="With counting, training has more short chases, and more long borrows in the count."
+    )
+    scratchpad: bool = Field(False, description="The model writes the state after each hop.")
 
-    presentation = frozenset({"hop_token"})
+    presentation = frozenset({"hop_token", "hop_digits", "count_loss", "hop_draw", "scratchpad"})
+
+    @model_validator(mode="after")
+    def _digits_fit(self) -> Self:
+        if self.count_loss and not self.hop_digits:
+            raise ValueError("count_loss needs hop_digits")
+        if self.hop_digits and not self.hop_token:
+            raise ValueError("hop_digits tells the hop count, and hop_token: false says not to")
+        if self.hop_digits and self.levels()[-1] >= 2**self.hop_digits:
+            raise ValueError(f"{self.levels()[-1]} hops do not fit in {self.hop_digits} hop_digits")
+        return self
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """A new max_hops asks for a range of hop counts, even of a task that had one."""
@@ -55,22 +74,30 @@ class Pointer(Task):
             settings = {"hops": None, **settings}
         return super().changed(settings)
 
-    @property
-    def _question_length(self) -> int:
-        """The tokens after the table: the hop count if it is told, and the start."""
-        return 2 if self.hop_token else 1
-
     def levels(self) -> range:
         return range(self.hops, self.hops + 1) if self.hops else range(1, self.max_hops + 1)
 
+    def level_name(self, level: int) -> str:
+        return f"{self.mapping}_hops_{level}"
+
     def layout(self) -> Layout:
         hardest = self.levels()[-1]
-        hop_tokens = max(_HOP_TOKENS, hardest + 1) if self.hop_token else 0
+        own_position = self.hop_token and not self.hop_digits  # digits are fields of the start's position
+        hop_tokens = max(_HOP_TOKENS, hardest + 1) if own_position else 2 * (self.hop_digits or 0)
+        answers = hardest if self.scratchpad else 1
         return Layout(
             vocabulary=self.states + hop_tokens,
-            length=self.states + self._question_length,
+            length=self.states + own_position + answers,
             classes=self.states,
+            answers=answers,
             hardest=hardest,
+            causal=self.scratchpad,
+            feeds_back=self.scratchpad,
+            fixed=tuple(
+                (name, getattr(self, name)) for name in ("hop_token", "hop_digits", "count_loss", "scratchpad")
+            ),
+            repeated_positions=answers - 1,
+            count_digits=(self.hop_digits or 0) if self.count_loss else 0,
         )
 
     def draw(self, draws: Draws, levels: range) -> Chases:
@@ -82,28 +109,39 @@ class Pointer(Task):
             table = table.scatter(1, table, table.roll(-1, dims=1))
         start = draws.integers(self.states, 1)[:, 0]
         hops = levels.start + draws.integers(len(levels), 1)[:, 0]
+        if self.hop_draw == "counting" and draws.split == "train":
+            hops = _for_counting(hops, draws, levels)
         return Chases(table, start, hops)
 
     def encode(self, problems: Chases, layout: Layout, levels: range) -> Batch:
         table, start, hops = problems
+        states = walk(problems, max(levels[-1], self.layout().answers))  # [examples, steps + 1]
         question = [start[:, None]]
-        if self.hop_token:
-            hop_token = (layout.classes - 1 + hops[:, None]).clamp(max=layout.vocabulary - 1)
-            question.insert(0, hop_token)
-        tokens = torch.cat([table, *question], dim=1)  # [examples, length]
+        if self.hop_token and not self.hop_digits:
+            question.insert(0, (layout.classes - 1 + hops[:, None]).clamp(max=layout.vocabulary - 1))
+        written = states[:, 1:-1] if self.scratchpad else states[:, :0]
+        tokens = torch.cat([table, *question, written], dim=1)  # [examples, length]
+        start_place = table.shape[1] + len(question) - 1
+
         positions = None
-        if table.shape[1] < layout.classes:  # the question keeps the positions that it was trained at
-            positions = torch.arange(tokens.shape[1], device=table.device)
-            positions[table.shape[1] :] += layout.classes - table.shape[1]
+        if table.shape[1] < layout.classes or self.scratchpad:
+            positions = torch.arange(tokens.shape[1], device=table.device).clamp(max=start_place)
+            positions[table.shape[1] :] += layout.classes - table.shape[1]  # the question stays where it was trained
             positions = positions.expand_as(tokens)
-        trace = walk(problems, levels[-1])[:, None, 1:]  # [examples, 1, steps]
-        return Batch(tokens, trace[:, :, -1], trace, positions)
+        if self.hop_digits:
+            tokens = _with_digits(tokens, start_place, hops, self.hop_digits, first_token=layout.classes)
+        if not self.scratchpad:
+            return Batch(tokens, states[:, -1:], states[:, None, 1:], positions, difficulty=hops)
+        over = torch.arange(1, states.shape[1], device=table.device) > hops[:, None]
+        return Batch(tokens, states[:, 1:].masked_fill(over, IGNORE), positions=positions, difficulty=hops)
 
     def solve(self, problem: Any) -> list[int]:
-        state = problem.start
+        states = [problem.start]
         for _ in range(problem.hops):
-            state = problem.table[state]
-        return [state]
+            states.append(problem.table[states[-1]])
+        if self.scratchpad:
+            return states[1:] + [IGNORE] * (self.layout().answers - problem.hops)
+        return states[-1:]
 
     def shortcuts(self, problems: Chases, levels: range, trained: Layout) -> dict[str, Answers]:
         # Stopping after as many hops as training had solves the trained range, so it is a shortcut only beyond.
@@ -114,13 +152,21 @@ class Pointer(Task):
             "most_common_target": problems.table.mode(dim=1).values,
             **{f"stop_after_{hops}": states[:, hops] for hops in range(1, longest + 1)},
         }
-        return {name: Answers(guess[:, None]) for name, guess in guesses.items()}
+        answers = self.layout().answers
+        return {name: Answers(guess[:, None].expand(-1, answers)) for name, guess in guesses.items()}
 
     def score(self, problems: Chases, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
-        scores = super().score(problems, targets, answers, levels)
+        scores = {ACCURACY: (self._last(problems, answers.tokens) == self._last(problems, targets)).float()}
         if self.hops is None:
-            scores[accuracy_of(f"{self.mapping}_hops_{levels.start}")] = scores[ACCURACY]
+            scores[accuracy_of(self.level_name(levels.start))] = scores[ACCURACY]
         return scores
+
+    def decode(self, problems: Chases, tokens: Tensor) -> list[Any]:
+        return self._last(problems, tokens).tolist()
+
+    def _last(self, problems: Chases, tokens: Tensor) -> Tensor:
+        """[examples]. Of a scratchpad, only the state after the last hop counts."""
+        return tokens.gather(1, problems.hops[:, None] - 1)[:, 0] if self.scratchpad else tokens[:, 0]
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chases, range]:
         if missing := [name for name in Chases._fields if name not in record]:
@@ -130,7 +176,7 @@ class Pointer(Task):
         if not whole or table.dim() != 2 or start.dim() != 1 or hops.dim() != 1:
             raise ValueError("table is a list of whole numbers, and start and hops are whole numbers")
         states = table.shape[1]
-        Pointer(states=states, hops=int(hops), hop_token=self.hop_token).check_fits(layout)
+        self.changed({"states": states, "hops": int(hops)}).check_fits(layout)
         if not all(0 <= state < states for state in [*table[0].tolist(), int(start)]):
             raise ValueError(f"a table of {states} entries and its start hold states from 0 to {states - 1}")
         return Chases(table, start, hops), range(int(hops), int(hops) + 1)
@@ -138,13 +184,41 @@ class Pointer(Task):
     def check_fits(self, layout: Layout) -> None:
         if self.states > layout.classes:
             raise ValueError(f"the model is built for at most {layout.classes} states, not {self.states}")
-        if layout.length != layout.classes + self._question_length:
-            raise ValueError("hop_token must be as it was in training")
+        # Hop counts beyond the vocabulary share its last token.
+        super().check_fits(replace(layout, vocabulary=self.layout().vocabulary))
 
     def slice_name(self, changes: Mapping[str, Any]) -> str:
         rest = {name: value for name, value in changes.items() if name not in ("mapping", "hops")}
-        first = f"{self.mapping}_hops_{self.hops}" if "hops" in changes else changes.get("mapping", "")
+        first = self.level_name(self.hops or 0) if "hops" in changes else changes.get("mapping", "")
         return ".".join(filter(None, [first, super().slice_name(rest)]))
 
+    def help_given(self) -> list[str]:
+        given = []
+        if self.scratchpad:
+            given.append("is taught each hop, and is told the hop count through the number of tokens that it writes")
+        if self.count_loss:
+            given.append("is taught to count the hops down")
+        if self.hop_digits:
+            given.append("sees the digits of every hop count that it trains on, however few unrolls it runs for them")
+        return given
+
     def idle_settings(self) -> dict[str, str]:
-        return {"max_hops": "hops gives every example the same count"} if self.hops else {}
+        return dict.fromkeys(("max_hops", "hop_draw"), "hops gives every example the same count") if self.hops else {}
+
+
+def _for_counting(uniform: Tensor, draws: Draws, levels: range) -> Tensor:
+    """A third of the hop counts stay, a third are few, and a third lie just above a multiple of a power of two."""
+    few = levels.start + draws.integers(min(_FEW_HOPS, len(levels)), 1)[:, 0]
+    power = 2 ** (1 + draws.integers(max(1, levels[-1].bit_length() - 1), 1)[:, 0])
+    above_a_multiple = uniform // power * power + draws.integers(_FEW_HOPS, 1)[:, 0]
+    options = torch.stack([uniform, few, above_a_multiple.clamp(levels.start, levels[-1])], dim=1)
+    return options.gather(1, draws.integers(3, 1))[:, 0]
+
+
+def _with_digits(tokens: Tensor, place: int, hops: Tensor, digits: int, first_token: int) -> Tensor:
+    """[examples, length, 1 + digits]. Each digit has two tokens of its own, and only one position has digits."""
+    places = torch.arange(digits, device=tokens.device)
+    fields = torch.full((*tokens.shape, 1 + digits), IGNORE, device=tokens.device)
+    fields[:, :, 0] = tokens
+    fields[:, place, 1:] = first_token + 2 * places + (hops[:, None] >> places & 1)
+    return fields

@@ -23,7 +23,10 @@ from tasks.draws import Draws
 
 POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (2, 7, 33)]
 LEGOS = [{"kind": "lego"}, {"kind": "lego", "encoding": "published", "variables": 3, "supervised": 2}]
+COUNTING = {"kind": "pointer", "states": 5, "max_hops": 7, "hop_digits": 3, "count_loss": True}
+WORDS = {"kind": "word_problem", "group": "z60", "length": 5, "min_length": 2}
 WRITTEN = [
+    {"kind": "pointer", "states": 5, "max_hops": 3, "scratchpad": True},
     {"kind": "collatz", "largest": 3000},
     {"kind": "path_star", "labels": 9, "length": 3},
     {"kind": "path_star", "encoding": "compact", "min_length": 3, "future_tokens": 3, "hard_weight": 2.5},
@@ -41,37 +44,52 @@ def fast(request, library):
 
 
 @st.composite
-def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN)):
+def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS), halting=True):
     def one_of(*options):
         return draw(st.sampled_from(options))
 
     task = one_of(*tasks)
     heads = one_of(1, 2, 3)
+    head_width = one_of(3, 5, 8, 16, 23)
+    loop = {"unrolls": one_of(1, 2, 3), "backprop": one_of(None, None, 1, 2)}
     model = {
-        "width": heads * one_of(3, 5, 8, 16, 23),
+        "width": heads * head_width,
         "mlp_width": one_of(None, 1, 7, 32, 150),
         "heads": heads,
-        "norm": one_of("pre", "post"),
-        "activation": one_of("gelu", "gelu_tanh"),
-        "loop": {"unrolls": one_of(1, 2, 3)},
+        "norm": one_of("pre", "post", "sandwich"),
+        "normalizer": one_of("layer", "rms"),
+        "activation": one_of("gelu", "gelu_tanh", "swiglu"),
+        "positions": one_of("learned", "none", "alibi", "learned" if head_width % 2 else "rotary"),
+        "loop": loop,
     }
+    if task.get("scratchpad"):  # with its own positions, no other scheme has a graph
+        model["positions"] = "learned"
     if task in WRITTEN and draw(st.booleans()):
         model |= {"kind": "encoder_decoder", "looped": one_of("encoder", "decoder", "both")}
         model |= {side: {"depth": 1, "stem": one_of(0, 1)} for side in ("encoder", "decoder")}
         frozen = one_of([], ["encoder"], ["decoder"])
     else:
-        model |= {"depth": one_of(1, 2), "stem": one_of(0, 1), "embedding_width": one_of(None, 5)}
-        model |= {flag: draw(st.booleans()) for flag in ("unroll_embeddings", "input_injection", "unroll_norm")}
-        model["frozen_context"] = task in POINTERS and draw(st.booleans())
+        model |= {"depth": one_of(1, 2), "stem": one_of(0, 1), "coda": one_of(0, 1), "embedding_width": one_of(None, 5)}
+        model |= {flag: draw(st.booleans()) for flag in ("unroll_embeddings", "unroll_norm")}
+        model["input_injection"] = one_of(False, True, "concat")
+        model["initial_state"] = one_of("input", "zero", "random") if model["input_injection"] else "input"
+        model["frozen_context"] = task in (*POINTERS, COUNTING) and draw(st.booleans())
         frozen = draw(st.lists(st.sampled_from(["embeddings", "looped", "head"]), max_size=2, unique=True))
+        if task == COUNTING or (halting and one_of(False, False, True)):
+            loop |= {"kind": "halting", "rule": one_of("act", "ponder", "entropy", "supervised"), "max_unrolls": 4}
+            loop["backprop"] = None if loop["rule"] == "act" else loop["backprop"]
     train = {"batch_size": one_of(1, 5, 16, 37), "dense_supervision": draw(st.booleans())}
+    train |= {"last_unrolls": one_of(None, None, 2), "progressive": one_of(0, 0, 0.3, 1)}
     return TrialConfig(task=task, model=model, train=train, stages=[{"freeze": frozen}], budget={"steps": 1})
 
 
 def batch_of(config, task=None):
     task = task or config.task
     problems = task.draw(Draws.at(0, "train", 0, config.train.batch_size), task.levels())
-    return task.encode(problems, config.layout, task.levels())
+    batch = task.encode(problems, config.layout, task.levels())
+    if batch.difficulty is None:
+        batch = replace(batch, difficulty=torch.full([len(batch.tokens)], task.levels().start))
+    return batch
 
 
 def network_of(config):
@@ -84,8 +102,8 @@ def network_of(config):
 
 
 def results(backend, config, batch):
-    unrolls = config.model.loop.unrolls
-    step = Learner(backend, config, 0).step(batch, unrolls)
+    unrolls = config.model.most_unrolls(config.layout)
+    step = Learner(backend, config, 0).step(batch, unrolls, luck=config.parameters)
     return [step.loss, backend.logits(batch, unrolls + 1, True), *step.gradients]
 
 
@@ -117,7 +135,11 @@ def test_they_are_with_extreme_logits_attention_and_activations_too(fast, config
 
 @given(config=configs(POINTERS[2:]))
 def test_they_are_on_a_shorter_input_with_its_own_positions(fast, config):
-    assert_agrees(fast, network_of(config), config, batch_of(config, config.task.changed({"states": 5})))
+    network = network_of(config)
+    batch = batch_of(config, config.task.changed({"states": 5}))
+    if config.model.positions in ("learned", "none"):
+        assert_agrees(fast, network, config, batch)
+    torch.testing.assert_close(fast(network).logits(batch, 2), network(batch, 2), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -133,7 +155,7 @@ def test_they_are_in_pieces_and_on_several_threads_and_repeat_exactly(fast, thre
     assert all(map(torch.equal, first, second))
 
 
-@given(config=configs(WRITTEN))
+@given(config=configs(WRITTEN, halting=False))
 def test_decoding_with_a_cache_gives_the_logits_of_recomputing(fast, config):
     network = network_of(config)
     batch = batch_of(config)
@@ -203,13 +225,6 @@ def test_they_are_for_layers_too_large_for_the_cache(fast, width):
     model = {"width": width, "heads": 2, "mlp_width": 1100, "depth": 2}
     config = TrialConfig(task=POINTERS[2], model=model, train={"batch_size": 3}, budget={"steps": 1})
     assert_agrees(fast, network_of(config), config, batch_of(config))
-
-
-def test_a_batch_with_other_answers_than_the_models_is_an_error(fast):
-    config = TrialConfig(task=WRITTEN[0], model={"kind": "encoder_decoder", "width": 8}, budget={"steps": 1})
-    batch = batch_of(config)
-    with pytest.raises(ValueError, match="answers, and the batch has 1"):
-        fast(network_of(config)).logits(replace(batch, targets=batch.targets[:, :1]), 1)
 
 
 def test_a_model_whose_attention_weights_would_fill_the_memory_is_left_to_torch():

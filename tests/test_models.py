@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import randomized
 from torch.nn import functional as F
@@ -22,14 +22,16 @@ LOOPS = [
     {"kind": "dynamic", "min_unrolls": 2, "max_unrolls": 4},
     {"kind": "aligned", "margin": 2},
 ]
+RULES = ("act", "ponder", "entropy", "supervised")
 FLAGS = ("unroll_embeddings", "input_injection", "unroll_norm", "frozen_context")
 
 
-def configure(dense=False, task=None, **model):
+def configure(dense=False, task=None, train=(), frozen=(), **model):
     return TrialConfig(
         task=task or {"kind": "pointer", "states": 7, "max_hops": 3},
         model={"width": 24, "zero_init": False, **model},
-        train={"batch_size": 6, "dense_supervision": dense},
+        train={"batch_size": 6, "dense_supervision": dense, **dict(train)},
+        stages=[{"freeze": frozen}] if frozen else [],
         budget={"steps": 1},
     )
 
@@ -73,10 +75,15 @@ configs |= st.builds(
 def assert_counts(config):
     model = build_model(config, 0)
     assert config.parameters == sum(parameter.numel() for parameter in model.parameters())
+    for part in config.frozen(0):
+        for parameter in config.part(dict(model.named_parameters()), part).values():
+            parameter.requires_grad_(False)
     for unrolls in {count for level in config.task.levels() for count in config.model.loop.counts(level)}:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            Learner(Backend(model), config, 0).step(batch_of(config), unrolls)
-        assert config.step_flops(unrolls) == counter.get_total_flops()
+            step = Learner(Backend(model), config, 0).step(batch_of(config), unrolls, luck=config.parameters)
+        assert step.flops == counter.get_total_flops()
+        if not (config.model.loop.halts and config.model.loop.rule == "act"):
+            assert step.flops == config.step_flops(unrolls, luck=config.parameters)
 
 
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop["kind"])
@@ -87,6 +94,42 @@ def test_flops_are_torchs_for_every_loop(loop, frozen):
 
 @given(configs)
 def test_counts_are_torchs(config):
+    assert_counts(config)
+
+
+@st.composite
+def with_every_option(draw):
+    def one_of(*options):
+        return draw(st.sampled_from(options))
+
+    loop = one_of(*LOOPS, *({"kind": "halting", "rule": rule, "max_unrolls": 5} for rule in RULES))
+    loop = loop | {"backprop": None if loop.get("rule") == "act" else one_of(None, 1, 2)}
+    model = {
+        "norm": one_of("pre", "post", "sandwich"),
+        "normalizer": one_of("layer", "rms"),
+        "activation": one_of("gelu", "swiglu"),
+        "positions": one_of("learned", "none", "rotary", "alibi"),
+        "train": {"last_unrolls": one_of(None, 2), "progressive": one_of(0, 0.5, 1)},
+        "dense": one_of(False, True),
+        "loop": loop,
+    }
+    if "rule" not in loop and one_of(False, False, True):
+        sides = {side: {"depth": 1, "stem": one_of(0, 1)} for side in ("encoder", "decoder")}
+        model |= {"looped": one_of("encoder", "decoder", "both"), "frozen": one_of([], ["encoder"], ["decoder"])}
+        return configure(task={"kind": "collatz"}, kind="encoder_decoder", **sides, **model)
+    model |= {flag: one_of(False, True) for flag in FLAGS}
+    model |= {"stem": 1, "coda": one_of(0, 1, 2), "input_injection": one_of(False, True, "concat")}
+    model["initial_state"] = one_of("input", "zero", "random") if model["input_injection"] else "input"
+    parts = ["embeddings", "stem", "looped", "head", *["coda"] * bool(model["coda"])]
+    model["frozen"] = draw(st.lists(st.sampled_from(parts), max_size=3, unique=True))
+    counting = {"kind": "pointer", "states": 7, "max_hops": 9, "hop_digits": 4, "count_loss": "rule" in loop}
+    causal = [{"kind": "pointer", "states": 7, "scratchpad": True}, {"kind": "word_problem", "length": 3}]
+    return configure(task=one_of(None, counting, *([] if model["frozen_context"] else causal)), **model)
+
+
+@settings(max_examples=200)
+@given(with_every_option())
+def test_they_are_with_truncated_gradients_halting_and_every_other_option(config):
     assert_counts(config)
 
 

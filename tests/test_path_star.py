@@ -139,7 +139,7 @@ def test_samples_follow_the_temperature():
     evaluation = Eval(examples=8, test=[{"temperature": [0, 1.5], "samples": 3}])
     scores = Evaluator(Backend(network), config, 0).scores(slices(config.task, evaluation, "test"), "test")
     assert (
-        scores.keys() == metric_names(config.task, evaluation, "test")
+        scores.keys() == metric_names(config, evaluation, "test")
         and scores["test/temperature_0/repeat_rate"].value == 1
     )
 

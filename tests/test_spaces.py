@@ -443,7 +443,7 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
 
 
 def test_the_manual_has_every_key():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md", "loops.md"))
     named = {word for code in re.findall(r"`([^`\n]+)`", manual) for word in re.findall(r"\w+", code)}
 
     def keys(schema):

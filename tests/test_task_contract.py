@@ -15,6 +15,11 @@ EXAMPLES = [
     {"kind": "pointer"},
     {"kind": "pointer", "mapping": "permutation", "states": 5, "max_hops": 9, "hop_token": False},
     {"kind": "pointer", "mapping": "cycle", "states": 2, "hops": 101},
+    {"kind": "pointer", "scratchpad": True},
+    {"kind": "pointer", "max_hops": 60, "hop_digits": 6, "count_loss": True, "hop_draw": "counting"},
+    {"kind": "pointer", "max_hops": 3, "hop_digits": 2, "scratchpad": True},
+    *({"kind": "word_problem", "group": group, "length": 7} for group in ("z2", "z60", "a4z5", "a5", "s5")),
+    {"kind": "word_problem", "length": 12, "min_length": 1},
     {"kind": "lego"},
     {"kind": "lego", "group": "z2", "variables": 12, "supervised": 6, "names": 26, "encoding": "published"},
     {"kind": "lego", "experiences": [0, 2], "shared_element": True, "mixed": True},
@@ -43,7 +48,7 @@ def test_a_task_keeps_the_contract(settings, check):
 
 @pytest.mark.parametrize("check", contract.MODEL_CHECKS, ids=name)
 @pytest.mark.parametrize("kind", ["transformer", "encoder_decoder"])
-@pytest.mark.parametrize("settings", [EXAMPLES[6], EXAMPLES[7], EXAMPLES[9]], ids=name)
+@pytest.mark.parametrize("settings", [EXAMPLES[3], *EXAMPLES[-6:-4], EXAMPLES[-3]], ids=name)
 def test_a_model_keeps_the_contract(settings, kind, check):
     model = {"kind": kind, "width": 8, "loop": {"unrolls": 2}}
     check(TrialConfig(task=settings, model=model, train={"dense_supervision": True}, budget={"steps": 1}))

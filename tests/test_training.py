@@ -72,7 +72,7 @@ def test_a_search_trial_never_sees_the_test_split():
 
 def test_metric_names_are_known_before_training():
     run = trainer()
-    expected = metric_names(run.config.task, EVALUATION, "val") | metric_names(run.config.task, EVALUATION, "test")
+    expected = metric_names(run.config, EVALUATION, "val") | metric_names(run.config, EVALUATION, "test")
     assert list(run.run())[-1].metrics.keys() == expected | {"train/loss"}
     assert {"test/cycle_hops_5.unrolls_5/accuracy", "test/function_hops_2/accuracy"} < expected
 

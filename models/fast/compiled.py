@@ -14,9 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.backend import Backend, Examples
+from models.backend import Backend, Differentiated, Examples
 from models.block import Block
 from models.fast.pruned import Pruned
+from models.halting import HaltingLoss
+from models.loop import Run
 from models.loss import Targets
 
 _MOST_SHAPES = 256  # that one worker may compile
@@ -47,11 +49,11 @@ class Compiled(Pruned):
         self._blocks = [module for module in network.modules() if type(module) is Block]
 
     def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, unrolls: int, targets: Targets
-    ) -> tuple[Tensor, list[Tensor]]:
+        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
+    ) -> Differentiated:
         if self.name == Compiled.name:
             try:
-                return self._with_compiled_blocks(parameters, inputs, unrolls, targets)
+                return self._with_compiled_blocks(parameters, inputs, run, aim)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the compiler's errors share no base class
@@ -59,9 +61,9 @@ class Compiled(Pruned):
                 self.name = Pruned.name
                 self.notice = f"Compiling failed, so training is eager and slower. {type(error).__name__}: {cause}"
                 warnings.warn(self.notice, stacklevel=2)
-        return super()._loss_and_gradients(parameters, inputs, unrolls, targets)
+        return super()._loss_and_gradients(parameters, inputs, run, aim)
 
-    def _with_compiled_blocks(self, *arguments: Any) -> tuple[Tensor, list[Tensor]]:
+    def _with_compiled_blocks(self, *arguments: Any) -> Differentiated:
         torch.compiler.cudagraph_mark_step_begin()
         for block in self._blocks:
             vars(block)["forward"] = MethodType(_compiled_forward(self._compiler), block)

@@ -3,7 +3,8 @@
 Positions are numbered as the batch's tokens are, also in the two sides of an encoder-decoder.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import Tensor
@@ -14,7 +15,7 @@ class Embed:
     """The sum of a table's rows, one for each field of a position."""
 
     table: Tensor
-    source: Literal["tokens", "positions"]
+    source: Literal["tokens", "positions", "hashes"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,16 +38,33 @@ class Linear:
     bias: Tensor | None
 
 
+@dataclass(frozen=True)
+class Multiply:
+    pass
+
+
+@dataclass(frozen=True)
+class Join:
+    """The features of one input, and then those of another."""
+
+
 @dataclass(frozen=True, eq=False)
-class LayerNorm:
+class Norm:
+    """Layer norm, or RMS norm if it has no bias."""
+
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     eps: float
 
 
 @dataclass(frozen=True)
-class Gelu:
-    approximate: str
+class Activate:
+    function: Literal["gelu", "gelu_tanh", "silu"]
+
+
+@dataclass(frozen=True)
+class Rotate:
+    heads: int
 
 
 @dataclass(frozen=True)
@@ -56,9 +74,10 @@ class Attend:
     heads: int
     causal: bool
     keys: range
+    alibi: bool
 
 
-Operation = Embed | AddRows | Add | Linear | LayerNorm | Gelu | Attend
+Operation = Embed | AddRows | Add | Multiply | Join | Linear | Norm | Activate | Rotate | Attend
 
 
 @dataclass(eq=False)
@@ -67,6 +86,8 @@ class Node:
     inputs: tuple["Node", ...]
     features: int
     positions: range
+    differentiated: bool
+    """False in an unroll that gets no gradient."""
 
     def reads(self, own: range) -> list[range]:
         """The positions of each input that go into these positions of its own."""
@@ -82,6 +103,8 @@ class Graph:
     readouts: list[Node]
     answers: range
     """The positions at which each readout is read."""
+    hashes: Callable[[Tensor], Tensor] | None
+    """Gives those indices from the tokens, if a node embeds them."""
 
     def pruned(self) -> "Graph":
         """Narrows each node, in place, to the positions that are read. That spares most of a last block."""
@@ -92,7 +115,7 @@ class Graph:
             node.positions = needed[node]
             for source, read in zip(node.inputs, node.reads(node.positions), strict=True):
                 needed[source] = _covering(needed.get(source, read), read, source.positions)
-        return Graph([node for node in self.nodes if node in needed], self.readouts, self.answers)
+        return replace(self, nodes=[node for node in self.nodes if node in needed])
 
 
 def _contains(outer: range, inner: range) -> bool:

@@ -1,6 +1,7 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
-It supports every network on every device. One that has no graph gets only the pieces.
+It supports every network on every device. One that has no graph gets only the pieces, and a halting loop trains as the
+reference does.
 """
 
 from collections import Counter
@@ -10,12 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.backend import Backend, Decode, Examples, gradients_of, new_positions
+from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, new_positions
 from models.base import Inputs
-from models.fast.graph import Add, AddRows, Attend, Embed, Gelu, Graph, LayerNorm, Linear, Node, overlap, rows_of
+from models.fast import graph as operations
+from models.fast.graph import Attend, Graph, Node, overlap, rows_of
 from models.fast.tracing import Signature, Unsupported, trace
-from models.layers import join_heads, split_heads
+from models.halting import HaltingLoss
+from models.layers import embed_fields, join_heads, split_heads
+from models.loop import Run
 from models.loss import Targets, weighted_loss
+from models.positions import alibi, rotate
 
 _TOKENS_IN_A_PIECE = 6000
 
@@ -29,12 +34,13 @@ class Pruned(Backend):
 
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        pieces = [self._forward(inputs.rows(piece), unrolls, every_unroll) for piece in self._pieces(inputs)]
+        run = Run.of(unrolls, every_unroll)
+        pieces = [self._forward(inputs.rows(piece), run) for piece in self._pieces(inputs)]
         return torch.cat(pieces, dim=1)
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """Each node is computed once at each position, so its earlier values are the usual cache."""
-        graph = self._graph(Signature.of(inputs, unrolls))
+        graph = self._graph(Signature.of(inputs, Run(unrolls)))
         if graph is None:
             return super().decoder(inputs, unrolls)
         examples = len(inputs.tokens)
@@ -47,23 +53,28 @@ class Pruned(Backend):
             values = {node: (value, node.positions) for node, value in cache.items()}
             for node in graph.nodes:
                 positions = overlap(node.positions, window)
-                if positions and node in cache:
-                    cache[node][:, rows_of(positions, node.positions)] = _compute(node, positions, values, inputs)
-                elif positions:
-                    values[node] = (_compute(node, positions, values, inputs), positions)
+                if not positions:
+                    continue
+                value = _compute(graph, node, positions, values, inputs)
+                if node in cache:
+                    cache[node][:, rows_of(positions, node.positions)] = value
+                else:
+                    values[node] = (value, positions)
             return values[graph.readouts[0]][0][:, -1]
 
         return decode
 
     def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, unrolls: int, targets: Targets
-    ) -> tuple[Tensor, list[Tensor]]:
-        classes, weights = targets.spelled_out()
+        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
+    ) -> Differentiated:
+        if isinstance(aim, HaltingLoss):
+            return super()._loss_and_gradients(parameters, inputs, run, aim)
+        classes, weights = aim.spelled_out()
         losses = []
         total: list[Tensor] = []
         for piece in self._pieces(inputs):
             with self._autocast():
-                logits = self._forward(inputs.rows(piece), unrolls, targets.every_unroll)
+                logits = self._forward(inputs.rows(piece), run)
             loss = weighted_loss(logits, classes[:, piece], weights[:, piece])
             losses.append(loss.detach())
             gradients = gradients_of(loss, parameters)
@@ -71,7 +82,7 @@ class Pruned(Backend):
                 torch._foreach_add_(total, gradients)
             else:
                 total = gradients
-        return torch.stack(losses).sum(), total
+        return Differentiated(torch.stack(losses).sum(), total, run)
 
     def _pieces(self, inputs: Inputs) -> Iterator[slice]:
         examples, length = inputs.tokens.shape[:2]
@@ -87,14 +98,15 @@ class Pruned(Backend):
                 self._graphs[signature] = None
         return self._graphs[signature]
 
-    def _forward(self, inputs: Inputs, unrolls: int, every_unroll: bool) -> Tensor:
-        graph = self._graph(Signature.of(inputs, unrolls, every_unroll))
+    def _forward(self, inputs: Inputs, run: Run) -> Tensor:
+        graph = self._graph(Signature.of(inputs, run))
         if graph is None:
-            return self.network(inputs, unrolls, every_unroll)
+            return self._as_defined(inputs, run)
         readers = Counter([*graph.readouts, *(source for node in graph.nodes for source in node.inputs)])
         values: Values = {}
         for node in graph.nodes:
-            values[node] = (_compute(node, node.positions, values, inputs), node.positions)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and node.differentiated):
+                values[node] = (_compute(graph, node, node.positions, values, inputs), node.positions)
             for source in node.inputs:  # a thousand unrolls must not hold a thousand states
                 readers[source] -= 1
                 if not readers[source]:
@@ -111,33 +123,50 @@ def _read(values: Values, node: Node, positions: range) -> Tensor:
     return value if positions == held else value[:, rows_of(positions, held)]
 
 
-def _compute(node: Node, positions: range, values: Values, inputs: Inputs) -> Tensor:
+def _compute(graph: Graph, node: Node, positions: range, values: Values, inputs: Inputs) -> Tensor:
     reads = zip(node.inputs, node.reads(positions), strict=True)
     arguments = [_read(values, source, read) for source, read in reads]
     match node.operation:
-        case Embed(table, source):
-            rows = F.embedding(getattr(inputs, source)[:, positions.start : positions.stop : positions.step], table)
-            return rows if rows.dim() == 3 else rows.sum(2)
-        case AddRows(table, first, step=0):
+        case operations.Embed(table, source):
+            indices = graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
+            indices = indices[:, positions.start : positions.stop : positions.step]
+            return F.embedding(indices, table) if indices.dim() == 2 else embed_fields(indices, table)
+        case operations.AddRows(table, first, step=0):
             return arguments[0] + table[first]
-        case AddRows(table, first):
+        case operations.AddRows(table, first):
             return arguments[0] + table[first + positions.start : first + positions.stop : positions.step]
-        case Add():
+        case operations.Add():
             return arguments[0] + arguments[1]
-        case Linear(weight, bias):
+        case operations.Multiply():
+            return arguments[0] * arguments[1]
+        case operations.Join():
+            return torch.cat(arguments, dim=-1)
+        case operations.Linear(weight, bias):
             return F.linear(arguments[0], weight, bias).float()  # under autocast, only products are in bfloat16
-        case LayerNorm(weight, bias, eps):
+        case operations.Norm(weight, None, eps):
+            return F.rms_norm(arguments[0], weight.shape, weight, eps)
+        case operations.Norm(weight, bias, eps):
             return F.layer_norm(arguments[0], weight.shape, weight, bias, eps)
-        case Gelu(approximate):
-            return F.gelu(arguments[0], approximate=approximate)
+        case operations.Activate("silu"):
+            return F.silu(arguments[0])
+        case operations.Activate(function):
+            return F.gelu(arguments[0], approximate="tanh" if function == "gelu_tanh" else "none")
+        case operations.Rotate(heads):
+            return rotate(arguments[0], _numbers(positions, arguments[0].device), heads=heads)
         case Attend() as operation:
             return _attend(operation, positions, arguments)
 
 
+def _numbers(positions: range, device: torch.device) -> Tensor:
+    return torch.arange(positions.start, positions.stop, positions.step, device=device)[None]
+
+
 def _attend(operation: Attend, positions: range, arguments: list[Tensor]) -> Tensor:
     queries, keys, values = (split_heads(x, operation.heads) for x in arguments)
-    visible = None
+    asking = _numbers(positions, keys.device)
+    seen = _numbers(operation.keys, keys.device)
+    mask = alibi(asking, seen, operation.heads).type_as(queries) if operation.alibi else None
     if operation.causal:
-        asking, seen = (torch.arange(r.start, r.stop, r.step, device=keys.device) for r in (positions, operation.keys))
-        visible = seen <= asking[:, None]
-    return join_heads(F.scaled_dot_product_attention(queries, keys, values, visible))
+        visible = seen <= asking.T
+        mask = visible if mask is None else mask.where(visible, -torch.inf)
+    return join_heads(F.scaled_dot_product_attention(queries, keys, values, mask))

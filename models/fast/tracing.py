@@ -13,7 +13,10 @@ from torch import Tensor, nn
 
 from models.base import Inputs
 from models.encoder_decoder import EncoderDecoder
-from models.fast.graph import Add, AddRows, Attend, Embed, Gelu, Graph, LayerNorm, Linear, Node, Operation
+from models.fast import graph
+from models.fast.graph import Graph, Node, Operation
+from models.initial_state import InitialState
+from models.loop import Run
 from models.transformer import Transformer
 
 
@@ -27,14 +30,14 @@ class Signature(NamedTuple):
     example_shape: tuple[int, ...]
     own_positions: bool
     answers: int
-    unrolls: int
-    every_unroll: bool
+    run: Run
 
     @classmethod
-    def of(cls, inputs: Inputs, unrolls: int, every_unroll: bool = False) -> "Signature":
-        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, unrolls, every_unroll)
+    def of(cls, inputs: Inputs, run: Run) -> "Signature":
+        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run)
 
 
+@torch.enable_grad()  # the network switches it off where an unroll gets no gradient
 def trace(network: nn.Module, signature: Signature) -> Graph:
     # A user's network may branch on values or draw random numbers, which a trace would miss.
     if type(network) not in (Transformer, EncoderDecoder):
@@ -43,19 +46,21 @@ def trace(network: nn.Module, signature: Signature) -> Graph:
     length, *fields = signature.example_shape
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
     positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
-    readouts = network(_Inputs(tokens, positions, signature.answers), signature.unrolls, signature.every_unroll)
+    readouts = network(_Inputs(tokens, positions, signature.answers), signature.run)
     if len(readouts[0].positions) != signature.answers:
         raise ValueError(f"the model gives {len(readouts[0].positions)} answers, and the batch has {signature.answers}")
-    return Graph(recorder.nodes, [readout.node for readout in readouts], readouts[0].positions).pruned()
+    nodes = [readout.node for readout in readouts]
+    return Graph(recorder.nodes, nodes, readouts[0].positions, recorder.hashes).pruned()
 
 
 class _Recorder:
     def __init__(self, network: nn.Module) -> None:
         self.nodes: list[Node] = []
+        self.hashes: Callable[[Tensor], Tensor] | None = None
         self._parameters = set(network.parameters())
 
     def record(self, operation: Operation, inputs: list["_States"], features: int, positions: range) -> "_States":
-        node = Node(operation, tuple(each.node for each in inputs), features, positions)
+        node = Node(operation, tuple(each.node for each in inputs), features, positions, torch.is_grad_enabled())
         self.nodes.append(node)
         return _States(self, positions, node)
 
@@ -90,7 +95,7 @@ class _StandIn:
 
 @dataclass(frozen=True)
 class _Indices(_StandIn):
-    source: Literal["tokens", "positions"]
+    source: Literal["tokens", "positions", "hashes"]
     fields: tuple[int, ...]
 
     @property
@@ -114,55 +119,77 @@ class _States(_StandIn):
     node: Node
 
     def then(self, operation: Operation, *others: "_States", features: int | None = None) -> "_States":
+        if not isinstance(operation, graph.Attend) and any(other.positions != self.positions for other in others):
+            raise Unsupported("an operation on different positions")
         return self.recorder.record(operation, [self, *others], features or self.node.features, self.positions)
 
     def __add__(self, other: "_States | Tensor") -> "_States":
         if isinstance(other, _States):
-            if other.positions != self.positions:
-                raise Unsupported("a sum of different positions")
-            return self.then(Add(), other)
+            return self.then(graph.Add(), other)
         table = self.recorder.table_of(other)
         row = (other.storage_offset() - table.storage_offset()) // self.node.features
         if other.dim() == 1:
-            return self.then(AddRows(table, row, step=0))
+            return self.then(graph.AddRows(table, row, step=0))
         if len(other) != len(self.positions) or self.positions.step != 1:
             raise ValueError(f"the model has {len(other)} positions, and the input has {len(self.positions)}")
-        return self.then(AddRows(table, row - self.positions.start, step=1))
+        return self.then(graph.AddRows(table, row - self.positions.start, step=1))
 
-    def sum(self, dimension: int) -> "_States":
-        if dimension != 2 or not isinstance(self.node.operation, Embed):
-            raise Unsupported("a sum over anything but a position's fields")
-        return self  # Embed has summed them
+    def __mul__(self, other: Any) -> "_States":
+        if not isinstance(other, _States):
+            raise Unsupported("a product with anything but states")
+        return self.then(graph.Multiply(), other)
 
     def type_as(self, _: Any) -> "_States":
         return self
 
 
 def _embedding(indices: _Indices, weight: Tensor, **_: Any) -> _States:
-    return indices.recorder.record(Embed(weight, indices.source), [], weight.shape[1], indices.positions)
+    return indices.recorder.record(graph.Embed(weight, indices.source), [], weight.shape[1], indices.positions)
 
 
 def _linear(x: _States, weight: Tensor, bias: Tensor | None = None) -> _States:
-    return x.then(Linear(weight, bias), features=len(weight))
+    return x.then(graph.Linear(weight, bias), features=len(weight))
 
 
-def _layer_norm(x: _States, _: Any, weight: Tensor, bias: Tensor, eps: float) -> _States:
-    return x.then(LayerNorm(weight, bias, eps))
+def _hashed_rows(state: InitialState, tokens: _Indices) -> _Indices:
+    tokens.recorder.hashes = state.hashed_rows
+    return replace(tokens, source="hashes", fields=())
 
 
-def _gelu(x: _States, approximate: str) -> _States:
-    return x.then(Gelu(approximate))
+def _cat(parts: list[_States], dim: int) -> _States:
+    if dim != -1 or len(parts) != 2:
+        raise Unsupported("joining anything but the features of two states")
+    return parts[0].then(graph.Join(), parts[1], features=sum(part.node.features for part in parts))
 
 
-def _attend(queries: _States, keys: _States, values: _States, heads: int, causal: bool) -> _States:
-    return queries.then(Attend(heads, causal, keys.positions), keys, values)
+def _in_order(positions: Any) -> None:
+    """A graph knows the distances between positions only where the batch does not bring its own."""
+    if isinstance(positions, _StandIn):
+        raise Unsupported("rotary positions or ALiBi with a batch's own positions")
+
+
+def _rotate(x: _States, positions: Any, heads: int) -> _States:
+    _in_order(positions)
+    return x.then(graph.Rotate(heads))
+
+
+def _attend(queries: _States, keys: _States, values: _States, heads: int, causal: bool, apart: Any) -> _States:
+    if apart:
+        _in_order(apart[0])
+    return queries.then(graph.Attend(heads, causal, keys.positions, alibi=bool(apart)), keys, values)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
+    "embed_fields": _embedding,
+    "hashed_rows": _hashed_rows,
     "linear": _linear,
-    "layer_norm": _layer_norm,
-    "gelu": _gelu,
+    "layer_norm": lambda x, _, weight, bias, eps: x.then(graph.Norm(weight, bias, eps)),
+    "rms_norm": lambda x, _, weight, eps: x.then(graph.Norm(weight, None, eps)),
+    "gelu": lambda x, approximate: x.then(graph.Activate("gelu_tanh" if approximate == "tanh" else "gelu")),
+    "silu": lambda x, inplace: x.then(graph.Activate("silu")),
+    "rotate": _rotate,
     "attend": _attend,
-    torch.stack.__name__: list,
+    "cat": _cat,
+    "stack": list,
 }

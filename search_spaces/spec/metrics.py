@@ -19,6 +19,9 @@ _CHANGE_IN_ACCURACY = Measure("higher", (-1, 1))
 
 LOSS = "loss"
 REPEAT_RATE = "repeat_rate"
+UNROLLS = "unrolls"
+CAP_REACHED = "cap_reached"
+INFERENCE_FLOPS = "inference_flops"
 STEPS_TO_THRESHOLD = "steps_to_threshold"
 FLOPS_TO_THRESHOLD = "flops_to_threshold"
 THRESHOLD_REACHED = "threshold_reached"
@@ -30,19 +33,25 @@ FORWARD_TRANSFER = "forward_transfer"
 PERFORMANCE_MAINTENANCE = "performance_maintenance"
 PROBE_KINDS = ("linear", "nonlinear")
 
-BUILT_IN: Mapping[str, Measure] = {
+_KNOWN_BY_ENDING: Mapping[str, Measure] = {
     LOSS: _AMOUNT,
     ACCURACY: SUCCESS_RATE,
     REPEAT_RATE: Measure("lower", (0, 1)),
     STEPS_TO_THRESHOLD: _COST_OF_A_RUN,
     FLOPS_TO_THRESHOLD: _COST_OF_A_RUN,
     THRESHOLD_REACHED: replace(SUCCESS_RATE, sampled=False),
-    DONOR_STEPS: _COST_OF_A_RUN,
-    DONOR_FLOPS: _COST_OF_A_RUN,
     TASK_ACCURACY: SUCCESS_RATE,
     GENERALIZATION_ACCURACY: SUCCESS_RATE,
     FORWARD_TRANSFER: _CHANGE_IN_ACCURACY,
     PERFORMANCE_MAINTENANCE: _CHANGE_IN_ACCURACY,
+}
+BUILT_IN: Mapping[str, Measure] = {
+    **_KNOWN_BY_ENDING,
+    DONOR_STEPS: _COST_OF_A_RUN,
+    DONOR_FLOPS: _COST_OF_A_RUN,
+    UNROLLS: _AMOUNT,
+    CAP_REACHED: Measure("lower", (0, 1)),
+    INFERENCE_FLOPS: _AMOUNT,
 }
 
 
@@ -79,8 +88,7 @@ VALIDATION_LOSS = metric_name("val", LOSS)
 
 def _guessed(name: str) -> Measure:
     """How a measure that nothing declares is read. This is the only place that goes by spelling."""
-    by_ending = {**BUILT_IN, "_to_threshold": _AMOUNT}
-    del by_ending[DONOR_STEPS], by_ending[DONOR_FLOPS]  # these endings never made lower better
+    by_ending = {**_KNOWN_BY_ENDING, "_to_threshold": _AMOUNT}
     return next((measure for ending, measure in by_ending.items() if name.endswith(ending)), Measure("higher"))
 
 

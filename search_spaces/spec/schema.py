@@ -80,6 +80,8 @@ class Train(Section):
     weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
     clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
     dense_supervision: bool = Field(False, description="A loss on every unroll, against the work done so far.")
+    last_unrolls: int | None = Field(None, ge=1, le=4096, description="A loss on this many last unrolls.")
+    progressive: float = Field(0.0, ge=0, le=1, description="The weight of the progressive loss.")
     curriculum: float = Field(
         0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
     )

@@ -4,10 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
+from models.halting import Exit
 from search_spaces.spec import metrics
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
@@ -38,6 +39,9 @@ class SliceOptions(Section):
         [], description="Temperatures to sample the answers at, in place of taking the likeliest."
     )
     samples: int = Field(8, ge=2, le=1024, description="The answers sampled for each example, at a temperature.")
+    exit: dict[
+        Literal["confidence", "kl"], Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)]
+    ] = Field({}, description="Stop each answer once it is this sure, or changes by less than this.")
 
 
 def within_samples(samples: int) -> str:
@@ -53,6 +57,7 @@ class Slice:
     unrolls: tuple[int, ...] = ()
     temperature: float | None = None
     samples: int = 1
+    exit: Exit | None = None
 
     @property
     def unroll_names(self) -> list[str]:
@@ -66,19 +71,36 @@ class Slice:
 
     def rates_answers(self, measure: str) -> bool:
         """Whether the measure has a best and a worst value, so that shortcuts and unroll counts compete on it."""
-        if measure == metrics.REPEAT_RATE:
+        if metrics.measure_name(measure) in (metrics.REPEAT_RATE, metrics.CAP_REACHED):
             return False
         return Metric.of(measure, self.task.measures()).measure.bounded
 
-    def measures(self, layout: Layout) -> set[str]:
+    def stops_by_itself(self, config: TrialConfig) -> bool:
+        """A slice's own unroll counts override a gate, and are the caps of an exit."""
+        return self.exit is not None or (config.model.loop.halts and not self.unrolls)
+
+    def has_inference_flops(self, config: TrialConfig, split: Split) -> bool:
+        is_the_default = not self.name and not self.unrolls
+        return split == "test" and (is_the_default or self.stops_by_itself(config))
+
+    def unrolls_at(self, level: int) -> list[str]:
+        """The measures that an example's unroll count goes into."""
+        mixed = len(self.task.levels()) > 1
+        return [metrics.UNROLLS, *([f"{self.task.level_name(level)}/{metrics.UNROLLS}"] if mixed else [])]
+
+    def measures(self, config: TrialConfig, split: Split) -> set[str]:
         """The names that scoring will give, found by scoring the right answers to one problem a level."""
         if self.temperature is not None:
             return {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
         found = {metrics.LOSS}
+        if self.has_inference_flops(config, split):
+            found.add(metrics.INFERENCE_FLOPS)
         for level in self.task.levels()[: self.examples]:
             levels = range(level, level + 1)
             problems = self.task.draw(Draws.at(0, "val", 0, 1), levels)
-            targets = self.task.encode(problems, layout, levels).targets
+            targets = self.task.encode(problems, config.layout, levels).targets
+            if self.stops_by_itself(config):
+                found.update([metrics.CAP_REACHED, *self.unrolls_at(level)])
             found.update(self.task.score(problems, targets, Answers(targets), levels))
         return found
 
@@ -88,22 +110,28 @@ def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) 
     options = SliceOptions.model_validate(entry)
     lists = {name: _listed(value) for name, value in entry.items() if name not in SliceOptions.model_fields}
     temperatures: list[float | None] = [*options.temperature] or [None]
-    count = math.prod(map(len, lists.values())) * len(temperatures)
+    exits: list[Exit | None] = [Exit(kind, level) for kind, levels in options.exit.items() for level in levels]
+    exits = exits if options.exit else [None]
+    count = math.prod(map(len, lists.values())) * len(temperatures) * len(exits)
     if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
     if "samples" in entry and not options.temperature:
         raise ValueError("samples has no effect without a temperature")
+    if max(options.exit.get("confidence", [0])) > 1:
+        raise ValueError("an exit's confidence is a chance, so it is at most 1")
 
     unrolls = tuple(sorted(set(options.unrolls)))
-    for *values, temperature in itertools.product(*lists.values(), temperatures):
+    for values, temperature, exit in itertools.product(itertools.product(*lists.values()), temperatures, exits):
         sliced = task.changed(dict(zip(lists, values, strict=True)))
-        sliced.check_fits(layout)
+        sliced.check_fits(layout.stretched_for(sliced.layout()))  # `TrialConfig.check_takes` knows the model
         name_parts = [sliced.slice_name({setting: getattr(sliced, setting) for setting in lists})]
         if temperature is not None:
             name_parts.append(f"temperature_{temperature:g}")
+        if exit is not None:
+            name_parts.append(f"exit_{exit.kind}_{exit.level:g}")
         name = options.name or ".".join(filter(None, name_parts))
-        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples)
+        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples, exit)
 
 
 def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
@@ -124,11 +152,11 @@ def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice
     ]
 
 
-def metric_names(task: Task, evaluation: Eval, split: Split) -> set[str]:
+def metric_names(config: TrialConfig, evaluation: Eval, split: Split) -> set[str]:
     """The metrics that a split will have."""
     names: set[str] = set()
-    for part in slices(task, evaluation, split):
-        for measure in part.measures(task.layout()):
+    for part in slices(config.task, evaluation, split):
+        for measure in part.measures(config, split):
             names.update(part.metric(split, measure, unroll_name) for unroll_name in part.unroll_names)
             if split == "test" and len(part.unrolls) > 1 and part.rates_answers(measure):
                 names.add(part.metric(split, measure, BEST_UNROLLS))

@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import json
 import math
+import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property, partial
 from statistics import fmean
 from typing import Any, Self, TypeVar
 
@@ -15,14 +16,19 @@ from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_val
 from pydantic_core import PydanticCustomError
 
 from models.base import ModelConfig
+from models.loop import Run
 from search_spaces.errors import suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
+from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
-from tasks.base import Layout, Task
+from tasks.base import Batch, Layout, Task
+from tasks.draws import Draws
 
 T = TypeVar("T")
+
+_SIMULATED_STEPS = 512
 
 
 def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
@@ -59,6 +65,7 @@ class TrialConfig(Section):
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         self.model.check_fits(self.layout)
+        self._check_loop()
         if self.stages:
             self._check_stages()
         if self.train.data and self.train.examples:
@@ -68,6 +75,32 @@ class TrialConfig(Section):
         if self.parameters > MAX_PARAMETERS:
             raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
         return self
+
+    def _check_loop(self) -> None:
+        loop = self.model.loop
+        if loop.halts and not self.model.can_halt:
+            raise ValueError(f"a model of kind {self.model.kind} has no gate to halt by. A slice's exit needs none")
+        if (loop.backprop or self.train.progressive) and not self.model.takes_runs:
+            raise ValueError(f"a model of kind {self.model.kind} takes neither loop.backprop nor train.progressive")
+        if self.layout.count_digits and not loop.halts:
+            raise ValueError("a loss on the count needs a loop of kind halting")
+        if self.taught_difficulty and len(self.task.levels()) > 1 and self.example().difficulty is None:
+            raise ValueError(f"supervised halting needs Batch.difficulty, which {self.task.kind} does not give")
+
+    def example(self) -> Batch:
+        """One of the easiest training examples, to see what a batch holds."""
+        levels = self.task.levels()[:1]
+        return self.task.encode(self.task.draw(Draws.at(0, "train", 0, 1), levels), self.layout, levels)
+
+    def check_takes(self, task: Task) -> None:
+        """Raises ValueError if the model cannot be given this task's problems."""
+        task.check_fits(self.layout.stretched_for(task.layout()))
+        remedy = self.model.tied_to_length(self.layout)
+        try:
+            if remedy:
+                task.check_fits(self.layout)
+        except ValueError as error:
+            raise ValueError(f"{error}, as {remedy}") from None
 
     def _check_stages(self) -> None:
         for number, task in enumerate(self.stage_tasks()):
@@ -111,21 +144,41 @@ class TrialConfig(Section):
 
     @cached_property
     def trained(self) -> Layout:
-        """The layout with the greatest difficulty of any stage, which can be above the one that it is sized for."""
-        return replace(self.layout, hardest=max(task.layout().hardest for task in self.stage_tasks()))
+        """The layout with the greatest difficulty of any stage, which can be above the one that it is sized for.
+
+        A halting loop cuts longer work off at its cap.
+        """
+        hardest = max(task.layout().hardest for task in self.stage_tasks())
+        loop = self.model.loop
+        return replace(self.layout, hardest=min(hardest, loop.max_unrolls) if loop.halts else hardest)
+
+    @property
+    def taught_difficulty(self) -> bool:
+        """Whether the loss tells the model how many steps each example needs."""
+        return self.model.loop.halts and (self.model.loop.rule == "supervised" or self.layout.count_digits > 0)
 
     @cached_property
     def parameters(self) -> int:
         return self.model.parameters(self.layout)
 
-    def step_flops(self, unrolls: int, stage: int = 0) -> int:
-        """The FLOPs of a training step. Where nothing is frozen, the backward pass is twice the forward one."""
-        each = self.model.training_flops(self.layout, unrolls, self.dense, self.frozen(stage))
-        return self.train.batch_size * each
+    def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
+        return passes(self.model, self.train, unrolls, self._readable, luck)
+
+    def run_flops(self, run: Run, stage: int = 0) -> int:
+        """Those of a batch. Where all gets a gradient, the backward pass is twice the forward one."""
+        return self.train.batch_size * self.model.run_flops(self.layout, run, self.frozen(stage))
+
+    def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
+        """Those of a training step, unless it halts early."""
+        return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, luck))
+
+    @cached_property
+    def _readable(self) -> bool:
+        return self.model.most_readouts(self.layout) > 1
 
     @cached_property
     def dense(self) -> bool:
-        return self.train.dense_supervision and self.model.most_readouts(self.layout) > 1
+        return self.train.dense_supervision and self._readable
 
     def stage_tasks(self, seed: int = 0) -> list[Task]:
         """Each stage's task, in the order that this seed takes them. Seeds in a row give different orders."""
@@ -171,17 +224,35 @@ class TrialConfig(Section):
         return self.budget.flops or sum(part * self.budget.amount * cost for part, cost in self._costs())
 
     def _costs(self) -> Iterator[tuple[float, float]]:
-        """Each stage, or each phase of its curriculum: its share of the budget, and its mean FLOPs a step."""
+        """Each part of the training: its share of the budget, and its mean FLOPs a step, at a halting loop's cap."""
         loop = self.model.loop
+        train = self.train
+        uneven = any([loop.grow, loop.backprop, loop.distribution != "uniform", train.progressive, train.last_unrolls])
         bounds = [Fraction(0), *self.stage_ends]
         for stage, task in enumerate(self.stage_tasks()):
-            stage_share = bounds[stage + 1] - bounds[stage]
-            for part, levels in self._phases(task.levels()):
-                # A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all.
-                fewest = loop.counts(levels[0])[0]
-                most = loop.scored(levels[-1])
-                cost = fmean([self.step_flops(fewest, stage), self.step_flops(most, stage)])
-                yield float(part * stage_share), cost
+            for part, cost in (self._simulated_costs if uneven else self._even_costs)(task, stage):
+                yield float(part * (bounds[stage + 1] - bounds[stage])), cost
+
+    def _even_costs(self, task: Task, stage: int) -> Iterator[tuple[float, float]]:
+        """A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all."""
+        loop = self.model.loop
+        for part, levels in self._phases(task.levels()):
+            extremes = [loop.counts(levels[0])[0], loop.counts(levels[-1])[-1]]
+            yield part, fmean(self.step_flops(unrolls, stage) for unrolls in extremes)
+
+    def _simulated_costs(self, task: Task, stage: int) -> Iterator[tuple[float, float]]:
+        generator = random.Random(0)
+        run_flops = cache(partial(self.run_flops, stage=stage))
+
+        def one_step(progress: float) -> int:
+            level = generator.choice(self.levels_at(task, progress))
+            unrolls = self.model.loop.count(level, progress, generator.getrandbits(63))
+            return sum(run_flops(each.run) for each in self.passes(unrolls, generator.getrandbits(63)))
+
+        parts = 8 if self.model.loop.grow or self.train.curriculum else 1
+        steps = _SIMULATED_STEPS // parts
+        for part in range(parts):
+            yield 1 / parts, fmean(one_step((part + step / steps) / parts) for step in range(steps))
 
     def _phases(self, levels: range) -> list[tuple[float, range]]:
         """The phases of a stage's curriculum: each one's share of the stage, and the difficulties that it draws."""
@@ -196,8 +267,14 @@ class TrialConfig(Section):
         """The paths of the settings that have no effect in this configuration, each with the reason."""
         idle = {f"task.{name}": why for name, why in self.task.idle_settings().items()}
         idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self.layout).items()}
-        if self.model.most_readouts(self.layout) == 1:
-            idle["train.dense_supervision"] = "the model has one unroll"
+        loop = self.model.loop
+        if not self._readable:
+            idle |= dict.fromkeys(("train.dense_supervision", "train.last_unrolls"), "the model has one unroll")
+        if self.model.most_unrolls(self.layout) == 1:
+            idle["train.progressive"] = "the model has one unroll"
+        if loop.halts:
+            decided = ["last_unrolls", "progressive", *([] if loop.rule == "supervised" else ["dense_supervision"])]
+            idle |= {f"train.{name}": f"the rule {loop.rule} says which unrolls have a loss" for name in decided}
         if all(len(task.levels()) == 1 for task in self.stage_tasks()):
             idle["train.curriculum"] = "the task has one level of difficulty"
         if len(self.stages) < 2:

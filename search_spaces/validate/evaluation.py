@@ -8,13 +8,15 @@ from typing import Any
 from pydantic import ValidationError
 
 from models.catalog import EncoderDecoderConfig
-from models.encoder_decoder import side_unrolls
+from models.encoder_decoder import side_run
+from models.loop import Run
 from search_spaces.errors import suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
 from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
 from search_spaces.spec.schema import Eval, Space
 from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, feature_names, metric_names
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
 from tasks.measures import SUCCESS_RATE, Measure
@@ -40,15 +42,19 @@ def task_measures(by_arm: Mapping[str, ArmConfigs], tree: Node) -> dict[str, Mea
 def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> None:
     tasks = list(dict.fromkeys(config.task for config in found.configs))
     _check_same_problems(space, name, found, tasks, tree)
-    for task in dict.fromkeys([*tasks[:_TASKS_CHECKED], tasks[-1]]):
-        _check_slices(space, task, tree)
-    _check_objective(space, name, tasks[0], tree)
+    by_what_it_takes = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
+    unlike = list(by_what_it_takes.values())
+    for config in [*unlike[:_TASKS_CHECKED], *unlike[_TASKS_CHECKED:][-1:]]:
+        _check_slices(space, name, config, tree)
+    # Where only some of an arm's loops halt, only what the others measure too can be named.
+    config = min(found.configs, key=lambda each: each.model.loop.halts)
+    _check_objective(space, name, config, tree)
 
-    test_metrics = metric_names(tasks[0], space.eval, "test") | continual_names(found.configs[0], space.eval)
+    test_metrics = metric_names(config, space.eval, "test") | continual_names(config, space.eval)
     if name in space.eval.probes:
         test_metrics |= _probed_metrics(name, found, tree)
     _require_metric("confirm.metric", space.confirm.metric, test_metrics, f"the arm {name}", tree)
-    _check_threshold(space, tasks[0], tree)
+    _check_threshold(space, config, tree)
     _check_declared(name, tasks[0], set(map(measure_name, test_metrics)), tree)
 
 
@@ -68,21 +74,21 @@ def _require_metric(path: str, metric: str, measured: Collection[str], owner: st
         raise tree.nearest(path.split(".")).error(message)
 
 
-def _check_objective(space: Space, name: str, task: Task, tree: Node) -> None:
+def _check_objective(space: Space, name: str, config: TrialConfig, tree: Node) -> None:
     metric = space.objective.metric
     if measure_name(metric) == REPEAT_RATE:
         message = f"{metric} cannot rank trials: one without mistakes has none."
         raise tree.nearest(["objective", "metric"]).error(message)
-    _require_metric("objective.metric", metric, metric_names(task, space.eval, "val"), f"the arm {name}", tree)
+    _require_metric("objective.metric", metric, metric_names(config, space.eval, "val"), f"the arm {name}", tree)
 
 
-def _check_threshold(space: Space, task: Task, tree: Node) -> None:
+def _check_threshold(space: Space, config: TrialConfig, tree: Node) -> None:
     if space.eval.threshold is None:
         return
     path = "eval.threshold.metric"
     metric = space.eval.threshold.metric
-    _require_metric(path, metric, metric_names(task, Eval(task=space.eval.task), "test"), "the default slice", tree)
-    if Metric.of(metric, task.measures()).measure != SUCCESS_RATE:
+    _require_metric(path, metric, metric_names(config, Eval(task=space.eval.task), "test"), "the default slice", tree)
+    if Metric.of(metric, config.task.measures()).measure != SUCCESS_RATE:
         message = f"{path} is {metric}, but it should be an accuracy: from 0 to 1, and better when higher."
         raise tree.nearest(path.split(".")).error(message)
 
@@ -94,7 +100,7 @@ def _probed_metrics(name: str, found: ArmConfigs, tree: Node) -> set[str]:
         message = f"the arm {name} cannot be probed: that needs an encoder_decoder, and a task with features."
         raise tree.nearest(["eval", "probes"]).error(message)
     encoder = config.model.encoder
-    unrolls = side_unrolls("encoder", config.model.looped, config.model.most_unrolls(config.layout))
+    unrolls = side_run("encoder", config.model.looped, Run(config.model.most_unrolls(config.layout))).unrolls
     layers = range(encoder.stem + encoder.depth * unrolls + 1)
     return names | {
         probe_metric(*probe) for probe in itertools.product(feature_names(config.task), layers, PROBE_KINDS)
@@ -123,7 +129,8 @@ def _value_to_pin(tasks: list[Task], setting: str) -> Any:
     return last_value
 
 
-def _check_slices(space: Space, task: Task, tree: Node) -> None:
+def _check_slices(space: Space, name: str, config: TrialConfig, tree: Node) -> None:
+    task = config.task
     entries: list[tuple[list[Any], dict[str, Any]]] = [(["eval", "task"], {})]
     for split in ("val", "test"):
         entries += [(["eval", split, index], entry) for index, entry in enumerate(getattr(space.eval, split))]
@@ -133,9 +140,10 @@ def _check_slices(space: Space, task: Task, tree: Node) -> None:
         split = location[1]
         try:
             for part in expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()):
+                config.check_takes(part.task)
                 if named.setdefault((split, part.name), part.task) != part.task:
                     raise ValueError(f"two slices are named {part.name}")
         except ValidationError as error:
             raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None
         except ValueError as error:
-            raise node.error(f"eval.{split} cannot be scored: {error}.") from None
+            raise node.error(f"eval.{split} cannot be scored in the arm {name}: {error}.") from None

@@ -8,10 +8,12 @@ from search_spaces.load.messages import show
 from search_spaces.spec.examples import training_set
 from search_spaces.validate.arms import ArmConfigs
 
+_OFF_AT_ZERO = ("train.replay", "train.curriculum", "train.progressive", "model.loop.grow")
+
 
 def _switches_off(path: str, value: Any) -> bool:
     """It is no mistake to switch off what has no effect anyway."""
-    return value is False or (path, value) == ("train.replay", 0)
+    return value is False or (value == 0 and path in _OFF_AT_ZERO)
 
 
 def check_effects(by_arm: Mapping[str, ArmConfigs], trees: Mapping[str, Node]) -> None:

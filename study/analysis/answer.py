@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from search_spaces.spec.metrics import DONOR_FLOPS, on_test
 from search_spaces.spec.slices import slices
+from search_spaces.spec.trial import TrialConfig
 from study.analysis.caveats import explain, too_few_units
 from study.analysis.findings import Findings
 from study.analysis.formats import listed, plural
@@ -170,6 +171,11 @@ def _is_told_difficulty(results: Results, trial: Trial) -> bool:
     return len(levels) > 1
 
 
+def _help_given(config: TrialConfig) -> list[str]:
+    supervised = config.model.loop.halts and config.model.loop.rule == "supervised"
+    return [*(["is taught when to halt"] if supervised else []), *config.task.help_given()]
+
+
 def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[str]:
     """The ways in which the winners did not compete on equal terms."""
     aligned = [arm for arm, trial in winners.items() if _is_told_difficulty(results, trial)]
@@ -178,6 +184,13 @@ def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[str]
             f"In {listed(aligned)} the model is told each problem's difficulty (such as the hop count k) "
             "through its unroll count. It does not have to work out when to stop."
         )
+
+    helped = defaultdict(list)
+    for arm, trial in winners.items():
+        for given in _help_given(results.config(trial)):
+            helped[given].append(arm)
+    for given, arms in helped.items():
+        yield f"In {listed(arms)} the model {given}."
 
     flops = [trial.budget_flops for trial in winners.values()]
     if max(flops) > _UNEQUAL_FLOPS * min(flops):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from search_spaces.spec.metrics import INFERENCE_FLOPS, on_test
 from search_spaces.spec.schema import Published
 from study.analysis import style
 from study.analysis.caveats import codes, learned
@@ -98,7 +99,9 @@ def cost(results: Results) -> Section | None:
 
 
 def _inference_flops(results: Results, trial: Trial) -> float:
-    """The mean over the difficulties of the default test slice."""
+    """Of the default test slice. Version 0.1.0 did not record it, but its loops all had set counts."""
+    if score := trial.scores.get(on_test(INFERENCE_FLOPS)):
+        return score.value
     config = results.config(trial)
     levels = config.task.changed(results.space.eval.task).levels()
     ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between

@@ -10,7 +10,7 @@ import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from study.analysis import arms, ladder, probes, search, stages, style, thresholds
+from study.analysis import arms, ladder, probes, search, stages, stopping, style, thresholds
 from study.analysis.answer import answer, caveats
 from study.analysis.by_task import SECTIONS
 from study.analysis.results import Results
@@ -39,6 +39,7 @@ def render(results: Results) -> dict[str, bytes]:
         thresholds.section,
         probes.sections,
         *task_makers,
+        stopping.sections,
         search.curves,
         search.spared,
         arms.cost,

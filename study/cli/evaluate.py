@@ -39,8 +39,12 @@ def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
         path = _ALIASES.get(path, path).removeprefix("eval.task.").removeprefix("task.")
         if path.startswith("eval."):
             changes = merge(changes, Node({path.removeprefix("eval."): node}, node.where))
+        elif path.startswith("exit."):
+            entry = merge(entry, Node({"exit": Node({path.removeprefix("exit."): node}, node.where)}, node.where))
         elif "." in path:
-            raise node.error("a checkpoint's model and training are fixed. Set task.*, unrolls, temperature or eval.*.")
+            raise node.error(
+                "a checkpoint's model and training are fixed. Set task.*, unrolls, temperature, exit or eval.*."
+            )
         else:
             entry = merge(entry, Node({path: node}, node.where))
     return entry, changes
@@ -57,6 +61,8 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) ->
         if not entry.children:
             return evaluation, slices(config.task, evaluation, "test")
         parts = list(expand(config.task.changed(evaluation.task), entry.plain(), evaluation.examples, config.layout))
+        for part in parts:
+            config.check_takes(part.task)
     except ValidationError as error:
         raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:

@@ -29,9 +29,9 @@ def _trainer(folder: Folder, snapshot: Snapshot, trial: Trial) -> Trainer:
 
 
 def _differences(replayed: dict[str, float], recorded: dict[str, float]) -> list[float]:
-    """A metric that only one side has counts as a difference of 1."""
+    """A recorded metric that is missing counts as a difference of 1. A later version may measure more."""
     differences = [abs(value - recorded[name]) for name, value in replayed.items() if name in recorded]
-    if replayed.keys() != recorded.keys():
+    if recorded.keys() - replayed.keys() or (replayed and not recorded):
         differences.append(1.0)
     return differences
 

@@ -60,10 +60,11 @@ def a_batch_fits_the_layout(task: Task) -> None:
     layout = task.layout()
     _, batch = _draw(task, size=256)
     tokens = batch.tokens
+    present = tokens[tokens != IGNORE] if tokens.dim() == 3 else tokens
     targets = batch.targets[batch.targets != IGNORE]
     _require(tokens.dtype == targets.dtype == torch.int64, "tokens and targets must be of type int64")
     _require(tokens.shape[1] == layout.length, f"{tokens.shape[1]} tokens, and the layout's length is {layout.length}")
-    _require(tokens.min() >= 0 and tokens.max() < layout.vocabulary, "a token is outside the layout's vocabulary")
+    _require(present.min() >= 0 and present.max() < layout.vocabulary, "a token is outside the layout's vocabulary")
     _require(batch.targets.shape == (256, layout.answers), f"targets must be [examples, {layout.answers}]")
     _require(targets.min() >= 0 and targets.max() < layout.classes, "a target is outside the layout's classes")
     if batch.trace is not None:
@@ -112,9 +113,9 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     unrolls = config.model.most_unrolls(config.layout)
     learner = Learner(Backend(build_model(config, 0)), config, stage=0)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        learner.step(batch, unrolls)
+        step = learner.step(batch, unrolls)
     counted = counter.get_total_flops() / len(batch.tokens)
-    said = config.model.training_flops(config.layout, unrolls, config.dense)
+    said = step.flops // config.train.batch_size
     _require(
         abs(said - counted) <= 0.01 * counted, f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}"
     )
@@ -129,10 +130,10 @@ def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
     unrolls = config.model.most_unrolls(layout)
     logits = model(batch, unrolls, config.dense)  # [readouts, examples, answers, outputs]
     readouts = unrolls if config.dense else 1
-    shape = [readouts, len(batch.tokens), layout.answers, layout.outputs]
+    shape = [readouts, len(batch.tokens), layout.answers, layout.outputs + config.model.loop.halts]
     _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}")
     if layout.causal:
-        another_last = (batch.tokens[:, -1:] + 1) % layout.vocabulary
+        another_last = (batch.tokens[:, -1:].clamp(min=0) + 1) % layout.vocabulary
         tokens = torch.cat([batch.tokens[:, :-1], another_last], dim=1)
         changed = model(replace(batch, tokens=tokens), unrolls, config.dense)
         _require(torch.allclose(logits[:, :, :-1], changed[:, :, :-1], atol=1e-5), "an answer sees the token after it")

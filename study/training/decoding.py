@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from models.backend import Backend
 from models.loss import cross_entropy
+from search_spaces.spec.trial import TrialConfig
+from study.training.stopping import Stopping
 from tasks.base import IGNORE, Answers, Batch, Layout
 
 Choose = Callable[[Tensor, int], Tensor]
@@ -46,26 +49,51 @@ def _pieces(backend: Backend, batch: Batch) -> Iterator[tuple[slice, Batch]]:
         yield rows, batch.rows(rows).to(backend.device)
 
 
-def answer(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ...]) -> list[tuple[Answers, Tensor]]:
-    """For each unroll count, the model's greedy answers and each example's loss, on the CPU."""
-    several = len(unrolls) > 1
-    if layout.causal and several:
-        return [answer(backend, layout, batch, (count,))[0] for count in unrolls]
-    guesses = []
-    losses = []
-    for _, piece in _pieces(backend, batch):
-        logits = backend.logits(piece, max(unrolls), several)[..., : layout.classes]
-        if several:  # one long run passes through every shorter one
-            logits = logits[[count - 1 for count in unrolls]]
-        loss = cross_entropy(logits, piece.targets.expand(len(unrolls), -1, -1))
-        losses.append(loss.sum(-1) / (piece.targets != IGNORE).sum(-1))
-        guesses.append(likeliest(logits))
+class Answered(NamedTuple):
+    """All of it is on the CPU, with a row for each example."""
 
-    found = [Answers(tokens) for tokens in torch.cat(guesses, 1).cpu()]
-    if layout.feeds_back:
-        forced = found[0].tokens
-        found = [Answers(_free_running(backend, layout, batch, unrolls[0], forced), forced)]
-    return list(zip(found, torch.cat(losses, 1).cpu(), strict=True))
+    answers: Answers
+    loss: Tensor
+    unrolls: Tensor
+    """Those of the example's slowest answer, given the true answers before it."""
+    capped: Tensor
+    """Whether a model that picks its own count had not halted by the cap."""
+
+
+def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> list[Answered]:
+    """The model's greedy answers at each unroll count."""
+    layout = config.layout
+    one_run_serves_all = config.model.passes_through_shorter_runs and not isinstance(backend, Stopping)
+    if len(unrolls) > 1 and (layout.feeds_back or not one_run_serves_all):
+        return [answer(backend, config, batch, (count,))[0] for count in unrolls]
+    by_piece = [_read(backend, layout, piece, unrolls) for _, piece in _pieces(backend, batch)]
+    by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
+    found = []
+    for count, (tokens, loss, used, capped) in zip(unrolls, by_count, strict=True):
+        answers = Answers(tokens)
+        if layout.feeds_back:
+            answers = Answers(_free_running(backend, layout, batch, count, tokens), forced=tokens)
+        found.append(Answered(answers, loss, used, capped))
+    return found
+
+
+def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
+    """The tokens, the loss, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
+    counted = batch.targets != IGNORE
+    if isinstance(backend, Stopping):
+        stopped = backend.stopped(batch, unrolls[0])
+        logits = stopped.logits[None]
+        used = (stopped.unrolls * counted).amax(dim=1)[None]
+        capped = (counted & ~stopped.halted).any(dim=1)[None]
+    else:
+        logits = backend.logits(batch, max(unrolls), every_unroll=len(unrolls) > 1)
+        if len(unrolls) > 1:
+            logits = logits[[count - 1 for count in unrolls]]
+        used = torch.tensor(unrolls)[:, None].expand(-1, len(counted))
+        capped = torch.zeros_like(used, dtype=torch.bool)
+    logits = logits[..., : layout.classes]
+    loss = cross_entropy(logits, batch.targets.expand(len(unrolls), -1, -1)).sum(-1) / counted.sum(-1)
+    return likeliest(logits), loss, used, capped
 
 
 def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:

@@ -4,20 +4,23 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from models.backend import Backend
-from search_spaces.spec.metrics import ACCURACY, LOSS, REPEAT_RATE, Metric
+from models.loop import Run
+from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, within_samples
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
-from tasks.base import IGNORE, Answers
+from study.training.stopping import Stopping
+from tasks.base import IGNORE, Answers, Batch
 from tasks.draws import Draws, Split, key
 
 _TOKENS_KEPT = 2**20  # of the examples that are not made again for each evaluation
@@ -123,18 +126,43 @@ class Evaluator:
     def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[dict[str, Tensor]]:
         """For each unroll count, each measure's value on each example."""
         unrolls = part.unrolls or (self.config.model.loop.scored(examples.levels.start),)
+        stops = part.stops_by_itself(self.config)
+        backend = Stopping(self.backend, self.config, part.exit) if stops else self.backend
         if part.temperature is not None:
-            return [self._sampled(part, examples, split, count) for count in unrolls]
-        answered = answer(self.backend, self.config.layout, examples.batch, unrolls)
-        return [{LOSS: loss, **examples.score(part, answers)} for answers, loss in answered]
+            return [self._sampled(backend, part, examples, split, count) for count in unrolls]
+        found = []
+        for answered in answer(backend, self.config, examples.batch, unrolls):
+            measures = {LOSS: answered.loss}
+            if stops:
+                measures[CAP_REACHED] = answered.capped
+                measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)
+            if part.has_inference_flops(self.config, split):
+                measures[INFERENCE_FLOPS] = self._inference_flops(examples.batch, answered.unrolls, stops)
+            found.append(measures | examples.score(part, answered.answers))
+        return found
 
-    def _sampled(self, part: Slice, examples: EvalBatch, split: Split, unrolls: int) -> dict[str, Tensor]:
+    def _inference_flops(self, batch: Batch, unrolls: Tensor, every_unroll: bool) -> Tensor:
+        """Of each example. A causal model is not charged for the tokens after its last answer."""
+        layout = self.config.layout
+        unread = torch.zeros_like(unrolls)
+        if layout.causal:
+            unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
+
+        @cache
+        def flops(count: int, spared: int) -> int:
+            length = batch.tokens.shape[1] - spared * layout.stride
+            sizes = replace(layout, length=length, answers=batch.answers - spared)
+            return self.config.model.inference_flops(sizes, Run.of(count, every_unroll))
+
+        return torch.tensor(list(map(flops, unrolls.tolist(), unread.tolist())), dtype=torch.float64)
+
+    def _sampled(
+        self, backend: Backend, part: Slice, examples: EvalBatch, split: Split, unrolls: int
+    ) -> dict[str, Tensor]:
         draws = Draws(key(self.seed, "sampling"), split, examples.numbers)
         batch = examples.batch
         written = [
-            sample(
-                self.backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers)
-            )
+            sample(backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
             for _ in range(part.samples)
         ]
         right = torch.stack([examples.score(part, Answers(tokens))[ACCURACY] for tokens in written], dim=1)

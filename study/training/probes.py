@@ -144,8 +144,8 @@ class Prober:
         states = []
         features = []
         for examples in eval_batches(part, self.config.layout, self.evaluator.seed, split):
-            tokens = examples.batch.tokens.to(self.evaluator.backend.device)
-            states.append(encoder_layers(model, tokens, unrolls).mean(2).cpu())
+            batch = examples.batch.to(self.evaluator.backend.device)
+            states.append(encoder_layers(model, batch, unrolls).mean(2).cpu())
             features.append(part.task.features(examples.problems))
         labels = {name: torch.cat([own[name] for own in features]) for name in features[0]}
         return Labelled(torch.cat(states, dim=1), labels)

@@ -4,6 +4,7 @@ An example is a function of its number, so a fixed set or a buffer is just a ran
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,16 +56,13 @@ class Stream:
             self._plan(stage, stage_start, step, allowed)
         planned = self._planned[stage, allowed, step]
         batch = Batch.join([self._disturb(source, part, step - stage_start) for source, part in planned.parts])
-        counts = self.config.model.loop.counts(planned.levels.start)
-        return batch, self._choose(counts, "unrolls", step)
-
-    def _choose(self, options: range, purpose: str, step: int) -> int:
-        return options[key(self.seed, purpose, step) % len(options)] if len(options) > 1 else options[0]
+        return batch, self.config.model.loop.count(planned.levels.start, progress, key(self.seed, "unrolls", step))
 
     def _levels(self, allowed: range, step: int) -> range:
         if self.config.model.loop.kind != "aligned":
             return allowed
-        level = self._choose(allowed, "level", step)  # the examples of a batch share their unroll count
+        # The examples of a batch share their unroll count.
+        level = allowed[key(self.seed, "level", step) % len(allowed)]
         return range(level, level + 1)
 
     def _plan(self, stage: int, stage_start: int, first_step: int, allowed: range) -> None:
@@ -127,7 +125,10 @@ class Stream:
             problems = type(whole)(*(field[numbers % len(field)] for field in whole))
         else:
             problems = task.draw(Draws(self._stage_seeds[stage], "train", numbers), levels)
-        return task.encode(problems, self.config.layout, levels)
+        batch = task.encode(problems, self.config.layout, levels)
+        if not self.config.taught_difficulty:
+            return replace(batch, difficulty=None)  # which spares each step some work
+        return replace(batch, difficulty=torch.full_like(numbers, levels.start)) if len(levels) == 1 else batch
 
     def _disturb(self, stage: int, batch: Batch, step: int) -> Batch:
         if type(self.tasks[stage]).disturb is Task.disturb:  # which does nothing

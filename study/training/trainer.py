@@ -80,8 +80,9 @@ class Trainer:
         state = self.state
         before = self.timeline.stage_progress(state.stage, self.spent)
         batch, unrolls = self.stream.draw(state.stage, state.stage_start, state.step, before)
-        seed_noise(self.device, key(state.seed, "network", state.step))
-        step = self.learner.step(batch, unrolls)
+        luck = key(state.seed, "network", state.step)
+        seed_noise(self.device, luck)
+        step = self.learner.step(batch, unrolls, luck)
 
         state.step += 1
         state.flops += step.flops

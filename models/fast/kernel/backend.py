@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models.backend import Backend, Decode, Differentiate, Examples, new_positions
+from models.backend import Backend, Decode, Differentiate, Differentiated, Examples, new_positions
 from models.base import Inputs
 from models.fast.graph import Graph
 from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import Call
 from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
 from models.fast.tracing import Signature, Unsupported, trace
+from models.halting import HaltingLoss
+from models.loop import Run
 from models.loss import Targets
 
 # A group keeps every attention weight of a vector's worth of examples, however small the batch is.
@@ -25,13 +27,21 @@ _ALIGNMENT = 16  # floats
 
 
 def suits_the_kernel(network: nn.Module, largest: Signature) -> bool:
-    try:
-        graph = trace(network, largest)
-    except Unsupported:
+    if not _has_a_graph(network, largest):
         return False
+    graph = trace(network, largest)
     width = graph.readouts[0].inputs[0].features
     workspace = training_program(graph, dict.fromkeys(network.parameters(), 0)).workspace
     return width <= _MOST_WIDTH and workspace <= _MOST_WORKSPACE_VECTORS
+
+
+def _has_a_graph(network: nn.Module, signature: Signature) -> bool:
+    """This can differ between training and a test slice, which may bring positions of its own."""
+    try:
+        trace(network, signature._replace(run=Run(1)))
+    except Unsupported:
+        return False
+    return True
 
 
 class _Memory:
@@ -77,8 +87,10 @@ class Kernel(Backend):
         return KernelDifferentiator(self, parameters)
 
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        signature = Signature.of(inputs, unrolls, every_unroll)
+        signature = Signature.of(inputs, Run.of(unrolls, every_unroll))
         if signature not in self._scoring:
+            if not _has_a_graph(self.network, signature):
+                return super().logits(inputs, unrolls, every_unroll)
             graph = trace(self.network, signature)
             self._scoring[signature] = (scoring_program(graph), _readouts_and_outputs(graph))
         program, (readouts, outputs) = self._scoring[signature]
@@ -88,8 +100,10 @@ class Kernel(Backend):
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """It serves until the next one is made, which takes its memory over."""
-        signature = Signature.of(inputs, unrolls)
+        signature = Signature.of(inputs, Run(unrolls))
         if signature not in self._decoding:
+            if not _has_a_graph(self.network, signature):
+                return super().decoder(inputs, unrolls)
             graph = trace(self.network, signature)
             windows = [new_positions(inputs, answer) for answer in range(inputs.answers)]
             self._decoding[signature] = (decoding_programs(graph, windows), _readouts_and_outputs(graph))
@@ -111,6 +125,7 @@ class Kernel(Backend):
         shape = inputs.tokens.shape
         tokens = _dense(inputs.tokens, torch.int64, shape)
         positions = _dense(inputs.positions, torch.int64, shape[:2])
+        hashes = _dense(program.hashes(tokens) if program.hashes else None, torch.int64, shape[:2])
         lanes = self.library.lanes
         share = lanes * -(-shape[0] // (lanes * self.threads))
         calls = []
@@ -127,6 +142,7 @@ class Kernel(Backend):
                 answers=inputs.answers,
                 tokens=tokens.data_ptr(),
                 positions=_address(positions),
+                hashes=_address(hashes),
                 scratch=self._scratches[thread].address(program.scratch),
                 **fields,
             )
@@ -163,22 +179,37 @@ class KernelDifferentiator:
             for parameter, offset in self._offsets.items()
         ]
 
-    def __call__(self, inputs: Examples, unrolls: int, targets: Targets) -> tuple[Tensor, list[Tensor]]:
-        signature = Signature.of(inputs, unrolls, targets.every_unroll)
+    def __call__(self, inputs: Examples, run: Run, aim: Targets | HaltingLoss) -> Differentiated:
+        if isinstance(aim, HaltingLoss):
+            return self._with_the_loss_in_torch(inputs, run, aim)
+        shape = (inputs.tokens.shape[0], inputs.answers)
+        readouts = self._program(inputs, run).instructions[-1].readout + 1
+        classes = _dense(aim.by_readout, torch.int64, (*shape, readouts))
+        weights = _dense(aim.weights, torch.float32, shape)
+        fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts, "ahead": aim.ahead}
+        calls = self._both_passes(inputs, run, fields)
+        return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self._gradients, run)
+
+    def _with_the_loss_in_torch(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Differentiated:
+        """The kernel keeps nothing between calls, so the forward pass runs twice."""
+        logits = self._kernel.logits(inputs, run.unrolls, every_unroll=True)
+        logits = logits[: aim.unrolls_needed(logits)].requires_grad_()
+        with torch.enable_grad():
+            loss = aim(logits)
+        slopes = _dense(torch.autograd.grad(loss, logits)[0], torch.float32, logits.shape)
+        run = run._replace(unrolls=len(logits), readouts=len(logits))
+        self._both_passes(inputs, run, {"logit_gradients": slopes.data_ptr()})
+        return Differentiated(loss.detach(), self._gradients, run)
+
+    def _program(self, inputs: Inputs, run: Run) -> Program:
+        signature = Signature.of(inputs, run)
         if signature not in self._programs:
             self._programs[signature] = training_program(trace(self._kernel.network, signature), self._offsets)
-        program = self._programs[signature]
-        readouts = program.instructions[-1].readout + 1
-        shape = (inputs.tokens.shape[0], inputs.answers)
-        classes = _dense(targets.by_readout, torch.int64, (*shape, readouts))
-        weights = _dense(targets.weights, torch.float32, shape)
+        return self._programs[signature]
 
-        shared = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts}
-        by_thread = [
-            {**shared, "ahead": targets.ahead, "gradients": own.data_ptr(), "gradient_count": own.shape[0]}
-            for own in self._by_thread
-        ]
-        calls = self._kernel.run(program, inputs, by_thread)
+    def _both_passes(self, inputs: Inputs, run: Run, fields: dict[str, Any]) -> list[Call]:
+        by_thread = [{**fields, "gradients": own.data_ptr(), "gradient_count": own.shape[0]} for own in self._by_thread]
+        calls = self._kernel.run(self._program(inputs, run), inputs, by_thread)
         for others in self._by_thread[1 : len(calls)]:  # always in this order, so that a trial repeats exactly
             self._by_thread[0] += others
-        return torch.scalar_tensor(sum(call.loss for call in calls)), self._gradients
+        return calls

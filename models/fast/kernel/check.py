@@ -1,16 +1,25 @@
 """Trusts a build of the kernel only once it has given the reference's results on this machine."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from models.backend import Backend
-from models.catalog import EncoderDecoderConfig
+from models.catalog import MODELS
 from models.fast.kernel.backend import Kernel
 from models.fast.kernel.build import BuildFailed, Library, load_library
+from models.loop import Run
 from models.loss import Targets
+
+_UNEVEN = {"width": 18, "mlp_width": 32, "heads": 2, "zero_init": False}  # sizes that fill no vector evenly
+# Between them, these have every operation and every kind of attention.
+_MODELS: list[dict[str, Any]] = [
+    {"kind": "encoder_decoder", "encoder": {"depth": 1}, "decoder": {"depth": 1}},
+    {"kind": "transformer", "positions": "alibi", "input_injection": "concat", "initial_state": "random"},
+    {"kind": "transformer", "positions": "rotary", "heads": 3, "normalizer": "rms", "activation": "swiglu"},
+]
 
 
 class _Sizes(NamedTuple):
@@ -46,19 +55,20 @@ def checked_library() -> tuple[Library | None, str]:
 
 
 def agrees_with_the_reference(library: Library) -> bool:
-    """On an encoder-decoder, which has every kind of attention, with sizes that fill no vector evenly."""
+    return all(_agrees_on(library, settings) for settings in _MODELS)
+
+
+def _agrees_on(library: Library, settings: dict[str, Any]) -> bool:
     sizes = _Sizes()
     examples = 19
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
-        side = {"depth": 1}
-        settings = {"width": 18, "mlp_width": 32, "heads": 2, "zero_init": False, "encoder": side, "decoder": side}
-        network = EncoderDecoderConfig.model_validate(settings).build(sizes)
+        network = MODELS[settings["kind"]].model_validate(_UNEVEN | settings).build(sizes)
         inputs = _Examples(torch.randint(sizes.vocabulary, (examples, sizes.length)), sizes.answers)
         targets = Targets(torch.randint(sizes.outputs, (examples, sizes.answers, 1)))
 
         results = []
         for backend in (Backend(network), Kernel(network, library)):
-            loss, gradients = backend.differentiator(list(network.parameters()))(inputs, 1, targets)
+            loss, gradients, _ = backend.differentiator(list(network.parameters()))(inputs, Run(1), targets)
             results.append(torch.cat([each.flatten() for each in (loss, backend.logits(inputs, 1), *gradients)]))
     return torch.allclose(results[0], results[1], rtol=1e-3, atol=1e-5)

@@ -3,8 +3,12 @@
 #include "vector.h"
 
 constexpr Index ABSENT = -1;
+constexpr int64_t IGNORED = -100;  // a target without a loss, or a field without a token
 
-enum Code : Index { EMBED_TOKENS, EMBED_POSITIONS, ADD_ROWS, ADD, LINEAR, LAYER_NORM, GELU, GELU_TANH, ATTEND, READOUT };
+enum Code : Index {
+  EMBED_TOKENS, EMBED_POSITIONS, EMBED_HASHES, ADD_ROWS, ADD, MULTIPLY, JOIN, LINEAR, NORM,
+  GELU, GELU_TANH, SILU, ROTATE, ATTEND, READOUT
+};
 
 // Some positions of a value that lies in the workspace as [position][feature], in vectors.
 struct View {
@@ -29,7 +33,7 @@ struct Instruction {
   const float *weight, *bias;
   Index weight_gradient, bias_gradient;  // offsets in the gradients, in floats
   Index table_rows, first_row, row_step;
-  Index heads, keys, causal, first_key;
+  Index heads, keys, causal, alibi, first_key;
   Index readout, first_answer;
   double eps;
 };
@@ -40,10 +44,11 @@ struct Call {
   Index instruction_count;
   Index examples, first_example, last_example;
   Index length, fields, answers;
-  const int64_t *tokens, *positions;
+  const int64_t *tokens, *positions, *hashes;
   Vec *workspace, *scratch;
   Index workspace_stride;  // from one group of examples to the next; 0 where they take turns in one place
   float* logits;           // [readouts, examples, answers, outputs], or null in training
+  const float* logit_gradients;  // like the logits; if given, they take the place of the loss on the targets
   const int64_t* targets;  // [examples, answers, readouts]
   const float* weights;    // [examples, answers], or null
   Index readouts, ahead;

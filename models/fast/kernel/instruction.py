@@ -10,14 +10,19 @@ ABSENT = -1
 class Code(IntEnum):
     EMBED_TOKENS = 0
     EMBED_POSITIONS = 1
-    ADD_ROWS = 2
-    ADD = 3
-    LINEAR = 4
-    LAYER_NORM = 5
-    GELU = 6
-    GELU_TANH = 7
-    ATTEND = 8
-    READOUT = 9
+    EMBED_HASHES = 2
+    ADD_ROWS = 3
+    ADD = 4
+    MULTIPLY = 5
+    JOIN = 6
+    LINEAR = 7
+    NORM = 8
+    GELU = 9
+    GELU_TANH = 10
+    SILU = 11
+    ROTATE = 12
+    ATTEND = 13
+    READOUT = 14
 
 
 def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -54,7 +59,7 @@ class Instruction(ctypes.Structure):
         ("input_gradients", Sink * 3),
         *_pointers("weight bias"),
         *_indices("weight_gradient bias_gradient table_rows first_row row_step"),
-        *_indices("heads keys causal first_key readout first_answer"),
+        *_indices("heads keys causal alibi first_key readout first_answer"),
         *_doubles("eps"),
     )
 
@@ -63,9 +68,9 @@ class Call(ctypes.Structure):
     _fields_ = (
         *_pointers("instructions"),
         *_indices("instruction_count examples first_example last_example length fields answers"),
-        *_pointers("tokens positions workspace scratch"),
+        *_pointers("tokens positions hashes workspace scratch"),
         *_indices("workspace_stride"),
-        *_pointers("logits targets weights"),
+        *_pointers("logits logit_gradients targets weights"),
         *_indices("readouts ahead"),
         *_pointers("gradients"),
         *_indices("gradient_count"),

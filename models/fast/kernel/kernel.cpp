@@ -9,13 +9,18 @@ template <class Visit>
 INLINE void with_operation(Code code, Visit visit) {
   switch (code) {
     case EMBED_TOKENS:
-    case EMBED_POSITIONS: return visit(Embed{});
+    case EMBED_POSITIONS:
+    case EMBED_HASHES: return visit(Embed{});
     case ADD_ROWS: return visit(AddRows{});
     case ADD: return visit(Add{});
+    case MULTIPLY: return visit(Multiply{});
+    case JOIN: return visit(Join{});
     case LINEAR: return visit(Linear{});
-    case LAYER_NORM: return visit(LayerNorm{});
+    case NORM: return visit(Norm{});
     case GELU:
-    case GELU_TANH: return visit(Gelu{});
+    case GELU_TANH:
+    case SILU: return visit(Activate{});
+    case ROTATE: return visit(Rotate{});
     case ATTEND: return visit(Attend{});
     case READOUT: return visit(Readout{});
   }
@@ -61,8 +66,8 @@ void run(Call* call) {
   call->loss = 0;
   call->out_of_range = 0;
   float loss_scale = 0;
-  if (call->gradients) {
-    memset(call->gradients, 0, sizeof(float) * call->gradient_count);
+  if (call->gradients) memset(call->gradients, 0, sizeof(float) * call->gradient_count);
+  if (call->targets) {
     loss_scale = 1 / total_weight(*call);
     call->loss *= loss_scale;  // NaN for a batch without targets, as in the reference
   }

@@ -4,14 +4,18 @@
 
 // A target's weight in the loss, before all are scaled to sum to 1. An answer past the last has none.
 INLINE float target_weight(const Call& call, Index example, Index answer, Index readout) {
-  constexpr int64_t NO_LOSS = -100;
   Index place = example * call.answers + answer;
-  if (answer >= call.answers || call.targets[place * call.readouts + readout] == NO_LOSS) return 0;
+  if (answer >= call.answers || call.targets[place * call.readouts + readout] == IGNORED) return 0;
   return call.weights ? call.weights[place] : 1;
 }
 
-// Forwards it hands the logits out. Backwards it is the cross-entropy.
+// Forwards it hands the logits out. Backwards it is the cross-entropy, or takes their gradients in.
 struct Readout {
+  static Index offset(const Group& group, const Instruction& op, int lane, Index p) {
+    const Call& call = group.call;
+    return ((op.readout * call.examples + group.example(lane)) * call.answers + op.first_answer + p) * op.features;
+  }
+
   static void forward(Group& group, const Instruction& op) {
     const Call& call = group.call;
     if (!call.logits) return;
@@ -19,19 +23,38 @@ struct Readout {
     for (Index p = 0; p < op.positions; p++) {
       to_rows(group.at(op.inputs[0])[p], op.features, rows);
       for (int lane = 0; lane < group.real_lanes(); lane++) {
-        Index place = (op.readout * call.examples + group.example(lane)) * call.answers + op.first_answer + p;
-        memcpy(call.logits + place * op.features, rows + lane * vectors_for(op.features), sizeof(float) * op.features);
+        memcpy(call.logits + offset(group, op, lane, p), rows + lane * vectors_for(op.features),
+               sizeof(float) * op.features);
       }
     }
   }
 
   static void backward(Group& group, const Instruction& op) {
+    group.call.logit_gradients ? take_gradients(group, op) : cross_entropy(group, op);
+  }
+
+  static void take_gradients(Group& group, const Instruction& op) {
+    if (!wanted(op.input_gradients[0])) return;
+    Vec* rows = group.scratch();
+    Index row_vectors = vectors_for(op.features);
+    for (Index p = 0; p < op.positions; p++) {
+      zero(rows, LANES * row_vectors);
+      for (int lane = 0; lane < group.real_lanes(); lane++) {
+        memcpy(rows + lane * row_vectors, group.call.logit_gradients + offset(group, op, lane, p),
+               sizeof(float) * op.features);
+      }
+      from_rows(rows, op.features, group.at(op.input_gradients[0].view)[p]);
+    }
+  }
+
+  static void cross_entropy(Group& group, const Instruction& op) {
     Call& call = group.call;
+    const Sink& sink = op.input_gradients[0];
     Index classes = op.features / call.ahead;
     for (Index p = 0; p < op.positions; p++) {
       for (Index ahead = 0; ahead < call.ahead; ahead++) {
         const Vec* logits = group.at(op.inputs[0])[p] + ahead * classes;
-        Vec* slopes = group.at(op.input_gradients[0].view)[p] + ahead * classes;
+        Vec* slopes = wanted(sink) ? group.at(sink.view)[p] + ahead * classes : group.scratch();
         Normalizer normalizer = softmax(logits, slopes, classes, 1);
         Vec weights{};
         for (int lane = 0; lane < group.real_lanes(); lane++) {

@@ -8,12 +8,14 @@ struct Embed {
   template <class Visit>
   static INLINE void each_row(Group& group, const Instruction& op, Index p, Visit visit) {
     const Call& call = group.call;
-    const int64_t* indices = op.code == EMBED_TOKENS ? call.tokens : call.positions;
+    const int64_t* indices =
+        op.code == EMBED_TOKENS ? call.tokens : op.code == EMBED_HASHES ? call.hashes : call.positions;
     Index fields = op.code == EMBED_TOKENS ? call.fields : 1;
     for (int lane = 0; lane < LANES; lane++) {
       Index place = group.example(lane) * call.length + op.first_position + p * op.position_step;
       for (Index field = 0; field < fields; field++) {
-        visit(lane, group.checked(indices[place * fields + field], op.table_rows));
+        Index row = indices[place * fields + field];
+        if (row != IGNORED || fields == 1) visit(lane, group.checked(row, op.table_rows));
       }
     }
   }
@@ -82,6 +84,66 @@ struct Add {
   }
 };
 
+struct Multiply {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> a = group.at(op.inputs[0]), b = group.at(op.inputs[1]);
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return a[p][f] * b[p][f]; });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    Positions<Vec> dy = group.at(op.output_gradient);
+    for (int i = 0; i < 2; i++) {
+      Positions<Vec> other = group.at(op.inputs[1 - i]);
+      send(group, op, op.input_gradients[i], [=](Index p, Index f) { return dy[p][f] * other[p][f]; });
+    }
+  }
+};
+
+struct Join {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> a = group.at(op.inputs[0]), b = group.at(op.inputs[1]);
+    Index first = op.input_features;
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return f < first ? a[p][f] : b[p][f - first]; });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    Positions<Vec> dy = group.at(op.output_gradient);
+    Instruction part = op;
+    for (Index i = 0, start = 0; i < 2; i++, start += op.input_features) {
+      part.features = i == 0 ? op.input_features : op.features - op.input_features;
+      send(group, part, op.input_gradients[i], [=](Index p, Index f) { return dy[p][start + f]; });
+    }
+  }
+};
+
+// Its weight is the cosine and the sine of each pair of a head, by position.
+struct Rotate {
+  // The backward pass is the turn in the other direction.
+  static void turn(Group& group, const Instruction& op, View from, const Sink& sink, float direction) {
+    if (!wanted(sink)) return;
+    Index size = op.features / op.heads;
+    for (Index p = 0; p < op.positions; p++) {
+      const float* table = op.weight + (op.first_position + p * op.position_step) * size;
+      const Vec* x = group.at(from)[p];
+      Vec* y = group.at(sink.view)[p];
+      for (Index head = 0; head < op.heads; head++, x += size, y += size) {
+        for (Index f = 0; f < size; f += 2) {
+          float cosine = table[f], sine = direction * table[f + 1];
+          Vec first = x[f] * cosine - x[f + 1] * sine, second = x[f] * sine + x[f + 1] * cosine;
+          y[f] = sink.accumulate ? y[f] + first : first;
+          y[f + 1] = sink.accumulate ? y[f + 1] + second : second;
+        }
+      }
+    }
+  }
+
+  static void forward(Group& group, const Instruction& op) { turn(group, op, op.inputs[0], Sink{op.output}, 1); }
+
+  static void backward(Group& group, const Instruction& op) {
+    turn(group, op, op.output_gradient, op.input_gradients[0], -1);
+  }
+};
+
 struct Linear {
   static void forward(Group& group, const Instruction& op) {
     Positions<Vec> x = group.at(op.inputs[0]), y = group.at(op.output);
@@ -128,8 +190,8 @@ struct Linear {
   }
 };
 
-// It saves the mean and the reciprocal deviation of each position.
-struct LayerNorm {
+// It saves the mean and the reciprocal deviation of each position. Without a bias it is RMS norm, whose mean is 0.
+struct Norm {
   static void forward(Group& group, const Instruction& op) {
     Index features = op.features;
     const float *gain = op.weight, *bias = op.bias;
@@ -138,10 +200,10 @@ struct LayerNorm {
     for (Index p = 0; p < op.positions; p++) {
       const Vec* x = group.at(op.inputs[0])[p];
       Vec* y = group.at(op.output)[p];
-      Vec mean = sum_of(features, [=](Index f) { return x[f]; }) * share;
+      Vec mean = bias ? sum_of(features, [=](Index f) { return x[f]; }) * share : Vec{};
       Vec variance = sum_of(features, [=](Index f) { return (x[f] - mean) * (x[f] - mean); }) * share;
       Vec scale = 1.0f / square_root(variance + float(op.eps));
-      for (Index f = 0; f < features; f++) y[f] = (x[f] - mean) * scale * gain[f] + bias[f];
+      for (Index f = 0; f < features; f++) y[f] = (x[f] - mean) * scale * gain[f] + (bias ? bias[f] : 0.0f);
       if (saved) {
         saved[2 * p] = mean;
         saved[2 * p + 1] = scale;
@@ -171,7 +233,7 @@ struct LayerNorm {
         along_normed += slope * value * gain[f];
       }
       if (!wanted(sink)) continue;
-      along_ones *= 1.0f / features;
+      along_ones *= op.bias ? 1.0f / features : 0.0f;
       along_normed *= 1.0f / features;
       Vec* dx = group.at(sink.view)[p];
       for (Index f = 0; f < features; f++) {
@@ -185,7 +247,7 @@ struct LayerNorm {
 };
 
 // x times a gate. It saves the slope at each x.
-struct Gelu {
+struct Activate {
   struct Gate {
     Vec value, slope;
   };
@@ -199,13 +261,16 @@ struct Gelu {
     return {x < 0.0f ? tail : 1.0f - tail, density};
   }
 
-  // (1 + tanh u) / 2 is the logistic function of 2u.
-  static INLINE Gate with_tanh(Vec x) {
-    Vec z = 1.595769122f * x * (1.0f + 0.044715f * x * x);
+  static INLINE Gate logistic(Vec z) {
     Vec small = exponential(z < 0.0f ? z : -z);
     Vec large = 1.0f / (1.0f + small);
-    Vec z_slope = 1.595769122f * (1.0f + 3 * 0.044715f * x * x);
-    return {z < 0.0f ? small * large : large, small * large * large * z_slope};
+    return {z < 0.0f ? small * large : large, small * large * large};
+  }
+
+  // (1 + tanh u) / 2 is the logistic function of 2u.
+  static INLINE Gate with_tanh(Vec x) {
+    Gate gate = logistic(1.595769122f * x * (1.0f + 0.044715f * x * x));
+    return {gate.value, gate.slope * (1.595769122f * (1.0f + 3 * 0.044715f * x * x))};
   }
 
   template <Gate (*gate_at)(Vec)>
@@ -225,7 +290,9 @@ struct Gelu {
   }
 
   static void forward(Group& group, const Instruction& op) {
-    op.code == GELU ? forward_with<exact>(group, op) : forward_with<with_tanh>(group, op);
+    if (op.code == GELU) forward_with<exact>(group, op);
+    if (op.code == GELU_TANH) forward_with<with_tanh>(group, op);
+    if (op.code == SILU) forward_with<logistic>(group, op);
   }
 
   static void backward(Group& group, const Instruction& op) {
@@ -241,6 +308,13 @@ struct Attend {
     return op.causal ? least(op.keys, position - op.first_key + 1) : op.keys;
   }
 
+  // The scores are still to be multiplied by `scale`.
+  static void subtract_distances(const Instruction& op, Index head, Index query, Vec* scores, Index keys, float scale) {
+    float slope = std::exp2(-8.0f * (head + 1) / op.heads) / scale;
+    Index own = op.first_position + query * op.position_step - op.first_key;
+    for (Index key = 0; key < keys; key++) scores[key] -= slope * (key < own ? own - key : key - own);
+  }
+
   static void forward(Group& group, const Instruction& op) {
     Positions<Vec> q = group.at(op.inputs[0]), k = group.at(op.inputs[1]), v = group.at(op.inputs[2]);
     Positions<Vec> y = group.at(op.output);
@@ -253,6 +327,7 @@ struct Attend {
                    {queries, keys, size});
       for (Index query = 0; query < queries; query++) {
         Index visible = visible_keys(op, query);
+        if (op.alibi) subtract_distances(op, head, query, weights[query], visible, scale);
         softmax(weights[query], weights[query], visible, scale);
         zero(weights[query] + visible, keys - visible);
       }

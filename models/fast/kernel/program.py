@@ -5,14 +5,32 @@ they are free, which keeps a step in the cache.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from models.fast.graph import Add, AddRows, Attend, Embed, Gelu, Graph, LayerNorm, Linear, Node, overlap, rows_of
+from models.fast.graph import (
+    Activate,
+    Add,
+    AddRows,
+    Attend,
+    Embed,
+    Graph,
+    Join,
+    Linear,
+    Multiply,
+    Node,
+    Norm,
+    Rotate,
+    overlap,
+    rows_of,
+)
 from models.fast.kernel.instruction import ABSENT, Code, Instruction, Sink, View
+from models.positions import turns
 
 _MOST_LANES = 16
 _FEWEST_LANES = 4
@@ -24,6 +42,7 @@ class Program:
     """A ctypes array."""
     workspace: int
     scratch: int
+    hashes: Callable[[Tensor], Tensor] | None
 
 
 class _Workspace:
@@ -57,11 +76,8 @@ def decoding_programs(graph: Graph, windows: Sequence[range]) -> list[Program]:
 
 def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Program:
     """`gradient_offsets` says where the gradient of each parameter that trains goes."""
-    live: set[Node] = set()  # the nodes that have a gradient
-    for node in graph.nodes:
-        if any(weight in gradient_offsets for weight in _weights(node)) or live.intersection(node.inputs):
-            live.add(node)
-    read_backwards = [node for node in live if isinstance(node.operation, Linear | LayerNorm | Attend)]
+    live = _with_gradients(graph, gradient_offsets)
+    read_backwards = [node for node in live if isinstance(node.operation, Linear | Norm | Multiply | Attend)]
     kept = {*graph.readouts, *(source for node in read_backwards for source in node.inputs)}
 
     workspace = _Workspace()
@@ -81,29 +97,43 @@ def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Pr
     return _program(graph, instructions, workspace)
 
 
+def _with_gradients(graph: Graph, trained: Mapping[Tensor, int]) -> set[Node]:
+    """The nodes on a way from a parameter that trains to the loss."""
+    after_a_parameter: set[Node] = set()
+    for node in graph.nodes:
+        trains = any(weight in trained for weight in _weights(node))
+        if node.differentiated and (trains or after_a_parameter.intersection(node.inputs)):
+            after_a_parameter.add(node)
+    live = after_a_parameter.intersection(graph.readouts)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(after_a_parameter.intersection(node.inputs))
+    return live
+
+
 def _size(node: Node) -> int:
     return len(node.positions) * node.features
 
 
 def _works_in_place(node: Node) -> bool:
     """Whether its output may lie where an input does, and an input's gradient where its own does."""
-    return isinstance(node.operation, Add | AddRows | Gelu)
+    return isinstance(node.operation, Add | AddRows | Activate | Rotate)
 
 
 def _weights(node: Node) -> list[Tensor | None]:
     match node.operation:
         case Embed(table) | AddRows(table):
             return [table, None]
-        case Linear(weight, bias) | LayerNorm(weight, bias):
+        case Linear(weight, bias) | Norm(weight, bias):
             return [weight, bias]
     return [None, None]
 
 
 def _saved_size(node: Node) -> int:
     match node.operation:
-        case LayerNorm():
+        case Norm():
             return 2 * len(node.positions)
-        case Gelu():
+        case Activate():
             return _size(node)
         case Attend(heads, _, keys):
             return heads * len(node.positions) * len(keys)
@@ -191,7 +221,7 @@ def _instruction(node: Node, positions: range) -> Instruction:
     instruction.bias = None if bias is None else bias.data_ptr()
     match node.operation:
         case Embed(table, source):
-            instruction.code = Code.EMBED_TOKENS if source == "tokens" else Code.EMBED_POSITIONS
+            instruction.code = Code[f"EMBED_{source.upper()}"]
             instruction.table_rows = len(table)
         case AddRows(_, first, step):
             instruction.code = Code.ADD_ROWS
@@ -202,18 +232,35 @@ def _instruction(node: Node, positions: range) -> Instruction:
         case Linear():
             instruction.code = Code.LINEAR
             instruction.input_features = node.inputs[0].features
-        case LayerNorm(eps=eps):
-            instruction.code = Code.LAYER_NORM
+        case Norm(eps=eps):
+            instruction.code = Code.NORM
             instruction.eps = eps
-        case Gelu(approximate):
-            instruction.code = Code.GELU_TANH if approximate == "tanh" else Code.GELU
-        case Attend(heads, causal, keys):
+        case Multiply():
+            instruction.code = Code.MULTIPLY
+        case Join():
+            instruction.code = Code.JOIN
+            instruction.input_features = node.inputs[0].features
+        case Activate(function):
+            instruction.code = Code[function.upper()]
+        case Rotate(heads):
+            instruction.code = Code.ROTATE
+            instruction.heads = heads
+            instruction.weight = _cosines_and_sines(positions[-1].bit_length(), node.features // heads).data_ptr()
+        case Attend(heads, causal, keys, alibi):
             instruction.code = Code.ATTEND
             instruction.heads = heads
             instruction.causal = causal
             instruction.keys = len(keys)
             instruction.first_key = keys.start
+            instruction.alibi = alibi
     return instruction
+
+
+@cache  # which also keeps it alive for the programs that point to it
+def _cosines_and_sines(position_bits: int, head_width: int) -> Tensor:
+    """[positions, pairs, 2]."""
+    angles = turns(torch.arange(2**position_bits), head_width).float()
+    return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 class _Gradients:
@@ -260,4 +307,4 @@ def _add_backward(
 
 def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
     array = (Instruction * len(instructions))(*instructions)
-    return Program(array, workspace.size, max(map(_scratch_size, graph.nodes)))
+    return Program(array, workspace.size, max(map(_scratch_size, graph.nodes)), graph.hashes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from study.analysis.by_task import collatz, lego, path_star, pointer
+from study.analysis.by_task import collatz, lego, path_star, pointer, word_problem
 from study.analysis.results import Results
 from study.analysis.section import Section
 
@@ -11,4 +11,5 @@ SECTIONS: dict[str, list[Callable[[Results], Section | list[Section] | None]]] =
     "lego": [lego.layers_by_heads, lego.by_variable, lego.by_operation, lego.attention],
     "path_star": [path_star.by_position, path_star.by_temperature, path_star.example],
     "collatz": [collatz.by_base],
+    "word_problem": [word_problem.by_length, word_problem.length_by_unrolls],
 }

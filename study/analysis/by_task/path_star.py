@@ -21,6 +21,7 @@ from study.record.entries import Trial
 from study.training.checkpoint import Checkpoint
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
+from study.training.stopping import Stopping
 from tasks.path_star import NONE
 
 _WHOLE_PATH = on_test(ACCURACY)
@@ -128,7 +129,8 @@ def _graphs(results: Results, trial: Trial) -> list[Graph]:
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
     *_, examples = eval_batches(part, config.layout, evaluation.seed, "test")
     unrolls = config.model.loop.scored(examples.levels.start)
-    [(answers, _)] = answer(Backend(model), config.layout, examples.batch, (unrolls,))
+    backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
+    answers = answer(backend, config, examples.batch, (unrolls,))[0].answers
     right_paths = config.task.decode(examples.problems, examples.batch.targets)
     model_paths = config.task.decode(examples.problems, answers.tokens)
     edges = examples.problems.edges.tolist()

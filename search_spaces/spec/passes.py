@@ -1,0 +1,33 @@
+"""The passes through the loop that one training step makes."""
+
+import random
+from typing import NamedTuple
+
+from models.base import ModelConfig
+from models.loop import Run
+from search_spaces.spec.schema import Train
+
+
+class Pass(NamedTuple):
+    run: Run
+    weight: float = 1.0
+    """Of its loss in the step's."""
+
+
+def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, luck: int = 0) -> list[Pass]:
+    """`readable` says that the model can be read after each unroll, and `luck` is a large random number."""
+
+    def run(count: int, untrained: int = 0) -> Run:
+        readouts = train.last_unrolls or (count if train.dense_supervision else 1)
+        if model.loop.halts:
+            readouts = count
+        untrained = max(untrained, count - (model.loop.backprop or count))
+        return Run(count, min(readouts, count) if readable else 1, untrained)
+
+    if not train.progressive or model.loop.halts or unrolls == 1:
+        return [Pass(run(unrolls))]
+    # The progressive loss of Bansal et al., arXiv 2202.05826: some unrolls without gradients, and then some with.
+    generator = random.Random(luck)
+    skipped = generator.randrange(unrolls)
+    partial = Pass(run(skipped + generator.randint(1, unrolls - skipped), skipped), train.progressive)
+    return [partial] if train.progressive == 1 else [partial, Pass(run(unrolls), 1 - train.progressive)]

@@ -1,0 +1,165 @@
+"""The word problem of a group: label each element of a word with the product of the elements up to it.
+
+    word      3   58    7   14        in Z60
+    target    3    1    8   22
+
+After Merrill, Petty and Sabharwal, arXiv 2404.08819. Parity is the word problem of Z2.
+"""
+
+import itertools
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from tasks.base import IGNORE, Answers, Batch, Layout, Task
+from tasks.draws import Draws
+from tasks.measures import ACCURACY, accuracy_of
+
+Group = Literal["z2", "z60", "a4z5", "a5", "s5"]
+Permutation = tuple[int, ...]
+
+
+def _rotations(points: int) -> list[Permutation]:
+    return [tuple((point + turn) % points for point in range(points)) for turn in range(points)]
+
+
+def _even_permutations(points: int) -> list[Permutation]:
+    def inversions(permutation: Permutation) -> int:
+        return sum(first > second for first, second in itertools.combinations(permutation, 2))
+
+    return [each for each in itertools.permutations(range(points)) if inversions(each) % 2 == 0]
+
+
+@cache
+def elements(group: Group) -> list[Permutation]:
+    """As permutations in lexicographic order. An element's token is its place here, so 0 is the identity."""
+    if group == "s5":
+        return list(itertools.permutations(range(5)))
+    if group == "a5":
+        return _even_permutations(5)
+    if group == "a4z5":
+        return [(*four, *(4 + point for point in five)) for four in _even_permutations(4) for five in _rotations(5)]
+    return _rotations(2 if group == "z2" else 60)
+
+
+@cache
+def _products(group: Group) -> list[list[int]]:
+    """The element that does the row's, and then the column's."""
+    tokens = {element: token for token, element in enumerate(elements(group))}
+    return [[tokens[tuple(second[point] for point in first)] for second in tokens] for first in tokens]
+
+
+class Words(NamedTuple):
+    elements: Tensor  # [examples, length]: a shorter word is filled up with the identity
+    length: Tensor  # [examples]
+
+
+class WordProblem(Task):
+    kind: Literal["word_problem"] = "word_problem"
+    group: Group = Field("a5", description="Two abelian groups, a solvable one, and two that are not solvable.")
+    length: int = Field(8, ge=2, le=4096, description="The elements of a word.")
+    min_length: int | None = Field(None, ge=1, description="Mix words of every length from this one up.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if (self.min_length or 0) > self.length:
+            raise ValueError(f"min_length ({self.min_length}) is above length ({self.length})")
+        return self
+
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """A new length asks for words of just that length, even of a task that mixed them."""
+        if "length" in settings:
+            settings = {"min_length": None, **settings}
+        return super().changed(settings)
+
+    @property
+    def order(self) -> int:
+        return len(elements(self.group))
+
+    def levels(self) -> range:
+        return range(self.min_length or self.length, self.length + 1)
+
+    def level_name(self, level: int) -> str:
+        return f"length_{level}"
+
+    def layout(self) -> Layout:
+        return Layout(
+            vocabulary=self.order,
+            length=self.length,
+            classes=self.order,
+            answers=self.length,
+            hardest=self.length,
+            causal=True,
+            fixed=(("group", self.group),),
+        )
+
+    def draw(self, draws: Draws, levels: range) -> Words:
+        length = levels.start + draws.integers(len(levels), 1)[:, 0]
+        word = draws.integers(self.order, self.length)
+        return Words(word * _inside(word, length), length)
+
+    def products(self, word: Tensor, window: int) -> Tensor:
+        """[examples, length]: at each place, the product of the `window` elements that end there."""
+        table = torch.tensor(_products(self.group)).to(word.device)
+        total = torch.zeros_like(word)
+        span = 1  # `word` holds the products of this many elements, and doubles it in each round
+        while window:
+            if window % 2:
+                total = table[_delayed(total, span), word]
+            word = table[_delayed(word, span), word]
+            span *= 2
+            window //= 2
+        return total
+
+    def encode(self, problems: Words, layout: Layout, levels: range) -> Batch:
+        word, length = problems
+        targets = self.products(word, word.shape[1]).masked_fill(~_inside(word, length), IGNORE)
+        # After t steps of work, the first t products are known.
+        places = torch.arange(word.shape[1], device=word.device)
+        trace = torch.where(places[:, None] <= places[: levels[-1]], targets[:, :, None], IGNORE)
+        return Batch(word, targets, trace, difficulty=length)
+
+    def solve(self, problem: Any) -> list[int]:
+        group = elements(self.group)
+        points = group[0]
+        found = []
+        for token in problem.elements[: problem.length]:
+            points = tuple(group[token][point] for point in points)
+            found.append(group.index(points))
+        return found + [IGNORE] * (len(problem.elements) - problem.length)
+
+    def shortcuts(self, problems: Words, levels: range, trained: Layout) -> dict[str, Answers]:
+        """Each multiplies only the last few elements, and fewer than the longest word has."""
+        windows = [window for window in sorted({1, 2, trained.hardest}) if window < max(2, levels[-1])]
+        return {f"last_{window}": Answers(self.products(problems.elements, window)) for window in windows}
+
+    def score(self, problems: Words, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
+        scores = super().score(problems, targets, answers, levels)
+        right = (answers.tokens == targets).float()
+        scores[accuracy_of("product")] = right.gather(1, problems.length[:, None] - 1)[:, 0]
+        if len(self.levels()) > 1:
+            scores[accuracy_of(self.level_name(levels.start))] = scores[ACCURACY]
+        return scores
+
+    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Words, range]:
+        word = record.get("word")
+        is_a_word = isinstance(word, list) and all(type(each) is int and 0 <= each < self.order for each in word)
+        if not word or not is_a_word:
+            raise ValueError(f"an example has a word, a list of elements from 0 to {self.order - 1}")
+        return Words(torch.tensor([word]), torch.tensor([len(word)])), range(len(word), len(word) + 1)
+
+    def decode(self, problems: Words, tokens: Tensor) -> list[Any]:
+        return [row[:length] for row, length in zip(tokens.tolist(), problems.length.tolist(), strict=True)]
+
+
+def _inside(word: Tensor, length: Tensor) -> Tensor:
+    return torch.arange(word.shape[1], device=word.device) < length[:, None]
+
+
+def _delayed(word: Tensor, places: int) -> Tensor:
+    """Moved to the right, with the identity in front."""
+    return torch.nn.functional.pad(word, (places, 0))[:, : word.shape[1]]
