@@ -1,7 +1,7 @@
 """The word problem of a group: label each element of a word with the product of the elements up to it.
 
-    word      3   58    7   14        in Z60
-    target    3    1    8   22
+    word      START   3   58    7   14        in Z60
+    target            3    1    8   22
 
 After Merrill, Petty and Sabharwal, arXiv 2404.08819. Parity is the word problem of Z2.
 """
@@ -15,6 +15,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
@@ -56,6 +57,7 @@ def _products(group: Group) -> list[list[int]]:
 class Words(NamedTuple):
     elements: Tensor  # [examples, length]: a shorter word is filled up with the identity
     length: Tensor  # [examples]
+    products: Tensor  # [examples, length]: a file brings its own, as it may number the elements otherwise
 
 
 class WordProblem(Task):
@@ -88,8 +90,8 @@ class WordProblem(Task):
 
     def layout(self) -> Layout:
         return Layout(
-            vocabulary=self.order,
-            length=self.length,
+            vocabulary=self.order + 1,
+            length=self.length + 1,
             classes=self.order,
             answers=self.length,
             hardest=self.length,
@@ -100,7 +102,10 @@ class WordProblem(Task):
     def draw(self, draws: Draws, levels: range) -> Words:
         length = levels.start + draws.integers(len(levels), 1)[:, 0]
         word = draws.integers(self.order, self.length)
-        return Words(word * _inside(word, length), length)
+        return self._solved(word * _inside(word, length), length)
+
+    def _solved(self, word: Tensor, length: Tensor) -> Words:
+        return Words(word, length, self.products(word, word.shape[1]).masked_fill(~_inside(word, length), IGNORE))
 
     def products(self, word: Tensor, window: int) -> Tensor:
         """[examples, length]: at each place, the product of the `window` elements that end there."""
@@ -116,12 +121,13 @@ class WordProblem(Task):
         return total
 
     def encode(self, problems: Words, layout: Layout, levels: range) -> Batch:
-        word, length = problems
-        targets = self.products(word, word.shape[1]).masked_fill(~_inside(word, length), IGNORE)
+        word, length, targets = problems
         # After t steps of work, the first t products are known.
         places = torch.arange(word.shape[1], device=word.device)
         trace = torch.where(places[:, None] <= places[: levels[-1]], targets[:, :, None], IGNORE)
-        return Batch(word, targets, trace, difficulty=length)
+        # Without a start token, a model with no learned positions could not tell an element from a run of it.
+        tokens = torch.nn.functional.pad(word, (1, 0), value=self.order)
+        return Batch(tokens, targets, trace, difficulty=length)
 
     def solve(self, problem: Any) -> list[int]:
         group = elements(self.group)
@@ -145,12 +151,26 @@ class WordProblem(Task):
             scores[accuracy_of(self.level_name(levels.start))] = scores[ACCURACY]
         return scores
 
+    def read_line(self, line: str) -> tuple[Any, int] | None:
+        """The authors' format, in which the target is every product, or only the last."""
+        row = rows.read_row(line, "seed,input,target", "length,input,target", "input,target")
+        if row is None:
+            return None
+        word = rows.several(row, "input", range(self.order))
+        if len(word) not in self.levels():
+            lengths = " to ".join(map(str, sorted({self.levels()[0], self.length})))
+            raise ValueError(f"the word has {len(word)} elements, and task.min_length and task.length allow {lengths}")
+        products = rows.several(row, "target", range(self.order), count=1 if len(row["target"]) == 1 else len(word))
+        products = [IGNORE] * (len(word) - len(products)) + products
+        spare = self.length - len(word)
+        return Words._make([word + [0] * spare, len(word), products + [IGNORE] * spare]), len(word)
+
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Words, range]:
         word = record.get("word")
         is_a_word = isinstance(word, list) and all(type(each) is int and 0 <= each < self.order for each in word)
         if not word or not is_a_word:
             raise ValueError(f"an example has a word, a list of elements from 0 to {self.order - 1}")
-        return Words(torch.tensor([word]), torch.tensor([len(word)])), range(len(word), len(word) + 1)
+        return self._solved(torch.tensor([word]), torch.tensor([len(word)])), range(len(word), len(word) + 1)
 
     def decode(self, problems: Words, tokens: Tensor) -> list[Any]:
         return [row[:length] for row, length in zip(tokens.tolist(), problems.length.tolist(), strict=True)]
