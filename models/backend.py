@@ -50,6 +50,8 @@ class Backend:
         self.device = next(network.parameters()).device
         self.notice = ""
         """Why training is slower than it could be, if a user can change that."""
+        self.with_a_loss: list[Any] = [module for module in network.modules() if hasattr(module, "extra_loss")]
+        """A user's modules that add a term to the training loss, from their last forward pass."""
 
     def differentiator(self, parameters: list[Tensor]) -> Differentiate:
         """`parameters` are all that require a gradient. Ask again when those change."""
@@ -83,20 +85,23 @@ class Backend:
             run = run._replace(unrolls=len(logits), readouts=len(logits))
         else:
             with self._autocast():
-                logits = self._as_defined(inputs, run)
+                logits = logits_of(self.network, inputs, run)
             loss = weighted_loss(logits, *aim.spelled_out())
+        for module in self.with_a_loss:
+            loss = loss + module.extra_loss()
         return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
-
-    def _as_defined(self, inputs: Inputs, run: Run) -> Tensor:
-        """A user's network gives one readout or all of them."""
-        if isinstance(self.network, Transformer | EncoderDecoder):
-            return self.network(inputs, run)
-        return self.network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
             return nullcontext()
         return torch.autocast(self.device.type, self.precision)
+
+
+def logits_of(network: nn.Module, inputs: Inputs, run: Run) -> Tensor:
+    """A user's network gives one readout or all of them."""
+    if isinstance(network, Transformer | EncoderDecoder):
+        return network(inputs, run)
+    return network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Collection
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor, nn
@@ -11,35 +11,54 @@ from models.loop import Loop, Run
 
 
 class Sizes(Protocol):
-    """A task's layout."""
+    """What a network is built for: a task's layout."""
 
     @property
-    def vocabulary(self) -> int: ...
+    def vocabulary(self) -> int:
+        """How many different tokens there are."""
+
     @property
-    def length(self) -> int: ...
+    def length(self) -> int:
+        """The positions of an input."""
+
     @property
-    def outputs(self) -> int: ...
+    def outputs(self) -> int:
+        """The logits of each answer."""
+
     @property
-    def answers(self) -> int: ...
+    def answers(self) -> int:
+        """How many positions are read: every `stride`th of the last `answers * stride`."""
+
     @property
-    def hardest(self) -> int: ...
+    def hardest(self) -> int:
+        """The greatest difficulty in training."""
+
     @property
     def stride(self) -> int: ...
+
     @property
-    def ordered(self) -> bool: ...
+    def ordered(self) -> bool:
+        """Whether positions mean something."""
+
     @property
-    def causal(self) -> bool: ...
+    def causal(self) -> bool:
+        """Whether no position may see a later one."""
 
 
 class Inputs(Protocol):
-    """A task's batch."""
+    """What a network is given: a task's batch."""
 
     @property
-    def tokens(self) -> Tensor: ...
+    def tokens(self) -> Tensor:
+        """[examples, length], or [examples, length, fields] where a position is the sum of several tokens."""
+
     @property
-    def positions(self) -> Tensor | None: ...
+    def positions(self) -> Tensor | None:
+        """[examples, length], where they are not 0, 1, 2, ..."""
+
     @property
-    def answers(self) -> int: ...
+    def answers(self) -> int:
+        """How many positions of these inputs are read."""
 
 
 class ModelConfig(BaseModel):
@@ -65,12 +84,17 @@ class ModelConfig(BaseModel):
     def build(self, sizes: Sizes) -> nn.Module:
         """The network, initialized from torch's global generator."""
 
-    @abstractmethod
-    def parameters(self, sizes: Sizes) -> int: ...
+    def parameters(self, sizes: Sizes) -> int:
+        """Without it, they are counted in the built network. A formula is sooner, which tells in a large space."""
+        raise NotImplementedError
 
-    @abstractmethod
     def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
-        """The matrix products of one example's forward pass, at 2 FLOPs a multiply-add."""
+        """The matrix products of one example's forward pass, at 2 FLOPs a multiply-add. It is optional too."""
+        raise NotImplementedError
+
+    def has_formula(self, count: Literal["parameters", "flops"]) -> bool:
+        """Whether it has a formula that holds for the network that it builds."""
+        return getattr(type(self), count) is not getattr(ModelConfig, count)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         """What can be frozen, reset or borrowed: each part's name, with the network's modules that make it up."""

@@ -10,6 +10,8 @@ from models.settings import BlockSettings
 
 
 class Block(nn.Module):
+    attention_class: type[Attention] = Attention
+
     def __init__(self, settings: BlockSettings, causal: bool, cross: bool = False) -> None:
         super().__init__()
         width = settings.width
@@ -23,7 +25,7 @@ class Block(nn.Module):
         self.mlp_norm = make_norm(settings, width)
         self.after_attention = sandwich_norm()
         self.after_mlp = sandwich_norm()
-        self.attention = Attention(width, settings.heads, causal, settings.positions)
+        self.attention = self.attention_class(width, settings.heads, causal, settings.positions)
         self.up = nn.Linear(width, settings.hidden)
         self.gate = nn.Linear(width, settings.hidden) if settings.activation == "swiglu" else None
         self.down = nn.Linear(settings.hidden, width)

@@ -3,12 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 from torch import nn
 
 from models.base import ModelConfig, Sizes
+from models.block import Block
 from models.counts import EncoderOutput, count_parameters, count_training_flops
 from models.encoder_decoder import EncoderDecoder, side_run
 from models.loop import Run
@@ -40,6 +41,12 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
     def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
         return self.run_flops(sizes, Run.of(unrolls, every_unroll), frozen)
 
+    def has_formula(self, count: Literal["parameters", "flops"]) -> bool:
+        """Ours do not hold for a user's subclass that builds something else."""
+        own = type(self)
+        builds_ours = own.build.__module__ == __name__ and getattr(own, "block_class", Block) is Block
+        return builds_ours or getattr(own, count).__module__ != __name__
+
     def tied_to_length(self, sizes: Sizes) -> str:
         learned = sizes.ordered and self.positions == "learned"
         return "its positions are learned. Set model.positions to rotary, alibi or none" if learned else ""
@@ -57,10 +64,11 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     kind: Literal["transformer"] = "transformer"
 
     can_halt = True
+    block_class: ClassVar[type[Block]] = Block
 
     def build(self, sizes: Sizes) -> nn.Module:
         gate_bias = self.loop.by_rule("gate_bias") if self.loop.halts else None
-        return Transformer(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias)
+        return Transformer(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias, block=self.block_class)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         absent = [part for part in ("stem", "coda") if not getattr(self, part)]

@@ -39,3 +39,16 @@ def encoder_layers(network: EncoderDecoder, inputs: Inputs, unrolls: int) -> Ten
     with _watching(network.encoder.blocks, lambda _, arguments: block_inputs.append(arguments[0])):
         output = network.encode(inputs, Run(unrolls))
     return torch.stack([*block_inputs, output])
+
+
+@torch.no_grad()
+def loop_states(network: Any, inputs: Inputs, unrolls: int) -> Tensor:
+    """[unrolls, examples, positions, width]: the state after each unroll, of the decoder if that loops."""
+    if isinstance(network, EncoderDecoder):
+        looped = network.encoder if network.looped == "encoder" else network.decoder
+    else:
+        looped = network
+    states: list[Tensor] = []
+    with looped.unroll_norm.register_forward_hook(lambda _module, _arguments, state: states.append(state)):
+        network(inputs, unrolls)
+    return torch.stack(states)

@@ -68,24 +68,34 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
         """x attends to the context, or else to itself."""
-        keys, values, key_positions = self.keys_and_values(x, positions) if context is None else context
+        seen = self.keys_and_values(x, positions) if context is None else context
+        if type(self) is not Attention:  # ours is the same, in one fused operation
+            return self.out(join_heads(self.weights(x, seen, positions) @ split_heads(seen.values, self.heads)))
         queries = self._rotated(self.query(x), positions)
-        apart = (positions, key_positions) if self.scheme == "alibi" else None
-        return self.out(attend(queries, keys, values, heads=self.heads, causal=self.causal, apart=apart))
+        apart: Any = (positions, seen.positions) if self.scheme == "alibi" else None
+        return self.out(attend(queries, seen.keys, seen.values, heads=self.heads, causal=self.causal, apart=apart))
 
     def keys_and_values(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         # The key's bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold it.
         keys = self._rotated(F.linear(x, self.key.weight), positions)
         return KeysAndValues(keys, self.value(x), positions)
 
-    def weights(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
-        """The softmax that `forward` never writes out: [examples, heads, queries, keys]."""
+    def scores(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
+        """What the softmax is given, with -inf where a key is hidden: [examples, heads, queries, keys]."""
         seen: Any = self.keys_and_values(x, positions) if context is None else context
         queries = split_heads(self._rotated(self.query(x), positions), self.heads)
         scores = queries @ split_heads(seen.keys, self.heads).mT / queries.shape[-1] ** 0.5
         if self.scheme == "alibi":
             scores = scores + alibi(positions, seen.positions, self.heads)
-        return _hide_later_keys(scores, self.causal).softmax(-1)
+        return _hide_later_keys(scores, self.causal)
+
+    def weights(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
+        """[examples, heads, queries, keys]."""
+        return self.mix(self.scores(x, context, positions))
+
+    def mix(self, scores: Tensor) -> Tensor:
+        """From the scores to the weights. A subclass may change this, or `scores`."""
+        return scores.softmax(-1)
 
     def _rotated(self, x: Tensor, positions: Any) -> Tensor:
         return rotate(x, positions, heads=self.heads) if self.scheme == "rotary" else x

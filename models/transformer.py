@@ -25,6 +25,7 @@ class Transformer(nn.Module):
         most_unrolls: int,
         cross: bool = False,
         gate_bias: float | None = None,
+        block: type[Block] = Block,
     ) -> None:
         """With `cross` it is a decoder, and with no outputs an encoder. A seed draws the weights in this order.
 
@@ -40,7 +41,7 @@ class Transformer(nn.Module):
         post_norm = settings.norm == "post"
 
         def blocks(count: int) -> Any:
-            return nn.ModuleList(Block(settings, sizes.causal, cross) for _ in range(count))
+            return nn.ModuleList(block(settings, sizes.causal, cross) for _ in range(count))
 
         self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
         self.positions = nn.Embedding(sizes.length, embedding_width) if settings.positions == "learned" else None

@@ -11,22 +11,24 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-from torch import nn
+from torch import Tensor, nn
 
+from models.fast.pruned import Pruned
 from search_spaces.errors import BadInput
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
-from study import SHADOWED, runner
+from study import SHADOWED, apart
 from study.analysis import tables
+from study.analysis.examples import examples_table
 from study.analysis.export import export
 from study.analysis.findings import Findings
 from study.analysis.results import Results
-from study.cli.progress import Progress
+from study.cli.progress import overview, watcher
 from study.options import Options
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
+from study.training import prediction
 from study.training.checkpoint import Checkpoint
-from study.training.prediction import predict
 from study.tuning.request import Request
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
@@ -57,7 +59,15 @@ class Model:
         return self._config.settings()
 
     def predict(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]]) -> list[Any]:
-        return predict(self.network, self._config, examples)
+        return prediction.predict(self.network, self._config, examples)
+
+    def logits(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]], unrolls: int | None = None) -> Tensor:
+        """[unrolls, examples, answers, classes]. An answer that is written token by token is given the true ones."""
+        return prediction.logits(self.network, self._config, examples, unrolls)
+
+    def states(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]], unrolls: int | None = None) -> Tensor:
+        """[unrolls, examples, positions, width]: the loop's state after each unroll."""
+        return prediction.states(self.network, self._config, examples, unrolls)
 
 
 class Study:
@@ -69,6 +79,11 @@ class Study:
 
     def __repr__(self) -> str:
         return f"Study({str(self.path)!r})"
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None, **_: Any) -> dict[str, str]:
+        snapshot = self._folder.snapshot()
+        shown = overview(snapshot.study, snapshot.trials, 0, [f"{snapshot.study.name}: {snapshot.state}"])
+        return shown._repr_mimebundle_(include, exclude)
 
     def state(self) -> str:
         """running, finished, interrupted or failed."""
@@ -105,6 +120,11 @@ class Study:
         network, config = Checkpoint.from_bytes(data).load_model(snapshot.files)
         return Model(network, config)
 
+    def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
+        """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""
+        model = self.load_model(trial)
+        return examples_table(Pruned(model.network), model._config, self._folder.snapshot(), slice)
+
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:
     """A shipped space by its name, or a file. `settings` are values by path, as `--set` gives them."""
@@ -131,23 +151,25 @@ def launch(
     wait_for_nodes: bool = False,
     storage: str | None = None,
     tracking_uri: str | None = None,
+    redo: str | Iterable[str] = (),
 ) -> Study:
-    """Runs a study or continues it, as the command does. `time_limit` is in seconds."""
+    """Runs a study or continues it, as the command does, in a process of its own. `time_limit` is in seconds."""
     positive = {"time_limit": time_limit, "max_concurrent": max_concurrent, "cpus_per_trial": cpus_per_trial}
     for argument, value in positive.items():
         if value is not None and not value > 0:
             raise BadInput(f"{argument} is {value}, but it should be above 0.")
     source = space._source if isinstance(space, Space) else (space, None, ())
     request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes)
-    options = Options(*source, out, name, request, storage, tracking_uri, time_limit)
-    ending = runner.launch(options, Progress())
+    again = (redo,) if isinstance(redo, str) else tuple(redo)
+    options = Options(*source, out, name, request, storage, tracking_uri, time_limit, again)
+    ending = apart.launch(options, watcher())
     for warning in ending.warnings:
         warnings.warn(warning, stacklevel=2)
     if ending.launch.state == "failed":
         raise StudyFailed(ending.launch.message)
     if ending.signal:
         raise KeyboardInterrupt
-    return Study(ending.results.folder.path)
+    return Study(ending.folder.path)
 
 
 def open_study(path: str | Path) -> Study:

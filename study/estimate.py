@@ -67,17 +67,22 @@ def searched_share(asha: Asha | None, trials: int) -> float:
     return asha.spare + (1 - asha.spare) * fmean(spent)
 
 
-def estimate(valid: ValidSpace, study: Study, searches: Mapping[str, int], request: Request) -> tuple[float, int]:
-    """The seconds of the whole study from its start, and the workers that they assume."""
+def estimate(
+    valid: ValidSpace, study: Study, left: Mapping[str, tuple[int, int]], request: Request
+) -> tuple[float, int]:
+    """The seconds for the search and confirm trials that are `left` in each arm, and the workers that they assume."""
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
     space = study.space
     workers = local_workers(request, valid)
     total = longest = 0.0
     for name, found in valid.configs_by_arm.items():
+        searches, confirms = left[name]
+        if not searches + confirms:
+            continue
         count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(valid.configs_by_arm)))
         timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
         training, testing = map(fmean, zip(*timed, strict=True))
-        total += training * searches[name] * searched_share(space.asha, searches[name] // space.search.repeats)
-        total += (training + testing) * len(study.confirm_plan)
+        total += training * searches * searched_share(space.asha, -(-searches // space.search.repeats))
+        total += (training + testing) * confirms
         longest = max(longest, training + testing)
     return _START_AND_END_SECONDS + max(longest, total / workers), workers

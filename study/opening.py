@@ -10,32 +10,28 @@ from typing import NamedTuple
 from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.merge import ARM_KEYS
-from search_spaces.validate.changes import asks_another_question, continued
+from search_spaces.validate.changes import check_redo
 from search_spaces.validate.space import ValidSpace
+from study.data_notes import data_notes
+from study.growth import Plan, grown
 from study.options import Options
 from study.record.entries import Study
 from study.record.errors import redact
 from study.record.folder import Folder, Snapshot
 
 
-def study_to_run(valid: ValidSpace, folder: Folder, digest: str | None = None) -> Study:
+def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, redo: tuple[str, ...] = ()) -> Plan:
     """It writes nothing. `digest` is that of a shipped space's file."""
+    check_redo(redo, valid.space)
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
     if not folder.ledger_path.exists():
-        return Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh)
-    snapshot = folder.snapshot(running=False)
-    stored = snapshot.study
-    if not snapshot.trials:  # nothing has been done that a changed space could contradict
-        return stored.model_copy(update=fresh)
-
-    space = continued(stored.space, valid.space, {*stored.written, *valid.written})
-    study = stored.model_copy(update={"space": space, "measures": valid.measures})
-    study.confirm_searches = stored.confirm_plan
-    if any(trial.scores for trial in snapshot.trials):
-        if len(study.confirm_plan) > len(stored.confirm_plan):
-            study.seeds_at_first_look = stored.seeds_at_first_look or len(stored.confirm_plan)
-        study.question_changed |= asks_another_question(stored.space.confirm, space.confirm)
-    return study
+        plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))
+    elif (snapshot := folder.snapshot(running=False)).trials:
+        plan = grown(snapshot, valid, redo)
+    else:  # nothing has been done that a changed space could contradict
+        plan = Plan(snapshot.study.model_copy(update=fresh))
+    plan.study.data_notes = list(data_notes(valid))
+    return plan
 
 
 def shipped_digest(options: Options) -> str | None:
@@ -100,11 +96,11 @@ def _began_with_another_version(snapshot: Snapshot, options: Options, valid: Val
     stored = snapshot.study
     if stored.shipped_digest is not None:
         return stored.shipped_digest != shipped_digest(options)
-    # Version 0.1.0 kept no digest, so the space counts as changed if the study cannot continue with it.
+    # Version 0.1.0 kept no digest, so the space counts as changed if it would change the study.
     if valid is None:
         return True
     try:
-        continued(stored.space, valid.space, {*stored.written, *valid.written})
+        now = grown(snapshot, valid).study.space
     except BadInput:
         return True
-    return False
+    return (now.arms, now.ladder, now.eval) != (stored.space.arms, stored.space.ladder, stored.space.eval)

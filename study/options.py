@@ -22,6 +22,7 @@ class Options:
     storage: str | None = None
     tracking_uri: str | None = None
     time_limit: float | None = None
+    redo: tuple[str, ...] = ()
 
     def read(self) -> ValidSpace:
         return read_space(self.space, self.scale, self.settings)

@@ -6,6 +6,7 @@ from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.space import ValidSpace
 from study.analysis.caveats import too_few_units
 from study.analysis.formats import listed
+from study.growth import Plan
 from study.record.entries import Study
 
 
@@ -16,8 +17,11 @@ def distinct_configs(found: ArmConfigs) -> int | None:
     return None
 
 
-def notices(study: Study, valid: ValidSpace) -> list[str]:
-    return [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
+def notices(plan: Plan, valid: ValidSpace) -> list[str]:
+    study = plan.study
+    growth = [plan.summary()] if plan.changes else []
+    of_the_space = [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
+    return [*growth, *plan.notices, *study.data_notes, *of_the_space]
 
 
 def _assumed_caps(study: Study, valid: ValidSpace) -> Iterator[str]:

@@ -8,11 +8,14 @@ from typing import Protocol
 
 from search_spaces.errors import BadInput
 from search_spaces.load.writer import to_yaml
+from search_spaces.spec.plugins import uses_a_plugin
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study import outlook
 from study.analysis.export import export
 from study.analysis.results import Results
-from study.opening import read_for_launch, shipped_digest, study_to_run
+from study.growth import Plan
+from study.opening import plan_launch, read_for_launch, shipped_digest
 from study.options import Options
 from study.record.background import BackgroundMirror
 from study.record.entries import Launch, Study, Trial
@@ -43,7 +46,7 @@ class Progress(Protocol):
 
 @dataclass(frozen=True)
 class Ending:
-    results: Results
+    folder: Folder
     launch: Launch
     warnings: list[str]
     signal: int | None
@@ -75,45 +78,48 @@ def launch(options: Options, progress: Progress) -> Ending:
         if not was_here and folder.ledger_path.exists():  # it came from the storage, and may be of an earlier version
             write_space(folder, folder.snapshot(running=False).study)
             valid, folder, notices = read_for_launch(options)
-        ledger, study = open_study(folder, valid, shipped_digest(options))
+        ledger, plan = open_study(folder, valid, shipped_digest(options), options.redo)
+        study = plan.study
         stack.callback(ledger.close)
         if replica and storage and study.storage != storage.location:
             replica.adopt_checkpoints(ledger)
             study.storage = storage.location
         store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
         study.tracking_uri = store.remembered
-        ledger.put_study(study)
-        keep_inputs(folder, study, valid)
+        adopt(plan, valid, folder, ledger)
 
         planner = Planner(ledger, folder.places(study))
         ledger.put_launch(record)
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
-        for notice in notices + outlook.notices(study, valid):
+        for notice in notices + outlook.notices(plan, valid):
             progress.say_once(notice)
         run = _Run(folder, planner, record, replica, store, stop, progress, stack)
         run.train(options.request, valid)
         return run.finish()
 
 
-def open_study(folder: Folder, valid: ValidSpace, digest: str | None = None) -> tuple[Ledger, Study]:
+def open_study(
+    folder: Folder, valid: ValidSpace, digest: str | None = None, redo: tuple[str, ...] = ()
+) -> tuple[Ledger, Plan]:
     """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
-    study = study_to_run(valid, folder, digest)
-    ledger = Ledger(folder.ledger_path) if folder.ledger_path.exists() else Ledger.create(folder.ledger_path, study)
-    return ledger, study
+    plan = plan_launch(valid, folder, digest, redo)
+    path = folder.ledger_path
+    return Ledger(path) if path.exists() else Ledger.create(path, plan.study), plan
 
 
 def write_space(folder: Folder, study: Study) -> None:
     write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
 
 
-def keep_inputs(folder: Folder, study: Study, valid: ValidSpace) -> None:
-    """Copies the space, and the files that it names, to where the study is kept."""
-    write_space(folder, study)
-    for place in folder.places(study):
+def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None:
+    """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
+    for place in folder.places(plan.study):
         for name in valid.files.names():
             if not place.exists(name) or place.read(name) != valid.files.read(name):
                 place.write(name, valid.files.read(name))
+    ledger.put_study(plan.study, *plan.changed)
+    write_space(folder, plan.study)
 
 
 @dataclass
@@ -149,10 +155,18 @@ class _Run:
         with connect(request, valid) as cluster, self.stop.listening():
             from study.tuning.tune import run_trials  # Ray reads its environment on import, so not before now
 
-            self.planner.notices.update(cluster.notices)
             if request.address:
                 cluster.check_storage(self.planner.places[-1])
+            cluster.check_contract(self._untried_plugins(valid), valid.files)
+            self.planner.notices.update(cluster.notices)
             return run_trials(self.planner, cluster, self.stop, self._ticker(cluster))
+
+    def _untried_plugins(self, valid: ValidSpace) -> dict[str, TrialConfig]:
+        """A configuration of each arm that has a user's task or model, and has not begun."""
+        study = self.planner.study
+        begun = {study.family(trial.arm) for trial in self.planner.trials.values() if not trial.superseded}
+        families = [name for name, arm in study.space.arms.items() if name not in begun and uses_a_plugin(arm)]
+        return {family: valid.configs_by_arm[family].configs[0] for family in families}
 
     def _ticker(self, cluster: Cluster) -> Callable[[int], None]:
         def tick(workers: int) -> None:
@@ -219,4 +233,4 @@ class _Run:
             if mirrored:
                 mirror.catch_up(give_up, record.state)
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
-        return Ending(results, record, self._warnings(), signal)
+        return Ending(self.folder, record, self._warnings(), signal)

@@ -184,8 +184,11 @@ class Task(BaseModel):
         """What probes try to read from an encoder: a class for each example, by name. The first is also erased."""
         return {}
 
-    def read_line(self, line: str) -> tuple[Any, int]:
-        """A data file's line as one problem in plain Python, with its difficulty. Raises ValueError with the cause."""
+    def read_line(self, line: str) -> tuple[Any, int] | None:
+        """A data file's line as one problem in plain Python, with its difficulty, or None for a heading.
+
+        Raises ValueError with the cause.
+        """
         raise ValueError(f"the task {self.kind} has no file format")
 
     def decode(self, problems: Any, tokens: Tensor) -> list[Any]:

@@ -14,6 +14,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY, accuracy_of
@@ -173,6 +174,15 @@ class Collatz(Task):
 
     def features(self, problems: Integers) -> dict[str, Tensor]:
         return {"parity": problems.n % 2, **{f"mod_{modulus}": problems.n % modulus for modulus in (4, 8, 16)}}
+
+    def read_line(self, line: str) -> tuple[Any, int] | None:
+        row = rows.read_row(line, "n", "n,target")
+        if row is None:
+            return None
+        n = rows.single(row, "n", range(1, self.largest + 1))
+        if "target" in row:
+            rows.check_target(row, self.apply(torch.tensor([n])).tolist())
+        return Integers._make([n]), self.levels().start
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Integers, range]:
         n = record.get("n")

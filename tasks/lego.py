@@ -14,6 +14,7 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
+from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
@@ -219,6 +220,20 @@ class Lego(Task):
         if self.supervised < self.variables:
             measures["generalization_accuracy"] = accuracy_of(f"a{self.supervised + 1}")
         return measures
+
+    def read_line(self, line: str) -> tuple[Any, int] | None:
+        row = rows.read_row(line, "names,first,operations,order")
+        if row is None:
+            return None
+        names = rows.several(row, "names", range(self.names), count=self.variables)
+        order = rows.several(row, "order", range(self.variables), count=self.variables)
+        if len(set(names)) < self.variables or len(set(order)) < self.variables:
+            raise ValueError("names and order each hold no number twice")
+        first = rows.single(row, "first", range(self.order))
+        operations = rows.several(row, "operations", range(self.order), count=self.variables - 1)
+        # The chain starts in the experience of its first reflection.
+        experience = next((element // 2 for element in operations if element % 2), self.pool[0])
+        return Chains._make([names, first, [0, *operations], order, experience]), self.variables
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chains, range]:
         first = record.get("first")

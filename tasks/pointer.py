@@ -16,6 +16,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
@@ -167,6 +168,16 @@ class Pointer(Task):
     def _last(self, problems: Chases, tokens: Tensor) -> Tensor:
         """[examples]. Of a scratchpad, only the state after the last hop counts."""
         return tokens.gather(1, problems.hops[:, None] - 1)[:, 0] if self.scratchpad else tokens[:, 0]
+
+    def read_line(self, line: str) -> tuple[Any, int] | None:
+        row = rows.read_row(line, "table,start,hops", "table,start,hops,target")
+        if row is None:
+            return None
+        table = rows.several(row, "table", range(self.states), count=self.states)
+        hops = rows.single(row, "hops", self.levels())
+        chase = Chases._make([table, rows.single(row, "start", range(self.states)), hops])
+        rows.check_target(row, self.solve(chase)[:hops][-1:])
+        return chase, hops
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chases, range]:
         if missing := [name for name in Chases._fields if name not in record]:

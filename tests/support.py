@@ -14,13 +14,14 @@ import psutil
 import torch
 import yaml
 
+from search_spaces.spec.files import Files
 from search_spaces.validate.space import read_space
 from study import cli
 from study.record.entries import Hardware, Launch
 from study.record.folder import Folder
 from study.record.mirror import STATUS
 from study.record.tracking import Store, find_experiment
-from study.runner import keep_inputs, open_study
+from study.runner import adopt, open_study
 from study.training.checkpoint import Checkpoint, build_model
 from study.tuning.attempt import Attempt
 from study.tuning.planner import Planner
@@ -74,7 +75,7 @@ class Killed(Exception):
     pass
 
 
-def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tamper=None):
+def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tamper=None, redo=()):
     """Runs the real planner, trainer and ledger, one trial at a time, in this process.
 
     `kill_after` drops that update and all after it, as a SIGKILL would.
@@ -82,13 +83,12 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
     folder = Folder(Path(out) / name)
     folder.path.mkdir(parents=True, exist_ok=True)
     hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
-    ledger, opened = open_study(folder, reading := read_space(space, scale, settings))
+    ledger, plan = open_study(folder, reading := read_space(space, scale, settings), redo=redo)
     with closing(ledger), suppress(Killed):
-        ledger.put_study(opened)
-        keep_inputs(folder, opened, reading)
-        planner = Planner(ledger, folder.places(opened))
+        adopt(plan, reading, folder, ledger)
+        planner = Planner(ledger, folder.places(plan.study))
         while job := planner.next_job():
-            attempt = Attempt(job, torch.device("cpu"), hardware, reading.files)
+            attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage))
             while True:
                 update = attempt.advance()
                 if (updates := updates + 1) == kill_after:

@@ -14,7 +14,7 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 
-PLUGIN, SPACE, NOTEBOOK = re.findall(
+PLUGIN, SPACE, *_, NOTEBOOK = re.findall(
     r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
 )
 
@@ -64,8 +64,12 @@ def test_check_passes_the_example_and_its_space(tmp_path, capsys):
     ("old", "new", "message"),
     [
         ("count(1) % 2", "count(1) % 3", "targets are the solvers: encode gives"),
-        ("return 2 * width * (", "return width * (", "FLOPs an example, and it says"),
-        ("(width + 1) * (", "width * (", "parameters, and says"),
+        (
+            "    def build",
+            "    def flops(self, *_):\n        return 5\n\n    def build",
+            "FLOPs an example, and it says",
+        ),
+        ("    def build", "    def parameters(self, _):\n        return 5\n\n    def build", "parameters, and says"),
         ("[:, :, None]", "", "logits have the shape"),
         ("problem.bits.count", "problem.bit.count", "parity.py, line 28: AttributeError"),
     ],
@@ -137,6 +141,7 @@ def test_the_public_names():
     from study import plugin
 
     manual = (ROOT / "docs" / "extending.md").read_text()
+    assert all(name in manual for name in plugin.__all__)
     assert all(f"`{name}" in manual and hasattr(api, name) for name in api.__all__)
     assert {"IGNORE", "Answers", "Batch", "Draws", "Inputs", "Layout", "ModelConfig", "Sizes", "Task"} <= {
         *vars(plugin)

@@ -15,11 +15,14 @@ from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.json_schema import json_schema
 from search_spaces.load.writer import to_yaml
+from search_spaces.spec.files import Files
 from search_spaces.spec.ranges import Range
+from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.spec.text import decode
-from search_spaces.validate.changes import continued
-from search_spaces.validate.space import read_space
+from search_spaces.validate.arms import ArmConfigs
+from search_spaces.validate.changes import Stored, grow
+from search_spaces.validate.space import ValidSpace, read_space
 from study import estimate
 from study.estimate import searched_share
 from study.training.trainer import Trainer
@@ -55,6 +58,19 @@ def read(tmp_path):
         return read_space(path, scale, flags).space
 
     return read
+
+
+def continued(stored, new, written):
+    """As a study that has a trial in each arm would go on."""
+    configs = {
+        name: ArmConfigs(None, [Region(arm, Files()).config(first_point(arm))], True) for name, arm in new.arms.items()
+    }
+    points = {name: [first_point(arm)] for name, arm in stored.arms.items()}
+    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files())).space
+
+
+def first_point(arm):
+    return Region(arm, Files()).grid_point(0)
 
 
 def scales(name):

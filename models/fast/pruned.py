@@ -1,7 +1,7 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
-It supports every network on every device. One that has no graph gets only the pieces, and a halting loop trains as the
-reference does.
+It supports every network on every device. One that has no graph gets only the pieces, and one that halts or has a
+loss of its own trains as the reference does.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, new_positions
+from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, logits_of, new_positions
 from models.base import Inputs
 from models.fast import graph as operations
 from models.fast.graph import Attend, Graph, Node, overlap, rows_of
@@ -67,7 +67,7 @@ class Pruned(Backend):
     def _loss_and_gradients(
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
-        if isinstance(aim, HaltingLoss):
+        if isinstance(aim, HaltingLoss) or self.with_a_loss:
             return super()._loss_and_gradients(parameters, inputs, run, aim)
         classes, weights = aim.spelled_out()
         losses = []
@@ -101,7 +101,7 @@ class Pruned(Backend):
     def _forward(self, inputs: Inputs, run: Run) -> Tensor:
         graph = self._graph(Signature.of(inputs, run))
         if graph is None:
-            return self._as_defined(inputs, run)
+            return logits_of(self.network, inputs, run)
         readers = Counter([*graph.readouts, *(source for node in graph.nodes for source in node.inputs)])
         values: Values = {}
         for node in graph.nodes:

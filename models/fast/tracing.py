@@ -19,6 +19,8 @@ from models.initial_state import InitialState
 from models.loop import Run
 from models.transformer import Transformer
 
+_KNOWN_PACKAGES = ("models.", "torch.nn.")
+
 
 class Unsupported(Exception):
     """The network does something that a graph cannot hold."""
@@ -40,8 +42,9 @@ class Signature(NamedTuple):
 @torch.enable_grad()  # the network switches it off where an unroll gets no gradient
 def trace(network: nn.Module, signature: Signature) -> Graph:
     # A user's network may branch on values or draw random numbers, which a trace would miss.
-    if type(network) not in (Transformer, EncoderDecoder):
-        raise Unsupported(type(network).__name__)
+    changed = any(not type(module).__module__.startswith(_KNOWN_PACKAGES) for module in network.modules())
+    if changed or type(network) not in (Transformer, EncoderDecoder):
+        raise Unsupported("a user's module")
     recorder = _Recorder(network)
     length, *fields = signature.example_shape
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))

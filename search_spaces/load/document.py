@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import yaml
@@ -30,7 +30,8 @@ _WORDS = {
     "null": None,
     "~": None,
 }
-_TEXT_KEYS = {"name", "question", "notes", "baseline", "pairs", "arm", "probes", "plugin", "data", "file"}
+FILE_KEYS = ("plugin", "data", "val_data", "test_data", "file")
+_TEXT_KEYS = {"name", "question", "notes", "baseline", "pairs", "arm", "probes", *FILE_KEYS}
 # In a list, YAML reads 0,001 as 0 and 1, and [0,5, 1,5] as four numbers.
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(\d+,0\d+)|\[\s*(\d+,\d+)(?:,\s+\d+,\d+)+\s*\]")
 
@@ -40,6 +41,8 @@ class Node:
     value: Any
     """A scalar, a list of nodes, or a dict of them."""
     where: str
+    text: str | None = None
+    """A number as it was written, for a setting that turns out to take text."""
 
     @property
     def children(self) -> dict[str, "Node"]:
@@ -146,7 +149,8 @@ class _Builder:
         if event.tag:
             raise BadInput(f"{where}: a space file has no tags. Remove {event.tag}, or put the text in quotes.")
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(self.scalar(event, key), where)
+            value = self.scalar(event, key)
+            node = Node(value, where, event.value if type(value) in (int, float) else None)
         elif isinstance(event, yaml.SequenceStartEvent):
             node = Node(self.sequence(event, key, depth), where)
         else:
@@ -221,7 +225,7 @@ class _Builder:
             elif node.value == {} and re.fullmatch(r"\d+(e-?\d+)?", name) and self.follows_comma(event):
                 raise BadInput(f"{where}: ',{name}' looks like part of a number. Write 0.5 and 25000, with no comma.")
             else:
-                own[name] = Node(node.value, where)
+                own[name] = replace(node, where=where)
         return inherited | own
 
     def key(self, event: Any, where: str) -> str:

@@ -71,6 +71,7 @@ def json_schema() -> Schema:
     arm["model"] = {"anyOf": [_of(model, ranges=True) for model in MODELS.values()]}
     arm["train"] = _of(Train, ranges=True)
     arm["budget"]["anyOf"].append(_mapping({"times": {"type": "number", "exclusiveMinimum": 0}}))
+    arm["plugin"]["anyOf"].append({"type": "array", "items": {"type": "string"}})
     arm["sweep"] = {
         "type": "object",
         "description": "A list of values for each path; each combination is an arm.",

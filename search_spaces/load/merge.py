@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 
 from search_spaces.errors import BadInput, suggest
-from search_spaces.load.document import Node, parse
+from search_spaces.load.document import FILE_KEYS, Node, parse
 from search_spaces.spec.paths import is_range
 from search_spaces.spec.schema import MAX_ARMS, Arm
 
@@ -115,8 +115,8 @@ def parse_setting(text: str) -> tuple[str, Node]:
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
     where = f"--set {text}"
     key = reduce(_meaning, path.split("."), "")
-    quoted = value[0] in "'\""
-    if key in ("question", "name", "baseline", "plugin", "data") and not quoted and value != "null":
+    is_yaml = value[0] in "'\"" or value == "null" or (key == "plugin" and value[0] == "[")
+    if key in ("question", "name", "baseline", *FILE_KEYS) and not is_yaml:
         return path, Node(value, where)
     return path, undot(parse(value, where, numbered=False), key)
 

@@ -1,8 +1,9 @@
 """From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from search_spaces.load import document, merge
 from search_spaces.load.catalog import locate
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
+from search_spaces.load.text_settings import eval_with_text_restored, with_text_restored
+from search_spaces.spec.bundle import add_plugin
 from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Space
@@ -40,7 +43,11 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
 
     finder = _FileFinder(path.parent)
     arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}
+    arms = {name: with_text_restored(arm, finder.files) for name, arm in arms.items()}
     top_level = {key: node for key, node in tree.children.items() if key in Space.model_fields}
+    if "eval" in top_level:
+        top_level["eval"] = eval_with_text_restored(top_level["eval"], arms.values(), finder.files)
+        top_level["eval"] = finder.with_content_names(top_level["eval"], ("eval",))
     tree = Node({**top_level, "arms": Node(arms, tree.where)}, tree.where)
 
     data = _in_long_form({"name": path.stem, **tree.plain()})
@@ -85,9 +92,11 @@ class _FileFinder:
     def __init__(self, home: Path) -> None:
         self.home = home
         self.files = Files()
-        self._names: dict[Path, str] = {}
+        self._names: dict[tuple[Path, ...], str] = {}
 
     def with_content_names(self, node: Node, path: tuple[str, ...] = ()) -> Node:
+        if path == ("plugin",) and isinstance(node.value, str | list):
+            return Node(self._plugin_name(node), node.where)
         if isinstance(node.value, dict):
             children = {key: self.with_content_names(child, (*path, key)) for key, child in node.value.items()}
             return Node(children, node.where)
@@ -98,19 +107,30 @@ class _FileFinder:
         return node
 
     def _content_name(self, node: Node) -> str:
+        return self._read(node, self.files.add, self._path(node))
+
+    def _plugin_name(self, node: Node) -> str:
+        named = node.value if isinstance(node.value, list) else [node]
+        if not named or not all(isinstance(each.value, str) for each in named):
+            raise node.error("plugin is a Python file, a list of them, or a folder.")
+        return self._read(node, partial(add_plugin, self.files), *map(self._path, named))
+
+    def _path(self, node: Node) -> Path:
         home = Path() if node.where.startswith("--set") else self.home
-        file = home / os.path.expanduser(node.value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
-        if file not in self._names:
+        return home / os.path.expanduser(node.value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
+
+    def _read(self, node: Node, add: Callable[..., str], *paths: Path) -> str:
+        if paths not in self._names:
             try:
-                self._names[file] = self.files.add(file)
+                self._names[paths] = add(*paths)
             except BadInput as error:
                 raise node.error(str(error)) from None
-        return self._names[file]
+        return self._names[paths]
 
 
 def _names_a_file(path: tuple[str, ...]) -> bool:
     match path:
-        case ("plugin",) | ("train", "data", *_) | ("stages", "borrow", _, "file"):
+        case ("train", "data", *_) | ("stages", "borrow", _, "file") | ("eval", "val_data" | "test_data"):
             return True
     return False
 

@@ -18,10 +18,10 @@ def parse_examples(task: Task, data: bytes, source: str) -> dict[int, Any]:
         if not line.strip():
             continue
         try:
-            problem, level = task.read_line(line)
+            if (example := task.read_line(line)) is not None:
+                by_level[example[1]].append(example[0])
         except ValueError as error:
             raise BadInput(f"{source}, line {number}: {error}.") from None
-        by_level[level].append(problem)
     if not by_level:
         raise BadInput(f"{source} has no examples.")
     return {level: _as_tensors(by_level[level]) for level in sorted(by_level)}
@@ -33,12 +33,17 @@ def _as_tensors(problems: list[Any]) -> Any:
     return type(problems[0])(*map(torch.tensor, fields))
 
 
-def training_set(task: Task, name: str, files: Files) -> dict[int, Any]:
-    """The same for `train.data`. It is parsed once for all tasks that differ only in how they show a problem."""
+def examples_of(task: Task, name: str, files: Files) -> dict[int, Any]:
+    """The same for a study's file. It is parsed once for all tasks that differ only in how they show a problem."""
     plain_task = type(task).model_validate(task.model_dump(exclude=set(task.presentation)))
     if (plain_task, name) not in files.parsed:
         files.parsed[plain_task, name] = parse_examples(plain_task, files.read(name), base_name(name))
     by_level: dict[int, Any] = files.parsed[plain_task, name]
+    return by_level
+
+
+def training_set(task: Task, name: str, files: Files) -> dict[int, Any]:
+    by_level = examples_of(task, name, files)
     for level in task.levels():
         if level not in by_level:
             raise BadInput(f"{base_name(name)} has no example of difficulty {level}, which the task trains on.")

@@ -38,10 +38,18 @@ class Files:
 
     def add(self, path: Path) -> str:
         """Reads a user's file, and returns the name that it has from now on."""
-        data = read_bytes(path, MAX_BYTES)
-        name = _content_name(data, path.name)
+        return self.add_content(read_bytes(path, MAX_BYTES), path.name)
+
+    def add_content(self, data: bytes, base: str) -> str:
+        name = _content_name(data, base)
         self._contents[name] = data
         return name
+
+    def including(self, other: "Files") -> "Files":
+        both = Files(*self.places, *other.places)
+        both._contents = self._contents | other._contents
+        both.parsed = self.parsed
+        return both
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"parsed": {}}  # it may hold a plug-in's classes, which another process lacks

@@ -1,5 +1,6 @@
-"""A user's own tasks and models, from one Python file."""
+"""A user's own tasks and models, from one Python file or several."""
 
+import ast
 import sys
 import traceback
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,10 @@ from typing import Any
 from models.base import ModelConfig
 from models.catalog import MODELS
 from search_spaces.errors import BadInput
+from search_spaces.spec.bundle import module_name, sources_of
 from search_spaces.spec.files import Files, base_name
+from search_spaces.spec.importer import Importer
+from search_spaces.spec.schema import Arm
 from tasks.base import Task
 from tasks.catalog import TASKS
 
@@ -21,14 +25,18 @@ SHIPPED: Kinds = {"task": TASKS, "model": MODELS}
 _BASES = {"task": Task, "model": ModelConfig}
 
 
+def uses_a_plugin(arm: Arm) -> bool:
+    return arm.task["kind"] not in TASKS or arm.model.get("kind", "transformer") not in MODELS
+
+
 def kinds(plugin: str | None, files: Files) -> Kinds:
     """The shipped ones, and those of the plug-in."""
     if plugin is None:
         return SHIPPED
-    module = _imported(plugin, files)
+    modules = _imported(plugin, files)
     found = {section: dict(shipped) for section, shipped in SHIPPED.items()}
     for section, base in _BASES.items():
-        for defined in _classes_with_a_kind(module, base):
+        for defined in (each for module in modules for each in _classes_with_a_kind(module, base)):
             kind = defined.model_fields["kind"].default
             name = f"{base_name(plugin)}: {defined.__name__}"
             if not isinstance(kind, str) or kind in found[section]:
@@ -48,32 +56,42 @@ def _classes_with_a_kind(module: ModuleType, base: type) -> list[Any]:
     return [cls for cls in own if issubclass(cls, base) and "kind" in cls.__annotations__]
 
 
-def _imported(plugin: str, files: Files) -> ModuleType:
-    """The module is named after the file's content, so that a file called models.py or tasks.py does no harm."""
+def _imported(plugin: str, files: Files) -> list[ModuleType]:
+    """The modules that define kinds. They are named after the content, so a file called models.py does no harm."""
     _, digest, _ = plugin.split("/", 2)
     name = f"study_plugin_{digest}"
-    if getattr(sys.modules.get(name), "__plugin__", None) == plugin:
-        return sys.modules[name]
-    source = files.read(plugin)
-    module = ModuleType(name)
-    sys.modules[name] = module  # pydantic and dataclasses look their classes' modules up
-    try:
-        exec(compile(source, plugin, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        raise blame(error, plugin) or BadInput(f"{base_name(plugin)} is not Python: {error}") from None
-    vars(module)["__plugin__"] = plugin
-    return module
+    if getattr(sys.modules.get(name), "__plugin__", None) != plugin:
+        sources = sources_of(plugin, files)
+        importer = Importer(name, plugin, sources)
+        try:
+            # A folder may hold scripts too, which must not run.
+            wanted = [
+                path for path, source in sources.items() if len(sources) == 1 or _has_a_kind(source, plugin, path)
+            ]
+            modules = [importer.load(module_name(path)) for path in wanted]
+        except (Exception, SystemExit) as error:
+            raise blame(error, plugin) or BadInput(f"{base_name(plugin)} is not Python: {error}") from None
+        vars(importer.load("")).update(__plugin__=plugin, __with_kinds__=modules)
+    return sys.modules[name].__with_kinds__
+
+
+def _has_a_kind(source: bytes, plugin: str, path: str) -> bool:
+    fields = (
+        node.target for node in ast.walk(ast.parse(source, f"{plugin}/{path}")) if isinstance(node, ast.AnnAssign)
+    )
+    return any(isinstance(field, ast.Name) and field.id == "kind" for field in fields)
 
 
 def blame(error: BaseException, plugin: str | None) -> BadInput | None:
     """An error that came from the plug-in's code, with its line."""
-    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == plugin]
-    if isinstance(error, SyntaxError) and error.filename == plugin:
-        lines.append(error.lineno)
-    if not lines or plugin is None:
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    own = [(path.removeprefix(f"{plugin}/"), line) for path, line in places if path.startswith(f"{plugin}/")]
+    if not own:
         return None
     cause = error.msg if isinstance(error, SyntaxError) else _first_line(error)
-    return BadInput(f"{base_name(plugin)}, line {lines[-1]}: {type(error).__name__}: {cause}")
+    return BadInput(f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}: {cause}")
 
 
 def explain(error: Exception, used: Sequence[str]) -> Exception:

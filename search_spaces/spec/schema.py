@@ -69,6 +69,8 @@ class Eval(Section):
     test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
     threshold: Threshold | None = Field(None, description="A score whose time is measured in confirm trials.")
     probes: list[str] = Field([], description="The arms whose encoders are probed in their confirm trials.")
+    val_data: str | None = Field(None, description="A file of examples, in place of the default validation slice.")
+    test_data: str | None = Field(None, description="A file of examples, in place of the default test slice.")
 
 
 class Train(Section):
@@ -214,7 +216,9 @@ class Arm(Section):
     budget: Budget
     constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
     published: Published | None = None
-    plugin: str | None = Field(None, description="A Python file with tasks and models of your own.")
+    plugin: str | None = Field(
+        None, description="A Python file with tasks and models of your own, several, or a folder."
+    )
 
     def donors(self) -> list[Source]:
         """The other arms that it borrows weights from."""

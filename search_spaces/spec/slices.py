@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -58,6 +58,10 @@ class Slice:
     temperature: float | None = None
     samples: int = 1
     exit: Exit | None = None
+    data: str | None = None
+    """The file that its examples come from, if they are not generated."""
+    validation_data: str | None = None
+    """The same of the examples on which its best unroll count is picked."""
 
     @property
     def unroll_names(self) -> list[str]:
@@ -139,7 +143,16 @@ def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
     layout = task.layout()
     pinned = task.changed(evaluation.task)
     added = evaluation.val if split == "val" else evaluation.test
-    return [part for entry in [{}, *added] for part in expand(pinned, entry, evaluation.examples, layout)]
+    parts = [part for entry in [{}, *added] for part in expand(pinned, entry, evaluation.examples, layout)]
+    return [on_its_file(part, pinned, evaluation, split) for part in parts]
+
+
+def on_its_file(part: Slice, default: Task, evaluation: Eval, split: Split) -> Slice:
+    """A split's file serves every slice that asks the default slice's problems."""
+    if part.task != default:
+        return part
+    data = evaluation.val_data if split == "val" else evaluation.test_data
+    return replace(part, data=data, validation_data=evaluation.val_data)
 
 
 def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice]:

@@ -19,6 +19,7 @@ from models.base import ModelConfig
 from models.loop import Run
 from search_spaces.errors import suggest
 from search_spaces.spec import plugins
+from search_spaces.spec.counted import counted_flops, counted_parameters
 from search_spaces.spec.files import Files
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten, within
@@ -159,14 +160,24 @@ class TrialConfig(Section):
 
     @cached_property
     def parameters(self) -> int:
-        return self.model.parameters(self.layout)
+        if self.model.has_formula("parameters"):
+            return self.model.parameters(self.layout)
+        return counted_parameters(self.model, self.layout)
 
     def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
         return passes(self.model, self.train, unrolls, self._readable, luck)
 
     def run_flops(self, run: Run, stage: int = 0) -> int:
         """Those of a batch. Where all gets a gradient, the backward pass is twice the forward one."""
-        return self.train.batch_size * self.model.run_flops(self.layout, run, self.frozen(stage))
+        if self.model.has_formula("flops"):
+            return self.train.batch_size * self.model.run_flops(self.layout, run, self.frozen(stage))
+        return self.train.batch_size * counted_flops(self.model, self.layout, self.example(), run, self.frozen(stage))
+
+    def inference_flops(self, like: Batch, run: Run) -> int:
+        """Those of one example with the shapes of these."""
+        if not self.model.has_formula("flops"):
+            return counted_flops(self.model, self.layout, like, run, frozen=None)
+        return self.model.inference_flops(replace(self.layout, length=like.tokens.shape[1], answers=like.answers), run)
 
     def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
         """Those of a training step, unless it halts early."""

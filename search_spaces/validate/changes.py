@@ -1,73 +1,224 @@
-"""What may change in a space when its study continues."""
+"""What an edit of its space does to a study: what it adds, what it sets aside, and what is refused."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-from search_spaces.errors import BadInput
+from search_spaces.errors import BadInput, suggest
+from search_spaces.spec import plugins
+from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, within
-from search_spaces.spec.schema import Arm, Confirm, Space
+from search_spaces.spec.region import Point, Region
+from search_spaces.spec.schema import Arm, Space
+from search_spaces.spec.slices import slices
+from search_spaces.validate.space import ValidSpace
+from search_spaces.validate.widening import holds_all_of
+from tasks.base import Task
 
-_FREE = ("name", "question", "notes", "checkpoints", "ladder", "search.trials_per_arm", "search.repeats", "confirm")
+_FREE = (
+    *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),
+    *("search.trials_per_arm", "search.repeats", "eval.test", "eval.probes"),
+)
 _FREE_IN_AN_ARM = ("published", "train.backend")
 _CHANGES_NAMED = 3
 
 
-def continued(stored: Space, new: Space, written: Collection[str]) -> Space:
-    """The stored space with the new one's words, checkpoint settings and comparisons, and with all that it adds.
+@dataclass
+class Growth:
+    space: Space
+    changes: list[str] = field(default_factory=list)
+    """In words, such as "the new arm deep". Those of the space's text and of its checkpoints are left out."""
+    widened: dict[str, tuple[Region, Region]] = field(default_factory=dict)
+    """The families whose trials count in a larger search: each with its old region and its new one."""
+    redone: set[str] = field(default_factory=set)
+    """The families whose trials are set aside."""
+    other_comparisons: bool = False
 
-    `written` are the paths that either of them set. One that neither did is a default, which the study keeps
-    as it was, whatever it has become since.
-    """
-    changes = _refused_changes(stored, new, written)
+
+@dataclass(frozen=True)
+class Stored:
+    """What a study has so far."""
+
+    versions: Sequence[Space]
+    """The oldest first."""
+    written: Collection[str]
+    """The paths that were set. Any other is a default, which the study keeps, whatever it has become since."""
+    points: Mapping[str, list[Point]]
+    """Those of the trials that count, for each family that has any."""
+    files: Files
+
+    def last_with(self, family: str) -> Space | None:
+        return next((space for space in reversed(self.versions) if family in space.arms), None)
+
+
+def grow(stored: Stored, valid: ValidSpace, redo: Collection[str] = ()) -> Growth:
+    """Raises BadInput for an edit that would make finished trials mean something else, unless `redo` names them."""
+    before = stored.versions[-1]
+    new = valid.space
+    written = {*stored.written, *valid.written}
+    check_redo(redo, new)
+    _refuse(list(_of_the_whole_study(stored, valid, written)))
+
+    growth = Growth(new)
+    arms = {}
+    touched: dict[str, str] = {}
+    for family, arm in new.arms.items():
+        arms[family] = _grown_arm(family, arm, stored, valid, written, growth, touched)
+    _follow_donors(new, stored, touched, redo, growth)
+    if missing := [family for family in touched if family not in redo and family not in growth.widened]:
+        flags = " ".join(f"--redo {family}" for family in missing)
+        _refuse([touched[family] for family in missing], f"To train again what that touches, add {flags}. ")
+    for family in touched.keys() & set(redo):
+        arms[family] = new.arms[family]
+        growth.widened.pop(family, None)
+        growth.redone.add(family)
+
+    growth.space = _merged(before, new, arms)
+    growth.changes = [*_in_words(before, growth)]
+    removed = before.arms.keys() - new.arms.keys() or set(before.ladder) - set(new.ladder)
+    asked = [space.confirm.model_dump(exclude={"seeds"}) for space in (before, new)]
+    growth.other_comparisons = bool(removed or growth.redone) or asked[0] != asked[1]
+    return growth
+
+
+def check_redo(redo: Collection[str], space: Space) -> None:
+    for family in redo:
+        if family not in space.arms:
+            raise BadInput(f"--redo names {family}, which is not an arm. {suggest(family, space.arms)}")
+
+
+def _refuse(changes: list[str], remedy: str = "") -> None:
     if changes:
         more = f" (and {len(changes) - _CHANGES_NAMED} more)" if len(changes) > _CHANGES_NAMED else ""
         raise BadInput(
-            f"This study was started with another space: {'; '.join(changes[:_CHANGES_NAMED])}{more}. "
-            "To continue it, undo that or give --space the space.yaml in its folder. "
-            "To run the changed space, give it a study of its own with --name."
+            f"This study was started with another space: {'; '.join(changes[:_CHANGES_NAMED])}{more}. {remedy}"
+            "To continue it as it was, undo that or give --space the space.yaml in its folder. "
+            "To run the changed space as a study of its own, give it a --name."
         )
-    search = {
-        "trials_per_arm": max(stored.search.trials_per_arm, new.search.trials_per_arm),
-        "repeats": max(stored.search.repeats, new.search.repeats),
-    }
-    update = {
-        "question": new.question,
-        "notes": new.notes,
-        "checkpoints": new.checkpoints,
-        "ladder": list(dict.fromkeys([*stored.ladder, *new.ladder])),
-        "search": stored.search.model_copy(update=search),
-        "confirm": new.confirm.model_copy(update={"seeds": max(stored.confirm.seeds, new.confirm.seeds)}),
-        "arms": {name: _continued_arm(arm, new.arms[name]) for name, arm in stored.arms.items()},
-    }
-    return stored.model_copy(update=update)
 
 
-def asks_another_question(stored: Confirm, new: Confirm) -> bool:
-    """Whether the verdicts rest on other comparisons."""
-    return stored.model_dump(exclude={"seeds"}) != new.model_dump(exclude={"seeds"})
-
-
-def _refused_changes(stored: Space, new: Space, written: Collection[str]) -> list[str]:
-    if (stored.asha is None) != (new.asha is None):
-        return [f"asha is now switched {'on' if new.asha else 'off'}"]
-    other_arms = stored.arms.keys() ^ new.arms.keys()
-    if other_arms:
-        return sorted(f"the arm {arm} is {'new' if arm in new.arms else 'gone'}" for arm in other_arms)
-    before = _binding_settings(stored)
-    after = _binding_settings(new)
+def _differences(before: Any, after: Any, prefix: str, free: Collection[str], written: Collection[str]) -> list[str]:
+    """Between two sections, in words."""
+    old = flatten(before.model_dump(mode="json", exclude_none=True))
+    new = flatten(after.model_dump(mode="json", exclude_none=True))
     return [
-        f"{path} was {before.get(path, 'unset')} and is now {after.get(path, 'unset')}"
-        for path in before | after
-        if before.get(path) != after.get(path) and within(path, written)
+        f"{prefix}{path} was {old.get(path, 'unset')} and is now {new.get(path, 'unset')}"
+        for path in old | new
+        if old.get(path, {}) != new.get(path, {}) and not within(path, free) and within(f"{prefix}{path}", written)
     ]
 
 
-def _binding_settings(space: Space) -> dict[str, Any]:
-    flat = flatten(space.model_dump(mode="json"))
-    free = [*_FREE, *(f"arms.{arm}.{path}" for arm in space.arms for path in _FREE_IN_AN_ARM)]
-    return {path: value for path, value in flat.items() if not within(path, free) and value != {}}
+def _of_the_whole_study(stored: Stored, valid: ValidSpace, written: Collection[str]) -> Iterator[str]:
+    before = stored.versions[-1]
+    new = valid.space
+    if (before.asha is None) != (new.asha is None):
+        yield f"asha is now switched {'on' if new.asha else 'off'}"
+        return
+    yield from _differences(before, new, "", _FREE, written)
+    kept = {family: space.arms[family] for family in new.arms if (space := stored.last_with(family))}
+    if not kept:
+        yield "it had none of these arms"
+    elif all(arm.budget != new.arms[family].budget for family, arm in kept.items()):
+        family, arm = next(iter(kept.items()))
+        yield from _differences(arm.budget, new.arms[family].budget, "budget.", (), ["budget"])
+    else:
+        yield from _changed_slices(stored.versions, new, valid.configs_by_arm[next(iter(kept))].configs[0].task)
 
 
-def _continued_arm(stored: Arm, new: Arm) -> Arm:
-    train = stored.train | {"backend": new.train["backend"]}
-    return stored.model_copy(update={"published": new.published, "train": train})
+def _changed_slices(versions: Sequence[Space], new: Space, task: Task) -> Iterator[str]:
+    """A metric's name must keep its meaning."""
+
+    def meanings(space: Space) -> dict[str, Any]:
+        return {
+            part.metric("test", "", unroll_name): (part.task, part.examples, part.samples, part.exit)
+            for part in slices(task, space.eval, "test")
+            for unroll_name in part.unroll_names
+        }
+
+    now = meanings(new)
+    for space in versions:
+        with suppress(ValueError):  # its slices may be of a task that the arm no longer has
+            for name, meaning in meanings(space).items():
+                if now.get(name, meaning) != meaning:
+                    yield f"the slice {name} has other examples now, so it needs another name"
+
+
+def _grown_arm(
+    family: str,
+    arm: Arm,
+    stored: Stored,
+    valid: ValidSpace,
+    written: Collection[str],
+    growth: Growth,
+    touched: dict[str, str],
+) -> Arm:
+    """Notes in `touched` what changed in an arm that has trials, and in `growth` if they still count."""
+    last = stored.last_with(family)
+    if last is None or family not in stored.points:
+        return arm
+    old = last.arms[family]
+    if not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old):
+        arm = arm.model_copy(update={"plugin": old.plugin})
+    differences = _differences(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
+    if old.plugin != arm.plugin:
+        differences = [f"the plug-in of {family} has changed"]
+    if unrecorded := _not_recorded(family, last, valid.space):
+        touched[family] = unrecorded
+    elif differences:
+        touched[family] = differences[0]
+        regions = Region(old, stored.files), Region(arm, valid.files.including(stored.files))
+        if old.plugin == arm.plugin and holds_all_of(regions[1], regions[0], stored.points[family]):
+            growth.widened[family] = regions
+            return arm
+    train = old.train | {"backend": arm.train["backend"]}
+    return old.model_copy(update={"published": arm.published, "train": train})
+
+
+def _not_recorded(family: str, last: Space, new: Space) -> str:
+    """What the new space asks of an arm's trials that they could have noted only as they trained."""
+    if family in new.eval.probes and family not in last.eval.probes:
+        return f"{family} was not probed"
+    if points := set(new.borrowed_at(family)) - {1, *last.borrowed_at(family)}:
+        return f"{family} did not keep its weights at {min(points):g} of its budget"
+    return ""
+
+
+def _follow_donors(new: Space, stored: Stored, touched: dict[str, str], redo: Collection[str], growth: Growth) -> None:
+    """An arm whose donor must be trained again must be too."""
+    again = [family for family in touched if family in redo or family not in growth.widened]
+    for donor in again:
+        for family, arm in new.arms.items():
+            if family in stored.points and family not in again and donor in (source.arm for source in arm.donors()):
+                touched.setdefault(family, f"{family} borrows from {donor}")
+                growth.widened.pop(family, None)
+                again.append(family)
+
+
+def _merged(before: Space, new: Space, arms: dict[str, Arm]) -> Space:
+    """Counts only rise, and what the study binds stays as it is stored."""
+    search = {
+        name: max(getattr(before.search, name), getattr(new.search, name)) for name in ("trials_per_arm", "repeats")
+    }
+    update = {
+        **{name: getattr(new, name) for name in ("question", "notes", "checkpoints", "ladder")},
+        "search": before.search.model_copy(update=search),
+        "eval": before.eval.model_copy(update={"test": new.eval.test, "probes": new.eval.probes}),
+        "confirm": new.confirm.model_copy(update={"seeds": max(before.confirm.seeds, new.confirm.seeds)}),
+        "arms": arms,
+    }
+    return before.model_copy(update=update)
+
+
+def _in_words(before: Space, growth: Growth) -> Iterator[str]:
+    now = growth.space
+    yield from (f"the arm {family} was added" for family in now.arms if family not in before.arms)
+    yield from (f"the arm {family} was removed" for family in before.arms if family not in now.arms)
+    yield from (f"the ranges of {family} were widened" for family in growth.widened)
+    yield from (f"the arm {family} was changed and begun again" for family in sorted(growth.redone))
+    yield from (f"the share {share:g} was added" for share in now.ladder if share not in before.ladder)
+    yield from (f"the share {share:g} was removed" for share in before.ladder if share not in now.ladder)
+    if before.eval.test != now.eval.test:
+        yield "the test slices were changed"
+    for section in ("search", "confirm"):
+        yield from _differences(getattr(before, section), getattr(now, section), f"{section}.", (), [section])

@@ -56,7 +56,7 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     measures = task_measures(by_family, tree)
     for name, found in by_family.items():
         check_evaluation(space, name, found, tree)
-        check_data(found)
+        check_data(found, space.eval)
     for name, found in by_arm.items():
         check_stages(name, found, family_trees[arms[name].family].find(["stages"]) or tree)
     check_comparisons(space, measures, tree)

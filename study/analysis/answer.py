@@ -100,6 +100,10 @@ def caveats(results: Results) -> Iterator[str]:
     yield from _doubtful_scores(results, scored)
     if results.headline:
         yield from _unequal_terms(results, {arm: trials[0] for arm, trials in scored.items()})
+    later = [change for version in results.study.earlier if version.after_a_look for change in version.changes]
+    if later:
+        yield f"After a first look at the test scores: {'; '.join(later)}."
+    yield from results.study.data_notes
     yield from results.space.notes
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from models.loop import Run
 from search_spaces.spec.metrics import INFERENCE_FLOPS, on_test
 from search_spaces.spec.schema import Published
 from study.analysis import style
@@ -105,7 +106,7 @@ def _inference_flops(results: Results, trial: Trial) -> float:
     config = results.config(trial)
     levels = config.task.changed(results.space.eval.task).levels()
     ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
-    return fmean(config.model.flops(config.layout, unrolls, False) for unrolls in ends)
+    return fmean(config.inference_flops(config.example(), Run(unrolls)) for unrolls in ends)
 
 
 def _costs(results: Results, arm: str) -> dict[str, float]:

@@ -123,7 +123,9 @@ def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
         yield Caveat("still_rising", arm)
     if _is_split(results, arm):
         yield Caveat("split_seeds", arm)
-    if any(trial.superseded and trial.scores and trial.arm == arm for trial in results.trials):
+    if any(
+        trial.superseded and trial.redone_in is None and trial.scores and trial.arm == arm for trial in results.trials
+    ):
         yield Caveat("chosen_after_look", f"the search of {arm} went on and found a new winner")
 
 
@@ -133,7 +135,7 @@ def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]
     if _sources(results, arm) & _sources(results, reference):
         yield Caveat("shared_donor", f"{arm} against {reference}")
     if results.study.question_changed:
-        yield Caveat("chosen_after_look", "the settings under confirm were changed")
+        yield Caveat("chosen_after_look", "the comparisons were changed")
     metric = results.study.verdict_metric
     if not metric.declared:
         yield Caveat("undeclared_direction", metric.guess_notice("confirm.mode"))

@@ -1,6 +1,7 @@
 """The report's sections on how the study went: curves, settings, failures, and how to run it again."""
 
 from collections import Counter, defaultdict
+from datetime import date
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -105,7 +106,8 @@ def spared(results: Results) -> Section | None:
     asha = results.space.asha
     if not asha or not asha.spare:
         return None
-    trials = [trial for trial in results.trials if trial.spared and trial.finished]
+    trials = [trial for trial in results.trials if trial.spared and trial.finished and not trial.superseded]
+    trials = [trial for trial in trials if trial.arm in results.contenders]
     won = [trial.id for trial in trials if trial is winner(_rivals(results, trial), results.study.objective)]
     note = f"Of the trials that ASHA would have stopped, {len(trials)} ran on, and {len(won)} of those won their arm."
     tables = [_spared_table(results, asha, trials)] if trials else []
@@ -199,6 +201,7 @@ def rerun(results: Results) -> Section:
         ["code", ", ".join(dict.fromkeys(trial.code for trial in results.trials))],
         ["hardware", "; ".join(sorted(hardware))],
         ["time", f"{duration(wall_seconds)} on the clock, {duration(worker_seconds)} in workers"],
+        *([f"on {date.fromtimestamp(each.until)}", "; ".join(each.changes)] for each in results.study.earlier),
     ]
     note = (
         "The text below has every setting. It is space.yaml in the study's folder, beside any files that it names: "

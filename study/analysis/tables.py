@@ -36,6 +36,7 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "family": pl.String,
     "budget_share": pl.Float64,
     "search": pl.Int64,
+    "removed": pl.Boolean,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -85,6 +86,7 @@ _SCALING_COLUMNS: dict[str, Any] = {
 
 
 def trials_table(results: Results) -> pl.DataFrame:
+    contenders = results.study.every_contender
     rows = [
         {
             **dict(trial),
@@ -94,8 +96,9 @@ def trials_table(results: Results) -> pl.DataFrame:
             "error": trial.error.partition("\n")[0] or None,
             "backend": trial.backend or None,
             "precision": trial.precision or None,
-            "family": results.contenders[trial.arm].family,
-            "budget_share": results.contenders[trial.arm].share,
+            "family": contenders[trial.arm].family,
+            "budget_share": contenders[trial.arm].share,
+            "removed": trial.arm not in results.contenders,
         }
         for trial in results.trials
     ]

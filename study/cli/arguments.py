@@ -55,6 +55,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="search trials per arm; more extend a finished study",
     )
+    add("--redo", action="append", default=[], metavar="ARM", help="train an arm again if it has changed; repeatable")
     add(
         "--out",
         default="runs",

@@ -1,26 +1,26 @@
 """`study check`."""
 
 import json
-import logging
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from search_spaces.errors import BadInput
+from search_spaces.load.catalog import shipped
 from search_spaces.load.messages import reason
 from search_spaces.spec import plugins
+from search_spaces.spec.bundle import add_plugin
 from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.record.errors import summarize
-from study.training.contract import MODEL_CHECKS, TASK_CHECKS, Broken
+from study.training import contract
 
 
 def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
     """Each of its tasks and models with default settings, and with a shipped one for the other half."""
     files = Files()
-    plugin = files.add(path)
+    plugin = add_plugin(files, path)
     defaults = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
     for section, kinds in plugins.kinds(plugin, files).items():
         for kind in kinds:
@@ -34,32 +34,12 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
                 raise plugins.blame(error, plugin) or advice from None
 
 
-def _problem(check: Callable[[Any], None], subject: Any, plugin: str | None) -> str | None:
-    try:
-        check(subject)
-    except Broken as error:
-        return str(error)
-    except Exception as error:  # The user's code can raise anything.
-        return str(plugins.blame(error, plugin) or summarize(error))
-    return None
-
-
 def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
     """What to check, by the name of a plug-in's task or model, or by the name of a space's arm."""
-    if source.endswith(".py"):
+    if source.endswith(".py") or (source not in shipped() and Path(source).is_dir()):
         return dict(_of_plugin(Path(source).expanduser()))
     arms = read_space(source, scale).configs_by_arm
     return {arm: found.configs[0] for arm, found in arms.items()}
-
-
-def _run_checks(config: TrialConfig) -> dict[str, str | None]:
-    """The problem that each check found, or None where it passed."""
-    problems = {}
-    for task_check in TASK_CHECKS:
-        problems[task_check.__name__] = _problem(task_check, config.task, config.plugin)
-    for model_check in MODEL_CHECKS:
-        problems[model_check.__name__] = _problem(model_check, config, config.plugin)
-    return problems
 
 
 def _print_problems(name: str, problems: dict[str, str | None]) -> None:
@@ -70,9 +50,8 @@ def _print_problems(name: str, problems: dict[str, str | None]) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # It logs the errors that it also raises.
     configs = _configs(arguments.source, arguments.scale)
-    outcomes = {name: _run_checks(config) for name, config in configs.items()}
+    outcomes = {name: contract.problems(config) for name, config in configs.items()}
     passed = not any(any(problems.values()) for problems in outcomes.values())
     if arguments.json:
         print(json.dumps({"passed": passed, "problems": outcomes}))

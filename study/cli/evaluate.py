@@ -12,18 +12,14 @@ from pydantic import ValidationError
 from search_spaces.load.document import Node
 from search_spaces.load.merge import merge, parse_setting
 from search_spaces.load.messages import explain
-from search_spaces.spec import files
-from search_spaces.spec.examples import parse_examples
 from search_spaces.spec.schema import Eval
-from search_spaces.spec.slices import Slice, SliceOptions, expand, slices
-from search_spaces.spec.text import read_bytes
+from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.training import device
 from study.training.checkpoint import Checkpoint
-from study.training.eval_batches import file_batches
 from study.training.evaluation import Evaluator
 from study.training.interface import Score
 from study.training.step import backend_for
@@ -67,22 +63,11 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) ->
         raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:
         raise entry.error(f"{error}.") from None
+    pinned = config.task.changed(evaluation.task)
+    parts = [on_its_file(part, pinned, evaluation, "test") for part in parts]
     if len(parts) == 1:
         parts = [replace(parts[0], name="")]
     return evaluation, parts
-
-
-def _score_file(evaluator: Evaluator, parts: list[Slice], file_name: str) -> tuple[dict[str, Score], int]:
-    """The scores on the file's examples, and the number of those examples."""
-    path = Path(os.path.expanduser(file_name))  # noqa: PTH111
-    data = read_bytes(path, files.MAX_BYTES)
-    scores: dict[str, Score] = {}
-    examples = 0
-    for part in parts:
-        batches = list(file_batches(part, evaluator.config.layout, parse_examples(part.task, data, file_name)))
-        scores |= evaluator.slice_scores(part, batches, "test")
-        examples = sum(len(batch.numbers) for batch in batches)
-    return scores, examples
 
 
 def _without_unroll_count(metric: str, unrolls: int) -> str:
@@ -118,15 +103,12 @@ def run(arguments: Namespace) -> int:
     model, config = checkpoint.load_model(snapshot.files, torch_device)
     evaluation, parts = requested(config, snapshot.study.space.eval, arguments.set)
     backend = backend_for(model, config, trial.backend or "auto")
-    evaluator = Evaluator(backend, config, evaluation.seed)
-
+    files = snapshot.files
     if arguments.data:
-        if not arguments.set:
-            parts = parts[:1]
-        scores, examples = _score_file(evaluator, parts, arguments.data)
-    else:
-        scores = evaluator.scores(parts, "test")
-        examples = parts[0].examples
+        data = files.add(Path(os.path.expanduser(arguments.data)))  # noqa: PTH111
+        parts = [replace(part, data=data) for part in (parts if arguments.set else parts[:1])]
+    scores = Evaluator(backend, config, evaluation.seed, checkpoint.state, files).scores(parts, "test")
+    examples = max(score.examples for score in scores.values()) if parts[0].data else parts[0].examples
     if len(parts) == 1 and len(parts[0].unrolls) == 1:  # A single unroll count needs no name of its own.
         [unrolls] = parts[0].unrolls
         scores = {_without_unroll_count(name, unrolls): score for name, score in scores.items()}

@@ -25,6 +25,7 @@ def _options(arguments: Namespace) -> Options:
         storage=arguments.storage,
         tracking_uri=arguments.tracking_uri,
         time_limit=arguments.time_limit,
+        redo=tuple(arguments.redo),
     )
 
 
@@ -37,11 +38,12 @@ def run(arguments: Namespace) -> int:
         return 0
 
     from study import runner
+    from study.analysis.results import Results
     from study.cli import outcome
     from study.cli.progress import Progress
 
     ending = runner.launch(options, Progress())
-    outcome.print_results(ending.results, arguments.json)
+    outcome.print_results(Results(ending.folder, running=False), arguments.json)
     for warning in ending.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if ending.launch.state == "failed":

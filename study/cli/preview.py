@@ -10,9 +10,11 @@ from search_spaces.validate.arms import ArmConfigs
 from study import outlook
 from study.analysis.formats import duration
 from study.cli.terminal import console, table
-from study.opening import read_for_launch, study_to_run
+from study.growth import Plan
+from study.opening import plan_launch, read_for_launch
 from study.options import Options
 from study.record.entries import Study
+from study.record.standings import standings
 
 
 def _search_trials(space: Space, found: ArmConfigs) -> int:
@@ -34,12 +36,18 @@ def _arm_plan(study: Study, arm: Arm, found: ArmConfigs) -> dict[str, Any]:
     }
 
 
-def _most_flops(plans: dict[str, dict[str, Any]]) -> float:
-    total = 0.0
-    for plan in plans.values():
-        _, most_per_trial = plan["flops"]
-        total += (plan["search_trials"] + plan["confirm_trials"]) * most_per_trial
-    return total
+def _trials_left(plan: Plan, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[int, int]]:
+    """Each arm's search trials and confirm trials that are still to be trained."""
+    left = {}
+    for row in standings(plan.study, plan.trials):
+        searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
+        left[row.arm] = (max(0, plans[row.arm]["search_trials"] - searched), row.confirm_planned - confirmed)
+    return left
+
+
+def _flops(plans: dict[str, dict[str, Any]], trials: dict[str, tuple[int, int]]) -> float:
+    """The most that these trials can take."""
+    return sum(sum(counts) * plans[name]["flops"][1] for name, counts in trials.items())
 
 
 def _span(ends: tuple[float, float], form: str) -> str:
@@ -70,31 +78,34 @@ def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
 
 def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     valid, folder, notices = read_for_launch(options)
-    study = study_to_run(valid, folder)
-    notices += outlook.notices(study, valid)
+    plan = plan_launch(valid, folder, redo=options.redo)
+    study = plan.study
+    notices += outlook.notices(plan, valid)
+    if plan.trials and not plan.changes:
+        notices.append(plan.summary())
     contenders = study.contenders
     plans = {name: _arm_plan(study, contenders[name].arm, found) for name, found in valid.configs_by_arm.items()}
-    most_flops = _most_flops(plans)
+    left = _trials_left(plan, plans)
+    most_flops = _flops(plans, {name: (own["search_trials"], own["confirm_trials"]) for name, own in plans.items()})
+    flops_left = _flops(plans, left)
 
     timing: dict[str, float] = {}
     if timed:
         from study.estimate import estimate
 
-        searches = {name: plan["search_trials"] for name, plan in plans.items()}
-        seconds, workers = estimate(valid, study, searches, options.request)
+        seconds, workers = estimate(valid, study, left, options.request)
         timing = {"seconds": seconds, "workers": workers}
 
     if as_json:
-        print(
-            json.dumps(
-                {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans, "notices": notices}
-            )
-        )
+        growth = {"changes": plan.changes, **plan.counts(), "flops_to_train": flops_left}
+        document = {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans}
+        print(json.dumps(document | {"notices": notices, "growth": growth}))
         return
     _print_plans(plans, list(study.space.arms))
     out = console()
     for notice in notices:
         out.print(f"\n{notice}", soft_wrap=True)
-    out.print(f"\nAt most {most_flops:.3g} FLOPs in all, into {folder.path}. Nothing was started.", soft_wrap=True)
+    amount = f"{flops_left:.3g} more FLOPs" if plan.trials else f"{most_flops:.3g} FLOPs in all"
+    out.print(f"\nAt most {amount}, into {folder.path}. Nothing was started.", soft_wrap=True)
     if timed:
         out.print(f"It takes about {duration(seconds)} on this machine, {workers} trials at a time.")

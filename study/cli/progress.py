@@ -1,10 +1,11 @@
-"""A study's standing on the terminal: a live table, or plain lines where there is no terminal."""
+"""A study's standing while it runs: a live table in a terminal or a notebook, and plain lines anywhere else."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from rich.console import Group
+from rich.console import Console, Group
 from rich.live import Live
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -21,7 +22,7 @@ _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the en
 def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
     """One line: the work done, the compute spent and, if there are workers, the time left."""
     planned = sum(row.planned for row in rows)
-    ended = sum(trial.finished and not trial.superseded for trial in trials)
+    ended = sum(trial.finished for row in rows for trial in row.search + row.confirm)
     line = f"{ended} of {planned} trials ended, {share_done(rows):.0%} of the work done"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
     left = seconds_left(rows, workers) if workers else None
@@ -48,6 +49,42 @@ def standings_table(study: Study, rows: list[Standing]) -> Table:
     return found
 
 
+def overview(study: Study, trials: Collection[Trial], workers: int, notices: Sequence[str] = ()) -> Padding:
+    """The standings and what to say below them, for a terminal or a notebook."""
+    rows = standings(study, trials)
+    lines = [overall(rows, trials, workers), *notices]
+    return Padding(Group(standings_table(study, rows), "", *map(Text, lines)), 0, expand=False)
+
+
+def watcher() -> "Progress | NotebookProgress":
+    return NotebookProgress() if Console().is_jupyter else Progress()
+
+
+class NotebookProgress:
+    """One output of the cell, which is replaced at each update."""
+
+    def __init__(self) -> None:
+        self._said: dict[str, None] = {}
+
+    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
+        from IPython.display import DisplayHandle  # which a notebook has
+
+        self._study = study
+        self._trials = trials
+        self._output = DisplayHandle()
+        self._output.display(overview(study, trials, 0, ["Starting."]))
+
+    def update(self, workers: int, notices: list[str], last: bool = False) -> None:
+        self._output.update(overview(self._study, self._trials, workers, [*self._said, *notices]))
+
+    def say_once(self, notice: str) -> None:
+        self._said[notice] = None
+
+    def end(self) -> None:
+        if hasattr(self, "_output"):
+            self.update(0, [])
+
+
 class Progress:
     """Writes to standard error, which leaves standard output to the results."""
 
@@ -72,7 +109,7 @@ class Progress:
 
     def update(self, workers: int, notices: list[str], last: bool = False) -> None:
         if self._live.is_started:
-            self._redraw(workers, notices)
+            self._live.update(overview(self._study, self._trials, workers, notices), refresh=True)
             return
         if last or time.monotonic() - self._last_line_time > _LINE_SECONDS:
             self._print_line(workers)
@@ -80,11 +117,6 @@ class Progress:
             if notice[:_NOTICE_PREFIX] not in self._last_notices:
                 self._console.print(notice, soft_wrap=True)
         self._last_notices = {notice[:_NOTICE_PREFIX] for notice in notices}
-
-    def _redraw(self, workers: int, notices: list[str]) -> None:
-        rows = standings(self._study, self._trials)
-        lines = [overall(rows, self._trials, workers), *notices]
-        self._live.update(Group(standings_table(self._study, rows), "", *map(Text, lines)), refresh=True)
 
     def _print_line(self, workers: int) -> None:
         self._last_line_time = time.monotonic()

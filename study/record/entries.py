@@ -26,6 +26,16 @@ class Entry(BaseModel):
     )
 
 
+class Version(Entry):
+    """A study's space as it was, and what was changed in it."""
+
+    space: Space
+    until: float
+    changes: list[str]
+    after_a_look: bool
+    """Whether test scores existed by then."""
+
+
 class Study(Entry):
     id: str
     """Random, and the same wherever the study is moved."""
@@ -42,17 +52,29 @@ class Study(Entry):
     seeds_at_first_look: int | None = None
     """The number of an arm's confirm trials as it was, if it was raised after test scores existed."""
     question_changed: bool = False
-    """Whether a setting under `confirm`, other than the seeds, was changed after test scores existed."""
+    """Whether the comparisons were changed after test scores existed."""
     confirm_searches: list[int] = []
     """The `confirm_plan` of the last launch."""
     shipped_digest: str | None = None
     """That of the shipped space's file that it was begun with."""
     measures: dict[str, Measure] = {}
     """Those that its tasks declare, so that a study can be read without running them."""
+    earlier: list[Version] = []
+    data_notes: list[str] = []
+    """What a reader must know of the examples, such as that some occur in two splits."""
 
     @property
     def contenders(self) -> dict[str, Contender]:
         return contenders(self.space)
+
+    @property
+    def versions(self) -> list[Space]:
+        return [*(version.space for version in self.earlier), self.space]
+
+    @property
+    def every_contender(self) -> dict[str, Contender]:
+        """With those that were removed, as they last were."""
+        return {name: contender for space in self.versions for name, contender in contenders(space).items()}
 
     @property
     def confirm_plan(self) -> list[int]:
@@ -65,7 +87,7 @@ class Study(Entry):
         return plan
 
     def family(self, arm: str) -> str:
-        return arm if arm in self.space.arms else self.contenders[arm].family
+        return arm if arm in self.space.arms else self.every_contender[arm].family
 
     def metric(self, name: str) -> Metric:
         confirm = self.space.confirm
@@ -86,8 +108,10 @@ class Study(Entry):
         return [metric.guess_notice(key) for key, metric in by_key.items() if not metric.declared]
 
     def assignment(self, trial: "Trial") -> Assignment:
-        space = self.space
+        """That of a trial which was set aside follows the space as it last was for that trial."""
         family = self.family(trial.arm)
+        until = len(self.versions) if trial.redone_in is None else trial.redone_in
+        space = next(space for space in reversed(self.versions[:until]) if family in space.arms)
         backend = space.arms[family].train.get("backend", "")
         assignment = Assignment(trial.config, trial.seed, space.eval, space.asha, backend=backend)
         if trial.phase == "search":
@@ -175,6 +199,11 @@ class Trial(Entry):
     code: str = ""
     ended: float | None = None
     superseded: bool = False
+    redone_in: int | None = None
+    """The version of the space in which its arm was begun again. It is then superseded for good."""
+    unscored: list[dict[str, Any]] = []
+    """Entries of `eval.test` that were added after it had ended, and that it is still to be scored on."""
+    scored_again: bool = False
     late: bool = False
     """A confirm seed that was added after test scores had been seen."""
     revision: int = 0
@@ -183,6 +212,11 @@ class Trial(Entry):
     @property
     def finished(self) -> bool:
         return self.outcome in ("completed", "pruned", "diverged", "failed")
+
+    @property
+    def kept(self) -> bool:
+        """Whether the next launch leaves it as it is."""
+        return self.finished and self.outcome != "failed"
 
 
 def file_name(text: str) -> str:

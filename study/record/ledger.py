@@ -7,7 +7,7 @@ write-ahead log, so that it is one file at rest and works on network file system
 import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -101,9 +101,11 @@ class Ledger:
     def run_ids(self) -> dict[str, str]:
         return dict(self._db.execute("SELECT trial, run_id FROM mlflow_runs").fetchall())
 
-    def put_study(self, study: Study) -> None:
+    def put_study(self, study: Study, *trials: Trial) -> None:
+        """With the trials that its growth changes, all or nothing."""
         with self._transaction():
             self._db.execute("UPDATE study SET entry = ?", [study.model_dump_json()])
+            self._write_trials(trials, notable=True)
 
     def put_launch(self, launch: Launch) -> None:
         with self._transaction():
@@ -115,16 +117,7 @@ class Ledger:
         An evaluation that is made again after a resume keeps its first values, which MLflow may hold already.
         """
         with self._transaction():
-            for trial in trials:
-                if notable:
-                    # Revisions come from the clock, so that an older copy that is continued reuses no number.
-                    self._revision = max(self._revision + 1, time.time_ns() // 1000)
-                    trial.revision = self._revision
-                self._db.execute(
-                    "INSERT INTO trials VALUES (?, ?, ?) "
-                    "ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, entry = excluded.entry",
-                    [trial.id, trial.revision, trial.model_dump_json()],
-                )
+            self._write_trials(trials, notable)
             if result and result.metrics:
                 row = [trials[0].id, result.step, result.stage, float(result.flops), time.time()]
                 self._db.execute(
@@ -132,6 +125,13 @@ class Ledger:
                     "SET metrics = json_patch(excluded.metrics, metrics)",
                     [*row, json.dumps(result.metrics)],
                 )
+
+    def put_added_scores(self, trial: Trial, metrics: dict[str, float]) -> None:
+        """They join the trial's last evaluation."""
+        with self._transaction():
+            self._write_trials([trial], notable=True)
+            query = "UPDATE evaluations SET metrics = json_patch(metrics, ?) WHERE trial = ? AND step = ?"
+            self._db.execute(query, [json.dumps(metrics), trial.id, trial.steps])
 
     def put_run_ids(self, run_ids: dict[str, str]) -> None:
         with self._transaction():
@@ -142,6 +142,18 @@ class Ledger:
         with closing(sqlite3.connect(":memory:")) as copy:
             self._db.backup(copy)
             return copy.serialize()
+
+    def _write_trials(self, trials: Iterable[Trial], notable: bool) -> None:
+        for trial in trials:
+            if notable:
+                # Revisions come from the clock, so that an older copy that is continued reuses no number.
+                self._revision = max(self._revision + 1, time.time_ns() // 1000)
+                trial.revision = self._revision
+            self._db.execute(
+                "INSERT INTO trials VALUES (?, ?, ?) "
+                "ON CONFLICT (id) DO UPDATE SET revision = excluded.revision, entry = excluded.entry",
+                [trial.id, trial.revision, trial.model_dump_json()],
+            )
 
     @contextmanager
     def _transaction(self) -> Iterator[None]:

@@ -72,7 +72,8 @@ class Mirror:
         self.experiment = find_experiment(self.client, self.study.id) or self._create_experiment(store)
         self._runs: dict[str, _Run] = {}
         self._cursor = -1
-        self._contenders = self.study.contenders
+        self._contenders = self.study.every_contender
+        self._current = self.study.contenders
         self.parent = self._adopt_runs() or self._create_parent()
         self.client.update_run(self.parent, status="RUNNING")
         on_progress()
@@ -215,6 +216,7 @@ class Mirror:
         tags = {
             "outcome": trial.outcome,
             "superseded": str(trial.superseded).lower(),
+            "removed": str(trial.arm not in self._current).lower(),
             "error": trial.error[-4000:],
             "code_version": trial.code,
             "backend": trial.backend,
@@ -232,7 +234,8 @@ class Mirror:
             run.step = max((point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1)
         metrics = []
         for evaluation in self.ledger.evaluations(trial.id):
-            if evaluation.step > run.step:
+            # MLflow takes a value that it has for this step and time only once.
+            if evaluation.step > run.step or (trial.scored_again and evaluation.step == trial.steps):
                 # The FLOPs go last, so that their arrival says that the whole step has arrived.
                 values = {**evaluation.metrics, "flops": evaluation.flops}
                 milliseconds = int(1000 * evaluation.time)

@@ -1,15 +1,17 @@
 """What every task and every model must do. A check raises Broken if its subject does not."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
+from traceback import format_exception_only
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
 from models.backend import Backend
+from models.counter import counting_flops
+from search_spaces.spec import plugins
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
@@ -108,17 +110,22 @@ def the_parameters_are_counted_right(config: TrialConfig) -> None:
 
 
 def the_flops_are_counted_right(config: TrialConfig) -> None:
-    """Against torch's counter, which misses fused attention and recurrent kernels on a CPU."""
+    if not config.model.has_formula("flops"):
+        return
     _, batch = _draw(config.task, size=2)
+    if batch.difficulty is None:
+        batch = replace(batch, difficulty=torch.full([2], config.layout.hardest))
     unrolls = config.model.most_unrolls(config.layout)
-    learner = Learner(Backend(build_model(config, 0)), config, stage=0)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    model = build_model(config, 0)
+    backend = Backend(model)
+    backend.with_a_loss = []  # a loss is not charged
+    learner = Learner(backend, config.model_copy(update={"stages": []}), stage=0)
+    with counting_flops() as counter:
         step = learner.step(batch, unrolls)
     counted = counter.get_total_flops() / len(batch.tokens)
     said = step.flops // config.train.batch_size
-    _require(
-        abs(said - counted) <= 0.01 * counted, f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}"
-    )
+    problem = f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}. Without flops(), they are counted"
+    _require(abs(said - counted) <= 0.01 * counted, problem)
 
 
 def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
@@ -153,3 +160,22 @@ MODEL_CHECKS: list[Callable[[TrialConfig], None]] = [
     the_flops_are_counted_right,
     logits_have_their_shape_and_see_no_later_token,
 ]
+
+
+def problems(config: TrialConfig) -> dict[str, str | None]:
+    """What each check finds, or None where it passes."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the errors that it also raises
+    logger.disabled = True
+    subjects: list[tuple[Any, Any]] = [(check, config.task) for check in TASK_CHECKS]
+    subjects += [(check, config) for check in MODEL_CHECKS]
+    return {check.__name__: _problem(check, subject, config.plugin) for check, subject in subjects}
+
+
+def _problem(check: Callable[[Any], None], subject: Any, plugin: str | None) -> str | None:
+    try:
+        check(subject)
+    except Broken as error:
+        return str(error)
+    except Exception as error:  # The user's code can raise anything.
+        return str(plugins.blame(error, plugin) or format_exception_only(error)[0].splitlines()[0])
+    return None

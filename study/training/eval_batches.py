@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from search_spaces.spec.examples import examples_of
+from search_spaces.spec.files import Files
 from search_spaces.spec.slices import Slice
 from tasks.base import Answers, Batch, Layout
 from tasks.draws import Draws, Split
@@ -25,8 +27,13 @@ class EvalBatch(NamedTuple):
         return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
 
-def eval_batches(part: Slice, layout: Layout, seed: int, split: Split) -> Iterator[EvalBatch]:
-    """A slice's examples, spread evenly over its difficulties."""
+def eval_batches(
+    part: Slice, layout: Layout, seed: int, split: Split, files: Files | None = None
+) -> Iterator[EvalBatch]:
+    """A slice's examples: those of its file, or else generated ones, spread evenly over its difficulties."""
+    if part.data:
+        yield from _of_a_file(part, layout, examples_of(part.task, part.data, files or Files()))
+        return
     levels = part.task.levels()
     for offset, level in enumerate(levels[: part.examples]):
         one_level = range(level, level + 1)
@@ -35,8 +42,7 @@ def eval_batches(part: Slice, layout: Layout, seed: int, split: Split) -> Iterat
             yield EvalBatch(one_level, problems, part.task.encode(problems, layout, one_level), numbers)
 
 
-def file_batches(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterator[EvalBatch]:
-    """The same of a file's examples."""
+def _of_a_file(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterator[EvalBatch]:
     start = 0
     for level, all_problems in by_level.items():
         one_level = range(level, level + 1)

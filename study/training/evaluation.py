@@ -12,6 +12,7 @@ from torch import Tensor
 
 from models.backend import Backend
 from models.loop import Run
+from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, within_samples
 from search_spaces.spec.trial import TrialConfig
@@ -73,12 +74,20 @@ def _cost(part: Slice, measure: str, value: float) -> float:
 
 
 class Evaluator:
-    def __init__(self, backend: Backend, config: TrialConfig, seed: int, state: TrialState | None = None) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        config: TrialConfig,
+        seed: int,
+        state: TrialState | None = None,
+        files: Files | None = None,
+    ) -> None:
         """`state` tells the shortcuts of what the trial's donors trained on."""
         self.backend = backend
         self.config = config
         self.seed = seed
         self.state = state
+        self.files = files or Files()
         self._kept: dict[tuple[Slice, Split], list[EvalBatch]] = {}
         self._kept_tokens = 0
 
@@ -86,11 +95,11 @@ class Evaluator:
         """Every metric of the slices. Test scores come with their best shortcut."""
         found: Scores = {}
         for part in parts:
-            found |= self.slice_scores(part, self._batches(part, split), split)
+            found |= self._slice_scores(part, split)
         return found
 
-    def slice_scores(self, part: Slice, batches: list[EvalBatch], split: Split) -> Scores:
-        """The same for one slice, on these examples."""
+    def _slice_scores(self, part: Slice, split: Split) -> Scores:
+        batches = self._batches(part, split)
         by_unrolls = self.by_unrolls(part, batches, split)
         shortcuts = {}
         if split == "test":
@@ -116,7 +125,7 @@ class Evaluator:
     def _batches(self, part: Slice, split: Split) -> list[EvalBatch]:
         if (part, split) in self._kept:
             return self._kept[part, split]
-        batches = list(eval_batches(part, self.config.layout, self.seed, split))
+        batches = list(eval_batches(part, self.config.layout, self.seed, split, self.files))
         tokens = sum(each.batch.tokens.numel() for each in batches)
         if self._kept_tokens + tokens <= _TOKENS_KEPT:
             self._kept[part, split] = batches
@@ -145,14 +154,14 @@ class Evaluator:
         """Of each example. A causal model is not charged for the tokens after its last answer."""
         layout = self.config.layout
         unread = torch.zeros_like(unrolls)
-        if layout.causal:
+        if layout.causal and self.config.model.takes_runs:  # a user's network may take only the one length
             unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
 
         @cache
         def flops(count: int, spared: int) -> int:
             length = batch.tokens.shape[1] - spared * layout.stride
-            sizes = replace(layout, length=length, answers=batch.answers - spared)
-            return self.config.model.inference_flops(sizes, Run.of(count, every_unroll))
+            needed = replace(batch, tokens=batch.tokens[:, :length], targets=batch.targets[:, spared:])
+            return self.config.inference_flops(needed, Run.of(count, every_unroll))
 
         return torch.tensor(list(map(flops, unrolls.tolist(), unread.tolist())), dtype=torch.float64)
 
@@ -198,7 +207,8 @@ class Evaluator:
         """The test scores at the unroll counts that did best on the validation split."""
         best: Scores = {}
         lowest: dict[str, float] = {}
-        for unroll_name, scores in self.by_unrolls(part, self._batches(part, "val"), "val").items():
+        batches = self._batches(replace(part, data=part.validation_data), "val")
+        for unroll_name, scores in self.by_unrolls(part, batches, "val").items():
             for measure, score in scores.items():
                 # A measure that applies to no example at some count is missing there.
                 if not part.rates_answers(measure) or measure not in test[unroll_name]:

@@ -64,8 +64,18 @@ def adamw_step(
 
 
 def _hidden_matrices(model: nn.Module) -> list[str]:
-    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    return [f"{name}.weight" for name in linear if name.rpartition(".")[2] != "head"]
+    """Every layer's matrices that are called a weight, but those of embeddings and of a layer called head."""
+    layers = [
+        (path, module)
+        for path, module in model.named_modules()
+        if not isinstance(module, nn.Embedding | nn.EmbeddingBag) and path.rpartition(".")[2] != "head"
+    ]
+    return [
+        name
+        for path, module in layers
+        for name, parameter in module.named_parameters(path, recurse=False)
+        if parameter.dim() == 2 and "weight" in name.rpartition(".")[2]
+    ]
 
 
 class Optimizer:

@@ -139,11 +139,11 @@ class Prober:
         return probe(self._labelled(model, "train"), self._labelled(model, "test"))
 
     def _labelled(self, model: Any, split: Split) -> Labelled:
-        part = replace(self.part, examples=min(self.part.examples, _MOST_EXAMPLES))
+        part = replace(self.part, examples=min(self.part.examples, _MOST_EXAMPLES), data=None)
         unrolls = self.config.model.most_unrolls(self.config.layout)
         states = []
         features = []
-        for examples in eval_batches(part, self.config.layout, self.evaluator.seed, split):
+        for examples in eval_batches(part, self.config.layout, self.evaluator.seed, split, self.evaluator.files):
             batch = examples.batch.to(self.evaluator.backend.device)
             states.append(encoder_layers(model, batch, unrolls).mean(2).cpu())
             features.append(part.task.features(examples.problems))
@@ -157,6 +157,7 @@ class Prober:
             excess = (states.mean(-2, keepdim=True) - mean.to(states)) @ read.to(states)
             return states - excess[..., None] * write.to(states)
 
-        reference = Evaluator(Backend(self.model), self.config, self.evaluator.seed)  # a fast path runs no hook
+        backend = Backend(self.model)  # a fast path runs no hook
+        reference = Evaluator(backend, self.config, self.evaluator.seed, files=self.evaluator.files)
         with self.model.encoder.register_forward_hook(erase):
             return reference.scores([self.part], "test")[on_test(ACCURACY)]

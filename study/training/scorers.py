@@ -4,17 +4,21 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from search_spaces.spec import metrics
+from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import on_test
 from search_spaces.spec.schema import Threshold
 from search_spaces.spec.slices import Slice, slices, stage_slices
-from study.training.checkpoint import TrialState
+from study.training.checkpoint import Checkpoint, TrialState
 from study.training.continual import Entry, continual_scores
 from study.training.evaluation import Evaluator, Scores
-from study.training.interface import Assignment, Score
+from study.training.interface import Assignment, Result, Score
 from study.training.probes import Prober
+from study.training.step import backend_for
 
 
 class Moment(NamedTuple):
@@ -42,6 +46,19 @@ def scorers_for(assignment: Assignment, evaluator: Evaluator, state: TrialState)
     if assignment.probed:
         scorers.append(partial(_probes, Prober(evaluator, parts[0], assignment.seed)))
     return [*scorers, partial(_donor_costs, state)]
+
+
+def score_checkpoint(
+    checkpoint: Checkpoint, assignment: Assignment, entries: list[dict[str, Any]], files: Files, device: torch.device
+) -> Result:
+    """On test slices that were added after its trial had ended."""
+    model, config = checkpoint.load_model(files, device)
+    backend = backend_for(model, config, assignment.backend or "auto")
+    evaluation = assignment.evaluation.model_copy(update={"test": entries})
+    _, *added = slices(config.task, evaluation, "test")
+    state = checkpoint.state
+    scores = Evaluator(backend, config, evaluation.seed, state, files).scores(added, "test")
+    return Result(state.step, state.flops, progress=1, scores=scores)
 
 
 def _every_slice(evaluator: Evaluator, parts: list[Slice], moment: Moment) -> Scores:

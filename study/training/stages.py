@@ -23,6 +23,7 @@ class Stages:
         self.state = state
         self.files = files
         self.read_donor = read_donor
+        self._trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.snapshots: dict[str, Tensor] = {}
         """The weights that a later stage rewinds to, as STAGE.NAME."""
 
@@ -54,8 +55,8 @@ class Stages:
         before = [parameter.requires_grad for parameter in parameters.values()]
         frozen = self.config.frozen(number)
         for part in self.config.model.parts():
-            for parameter in self.config.part(parameters, part).values():
-                parameter.requires_grad_(part not in frozen)
+            for name, parameter in self.config.part(parameters, part).items():
+                parameter.requires_grad_(part not in frozen and name in self._trainable)
         return before != [parameter.requires_grad for parameter in parameters.values()]
 
     def take_snapshots(self, spent: int) -> None:

@@ -29,14 +29,16 @@ class Stopping(Backend):
     def stopped(self, batch: Batch, cap: int, first_try: int = 0) -> Stopped:
         """Most examples halt long before a high cap, so only those that have not are run again, for longer."""
         count = min(cap, first_try or self._config.model.most_unrolls(self._config.layout))
-        found = stop(self._every_readout(batch, count), self._config.layout.classes, self._by)
+        found = stop(every_readout(self._backend, self._config, batch, count), self._config.layout.classes, self._by)
         running = ~found.halted.all(dim=1)
         if count < cap and running.any():
             for own, later in zip(found, self.stopped(batch.rows(running), cap, _GROWTH * count), strict=True):
                 own[running] = later
         return found
 
-    def _every_readout(self, batch: Batch, unrolls: int) -> Tensor:
-        if self._config.model.passes_through_shorter_runs:
-            return self._backend.logits(batch, unrolls, every_unroll=True)
-        return torch.cat([self._backend.logits(batch, count) for count in range(1, unrolls + 1)])
+
+def every_readout(backend: Backend, config: TrialConfig, batch: Batch, unrolls: int) -> Tensor:
+    """The logits that a run of each count up to this one ends on."""
+    if config.model.passes_through_shorter_runs:
+        return backend.logits(batch, unrolls, every_unroll=True)
+    return torch.cat([backend.logits(batch, count) for count in range(1, unrolls + 1)])

@@ -51,7 +51,7 @@ class Trainer:
         self.stages.take_snapshots(0)
         self._start_learning()
 
-        self.evaluator = Evaluator(self.backend, config, assignment.evaluation.seed, self.state)
+        self.evaluator = Evaluator(self.backend, config, assignment.evaluation.seed, self.state, files)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
         self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence

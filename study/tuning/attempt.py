@@ -3,6 +3,8 @@
 import hashlib
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -11,11 +13,24 @@ from study.record.entries import Hardware, StoredCheckpoint, file_name
 from study.record.errors import redact, summarize
 from study.record.folder import donor_reader, read_checkpoint
 from study.training.checkpoint import Checkpoint
+from study.training.scorers import score_checkpoint
 from study.training.trainer import Trainer
 from study.tuning.messages import Job, Update
 
 # A worker is heard from at least this often, which bounds how long a study takes to wind down.
 _UPDATE_SECONDS = 2.0
+
+
+class _StorageFailed(Exception):
+    """Unlike an OSError in a user's code, it says that no trial can go on."""
+
+
+@contextmanager
+def _using_storage() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _StorageFailed(summarize(error)) from None
 
 
 class Attempt:
@@ -34,10 +49,13 @@ class Attempt:
         started = time.monotonic()
         update = Update(hardware=self.hardware)
         try:
-            self._train(update, deadline=started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds))
-        except OSError as error:
+            if self.job.unscored:
+                self._score(update)
+            else:
+                self._train(update, deadline=started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds))
+        except _StorageFailed as failure:
             update.result = None
-            update.storage_error = summarize(error)
+            update.storage_error = str(failure)
         except Exception as error:  # running out of memory, above all
             self._trainer = None
             update.result = None
@@ -66,10 +84,23 @@ class Attempt:
         if wanted and trainer.state.step > self._saved_step:
             update.checkpoint = self._save(trainer, update.result.borrowed_at)
 
+    def _score(self, update: Update) -> None:
+        data = self._read(self.job.checkpoints[-1]) if self.job.checkpoints else None
+        if data is None:
+            update.error = "Its last checkpoint is missing or damaged."
+            return
+        checkpoint = Checkpoint.from_bytes(data)
+        update.result = score_checkpoint(checkpoint, self.job.assignment, self.job.unscored, self.files, self.device)
+
+    def _read(self, stored: StoredCheckpoint) -> bytes | None:
+        with _using_storage():
+            return read_checkpoint(stored, self.job.storage)
+
     def _resume(self, update: Update) -> Trainer:
-        trainer = Trainer(self.job.assignment, self.device, self.files, donor_reader(self.job.donors, self.job.storage))
+        read_donor = _using_storage()(donor_reader(self.job.donors, self.job.storage))
+        trainer = Trainer(self.job.assignment, self.device, self.files, read_donor)
         for stored in reversed(self.job.checkpoints):
-            if data := read_checkpoint(stored, self.job.storage):
+            if data := self._read(stored):
                 trainer.restore(Checkpoint.from_bytes(data))
                 break
             update.broken.append(stored.path)
@@ -79,7 +110,8 @@ class Attempt:
     def _save(self, trainer: Trainer, borrowed_at: tuple[float, ...]) -> StoredCheckpoint:
         data = trainer.checkpoint().to_bytes()
         path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.state.step:09d}.safetensors"
-        self.job.storage.write(path, data)
+        with _using_storage():
+            self.job.storage.write(path, data)
         self._saved_at = time.monotonic()
         self._saved_step = trainer.state.step
         return StoredCheckpoint(

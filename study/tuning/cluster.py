@@ -5,16 +5,19 @@ import logging
 import os
 import subprocess
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from search_spaces.errors import BadInput
+from search_spaces.spec.files import Files
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study.record.errors import StudyFailed, summarize
 from study.record.provenance import PACKAGES, ROOT
 from study.record.storage import Storage
+from study.training.contract import batches_are_made_on_the_device_without_reading_it, problems
 from study.training.device import why_no_gpu
 from study.training.gpu_need import GpuNeed
 from study.tuning import private_ray
@@ -89,6 +92,11 @@ def _probe(storage: Storage, name: str) -> None:
     storage.write(name, storage.read(name) + b".")
 
 
+def _contract_problems(by_arm: dict[str, dict[str, Any]], files: Files) -> dict[str, dict[str, str | None]]:
+    """Runs on a node."""
+    return {arm: problems(TrialConfig.of(config, files)) for arm, config in by_arm.items()}
+
+
 def _probe_failure(address: str, storage: Storage, cause: BaseException) -> BadInput:
     if isinstance(cause, OSError):
         return BadInput(
@@ -157,6 +165,23 @@ class Cluster:
         finally:
             for name, _, _ in started:
                 storage.delete(name)
+
+    def check_contract(self, by_arm: Mapping[str, TrialConfig], files: Files) -> None:
+        """Has a worker test a user's tasks and models, as it may lack a library that they import."""
+        if not by_arm:
+            return
+        check = self._ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_contract_problems)
+        dumps = {arm: config.model_dump() for arm, config in by_arm.items()}
+        try:
+            found = self._ray.get(check.remote(dumps, files))
+        except self._ray.exceptions.RayError as error:
+            raise BadInput(f"A worker cannot run the plug-in: {summarize(getattr(error, 'cause', error))}") from None
+        for arm, by_check in found.items():
+            if by_check.pop(batches_are_made_on_the_device_without_reading_it.__name__) and self.gpus:
+                self.notices.append(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
+            for name, problem in by_check.items():
+                if problem:
+                    raise BadInput(f"The arm {arm} fails the check that {name.replace('_', ' ')}: {problem}.")
 
     def _measure_on_each_kind_of_card(self, valid: ValidSpace) -> list[GpuNeed]:
         """If that fails, as it does while other work holds the cards, each trial gets a whole card."""

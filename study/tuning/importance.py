@@ -8,7 +8,7 @@ import optuna
 from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
-from study.tuning.sampler import Sampler
+from study.tuning.sampler import Sampler, quiet_study
 
 _FEWEST_TRIALS = 6
 
@@ -31,7 +31,7 @@ def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -
     distributions = Sampler(
         arm, Region(study.space.arms[arm], files), study.space.search, study.objective
     ).distributions
-    ranked = optuna.create_study()
+    ranked = quiet_study()
     ranked.add_trials(
         optuna.trial.create_trial(params=trial.point, distributions=distributions, value=rank)
         for rank, trial in enumerate(judged)

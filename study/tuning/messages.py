@@ -17,6 +17,8 @@ class Job:
     """Those to continue from, oldest first."""
     checkpoint_seconds: float
     donors: list[Donor]
+    unscored: list[dict[str, Any]] = field(default_factory=list)
+    """Test slices to score a finished trial on, in place of training it."""
 
 
 @dataclass(repr=False)

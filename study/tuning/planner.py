@@ -10,6 +10,7 @@ from typing import Any
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.region import Point
+from search_spaces.spec.slices import BEST_UNROLLS
 from search_spaces.spec.trial import TrialConfig
 from study.record.entries import Donor, Trial
 from study.record.errors import StudyFailed
@@ -35,6 +36,8 @@ class Planner:
         self.study = ledger.study()
         self.space = self.study.space
         self.trials = {trial.id: trial for trial in ledger.trials()}
+        contenders = self.study.contenders
+        current = [trial for trial in self.trials.values() if trial.arm in contenders and trial.redone_in is None]
         self.live: set[str] = set()
         self.notices: set[str] = set()
         """What the workers have to tell the user."""
@@ -45,25 +48,29 @@ class Planner:
         self._failures: list[Trial] = []
 
         # What made a trial fail may have been put right since, so each launch gives it one more try.
-        self._waiting = [trial for trial in self.trials.values() if not trial.finished or trial.outcome == "failed"]
+        self._waiting = [trial for trial in current if not trial.kept]
         self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
         for trial in self._waiting:
             trial.outcome = "interrupted"
-        ledger.put_trials(*self._waiting)
+        killed = [trial for trial in self.trials.values() if trial.outcome == "running"]  # and since set aside
+        for trial in killed:
+            trial.outcome = "interrupted"
+        ledger.put_trials(*self._waiting, *killed)
+        self._to_score = [trial for trial in current if trial.unscored]
 
         by_arm = defaultdict(list)
         for trial in self.trials.values():
             by_arm[trial.arm].append(trial)
         files = Files(*places)
-        self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in self.study.contenders}
+        self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._arms_by_share: dict[float, list[ArmState]] = defaultdict(list)
-        for name, contender in self.study.contenders.items():
+        for name, contender in contenders.items():
             self._arms_by_share[contender.share].append(self.arms[name])
-        for trial in self.trials.values():
+        for trial in current:
             self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
-        if any(not trial.superseded for trial in self._waiting):
+        if any(not trial.superseded for trial in self._waiting + self._to_score):
             return True
         if any(search.wants_proposals for arm in self.arms.values() for search in arm.searches):
             return True
@@ -72,13 +79,22 @@ class Planner:
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
         trial = self._unfinished() or self._new_trial()
+        while trial and trial.kept:  # a superseded one that counts again
+            trial = self._new_trial()
         if trial is None:
-            return None
+            return self._scoring_job()
         trial.outcome = "running"
         trial.error = ""
         trial.ended = None
         trial.code = code_version()
         self.ledger.put_trials(trial)
+        return self._job(trial)
+
+    def _scoring_job(self) -> Job | None:
+        trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
+        return self._job(trial) if trial else None
+
+    def _job(self, trial: Trial) -> Job:
         self.live.add(trial.id)
         return Job(
             trial.id,
@@ -87,6 +103,7 @@ class Planner:
             list(trial.checkpoints),
             self.space.checkpoints.every_seconds,
             trial.donors,
+            trial.unscored,
         )
 
     def record(self, trial_id: str, update: Update) -> bool:
@@ -99,6 +116,9 @@ class Planner:
         trial = self.trials[trial_id]
         result = update.result
         self.notices.update(update.notices)
+        if trial.unscored:
+            self._take_scores(trial, update)
+            return False
         trial.seconds += update.seconds
         trial.hardware = update.hardware or trial.hardware
         trial.checkpoints = [stored for stored in trial.checkpoints if stored.path not in update.broken]
@@ -122,6 +142,9 @@ class Planner:
     def lost(self, trial_id: str, cause: str) -> None:
         """The trial's worker died. It goes on elsewhere, unless it keeps dying, as one too big for memory does."""
         trial = self.trials[trial_id]
+        if trial.unscored:
+            self._take_scores(trial, Update(error="Its worker died."))
+            return
         self._deaths[trial_id] += 1
         if self._deaths[trial_id] < _DEATHS_WITHOUT_PROGRESS:
             trial.outcome = "interrupted"
@@ -132,9 +155,25 @@ class Planner:
         self._write(trial)
 
     def interrupt_live(self) -> None:
-        for trial_id in sorted(self.live):
-            self.trials[trial_id].outcome = "interrupted"
-            self._write(self.trials[trial_id])
+        for trial in (self.trials[trial_id] for trial_id in sorted(self.live)):
+            if not trial.finished:  # a finished one was only being scored
+                trial.outcome = "interrupted"
+                self._write(trial)
+
+    def _take_scores(self, trial: Trial, update: Update) -> None:
+        """Of test slices that were added after the trial had ended. After a failure, the next launch tries again."""
+        self.live.discard(trial.id)
+        self._to_score.remove(trial)
+        if update.result is None:
+            self.notices.add(f"{trial.id} could not be scored on the new slices. {update.error.splitlines()[0]}")
+            return
+        # What was reported stands, though another back end would round it otherwise. A best count may now be another.
+        scores = update.result.scores
+        added = {name: score for name, score in scores.items() if name not in trial.scores or BEST_UNROLLS in name}
+        trial.scores = trial.scores | added
+        trial.unscored = []
+        trial.scored_again = True
+        self.ledger.put_added_scores(trial, {name: score.value for name, score in added.items()})
 
     def _search_of(self, trial: Trial) -> SearchState:
         return self.arms[trial.arm].searches[trial.search]
@@ -197,12 +236,12 @@ class Planner:
         for trial in trials:
             trial.superseded = True
         ids = {trial.id for trial in trials}
-        confirming = [trial for arm in self.arms.values() for trial in arm.confirming.values()]
+        confirming = [trial for trial in self.trials.values() if trial.phase == "confirm" and not trial.superseded]
         return trials + self._supersede([each for each in confirming if any(d.trial in ids for d in each.donors)])
 
     def _checkpoints_wanted(self, trial: Trial) -> int:
         """How many of its last ones stay, besides those that are borrowed."""
-        if self.space.checkpoints.keep == "all":
+        if self.space.checkpoints.keep == "all" or trial.arm not in self.arms:
             return len(trial.checkpoints)
         if not trial.finished or trial.outcome == "failed":
             return 2  # one to continue from, and one in case that is broken
@@ -255,16 +294,28 @@ class Planner:
             trial = donor.confirming.get(number)
             if trial is None or not trial.scores or not donor.searched(trial.search):
                 return None
-            stored = next(stored for stored in reversed(trial.checkpoints) if source.at in stored.borrowed_at)
+            # A donor that was trained before it had a borrower has marked none, and is borrowed from at its end.
+            marked = [stored for stored in trial.checkpoints if source.at in stored.borrowed_at]
+            stored = (marked or trial.checkpoints)[-1]
+            if not marked:
+                stored.borrowed_at = [*stored.borrowed_at, source.at]
+                self.ledger.put_trials(trial)
             donors.append(Donor(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
         return donors
+
+    def _donors_of_search(self, arm: ArmState, search: int) -> list[Donor] | None:
+        """Those of the search's first seed whose donors have not failed."""
+        for number in (number for number, owner in enumerate(self._confirm_plan) if owner == search):
+            trials = [self.arms[source.arm or ""].confirming.get(number) for source in arm.region.arm.donors()]
+            if not any(trial and trial.outcome == "failed" for trial in trials):
+                return self._donors(arm, number)
+        return None
 
     def _propose(self, arms: list[ArmState], repeat: int) -> Trial | None:
         arms = [arm for arm in arms if arm.searches and arm.searches[repeat].wants_proposals]
         for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
             search = arm.searches[repeat]
-            first_seed_of_this_search = self._confirm_plan.index(repeat)
-            donors = self._donors(arm, first_seed_of_this_search)
+            donors = self._donors_of_search(arm, repeat)
             if donors is None:
                 continue
             proposal = search.sampler.propose(search.trials)
@@ -277,7 +328,7 @@ class Planner:
                 arm,
                 proposal.point,
                 proposal.config,
-                id=f"{search.name}-s{number:03d}",
+                id=arm.take_id(f"{search.name}-s", number, digits=3),
                 phase="search",
                 search=repeat,
                 number=number,
@@ -310,12 +361,17 @@ class Planner:
         search = self._confirm_plan[number] if arm.searches else 0
         finalist = arm.searches[search].finalist if arm.searches else None
         point = finalist.point if finalist else {}
+        config = arm.region.config(point)
+        for earlier in arm.confirm:
+            same = (earlier.number, earlier.config_id, earlier.donors) == (number, config.id, donors)
+            if same and earlier.kept and earlier.checkpoints and earlier.redone_in is None:
+                return self._counted_again(earlier, search, point)
         added_after_a_look = number >= (self.study.seeds_at_first_look or len(self._confirm_plan))
         trial = self._create(
             arm,
             point,
-            arm.region.config(point),
-            id=arm.confirm_id(number),
+            config,
+            id=arm.take_id(f"{arm.name}-c", number),
             phase="confirm",
             search=search,
             number=number,
@@ -325,6 +381,14 @@ class Planner:
             late=added_after_a_look,
         )
         arm.confirm.append(trial)
+        return trial
+
+    def _counted_again(self, trial: Trial, search: int, point: Point) -> Trial:
+        """A superseded confirm trial whose configuration has won after all."""
+        trial.superseded = False
+        trial.search = search
+        trial.point = point
+        self.ledger.put_trials(trial)
         return trial
 
     def _create(self, arm: ArmState, point: Point, config: TrialConfig, **identity: Any) -> Trial:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,8 +27,14 @@ class Request:
 
     @classmethod
     def of(cls, address: str | None, *resources: Any) -> "Request":
-        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        address = address or _running_ray() or os.environ.get("RAY_ADDRESS") or "local"
         return cls(None if address == "local" else address, *resources)
+
+
+def _running_ray() -> str | None:
+    """The address of the Ray that this process is connected to, as a notebook may be."""
+    ray = sys.modules.get("ray")
+    return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
 
 
 def local_gpus(request: Request) -> int:

@@ -1,5 +1,6 @@
 """Proposes a search's next configuration, as a pure function of the trials that it has had."""
 
+import logging
 import math
 import random
 from collections.abc import Iterator, Sequence
@@ -40,10 +41,20 @@ def _distribution(axis: Range) -> BaseDistribution:
     return numbers(axis.low, axis.high, log=axis.logarithmic, step=axis.step)
 
 
+def quiet_study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
+    """Optuna announces each study that is made."""
+    logger = logging.getLogger("optuna")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        return optuna.create_study(sampler=sampler)
+    finally:
+        logger.setLevel(level)
+
+
 class Sampler:
     def __init__(self, name: str, region: Region, search: Search, objective: Metric) -> None:
         """`name` is the search's, and goes into every seed."""
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.name = name
         self.region = region
         self.search = search
@@ -107,7 +118,7 @@ class Sampler:
                 yield self.region.sample(generator) | start, "start"
 
     def _from_tpe(self, history: Sequence[Trial], seed: int) -> Candidates:
-        study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
+        study = quiet_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
         study.add_trials(map(self.told, self._informative(history)))
         for _ in range(_TPE_TRIES):
             asked = study.ask(self.distributions)
@@ -138,5 +149,5 @@ class Sampler:
         stride = int(size * 0.618) + key(self.search.seed, self.name) % (1 + size // 8)
         while math.gcd(stride, size) != 1:
             stride += 1
-        for index in range(start, min(size, start + _GRID_TRIES)):
+        for index in range(start, start + min(size, _GRID_TRIES)):  # round again, as a wider grid has another order
             yield self.region.grid_point(index * stride % size), origin

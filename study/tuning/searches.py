@@ -1,5 +1,7 @@
 """What the planner knows of one arm: its searches, and its confirm trials."""
 
+import itertools
+
 from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.region import Region
@@ -51,10 +53,12 @@ class ArmState:
         self.name = name
         self.region = Region(study.contenders[name].arm, files)
         self.confirm = [trial for trial in trials if trial.phase == "confirm"]
+        self._ids = {trial.id for trial in trials}
         self.searches: list[SearchState] = []
         """An arm without ranges has none."""
         for number in range(study.space.search.repeats if self.region.ranges else 0):
             own = [trial for trial in trials if trial.phase == "search" and trial.search == number]
+            own = [trial for trial in own if not trial.superseded]
             self.searches.append(SearchState(study, name, self.region, number, own))
 
     @property
@@ -68,8 +72,11 @@ class ArmState:
     def has_completed(self) -> bool:
         return any(trial.outcome == "completed" for trial in self.confirming.values())
 
-    def confirm_id(self, number: int) -> str:
-        """It has the seed's number, unless a superseded trial took that."""
-        taken = {trial.id for trial in self.confirm}
-        candidates = (f"{self.name}-c{each}" for each in (number, *range(len(taken), 2 * len(taken) + 1)))
-        return next(name for name in candidates if name not in taken)
+    def take_id(self, start: str, number: int, digits: int = 1) -> str:
+        """The id with this number, or with the first free one beyond all of its kind if a superseded trial has that."""
+        found = f"{start}{number:0{digits}d}"
+        if found in self._ids:
+            beyond = itertools.count(sum(name.startswith(start) for name in self._ids))
+            found = next(name for each in beyond if (name := f"{start}{each:0{digits}d}") not in self._ids)
+        self._ids.add(found)
+        return found

@@ -127,7 +127,7 @@ def _graphs(results: Results, trial: Trial) -> list[Graph]:
     model, config = checkpoint.load_model(results.snapshot.files)
     evaluation = results.space.eval
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
-    *_, examples = eval_batches(part, config.layout, evaluation.seed, "test")
+    *_, examples = eval_batches(part, config.layout, evaluation.seed, "test", results.snapshot.files)
     unrolls = config.model.loop.scored(examples.levels.start)
     backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
     answers = answer(backend, config, examples.batch, (unrolls,))[0].answers

@@ -1,0 +1,55 @@
+"""A trial's answer to each example of a test slice."""
+
+from typing import Any
+
+import polars as pl
+
+from models.backend import Backend
+from search_spaces.errors import BadInput, suggest
+from search_spaces.spec.metrics import ACCURACY
+from search_spaces.spec.slices import Slice, slices
+from search_spaces.spec.trial import TrialConfig
+from study.record.folder import Snapshot
+from study.training.decoding import answer
+from study.training.eval_batches import eval_batches
+from study.training.stopping import Stopping
+
+
+def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, slice_name: str | None) -> pl.DataFrame:
+    """`input` is the problem, with the fields that its task gives it. Answers are the likeliest, and not sampled."""
+    evaluation = snapshot.study.space.eval
+    part, unrolls, level = _find(slices(config.task, evaluation, "test"), slice_name or "")
+    if part.stops_by_itself(config):
+        backend = Stopping(backend, config, part.exit)
+    rows: dict[int, dict[str, Any]] = {}
+    for examples in eval_batches(part, config.layout, evaluation.seed, "test", snapshot.files):
+        if level not in (None, examples.levels.start):
+            continue
+        problems = examples.problems
+        count = unrolls or config.model.loop.scored(examples.levels.start)
+        [answered] = answer(backend, config, examples.batch, (count,))
+        fields = zip(*(field.tolist() for field in problems), strict=True)
+        columns = {
+            "input": [dict(zip(problems._fields, values, strict=True)) for values in fields],
+            "target": part.task.decode(problems, examples.batch.targets),
+            "answer": part.task.decode(problems, answered.answers.tokens),
+            "correct": (examples.score(part, answered.answers)[ACCURACY] == 1).tolist(),
+            "unrolls": answered.unrolls.tolist(),
+        }
+        for place, number in enumerate(examples.numbers.tolist()):
+            rows[number] = {name: values[place] for name, values in columns.items()}
+    return pl.DataFrame([rows[number] for number in sorted(rows)], infer_schema_length=None)
+
+
+def _find(parts: list[Slice], name: str) -> tuple[Slice, int | None, int | None]:
+    """By its name in the metrics: the slice, and the unroll count and the difficulty that the name picks out."""
+    named: dict[str, tuple[Slice, int | None, int | None]] = {}
+    for part in parts:
+        for count, unroll_name in zip(part.unrolls or [None], part.unroll_names, strict=True):
+            named[".".join(filter(None, [part.name, unroll_name]))] = (part, count, None)
+    default = parts[0]
+    for level in default.task.levels() if len(default.task.levels()) > 1 else ():
+        named.setdefault(default.task.level_name(level), (default, None, level))
+    if name not in named:
+        raise BadInput(f"The study has no test slice {name}. {suggest(name, filter(None, named))}")
+    return named[name]

@@ -1,0 +1,117 @@
+"""A stored study as an edited space continues it. Nothing here writes."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from search_spaces.spec.ladder import search_name
+from search_spaces.validate.changes import Growth, Stored, grow
+from search_spaces.validate.space import ValidSpace
+from search_spaces.validate.widening import carried
+from study.analysis.formats import listed, plural
+from study.record.entries import Study, Trial, Version
+from study.record.folder import Snapshot
+from study.record.standings import standings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a launch starts from."""
+
+    study: Study
+    trials: list[Trial] = field(default_factory=list)
+    changed: list[Trial] = field(default_factory=list)
+    """Those of the trials that differ from their record."""
+    changes: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+    def counts(self) -> dict[str, int]:
+        """In trials. A search that finds a new winner adds that winner's confirm trials."""
+        table = standings(self.study, self.trials)
+        kept = [trial for row in table for trial in row.search + row.confirm if trial.kept]
+        return {
+            "kept": len(kept),
+            "scored_again": sum(bool(trial.unscored) for trial in kept),
+            "set_aside": len(self.trials) - sum(len(row.search + row.confirm) for row in table),
+            "to_train": sum(row.planned for row in table) - len(kept),
+        }
+
+    def summary(self) -> str:
+        counts = self.counts()
+        text = f"{plural(counts['kept'], 'finished trial')} kept, {counts['scored_again']} to score again, "
+        text += f"{counts['set_aside']} set aside, and {counts['to_train']} to train."
+        return f"Since the last launch, {'; '.join(self.changes)}. {text}" if self.changes else text
+
+
+def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> Plan:
+    stored = snapshot.study
+    family_of = {name: contender.family for name, contender in stored.every_contender.items()}
+    trials = [trial.model_copy() for trial in snapshot.trials]
+    points = defaultdict(list)
+    for trial in trials:
+        if trial.redone_in is None:
+            points[family_of[trial.arm]].append(trial.point)
+    growth = grow(Stored(stored.versions, stored.written, dict(points), snapshot.files), valid, redo)
+
+    study = _grown_study(stored, growth, valid, looked=any(trial.scores for trial in trials))
+    redone: set[str] = set()
+    for trial in trials:  # a donor comes before its borrowers
+        family = family_of[trial.arm]
+        if trial.redone_in is None and (family in growth.redone or redone & {donor.trial for donor in trial.donors}):
+            trial.superseded = True
+            trial.redone_in = len(study.earlier)
+            redone.add(trial.id)
+        if trial.redone_in is None:
+            _carry(trial, family, stored, growth)
+    moved = stored.contenders.keys() ^ study.contenders.keys()  # MLflow tags the runs of a removed arm
+    changed = [
+        trial for trial, before in zip(trials, snapshot.trials, strict=True) if trial != before or trial.arm in moved
+    ]
+    return Plan(study, trials, changed, growth.changes, _notices(stored, growth, redo))
+
+
+def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool) -> Study:
+    study = stored.model_copy(update={"space": growth.space, "measures": stored.measures | valid.measures})
+    study.written = sorted({*stored.written, *valid.written})
+    study.confirm_searches = stored.confirm_plan
+    if growth.changes:
+        version = Version(space=stored.space, until=time.time(), changes=growth.changes, after_a_look=looked)
+        study.earlier = [*stored.earlier, version]
+    reopened = {
+        search_name(arm, search)
+        for arm, contender in study.every_contender.items()
+        if contender.family in {*growth.redone, *growth.widened}
+        for search in range(study.space.search.repeats)
+    }
+    study.exhausted = [name for name in stored.exhausted if name not in reopened]
+    if looked:
+        if len(study.confirm_plan) > len(stored.confirm_plan):
+            study.seeds_at_first_look = stored.seeds_at_first_look or len(stored.confirm_plan)
+        study.question_changed |= growth.other_comparisons
+    return study
+
+
+def _carry(trial: Trial, family: str, stored: Study, growth: Growth) -> None:
+    """Brings a trial that still counts into the new space."""
+    if family in growth.widened:
+        old, new = growth.widened[family]
+        trial.point = carried(trial.point, old, new) or {}
+        # No search chose it. It counts again if one does.
+        trial.superseded |= trial.phase == "confirm" and bool(new.ranges) and not old.ranges
+    if trial.scores:
+        added = [entry for entry in growth.space.eval.test if entry not in [*stored.space.eval.test, *trial.unscored]]
+        trial.unscored = [entry for entry in trial.unscored if entry in growth.space.eval.test] + added
+
+
+def _notices(stored: Study, growth: Growth, redo: tuple[str, ...]) -> list[str]:
+    notices = []
+    trials = stored.space.search.trials_per_arm
+    searched = [family for family, (old, _) in growth.widened.items() if old.ranges]
+    if searched and growth.space.search.trials_per_arm == trials:
+        notices.append(
+            f"The earlier trials of {listed(searched)} count in the wider ranges. Once a search has had its {trials}, "
+            f"it takes more to explore what is new, as in --trials {2 * trials}."
+        )
+    if unchanged := [family for family in redo if family not in growth.redone]:
+        notices.append(f"--redo has nothing to do for {listed(unchanged)}, whose trials are of today's settings.")
+    return notices

@@ -1,0 +1,147 @@
+"""Training, validation and test examples from a user's files."""
+
+import pytest
+import torch
+import yaml
+from support import command_json, drive
+
+from search_spaces.errors import BadInput
+from search_spaces.spec.examples import parse_examples
+from search_spaces.validate.space import read_space
+from study import api
+from study.analysis.answer import caveats
+from study.analysis.results import Results
+from study.data_notes import data_notes
+from tasks.base import IGNORE
+from tasks.catalog import TASKS
+from tasks.draws import Draws
+
+
+def spaced(numbers):
+    return " ".join(map(str, numbers))
+
+
+FORMATS = {
+    "pointer": ({"states": 5, "hops": 3}, "table,start,hops", lambda p: f"{spaced(p.table)},{p.start},{p.hops}"),
+    "lego": (
+        {"experiences": 1},
+        "names,first,operations,order",
+        lambda p: f"{spaced(p.names)},{p.first},{spaced(p.operations[1:])},{spaced(p.order)}",
+    ),
+    "collatz": ({}, "n,target", lambda p: f"{p.n},{3 * p.n + 1 if p.n % 2 else p.n // 2}"),
+    "word_problem": ({"length": 4}, "seed,input,target", lambda p: f"7,{spaced(p.elements)},{spaced(p.products)}"),
+}
+
+
+def lines_of(kind, count, split="train"):
+    settings, heading, line = FORMATS[kind]
+    task = TASKS[kind](**settings)
+    problems = task.draw(Draws.at(0, split, 0, count), task.levels())
+    rows = zip(*(field.tolist() for field in problems), strict=True)
+    return task, problems, [heading, *(line(type(problems)(*row)) for row in rows)]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda lines: "\n".join(lines).encode(),
+        lambda lines: "\n".join(lines[1:]).encode(),
+        lambda lines: "".join(f"{line.replace(',', ';')};;\r\n" for line in [lines[0].upper(), *lines[1:], ""]).encode(
+            "utf-16"
+        ),
+        lambda lines: "\n\n".join('"' + line.replace(",", '", "') + '"' for line in lines).encode("utf-8-sig"),
+    ],
+    ids=["clean", "no heading", "from a spreadsheet", "quoted"],
+)
+def test_each_tasks_file_reads_back_as_its_problems(kind, saved):
+    task, problems, lines = lines_of(kind, 20)
+    [found] = parse_examples(task, saved(lines), "file").values()
+    assert all(map(torch.equal, found, problems))
+
+
+@pytest.mark.parametrize(
+    ("kind", "line", "message"),
+    [
+        ("pointer", "0 1 2 3,0,3", "table has 4 numbers, and should have 5"),
+        ("pointer", "1 2 3 4 0,0,9", "hops has 9, and the task's settings allow 3 to 3"),
+        ("pointer", "1 2 3 4 0,0,3,2", "the target is wrong: it should be 3"),
+        ("pointer", "start,table,hops", "should be table,start,hops or"),
+        ("lego", "0 0 1 2 3 4,0,1 1 1 1 1,0 1 2 3 4 5", "no number twice"),
+        ("collatz", "10001", "allow 1 to 10000"),
+        ("collatz", "1e3", "in whole numbers"),
+        ("word_problem", "1,1 2 3,1 2 3", "the word has 3 elements"),
+        ("word_problem", "1,1 2 3 60,1", "input has 60"),
+        ("word_problem", "1,1 2 3 4,1 2", "target has 2 numbers, and should have 4"),
+    ],
+)
+def test_a_bad_line_is_refused_with_its_number(kind, line, message):
+    task, _, lines = lines_of(kind, 1)
+    with pytest.raises(BadInput, match=f"file, line 3: .*{message}"):
+        parse_examples(task, "\n".join([*lines, line]).encode(), "file")
+
+
+def space_with(home, kind, files, **more):
+    for name, lines in files.items():
+        (home / f"{name}.csv").write_text("\n".join(lines))
+    space = {
+        "budget": {"steps": 4},
+        "task": {"kind": kind, **FORMATS[kind][0]},
+        "model": {"width": 8, "loop": {"unrolls": 2}},
+        "train": {"data": "train.csv"} if "train" in files else {},
+        "eval": {
+            "times": 1,
+            "examples": 50,
+            **{f"{name}_data": f"{name}.csv" for name in files if name != "train"},
+            **more,
+        },
+        "confirm": {"seeds": 1},
+    }
+    (home / "own.yaml").write_text(yaml.safe_dump(space))
+    return home / "own.yaml"
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_study_is_scored_on_its_files_and_says_what_they_share(tmp_path, capsys, kind):
+    train = lines_of(kind, 30)[2]
+    test = lines_of(kind, 5, "test")[2] + train[1:3]
+    files = {"train": train, "val": lines_of(kind, 11, "val")[2], "test": test}
+    folder = drive(space_with(tmp_path, kind, files, test=[{"unrolls": [1, 2]}]), tmp_path)
+    trial = folder.snapshot().trial("main")
+    assert trial.scores["test/accuracy"].examples == trial.scores["test/best_unrolls/accuracy"].examples == 7
+    on_the_file = command_json(capsys, "evaluate", folder.path, "main", "--data", tmp_path / "val.csv")
+    assert on_the_file["metrics"]["test/loss"] == trial.objective and on_the_file["examples"] == 11
+    assert [note for note in caveats(Results(folder)) if "examples are" in note] == [
+        "2 of the 7 test examples are also training examples."
+    ]
+    assert len(api.open_study(folder.path).examples("main")) == 7
+
+
+def test_it_says_which_splits_are_generated_and_counts_what_those_share_with_a_file(tmp_path):
+    valid = read_space(space_with(tmp_path, "collatz", {"train": ["n", *map(str, range(1, 10_001))]}))
+    assert list(data_notes(valid)) == [
+        "The validation and test examples are generated. To read them from a file too, set eval.val_data and "
+        "eval.test_data.",
+        "50 of the 50 validation examples are also training examples.",
+        "50 of the 50 test examples are also training examples.",
+    ]
+
+
+@pytest.mark.parametrize(("largest", "idle"), [(10**10, True), (10**10 + 10, False)])
+def test_it_says_where_the_seed_of_the_examples_has_no_effect(tmp_path, largest, idle):
+    valid = read_space(space_with(tmp_path, "collatz", {}, seed=3), None, [f"task.largest={largest}"])
+    assert any("eval.seed has no effect" in note for note in data_notes(valid)) == idle
+
+
+def test_words_in_another_numbering_keep_their_targets_and_do_not_mix_with_generated_ones(tmp_path):
+    lines = ["length,input,target", "4,1 0 0 0,9"]
+    [words] = parse_examples(lines_of("word_problem", 1)[0], "\n".join(lines).encode(), "A5=4.csv").values()
+    assert words.products.tolist() == [[IGNORE, IGNORE, IGNORE, 9]]
+    with pytest.raises(BadInput, match=r"train\.csv are not those of our solver"):
+        drive(space_with(tmp_path, "word_problem", {"train": lines}), tmp_path)
+    folder = drive(
+        space_with(tmp_path, "word_problem", dict.fromkeys(("train", "val", "test"), lines)),
+        tmp_path,
+        ["budget.steps=60"],
+    )
+    assert folder.snapshot().trial("main").scores["test/accuracy"].value == 1
