@@ -20,7 +20,31 @@ from study.cli.arguments import build_parser
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_surface.txt"
 # Users get these from the library, and never make one.
-NOT_CONSTRUCTED = {"Model", "Space", "Sizes", "Inputs", "BadInput", "StudyFailed"}
+NOT_CONSTRUCTED = {"Model", "Space", "Sizes", "Inputs", "BadInput", "StudyFailed", "Transformer"}
+# Of our own model's classes, only what the manual names is promised.
+DOCUMENTED = {
+    "Attention": {"scores", "mix"},
+    "Block": {"attention_class", "mlp"},
+    "Loop": set(),
+    "Transformer": {"blocks"},
+    "TransformerConfig": {"block_class", "build"},
+}
+INTERNAL = {
+    "ModelConfig": {
+        "can_halt",
+        "has_formula",
+        "inference_flops",
+        "passes_through_shorter_runs",
+        "run_flops",
+        "takes_runs",
+    },
+    "Layout": {"sizing", "stretched_for"},
+}
+
+
+def public_members(cls):
+    names = {name for name in vars(cls) if not name.startswith(("_", "model_"))}
+    return DOCUMENTED.get(cls.__name__, names) - INTERNAL.get(cls.__name__, set())
 
 
 def arguments(owner, function):
@@ -39,11 +63,10 @@ def members(owner, cls):
         yield from arguments(owner, cls)
     if dataclasses.is_dataclass(cls):
         yield from (f"{owner}.{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
-    for name in vars(cls):
-        if not name.startswith(("_", "model_")):
-            yield f"{owner}.{name}"
-            if inspect.isroutine(getattr(cls, name)):
-                yield from arguments(f"{owner}.{name}", getattr(cls, name))
+    for name in public_members(cls):
+        yield f"{owner}.{name}"
+        if inspect.isroutine(getattr(cls, name)):
+            yield from arguments(f"{owner}.{name}", getattr(cls, name))
 
 
 def python_names():
@@ -59,9 +82,8 @@ def python_names():
             else:
                 yield f"{owner} = {value!r}"
     for base in (plugin.Task, plugin.ModelConfig):
-        for name in vars(base):
-            if not name.startswith(("_", "model_")) and name not in base.__abstractmethods__:
-                yield f"a subclass of {base.__name__} may leave out {name}"
+        for name in public_members(base) - base.__abstractmethods__:
+            yield f"a subclass of {base.__name__} may leave out {name}"
 
 
 def flags():

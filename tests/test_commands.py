@@ -171,7 +171,8 @@ def test_a_study_of_format_1_opens_whole(stored, capsys):
         )
         assert now.select(then.columns).equals(then)
     recorded = {name: score.value for name, score in stored.snapshot().trial("fixed").scores.items()}
-    assert command_json(capsys, "evaluate", stored.path, "fixed")["metrics"] == pytest.approx(recorded, abs=1e-4)
+    scored = command_json(capsys, "evaluate", stored.path, "fixed")["metrics"]
+    assert {name: scored[name] for name in recorded} == pytest.approx(recorded, abs=1e-4)
     assert command_json(capsys, "replay", stored.path, "looped")["largest_difference"] < 1e-3  # on any CPU
 
 

@@ -152,7 +152,7 @@ def test_added_seeds_are_owned_up_to(copied, tmp_path):
     [
         ("budget.steps=9", "budget.steps was 8 and is now 9"),
         ("asha=false", "asha"),
-        ("arms.fixed=null", "fixed is gone"),
+        ("arms.fixed.model.depth=3", "depth was 2 and is now 3"),
     ],
 )
 def test_a_changed_space_is_refused(copied, finished, tmp_path, change, named):

@@ -106,7 +106,7 @@ def test_the_scale_then_set_then_the_arm(read):
     arms = read(CLEAN, "budget.steps=7", "model.stem=2", "arms.deep.model.stem=1", scale="big").arms
     assert [arm.budget.steps for arm in arms.values()] == [7, 7]
     assert [arm.model["stem"] for arm in arms.values()] == [1, 2]
-    assert arms["looped"].model["loop"] == {"kind": "aligned", "margin": 0}
+    assert arms["looped"].model["loop"] == {"kind": "aligned", "margin": 0, "grow": 0}
 
 
 def test_the_later_of_two_ways_to_say_one_thing_replaces_the_earlier(read):
@@ -183,7 +183,7 @@ def test_the_order_of_keys_and_flags_changes_nothing(tmp_path_factory, lines):
         return read_space(path, None, flags).space.arms["main"].model
 
     found = model(lines, [])
-    assert (found["loop"], found["width"], found["depth"]) == ({"kind": "aligned", "margin": 2}, 8, 3)
+    assert (found["loop"], found["width"], found["depth"]) == ({"kind": "aligned", "margin": 2, "grow": 0}, 8, 3)
     assert model([], [line.replace(": ", "=", 1) for line in lines]) == found
 
 

@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Sequence
 
-import optuna
-
 from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
-from study.tuning.sampler import Sampler, quiet_study
+from study.tuning.quiet import import_quietly, optuna, quiet_study
+from study.tuning.sampler import Sampler
 
 _FEWEST_TRIALS = 6
 
@@ -36,7 +35,8 @@ def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -
         optuna.trial.create_trial(params=trial.point, distributions=distributions, value=rank)
         for rank, trial in enumerate(judged)
     )
+    importance = import_quietly("optuna.importance")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
-        return optuna.importance.get_param_importances(ranked, evaluator=evaluator)
+        evaluator = importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
+        return dict(importance.get_param_importances(ranked, evaluator=evaluator))

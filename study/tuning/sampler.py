@@ -1,14 +1,9 @@
 """Proposes a search's next configuration, as a pure function of the trials that it has had."""
 
-import logging
 import math
 import random
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
-from optuna.trial import FrozenTrial, TrialState
 
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.ranges import Range
@@ -16,6 +11,7 @@ from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Search
 from search_spaces.spec.trial import TrialConfig
 from study.record.entries import Origin, Trial
+from study.tuning.quiet import optuna, quiet_study
 from tasks.draws import key
 
 _TPE_TRIES = 16
@@ -34,22 +30,11 @@ class Proposal(NamedTuple):
     origin: Origin
 
 
-def _distribution(axis: Range) -> BaseDistribution:
+def _distribution(axis: Range) -> optuna.distributions.BaseDistribution:
     if axis.kind == "choice":
-        return CategoricalDistribution(list(axis.steps))
-    numbers = FloatDistribution if axis.fractional else IntDistribution
+        return optuna.distributions.CategoricalDistribution(list(axis.steps))
+    numbers = optuna.distributions.FloatDistribution if axis.fractional else optuna.distributions.IntDistribution
     return numbers(axis.low, axis.high, log=axis.logarithmic, step=axis.step)
-
-
-def quiet_study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
-    """Optuna announces each study that is made."""
-    logger = logging.getLogger("optuna")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        return optuna.create_study(sampler=sampler)
-    finally:
-        logger.setLevel(level)
 
 
 class Sampler:
@@ -74,16 +59,16 @@ class Sampler:
                 return Proposal(point, config, origin)
         return None
 
-    def told(self, trial: Trial) -> FrozenTrial:
+    def told(self, trial: Trial) -> optuna.trial.FrozenTrial:
         """The trial as Optuna should know it. A stopped one is never complete with its early score."""
-        state = TrialState.RUNNING
+        state = optuna.trial.TrialState.RUNNING
         value = None
         rungs = {}
         if trial.outcome == "completed":
-            state = TrialState.COMPLETE
+            state = optuna.trial.TrialState.COMPLETE
             value = self._final_cost(trial)
         elif trial.finished:  # a pruned trial without a rung ranks last, so TPE avoids what diverges or fails
-            state = TrialState.PRUNED
+            state = optuna.trial.TrialState.PRUNED
         if trial.outcome == "pruned":
             rungs = {rung: self.objective.cost(score) for rung, score in trial.rungs.items()}
         return optuna.trial.create_trial(
@@ -123,7 +108,7 @@ class Sampler:
         for _ in range(_TPE_TRIES):
             asked = study.ask(self.distributions)
             yield asked.params, "tpe"
-            study.tell(asked, state=TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
+            study.tell(asked, state=optuna.trial.TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
 
     def _latin_hypercube(self, number: int, generator: random.Random) -> Point:
         """One of its points, so that a few starting trials cover each range from end to end."""
