@@ -31,6 +31,9 @@ server: .venv/.dev
 
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+	@echo "Installing torch. On Linux its usual build comes with about 3 GB of CUDA. Without a GPU you can stop here,"
+	@echo "set PIP_EXTRA_INDEX_URL to the index for the CPU from PyTorch's install page, and run make again."
+	$(BIN)/pip install --constraint constraints.txt torch
 	$(PIP) --editable .
 	touch $@
 

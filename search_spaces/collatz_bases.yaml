@@ -37,6 +37,7 @@ scales:
     eval: {examples: 16, times: 1, threshold: null}
     confirm: {seeds: 1}
   paper:
+    checkpoints: {keep: last}
     budget: {steps: 200_000}
     task: {test_tenths: 5}
     model: {width: 256, mlp_width: 1024, heads: 8, encoder: {depth: 6}, decoder: {depth: 6}}

@@ -64,6 +64,7 @@ scales:
     eval: {times: 20, examples: 256}
     arms: {sister: null, sister_donor: null, large_decoder: null, padded: null, least_first: null}
   paper:
+    checkpoints: {keep: last}
     budget: {steps: 200_000}
     task: {largest: 10_000, test_tenths: 5}
     model: {width: 256, mlp_width: 1024, heads: 8, encoder: {depth: 6}, decoder: {depth: 6}}

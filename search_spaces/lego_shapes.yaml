@@ -33,6 +33,7 @@ scales:
     model: {width: 16, mlp_width: 16}
     confirm: {seeds: 1}
   paper:
+    checkpoints: {keep: last}
     budget: {steps: 36_000}
     task: {names: 26, encoding: published}
     eval: {examples: 6000, times: 60}

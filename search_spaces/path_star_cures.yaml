@@ -52,6 +52,7 @@ confirm: {seeds: 5, baseline: teacher_forced}
 scales:
   smoke:
     budget: {flops: 1e9}
+    model: {width: 16, mlp_width: 32}
     eval:
       examples: 32
       times: 2
@@ -64,6 +65,7 @@ scales:
     eval: {times: 8, test: []}
     arms: {large_batch: null, hard_weight: null, masked: null, mixed_lengths: null, looped: null, dense: null, searched: null}
   paper:
+    checkpoints: {keep: winners}
     budget: {flops: 1e16}
     task: {length: 5, encoding: published}
     model: {width: 384, mlp_width: 1536, heads: 6, depth: 6}

@@ -30,6 +30,7 @@ from study.record.folder import Folder
 from study.training import prediction
 from study.training.checkpoint import Checkpoint
 from study.tuning.request import Request
+from study.tuning.watch import PATIENCE_SECONDS
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
 
@@ -110,8 +111,7 @@ class Study:
 
     def report(self) -> Path:
         """Writes the tables and the report again, and returns the report's path."""
-        export(Results(self._folder))
-        return self.path / "report.html"
+        return export(Results(self._folder))
 
     def load_model(self, trial: str, step: int | None = None) -> Model:
         """`trial` is a trial's id, or an arm's name for its first confirm trial."""
@@ -133,7 +133,10 @@ def load_space(source: str | Path, *, scale: str | None = None, settings: Mappin
         return value.tolist() if hasattr(value, "tolist") else str(value)
 
     flags = tuple(f"{path}={json.dumps(value, default=plain)}" for path, value in (settings or {}).items())
-    space = read_space(source, scale, flags).space
+    valid = read_space(source, scale, flags)
+    for objection in valid.objections:
+        warnings.warn(f"{objection} Only a study that has begun can go on with this.", stacklevel=2)
+    space = valid.space
     arms = {name: arm.model_dump(exclude_none=True) for name, arm in space.arms.items()}
     return Space(space.name, arms, (source, scale, flags))
 
@@ -152,14 +155,15 @@ def launch(
     storage: str | None = None,
     tracking_uri: str | None = None,
     redo: str | Iterable[str] = (),
+    patience: float = PATIENCE_SECONDS,
 ) -> Study:
-    """Runs a study or continues it, as the command does, in a process of its own. `time_limit` is in seconds."""
+    """Runs a study or continues it, as the command does, in a process of its own. Times are in seconds."""
     positive = {"time_limit": time_limit, "max_concurrent": max_concurrent, "cpus_per_trial": cpus_per_trial}
-    for argument, value in positive.items():
-        if value is not None and not value > 0:
-            raise BadInput(f"{argument} is {value}, but it should be above 0.")
+    for argument, value in (positive | {"patience": patience}).items():
+        if value is not None and (isinstance(value, bool) or not value > 0):
+            raise BadInput(f"{argument} is {value}, but it should be a number above 0.")
     source = space._source if isinstance(space, Space) else (space, None, ())
-    request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes)
+    request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes, patience)
     again = (redo,) if isinstance(redo, str) else tuple(redo)
     options = Options(*source, out, name, request, storage, tracking_uri, time_limit, again)
     ending = apart.launch(options, watcher())

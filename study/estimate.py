@@ -5,12 +5,16 @@ import time
 from collections.abc import Callable, Mapping
 from statistics import fmean, median
 
+import psutil
 import torch
 
+from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Asha
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
+from study.analysis.formats import size
 from study.record.entries import Study
+from study.record.errors import summarize
 from study.training import device
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
@@ -18,14 +22,24 @@ from study.tuning.asha import Rungs
 from study.tuning.request import Request, local_workers
 
 _CONFIGS_TIMED = 12  # in all, though each arm gets one
+_BYTES_A_PARAMETER = 20  # the weights, a copy, the gradients and two numbers of the optimizer
 _STEPS = 4
 _ROUNDS = 3
 _SIMULATED_TRIALS = 2000
 _START_AND_END_SECONDS = 25
 
 
+def _check_fits_in_memory(config: TrialConfig, on: torch.device) -> None:
+    """The system would sooner kill this process than refuse it the memory."""
+    needed = _BYTES_A_PARAMETER * config.parameters
+    free = torch.cuda.mem_get_info(on)[0] if on.type == "cuda" else psutil.virtual_memory().available
+    if needed > free:
+        raise MemoryError(f"{config.parameters:,} parameters need {size(needed)}, and {size(free)} are free")
+
+
 def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> tuple[float, float]:
     """Those of training with its validations, and those that a confirm trial's tests add."""
+    _check_fits_in_memory(config, on)
     trainer = Trainer(Assignment(config.without_donors().model_dump(), 0, valid.space.eval), on, valid.files)
 
     def clock() -> float:
@@ -80,7 +94,10 @@ def estimate(
         if not searches + confirms:
             continue
         count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(valid.configs_by_arm)))
-        timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
+        try:
+            timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
+        except (MemoryError, RuntimeError) as error:  # the latter is how torch says that memory has run out
+            raise BadInput(f"--estimate cannot train {name} on this machine. {summarize(error)}") from None
         training, testing = map(fmean, zip(*timed, strict=True))
         total += training * searches * searched_share(space.asha, -(-searches // space.search.repeats))
         total += (training + testing) * confirms

@@ -3,8 +3,10 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from search_spaces.spec.ladder import search_name
+from search_spaces.spec.schema import Space
 from search_spaces.validate.changes import Growth, Stored, grow
 from search_spaces.validate.space import ValidSpace
 from search_spaces.validate.widening import carried
@@ -67,7 +69,9 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
     changed = [
         trial for trial, before in zip(trials, snapshot.trials, strict=True) if trial != before or trial.arm in moved
     ]
-    return Plan(study, trials, changed, growth.changes, _notices(stored, growth, redo))
+    return Plan(
+        study, trials, changed, growth.changes, _notices(stored, growth, redo) + _kept_counts(growth.space, valid)
+    )
 
 
 def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool) -> Study:
@@ -114,4 +118,13 @@ def _notices(stored: Study, growth: Growth, redo: tuple[str, ...]) -> list[str]:
         )
     if unchanged := [family for family in redo if family not in growth.redone]:
         notices.append(f"--redo has nothing to do for {listed(unchanged)}, whose trials are of today's settings.")
+    return notices
+
+
+def _kept_counts(space: Space, valid: ValidSpace) -> list[str]:
+    notices = []
+    for path in ("search.trials_per_arm", "search.repeats", "confirm.seeds"):
+        kept, asked = map(attrgetter(path), (space, valid.space))
+        if asked < kept:
+            notices.append(f"{path} stays at {kept}, and is not {asked}: a study's counts only rise.")
     return notices

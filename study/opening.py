@@ -17,7 +17,9 @@ from study.growth import Plan, grown
 from study.options import Options
 from study.record.entries import Study
 from study.record.errors import redact
-from study.record.folder import Folder, Snapshot
+from study.record.folder import LEDGER, Folder, Snapshot
+from study.record.ledger import DamagedLedger
+from study.record.storage import Storage
 
 
 def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, redo: tuple[str, ...] = ()) -> Plan:
@@ -25,13 +27,25 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     check_redo(redo, valid.space)
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
     if not folder.ledger_path.exists():
+        _refuse_to_overwrite(folder)
         plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))
     elif (snapshot := folder.snapshot(running=False)).trials:
         plan = grown(snapshot, valid, redo)
     else:  # nothing has been done that a changed space could contradict
         plan = Plan(snapshot.study.model_copy(update=fresh))
+    if valid.objections and not plan.trials:
+        raise BadInput(valid.objections[0])
+    plan.notices.extend(f"A new study would be refused for this: {objection}" for objection in valid.objections)
     plan.study.data_notes = list(data_notes(valid))
     return plan
+
+
+def _refuse_to_overwrite(folder: Folder) -> None:
+    if Storage(str(folder.path)).paths("checkpoints") or (folder.path / "trials.parquet").exists():
+        raise BadInput(
+            f"{folder.path} holds the files of a study whose {LEDGER} is missing, and a new study would overwrite "
+            "them. Put the ledger back, give the --storage that has its copy, or give a new study another --name."
+        )
 
 
 def shipped_digest(options: Options) -> str | None:
@@ -61,7 +75,10 @@ def read_for_launch(options: Options) -> Opening:
 def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | None) -> Opening | None:
     if shipped_digest(options) is None or not folder.ledger_path.exists():
         return None
-    snapshot = folder.snapshot(running=False)
+    try:
+        snapshot = folder.snapshot(running=False)
+    except DamagedLedger:  # the launch restores it, or says so
+        return None
     if not snapshot.trials or not _began_with_another_version(snapshot, options, valid):
         return None
     stored = replace(options, space=folder.path / "space.yaml", scale=None, settings=_new_settings(options, snapshot))

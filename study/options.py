@@ -1,5 +1,6 @@
 """What a launch is asked to do."""
 
+import os
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,9 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import ValidSpace, read_space
 from study.record.errors import redact
 from study.record.folder import Folder
-from study.tuning.request import Request
+from study.record.storage import Storage
+from study.record.tracking import Store
+from study.tuning.request import Request, check_request
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,17 @@ class Options:
                 f"{name!r} cannot name a study's folder. Give a short --name without / \\ ? or a leading dot."
             )
         return Folder(Path(self.out) / name)
+
+    def check(self, folder: Folder) -> Storage | None:
+        """Refuses what can be refused without writing or connecting, and returns the storage that is asked for."""
+        check_request(self.request)
+        Store.choose(folder.path.parent, self.tracking_uri)
+        nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise BadInput(
+                f"Cannot write {folder.path}: {nearest} is no folder that you may write. Choose another --out."
+            )
+        return Storage.parse(self.storage) if self.storage else None
 
     def command(self) -> str:
         """What repeats the study anywhere: it has no address and no path but the space's."""

@@ -11,7 +11,7 @@ from search_spaces.load.writer import to_yaml
 from search_spaces.spec.plugins import uses_a_plugin
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
-from study import outlook
+from study import disk, outlook
 from study.analysis.export import export
 from study.analysis.results import Results
 from study.growth import Plan
@@ -21,18 +21,20 @@ from study.record.background import BackgroundMirror
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
+from study.record.hold import Hold
 from study.record.ledger import Ledger
 from study.record.mirror import RESULT_FILES
 from study.record.provenance import code_version
-from study.record.replica import Replica
-from study.record.storage import Storage, write_whole
+from study.record.storage import SPACE, write_whole
 from study.record.tracking import Store
 from study.tuning.cluster import Cluster, connect
 from study.tuning.planner import Planner
-from study.tuning.request import Request, check_request
+from study.tuning.request import Request, check_cluster_answers
 from study.tuning.stop import Stop
+from study.tuning.watch import Watch
 
 _MIRROR_SECONDS_AFTER_SIGNAL = 30
+_TAKEN_OVER = "Another launch has taken this study over, so this one ends."
 
 
 class Progress(Protocol):
@@ -57,44 +59,41 @@ def launch(options: Options, progress: Progress) -> Ending:
     stop = Stop(options.time_limit)
     record = Launch(started=time.time(), command=options.command(), code=code_version())
     valid, folder, notices = read_for_launch(options)
-    check_request(options.request)
-    Store.choose(folder.path.parent, options.tracking_uri)
-    storage = Storage.parse(options.storage) if options.storage else None
+    storage = options.check(folder)
+    check_cluster_answers(options.request)
+    if not storage and not folder.ledger_path.exists():
+        plan_launch(valid, folder, redo=options.redo)  # a study that is refused leaves no folder
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"Cannot create {folder.path}: {error.strerror}. Choose another --out.") from None
 
     with ExitStack() as stack:
-        stack.enter_context(folder.lock())
-        name = folder.path.name
-        was_here = folder.ledger_path.exists()
-        if was_here:
-            with folder.ledger() as ledger:
-                known = ledger.study()
-            name = known.name
-            storage = storage or (Storage(known.storage) if known.storage else None)
-        replica = stack.enter_context(Replica(folder, storage / name)) if storage else None
-        if not was_here and folder.ledger_path.exists():  # it came from the storage, and may be of an earlier version
-            write_space(folder, folder.snapshot(running=False).study)
+        held = stack.enter_context(Hold(folder, storage))
+        if held.restored:  # the study may be of an earlier version of its space
+            write_whole(folder.path / SPACE, to_yaml(folder.snapshot(running=False).study.space).encode())
             valid, folder, notices = read_for_launch(options)
         ledger, plan = open_study(folder, valid, shipped_digest(options), options.redo)
-        study = plan.study
         stack.callback(ledger.close)
-        if replica and storage and study.storage != storage.location:
-            replica.adopt_checkpoints(ledger)
-            study.storage = storage.location
+        study = plan.study
         store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
         study.tracking_uri = store.remembered
+        held.move_in(study)
         adopt(plan, valid, folder, ledger)
 
         planner = Planner(ledger, folder.places(study))
         ledger.put_launch(record)
+        held.start_copying()
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
-        for notice in notices + outlook.notices(plan, valid):
+        for notice in [
+            *held.notices,
+            *notices,
+            *outlook.notices(plan, valid),
+            *disk.notices(plan, valid, folder, store),
+        ]:
             progress.say_once(notice)
-        run = _Run(folder, planner, record, replica, store, stop, progress, stack)
+        run = _Run(folder, planner, record, held, store, stop, progress, stack)
         run.train(options.request, valid)
         return run.finish()
 
@@ -108,18 +107,15 @@ def open_study(
     return Ledger(path) if path.exists() else Ledger.create(path, plan.study), plan
 
 
-def write_space(folder: Folder, study: Study) -> None:
-    write_whole(folder.path / "space.yaml", to_yaml(study.space).encode())
-
-
 def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None:
     """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
     for place in folder.places(plan.study):
         for name in valid.files.names():
-            if not place.exists(name) or place.read(name) != valid.files.read(name):
+            if place.find(name) != valid.files.read(name):
                 place.write(name, valid.files.read(name))
     ledger.put_study(plan.study, *plan.changed)
-    write_space(folder, plan.study)
+    for place in folder.places(plan.study):
+        place.write(SPACE, to_yaml(plan.study.space).encode())
 
 
 @dataclass
@@ -127,7 +123,7 @@ class _Run:
     folder: Folder
     planner: Planner
     record: Launch
-    replica: Replica | None
+    held: Hold
     store: Store
     stop: Stop
     progress: Progress
@@ -156,10 +152,10 @@ class _Run:
             from study.tuning.tune import run_trials  # Ray reads its environment on import, so not before now
 
             if request.address:
-                cluster.check_storage(self.planner.places[-1])
+                cluster.check_nodes(self.planner.places[-1])
             cluster.check_contract(self._untried_plugins(valid), valid.files)
-            self.planner.notices.update(cluster.notices)
-            return run_trials(self.planner, cluster, self.stop, self._ticker(cluster))
+            watch = Watch(request.patience)
+            return run_trials(self.planner, cluster, self.stop, watch, self._ticker(cluster, watch))
 
     def _untried_plugins(self, valid: ValidSpace) -> dict[str, TrialConfig]:
         """A configuration of each arm that has a user's task or model, and has not begun."""
@@ -168,18 +164,19 @@ class _Run:
         families = [name for name, arm in study.space.arms.items() if name not in begun and uses_a_plugin(arm)]
         return {family: valid.configs_by_arm[family].configs[0] for family in families}
 
-    def _ticker(self, cluster: Cluster) -> Callable[[int], None]:
+    def _ticker(self, cluster: Cluster, watch: Watch) -> Callable[[int], None]:
         def tick(workers: int) -> None:
-            if self.replica and self.replica.displaced:
-                raise StudyFailed("Another launch has taken this study over in its storage, so this one ends.")
+            if self.held.lost:
+                raise StudyFailed(_TAKEN_OVER)
             if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
                 self.record.workers = workers
                 self.record.first_step = self.planner.first_step
                 self.planner.ledger.put_launch(self.record)
             if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
                 self._start_mirror()
+            self.planner.notices.update(cluster.notices)
             self._pass_on_notices()
-            notices = self._warnings()
+            notices = self._warnings() + watch.notices()
             if not workers:
                 notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
             if self.stop.requested:
@@ -202,8 +199,8 @@ class _Run:
         warnings = []
         if self.mirror and self.mirror.problem:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
-        if self.replica and self.replica.problem:
-            warnings.append(f"The ledger's copy in storage is behind. {self.replica.problem}")
+        if self.held.replica and self.held.replica.problem:
+            warnings.append(f"The ledger's copy in storage is behind. {self.held.replica.problem}")
         return warnings
 
     def finish(self) -> Ending:
@@ -211,6 +208,9 @@ class _Run:
         record = self.record
         stop = self.stop
         self._pass_on_notices()
+        if self.held.lost:  # the ledger, the files and MLflow are the other launch's now
+            self._fail(_TAKEN_OVER)
+            return Ending(self.folder, record, [], None)
         with stop.listening():
             with suppress(StudyFailed):
                 self.planner.interrupt_live()
@@ -225,9 +225,10 @@ class _Run:
             results = Results(self.folder, running=False)
             try:
                 export(results)
-                if self.replica and not self.replica.displaced:
+                for place in self.planner.places[1:]:
+                    place.check_is_there()
                     for name in RESULT_FILES:
-                        self.replica.storage.write(name, (self.folder.path / name).read_bytes())
+                        place.write(name, (self.folder.path / name).read_bytes())
             except OSError as error:
                 self._fail(f"Cannot write the results: {summarize(error)}")
             if mirrored:

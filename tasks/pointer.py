@@ -34,11 +34,13 @@ class Chases(NamedTuple):
 
 def walk(chases: Chases, steps: int) -> Tensor:
     """[examples, steps + 1]: the state after 0, 1, ... hops, which stays put once the chase is over."""
-    states = [chases.start[:, None]]
-    for _ in range(steps):
-        states.append(chases.table.gather(1, states[-1]))
+    states = chases.start[:, None]
+    jump = chases.table  # as many hops at once as there are states so far
+    while states.shape[1] <= steps:
+        states = torch.cat([states, jump.gather(1, states[:, : steps + 1 - states.shape[1]])], dim=1)
+        jump = jump.gather(1, jump) if states.shape[1] <= steps else jump
     done = torch.minimum(torch.arange(steps + 1, device=chases.hops.device), chases.hops[:, None])
-    return torch.cat(states, dim=1).gather(1, done)
+    return states.gather(1, done)
 
 
 class Pointer(Task):

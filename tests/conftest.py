@@ -4,8 +4,10 @@ import shutil
 import pytest
 import torch
 from hypothesis import settings
-from support import ROOT, drive, study, write_space
+from support import ROOT, drive, study, train_here, write_space
 
+from study import runner
+from study.analysis import export
 from study.record.folder import Folder
 from study.record.tracking import QUIET_ENVIRONMENT
 from study.training import device
@@ -56,3 +58,10 @@ def copied(finished, tmp_path):
 def stored(tmp_path):
     """The study of format version 1."""
     return Folder(shutil.copytree(ROOT / "tests" / "fixtures" / "format_1", tmp_path / "runs" / "format_1"))
+
+
+@pytest.fixture
+def without_ray(monkeypatch):
+    """A launch in this process is the real one, but trains its trials itself, and draws no report."""
+    monkeypatch.setattr(runner._Run, "_tune", lambda run, *_: train_here(run.planner))
+    monkeypatch.setattr(export, "render", lambda results: {"report.html": b"a report"})

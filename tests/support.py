@@ -18,9 +18,11 @@ from search_spaces.spec.files import Files
 from search_spaces.validate.space import read_space
 from study import cli
 from study.record.entries import Hardware, Launch
+from study.record.experiment import find_experiment
 from study.record.folder import Folder
 from study.record.mirror import STATUS
-from study.record.tracking import Store, find_experiment
+from study.record.names import mlflow_name
+from study.record.tracking import Store
 from study.runner import adopt, open_study
 from study.training.checkpoint import Checkpoint, build_model
 from study.tuning.attempt import Attempt
@@ -75,6 +77,21 @@ class Killed(Exception):
     pass
 
 
+def train_here(planner, kill_after=None, tamper=None, patient=False):
+    hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
+    while job := planner.next_job():
+        attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage))
+        while True:
+            update = attempt.advance()
+            if (updates := updates + 1) == kill_after:
+                raise Killed
+            if patient and update.storage_error:
+                continue
+            if not planner.record(job.trial, tamper(job, update) if tamper else update):
+                break
+    return True
+
+
 def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tamper=None, redo=()):
     """Runs the real planner, trainer and ledger, one trial at a time, in this process.
 
@@ -82,19 +99,11 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
     """
     folder = Folder(Path(out) / name)
     folder.path.mkdir(parents=True, exist_ok=True)
-    hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
     ledger, plan = open_study(folder, reading := read_space(space, scale, settings), redo=redo)
     with closing(ledger), suppress(Killed):
+        plan.study.home = str(folder.path)
         adopt(plan, reading, folder, ledger)
-        planner = Planner(ledger, folder.places(plan.study))
-        while job := planner.next_job():
-            attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage))
-            while True:
-                update = attempt.advance()
-                if (updates := updates + 1) == kill_after:
-                    raise Killed
-                if not planner.record(job.trial, tamper(job, update) if tamper else update):
-                    break
+        train_here(Planner(ledger, folder.places(plan.study)), kill_after, tamper)
         ledger.put_launch(Launch(started=time.time(), ended=time.time(), command="-", code="-", state="finished"))
     return folder
 
@@ -162,6 +171,14 @@ def offspring(process):
     return found
 
 
+def workers(process):
+    return [
+        found
+        for found in psutil.process_iter(["cmdline"])
+        if "Trainable" in " ".join(found.info["cmdline"] or ()) and found in offspring(process)
+    ]
+
+
 def wait_for(condition, what, seconds=180, process=None):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -187,10 +204,10 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def assert_mirrored(folder, uri=None):
+def assert_mirrored(folder, uri=None, checkpoints=True):
     """The store holds exactly the ledger's trials, metrics and checkpoints. Returns its runs by trial."""
     client, snapshot = Store.choose(folder.path.parent, uri).client(), folder.snapshot()
-    runs = client.search_runs([find_experiment(client, snapshot.study.id)])
+    runs = client.search_runs([find_experiment(client, snapshot.study, snapshot.launches)])
     [parent] = [run for run in runs if "trial" not in run.data.tags]
     children = {run.data.tags["trial"]: run for run in runs if run is not parent}
     assert len(children) == len(runs) - 1
@@ -203,13 +220,21 @@ def assert_mirrored(folder, uri=None):
             assert run.data.tags["mlflow.parentRunId"] == parent.info.run_id
             assert (run.info.status, run.data.tags["outcome"]) == (STATUS[trial.outcome], trial.outcome)
             assert run.data.params["train.lr"] == str(trial.settings["train.lr"])
-            last = {name: value for point in curve for name, value in {**point.metrics, "flops": point.flops}.items()}
+            last = {
+                mlflow_name(name): value
+                for point in curve
+                for name, value in {**point.metrics, "flops": point.flops}.items()
+            }
             assert run.data.metrics == last
             history = sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, "val/loss"))
             assert history == [
                 (point.step, point.metrics["val/loss"]) for point in curve if "val/loss" in point.metrics
             ]
+            if not checkpoints:
+                continue
             files = [Path(file.path).name for file in client.list_artifacts(run.info.run_id, "checkpoints")]
             lasting = trial.checkpoints if trial.finished or snapshot.study.space.checkpoints.keep == "all" else []
-            assert sorted(files) == [Path(checkpoint.path).name for checkpoint in lasting]
+            assert sorted(files) == [
+                Path(checkpoint.path).name for checkpoint in lasting if not checkpoint.for_recovery
+            ]
     return {**children, None: parent}

@@ -74,3 +74,21 @@ def test_it_can_wait_for_a_node(cluster, tmp_path):
     wait_for(lambda: trials_of(Folder(tmp_path / "tiny")), "a trial to wait", process=process)
     cluster.add(cpus=1, gpus=3)
     assert len(placed(process, tmp_path, 1)[0].gpus) == 3
+
+
+@pytest.mark.skipif(not CAN_HIDE, reason="needs to hide a folder from a node")
+def test_a_node_that_joins_late_without_the_folder_is_left_out(tmp_path):
+    space = write_space(tmp_path, budget={"steps": 3000}, search={"trials_per_arm": 8})
+    (out := tmp_path / "runs").mkdir()
+    folder = Folder(out / "tiny")
+    with RayCluster() as cluster:
+        cluster.add(cpus=1)
+        process = start("launch", "--space", space, "--out", out, "--address", cluster.address, env=cluster.env)
+        wait_for(lambda: any(trial.steps for trial in trials_of(folder)), "a step", process=process)
+        cluster.add(cpus=1, hidden=[out])
+        finish(process)
+    assert "cannot use" in process.err and "The study goes on without it" in process.err
+    trials = trials_of(folder)
+    assert {trial.outcome for trial in trials} <= {"completed", "pruned"}
+    assert len({trial.hardware.node for trial in trials}) == 1
+    assert all((folder.path / stored.path).exists() for trial in trials for stored in trial.checkpoints)

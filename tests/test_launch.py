@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 
-import psutil
 import pytest
 import torch
 from support import (
@@ -21,12 +20,12 @@ from support import (
     drive,
     finish,
     free_port,
-    offspring,
     start,
     study,
     substance,
     trials_of,
     wait_for,
+    workers,
     write_space,
 )
 
@@ -117,14 +116,6 @@ def test_the_launch_module_is_the_launch_command():
         [sys.executable, "-m", "study.launch", "--space", "x", "--time-limit", "2"], capture_output=True, text=True
     )
     assert result.returncode == 2 and "Write it like 90s" in result.stderr
-
-
-def workers(process):
-    return [
-        found
-        for found in psutil.process_iter(["cmdline"])
-        if "Trainable" in " ".join(found.info["cmdline"] or ()) and found in offspring(process)
-    ]
 
 
 def work_done(folder):

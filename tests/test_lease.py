@@ -1,4 +1,4 @@
-"""The lease that lets one launch at a time write to a study's storage."""
+"""The lease that lets one launch at a time write to a study's folder, and to its storage."""
 
 import shutil
 
@@ -6,10 +6,10 @@ import pytest
 from support import wait_for
 
 from search_spaces.errors import BadInput
-from study.record import replica
+from study.record import lease
 from study.record.folder import LEDGER, Folder
 from study.record.replica import Replica
-from study.record.storage import Storage
+from study.record.storage import SPACE, Storage
 
 LEASE = "lease"
 NEVER = 3600.0
@@ -17,12 +17,14 @@ NEVER = 3600.0
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(replica, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
 
 
 @pytest.fixture
 def storage(tmp_path):
-    return Storage(str(tmp_path / "storage"))
+    storage = Storage(str(tmp_path / "storage"))
+    storage.write(SPACE, b"")
+    return storage
 
 
 @pytest.fixture
@@ -37,54 +39,72 @@ def change(folder):
 
 
 def test_a_live_holder_keeps_a_second_launch_out(stored, elsewhere, storage, monkeypatch):
-    monkeypatch.setattr(replica, "_SILENT_BEATS", 200)  # so that a busy machine does not make the holder look dead
-    with Replica(stored, storage) as holder:
-        with pytest.raises(BadInput, match="is running elsewhere"), Replica(elsewhere, storage):
+    monkeypatch.setattr(lease, "SILENT_BEATS", 200)  # so that a busy machine does not make the holder look dead
+    with Replica(stored, storage, "here") as holder:
+        with pytest.raises(BadInput, match="is running elsewhere"), Replica(elsewhere, storage, "there"):
             pass
-        assert not holder.displaced
+        assert not holder.lease.lost
+
+
+def test_it_does_so_in_a_shared_folder_whose_file_lock_does_not_reach(stored, monkeypatch):
+    monkeypatch.setattr(lease, "SILENT_BEATS", 200)
+    with stored.lock() as held:
+        (stored.path / ".lock").rename(stored.path / "the other machine's lock")
+        (stored.path / ".lock").touch()
+        assert stored.snapshot().state == "running"
+        with pytest.raises(BadInput, match="is running elsewhere"), stored.lock():
+            pass
+        assert not held.lost
+    assert not stored.running()
 
 
 def test_a_dead_holders_lease_is_taken_over(stored, storage):
-    storage.write(LEASE, b"dead 7")
-    with Replica(stored, storage) as successor:
+    storage.write(LEASE, b"dead there 7")
+    with Replica(stored, storage, "here") as successor:
         assert not storage.read(LEASE).startswith(b"dead")
-        wait_for(lambda: storage.exists(LEDGER), "the ledger's copy", seconds=20)
-    assert not successor.displaced
+        successor.start()
+        assert storage.exists(LEDGER)
+    assert not successor.lease.lost
 
 
-def test_a_displaced_holder_leaves_the_copy_and_the_lease_alone(stored, elsewhere, storage, monkeypatch):
-    # The test makes this holder's beats itself, so that it can be silent for as long as a takeover needs.
-    monkeypatch.setattr(replica, "_BEAT_SECONDS", NEVER)
-    monkeypatch.setattr(replica, "_SILENT_BEATS", 0)
-    successor = Replica(elsewhere, storage)
-    with Replica(stored, storage) as holder:
-        successor.__enter__()
-        successor._copy()
-        lease = storage.read(LEASE)
+def test_a_holder_of_the_same_file_lock_is_not_waited_for(stored, storage, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", NEVER)
+    storage.write(LEASE, b"dead here 7")
+    with Replica(stored, storage, "here"):
+        assert not storage.read(LEASE).startswith(b"dead")
+
+
+@pytest.mark.parametrize("successor_has_left", [False, True])
+def test_a_displaced_holder_leaves_the_copy_and_the_lease_alone(stored, storage, monkeypatch, successor_has_left):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", NEVER)
+    with Replica(stored, storage, "here") as holder:
+        holder.start()
         copy = storage.read(LEDGER)
-
+        storage.write(LEASE, b"successor there 1")
+        if successor_has_left:
+            storage.delete(LEASE)
         change(stored)
-        holder._copy()
-        assert holder.displaced
-    assert storage.read(LEDGER) == copy
-    assert storage.read(LEASE) == lease
-    successor.__exit__()
-    assert not successor.displaced
+    assert holder.lease.lost and storage.read(LEDGER) == copy
+    assert storage.find(LEASE) == (None if successor_has_left else b"successor there 1")
 
 
-def test_a_holder_that_is_displaced_just_before_its_exit_leaves_the_lease_alone(stored, storage, monkeypatch):
-    monkeypatch.setattr(replica, "_BEAT_SECONDS", NEVER)
-    with Replica(stored, storage) as holder:
-        storage.write(LEASE, b"successor 1")
-    assert holder.displaced
-    assert not storage.exists(LEDGER)
-    assert storage.read(LEASE) == b"successor 1"
+def test_storage_that_is_gone_for_a_while_displaces_nobody_and_takes_no_file(stored, storage, tmp_path, monkeypatch):
+    with Replica(stored, storage, "here") as holder:
+        holder.start()
+        with holder.lease._renewing:
+            (tmp_path / "storage").rename(tmp_path / "away")
+        wait_for(lambda: holder.problem, "the outage to show")
+        assert not (tmp_path / "storage").exists()
+        (tmp_path / "away").rename(tmp_path / "storage")
+        wait_for(lambda: not holder.problem, "its end")
+    assert not holder.lease.lost
 
 
 def test_a_clean_exit_frees_the_lease_and_leaves_the_last_change(stored, elsewhere, storage):
-    with Replica(stored, storage):
+    with Replica(stored, storage, "here") as holder:
+        holder.start()
         assert storage.exists(LEASE)
         change(stored)
     assert not storage.exists(LEASE)
-    with Replica(elsewhere, storage), stored.ledger() as first, elsewhere.ledger() as second:
+    with Replica(elsewhere, storage, "there"), stored.ledger() as first, elsewhere.ledger() as second:
         assert second.changes() == first.changes()

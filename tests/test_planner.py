@@ -60,7 +60,7 @@ def test_optuna_hears_of_a_stopped_trial_as_pruned_at_its_rung(finished):
     study = finished.snapshot().study
     trial = next(trial for trial in trials_of(finished) if trial.outcome == "pruned")
     told = Sampler(trial.arm, Region(study.space.arms[trial.arm], Files()), study.space.search, study.objective).told(
-        trial
+        trial, {}
     )
     assert (told.state, told.value, told.intermediate_values) == (TrialState.PRUNED, None, trial.rungs)
     assert trial.steps in (2, 4)

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
+from search_spaces.load.foreign_ranges import our_form
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
 from search_spaces.spec.trial import TrialConfig, config_class
@@ -72,6 +73,8 @@ def explain(
 
 
 def _hint(value: Any, kind: str, ranges: bool) -> str:
+    if ranges and (ours := our_form(value, whole=kind.startswith("int"))):
+        return f" To search, write {show(ours)}."
     if isinstance(value, str) and re.fullmatch(r"-?\d[\d., ]*([eE]-?\d+)?", value):
         return " Write numbers as 0.003, 3e-3 or 25_000: with a decimal point, and no comma or space."
     if kind in ("model_type", "dict_type"):

@@ -1,7 +1,7 @@
 """From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ class LoadedSpace:
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     files: Files
+    objections: list[BadInput]
 
 
 def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> LoadedSpace:
@@ -40,6 +41,8 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
     _refuse_overridden(tree, arms, settings)
+
+    objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
 
     finder = _FileFinder(path.parent)
     arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}
@@ -56,7 +59,7 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
     except ValidationError as error:
         raise explain(error, Space, tree) from None
     written = [path for path, value in flatten(data).items() if value != {}]
-    return LoadedSpace(space, tree, written, finder.files)
+    return LoadedSpace(space, tree, written, finder.files, objections)
 
 
 def _merged_tree(path: Path, scale: str | None, settings: Sequence[str]) -> Node:
@@ -164,3 +167,24 @@ def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str
             "every arm overrides this, so it would change nothing. "
             f"Reach into an arm, as in --set arms.{first_arm}.{setting}"
         )
+
+
+def _flags_without_effect(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> Iterator[BadInput]:
+    """Those of which nothing is left. A later flag with the same path is meant to replace an earlier one."""
+    top_level = [node for key, node in tree.children.items() if key in Space.model_fields and key != "arms"]
+    multiples = filter(None, (arm.find(["budget", "times"]) for arm in tree.under("arms").values()))
+    left = _places([*top_level, *arms.values(), *multiples])
+    last = {merge.parse_setting(setting)[0]: setting for setting in settings}
+    for setting in last.values():
+        node = merge.parse_setting(setting)[1]
+        gives_a_value = any(found.value not in (None, {}) and not found.children for found in node.walk())
+        if gives_a_value and node.where not in left:
+            yield node.error("another flag, an arm or a sweep replaces this, so it would change nothing.")
+
+
+def _fractions_of_a_step(tree: Node) -> Iterator[BadInput]:
+    steps = tree.find(["budget", "steps"])
+    for name, arm in tree.under("arms").items():
+        times = arm.find(["budget", "times"])
+        if steps and times and type(steps.value) in (int, float) and 0 < steps.value * times.value < 1:
+            yield times.error(f"the arm {name} would get {steps.value * times.value:g} steps. Raise its budget.")

@@ -15,6 +15,17 @@ from search_spaces.spec.text import read_bytes
 MAX_BYTES = 2**31
 
 
+class PlaceFailed(BadInput):
+    """A place where the study is stored cannot be used, perhaps only for now."""
+
+    def __init__(self, error: OSError) -> None:
+        super().__init__(error)
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"Cannot read the study's files: {self.error}"
+
+
 class Place(Protocol):
     def read(self, path: str) -> bytes: ...
 
@@ -64,11 +75,15 @@ class Files:
         return self._contents[name]
 
     def _undamaged_copy(self, name: str) -> bytes:
+        failure = None
         for place in self.places:
             try:
                 data = place.read(name)
-            except OSError:
+            except OSError as error:
+                failure = failure if isinstance(error, FileNotFoundError) else error
                 continue
             if _content_name(data, base_name(name)) == name:
                 return data
+        if failure:
+            raise PlaceFailed(failure)
         raise BadInput(f"The study's copy of {base_name(name)} ({name}) is missing or damaged.")

@@ -182,7 +182,7 @@ class Confirm(Section):
 
 class Checkpoints(Section):
     keep: Literal["all", "last", "winners"] = Field(
-        "all", description="Every checkpoint, each trial's last, or the last of the winners' trials."
+        "all", description="Those at rungs and stage ends, each trial's last, or the last of the winners' trials."
     )
     every_seconds: float = Field(180, gt=0, description="The longest that a trial trains without one.")
 

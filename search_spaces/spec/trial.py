@@ -153,6 +153,11 @@ class TrialConfig(Section):
         loop = self.model.loop
         return replace(self.layout, hardest=min(hardest, loop.max_unrolls) if loop.halts else hardest)
 
+    @cached_property
+    def _hardest(self) -> Layout:
+        """An aligned loop may have several unrolls only in a later stage."""
+        return replace(self.layout, hardest=max(self.layout.hardest, self.trained.hardest))
+
     @property
     def taught_difficulty(self) -> bool:
         """Whether the loss tells the model how many steps each example needs."""
@@ -185,7 +190,7 @@ class TrialConfig(Section):
 
     @cached_property
     def _readable(self) -> bool:
-        return self.model.most_readouts(self.layout) > 1
+        return self.model.most_readouts(self._hardest) > 1
 
     @cached_property
     def dense(self) -> bool:
@@ -277,11 +282,11 @@ class TrialConfig(Section):
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""
         idle = {f"task.{name}": why for name, why in self.task.idle_settings().items()}
-        idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self.layout).items()}
+        idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self._hardest).items()}
         loop = self.model.loop
         if not self._readable:
             idle |= dict.fromkeys(("train.dense_supervision", "train.last_unrolls"), "the model has one unroll")
-        if self.model.most_unrolls(self.layout) == 1:
+        if self.model.most_unrolls(self._hardest) == 1:
             idle["train.progressive"] = "the model has one unroll"
         if loop.halts:
             decided = ["last_unrolls", "progressive", *([] if loop.rule == "supervised" else ["dense_supervision"])]

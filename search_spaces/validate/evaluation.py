@@ -2,7 +2,8 @@
 
 import difflib
 import itertools
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from models.catalog import EncoderDecoderConfig
 from models.encoder_decoder import side_run
 from models.loop import Run
-from search_spaces.errors import suggest
+from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
 from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
@@ -39,7 +40,8 @@ def task_measures(by_arm: Mapping[str, ArmConfigs], tree: Node) -> dict[str, Mea
     return {name: measure for name, measure in declared.items() if BUILT_IN.get(name) != measure}
 
 
-def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> None:
+def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> list[BadInput]:
+    """Returns its objections."""
     tasks = list(dict.fromkeys(config.task for config in found.configs))
     _check_same_problems(space, name, found, tasks, tree)
     by_what_it_takes = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
@@ -56,6 +58,23 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
     _require_metric("confirm.metric", space.confirm.metric, test_metrics, f"the arm {name}", tree)
     _check_threshold(space, config, tree)
     _check_declared(name, tasks[0], set(map(measure_name, test_metrics)), tree)
+    return list(_misspelled_published(space, name, test_metrics, tree))
+
+
+def _misspelled_published(space: Space, name: str, measured: Collection[str], tree: Node) -> Iterator[BadInput]:
+    published = space.arms[name].published
+    for metric in published.scores if published else ():
+        # A scale may score other hop counts than the source did, or none of a kind of slice.
+        nearest = difflib.get_close_matches(_without_numbers(metric), {*map(_without_numbers, measured)}, 1, 0.9)
+        is_a_slip = nearest and nearest[0] != _without_numbers(metric)
+        if is_a_slip or not metric.startswith("test/") or measure_name(metric) not in map(measure_name, measured):
+            message = f"published.scores has {metric}, which the arm {name} does not measure."
+            node = tree.nearest(["arms", name, "published", "scores", metric])
+            yield node.error(f"{message} {suggest(metric, sorted(measured))}")
+
+
+def _without_numbers(metric: str) -> str:
+    return re.sub(r"\d+", "", metric)
 
 
 def _check_declared(name: str, task: Task, measured: Collection[str], tree: Node) -> None:

@@ -12,6 +12,7 @@ from search_spaces.validate.arms import ArmConfigs, list_configs
 from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
+from search_spaces.validate.objections import objections
 from search_spaces.validate.training import check_data, check_effects, check_stages
 from tasks.measures import Measure
 
@@ -28,6 +29,8 @@ class ValidSpace:
     """Those that its tasks declare."""
     files: Files
     """Those that the space names, and its study keeps a copy of."""
+    objections: list[str]
+    """Why a new study is refused. One that has begun goes on."""
 
 
 def read_space(source: str | Path, scale: str | None = None, settings: Sequence[str] = ()) -> ValidSpace:
@@ -54,8 +57,9 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     by_family = {name: by_arm[name] for name in space.arms}
     check_effects(by_family, family_trees)
     measures = task_measures(by_family, tree)
+    against = list(objections(loaded, arms, by_arm))
     for name, found in by_family.items():
-        check_evaluation(space, name, found, tree)
+        against += check_evaluation(space, name, found, tree)
         check_data(found, space.eval)
     for name, found in by_arm.items():
         check_stages(name, found, family_trees[arms[name].family].find(["stages"]) or tree)
@@ -64,4 +68,4 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     check_donors(space, by_family, tree)
 
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
-    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files)
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, list(dict.fromkeys(map(str, against))))

@@ -13,7 +13,7 @@ from search_spaces.validate.arms import ArmConfigs
 _OFF_AT_ZERO = ("train.replay", "train.curriculum", "train.progressive", "model.loop.grow")
 
 
-def _switches_off(path: str, value: Any) -> bool:
+def switches_off(path: str, value: Any) -> bool:
     """It is no mistake to switch off what has no effect anyway."""
     return value is False or (value == 0 and path in _OFF_AT_ZERO)
 
@@ -26,7 +26,7 @@ def check_effects(by_arm: Mapping[str, ArmConfigs], trees: Mapping[str, Node]) -
         idle = found.idle_everywhere()
         for path, value in found.region.written.items():
             setting = (trees[name].nearest(path.split(".")).where, path)
-            if path in idle and not _switches_off(path, value):
+            if path in idle and not switches_off(path, value):
                 message = f"{path} (set to {show(value)}) has no effect in the arm {name}: {idle[path]}. Remove it."
                 complaints.setdefault(setting, message)
             else:

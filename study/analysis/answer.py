@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from search_spaces.spec.metrics import DONOR_FLOPS, on_test
+from search_spaces.spec.metrics import DONOR_FLOPS, VALIDATION_LOSS, on_test
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.caveats import explain, too_few_units
@@ -14,7 +14,7 @@ from study.analysis.results import Results
 from study.analysis.statistics import clopper_pearson
 from study.analysis.verdicts import Verdict
 from study.record.entries import Trial
-from study.record.standings import brief
+from study.record.standings import Standing, brief
 
 _UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many times its examples.
 _UNEQUAL_FLOPS = 1.1
@@ -116,7 +116,18 @@ def verdict_caveats(findings: Findings) -> list[str]:
     for verdict in findings.verdicts:
         if verdict.finding == "equivalent":
             texts += _limits_of_equivalence(results, verdict)
-    return list(dict.fromkeys([*texts, *results.study.guesses()]))
+    return list(dict.fromkeys([*texts, *results.study.guesses(), *_undefined_objectives(results)]))
+
+
+def _undefined_objectives(results: Results) -> Iterator[str]:
+    def has_one(row: Standing) -> bool:
+        return any(trial.outcome == "completed" and trial.objective is None for trial in row.search)
+
+    if arms := [arm for arm, row in results.all_standings.items() if has_one(row)]:
+        yield (
+            f"{results.space.objective.metric} was undefined at the end of a trial in {listed(arms)}. "
+            f"Each search with such a trial picked its winner by {VALIDATION_LOSS}."
+        )
 
 
 def _limits_of_equivalence(results: Results, verdict: Verdict) -> list[str]:

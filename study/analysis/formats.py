@@ -42,3 +42,9 @@ def form_for(value: float) -> str:
 def plural(count: int, noun: str) -> str:
     """Such as `1 seed` or `3 seeds`."""
     return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    unit, factor = next((each for each in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= each[1]), ("kB", 1e3))
+    return f"{count / factor:,.{0 if count >= 10 * factor else 1}f} {unit}"

@@ -15,7 +15,7 @@ from study.analysis.formats import duration, listed, number, plural
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
 from study.record.entries import Hardware, Trial
-from study.record.standings import Standing, asha_savings, chosen, winner
+from study.record.standings import Standing, asha_savings, chosen, final_costs, winner
 from study.tuning.importance import importances
 
 _MOST_CURVES = 60
@@ -78,12 +78,10 @@ def curves(results: Results) -> Section | None:
 
 
 def _rank_in_arm(results: Results, trial: Trial) -> str:
-    completed = [other for other in _rivals(results, trial) if other.outcome == "completed"]
-    if trial not in completed:
+    costs = final_costs(_rivals(results, trial), results.study.objective)
+    if trial.id not in costs:
         return trial.outcome
-    cost = results.study.objective.cost
-    ahead = sum(cost(other.objective or 0) < cost(trial.objective or 0) for other in completed)
-    return f"{ahead + 1} of {len(completed)}"
+    return f"{1 + sum(cost < costs[trial.id] for cost in costs.values())} of {len(costs)}"
 
 
 def _spared_table(results: Results, asha: Asha, trials: list[Trial]) -> Table:

@@ -95,7 +95,8 @@ def _inference(results: Results, every: list[_Scored]) -> Section:
                 if not marked:
                     look |= {"markerfacecolor": "white", "linewidth": 1}
                 axes.plot(*zip(*points, strict=True), **look)
-    axes.set(xlabel="FLOPs of one example's forward pass", ylabel="test accuracy")
+    least, most = axes.dataLim.intervalx  # with room on both sides, a difference of 1% does not fill the plot
+    axes.set(xlabel="FLOPs of one example's forward pass", ylabel="test accuracy", xlim=(least / 1.5, most * 1.5))
     style.log_scale(axes, "x")
     style.legend(figure, results, list(by_arm))
     note = (

@@ -4,14 +4,32 @@ import argparse
 import math
 import re
 from collections.abc import Callable
+from typing import Any, NoReturn
 
 from study import __version__
+from study.tuning.watch import PATIENCE_SECONDS
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _POSITIONAL_HELP = {
     "study": "a study's folder",
     "trial": "a trial's id, or an arm for its first confirm trial",
 }
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.register("type", None, _text)
+
+    def error(self, message: str) -> NoReturn:
+        """It quotes what it did not understand, which may be an address with a password, or a piece of one."""
+        super().error(re.sub(r"\S*(://|@).*", "…", message))
+
+
+def _text(text: str) -> str:
+    if not text.strip():
+        raise argparse.ArgumentTypeError("it is empty")
+    return text
 
 
 def _duration(text: str) -> float:
@@ -89,6 +107,13 @@ def _resource_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--wait-for-nodes", action="store_true", help="wait for an autoscaler if no node can hold a trial yet")
     add(
+        "--patience",
+        type=_duration,
+        default=PATIENCE_SECONDS,
+        metavar="5m",
+        help="how long to wait for storage that fails, or a worker that is silent",
+    )
+    add(
         "--storage",
         metavar="DIR|s3://...",
         help="where all nodes write checkpoints, and the ledger is copied",
@@ -96,7 +121,7 @@ def _resource_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="study", description="Compare transformer designs at equal compute.")
+    parser = _Parser(prog="study", description="Compare transformer designs at equal compute.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 

@@ -14,6 +14,7 @@ from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.record.errors import summarize
+from study.record.storage import user_path
 from study.training import contract
 
 
@@ -37,7 +38,7 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
 def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
     """What to check, by the name of a plug-in's task or model, or by the name of a space's arm."""
     if source.endswith(".py") or (source not in shipped() and Path(source).is_dir()):
-        return dict(_of_plugin(Path(source).expanduser()))
+        return dict(_of_plugin(user_path(source)))
     arms = read_space(source, scale).configs_by_arm
     return {arm: found.configs[0] for arm, found in arms.items()}
 

@@ -5,7 +5,6 @@ import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from pydantic import ValidationError
 
@@ -18,6 +17,7 @@ from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
+from study.record.storage import user_path
 from study.training import device
 from study.training.checkpoint import Checkpoint
 from study.training.evaluation import Evaluator
@@ -25,6 +25,7 @@ from study.training.interface import Score
 from study.training.step import backend_for
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
+_SCORING_KEYS = {"examples", "seed", "task", "test"}
 
 
 def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
@@ -34,6 +35,10 @@ def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
     for path, node in map(parse_setting, settings):
         path = _ALIASES.get(path, path).removeprefix("eval.task.").removeprefix("task.")
         if path.startswith("eval."):
+            if path.removeprefix("eval.") in Eval.model_fields.keys() - _SCORING_KEYS:
+                raise node.error(
+                    f"{path} has no effect here. Set eval.examples, eval.seed or eval.test, or give --data."
+                )
             changes = merge(changes, Node({path.removeprefix("eval."): node}, node.where))
         elif path.startswith("exit."):
             entry = merge(entry, Node({"exit": Node({path.removeprefix("exit."): node}, node.where)}, node.where))
@@ -43,6 +48,8 @@ def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
             )
         else:
             entry = merge(entry, Node({path: node}, node.where))
+    if entry.children and "test" in changes.children:
+        raise changes.children["test"].error("the other flags make the slices, so this would change nothing.")
     return entry, changes
 
 
@@ -105,7 +112,10 @@ def run(arguments: Namespace) -> int:
     backend = backend_for(model, config, trial.backend or "auto")
     files = snapshot.files
     if arguments.data:
-        data = files.add(Path(os.path.expanduser(arguments.data)))  # noqa: PTH111
+        for path, node in map(parse_setting, arguments.set):
+            if path.removeprefix("eval.") == "examples":
+                raise node.error("every example of --data is scored, so this would change nothing.")
+        data = files.add(user_path(arguments.data))
         parts = [replace(part, data=data) for part in (parts if arguments.set else parts[:1])]
     scores = Evaluator(backend, config, evaluation.seed, checkpoint.state, files).scores(parts, "test")
     examples = max(score.examples for score in scores.values()) if parts[0].data else parts[0].examples

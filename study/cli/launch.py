@@ -21,6 +21,7 @@ def _options(arguments: Namespace) -> Options:
             arguments.gpus_per_trial,
             arguments.max_concurrent,
             arguments.wait_for_nodes,
+            arguments.patience,
         ),
         storage=arguments.storage,
         tracking_uri=arguments.tracking_uri,
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> int:
     from study.cli.progress import Progress
 
     ending = runner.launch(options, Progress())
-    outcome.print_results(Results(ending.folder, running=False), arguments.json)
+    outcome.print_results(Results(ending.folder, running=False), ending.folder.path / "report.html", arguments.json)
     for warning in ending.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if ending.launch.state == "failed":

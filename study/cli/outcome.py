@@ -30,14 +30,14 @@ def shell_path(path: Path) -> str:
     return shlex.quote(str(path) if relative.startswith(("..", "-")) else relative)
 
 
-def print_results(results: Results, as_json: bool) -> None:
+def print_results(results: Results, report: Path, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(document(results)))
+        print(json.dumps(document(results) | {"report": str(report)}))
     else:
-        _print_for_terminal(results)
+        _print_for_terminal(results, report)
 
 
-def _print_for_terminal(results: Results) -> None:
+def _print_for_terminal(results: Results, report: Path) -> None:
     out = console()
     if results.headline:
         out.print(_arms_table(results), "")
@@ -51,7 +51,7 @@ def _print_for_terminal(results: Results) -> None:
         lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
     lines += _failure_lines(results)
     lines += _compute_lines(results)
-    lines.append(f"Report: {shell_path(results.folder.path / 'report.html')}")
+    lines.append(f"Report: {shell_path(report)}")
     lines.append(f"MLflow: {python_command()} -m study ui {shell_path(results.folder.path)}")
     out.print("\n".join(lines), soft_wrap=True)
 

@@ -7,14 +7,15 @@ from search_spaces.load.messages import show
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.validate.arms import ArmConfigs
-from study import outlook
-from study.analysis.formats import duration
+from study import disk, outlook
+from study.analysis.formats import duration, size
 from study.cli.terminal import console, table
 from study.growth import Plan
 from study.opening import plan_launch, read_for_launch
 from study.options import Options
 from study.record.entries import Study
 from study.record.standings import standings
+from study.record.tracking import Store
 
 
 def _search_trials(space: Space, found: ArmConfigs) -> int:
@@ -78,9 +79,13 @@ def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
 
 def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     valid, folder, notices = read_for_launch(options)
+    storage = options.check(folder)
     plan = plan_launch(valid, folder, redo=options.redo)
     study = plan.study
-    notices += outlook.notices(plan, valid)
+    study.storage = storage.location if storage else study.storage
+    store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
+    notices += outlook.notices(plan, valid) + disk.notices(plan, valid, folder, store)
+    most_bytes = disk.bytes_needed(plan, valid)
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders
@@ -99,13 +104,16 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     if as_json:
         growth = {"changes": plan.changes, **plan.counts(), "flops_to_train": flops_left}
         document = {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans}
-        print(json.dumps(document | {"notices": notices, "growth": growth}))
+        print(json.dumps(document | {"notices": notices, "growth": growth, "most_bytes": most_bytes}))
         return
     _print_plans(plans, list(study.space.arms))
     out = console()
     for notice in notices:
         out.print(f"\n{notice}", soft_wrap=True)
     amount = f"{flops_left:.3g} more FLOPs" if plan.trials else f"{most_flops:.3g} FLOPs in all"
-    out.print(f"\nAt most {amount}, into {folder.path}. Nothing was started.", soft_wrap=True)
+    out.print(
+        f"\nAt most {amount} and {size(most_bytes)} of checkpoints, into {folder.path}. Nothing was started.",
+        soft_wrap=True,
+    )
     if timed:
         out.print(f"It takes about {duration(seconds)} on this machine, {workers} trials at a time.")

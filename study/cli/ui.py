@@ -5,10 +5,11 @@ from argparse import Namespace
 from contextlib import nullcontext
 
 from search_spaces.errors import BadInput
-from study.record.errors import StudyFailed, summarize
+from study.record.errors import StudyFailed
+from study.record.experiment import find_experiment
 from study.record.folder import LEDGER, Folder
-from study.record.tracking import Store, find_experiment
-from study.record.viewer import runs_link, serve
+from study.record.tracking import Store
+from study.record.viewer import runs_link, serve, writable
 
 
 def _folder(arguments: Namespace) -> Folder:
@@ -25,17 +26,19 @@ def run(arguments: Namespace) -> int:
     folder = _folder(arguments)
     with folder.ledger() as ledger:
         study = ledger.study()
-    store = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
-    try:
-        experiment = find_experiment(store.client(), study.id)
-    except Exception as error:  # MLflow's errors share no base class
-        raise StudyFailed(f"Cannot reach {store.public}: {summarize(error)}") from None
-    if experiment is None:
-        raise BadInput(f"{store.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
-    serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
-    with serving as (address, server):
-        link = runs_link(address, experiment)
-        print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
-        if server:
-            raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")
+        launches = ledger.launches()
+    chosen = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
+    with writable(chosen) as store:
+        try:
+            experiment = find_experiment(store.client(), study, launches)
+        except Exception as error:  # MLflow's errors share no base class
+            raise StudyFailed(f"Cannot use {chosen.public}. {store.explain(error)}") from None
+        if experiment is None:
+            raise BadInput(f"{chosen.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
+        serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
+        with serving as (address, server):
+            link = runs_link(address, experiment)
+            print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
+            if server:
+                raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")
     return 0

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 
-from study.record.errors import summarize
 from study.record.folder import Folder
 from study.record.mirror import Mirror
 from study.record.tracking import Store
@@ -52,7 +52,7 @@ class BackgroundMirror:
 
     def _serve(self) -> None:
         pause = 0.0
-        with self.folder.ledger() as ledger:
+        with ExitStack() as stack:
             while True:
                 try:
                     state, done = self._requests.get(timeout=pause)
@@ -63,14 +63,16 @@ class BackgroundMirror:
                     return
                 try:
                     if self._mirror is None:
+                        stack.close()
+                        ledger = stack.enter_context(self.folder.ledger())
                         self._mirror = Mirror(self.folder, ledger, self.store, self._progress)
-                    self._mirror.push()
+                    self._mirror.push(again=bool(state))
                     if state:
                         self._mirror.close(state)
-                    self.problem = ""
+                    self.problem = self._mirror.gaps if state else ""
                     pause = _POLL_SECONDS
                 except Exception as error:  # whatever it is, it must not reach the study
                     self._mirror = None
-                    self.problem = summarize(error)
+                    self.problem = self.store.explain(error)
                     pause = min(_LONGEST_PAUSE, max(_POLL_SECONDS, 1.5 * pause))
                 done.set()

@@ -3,8 +3,6 @@
 A field with an alias is stored under that name, which it had in format 1.
 """
 
-import hashlib
-import re
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -38,12 +36,14 @@ class Version(Entry):
 
 class Study(Entry):
     id: str
-    """Random, and the same wherever the study is moved."""
+    """Random. It stays when the study is moved, and a copy gets another."""
     name: str
     created: float
     space: Space
     written: list[str]
     """The paths in the space that were set, as opposed to defaults."""
+    home: str | None = None
+    """The folder in which it was last launched."""
     storage: str | None = None
     tracking_uri: str | None = None
     """Without credentials. None stands for the store beside the study's folder."""
@@ -137,6 +137,9 @@ class StoredCheckpoint(Entry):
     sha256: str
     borrowed_at: list[float] = Field([], alias="lends")
     """The shares of the trial's budget that it stands for, where other arms borrow from it."""
+    for_recovery: bool = False
+    """It was written only because time had passed, or the launch was ending."""
+    size: int | None = None
 
 
 class Donor(Entry):
@@ -183,6 +186,7 @@ class Trial(Entry):
     progress: float = 0
     seconds: float = 0
     objective: float | None = None
+    validation_loss: float | None = None
     rungs: dict[int, float] = {}
     """The objective at each rung reached."""
     spared: bool = False
@@ -217,9 +221,3 @@ class Trial(Entry):
     def kept(self) -> bool:
         """Whether the next launch leaves it as it is."""
         return self.finished and self.outcome != "failed"
-
-
-def file_name(text: str) -> str:
-    """A name that is safe on every file system, and differs for texts that differ."""
-    safe = re.sub(r"[^a-z0-9_-]+", "_", text.lower())[:60].lstrip("-")
-    return safe if safe == text else f"{safe}-{hashlib.sha256(text.encode()).hexdigest()[:8]}"

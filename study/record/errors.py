@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 _SECRET_VARIABLE = re.compile(r"(MLFLOW|AWS|RAY|PG).*(PASSWORD|TOKEN|SECRET|SECRET_ACCESS_KEY|SECRET_KEY)")
 _USER = re.compile(r"(?<=://)(?:[^\s/@:]*:\S*|[^\s/]+)@")
-_QUERY = re.compile(r"(?i)(?<=[?&;])([\w-]*(?:password|token|secret|signature|credential)[\w-]*=)[^\s&'\"]+")
+_QUERY = re.compile(r"(?i)(?<=[?&;])([\w-]*(?:pass|pwd|token|secret|signature|credential|key|odbc)[\w-]*=)[^\s&'\"]+")
 
 
 class StudyFailed(RuntimeError):
@@ -20,7 +21,10 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1***", _USER.sub("", text))
 
 
-def summarize(error: BaseException) -> str:
+def summarize(error: BaseException, secrets: Iterable[str] = ()) -> str:
     """One line, without credentials."""
     lines = str(error).strip().splitlines()
-    return redact(f"{type(error).__name__}: {lines[0] if lines else ''}")[:400]
+    text = redact(lines[0] if lines else "")
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+    return f"{type(error).__name__}: {text}"[:400]

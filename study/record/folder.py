@@ -2,21 +2,27 @@
 
 import hashlib
 import os
+import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from search_spaces.errors import BadInput, suggest
 from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Source
+from study.record import lease
 from study.record.entries import Donor, Launch, StoredCheckpoint, Study, Trial
-from study.record.ledger import Ledger
-from study.record.storage import Storage
+from study.record.ledger import History, Ledger
+from study.record.storage import Storage, user_path
 
 LEDGER = "ledger.db"
+_LOCK = ".lock"
+_LEASE = ".lease"
 
 # SQLite opens no file whose path, with "-journal" after it, is longer than 512 bytes.
 _LONGEST_PATH = 512 - len(f"/{LEDGER}-journal") - 1
@@ -78,7 +84,7 @@ class Snapshot:
 
 class Folder:
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(os.path.expanduser(path)).resolve()  # noqa: PTH111 (pathlib raises on an unknown ~user)
+        self.path = user_path(path)
         self.ledger_path = self.path / LEDGER
         if len(os.fsencode(self.path)) > _LONGEST_PATH:
             raise BadInput(f"SQLite cannot work in a folder whose path is over {_LONGEST_PATH} bytes: {self.path}")
@@ -99,10 +105,22 @@ class Folder:
         with closing(Ledger(self.ledger_path)) as ledger:
             yield ledger
 
+    def history(self) -> History | None:
+        if not self.ledger_path.exists():
+            return None
+        with self.ledger() as ledger:
+            return ledger.history()
+
+    @property
+    def writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
+
     @contextmanager
-    def lock(self) -> Iterator[None]:
-        """The right to write. The system releases it when the process ends, however it ends."""
-        lock = FileLock(self.path / ".lock")
+    def lock(self) -> Iterator[lease.Lease]:
+        """The right to write. The system releases the lock when the process ends, and the lease soon runs out."""
+        if not self.writable:
+            raise BadInput(f"{self.path} is read-only. Copy it to a folder that you may write.")
+        lock = FileLock(self.path / _LOCK)
         try:
             lock.acquire(timeout=1)  # long enough for a reader that is only asking whether it is held
         except Timeout:
@@ -110,18 +128,34 @@ class Folder:
                 f"The study in {self.path} is running. Watch it with 'study status', or start another with --name."
             ) from None
         try:
-            yield
+            with lease.Lease(Storage(str(self.path)), _LEASE, self._lock_name()) as held:
+                yield held
         finally:
             lock.release()
 
+    def _lock_name(self) -> str:
+        """The same for those who share the lock for certain: one machine since its start, and one file."""
+        return f"{socket.gethostname()}:{round(psutil.boot_time())}:{(self.path / _LOCK).stat().st_ino}"
+
     def running(self) -> bool:
-        if not (self.path / ".lock").exists():
+        return self._locked() or self._leased_elsewhere()
+
+    def _locked(self) -> bool:
+        if not (self.path / _LOCK).exists():
             return False
         try:
-            with FileLock(self.path / ".lock", timeout=0.05):
+            with FileLock(self.path / _LOCK, timeout=0.05):
                 return False
         except OSError as error:  # a folder that we may not write is none that we could run
             return isinstance(error, Timeout)
+
+    def _leased_elsewhere(self) -> bool:
+        path = self.path / _LEASE
+        try:
+            is_fresh = time.time() - path.stat().st_mtime < lease.SILENT_BEATS * lease.BEAT_SECONDS
+            return is_fresh and not lease.held_with(self._lock_name(), path.read_bytes())
+        except OSError:
+            return False
 
     def snapshot(self, running: bool | None = None) -> Snapshot:
         running = self.running() if running is None else running

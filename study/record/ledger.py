@@ -7,10 +7,10 @@ write-ahead log, so that it is one file at rest and works on network file system
 import json
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from search_spaces.errors import BadInput
 from study.record.entries import Launch, Study, Trial
@@ -18,6 +18,10 @@ from study.record.errors import StudyFailed
 from study.training.interface import Result
 
 FORMAT = 1
+
+T = TypeVar("T")
+
+_NO_DAMAGE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_IOERR", "SQLITE_PERM", "SQLITE_READONLY")
 
 _TABLES = f"""
 BEGIN;
@@ -43,22 +47,35 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]
 
 
+class History(NamedTuple):
+    """What tells two copies of a ledger apart."""
+
+    study: Study
+    launches: set[float]
+    """When each started."""
+    extent: tuple[int, int, int]
+    """Of two copies that did not part ways, the later has the greater."""
+
+
+class DamagedLedger(BadInput):
+    pass
+
+
 class Ledger:
     """One connection, for one thread. Only the holder of the study's lock may write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with _reading(path):
             self._db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=120)
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
-            if version > FORMAT:
-                raise BadInput(
-                    f"{path} has format version {version}, and this version of the tool reads up to {FORMAT}. "
-                    "Upgrade the tool to open it."
-                )
-            self._revision = self._db.execute("SELECT coalesce(max(revision), 0) FROM trials").fetchone()[0]
-        except sqlite3.Error as error:
-            raise BadInput(f"{path} is not a ledger that can be read: {error}.") from None
+            self._db.execute("PRAGMA secure_delete = ON")  # version 0.1.0 could store a password
+        version = self._one("PRAGMA user_version", int)
+        if version > FORMAT:
+            raise BadInput(
+                f"{path} has format version {version}, and this version of the tool reads up to {FORMAT}. "
+                "Upgrade the tool to open it."
+            )
+        self._revision = self._one("SELECT coalesce(max(revision), 0) FROM trials", int)
 
     @classmethod
     def create(cls, path: Path, study: Study) -> Self:
@@ -75,31 +92,38 @@ class Ledger:
         self._db.close()
 
     def study(self) -> Study:
-        return Study.model_validate_json(self._db.execute("SELECT entry FROM study").fetchone()[0])
+        return self._one("SELECT entry FROM study", Study.model_validate_json)
 
     def changes(self) -> int:
-        """How many writes it has had: of two copies, the one with more is the later."""
-        return int(self._db.execute("SELECT changes FROM study").fetchone()[0])
+        """How many writes it has had."""
+        return self._one("SELECT changes FROM study", int)
 
     def launches(self) -> list[Launch]:
-        rows = self._db.execute("SELECT entry FROM launches ORDER BY rowid").fetchall()
-        return [Launch.model_validate_json(entry) for (entry,) in rows]
+        return self._rows("SELECT entry FROM launches ORDER BY rowid", Launch.model_validate_json)
 
     def trials(self, after_revision: int = -1) -> list[Trial]:
         """In the order of their creation."""
-        query = "SELECT rowid, entry FROM trials WHERE revision > ?"
-        rows = sorted(self._db.execute(query, [after_revision]).fetchall())
-        return [Trial.model_validate_json(entry) for _, entry in rows]
+        query = "SELECT entry FROM trials WHERE revision > ? ORDER BY +rowid"  # with the +, the index is still used
+        return self._rows(query, Trial.model_validate_json, after_revision)
 
     def evaluations(self, trial: str | None = None) -> list[Evaluation]:
+        def read(*row: Any) -> Evaluation:
+            return Evaluation._make((*row[:-1], json.loads(row[-1])))
+
         if trial:
-            rows = self._db.execute("SELECT * FROM evaluations WHERE trial = ? ORDER BY step", [trial]).fetchall()
-        else:
-            rows = self._db.execute("SELECT * FROM evaluations ORDER BY trial, step").fetchall()
-        return [Evaluation._make((*row[:-1], json.loads(row[-1]))) for row in rows]
+            return self._rows("SELECT * FROM evaluations WHERE trial = ? ORDER BY step", read, trial)
+        return self._rows("SELECT * FROM evaluations ORDER BY trial, step", read)
 
     def run_ids(self) -> dict[str, str]:
-        return dict(self._db.execute("SELECT trial, run_id FROM mlflow_runs").fetchall())
+        return dict(self._rows("SELECT trial, run_id FROM mlflow_runs", lambda *row: row))
+
+    def history(self) -> History:
+        """It reads all of the file, and so finds damage anywhere in it."""
+        if (fault := self._one("PRAGMA integrity_check(1)", str)) != "ok":
+            raise _damaged(self.path, fault.splitlines()[-1])
+        self.trials()
+        launches = {launch.started for launch in self.launches()}
+        return History(self.study(), launches, (len(launches), len(self.evaluations()), self.changes()))
 
     def put_study(self, study: Study, *trials: Trial) -> None:
         """With the trials that its growth changes, all or nothing."""
@@ -139,9 +163,17 @@ class Ledger:
 
     def snapshot(self) -> bytes:
         """The file's content at one instant."""
-        with closing(sqlite3.connect(":memory:")) as copy:
+        with _reading(self.path), closing(sqlite3.connect(":memory:")) as copy:
             self._db.backup(copy)
             return copy.serialize()
+
+    def _rows(self, query: str, read: Callable[..., T], *values: Any) -> list[T]:
+        with _reading(self.path):
+            return [read(*row) for row in self._db.execute(query, values).fetchall()]
+
+    def _one(self, query: str, read: Callable[[Any], T]) -> T:
+        with _reading(self.path):
+            return self._rows(query, read)[0]
 
     def _write_trials(self, trials: Iterable[Trial], notable: bool) -> None:
         for trial in trials:
@@ -162,9 +194,30 @@ class Ledger:
             yield
 
 
+def _damaged(path: Path, cause: str) -> DamagedLedger:
+    return DamagedLedger(
+        f"{path} is damaged, and is not a ledger that can be read: {cause}. If the study had --storage, launch it with "
+        "that again to restore it from there. Otherwise put a backup in its place."
+    )
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except sqlite3.Error as error:
+        if getattr(error, "sqlite_errorname", "").startswith(_NO_DAMAGE):
+            raise BadInput(f"Cannot read {path}: {error}.") from None
+        raise _damaged(path, str(error)[:100]) from None
+    except (ValueError, TypeError, IndexError):
+        raise _damaged(path, "one of its entries is garbled") from None
+
+
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except sqlite3.OperationalError as error:
+    except sqlite3.DatabaseError as error:
         raise StudyFailed(f"Cannot write {path}: {error}. If the disk is full, free some space.") from None

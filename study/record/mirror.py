@@ -4,20 +4,23 @@ The mirror stores no state of its own. Each run is tagged with the revision of i
 stale or ahead of a restored ledger, can be asked what it lacks.
 """
 
-import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from search_spaces.spec.files import Files
-from study.record.entries import Trial, file_name
+from study.record.artifacts import RunCheckpoints, time_to_upload
+from study.record.entries import Trial
+from study.record.experiment import claim_experiment, save_view
 from study.record.folder import Folder, read_checkpoint
 from study.record.ledger import Ledger
+from study.record.names import file_name, mlflow_name
 from study.record.standings import brief, chosen, standings
-from study.record.tracking import STUDY_TAG, VIEW, Store, find_experiment
+from study.record.tracking import STUDY_TAG, Store
 
 STATUS = {
     "pending": "SCHEDULED",
@@ -41,9 +44,6 @@ RESULT_FILES = (
 
 _TRIAL_TAG = "trial"
 _REVISION_TAG = "study.revision"
-# What is known of a checkpoint that an earlier mirror uploaded.
-_WHOLE = "whole"
-_PERHAPS_CUT = "perhaps cut short"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 
@@ -51,26 +51,31 @@ _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 class _Run:
     id: str
     config_id: str
+    checkpoints: RunCheckpoints
     revision: int = 0
+    """That of the trial as the store holds it whole."""
     step: int | None = -1
     """The last one whose metrics the store holds; None until it is asked."""
-    files: dict[str, str] | None = None
-    """The digest of each checkpoint that the store holds, by name, or else _WHOLE or _PERHAPS_CUT."""
 
 
 class Mirror:
-    """Any method can raise any of MLflow's errors. A new Mirror then carries on where this one stopped."""
+    """While the store is down, any method can raise any of MLflow's errors. A new Mirror then carries on.
+
+    What a working store does not take costs only that item.
+    """
 
     def __init__(
         self, folder: Folder, ledger: Ledger, store: Store, on_progress: Callable[[], None] = lambda: None
     ) -> None:
         self.folder = folder
         self.ledger = ledger
+        self.store = store
         self.on_progress = on_progress
         self.study = ledger.study()
         self.client = store.client()
-        self.experiment = find_experiment(self.client, self.study.id) or self._create_experiment(store)
+        self.experiment = claim_experiment(self.client, store, self.study, ledger.launches())
         self._runs: dict[str, _Run] = {}
+        self._left_out: dict[tuple[str, str], str] = {}  # the cause, by owner and item
         self._cursor = -1
         self._contenders = self.study.every_contender
         self._current = self.study.contenders
@@ -78,14 +83,28 @@ class Mirror:
         self.client.update_run(self.parent, status="RUNNING")
         on_progress()
 
-    def push(self) -> None:
-        """Sends every trial that changed since the last call."""
-        trials = self.ledger.trials(self._cursor)
+    @property
+    def gaps(self) -> str:
+        """What the store lacks, in words."""
+        if not self._left_out:
+            return ""
+        (owner, item), cause = next(iter(self._left_out.items()))
+        more = f", and {len(self._left_out) - 1} more" if len(self._left_out) > 1 else ""
+        return f"It lacks the {item} of {owner} ({cause}){more}."
+
+    def push(self, again: bool = False, check: bool = False) -> None:
+        """Sends every trial that changed since the last call.
+
+        `again` also tries what was left out once more. `check` does not trust the store to have what it was once given.
+        """
+        if again:
+            self._left_out.clear()
+        trials = self.ledger.trials(-1 if again else self._cursor)
         for trial in trials:
             run = self._runs.get(trial.id)
-            if run is None or run.revision != trial.revision:
-                self._send(trial, run or self._create_run(trial))
-                self.on_progress()
+            if run is None or run.revision != trial.revision or check:
+                with self._item(trial.id, "run"):
+                    self._send(trial, run or self._create_run(trial))
         self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
 
     def close(self, state: str) -> None:
@@ -105,28 +124,28 @@ class Mirror:
                 continue
             name = file_name(row.arm)
             ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
-            metrics.append(Metric(f"{name}/{metric}", mean, ended, len(row.scored)))
-            if uri := self._log_model(row.scored[0]):
-                tags.append(RunTag(f"model.{name}", uri))
+            metrics.append(Metric(mlflow_name(f"{name}/{metric}"), mean, ended, len(row.scored)))
+            with self._item(row.scored[0].id, "model"):
+                if uri := self._log_model(row.scored[0]):
+                    tags.append(RunTag(f"model.{name}", uri))
         for start in range(0, len(metrics) + 1, 100):
             self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
-        for name in RESULT_FILES:
-            if (self.folder.path / name).exists():
-                self.client.log_artifact(self.parent, str(self.folder.path / name))
+        for path in (self.folder.path / name for name in RESULT_FILES):
+            if path.exists():
+                with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
+                    self.client.log_artifact(self.parent, str(path))
         self.client.set_terminated(self.parent, STATUS[state])
 
-    def _create_experiment(self, store: Store) -> str:
-        name = self.study.name
-        number = 1
-        while self.client.get_experiment_by_name(name):
-            number += 1
-            name = f"{self.study.name} ({number})"
-        tags = {
-            STUDY_TAG: self.study.id,
-            "mlflow.experimentKind": "custom_model_development",
-            "mlflow.note.content": self.study.space.question[:4000],
-        }
-        return str(self.client.create_experiment(name, store.artifact_location(self.study.id), tags))
+    @contextmanager
+    def _item(self, owner: str, item: str) -> Iterator[None]:
+        try:
+            yield
+        except InterruptedError:
+            raise
+        except Exception as error:  # MLflow's errors share no base class
+            self.client.get_experiment(self.experiment)  # this raises too, if the fault is not the item's
+            self._left_out[owner, item] = self.store.explain(error)
+        self.on_progress()
 
     def _all_runs(self) -> Iterator[Any]:
         token = None
@@ -149,32 +168,16 @@ class Mirror:
                 self.client.delete_run(run.info.run_id)
             else:
                 revision = int(tags.get(_REVISION_TAG, 0))
-                self._runs[tags[_TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], revision, step=None)
+                checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
+                self._runs[tags[_TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
         self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
         return parent
 
     def _create_parent(self) -> str:
         tags = {STUDY_TAG: self.study.id, "phase": "study"}
         run = self.client.create_run(self.experiment, int(1000 * self.study.created), tags, self.study.name)
-        self._save_view(run.info.run_id)
+        save_view(self.client, self.experiment, self.study.space, run.info.run_id)
         return str(run.info.run_id)
-
-    def _save_view(self, parent: str) -> None:
-        """Left to itself, the runs table shows no metric, and hides the trials under their parent."""
-        space = self.study.space
-        columns = [
-            "attributes.`Duration`",
-            *(f"metrics.`{name}`" for name in (space.objective.metric, space.confirm.metric, "flops")),
-            "params.`parameters`",
-            *(f"tags.`{name}`" for name in ("arm", "phase", "outcome")),
-        ]
-        view = {
-            "selectedColumns": columns,
-            "runsExpanded": {parent: True},
-            "orderByKey": "tags.`mlflow.runName`",
-            "orderByAsc": True,
-        }
-        self.client.set_experiment_tag(self.experiment, f"mlflow.sharedViewState.{VIEW}", json.dumps(view))
 
     def _create_run(self, trial: Trial) -> _Run:
         contender = self._contenders[trial.arm]
@@ -193,7 +196,7 @@ class Mirror:
             "origin": trial.origin,
         }
         created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
-        run = _Run(created.info.run_id, trial.config_id, files={})
+        run = _Run(created.info.run_id, trial.config_id, RunCheckpoints(self.client, created.info, is_new=True))
         self._runs[trial.id] = run
         self.ledger.put_run_ids({trial.id: run.id})
         return run
@@ -205,9 +208,15 @@ class Mirror:
             self.client.delete_run(run.id)
             run = self._create_run(trial)
         if not run.revision:
-            params = {**trial.settings, "arm": trial.arm, "seed": trial.seed, "parameters": trial.parameters}
-            self.client.log_batch(run.id, params=[Param(name, str(value)) for name, value in params.items()])
-        self._send_metrics(trial, run)
+            settings = trial.settings | chosen(trial, self._contenders[trial.arm].arm)
+            named = {**settings, "arm": trial.arm, "seed": trial.seed, "parameters": trial.parameters}
+            params = [
+                Param(mlflow_name(name), "null" if value is None else str(value)) for name, value in named.items()
+            ]
+            with self._item(trial.id, "settings"):
+                self.client.log_batch(run.id, params=params)
+        with self._item(trial.id, "metrics"):
+            self._send_metrics(trial, run)
         self._send_checkpoints(trial, run)
         if trial.outcome in ("pending", "running"):
             self.client.update_run(run.id, status=STATUS[trial.outcome])
@@ -222,10 +231,11 @@ class Mirror:
             "backend": trial.backend,
             "precision": trial.precision,
             **{f"hardware.{key}": value for key, value in (dict(trial.hardware or {})).items()},
-            _REVISION_TAG: trial.revision,  # last, as it says that all the rest has arrived
         }
+        is_whole = all(owner != trial.id for owner, _ in self._left_out)
+        run.revision = trial.revision if is_whole else 0
+        tags[_REVISION_TAG] = str(run.revision)  # last, as it says that all the rest has arrived
         self.client.log_batch(run.id, tags=[RunTag(name, str(value)) for name, value in tags.items()])
-        run.revision = trial.revision
 
     def _send_metrics(self, trial: Trial, run: _Run) -> None:
         from mlflow.entities import Metric
@@ -239,43 +249,30 @@ class Mirror:
                 # The FLOPs go last, so that their arrival says that the whole step has arrived.
                 values = {**evaluation.metrics, "flops": evaluation.flops}
                 milliseconds = int(1000 * evaluation.time)
-                metrics += [Metric(name, value, milliseconds, evaluation.step) for name, value in values.items()]
+                for name, value in values.items():
+                    metrics.append(Metric(mlflow_name(name), value, milliseconds, evaluation.step))
         for start in range(0, len(metrics), _BATCH):
             self.client.log_batch(run.id, metrics=metrics[start : start + _BATCH])
         if metrics:
             run.step = metrics[-1].step
 
     def _send_checkpoints(self, trial: Trial, run: _Run) -> None:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        if run.files is None:
-            listed = self.client.list_artifacts(run.id, "checkpoints")
-            # The newest may have been cut short when the last mirror stopped, so it is sent again.
-            names = sorted(Path(file.path).name for file in listed)
-            run.files = {name: _PERHAPS_CUT if name == names[-1] else _WHOLE for name in names}
         if self.study.space.checkpoints.keep != "all" and not trial.finished:
             return
-        wanted = {Path(checkpoint.path).name: checkpoint for checkpoint in trial.checkpoints}
-        for name, checkpoint in wanted.items():
-            if run.files.get(name) in (_WHOLE, checkpoint.sha256):
-                continue
-            if data := read_checkpoint(checkpoint, *self.folder.places(self.study)):
-                with tempfile.TemporaryDirectory() as scratch:
-                    Path(scratch, name).write_bytes(data)
-                    self.client.log_artifact(run.id, str(Path(scratch, name)), "checkpoints")
-                run.files[name] = checkpoint.sha256
-                self.on_progress()
-        for name in run.files.keys() - wanted.keys():
-            uri = self.client.get_run(run.id).info.artifact_uri
-            get_artifact_repository(uri, tracking_uri=self.client.tracking_uri).delete_artifacts(f"checkpoints/{name}")
-            del run.files[name]
+        lasting = [checkpoint for checkpoint in trial.checkpoints if not checkpoint.for_recovery]
+        for checkpoint in lasting:
+            item = f"checkpoint {Path(checkpoint.path).name}"
+            if (trial.id, item) not in self._left_out:
+                with self._item(trial.id, item):
+                    run.checkpoints.send(checkpoint, self.folder.places(self.study))
+        run.checkpoints.keep_only(lasting)
 
     def _log_model(self, trial: Trial) -> str | None:
         from study.record.pyfunc import save_model
 
         run = self._runs[trial.id]
         uri = f"runs:/{run.id}/model"
-        if "model" in self.client.get_run(run.id).data.tags:
+        if "model" in self.client.get_run(run.id).data.tags and self.client.list_artifacts(run.id, "model"):
             return uri
         if not trial.checkpoints:
             return None
@@ -283,9 +280,8 @@ class Mirror:
         data = read_checkpoint(trial.checkpoints[-1], *places)
         if not data:
             return None
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
             saved = save_model(data, Files(*places), Path(scratch))
             self.client.log_artifacts(run.id, str(saved), "model")
         self.client.set_tag(run.id, "model", uri)
-        self.on_progress()
         return uri

@@ -1,47 +1,31 @@
-"""The ledger's copy in `--storage`, from which a study continues when its own folder is lost."""
+"""The ledger's copy in `--storage`, from which a study continues when its own ledger is lost, damaged or behind."""
 
 import tempfile
 import threading
 import time
-import uuid
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
 from search_spaces.errors import BadInput
-from study.record.errors import StudyFailed, summarize
-from study.record.folder import LEDGER, Folder, read_checkpoint
-from study.record.ledger import Ledger
+from study.record import lease
+from study.record.errors import summarize
+from study.record.folder import LEDGER, Folder
+from study.record.ledger import DamagedLedger, History, Ledger
 from study.record.storage import Storage, write_whole
-
-_LEASE = "lease"
-_BEAT_SECONDS = 3.0
-_SILENT_BEATS = 4
-
-
-def _read(storage: Storage, path: str) -> bytes | None:
-    try:
-        return storage.read(path)
-    except FileNotFoundError:
-        return None
 
 
 class Replica:
-    """Copies the ledger every few seconds, and holds a lease that keeps launches on other machines out.
+    """Copies the ledger every few seconds, under a lease that keeps launches on other machines out."""
 
-    The lease is a file that its holder keeps rewriting. One that stays the same for some beats is dead, so no
-    two clocks need to agree.
-    """
-
-    def __init__(self, folder: Folder, storage: Storage) -> None:
+    def __init__(self, folder: Folder, storage: Storage, lock: str) -> None:
         self.folder = folder
         self.storage = storage
+        self.lease = lease.Lease(storage, "lease", lock)
         self.problem = ""
         """Why the last copy failed, if it did."""
-        self.displaced = False
-        """Whether another launch took the lease, as it may after this one was cut off for a while."""
-        self._holder = uuid.uuid4().hex
-        self._beats = 0
+        self.restored = False
+        self.notices: list[str] = []
         self._copied_changes = -1
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_copying, daemon=True)
@@ -49,88 +33,80 @@ class Replica:
     def __enter__(self) -> Self:
         """Takes the lease, and brings the folder's ledger up to the copy's if that is further on."""
         try:
-            self._await_lease()
-            self._restore()
-            self._beat()
+            with ExitStack() as stack:
+                stack.enter_context(self.lease)
+                self._restore()
+                stack.pop_all()
         except OSError as error:
             raise BadInput(f"Cannot use the storage {self.storage.location}: {summarize(error)}") from None
-        self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop.set()
-        self._thread.join(30)
-        if not self.displaced:
-            self._copy()
-        if not self.displaced:  # the last copy may have found that the lease is another's now
-            with suppress(OSError):
-                self.storage.delete(_LEASE)
+        if self._thread.is_alive():
+            self._thread.join(30)
+            self.copy()
+        self.lease.__exit__()
 
-    def adopt_checkpoints(self, ledger: Ledger) -> None:
-        """Uploads those that were written before the study had this storage."""
-        places = self.folder.places(ledger.study())
+    def start(self) -> None:
+        """Makes the first copy before any trial starts. A launch that is refused before this has changed nothing."""
+        self.copy()
+        self._thread.start()
+
+    def copy(self) -> None:
         try:
-            for trial in ledger.trials():
-                for checkpoint in trial.checkpoints:
-                    if self.storage.exists(checkpoint.path):
-                        continue
-                    if data := read_checkpoint(checkpoint, *places):
-                        self.storage.write(checkpoint.path, data)
-        except OSError as error:
-            raise StudyFailed(f"Cannot copy checkpoints to {self.storage.location}: {summarize(error)}") from None
-
-    def _await_lease(self) -> None:
-        seen = _read(self.storage, _LEASE)
-        deadline = time.monotonic() + _SILENT_BEATS * _BEAT_SECONDS
-        while seen and time.monotonic() < deadline:
-            time.sleep(0.5)
-            now = _read(self.storage, _LEASE)
-            if now and now != seen:
-                raise BadInput(f"The study in {self.storage.location} is running elsewhere. Start another with --name.")
-            seen = now
-
-    def _restore(self) -> None:
-        data = _read(self.storage, LEDGER)
-        if data is None:
-            return
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, LEDGER)
-            path.write_bytes(data)
-            with closing(Ledger(path)) as copy:
-                identity = copy.study().id
-                changes = copy.changes()
-        if self.folder.ledger_path.exists():
-            with self.folder.ledger() as own:
-                if own.study().id != identity:
-                    raise BadInput(
-                        f"{self.storage.location} holds another study than {self.folder.path}. "
-                        "Use a new --out to continue the stored one, or another --storage for this one."
-                    )
-                if own.changes() >= changes:
-                    return
-        self.folder.ledger_path.with_name(f"{LEDGER}-journal").unlink(missing_ok=True)
-        write_whole(self.folder.ledger_path, data)
-
-    def _beat(self) -> None:
-        """Takes the lease on the first call, and renews it on later ones unless another launch has taken it."""
-        if self._beats and not self._holds_lease():
-            self.displaced = True
-            return
-        self._beats += 1
-        self.storage.write(_LEASE, f"{self._holder} {self._beats}".encode())
-
-    def _holds_lease(self) -> bool:
-        lease = _read(self.storage, _LEASE)
-        return lease is not None and lease.startswith(self._holder.encode())
-
-    def _copy(self) -> None:
-        try:
-            self._beat()
-            if not self.displaced and self.folder.ledger_path.exists():
+            if self.lease.renew():
                 self._upload_if_changed()
             self.problem = ""
-        except OSError as error:
+        except (OSError, BadInput) as error:
             self.problem = summarize(error)
+
+    def _restore(self) -> None:
+        data = self.storage.find(LEDGER)
+        stored = None if data is None else _history_in(data)
+        try:
+            own = self.folder.history()
+        except DamagedLedger:
+            if stored is None:
+                raise
+            own = None
+        if data is None or stored is None:
+            self._check_is_ours_or_empty(own, has_a_ledger=data is not None)
+        elif own is None or self._is_further_on(stored, own):
+            self._replace_own(data)
+
+    def _check_is_ours_or_empty(self, own: History | None, has_a_ledger: bool) -> None:
+        is_ours = own and own.study.storage and Storage(own.study.storage) / own.study.name == self.storage
+        if not is_ours and (has_a_ledger or self.storage.paths("checkpoints")):
+            raise BadInput(
+                f"{self.storage.location} holds the files of a study whose {LEDGER} is missing or damaged there. "
+                "Launch that study from its own folder to mend that, or give this one another --name."
+            )
+
+    def _is_further_on(self, stored: History, own: History) -> bool:
+        if own.study.id != stored.study.id:
+            raise BadInput(
+                f"{self.storage.location} holds another study than {self.folder.path}. "
+                "Use a new --out to continue the stored one, or another --storage for this one."
+            )
+        if own.launches - stored.launches and stored.launches - own.launches:
+            raise BadInput(
+                f"The study in {self.folder.path} and its copy in {self.storage.location} were each continued without "
+                "the other. Use a new --out to continue the stored one, or another --storage for this one."
+            )
+        return stored.extent > own.extent
+
+    def _replace_own(self, data: bytes) -> None:
+        path = self.folder.ledger_path
+        if path.exists():
+            aside = path.with_name(f"ledger-replaced-{time.time_ns()}.db")
+            write_whole(aside, path.read_bytes())
+            self.notices.append(
+                f"The ledger was damaged or behind, and comes from the storage. {aside} is the old one."
+            )
+        path.with_name(f"{LEDGER}-journal").unlink(missing_ok=True)
+        write_whole(path, data)
+        self.restored = True
 
     def _upload_if_changed(self) -> None:
         with self.folder.ledger() as ledger:
@@ -140,5 +116,17 @@ class Replica:
                 self._copied_changes = changes
 
     def _keep_copying(self) -> None:
-        while not self._stop.wait(_BEAT_SECONDS):
-            self._copy()
+        while not self._stop.wait(lease.BEAT_SECONDS):
+            self.copy()
+
+
+def _history_in(data: bytes) -> History | None:
+    """None if the ledger is damaged."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, LEDGER)
+        path.write_bytes(data)
+        try:
+            with closing(Ledger(path)) as ledger:
+                return ledger.history()
+        except DamagedLedger:
+            return None

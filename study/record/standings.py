@@ -1,7 +1,7 @@
 """Where each arm stands: its winner so far, and how much of its work is done."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from statistics import fmean, median
 from typing import Any
@@ -12,6 +12,7 @@ from search_spaces.spec.paths import flatten, is_range, within
 from search_spaces.spec.schema import Arm
 from study.record.entries import Study, Trial
 
+_UNKNOWN = 1e30  # version 0.1.0 kept no validation loss with a trial
 _MOST_OVERHEAD_SECONDS = 2.0  # a longer gap in a trial is an interruption
 
 
@@ -22,7 +23,9 @@ def searched_paths(arm: Arm) -> list[str]:
 def chosen(trial: Trial, arm: Arm) -> dict[str, Any]:
     """The trial's values of the settings that its arm searches."""
     paths = searched_paths(arm)
-    return {path: value for path, value in trial.settings.items() if within(path, paths)}
+    values = {path: value for path, value in trial.settings.items() if within(path, paths)}
+    unset = [path for path, value in flatten(trial.config).items() if value is None and path in paths]
+    return values | dict.fromkeys(unset)
 
 
 def brief(settings: dict[str, Any]) -> str:
@@ -33,14 +36,28 @@ def brief(settings: dict[str, Any]) -> str:
     for path, value in settings.items():
         name = names[path] if uses[names[path]] == 1 else path
         text = f"{value:.3g}" if isinstance(value, float) else str(value).lower()
+        text = "null" if value is None else text
         words.append(f"{name}={text}")
     return " ".join(words)
 
 
-def winner(trials: Iterable[Trial], objective: Metric) -> Trial | None:
+def final_costs(trials: Iterable[Trial], objective: Metric) -> dict[str, float]:
+    """Those of a search's completed trials, by id. Lower is better.
+
+    An undefined objective may be the best or the worst. Once one is, all are ranked by their validation loss.
+    """
+    completed = [trial for trial in trials if trial.phase == "search" and trial.outcome == "completed"]
+    costs = {trial.id: objective.cost(trial.objective) for trial in completed if trial.objective is not None}
+    if len(costs) == len(completed):
+        return costs
+    return {trial.id: _UNKNOWN if trial.validation_loss is None else trial.validation_loss for trial in completed}
+
+
+def winner(trials: Collection[Trial], objective: Metric) -> Trial | None:
     """The best search trial that trained to the end; of equals, the earliest."""
-    completed = (trial for trial in trials if trial.phase == "search" and trial.outcome == "completed")
-    return min(completed, key=lambda trial: (objective.cost(trial.objective or 0.0), trial.number), default=None)
+    costs = final_costs(trials, objective)
+    completed = (trial for trial in trials if trial.id in costs)
+    return min(completed, key=lambda trial: (costs[trial.id], trial.number), default=None)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,21 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from search_spaces.errors import BadInput
 
+SPACE = "space.yaml"
+"""Every place of a study has this file."""
+_FORMS = "--storage is a folder or s3://BUCKET/PREFIX, with at most ?endpoint_override=URL&region=R."
+
+
+def user_path(text: str | Path) -> Path:
+    """A path as a user gave it, made absolute."""
+    expanded = os.path.expanduser(text)  # noqa: PTH111 (pathlib raises RuntimeError on an unknown user)
+    if expanded.startswith("~") and not Path(Path(expanded).parts[0]).exists():
+        raise BadInput(f"{text} starts with the home of a user that this machine does not have.")
+    try:
+        return Path(expanded).resolve()
+    except (OSError, RuntimeError, ValueError) as error:  # a loop of links, or a null character
+        raise BadInput(f"{str(text)!r} is no usable path: {error}.") from None
+
 
 def write_whole(path: Path, data: bytes) -> None:
     """Writes a file so that it is never seen, or left, half written."""
@@ -53,17 +68,20 @@ class Storage:
     @classmethod
     def parse(cls, text: str) -> "Storage":
         if "://" not in text or text.startswith("file://"):
-            return cls(str(Path(text.removeprefix("file://")).expanduser().resolve()))
-        if "@" in text:
-            raise BadInput("--storage takes no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
-        parts = urlsplit(text)
+            return cls(str(user_path(text.removeprefix("file://"))))
+        try:
+            parts = urlsplit(text)
+        except ValueError:
+            raise BadInput(_FORMS) from None
         options = {
             "endpoint_override": os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"),
             "region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"),
             **dict(parse_qsl(parts.query)),
         }
+        if "@" in text or {"@", "?"} & set(options["endpoint_override"] or ""):
+            raise BadInput("--storage takes no credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
         if parts.scheme != "s3" or not parts.netloc or not options.keys() <= {"endpoint_override", "region", "scheme"}:
-            raise BadInput("--storage is a folder or s3://BUCKET/PREFIX, with at most ?endpoint_override=URL&region=R.")
+            raise BadInput(_FORMS)
         query = urlencode({name: value for name, value in options.items() if value}, safe=":/")
         return cls(f"s3://{parts.netloc}{parts.path.rstrip('/')}" + (f"?{query}" if query else ""))
 
@@ -86,6 +104,12 @@ class Storage:
         with system.open_input_file(key) as file:
             return bytes(file.read())
 
+    def find(self, path: str) -> bytes | None:
+        try:
+            return self.read(path)
+        except FileNotFoundError:
+            return None
+
     def write(self, path: str, data: bytes) -> None:
         if not self.remote:
             return write_whole(Path(self.location, path), data)
@@ -98,6 +122,29 @@ class Storage:
             return Path(self.location, path).is_file()
         system, key = self._object(path)
         return bool(system.get_file_info(key).is_file)
+
+    def check_is_there(self) -> None:
+        """A folder that is not mounted looks empty, and would take files that nobody finds again."""
+        if not self.exists(SPACE):
+            raise OSError(f"the study's {SPACE} is not there")
+
+    def paths(self, folder: str) -> list[str]:
+        """Those of all files under the folder."""
+        if not self.remote:
+            found = (path for path in Path(self.location, folder).rglob("[!.]*") if path.is_file())
+            return [path.relative_to(self.location).as_posix() for path in found]
+        from pyarrow.fs import FileSelector
+
+        system, key = self._object(folder)
+        listed = system.get_file_info(FileSelector(key, allow_not_found=True, recursive=True))
+        return [folder + file.path.removeprefix(key) for file in listed if file.is_file]
+
+    def fill_from(self, other: "Storage") -> None:
+        """Copies the checkpoints, and the files that a space names, that it lacks."""
+        for folder in ("files", "checkpoints"):
+            for path in sorted(set(other.paths(folder)) - set(self.paths(folder))):
+                if (data := other.find(path)) is not None:
+                    self.write(path, data)
 
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError):

@@ -7,12 +7,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from filelock import FileLock
 
 from search_spaces.errors import BadInput
-from study.record.errors import redact
+from study.record.address import HIDDEN, harmless, secrets_in
+from study.record.errors import summarize
+from study.record.storage import user_path
 
 QUIET_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -28,14 +30,22 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_CONFIGURE_LOGGING": "false",
 }
-_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql", "databricks")
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
+_PACKAGES = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary", "MySQLdb": "mysqlclient"}
 STUDY_TAG = "study.id"
-VIEW = "study"
-"""The key of the saved view of the runs table."""
 
 
 def _sqlite_uri(path: Path) -> str:
     return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def _kind(uri: str) -> str:
+    """The scheme without a driver, such as that of postgresql+psycopg2."""
+    return uri.partition(":")[0].partition("+")[0]
+
+
+class StoreUnfit(Exception):
+    """It can be reached, and cannot be used until somebody acts."""
 
 
 @dataclass(frozen=True)
@@ -47,31 +57,68 @@ class Store:
     @classmethod
     def choose(cls, home: Path, given: str | None = None, last_used: str | None = None) -> "Store":
         """The flag, else MLFLOW_TRACKING_URI, else the study's last store, else the one in `home`."""
-        uri = given or os.environ.get("MLFLOW_TRACKING_URI") or last_used or _sqlite_uri(home / "mlflow.db")
-        scheme = uri.partition(":")[0].partition("+")[0]  # without a driver, as in postgresql+psycopg2
-        well_formed = "://" in uri or uri == "databricks"
-        if scheme not in _SCHEMES or not well_formed:
+        named = given or os.environ.get("MLFLOW_TRACKING_URI")
+        uri = named or last_used or cls.local(home).uri
+        if uri.endswith(f"://{HIDDEN}"):
+            raise BadInput("The study could not keep its MLflow address without a secret. Give --tracking-uri again.")
+        if _kind(uri) not in _SCHEMES or "://" not in uri:
             raise BadInput(
-                f"MLflow cannot track to {redact(uri)}. Give a server (http://HOST:PORT) "
+                f"MLflow cannot track to {harmless(uri)}. Give a server (http://HOST:PORT) "
                 "or a database (sqlite:///PATH, postgresql://...)."
             )
         path = uri.removeprefix("sqlite:///")
         if path != uri and not path.startswith("/"):
-            uri = _sqlite_uri(Path(path).expanduser().resolve())
-        return cls(uri, home)
+            uri = _sqlite_uri(user_path(path))
+        store = cls(uri, home)
+        if named:
+            store._check_address()
+        return store
+
+    @classmethod
+    def local(cls, home: Path) -> "Store":
+        return cls(_sqlite_uri(home / "mlflow.db"), home)
+
+    def _check_address(self) -> None:
+        try:
+            if self.served:
+                urlsplit(self.uri).port  # noqa: B018 (it raises)
+            else:
+                self._engine().dispose()
+        except ImportError as error:
+            driver = _PACKAGES.get(error.name or "", error.name)
+            raise BadInput(f"{self.public} needs a database driver. Install it: pip install '{driver}'") from None
+        except Exception as error:  # SQLAlchemy's errors, and ValueError
+            raise BadInput(
+                f"{self.public} is no usable address: {self.explain(error)}. "
+                "In a password, write @ as %40 and / as %2F."
+            ) from None
+
+    def _engine(self) -> Any:
+        import sqlalchemy
+
+        return sqlalchemy.create_engine(self.uri, poolclass=sqlalchemy.NullPool)
+
+    def explain(self, error: BaseException) -> str:
+        """One line, without any secret of the address."""
+        return str(error) if isinstance(error, StoreUnfit) else summarize(error, secrets_in(self.uri))
 
     @property
     def default(self) -> bool:
-        return self.uri == _sqlite_uri(self.home / "mlflow.db")
+        return self == self.local(self.home)
 
     @property
     def served(self) -> bool:
-        return urlsplit(self.uri).scheme in ("http", "https", "databricks", "")
+        return _kind(self.uri) in ("http", "https")
+
+    @property
+    def file(self) -> Path | None:
+        """That of an SQLite store."""
+        return Path(unquote(self.uri.partition(":///")[2].partition("?")[0])) if _kind(self.uri) == "sqlite" else None
 
     @property
     def public(self) -> str:
         """The address without credentials."""
-        return redact(self.uri)
+        return harmless(self.uri)
 
     @property
     def remembered(self) -> str | None:
@@ -91,13 +138,45 @@ class Store:
             logging.getLogger(name).handlers = [logging.NullHandler()]
         from mlflow import MlflowClient
 
-        if not self.uri.startswith("sqlite"):
+        if self.served:
             return MlflowClient(self.uri)
         with FileLock(self.home / ".mlflow.lock"):  # two studies must not both create the tables
+            self._check_schema()
             client = MlflowClient(self.uri)
             if self.default:
                 self._follow_move()
         return client
+
+    def _check_schema(self) -> None:
+        """MLflow's client would migrate an older database unasked, and lock out the server that it belongs to."""
+        import sqlalchemy
+        from alembic.migration import MigrationContext
+        from alembic.script import ScriptDirectory
+        from mlflow.store import db_migrations
+
+        if self.file and not self.file.exists():
+            return
+        afresh = f" Or move {self.file} away, and 'study sync' fills a new store." if self.file else ""
+        try:
+            with self._engine().connect() as connection:
+                has_tables = sqlalchemy.inspect(connection).has_table("experiments")
+                # MLflow adds its first experiment once the schema is whole, and can finish one that is half made.
+                if not has_tables or not connection.exec_driver_sql("SELECT count(*) FROM experiments").scalar():
+                    return
+                found = MigrationContext.configure(connection).get_current_revision()
+        except sqlalchemy.exc.DatabaseError as error:
+            if self.file and not isinstance(error, sqlalchemy.exc.OperationalError):
+                raise StoreUnfit(f"It is damaged. Put a backup in its place.{afresh}") from None
+            raise
+        scripts = ScriptDirectory(str(Path(db_migrations.__file__).parent))
+        if found == scripts.get_current_head():
+            return
+        if found and found not in {script.revision for script in scripts.walk_revisions()}:
+            raise StoreUnfit(f"It is of a newer MLflow. Upgrade the mlflow that is installed here.{afresh}")
+        raise StoreUnfit(
+            "It is of an older MLflow, and was left as it is. Give its server's address, or back it up and run "
+            f"'mlflow db upgrade' with its own.{afresh}"
+        )
 
     def _follow_move(self) -> None:
         """MLflow records artifact folders as absolute paths, and has no call to change them after a move."""
@@ -114,8 +193,3 @@ class Store:
                         "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?",
                         [old, new, number],
                     )
-
-
-def find_experiment(client: Any, study_id: str) -> str | None:
-    found = client.search_experiments(filter_string=f"tags.`{STUDY_TAG}` = '{study_id}'")
-    return str(found[0].experiment_id) if found else None

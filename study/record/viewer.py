@@ -1,6 +1,7 @@
 """MLflow's UI on a store that has no server of its own."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -10,10 +11,12 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from search_spaces.errors import BadInput
-from study.record.errors import StudyFailed, redact
-from study.record.tracking import QUIET_ENVIRONMENT, VIEW, Store
+from study.record.errors import StudyFailed
+from study.record.experiment import VIEW
+from study.record.tracking import QUIET_ENVIRONMENT, Store
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
@@ -24,6 +27,21 @@ def runs_link(address: str, experiment: str) -> str:
     return (
         f"{address.rstrip('/')}/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={VIEW}"
     )
+
+
+@contextmanager
+def writable(store: Store) -> Iterator[Store]:
+    """The store, or a passing copy of one whose file is read-only. MLflow writes to a store that it only shows."""
+    file = store.file
+    if store.served or all(os.access(path, os.W_OK) or not path.exists() for path in (store.home, file or store.home)):
+        yield store
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        home = Path(scratch)
+        (home / "artifacts").symlink_to(store.home / "artifacts")
+        if file and file.exists():
+            shutil.copyfile(file, home / "mlflow.db")
+        yield Store.local(home) if file else Store(store.uri, home)
 
 
 def _free_port(wanted: int | None) -> int:
@@ -50,7 +68,8 @@ def serve(store: Store, port: int | None) -> Iterator[tuple[str, "subprocess.Pop
                     break
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    raise StudyFailed(f"MLflow's server did not start: {redact(log.read().decode()[-1000:])}")
+                    last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                    raise StudyFailed(f"MLflow's server did not start. {store.explain(OSError(last_line))}")
                 time.sleep(0.2)
             yield f"http://{_HOST}:{port}", server
         finally:

@@ -1,6 +1,7 @@
 """The examples that a slice is scored on. They depend on no model and no device."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from tasks.base import Answers, Batch, Layout
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024
+_MOST_TRACE_STEPS = 2**20
 
 
 class EvalBatch(NamedTuple):
@@ -39,7 +41,7 @@ def eval_batches(
         one_level = range(level, level + 1)
         for numbers in torch.arange(offset, part.examples, len(levels)).split(_MOST_ROWS):
             problems = part.task.draw(Draws(seed, split, numbers), one_level)
-            yield EvalBatch(one_level, problems, part.task.encode(problems, layout, one_level), numbers)
+            yield EvalBatch(one_level, problems, _encoded(part, problems, layout, one_level), numbers)
 
 
 def _of_a_file(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterator[EvalBatch]:
@@ -49,5 +51,15 @@ def _of_a_file(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterato
         for fields in zip(*(field.split(_MOST_ROWS) for field in all_problems), strict=True):
             problems = type(all_problems)(*fields)
             numbers = torch.arange(start, start + len(fields[0]))
-            yield EvalBatch(one_level, problems, part.task.encode(problems, layout, one_level), numbers)
+            yield EvalBatch(one_level, problems, _encoded(part, problems, layout, one_level), numbers)
             start += len(numbers)
+
+
+def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch:
+    """Scoring reads no trace. That has a target for each step of work, so the batch is made in pieces."""
+    rows = max(1, _MOST_TRACE_STEPS // (max(1, levels.start) * part.task.layout().answers))
+    pieces = []
+    for fields in zip(*(field.split(rows) for field in problems), strict=True):
+        batch = part.task.encode(type(problems)(*fields), layout, levels)
+        pieces.append(replace(batch, trace=None, targets=batch.targets.clone()))  # they may be a view of the trace
+    return Batch.join(pieces)

@@ -181,16 +181,19 @@ class Evaluator:
         trained = self.config.trained
         if self.state and self.state.hardest > trained.hardest:
             trained = replace(trained, hardest=self.state.hardest)
-        by_shortcut = defaultdict(list)
+        # There can be one for each trained difficulty, so only their sums are kept.
+        sums: dict[tuple[str, str], float] = defaultdict(float)
+        counts: dict[tuple[str, str], int] = defaultdict(int)
         for examples in batches:
-            shortcuts = part.task.shortcuts(examples.problems, part.task.levels(), trained)
-            for name, answers in shortcuts.items():
-                by_shortcut[name].append(examples.score(part, answers))
+            for name, answers in part.task.shortcuts(examples.problems, part.task.levels(), trained).items():
+                for measure, values in examples.score(part, answers).items():
+                    sums[measure, name] += float(values.double().nansum())
+                    counts[measure, name] += int((~values.isnan()).sum())
 
         rivals = defaultdict(list)
-        for name, by_batch in by_shortcut.items():
-            for measure, score in _pooled(by_batch).items():
-                rivals[measure].append(Shortcut(score.value, name))
+        for (measure, name), total in sums.items():
+            if counts[measure, name] and math.isfinite(total):
+                rivals[measure].append(Shortcut(total / counts[measure, name], name))
         best = {}
         for measure in filter(part.rates_answers, rivals):
             costs = [_cost(part, measure, shortcut.value) for shortcut in rivals[measure]]

@@ -174,7 +174,7 @@ class Trainer:
         if not loss < _DIVERGED * math.log(self.config.layout.classes):  # which NaN is not, either
             return {}
         metrics = {name: score.value for name, score in self.validate().items()}
-        if not {VALIDATION_LOSS, self.assignment.objective or VALIDATION_LOSS} <= metrics.keys():
+        if VALIDATION_LOSS not in metrics:
             return {}
         return metrics | {TRAINING_LOSS: loss}
 

@@ -1,5 +1,6 @@
 """One worker's run of one trial: continues it from storage, and stores its checkpoints."""
 
+import errno
 import hashlib
 import time
 import traceback
@@ -8,10 +9,11 @@ from contextlib import contextmanager
 
 import torch
 
-from search_spaces.spec.files import Files
-from study.record.entries import Hardware, StoredCheckpoint, file_name
+from search_spaces.spec.files import Files, PlaceFailed
+from study.record.entries import Hardware, StoredCheckpoint
 from study.record.errors import redact, summarize
 from study.record.folder import donor_reader, read_checkpoint
+from study.record.names import file_name
 from study.training.checkpoint import Checkpoint
 from study.training.scorers import score_checkpoint
 from study.training.trainer import Trainer
@@ -19,18 +21,7 @@ from study.tuning.messages import Job, Update
 
 # A worker is heard from at least this often, which bounds how long a study takes to wind down.
 _UPDATE_SECONDS = 2.0
-
-
-class _StorageFailed(Exception):
-    """Unlike an OSError in a user's code, it says that no trial can go on."""
-
-
-@contextmanager
-def _using_storage() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise _StorageFailed(summarize(error)) from None
+_RETRY_SECONDS = 1.0
 
 
 class Attempt:
@@ -43,24 +34,33 @@ class Attempt:
         self._trainer: Trainer | None = None
         self._saved_at = time.monotonic()
         self._saved_step = 0
+        self._unsaved: Update | None = None  # it is held back until its checkpoint is stored
+        self._storage_failed = False
 
     def advance(self) -> Update:
         """Trains a little further. It never raises: a failure is part of the update."""
+        if self._storage_failed:
+            time.sleep(_RETRY_SECONDS)
+        self._storage_failed = False
         started = time.monotonic()
-        update = Update(hardware=self.hardware)
+        update = self._unsaved or Update(hardware=self.hardware)
         try:
             if self.job.unscored:
                 self._score(update)
-            else:
+            elif not self._unsaved:
                 self._train(update, deadline=started + min(_UPDATE_SECONDS, self.job.checkpoint_seconds))
-        except _StorageFailed as failure:
-            update.result = None
-            update.storage_error = str(failure)
+            if self._unsaved:
+                self._save(update)
+        except PlaceFailed as failure:  # unlike an OSError in a user's code, this is no fault of the trial's
+            self._storage_failed = True
+            is_full = failure.error.errno in (errno.ENOSPC, errno.EDQUOT)
+            return Update(hardware=self.hardware, storage_error=summarize(failure.error), disk_is_full=is_full)
         except Exception as error:  # running out of memory, above all
-            self._trainer = None
+            self._trainer = self._unsaved = None
             update.result = None
             update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
-        update.seconds = time.monotonic() - started
+        finally:
+            update.seconds += time.monotonic() - started
         return update
 
     def _train(self, update: Update, deadline: float) -> None:
@@ -82,7 +82,7 @@ class Attempt:
         overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
         wanted = update.result.needs_checkpoint or overdue or self.pausing
         if wanted and trainer.state.step > self._saved_step:
-            update.checkpoint = self._save(trainer, update.result.borrowed_at)
+            self._unsaved = update
 
     def _score(self, update: Update) -> None:
         data = self._read(self.job.checkpoints[-1]) if self.job.checkpoints else None
@@ -93,11 +93,12 @@ class Attempt:
         update.result = score_checkpoint(checkpoint, self.job.assignment, self.job.unscored, self.files, self.device)
 
     def _read(self, stored: StoredCheckpoint) -> bytes | None:
-        with _using_storage():
+        with self._using_storage():
             return read_checkpoint(stored, self.job.storage)
 
     def _resume(self, update: Update) -> Trainer:
-        read_donor = _using_storage()(donor_reader(self.job.donors, self.job.storage))
+        with self._using_storage():  # before any work that it could not store
+            read_donor = self._using_storage()(donor_reader(self.job.donors, self.job.storage))
         trainer = Trainer(self.job.assignment, self.device, self.files, read_donor)
         for stored in reversed(self.job.checkpoints):
             if data := self._read(stored):
@@ -107,13 +108,29 @@ class Attempt:
         self._saved_step = trainer.state.step
         return trainer
 
-    def _save(self, trainer: Trainer, borrowed_at: tuple[float, ...]) -> StoredCheckpoint:
-        data = trainer.checkpoint().to_bytes()
-        path = f"checkpoints/{file_name(self.job.trial)}/step-{trainer.state.step:09d}.safetensors"
-        with _using_storage():
+    def _save(self, update: Update) -> None:
+        assert self._trainer and update.result
+        step = self._trainer.state.step
+        data = self._trainer.checkpoint().to_bytes()
+        path = f"checkpoints/{file_name(self.job.trial)}/step-{step:09d}.safetensors"
+        with self._using_storage():
             self.job.storage.write(path, data)
         self._saved_at = time.monotonic()
-        self._saved_step = trainer.state.step
-        return StoredCheckpoint(
-            step=trainer.state.step, path=path, sha256=hashlib.sha256(data).hexdigest(), borrowed_at=list(borrowed_at)
+        self._saved_step = step
+        self._unsaved = None
+        update.checkpoint = StoredCheckpoint(
+            step=step,
+            path=path,
+            sha256=hashlib.sha256(data).hexdigest(),
+            size=len(data),
+            borrowed_at=list(update.result.borrowed_at),
+            for_recovery=not update.result.needs_checkpoint,
         )
+
+    @contextmanager
+    def _using_storage(self) -> Iterator[None]:
+        try:
+            self.job.storage.check_is_there()
+            yield
+        except OSError as error:
+            raise PlaceFailed(error) from None

@@ -4,9 +4,9 @@ import ipaddress
 import logging
 import os
 import subprocess
-import uuid
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from study.training.contract import batches_are_made_on_the_device_without_readi
 from study.training.device import why_no_gpu
 from study.training.gpu_need import GpuNeed
 from study.tuning import private_ray
+from study.tuning.nodes import NodeChecks
 from study.tuning.packing import heaviest_trials, measure_needs
 from study.tuning.request import Request, gpus_per_trial, local_gpus, trials_per_node
 
@@ -29,7 +30,6 @@ _ENVIRONMENT = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
-_CHECK_SECONDS = 120
 _MEASURE_SECONDS = 300
 
 
@@ -62,7 +62,8 @@ def connect(request: Request, valid: ValidSpace) -> Iterator["Cluster"]:
             failure = StudyFailed if private else BadInput
             raise failure(f"Cannot connect to Ray: {summarize(error)}") from None
         try:
-            yield Cluster(request, valid)
+            with closing(Cluster(request, valid)) as cluster:
+                yield cluster
         finally:
             ray.shutdown()
     finally:
@@ -85,25 +86,9 @@ def _shipped_code() -> dict[str, Any]:
     return {"py_modules": [str(package) for package in PACKAGES]}
 
 
-def _probe(storage: Storage, name: str) -> None:
-    """Runs on a node. It needs what a worker needs, and answers the launch through the storage."""
-    import study.tuning.worker  # noqa: F401
-
-    storage.write(name, storage.read(name) + b".")
-
-
 def _contract_problems(by_arm: dict[str, dict[str, Any]], files: Files) -> dict[str, dict[str, str | None]]:
     """Runs on a node."""
     return {arm: problems(TrialConfig.of(config, files)) for arm, config in by_arm.items()}
-
-
-def _probe_failure(address: str, storage: Storage, cause: BaseException) -> BadInput:
-    if isinstance(cause, OSError):
-        return BadInput(
-            f"The node {address} cannot use {storage.location}: {summarize(cause)}. "
-            "Give --storage a folder that every node shares, or an S3 URI that every node may write."
-        )
-    return BadInput(f"The node {address} cannot run a trial: {summarize(cause)}. {str(cause)[-300:]}")
 
 
 def _size(node: dict[str, Any]) -> tuple[float, float]:
@@ -117,13 +102,14 @@ class Cluster:
 
         self._ray = ray
         self.request = request
+        self._checks: NodeChecks | None = None
         self.cpus = request.cpus or 1
         sizes = set(map(_size, self._nodes()))
         self.gpus = gpus_per_trial(request, sizes, lambda: self._measure_on_each_kind_of_card(valid))
-        self.notices = []
+        self.notices: set[str] = set()
         on_cpu_unasked = not self.gpus and request.gpus != 0
         if on_cpu_unasked and not request.address and Path("/dev/nvidia0").exists():
-            self.notices.append(f"This machine has a GPU, and trials train on the CPU: {why_no_gpu()}.")
+            self.notices.add(f"This machine has a GPU, and trials train on the CPU: {why_no_gpu()}.")
         if not self.capacity() and not request.wait_for_nodes:
             available = "; ".join(f"{cpus:g} CPUs and {gpus:g} GPUs" for cpus, gpus in sorted(sizes))
             raise BadInput(
@@ -143,28 +129,43 @@ class Cluster:
             return most or capacity + 1
         return max(1, min(capacity, most or capacity))
 
-    def check_storage(self, storage: Storage) -> None:
-        """Has each node that can train read a file of ours and write it back."""
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    def resources(self) -> Any:
+        """What Tune is to give a trial."""
+        from ray.tune import PlacementGroupFactory
 
-        probe = self._ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_probe)
-        started = []
-        try:
-            for node in filter(self._slots, self._nodes()):
-                name = f".probe-{uuid.uuid4().hex}"
-                storage.write(name, b"")
-                strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-                call = probe.options(scheduling_strategy=strategy).remote(storage, name)
-                started.append((name, node["NodeManagerAddress"], call))
-            for name, address, call in started:
-                try:
-                    self._ray.get(call, timeout=_CHECK_SECONDS)
-                    storage.read(name)
-                except (self._ray.exceptions.RayError, OSError) as error:
-                    raise _probe_failure(address, storage, getattr(error, "cause", error)) from None
-        finally:
-            for name, _, _ in started:
-                storage.delete(name)
+        bundle = {"CPU": self.cpus, "GPU": self.gpus}
+        if not self._refused:
+            return PlacementGroupFactory([bundle])
+        elsewhere = {"ray.io/node-id": f"!in({','.join(self._refused)})"}
+        return PlacementGroupFactory([bundle], bundle_label_selector=[elsewhere])
+
+    def check_nodes(self, storage: Storage) -> None:
+        """Has each node that can train read a file of ours and write it back. One that fails now is bad input."""
+        self._checks = NodeChecks(storage)
+        self._checks.advance(filter(self._slots, self._nodes()))
+        while self._checks.running:
+            time.sleep(0.1)
+            self._checks.advance([])
+        for why in self._refused.values():
+            raise BadInput(why)
+
+    def check_new_nodes(self) -> None:
+        """One that joins later and fails is left out."""
+        if self._checks:
+            with suppress(OSError):
+                self._checks.advance(filter(self._slots, self._nodes()))
+            self.notices.update(f"{why} The study goes on without it." for why in self._refused.values())
+
+    def has_refused(self, short_id: str) -> bool:
+        return any(node_id.startswith(short_id) for node_id in self._refused)
+
+    def close(self) -> None:
+        if self._checks:
+            self._checks.close()
+
+    @property
+    def _refused(self) -> dict[str, str]:
+        return self._checks.refused if self._checks else {}
 
     def check_contract(self, by_arm: Mapping[str, TrialConfig], files: Files) -> None:
         """Has a worker test a user's tasks and models, as it may lack a library that they import."""
@@ -178,7 +179,7 @@ class Cluster:
             raise BadInput(f"A worker cannot run the plug-in: {summarize(getattr(error, 'cause', error))}") from None
         for arm, by_check in found.items():
             if by_check.pop(batches_are_made_on_the_device_without_reading_it.__name__) and self.gpus:
-                self.notices.append(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
+                self.notices.add(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
             for name, problem in by_check.items():
                 if problem:
                     raise BadInput(f"The arm {arm} fails the check that {name.replace('_', ' ')}: {problem}.")
@@ -197,7 +198,7 @@ class Cluster:
             return [GpuNeed(card_bytes=1, trial_bytes=1, busy=1)]
 
     def _nodes(self) -> list[dict[str, Any]]:
-        return [node for node in self._ray.nodes() if node["Alive"]]
+        return [node for node in self._ray.nodes() if node["Alive"] and node["NodeID"] not in self._refused]
 
     def _slots(self, node: dict[str, Any]) -> int:
         return trials_per_node(self.request, _size(node), self.gpus)

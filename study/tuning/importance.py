@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
+from study.record.standings import final_costs
 from study.tuning.quiet import import_quietly, optuna, quiet_study
 from study.tuning.sampler import Sampler
 
@@ -20,11 +21,12 @@ def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -
     judged = [trial for trial in trials if trial.outcome in ("completed", "pruned", "diverged")]
     if len(judged) < _FEWEST_TRIALS:
         return {}
+    costs = final_costs(judged, study.objective)
     judged.sort(
         key=lambda trial: (
             ("completed", "pruned", "diverged").index(trial.outcome),
-            -len(trial.rungs),
-            study.objective.cost(trial.objective or 0.0),
+            0 if trial.id in costs else -len(trial.rungs),
+            costs.get(trial.id, study.objective.cost(trial.objective or 0.0)),
         )
     )
     distributions = Sampler(

@@ -39,6 +39,7 @@ class Update:
     error: str = ""
     """Why the trial failed."""
     storage_error: str = ""
-    """Why no trial can go on."""
+    """Why the trial cannot go on for now."""
+    disk_is_full: bool = False
     worker: Any = None
     """A handle on the sender."""

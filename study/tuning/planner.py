@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from search_spaces.spec.files import Files
+from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.region import Point
 from search_spaces.spec.slices import BEST_UNROLLS
 from search_spaces.spec.trial import TrialConfig
@@ -20,6 +21,7 @@ from study.record.standings import winner
 from study.record.storage import Storage
 from study.training.interface import Result
 from study.tuning.messages import Job, Update
+from study.tuning.retention import unwanted
 from study.tuning.searches import ArmState, SearchState
 from tasks.draws import key
 
@@ -140,19 +142,27 @@ class Planner:
         return trial.outcome == "running"
 
     def lost(self, trial_id: str, cause: str) -> None:
-        """The trial's worker died. It goes on elsewhere, unless it keeps dying, as one too big for memory does."""
+        """The trial's worker died or hung. It goes on elsewhere, unless that keeps happening."""
         trial = self.trials[trial_id]
         if trial.unscored:
-            self._take_scores(trial, Update(error="Its worker died."))
+            self._take_scores(trial, Update(error=f"Its worker was lost. {cause}"))
             return
         self._deaths[trial_id] += 1
         if self._deaths[trial_id] < _DEATHS_WITHOUT_PROGRESS:
-            trial.outcome = "interrupted"
-            self._waiting.append(trial)
+            self.put_back(trial_id)
         else:
             trial.outcome = "failed"
-            trial.error = f"Its worker died {_DEATHS_WITHOUT_PROGRESS} times, perhaps for lack of memory.\n{cause}"
-        self._write(trial)
+            trial.error = f"Its worker was lost {_DEATHS_WITHOUT_PROGRESS} times. {cause}"
+            self._write(trial)
+
+    def put_back(self, trial_id: str) -> None:
+        """The trial is to go on with another worker."""
+        trial = self.trials[trial_id]
+        self.live.discard(trial_id)
+        if not trial.unscored:
+            trial.outcome = "interrupted"
+            self._waiting.append(trial)
+            self._write(trial)
 
     def interrupt_live(self) -> None:
         for trial in (self.trials[trial_id] for trial_id in sorted(self.live)):
@@ -182,7 +192,9 @@ class Planner:
         trial.steps = result.step
         trial.flops = float(result.flops)
         trial.progress = result.progress
-        trial.objective = result.metrics.get(self.space.objective.metric, trial.objective)
+        if VALIDATION_LOSS in result.metrics:
+            trial.validation_loss = result.metrics[VALIDATION_LOSS]
+            trial.objective = result.metrics.get(self.space.objective.metric)
         trial.scores = result.scores
         trial.hardest = result.hardest or trial.hardest
         trial.outcome = result.outcome or "running"
@@ -198,7 +210,7 @@ class Planner:
             for rung, value in trial.rungs.items():
                 rungs.withdraw(rung, objective.cost(value))
         for rung in result.rungs:
-            if rung in trial.rungs or trial.outcome == "pruned" or trial.spared:
+            if rung in trial.rungs or trial.outcome == "pruned" or trial.spared or objective.name not in result.metrics:
                 continue
             trial.rungs[rung] = result.metrics[objective.name]
             goes_on = rungs.add(rung, objective.cost(trial.rungs[rung]))
@@ -220,12 +232,13 @@ class Planner:
             self._stop_if_all_fail(trial)
 
     def _update_winner(self, trial: Trial) -> list[Trial]:
-        """Returns the trials that lose their place, if this one now leads its search."""
+        """Returns the trials that lose their place, if this one's end gives its search a new leader."""
         search = self._search_of(trial)
         former = [search.winner] if search.winner else []
-        if winner([*former, trial], self.study.objective) is not trial:
+        leader = winner(search.trials, self.study.objective) if trial.outcome == "completed" else search.winner
+        if leader is search.winner:
             return []
-        search.winner = trial
+        search.winner = leader
         confirmed = [each for each in self.arms[trial.arm].confirming.values() if each.search == search.number]
         return self._supersede(confirmed) + former
 
@@ -239,19 +252,11 @@ class Planner:
         confirming = [trial for trial in self.trials.values() if trial.phase == "confirm" and not trial.superseded]
         return trials + self._supersede([each for each in confirming if any(d.trial in ids for d in each.donors)])
 
-    def _checkpoints_wanted(self, trial: Trial) -> int:
-        """How many of its last ones stay, besides those that are borrowed."""
-        if self.space.checkpoints.keep == "all" or trial.arm not in self.arms:
-            return len(trial.checkpoints)
-        if not trial.finished or trial.outcome == "failed":
-            return 2  # one to continue from, and one in case that is broken
-        if self.space.checkpoints.keep == "last":
-            return 1
-        return int(not trial.superseded if trial.phase == "confirm" else trial is self._search_of(trial).winner)
-
     def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
-        older = trial.checkpoints[: max(0, len(trial.checkpoints) - self._checkpoints_wanted(trial))]
-        dropped = [stored for stored in older if not stored.borrowed_at]
+        if trial.arm not in self.arms:
+            return
+        counts = not trial.superseded if trial.phase == "confirm" else trial is self._search_of(trial).winner
+        dropped = unwanted(trial, self.space.checkpoints, counts)
         if not dropped:
             return
         trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]

@@ -23,11 +23,16 @@ USER_HOME = "STUDY_USER_HOME"
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
+def usable_cpus() -> int:
+    """Under Slurm or taskset, a process may use only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
     """Starts the supervisor, which prints Ray's address once it is up. Call it before importing Ray."""
     os.environ.update(LOOPBACK_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Ray's sockets lie in here, and a socket's path has at most 107 bytes.
-    home = Path(tempfile.mkdtemp(prefix="study-", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None))
+    home = Path(tempfile.mkdtemp(prefix="study-", dir="/tmp" if len(tempfile.gettempdir()) > 18 else None))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     paths = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "HOME": str(home), USER_HOME: str(Path.home()), "PYTHONPATH": paths}
@@ -64,14 +69,16 @@ def main() -> None:
     os.dup2(2, 1)
     try:
         import ray
+        from ray._private.utils import get_num_cpus  # it knows a container's limit, and not the process's
 
         context = ray.init(
             address="local",
+            num_cpus=max(1, min(usable_cpus(), int(get_num_cpus()))),
             num_gpus=int(sys.argv[1]),
             include_dashboard=False,
             log_to_driver=False,
             object_store_memory=100 << 20,
-            _temp_dir=str(home),
+            _temp_dir=str(home / "r"),  # Ray opens this folder to every user, and the one around it stays shut
         )
         print(context.address_info["gcs_address"], file=answer, flush=True)
     except Exception as error:

@@ -1,6 +1,7 @@
 """What the user asks of the cluster, and all that can be worked out or refused before Ray starts."""
 
 import os
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterable
@@ -13,6 +14,8 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import ValidSpace
 from study.training.gpu_need import GpuNeed
 from study.tuning.packing import gpu_share, heaviest_trials, measure_needs, trials_per_gpu
+from study.tuning.private_ray import usable_cpus
+from study.tuning.watch import PATIENCE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Request:
     gpus: float | None = None
     max_concurrent: int | None = None
     wait_for_nodes: bool = False
+    patience: float = PATIENCE_SECONDS
 
     @classmethod
     def of(cls, address: str | None, *resources: Any) -> "Request":
@@ -78,31 +82,37 @@ def local_workers(request: Request, valid: ValidSpace) -> int:
     """How many trials this machine would run at once, or the user says that a cluster would."""
     if request.address and request.max_concurrent:
         return request.max_concurrent
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    node = (cpus, local_gpus(request))
+    node = (usable_cpus(), local_gpus(request))
     gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files))
     slots = max(1, trials_per_node(request, node, gpus))
     return min(slots, request.max_concurrent or slots)
 
 
 def check_request(request: Request) -> None:
-    """Refuses what can be refused without starting Ray."""
+    """Refuses what can be refused without asking a cluster."""
     if request.address is None:
         local_gpus(request)
-        if request.cpus and request.cpus > (os.cpu_count() or 1):
-            raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this machine has {os.cpu_count()}. Lower it.")
+        if request.cpus and request.cpus > usable_cpus():
+            raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this process may use {usable_cpus()}. Lower it.")
     elif request.address != "auto":
-        _check_address(request.address)
+        _host_and_port(request.address)
 
 
-def _check_address(address: str) -> None:
-    host, _, port = address.rpartition(":")
-    if "://" in host or not host or not port.isdigit() or int(port) > 65535:
+def _host_and_port(address: str) -> tuple[str, int]:
+    found = re.fullmatch(r"\[?([\w.:-]+)\]?:([0-9]{1,5})", address)
+    if not found or int(found[2]) > 65535:
         raise BadInput(
             "--address is the head's HOST:PORT (usually port 6379), or auto. "
             "From outside the cluster, start the launch with 'ray job submit'."
         )
-    try:  # Ray itself would keep trying for many minutes
-        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-    except OSError as error:
-        raise BadInput(f"No Ray cluster answers at {address}: {error}. Check --address.") from None
+    return found[1], int(found[2])
+
+
+def check_cluster_answers(request: Request) -> None:
+    """Ray itself would keep trying for many minutes."""
+    if request.address is None or request.address == "auto":
+        return
+    try:
+        socket.create_connection(_host_and_port(request.address), timeout=10).close()
+    except (OSError, UnicodeError) as error:
+        raise BadInput(f"No Ray cluster answers at {request.address}: {error}. Check --address.") from None

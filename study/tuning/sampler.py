@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from search_spaces.spec.metrics import Metric
@@ -11,6 +11,7 @@ from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Search
 from search_spaces.spec.trial import TrialConfig
 from study.record.entries import Origin, Trial
+from study.record.standings import final_costs
 from study.tuning.quiet import optuna, quiet_study
 from tasks.draws import key
 
@@ -59,14 +60,14 @@ class Sampler:
                 return Proposal(point, config, origin)
         return None
 
-    def told(self, trial: Trial) -> optuna.trial.FrozenTrial:
+    def told(self, trial: Trial, costs: Mapping[str, float]) -> optuna.trial.FrozenTrial:
         """The trial as Optuna should know it. A stopped one is never complete with its early score."""
         state = optuna.trial.TrialState.RUNNING
         value = None
         rungs = {}
         if trial.outcome == "completed":
             state = optuna.trial.TrialState.COMPLETE
-            value = self._final_cost(trial)
+            value = costs[trial.id]
         elif trial.finished:  # a pruned trial without a rung ranks last, so TPE avoids what diverges or fails
             state = optuna.trial.TrialState.PRUNED
         if trial.outcome == "pruned":
@@ -104,7 +105,9 @@ class Sampler:
 
     def _from_tpe(self, history: Sequence[Trial], seed: int) -> Candidates:
         study = quiet_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
-        study.add_trials(map(self.told, self._informative(history)))
+        costs = final_costs(history, self.objective)
+        best = sorted((trial for trial in history[:-_LATEST] if trial.id in costs), key=lambda trial: costs[trial.id])
+        study.add_trials(self.told(trial, costs) for trial in [*best[:_BEST], *history[-_LATEST:]])
         for _ in range(_TPE_TRIES):
             asked = study.ask(self.distributions)
             yield asked.params, "tpe"
@@ -120,13 +123,6 @@ class Sampler:
             each_gets_a_turn = axis.discrete and len(axis.steps) <= count
             point[path] = axis.at((stratum + (0.5 if each_gets_a_turn else generator.random())) / count)
         return point
-
-    def _final_cost(self, trial: Trial) -> float:
-        return self.objective.cost(trial.objective or 0.0)
-
-    def _informative(self, history: Sequence[Trial]) -> list[Trial]:
-        earlier = [trial for trial in history[:-_LATEST] if trial.outcome == "completed"]
-        return [*sorted(earlier, key=self._final_cost)[:_BEST], *history[-_LATEST:]]
 
     def _shuffled_grid(self, start: int, origin: Origin) -> Candidates:
         """Every point once, in an order that leaves no setting unvaried when the search ends early."""

@@ -1,6 +1,8 @@
 """Why and when a launch should end before its study does."""
 
+import os
 import signal
+import stat
 import threading
 import time
 from collections.abc import Iterator
@@ -29,7 +31,11 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Enter it after `ray.init`, which installs handlers of its own."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a launch is meant to go on
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
         before = {}
         for number in numbers:
             before[number] = signal.signal(number, self._receive)
@@ -40,8 +46,17 @@ class Stop:
                 signal.signal(number, handler)
 
     def _receive(self, number: int, _: object) -> None:
+        if number == signal.SIGHUP:
+            _leave_the_terminal()
         # `timeout` and `make` pass a signal on to a group that has it already, which is not asking twice.
         if not self.signals or self.overdue(0.5):
             self.signals.append(number)
         if self._since is None:
             self._since = time.monotonic()
+
+
+def _leave_the_terminal() -> None:
+    """A write to one that has hung up is an error."""
+    for output in (1, 2):
+        if stat.S_ISCHR(os.fstat(output).st_mode):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), output)

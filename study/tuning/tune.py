@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
@@ -20,9 +21,11 @@ from study.tuning.cluster import Cluster
 from study.tuning.messages import Job, Update
 from study.tuning.planner import Planner
 from study.tuning.stop import Stop
+from study.tuning.watch import Watch
 from study.tuning.worker import Worker
 
 _WIND_DOWN_SECONDS = 20
+_DIED = "It died, perhaps for lack of memory."
 # Tune's loop visits every trial that it has ever had, so a long study gets a fresh Tuner now and then.
 _TRIALS_PER_WORKER_AND_TUNER = 200
 _ENVIRONMENT = {
@@ -42,7 +45,10 @@ class _Abandon(Exception):
 class _Driver:
     """The state behind Tune's three hooks."""
 
-    def __init__(self, planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]) -> None:
+    def __init__(
+        self, planner: Planner, cluster: Cluster, stop: Stop, watch: Watch, on_tick: Callable[[int], None]
+    ) -> None:
+        self.watch = watch
         self.planner = planner
         self.cluster = cluster
         self.stop = stop
@@ -52,6 +58,7 @@ class _Driver:
         self.done = False
         self.concurrency = cluster.concurrency()
         self._ticked = 0.0
+        self._given_up: dict[str, str] = {}  # why a worker was killed, by Tune's id of its trial
         self._must_wait = False  # nothing can start until some trial ends
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +80,14 @@ class _Driver:
     def goes_on(self, tune_id: str, update: Update) -> bool:
         worker = update.worker
         update.worker = None
-        if not self.planner.record(self.jobs[tune_id], update):
+        trial_id = self.jobs[tune_id]
+        self.watch.heard(trial_id)
+        if update.hardware and self.cluster.has_refused(update.hardware.node):  # it came before the node's check
+            self.planner.put_back(self._release(tune_id))
+            return False
+        if self.watch.waits_for_storage(trial_id, update.storage_error) and not update.disk_is_full:
+            return True
+        if not self.planner.record(trial_id, update):
             self._release(tune_id)
             update.result = None  # Tune keeps each trial's last result
             return False
@@ -85,18 +99,31 @@ class _Driver:
         if trial.trial_id in self.jobs and not self.stop.requested:
             trial_id = self._release(trial.trial_id)
             error = redact(str(trial.get_error() or ""))
-            self.planner.lost(trial_id, error[-2000:])
+            self.planner.lost(trial_id, self._given_up.pop(trial.trial_id, "") or f"{_DIED}\n{error[-2000:]}")
 
     def tick(self, trials: list[Any]) -> None:
         wound_down = self.stop.requested and not any(trial.status == "RUNNING" for trial in trials)
         if wound_down or self.stop.overdue(_WIND_DOWN_SECONDS):
             raise _Abandon
         if time.monotonic() - self._ticked > 1:
+            self._replace_hung_workers(trials)
+            self.cluster.check_new_nodes()
             self.concurrency = self.cluster.concurrency()
             self._ticked = time.monotonic()
             self.on_tick(min(self.concurrency, self.cluster.capacity()))
 
+    def _replace_hung_workers(self, trials: list[Any]) -> None:
+        live = (trial for trial in trials if trial.trial_id in self.jobs and trial.temporary_state.ray_actor)
+        by_id = {self.jobs[trial.trial_id]: trial for trial in live}
+        for trial_id, seconds in self.watch.hung(list(by_id)).items():
+            cause = f"It was silent for {seconds:.0f} s. If a step or a scoring takes that long, raise --patience."
+            self._given_up[by_id[trial_id].trial_id] = cause
+            self.planner.notices.add(f"The worker of {trial_id} was given up. {cause}")
+            ray.kill(by_id[trial_id].temporary_state.ray_actor)
+
     def _release(self, tune_id: str) -> str:
+        self.watch.forget(self.jobs[tune_id])
+        self.watch.waits_for_storage(self.jobs[tune_id], "")
         self._must_wait = False
         return self.jobs.pop(tune_id)
 
@@ -121,6 +148,9 @@ class _EarlyStopping(FIFOScheduler):
         super().__init__()
         self.driver = driver
 
+    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
+        trial.update_resources(self.driver.cluster.resources())
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         return str(self.CONTINUE if self.driver.goes_on(trial.trial_id, result["update"]) else self.STOP)
 
@@ -136,7 +166,7 @@ class _Ticks(tune.Callback):
         self.driver.tick(trials)
 
 
-def run_trials(planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable[[int], None]) -> bool:
+def run_trials(planner: Planner, cluster: Cluster, stop: Stop, watch: Watch, on_tick: Callable[[int], None]) -> bool:
     """Runs until the planner has nothing left, and says whether it got there.
 
     `on_tick` is called about once a second with the number of workers.
@@ -145,7 +175,7 @@ def run_trials(planner: Planner, cluster: Cluster, stop: Stop, on_tick: Callable
     for name in ("ray", "ray.tune", "ray.train", "ray.air"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     while not stop.requested:
-        driver = _Driver(planner, cluster, stop, on_tick)
+        driver = _Driver(planner, cluster, stop, watch, on_tick)
         try:
             _fit(driver)
         except _Abandon:
@@ -161,7 +191,7 @@ def _fit(driver: _Driver) -> None:
     with tempfile.TemporaryDirectory(prefix="study-tune-") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tune.Tuner(
-            tune.with_resources(Worker, {"CPU": driver.cluster.cpus, "GPU": driver.cluster.gpus}),
+            tune.with_resources(Worker, driver.cluster.resources()),
             tune_config=tune.TuneConfig(
                 search_alg=_Proposals(driver),
                 scheduler=_EarlyStopping(driver),

@@ -1,0 +1,90 @@
+"""A launch's hold on its study: in its folder, and in its storage if it has one."""
+
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from search_spaces.errors import BadInput
+from study.record.copies import settle
+from study.record.entries import Study
+from study.record.errors import StudyFailed, summarize
+from study.record.folder import Folder
+from study.record.ledger import DamagedLedger, History, Ledger
+from study.record.replica import Replica
+from study.record.storage import Storage
+
+
+class Hold:
+    """Once it is entered, the folder has no ledger or a sound one, which is no older than the storage's."""
+
+    def __init__(self, folder: Folder, storage: Storage | None) -> None:
+        self.folder = folder
+        self.storage = storage
+        """The one that was asked for, or else the study's own."""
+        self.replica: Replica | None = None
+        self.notices: list[str] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._lease = stack.enter_context(self.folder.lock())
+            name = self.folder.path.name
+            if history := self._history():
+                stored = history.study.storage
+                self.storage = self.storage or (Storage(stored) if stored else None)
+                with self.folder.ledger() as ledger:
+                    self.notices += settle(self.folder, ledger)
+                    name = ledger.study().name
+                    self._check_storage_is_there(ledger)
+            if self.storage and (self.storage / name).location != str(self.folder.path):
+                self.replica = stack.enter_context(Replica(self.folder, self.storage / name, self._lease.lock))
+                self.notices += self.replica.notices
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @property
+    def restored(self) -> bool:
+        return bool(self.replica and self.replica.restored)
+
+    @property
+    def lost(self) -> bool:
+        return self._lease.lost or bool(self.replica and self.replica.lease.lost)
+
+    def move_in(self, study: Study) -> None:
+        """Notes the places in the study, after filling a storage that is new to it."""
+        study.home = str(self.folder.path)
+        if not self.storage or study.storage == self.storage.location:
+            return
+        target = self.storage / study.name
+        try:
+            if self.replica:  # first, so that after a kill the files there are known to be this study's
+                self.replica.copy()
+            for place in reversed(self.folder.places(study)):
+                target.fill_from(place)
+        except OSError as error:
+            raise StudyFailed(f"Cannot copy checkpoints to {target.location}: {summarize(error)}") from None
+        study.storage = self.storage.location
+
+    def start_copying(self) -> None:
+        if self.replica:
+            self.replica.start()
+
+    def _check_storage_is_there(self, ledger: Ledger) -> None:
+        """A folder that is not mounted looks like a new one."""
+        study = ledger.study()
+        if not self.storage or self.storage.remote or study.storage != self.storage.location:
+            return
+        place = Path(self.folder.places(study)[-1].location)
+        if not place.is_dir() and any(trial.checkpoints for trial in ledger.trials()):
+            raise BadInput(
+                f"The study's checkpoints were in {place}, which is not there. Mount it, or give --storage where they "
+                "are now. If they are gone for good, make that folder again."
+            )
+
+    def _history(self) -> History | None:
+        """The replica refuses a damaged ledger if it has no sound one."""
+        with suppress(*([DamagedLedger] if self.storage else [])):
+            return self.folder.history()
+        return None
