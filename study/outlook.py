@@ -21,7 +21,7 @@ def notices(plan: Plan, valid: ValidSpace) -> list[str]:
     study = plan.study
     growth = [plan.summary()] if plan.changes else []
     of_the_space = [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
-    return [*growth, *plan.notices, *study.data_notes, *of_the_space]
+    return [*growth, *plan.notices, *valid.notices, *study.data_notes, *of_the_space]
 
 
 def _assumed_caps(study: Study, valid: ValidSpace) -> Iterator[str]:

@@ -197,7 +197,7 @@ class Task(BaseModel):
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
         """A user's own example as a batch of one problem, with its difficulty."""
-        raise ValueError(f"the task {self.kind} does not read examples from outside")
+        raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")
 
     def check_fits(self, layout: Layout) -> None:
         """Raises ValueError if a model that was built for `layout` cannot be given these problems."""

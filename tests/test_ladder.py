@@ -279,7 +279,7 @@ def test_each_search_begins_with_the_starts_that_lie_in_its_ranges(tmp_path):
         ),
         (
             ["confirm.seeds=2"],
-            "No finding is possible with confirm.seeds at 2, whatever the scores. A new study takes 3",
+            "No finding is possible with confirm.seeds at 2, whatever the scores. Set it to 3",
         ),
         (["search.repeats=2"], "No finding is possible with search.repeats at 2"),
     ],

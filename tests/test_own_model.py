@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from support import ROOT, command, command_json, drive, study, substance, trials_of
-from test_plugin import PLUGIN, SPACE, example
+from test_plugin import PLUGIN, RELU, RELU_SPACE, SHARP, SPACE, example
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
@@ -81,6 +81,34 @@ def test_a_changed_attention_layer_is_what_trains_and_is_counted(tmp_path, capsy
         drive(space, tmp_path)
     *_, again = trials_of(drive(space, tmp_path, redo=("relu",)))
     assert again.arm == "relu" and again.objective == pytest.approx(ours.objective, rel=1e-4)
+
+
+def test_the_manuals_layer_with_a_parameter_joins_a_study_from_a_further_file(tmp_path):
+    (tmp_path / "relu_attention.py").write_text(RELU)
+    (space := tmp_path / "relu.yaml").write_text(RELU_SPACE)
+    quick = ["budget.steps=4", "confirm.seeds=1"]
+    before = trials_of(drive(space, tmp_path, quick))
+
+    imports = "import torch\nfrom torch import nn\n" + RELU.partition("class")[0]
+    (tmp_path / "sharp.py").write_text(imports + SHARP)
+    grown = RELU_SPACE.replace("relu_attention.py", "[relu_attention.py, sharp.py]")
+    space.write_text(grown + "  sharp:\n    model: {<<: *shared, kind: sharp_transformer, sharpness: 3}\n")
+    folder = drive(space, tmp_path, quick)
+    *kept, sharp = trials_of(folder)
+    assert kept == before
+    assert sharp.outcome == "completed" and sharp.parameters == before[0].parameters + 1
+    network = api.open_study(folder.path).load_model("sharp").network
+    [sharpness] = [value for name, value in network.state_dict().items() if name.endswith("sharpness")]
+    assert 0 < abs(sharpness - 3) < 0.1
+
+
+def test_settings_that_an_arm_of_another_kind_does_not_get_are_named(tmp_path, capsys):
+    (tmp_path / "relu_attention.py").write_text(RELU)
+    (space := tmp_path / "relu.yaml").write_text(RELU_SPACE + "model: {width: 16, heads: 2}\n")
+    [notice] = command_json(capsys, "launch", "--space", space, "--dry-run")["notices"]
+    assert notice.startswith("The arm relu has a model of another kind, so it does not get the top level's heads.")
+    out = command(capsys, "launch", "--space", space, "--dry-run")[1]
+    assert "* model.heads: 2" in out and "  model.width: 32" in out
 
 
 def test_a_network_adds_a_loss_of_its_own(tmp_path):

@@ -14,7 +14,7 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 
-PLUGIN, SPACE, *_, NOTEBOOK = re.findall(
+PLUGIN, SPACE, RELU, RELU_SPACE, SHARP, NOTEBOOK = re.findall(
     r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
 )
 

@@ -130,7 +130,19 @@ def test_stages_that_learn_alike_show_no_forward_transfer_however_they_are_evalu
         return {name: Score(progress**0.5, 100, 0) for name in real_scores(parts, split)}
 
     trainer.evaluator.scores = by_progress
-    assert list(trainer.run())[-1].metrics["test/forward_transfer"] == pytest.approx(0, abs=1e-9)
+    found = list(trainer.run())[-1].metrics
+    assert [found["test/forward_transfer"], found["test/transfer_log_ratio"]] == pytest.approx([0, 0], abs=1e-9)
+
+
+def test_a_model_that_is_slower_throughout_gains_forward_transfer_and_no_log_ratio():
+    def learner(*times):
+        """In each stage its accuracy rises in a straight line, and is 1 after that many of 40 evaluations."""
+        curves = [(stage, [min(1, n / time)] * 3) for stage, time in enumerate(times) for n in range(1, 41)]
+        return metrics(*curves)
+
+    quick, slow = learner(8, 2, 2), learner(32, 8, 8)
+    assert [quick["transfer_log_ratio"], slow["transfer_log_ratio"]] == pytest.approx([2, 2])
+    assert slow["forward_transfer"] == pytest.approx(4 * quick["forward_transfer"])
 
 
 def test_hops_that_a_donor_trained_on_are_inside_the_trained_range(tmp_path):

@@ -65,6 +65,9 @@ FAULTS = {
         )
     },
     "a_batch_fits_the_layout": {"layout": lambda self: replace(Pointer.layout(self), classes=15)},
+    "a_batch_has_the_difficulty_asked_for": {
+        "draw": lambda self, draws, levels: Pointer.draw(self, draws, self.levels())
+    },
     "right_answers_score_one_and_wrong_ones_zero": {"score": lambda self, *_: {"accuracy": torch.ones(1)}},
     "shortcuts_answer_in_the_targets_shape": {"shortcuts": lambda self, p, *_: {"flat": Answers(p.start)}},
     "batches_are_made_on_the_device_without_reading_it": {

@@ -30,6 +30,8 @@ class LoadedSpace:
     """As it was written, with the top level merged into each arm."""
     tree: Node
     """The same with the line of each value, for messages."""
+    top_level: Node
+    """The file with its scale and the flags, before the arms are merged."""
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     files: Files
@@ -51,15 +53,15 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
     if "eval" in top_level:
         top_level["eval"] = eval_with_text_restored(top_level["eval"], arms.values(), finder.files)
         top_level["eval"] = finder.with_content_names(top_level["eval"], ("eval",))
-    tree = Node({**top_level, "arms": Node(arms, tree.where)}, tree.where)
+    by_arm = Node({**top_level, "arms": Node(arms, tree.where)}, tree.where)
 
-    data = _in_long_form({"name": path.stem, **tree.plain()})
+    data = _in_long_form({"name": path.stem, **by_arm.plain()})
     try:
         space = Space.model_validate(data)
     except ValidationError as error:
-        raise explain(error, Space, tree) from None
+        raise explain(error, Space, by_arm) from None
     written = [path for path, value in flatten(data).items() if value != {}]
-    return LoadedSpace(space, tree, written, finder.files, objections)
+    return LoadedSpace(space, by_arm, tree, written, finder.files, objections)
 
 
 def _merged_tree(path: Path, scale: str | None, settings: Sequence[str]) -> Node:

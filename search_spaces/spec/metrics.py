@@ -30,7 +30,9 @@ DONOR_FLOPS = "donor_flops"
 TASK_ACCURACY = "task_accuracy"
 GENERALIZATION_ACCURACY = "generalization_accuracy"
 FORWARD_TRANSFER = "forward_transfer"
+TRANSFER_LOG_RATIO = "transfer_log_ratio"
 PERFORMANCE_MAINTENANCE = "performance_maintenance"
+ACROSS_STAGES = (FORWARD_TRANSFER, TRANSFER_LOG_RATIO, PERFORMANCE_MAINTENANCE)
 PROBE_KINDS = ("linear", "nonlinear")
 
 _KNOWN_BY_ENDING: Mapping[str, Measure] = {
@@ -47,6 +49,7 @@ _KNOWN_BY_ENDING: Mapping[str, Measure] = {
 }
 BUILT_IN: Mapping[str, Measure] = {
     **_KNOWN_BY_ENDING,
+    TRANSFER_LOG_RATIO: Measure("higher"),
     DONOR_STEPS: _COST_OF_A_RUN,
     DONOR_FLOPS: _COST_OF_A_RUN,
     UNROLLS: _AMOUNT,

@@ -184,7 +184,7 @@ def continual_names(config: TrialConfig, evaluation: Eval) -> set[str]:
     if not parts:
         return set()
     measures = config.task.continual_measures()
-    names = set(map(on_test, [*measures, metrics.FORWARD_TRANSFER, metrics.PERFORMANCE_MAINTENANCE]))
+    names = set(map(on_test, [*measures, *metrics.ACROSS_STAGES]))
     for stage, after in itertools.product(range(len(parts)), repeat=2):
         names.update(metrics.stage_metric(name, stage, after) for name in measures)
     for part in parts:

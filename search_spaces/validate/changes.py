@@ -7,6 +7,7 @@ from typing import Any
 
 from search_spaces.errors import BadInput, suggest
 from search_spaces.spec import plugins
+from search_spaces.spec.bundle import sources_of
 from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.region import Point, Region
@@ -158,7 +159,8 @@ def _grown_arm(
     if last is None or family not in stored.points:
         return arm
     old = last.arms[family]
-    if not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old):
+    uses_none = not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old)
+    if uses_none or _only_gained_files(old.plugin, arm.plugin, valid.files.including(stored.files)):
         arm = arm.model_copy(update={"plugin": old.plugin})
     differences = _differences(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
     if old.plugin != arm.plugin:
@@ -173,6 +175,10 @@ def _grown_arm(
             return arm
     train = old.train | {"backend": arm.train["backend"]}
     return old.model_copy(update={"published": arm.published, "train": train})
+
+
+def _only_gained_files(old: str | None, new: str | None, files: Files) -> bool:
+    return bool(old and new and sources_of(old, files).items() <= sources_of(new, files).items())
 
 
 def _not_recorded(family: str, last: Space, new: Space) -> str:

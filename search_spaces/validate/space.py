@@ -1,6 +1,6 @@
 """Reads a space, and refuses it if any part of it would not run as written."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +31,7 @@ class ValidSpace:
     """Those that the space names, and its study keeps a copy of."""
     objections: list[str]
     """Why a new study is refused. One that has begun goes on."""
+    notices: list[str]
 
 
 def read_space(source: str | Path, scale: str | None = None, settings: Sequence[str] = ()) -> ValidSpace:
@@ -68,4 +69,20 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     check_donors(space, by_family, tree)
 
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
-    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, list(dict.fromkeys(map(str, against))))
+    reasons = list(dict.fromkeys(map(str, against)))
+    notices = list(_settings_left_behind(loaded, by_family))
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices)
+
+
+def _settings_left_behind(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:
+    """An arm with a kind of its own drops the top level's mapping, even the settings that its kind has too."""
+    for name, found in by_family.items():
+        for section in ("task", "model"):
+            settings = getattr(found.configs[0], section)
+            own = loaded.tree.under("arms")[name].under(section)
+            shared = loaded.top_level.under(section)
+            if lost := [key for key in type(settings).model_fields if key in shared and key not in own]:
+                yield (
+                    f"The arm {name} has a {section} of another kind, so it does not get the top level's "
+                    f"{', '.join(lost)}. Repeat in the arm what it is to share."
+                )

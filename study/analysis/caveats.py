@@ -85,8 +85,8 @@ def too_few_units(study: Study) -> list[str]:
         units = space.search.repeats
     if not comparisons or units >= units_needed(comparisons, look=2 if study.seeds_at_first_look else 1):
         return []
-    advice = f"A new study takes {units_needed(comparisons)}, and this one, once it has been looked at, "
-    advice += f"{units_needed(comparisons, look=2)}."
+    advice = f"Set it to {units_needed(comparisons)} before the study's first results, "
+    advice += f"or to {units_needed(comparisons, look=2)} after them."
     if comparisons > 1:
         advice += " Naming fewer comparisons in confirm.pairs lowers that."
     return [f"No finding is possible with {key} at {units}, whatever the scores. {advice}"]

@@ -5,8 +5,7 @@ import itertools
 from matplotlib.lines import Line2D
 
 from search_spaces.spec.metrics import (
-    FORWARD_TRANSFER,
-    PERFORMANCE_MAINTENANCE,
+    ACROSS_STAGES,
     TASK_ACCURACY,
     measure_name,
     on_test,
@@ -19,13 +18,13 @@ from study.analysis.section import Section, Table, summary_cell
 
 
 def continual(results: Results) -> list[str]:
-    """The tasks' own continual measures, and the two that follow from them."""
+    """The tasks' own continual measures, and those that follow from them."""
     own = []
     for metric in results.summaries:
         measure = measure_name(metric)
         if metric == stage_metric(measure, stage=0, after=0):
             own.append(measure)
-    return [*own, FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE]
+    return [*own, *(measure for measure in ACROSS_STAGES if on_test(measure) in results.summaries)]
 
 
 def _staged_arms(results: Results) -> list[str]:

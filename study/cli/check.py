@@ -31,7 +31,10 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
                 yield kind, TrialConfig.of({**defaults, "plugin": plugin, section: {"kind": kind}}, files)
             except Exception as error:
                 cause = reason(error) if isinstance(error, ValueError) else summarize(error)
-                advice = BadInput(f"{kind} does not work with default settings: {cause}. Check a space that uses it.")
+                advice = BadInput(
+                    f"{kind} does not work with default settings: {cause}. "
+                    "To check it with settings of your own, give a space that uses it: study check SPACE.yaml"
+                )
                 raise plugins.blame(error, plugin) or advice from None
 
 
@@ -46,8 +49,9 @@ def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
 def _print_problems(name: str, problems: dict[str, str | None]) -> None:
     failed = {check: problem for check, problem in problems.items() if problem}
     print(f"{name}: {len(problems) - len(failed)} of {len(problems)} checks pass")
-    for check, problem in failed.items():
-        print(f"  FAILED {check.replace('_', ' ')}: {problem}")
+    for problem in dict.fromkeys(failed.values()):  # one fault often fails several checks
+        checks = [check.replace("_", " ") for check in failed if failed[check] == problem]
+        print(f"  FAILED {'; '.join(checks)}: {problem}")
 
 
 def run(arguments: Namespace) -> int:

@@ -61,7 +61,7 @@ def _arms_table(results: Results) -> Table:
     for row in results.headline:
         shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
         if not row.clears_shortcut:
-            shortcut += " (not cleared)"
+            shortcut += " (the interval is not above it)"
         standing = results.standings[row.arm]
         winner = brief(chosen(standing.scored[0], results.space.arms[row.arm])) or "-"
         if standing.repeated:

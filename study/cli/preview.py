@@ -42,7 +42,9 @@ def _trials_left(plan: Plan, plans: dict[str, dict[str, Any]]) -> dict[str, tupl
     left = {}
     for row in standings(plan.study, plan.trials):
         searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
-        left[row.arm] = (max(0, plans[row.arm]["search_trials"] - searched), row.confirm_planned - confirmed)
+        to_search = max(0, plans[row.arm]["search_trials"] - searched)
+        # A search that goes on may find a new winner, which is then confirmed on every seed.
+        left[row.arm] = (to_search, row.confirm_planned - (0 if to_search else confirmed))
     return left
 
 
@@ -58,13 +60,17 @@ def _span(ends: tuple[float, float], form: str) -> str:
 
 
 def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
+    settings = [plans[name]["settings"] for name in families]
     lines = []
-    for name in families:
+    for name, own in zip(families, settings, strict=True):
         lines.append(name)
-        for path, value in sorted(plans[name]["settings"].items()):
+        for path, value in sorted(own.items()):
             if value not in ({}, []):
-                lines.append(f"  {path}: {show(value)}")
+                mark = " " if all(other.get(path) == value for other in settings) else "*"
+                lines.append(f"{mark} {path}: {show(value)}")
         lines.append("")
+    if len(families) > 1:
+        lines += ["* marks the settings in which the arms differ.", ""]
 
     rows = table("arm", "search + confirm trials", "parameters", "steps", "FLOPs a trial")
     for name, plan in plans.items():

@@ -10,7 +10,14 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
-from search_spaces.spec.metrics import FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE, TASK_ACCURACY, on_test, stage_metric
+from search_spaces.spec.metrics import (
+    FORWARD_TRANSFER,
+    PERFORMANCE_MAINTENANCE,
+    TASK_ACCURACY,
+    TRANSFER_LOG_RATIO,
+    on_test,
+    stage_metric,
+)
 from study.training.interface import Score
 
 Row = Mapping[str, Sequence[Score]]
@@ -51,10 +58,17 @@ def _entries_of(history: Sequence[Entry], stage: int) -> list[Entry]:
     return own or earlier[-1:] or [history[0]]
 
 
-def _area(entries: Sequence[Entry], stage: int) -> Score:
-    """Under the stage's learning curve. Other evaluations, as at a rung, would give one stage more early points."""
+def _learning_curve(entries: Sequence[Entry], stage: int) -> list[Score]:
+    """At evenly spaced points. Other evaluations, as at a rung, would give one stage more early points."""
     curve = [entry.row[TASK_ACCURACY][stage] for entry in entries for _ in range(entry.points)]
-    return _mean(curve or [entries[-1].row[TASK_ACCURACY][stage]])
+    return curve or [entries[-1].row[TASK_ACCURACY][stage]]
+
+
+def _log_errors(curve: Sequence[Score]) -> Score:
+    """log₂ of the area above a learning curve that starts at 0, by trapezoids."""
+    accuracy = _mean(curve)
+    errors = 1 - accuracy.value + curve[-1].value / (2 * len(curve))
+    return Score(math.log2(errors), accuracy.examples, accuracy.deviation / (errors * math.log(2)))
 
 
 def continual_scores(history: Sequence[Entry], diverged: bool = False) -> dict[str, Score]:
@@ -65,8 +79,11 @@ def continual_scores(history: Sequence[Entry], diverged: bool = False) -> dict[s
     at_end = [own[-1].row for own in entries]
     scores = {on_test(name): _mean([at_end[stage][name][stage] for stage in stages]) for name in last}
 
-    areas = [_area(entries[stage], stage) for stage in stages]
+    curves = [_learning_curve(entries[stage], stage) for stage in stages]
+    areas = list(map(_mean, curves))
     scores[on_test(FORWARD_TRANSFER)] = _mean([_change(areas[0], area) for area in areas[1:]])
+    first_errors, *later_errors = map(_log_errors, curves)
+    scores[on_test(TRANSFER_LOG_RATIO)] = _mean([_change(errors, first_errors) for errors in later_errors])
 
     changes = [_change(at_end[stage][TASK_ACCURACY][stage], last[TASK_ACCURACY][stage]) for stage in stages[:-1]]
     maintenance = _mean(changes)

@@ -79,6 +79,20 @@ def a_batch_fits_the_layout(task: Task) -> None:
     task.check_fits(layout)
 
 
+def a_batch_has_the_difficulty_asked_for(task: Task) -> None:
+    levels = task.levels()
+    batches = []
+    for level in (levels[0], levels[-1]):
+        only = range(level, level + 1)
+        batch = task.encode(task.draw(Draws.at(0, "train", 0, _EXAMPLES), only), task.layout(), only)
+        if batch.difficulty is not None:
+            _require(batch.difficulty.shape == (_EXAMPLES,), "difficulty must be [examples]")
+            _require((batch.difficulty == level).all(), f"asked for level {level}, it gives another difficulty")
+        batches.append(batch)
+    same = all(torch.equal(getattr(batches[0], part), getattr(batches[1], part)) for part in ("tokens", "targets"))
+    _require(len(levels) == 1 or not same, "the easiest and the hardest level give the same batch: use `levels`")
+
+
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
     wrong = (batch.targets + 1) % task.layout().classes
@@ -151,6 +165,7 @@ TASK_CHECKS: list[Callable[[Task], None]] = [
     a_batch_depends_on_seed_split_and_step_alone,
     an_example_is_the_same_in_any_batch,
     a_batch_fits_the_layout,
+    a_batch_has_the_difficulty_asked_for,
     right_answers_score_one_and_wrong_ones_zero,
     shortcuts_answer_in_the_targets_shape,
     batches_are_made_on_the_device_without_reading_it,

@@ -12,7 +12,14 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from search_spaces.errors import BadInput
-from search_spaces.spec.metrics import ACCURACY, FORWARD_TRANSFER, PERFORMANCE_MAINTENANCE, TASK_ACCURACY, on_test
+from search_spaces.spec.metrics import (
+    ACCURACY,
+    FORWARD_TRANSFER,
+    PERFORMANCE_MAINTENANCE,
+    TASK_ACCURACY,
+    TRANSFER_LOG_RATIO,
+    on_test,
+)
 from study.analysis import style
 from study.analysis.by_task.lego_attention import TARGETS, Attention, analyze
 from study.analysis.results import Results
@@ -26,7 +33,7 @@ _MOST_LAYERS = 12
 _MOST_NUMBERED_CELLS = 36
 _OPERATION = re.compile(r"test/(identity|reflection_\d)/accuracy")
 # These are changes in accuracy, so the color scale of an accuracy does not suit them.
-_COLOR_LIMITS = {FORWARD_TRANSFER: (-0.5, 0.5), PERFORMANCE_MAINTENANCE: (-1, 0)}
+_COLOR_LIMITS = {FORWARD_TRANSFER: (-0.5, 0.5), TRANSFER_LOG_RATIO: (-3, 3), PERFORMANCE_MAINTENANCE: (-1, 0)}
 
 
 class _Shape(NamedTuple):
