@@ -12,6 +12,7 @@ from search_spaces.spec.plugins import uses_a_plugin
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study import disk, outlook
+from study.analysis.answer import answer
 from study.analysis.export import export
 from study.analysis.results import Results
 from study.growth import Plan
@@ -232,6 +233,6 @@ class _Run:
             except OSError as error:
                 self._fail(f"Cannot write the results: {summarize(error)}")
             if mirrored:
-                mirror.catch_up(give_up, record.state)
+                mirror.catch_up(give_up, record.state, answer(results))
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
         return Ending(self.folder, record, self._warnings(), signal)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from search_spaces.spec.metrics import DONOR_FLOPS, VALIDATION_LOSS, on_test
 from search_spaces.spec.slices import slices
@@ -20,27 +21,37 @@ _UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many time
 _UNEQUAL_FLOPS = 1.1
 
 
+class _Claim(NamedTuple):
+    text: str
+    is_finding: bool
+
+
 def answer(results: Results) -> list[str]:
-    """The first paragraph rests on one set of comparisons: the multipliers, or without a target the full budget."""
+    """The first paragraph is one sentence, on the multipliers or, without a target, on the full budget."""
     findings = Findings(results)
     if not findings.verdicts and not results.headline:
         if any(row.scored for row in results.standings.values()):
             return [f"There is no answer: {results.metric} is undefined or not finite in every run."]
         where = " at the full budget" if results.space.ladder else ""
         return [f"There is no answer yet: no arm has finished a confirm trial{where}."]
-    claims = " ".join(_claims(findings.verdicts))
-    paragraphs = [claims]
-    if findings.multipliers:
-        costs = " ".join(_sentence(str(row)) for row in findings.multipliers)
-        paragraphs = [costs, f"At the full budget, {re.sub('^There is', 'there is', claims)}"]
+    at_full_budget = list(_claims(findings.verdicts))
+    costs = [_Claim(str(row), row.finding in ("better", "worse")) for row in findings.multipliers]
+    leading = costs or at_full_budget
+    found = [claim for claim in leading if claim.is_finding] or leading
+    paragraphs = [_sentence(found), _sentence([claim for claim in leading if claim not in found])]
+    if costs and at_full_budget:
+        paragraphs.append(_sentence(at_full_budget, opening="At the full budget, "))
     if results.headline:
         paragraphs.append(_leader_score(results))
     return [paragraph for paragraph in paragraphs if paragraph]
 
 
-def _sentence(clause: str) -> str:
+def _sentence(claims: list[_Claim], opening: str = "") -> str:
     """An arm's name keeps its case."""
-    return f"There is {clause}." if clause.startswith("no ") else f"{clause}."
+    if not claims:
+        return ""
+    clauses = (f"there is {claim.text}" if claim.text.startswith("no ") else claim.text for claim in claims)
+    return re.sub("^there is", "There is", f"{opening}{'; '.join(clauses)}.")
 
 
 def _leader_score(results: Results) -> str:
@@ -55,7 +66,7 @@ def _leader_score(results: Results) -> str:
     return text
 
 
-def _claims(verdicts: list[Verdict]) -> Iterator[str]:
+def _claims(verdicts: list[Verdict]) -> Iterator[_Claim]:
     by_reference = defaultdict(list)
     for verdict in verdicts:
         by_reference[verdict.reference].append(verdict)
@@ -63,34 +74,34 @@ def _claims(verdicts: list[Verdict]) -> Iterator[str]:
         yield from _claims_about(reference, own)
 
 
-def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[str]:
-    """One sentence for each group of arms that have the same verdict."""
+def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[_Claim]:
+    """One for each group of arms that have the same verdict."""
     ahead = [verdict.arm for verdict in verdicts if verdict.clear and verdict.better]
     if ahead:
         verb = "beats" if len(ahead) == 1 else "beat"
-        yield f"{listed(ahead)} {verb} {reference}."
+        yield _Claim(f"{listed(ahead)} {verb} {reference}", True)
 
     behind = [verdict.arm for verdict in verdicts if verdict.clear and not verdict.better]
     if behind:
-        yield f"{reference} beats {listed(behind)}."
+        yield _Claim(f"{reference} beats {listed(behind)}", True)
 
     equivalent = [verdict for verdict in verdicts if verdict.finding == "equivalent"]
     if equivalent:
         names = listed(verdict.arm for verdict in equivalent)
         verb = "is" if len(equivalent) == 1 else "are"
-        yield f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}."
+        yield _Claim(f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}", True)
 
     unclear = [verdict.arm for verdict in verdicts if verdict.finding == "unclear"]
     if unclear:
         others = f"each of {listed(unclear)}" if len(unclear) > 1 else unclear[0]
-        yield f"There is no clear difference between {reference} and {others}."
+        yield _Claim(f"no clear difference between {reference} and {others}", False)
 
     untested = defaultdict(list)
     for verdict in verdicts:
         if verdict.p is None:
             untested[verdict.obstacle].append(verdict.arm)
     for obstacle, arms in untested.items():
-        yield f"There is no verdict on {listed(arms)}: {obstacle}."
+        yield _Claim(f"no verdict on {listed(arms)}: {obstacle}", False)
 
 
 def caveats(results: Results) -> Iterator[str]:
@@ -252,10 +263,10 @@ def what_did_it(results: Results) -> str:
     differences = []
     if ours.get("stages") != theirs.get("stages"):
         differences.append("its stages")
-    for path, value in ours.items():
-        # A setting that has no effect in the other arm is as good as off there.
-        if path != "stages" and theirs.get(path, False) != value:
-            differences.append(brief({path: value}))
+    for path in ours | theirs:
+        # A setting that has no effect in an arm is as good as off there.
+        if path != "stages" and theirs.get(path, False) != ours.get(path, False):
+            differences.append(brief({path: ours[path]}) if path in ours else f"no {brief({path: theirs[path]})}")
     if not differences:
         return ""
     return f"What sets {leader} apart from {beaten}: {', '.join(differences)}."

@@ -19,6 +19,7 @@ from study.analysis.results import Results, Summary
 from study.analysis.section import Section, Table, summary_cell
 from study.record.entries import Trial
 from study.record.standings import brief, chosen
+from tasks.measures import Measure
 
 _SAME_SIZE = 0.05
 _HAS_OWN_SECTION = re.compile(r"unrolls_|^test/probe\.")  # These slices are too many to list one by one.
@@ -61,17 +62,17 @@ def scores(results: Results) -> Section | None:
     tables = [Table(header, table)]
     comparisons = [each for each in Findings(results).comparisons if each.share == 1]
     if comparisons:
-        rows = [_comparison_row(each) for each in comparisons]
+        rows = [_comparison_row(each, results.study.verdict_metric.measure) for each in comparisons]
         tables.append(Table(["verdict", "difference [95%]", "is about", "caveats"], rows, "The verdicts"))
     title = "The arms at the full budget" if results.space.ladder else "The arms"
     return Section("arms", title, [_method(results)], figure, tables, leads=not results.space.ladder)
 
 
-def _comparison_row(comparison: Comparison) -> list[str]:
+def _comparison_row(comparison: Comparison, measure: Measure) -> list[str]:
     verdict = comparison.verdict
     difference = "-"
     if verdict.difference is not None:
-        form = form_for(verdict.difference)
+        form = form_for(verdict.difference, measure.bounds)
         difference = f"{verdict.difference:{form}} [{verdict.low:{form}}, {verdict.high:{form}}]"
     return [str(verdict), difference, comparison.scope, ", ".join(codes(comparison.caveats))]
 

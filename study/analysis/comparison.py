@@ -48,7 +48,7 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
 
 
 def _notes(studies: dict[str, Results]) -> list[str]:
-    notes = ["There is no verdict between studies: each chose its own budget, search and test set."]
+    notes = []
     test_sets = [(each.space.eval.seed, each.problems(row.arm)) for each in studies.values() for row in each.headline]
     if any(test_set != test_sets[0] for test_set in test_sets):
         notes.append("These arms are not all scored on the same problems.")
@@ -66,7 +66,8 @@ def compare(results: Sequence[Results]) -> bytes:
         name=" · ".join(studies),
         title=f"{len(studies)} studies side by side",
         studies=results,
-        opening=[f"{name}: {' '.join(answer(each))}" for name, each in studies.items()],
+        opening=["There is no verdict between studies: each chose its own budget, search and test set."]
+        + [f"{name}: {' '.join(answer(each))}" for name, each in studies.items()],
         notes=_notes(studies),
     )
     return files["report.html"]

@@ -1,6 +1,9 @@
 """Numbers as people read them."""
 
+import math
 from collections.abc import Iterable
+
+_MOST_DECIMALS = 6
 
 
 def listed(names: Iterable[str], most: int = 8) -> str:
@@ -30,8 +33,11 @@ def number(value: float | None) -> str:
     return format(value, form_for(value))
 
 
-def form_for(value: float) -> str:
-    """A format that suits the value's size: one for scores, one for steps and one for FLOPs."""
+def form_for(value: float, bounds: tuple[float, float] = (0, 1)) -> str:
+    """A format that suits the value's size. A small value of a measure without bounds keeps three digits."""
+    if 0 < abs(value) < 0.1 and math.isinf(bounds[1] - bounds[0]):
+        decimals = 2 - math.floor(math.log10(abs(value)))
+        return f"z.{decimals}f" if decimals <= _MOST_DECIMALS else ".2e"
     if abs(value) < 20:
         return "z.3f"
     if abs(value) < 1e7:

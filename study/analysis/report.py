@@ -1,20 +1,27 @@
 """The report: one page that needs nothing else, and its figures as files."""
 
 import base64
+import hashlib
 import io
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date
+from importlib.resources import files
 
 import jinja2
 import matplotlib
 from matplotlib.figure import Figure
 
-from study.analysis import arms, ladder, probes, search, stages, stopping, style, thresholds
+from study.analysis import arms, ladder, latex, probes, search, stages, stopping, style, thresholds
 from study.analysis.answer import answer, caveats
 from study.analysis.by_task import SECTIONS
 from study.analysis.results import Results
 from study.analysis.section import Section
+
+_SCRIPT = files(__package__).joinpath("report.js").read_text(encoding="utf-8")
+
+Make = Callable[[], Iterable[Section | list[Section] | None]]
+"""Draws the sections, in the style that is in force."""
 
 
 def _saved(figure: Figure, form: str) -> bytes:
@@ -68,13 +75,14 @@ def _flattened(made: Iterable[Section | list[Section] | None]) -> list[Section]:
     return sections
 
 
-def _figure_files(sections: list[Section]) -> dict[str, bytes]:
-    files = {}
-    for section in sections:
-        if section.figure:
-            for form in ("svg", "pdf"):
-                files[f"figures/{section.name}.{form}"] = _saved(section.figure, form)
-    return files
+def _drawn(make: Make, inches: float, forms: Sequence[str]) -> tuple[list[Section], dict[str, bytes]]:
+    """The sections, and their figures by file name."""
+    with matplotlib.rc_context(style.settings_for(inches)), warnings.catch_warnings():
+        # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        sections = _flattened(make())
+        figures = {section.name: section.figure for section in sections if section.figure}
+        return sections, {f"{name}.{form}": _saved(figures[name], form) for name in figures for form in forms}
 
 
 def _last_activity(studies: Sequence[Results]) -> date:
@@ -85,19 +93,16 @@ def _last_activity(studies: Sequence[Results]) -> date:
 
 
 def compose(
-    make: Callable[[], Iterable[Section | list[Section] | None]],
+    make: Make,
     name: str,
     title: str,
     studies: Sequence[Results],
     opening: list[str],
     notes: list[str],
 ) -> dict[str, bytes]:
-    """A page and its figures. `make` draws them, once the style is in force."""
-    with matplotlib.rc_context(style.SETTINGS), warnings.catch_warnings():
-        # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        sections = _flattened(make())
-        files = _figure_files(sections)
+    """A page, its figures and its tables. The first paragraph of `opening` stands above the first figure."""
+    sections, figures = _drawn(make, style.PAGE_INCHES, ("svg", "pdf"))
+    _, phone_figures = _drawn(make, style.PHONE_INCHES, ("svg",))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("study.analysis", "."),
         autoescape=True,
@@ -112,6 +117,17 @@ def compose(
         answer=[*opening, *findings],
         caveats=notes,
         sections=sections,
-        image=lambda name: base64.b64encode(files[f"figures/{name}.svg"]).decode(),
+        image=lambda name: _data_uri(figures[f"{name}.svg"]),
+        phone_image=lambda name: _data_uri(phone_figures[f"{name}.svg"]),
+        script=_SCRIPT,
+        script_digest=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
     )
-    return {**files, "report.html": page.encode()}
+    return {
+        **{f"figures/{name}": data for name, data in figures.items()},
+        **{f"tables/{name}": text.encode() for name, text in latex.files(sections).items()},
+        "report.html": page.encode(),
+    }
+
+
+def _data_uri(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

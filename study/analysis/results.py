@@ -38,7 +38,7 @@ class Summary:
         return worst < self.measure.cost(self.shortcut)
 
     def __str__(self) -> str:
-        form = form_for(self.estimate.mean)
+        form = form_for(self.estimate.mean, self.measure.bounds)
         mean = format(self.estimate.mean, form)
         if self.estimate.interval is None:
             return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval)"

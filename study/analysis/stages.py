@@ -84,7 +84,8 @@ def metrics(results: Results) -> Section | None:
     note = (
         "An accuracy is taken at the end of each stage, on that stage's task. Forward transfer "
         "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "
-        "sooner. Performance maintenance is the change in an earlier task's accuracy by the end: 0 if nothing is "
-        "forgotten."
+        "sooner. It favors a slow start, which the transfer log ratio does not: at 1, a later task costs half the "
+        "errors of the first, and at 2 a quarter. Performance maintenance is the change in an earlier task's accuracy "
+        "by the end: 0 if nothing is forgotten."
     )
     return Section("continual", "The continual metrics", [note], tables=tables)

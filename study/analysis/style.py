@@ -5,21 +5,23 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from study.analysis.results import Results, Summary
+from study.record.colors import nth_color
 
-# Okabe and Ito's palette, which stays distinct with any kind of color blindness. Markers differ too.
-_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _MARKERS = "osD^vP<X>"
 GREY = "#777777"
-WIDTH = 9.0
+PAGE_INCHES = 9.0
+PHONE_INCHES = 4.0
 MOST_ARMS = 30
+_CHARACTERS_AN_INCH = 12
 
-SETTINGS: dict[Any, Any] = {
+_SETTINGS: dict[Any, Any] = {
     "font.size": 9.5,
     "axes.titlesize": 10,
     "axes.spines.top": False,
@@ -46,18 +48,25 @@ def look(results: Results, arm: str) -> dict[str, Any]:
 
 
 def nth_look(index: int) -> dict[str, Any]:
-    return {"color": _COLORS[index % len(_COLORS)], "marker": _MARKERS[index % len(_MARKERS)]}
+    return {"color": nth_color(index), "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def label(name: str) -> str:
     return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
+def settings_for(inches: float) -> dict[Any, Any]:
+    """Those of figures that are this wide."""
+    return _SETTINGS | {"figure.figsize": (inches, inches)}
+
+
 def panels(count: int, height: float, columns: int = 3, **sharing: bool) -> tuple[Figure, list[Axes]]:
-    """A figure of the page's width with this many plots, each `height` inches high."""
+    """A figure of the page's width with this many plots, each `height` inches high. A phone stacks them."""
+    width = rcParams["figure.figsize"][0]
+    columns = max(1, int(columns * width / PAGE_INCHES))
     rows = math.ceil(count / columns)
     columns = math.ceil(count / rows)
-    figure = Figure((WIDTH, rows * height + 0.4), layout="constrained")
+    figure = Figure((width, rows * height + 0.4), layout="constrained")
     grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)  # type: ignore[call-overload]
     for spare in grid[count:]:
         spare.set_visible(False)
@@ -68,8 +77,10 @@ def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) ->
     handles = [Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms]
     handles.extend(more)
     labels = [str(handle.get_label()) for handle in handles]
-    column_width = max(map(len, labels)) + 8  # in characters, of which 110 fit across the page
-    columns = max(1, min(len(handles), 110 // column_width))
+    column_width = max(map(len, labels)) + 8  # in characters
+    columns = max(1, min(len(handles), int(_CHARACTERS_AN_INCH * figure.get_figwidth()) // column_width))
+    further_rows = math.ceil(len(handles) / columns) - 1
+    figure.set_figheight(figure.get_figheight() + 0.2 * further_rows)
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 

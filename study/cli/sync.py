@@ -4,6 +4,7 @@ import json
 import sys
 from argparse import Namespace
 
+from study.analysis.answer import answer
 from study.analysis.export import export
 from study.analysis.results import Results
 from study.record.copies import settle
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> int:
             mirror.push(check=True)
             results = Results(folder, running=False)
             export(results)  # The tables name the store's runs, so they are written again.
-            mirror.close(results.snapshot.state)
+            mirror.close(results.snapshot.state, answer(results))
         except Exception as error:  # MLflow's errors share no base class
             raise StudyFailed(f"Cannot bring {store.public} up to date. {store.explain(error)}") from None
         ledger.put_study(ledger.study().model_copy(update={"tracking_uri": store.remembered}))

@@ -8,8 +8,10 @@ from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
 from study.record.experiment import find_experiment
 from study.record.folder import LEDGER, Folder
+from study.record.standings import standings
 from study.record.tracking import Store
-from study.record.viewer import runs_link, serve, writable
+from study.record.viewer import serve, writable
+from study.record.views import TRIALS, WINNERS, view_path
 
 
 def _folder(arguments: Namespace) -> Folder:
@@ -27,6 +29,7 @@ def run(arguments: Namespace) -> int:
     with folder.ledger() as ledger:
         study = ledger.study()
         launches = ledger.launches()
+        has_winners = any(row.scored and row.share == 1 for row in standings(study, ledger.trials()))
     chosen = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
     with writable(chosen) as store:
         try:
@@ -37,7 +40,7 @@ def run(arguments: Namespace) -> int:
             raise BadInput(f"{chosen.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
         serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
         with serving as (address, server):
-            link = runs_link(address, experiment)
+            link = f"{address.rstrip('/')}/{view_path(experiment, WINNERS if has_winners else TRIALS)}"
             print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
             if server:
                 raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from queue import Empty, SimpleQueue
 
@@ -25,14 +25,14 @@ class BackgroundMirror:
         """Why the mirror is behind, if it is."""
         self._mirror: Mirror | None = None
         self._heard = time.monotonic()
-        self._requests: SimpleQueue[tuple[str | None, threading.Event]] = SimpleQueue()
+        self._requests: SimpleQueue[tuple[str | None, Sequence[str], threading.Event]] = SimpleQueue()
         self._abandoned = False
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def catch_up(self, give_up: Callable[[], bool], state: str | None = None) -> bool:
+    def catch_up(self, give_up: Callable[[], bool], state: str | None = None, answer: Sequence[str] = ()) -> bool:
         """Waits for one more attempt, and says whether it worked. With `state`, it closes the study too."""
         done = threading.Event()
-        self._requests.put((state, done))
+        self._requests.put((state, answer, done))
         self._heard = time.monotonic()
         while not done.wait(0.05):
             patience = _UPLOAD_SECONDS if self._mirror else _CONNECT_SECONDS
@@ -43,7 +43,7 @@ class BackgroundMirror:
 
     def stop(self) -> None:
         self._abandoned = True
-        self._requests.put((None, threading.Event()))
+        self._requests.put((None, (), threading.Event()))
 
     def _progress(self) -> None:
         if self._abandoned:  # the lock is no longer ours
@@ -55,7 +55,7 @@ class BackgroundMirror:
         with ExitStack() as stack:
             while True:
                 try:
-                    state, done = self._requests.get(timeout=pause)
+                    state, answer, done = self._requests.get(timeout=pause)
                 except Empty:
                     state = None
                     done = threading.Event()
@@ -68,7 +68,7 @@ class BackgroundMirror:
                         self._mirror = Mirror(self.folder, ledger, self.store, self._progress)
                     self._mirror.push(again=bool(state))
                     if state:
-                        self._mirror.close(state)
+                        self._mirror.close(state, answer)
                     self.problem = self._mirror.gaps if state else ""
                     pause = _POLL_SECONDS
                 except Exception as error:  # whatever it is, it must not reach the study

@@ -4,23 +4,24 @@ The mirror stores no state of its own. Each run is tagged with the revision of i
 stale or ahead of a restored ledger, can be asked what it lacks.
 """
 
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from search_spaces.spec.files import Files
 from study.record.artifacts import RunCheckpoints, time_to_upload
-from study.record.entries import Trial
-from study.record.experiment import claim_experiment, save_view
-from study.record.folder import Folder, read_checkpoint
+from study.record.colors import nth_color
+from study.record.entries import Study, Trial
+from study.record.experiment import claim_experiment
+from study.record.folder import Folder
 from study.record.ledger import Ledger
 from study.record.names import file_name, mlflow_name
 from study.record.standings import brief, chosen, standings
 from study.record.tracking import STUDY_TAG, Store
+from study.record.views import describe, save_views
+from study.record.winners import Winners
 
 STATUS = {
     "pending": "SCHEDULED",
@@ -44,6 +45,7 @@ RESULT_FILES = (
 
 _TRIAL_TAG = "trial"
 _REVISION_TAG = "study.revision"
+_COLOR_TAG = "mlflow.runColor"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 
@@ -78,9 +80,14 @@ class Mirror:
         self._left_out: dict[tuple[str, str], str] = {}  # the cause, by owner and item
         self._cursor = -1
         self._contenders = self.study.every_contender
+        every_family = (contender.family for contender in self._contenders.values())
+        self._families = list(dict.fromkeys([*self.study.space.arms, *every_family]))
         self._current = self.study.contenders
         self.parent = self._adopt_runs() or self._create_parent()
         self.client.update_run(self.parent, status="RUNNING")
+        with self._item(self.study.name, "views"):
+            save_views(self.client, self.experiment, self.study)
+            describe(self.client, self.experiment, self.study, self.parent, answer=())
         on_progress()
 
     @property
@@ -107,34 +114,45 @@ class Mirror:
                     self._send(trial, run or self._create_run(trial))
         self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
 
-    def close(self, state: str) -> None:
-        """Attaches the winners' models and the study's files, and ends the parent run."""
-        from mlflow.entities import Metric, RunTag
-
+    def close(self, state: str, answer: Sequence[str] = ()) -> None:
+        """Attaches the winners' models, the study's files and its answer, and ends the parent run."""
         study = self.ledger.study()
         trials = self.ledger.trials()
         for trial_id in self._runs.keys() - {trial.id for trial in trials}:  # from a ledger that was lost
             self.client.delete_run(self._runs.pop(trial_id).id)
-        metric = study.space.confirm.metric
-        metrics = []
-        tags = [RunTag("outcome", state)]
-        for row in standings(study, trials):
-            mean = row.mean(metric)
-            if mean is None:
-                continue
-            name = file_name(row.arm)
-            ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
-            metrics.append(Metric(mlflow_name(f"{name}/{metric}"), mean, ended, len(row.scored)))
-            with self._item(row.scored[0].id, "model"):
-                if uri := self._log_model(row.scored[0]):
-                    tags.append(RunTag(f"model.{name}", uri))
-        for start in range(0, len(metrics) + 1, 100):
-            self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
+        self._send_winners(study, trials)
         for path in (self.folder.path / name for name in RESULT_FILES):
             if path.exists():
                 with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
                     self.client.log_artifact(self.parent, str(path))
-        self.client.set_terminated(self.parent, STATUS[state])
+        with self._item(study.name, "description"):
+            describe(self.client, self.experiment, study, self.parent, answer)
+        self.client.set_tag(self.parent, "outcome", state)
+        ended = max([study.created, *(trial.ended or trial.created for trial in trials)])
+        self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
+
+    def _send_winners(self, study: Study, trials: list[Trial]) -> None:
+        """Each arm's model, and its mean score as a metric of the parent."""
+        from mlflow.entities import Metric, RunTag
+
+        metric = study.space.confirm.metric
+        with_a_score = (row for row in standings(study, trials) if row.mean(metric) is not None)
+        rows = [row for row in with_a_score if row.scored[0].id in self._runs]
+        winners = Winners(self.client, self.experiment, self.folder.places(study))
+        winners.keep_only({self._runs[row.scored[0].id].id for row in rows})
+        metrics = []
+        tags = []
+        for row in rows:
+            name = file_name(row.arm)
+            first = row.scored[0]
+            ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
+            metrics.append(Metric(mlflow_name(f"{name}/{metric}"), row.mean(metric), ended, len(row.scored)))
+            settings = chosen(first, self._contenders[row.arm].arm)
+            with self._item(first.id, "model"):
+                if uri := winners.log(first, self._runs[first.id].id, settings, metric):
+                    tags.append(RunTag(f"model.{name}", uri))
+        for start in range(0, len(metrics), 100):
+            self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
 
     @contextmanager
     def _item(self, owner: str, item: str) -> Iterator[None]:
@@ -167,7 +185,7 @@ class Mirror:
             elif tags[_TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
                 self.client.delete_run(run.info.run_id)
             else:
-                revision = int(tags.get(_REVISION_TAG, 0))
+                revision = int(tags.get(_REVISION_TAG, 0)) if _COLOR_TAG in tags else 0  # 0.1.0 set fewer tags
                 checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
                 self._runs[tags[_TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
         self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
@@ -176,12 +194,10 @@ class Mirror:
     def _create_parent(self) -> str:
         tags = {STUDY_TAG: self.study.id, "phase": "study"}
         run = self.client.create_run(self.experiment, int(1000 * self.study.created), tags, self.study.name)
-        save_view(self.client, self.experiment, self.study.space, run.info.run_id)
         return str(run.info.run_id)
 
     def _create_run(self, trial: Trial) -> _Run:
-        contender = self._contenders[trial.arm]
-        settings = brief(chosen(trial, contender.arm))
+        settings = brief(chosen(trial, self._contenders[trial.arm].arm))
         name = f"{trial.id} {settings}".strip()[:250]
         tags = {
             "mlflow.parentRunId": self.parent,
@@ -189,10 +205,8 @@ class Mirror:
             _TRIAL_TAG: trial.id,
             "config_id": trial.config_id,
             "arm": trial.arm,
-            "family": contender.family,
-            "budget_share": f"{contender.share:g}",
-            "search": str(trial.search),
             "phase": trial.phase,
+            **self._place_in_the_study(trial),
             "origin": trial.origin,
         }
         created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
@@ -200,6 +214,16 @@ class Mirror:
         self._runs[trial.id] = run
         self.ledger.put_run_ids({trial.id: run.id})
         return run
+
+    def _place_in_the_study(self, trial: Trial) -> dict[str, str]:
+        """The tags that the views filter, group and color by."""
+        contender = self._contenders[trial.arm]
+        return {
+            "family": contender.family,
+            "budget_share": f"{contender.share:g}",
+            "search": str(trial.search),
+            _COLOR_TAG: nth_color(self._families.index(contender.family)),
+        }
 
     def _send(self, trial: Trial, run: _Run) -> None:
         from mlflow.entities import Param, RunTag
@@ -223,6 +247,7 @@ class Mirror:
         else:
             self.client.set_terminated(run.id, STATUS[trial.outcome], int(1000 * (trial.ended or time.time())))
         tags = {
+            **self._place_in_the_study(trial),
             "outcome": trial.outcome,
             "superseded": str(trial.superseded).lower(),
             "removed": str(trial.arm not in self._current).lower(),
@@ -266,22 +291,3 @@ class Mirror:
                 with self._item(trial.id, item):
                     run.checkpoints.send(checkpoint, self.folder.places(self.study))
         run.checkpoints.keep_only(lasting)
-
-    def _log_model(self, trial: Trial) -> str | None:
-        from study.record.pyfunc import save_model
-
-        run = self._runs[trial.id]
-        uri = f"runs:/{run.id}/model"
-        if "model" in self.client.get_run(run.id).data.tags and self.client.list_artifacts(run.id, "model"):
-            return uri
-        if not trial.checkpoints:
-            return None
-        places = self.folder.places(self.study)
-        data = read_checkpoint(trial.checkpoints[-1], *places)
-        if not data:
-            return None
-        with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
-            saved = save_model(data, Files(*places), Path(scratch))
-            self.client.log_artifacts(run.id, str(saved), "model")
-        self.client.set_tag(run.id, "model", uri)
-        return uri

@@ -189,7 +189,6 @@ class Store:
                 new = self.artifact_location(study_id)
                 if old != new and (self.home / "artifacts" / study_id).is_dir():
                     db.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, number])
-                    db.execute(
-                        "UPDATE runs SET artifact_uri = replace(artifact_uri, ?, ?) WHERE experiment_id = ?",
-                        [old, new, number],
-                    )
+                    for table, column in (("runs", "artifact_uri"), ("logged_models", "artifact_location")):
+                        update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                        db.execute(update, [old, new, number])

@@ -15,18 +15,11 @@ from pathlib import Path
 
 from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
-from study.record.experiment import VIEW
 from study.record.tracking import QUIET_ENVIRONMENT, Store
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000
 _START_SECONDS = 180
-
-
-def runs_link(address: str, experiment: str) -> str:
-    return (
-        f"{address.rstrip('/')}/#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={VIEW}"
-    )
 
 
 @contextmanager

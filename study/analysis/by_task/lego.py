@@ -188,7 +188,7 @@ def _example_figure(by_arm: dict[str, Attention]) -> Figure:
     """One row of panels for each arm, and one column for each layer."""
     deepest = max(len(seed.example) for seed in by_arm.values())
     layers = min(_MOST_LAYERS, deepest)
-    figure, plots = style.panels(layers * len(by_arm), 0.45 + style.WIDTH / max(5, layers), columns=layers)
+    figure, plots = style.panels(layers * len(by_arm), 0.45 + style.PAGE_INCHES / max(5, layers), columns=layers)
     for axes, (arm, layer) in zip(plots, itertools.product(by_arm, range(layers)), strict=True):
         maps = by_arm[arm].example  # [layers, clauses, clauses]
         if layer >= len(maps):

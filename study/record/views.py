@@ -1,0 +1,139 @@
+"""What MLflow's UI shows of a study: its saved views, and the description that holds the verdict."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from search_spaces.spec.paths import flatten
+from search_spaces.spec.schema import Space
+from study.record.entries import Study
+from study.record.names import mlflow_name
+from study.record.standings import searched_paths
+
+WINNERS = "study"  # Version 0.1.0 printed links with this key.
+TRIALS = "trials"
+
+_MOST_SETTINGS = 12
+_MOST_SENTENCE_CHARACTERS = 600
+_MOST_SENTENCES = 4
+_COUNTED = "tags.budget_share = '1' and tags.superseded = 'false' and tags.removed = 'false'"
+
+
+@dataclass(frozen=True)
+class _View:
+    key: str
+    name: str
+    filter: str
+    order: dict[str, Any]
+    charts: list[dict[str, Any]] = field(default_factory=list)
+    """A view that has any opens on them."""
+
+
+def view_path(experiment: str, key: str, on_charts: bool = False) -> str:
+    """What follows the server's address."""
+    mode = "&compareRunsMode=CHART" if on_charts else ""
+    return f"#/experiments/{experiment}/runs?workflowType=machine_learning&viewStateShareKey={key}{mode}"
+
+
+def _searched(space: Space) -> list[str]:
+    paths = (path for arm in space.arms.values() for path in searched_paths(arm))
+    return list(dict.fromkeys(paths))[:_MOST_SETTINGS]
+
+
+def _telling_settings(space: Space) -> list[str]:
+    """Those that are searched, and those in which the arms differ."""
+    arms = [flatten(arm.model_dump(include={"task", "model", "train"})) for arm in space.arms.values()]
+    differing = [path for path in arms[0] if any(other.get(path, arms[0][path]) != arms[0][path] for other in arms)]
+    return list(dict.fromkeys([*_searched(space), *differing]))[:_MOST_SETTINGS]
+
+
+def _over_flops(metric: str) -> dict[str, Any]:
+    return {
+        "type": "LINE",
+        "displayName": f"{metric} over FLOPs",
+        "metricKey": metric,
+        "scaleType": "linear",
+        "xAxisScaleType": "linear",
+        "xAxisKey": "metric",
+        "selectedXAxisMetricKey": "flops",
+        "lineSmoothness": 0,
+    }
+
+
+def _against_setting(metric: str, path: str) -> dict[str, Any]:
+    return {
+        "type": "SCATTER",
+        "displayName": f"{metric} against {path}",
+        "xaxis": {"key": mlflow_name(path), "type": "PARAM"},
+        "yaxis": {"key": metric, "type": "METRIC"},
+    }
+
+
+def _by(metric: str, better: str) -> dict[str, Any]:
+    return {"orderByKey": f"metrics.`{mlflow_name(metric)}`", "orderByAsc": better == "lower"}
+
+
+def _views(study: Study) -> Iterator[_View]:
+    objective = mlflow_name(study.objective.name)
+    by_score = _by(study.verdict_metric.name, study.verdict_metric.measure.better)
+    by_objective = _by(study.objective.name, study.objective.measure.better)
+    confirmed = f"tags.phase = 'confirm' and {_COUNTED}"
+    yield _View(WINNERS, "Winners", confirmed, by_score)
+    curves = [_over_flops(metric) for metric in dict.fromkeys([objective, "val/accuracy"])]
+    yield _View("curves", "Curves", confirmed, by_score, curves)
+    if scatters := [_against_setting(objective, path) for path in _searched(study.space)]:
+        ended_as = f"tags.phase = 'search' and {_COUNTED} and tags.outcome ="
+        yield _View("search", "Finished search trials", f"{ended_as} 'completed'", by_objective, scatters)
+        yield _View("stopped", "Stopped search trials", f"{ended_as} 'pruned'", by_objective, scatters)
+    newest_first = {"orderByKey": "attributes.start_time", "orderByAsc": False}
+    yield _View(TRIALS, "All trials", "tags.phase != 'study'", newest_first)
+
+
+def _state(study: Study, view: _View) -> dict[str, Any]:
+    metrics = (study.verdict_metric.name, study.objective.name)
+    columns = [
+        *(f"metrics.`{mlflow_name(name)}`" for name in metrics),
+        *(f"params.`{mlflow_name(path)}`" for path in ("parameters", *_telling_settings(study.space))),
+        "tags.`outcome`",
+    ]
+    state = {
+        **view.order,
+        "searchFilter": view.filter,
+        "selectedColumns": columns,
+        "columnOrder": columns,
+        # Without groups, the table hides the trials under their parent.
+        "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "family"}]},
+        "useGroupedValuesInCharts": False,
+        "runsHiddenMode": "SHOW_ALL",
+        "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "flops", "lineSmoothness": 0},
+    }
+    if view.charts:
+        placed = {"metricSectionId": view.key, "deleted": False, "isGenerated": False}
+        state["compareRunCharts"] = [
+            {**chart, **placed, "uuid": f"{view.key}-{number}"} for number, chart in enumerate(view.charts)
+        ]
+        state["compareRunSections"] = [{"uuid": view.key, "name": view.name, "display": True, "isReordered": True}]
+        state["isAccordionReordered"] = True  # which keeps our section above those that MLflow adds
+    return state
+
+
+def save_views(client: Any, experiment: str, study: Study) -> None:
+    for view in _views(study):
+        saved = {"name": view.name, "createdAt": int(1000 * study.created), "state": json.dumps(_state(study, view))}
+        client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{view.key}", json.dumps(saved))
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows just these characters."""
+    return "".join(f"&#{ord(character)};" if character in "\\`*_[]<>&#|~!@$:\n" else character for character in text)
+
+
+def describe(client: Any, experiment: str, study: Study, parent: str, answer: Sequence[str]) -> None:
+    """The links are relative, so they hold at whichever address the server is reached."""
+    links = [f"[{view.name}]({view_path(experiment, view.key, bool(view.charts))})" for view in _views(study)]
+    if answer:
+        links.insert(0, f"[Report](#/experiments/{experiment}/runs/{parent}/artifacts/report.html)")
+    sentences = [*answer[:_MOST_SENTENCES], study.space.question]
+    first, *others = (_as_text(sentence[:_MOST_SENTENCE_CHARACTERS]) for sentence in sentences)
+    client.set_experiment_tag(experiment, "mlflow.note.content", "\n\n".join([first, " · ".join(links), *others]))
