@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: study install test test-services lint server gpu-check
+.PHONY: study install test test-slow test-services lint server gpu-check
 
 study: .venv/.installed
 	$(BIN)/python -m study.launch --space iso_flop $(ARGS)
@@ -12,7 +12,10 @@ install: .venv/.installed
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Needs PostgreSQL, SeaweedFS (weed), Chromium, g++ and clang++ on the machine. .ci/run installs them.
+test-slow: .venv/.dev
+	$(BIN)/pytest -m 'slow and not services' --numprocesses 2 --dist worksteal $(ARGS)
+
+# Needs PostgreSQL, SeaweedFS (weed), Chromium, pdflatex, pdftotext, g++ and clang++ on the machine. .ci/run installs them.
 test-services: .venv/.dev
 	$(BIN)/pytest -m services $(ARGS)
 

@@ -27,6 +27,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_store_from_another_test(monkeypatch):
+    """`mlflow.set_tracking_uri` sets this variable."""
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+
+
 @pytest.fixture(scope="session")
 def smoke(tmp_path_factory):
     """A real launch of the shipped study, with its network calls traced where strace exists."""

@@ -208,6 +208,7 @@ def test_a_winning_default_is_shown(tmp_path, capsys):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or (os.cpu_count() or 1) < 2, reason="needs CPUs to leave out")
+@pytest.mark.slow
 def test_a_private_ray_keeps_to_the_cpus_that_it_may_use_and_to_a_folder_that_is_shut(tmp_path):
     space = write_space(tmp_path, budget={"steps": 10**7})
     folder = Folder(tmp_path / "tiny")
@@ -222,6 +223,7 @@ def test_a_private_ray_keeps_to_the_cpus_that_it_may_use_and_to_a_folder_that_is
     assert folder.snapshot().launches[0].workers == len(trials_of(folder)) == 1
 
 
+@pytest.mark.slow
 def test_a_read_only_study_has_a_report_and_a_ui(copied, capsys):
     if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
         pytest.skip("needs to mount a folder read-only")

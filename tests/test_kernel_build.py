@@ -30,6 +30,7 @@ def small_sources(tmp_path, monkeypatch, lanes):
     monkeypatch.setattr(build, "_SOURCES", tmp_path)
 
 
+@pytest.mark.slow
 def test_workers_that_start_together_leave_one_whole_file_that_is_used_from_then_on(cache):
     workers = [subprocess.Popen([sys.executable, "-c", LOAD], stdout=subprocess.PIPE) for _ in range(3)]
     assert len({int(worker.communicate()[0]) for worker in workers}) == 1
@@ -81,6 +82,7 @@ def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, 
     assert library is None and "cannot build it" in advice and "error" in advice
 
 
+@pytest.mark.slow
 def test_with_no_compiler_a_study_runs_in_torch_and_says_so_once(tmp_path):
     programs = tmp_path / "bin"
     programs.mkdir()

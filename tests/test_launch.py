@@ -122,6 +122,7 @@ def work_done(folder):
     return sum(len(trial.checkpoints) for trial in trials_of(folder))
 
 
+@pytest.mark.slow
 def test_signals_and_kills_lose_nothing(tmp_path):
     """One study through Ctrl-C, SIGTERM, a dead worker and SIGKILLs, against one that was never disturbed."""
     size = {**SLOW, "search": {**SLOW["search"], "trials_per_arm": 4 + KILLS // 2}}
@@ -162,6 +163,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
     assert_mirrored(folder)
 
 
+@pytest.mark.slow
 def test_a_time_limit_stops_with_a_checkpoint_while_mlflow_hangs(tmp_path):
     space = write_space(tmp_path, budget={"steps": 10**7})
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -178,6 +180,7 @@ def test_a_time_limit_stops_with_a_checkpoint_while_mlflow_hangs(tmp_path):
     assert b"hunter2" not in kept + process.err.encode()
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_study_and_leaves_a_sound_ledger(tmp_path, finished):
     if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
         pytest.skip("needs to mount a small disk")

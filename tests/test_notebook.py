@@ -19,6 +19,7 @@ from study.tuning.private_ray import LOOPBACK_ENVIRONMENT
 CHASES = [{"table": [(3 * i + row) % 6 for i in range(6)], "start": row % 6, "hops": 1 + row % 3} for row in range(600)]
 
 
+@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_progress(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
@@ -61,6 +62,7 @@ def run(code, home, **environment):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_two_launches_leave_the_process_as_it_was(tmp_path):
     write_space(tmp_path, search={"trials_per_arm": 6}, confirm={"seeds": 1})
     code = """
@@ -75,6 +77,7 @@ print(study.state())
     assert run(f"{_STATE}\nenvironment = dict(os.environ)\n{code}", tmp_path) == "finished\n"
 
 
+@pytest.mark.slow
 def test_a_launch_works_on_the_ray_and_in_the_mlflow_store_that_the_caller_has_set_up(tmp_path):
     write_space(tmp_path, search={"trials_per_arm": 1}, confirm={"seeds": 1})
     (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
@@ -95,6 +98,7 @@ print(len(mlflow.search_runs(experiment_names=["tiny"])))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_launch_winds_down_when_its_caller_is_interrupted_or_killed(tmp_path, number):
     write_space(tmp_path, budget={"steps": 10**7})
     code = "import signal; from study import api; signal.signal(2, signal.default_int_handler); api.launch('tiny.yaml')"

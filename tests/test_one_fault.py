@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
@@ -120,6 +121,7 @@ def proxy(target, interfere):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_refused_costs_only_itself_and_a_slow_one_nothing(tmp_path, capsys, monkeypatch):
     folder = drive(write_space(tmp_path, search={"trials_per_arm": 1}, confirm={"seeds": 1}), tmp_path)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "5")
@@ -148,6 +150,7 @@ def said(process, path, words):
     wait_for(lambda: words in path.read_text(), words, process=process)
 
 
+@pytest.mark.slow
 def test_a_study_outlasts_storage_that_is_gone_for_a_while_and_a_worker_that_hangs(tmp_path):
     space = write_space(tmp_path, **SLOW)
     folder, storage, log = Folder(tmp_path / "runs" / "tiny"), tmp_path / "storage", tmp_path / "log"
@@ -183,6 +186,7 @@ def frozen(*processes):
         process.resume()
 
 
+@pytest.mark.slow
 def test_a_terminal_that_closes_stops_the_study_with_its_work_kept(tmp_path):
     space = write_space(tmp_path, budget={"steps": 10**7})
     folder = Folder(tmp_path / "tiny")

@@ -52,6 +52,7 @@ def test_what_is_counted_is_what_the_formulas_give(tmp_path, dense):
     assert not counted[0][0] and len(set(counted)) == 3
 
 
+@pytest.mark.slow
 def test_a_launch_refuses_wrong_flops_before_any_trial(tmp_path):
     space = with_more(tmp_path, FORMULAS.replace("2 * width", "8.2 * width"))
     process = study("launch", "--space", space, "--out", tmp_path, status=2)
@@ -170,6 +171,7 @@ def in_several_files(home):
     return home / "parity.yaml"
 
 
+@pytest.mark.slow
 def test_a_folder_of_files_trains_on_workers_and_needs_no_original(tmp_path, capsys):
     space = in_several_files(tmp_path)
     assert command_json(capsys, "check", tmp_path / "code")["passed"]

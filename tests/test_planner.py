@@ -121,8 +121,11 @@ def test_a_broken_checkpoint_falls_back_to_the_one_before(finished, tmp_path):
 
 
 def test_checkpoints_are_also_written_by_the_clock(finished, tmp_path):
-    folder = drive(write_space(tmp_path), tmp_path, ["checkpoints.every_seconds=1e-9"])
-    assert [checkpoint.step for checkpoint in trials_of(folder)[0].checkpoints] == list(range(1, 9))
+    flags = ["checkpoints.every_seconds=1e-9"]
+    folder = drive(write_space(tmp_path), tmp_path, flags, kill_after=8)
+    assert [checkpoint.step for checkpoint in trials_of(folder)[0].checkpoints] == [2, 4, 6, 7]
+    drive(write_space(tmp_path), tmp_path, flags)
+    assert [checkpoint.step for checkpoint in trials_of(folder)[0].checkpoints] == [2, 4, 8]
     assert substance(folder) == substance(finished)
 
 

@@ -30,6 +30,7 @@ def python(code, cwd):
     return subprocess.run([sys.executable, "-c", code], cwd=cwd, capture_output=True, text=True, timeout=400)
 
 
+@pytest.mark.slow
 def test_the_example_runs_beside_files_with_our_packages_names_and_needs_no_original(tmp_path):
     (home := tmp_path / "home").mkdir()
     example(home, name="models.py")
@@ -57,7 +58,7 @@ print(type(found.load_model("mlp").network).__name__, found.report().name)
 def test_check_passes_the_example_and_its_space(tmp_path, capsys):
     space = example(tmp_path)
     assert command_json(capsys, "check", tmp_path / "parity.py")["problems"].keys() == {"parity", "looped_mlp"}
-    assert command(capsys, "check", space)[:2] == (0, "transformer: 10 of 10 checks pass\nmlp: 10 of 10 checks pass\n")
+    assert command(capsys, "check", space)[:2] == (0, "transformer: 11 of 11 checks pass\nmlp: 11 of 11 checks pass\n")
 
 
 @pytest.mark.parametrize(
@@ -112,6 +113,7 @@ def test_a_network_with_dropout_and_tied_modules_continues_exactly(tmp_path):
     assert substance(drive(space, tmp_path, flags)) == substance(whole) and whole.snapshot().trial("mlp").scores
 
 
+@pytest.mark.slow
 def test_the_notebook_example_runs_and_is_told_of_a_hidden_file(tmp_path):
     (tmp_path / "models.py").write_text("")
     result = python(NOTEBOOK, tmp_path)

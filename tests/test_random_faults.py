@@ -195,6 +195,7 @@ def in_order(folder):
 
 
 @pytest.mark.parametrize("number", range(FAULTS // FAULTS_A_WORLD))
+@pytest.mark.slow
 def test_it_ends_with_the_unbroken_result_and_changes_no_other_study(number, tmp_path_factory):
     home = tmp_path_factory.mktemp("faults") / "world"
     home.mkdir()

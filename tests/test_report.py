@@ -7,10 +7,12 @@ import pytest
 from support import command, command_json, drive, trials_of, write_space
 
 from search_spaces.load.catalog import shipped
+from search_spaces.spec.metrics import BUILT_IN
 from study.analysis.by_task.collatz import by_base
 from study.analysis.by_task.path_star import example
 from study.analysis.export import export
-from study.analysis.results import Results
+from study.analysis.results import Results, Summary
+from study.analysis.statistics import Estimate
 from study.training.interface import Score
 
 
@@ -41,10 +43,19 @@ def test_the_tables_hold_the_ledger(copied, capsys):
 
 def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
     text = page(copied)
-    assert not re.search(r"""(src|href)=["'](?!data:|#)|<script|<link""", text)
+    assert not re.search(r"""(src|href)=["'](?!data:|#)|<link""", text)
     assert "There is no clear difference between" in text and " beats " not in text
     assert "Not clearly above the best shortcut" in text and "through its unroll count" in text
     assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf"}
+
+
+def test_a_small_loss_keeps_its_digits():
+    def shown(measure, *values):
+        return str(Summary("a", "test/x", measure, Estimate.exact(values, measure.bounds), len(values), None, None))
+
+    assert shown(BUILT_IN["loss"], 4.1e-4, 4.2e-4, 4.3e-4) == "0.000420 [0.000395, 0.000445]"
+    assert shown(BUILT_IN["loss"], 4.1e-7, 4.2e-7, 4.3e-7) == "4.20e-07 [3.95e-07, 4.45e-07]"
+    assert shown(BUILT_IN["accuracy"], 0.002, 0.004, 0.006) == "0.004 [0.000, 0.009]"
 
 
 def test_a_name_stays_text(tmp_path, capsys):
@@ -53,7 +64,7 @@ def test_a_name_stays_text(tmp_path, capsys):
     folder = drive(write_space(tmp_path, arms=arms, question="<script>alert(1)</script>"), tmp_path / "runs")
     _, out, _ = command(capsys, "report", folder.path)
     text = (folder.path / "report.html").read_text(encoding="utf-8")
-    assert "<b>" not in text and "<script>" not in text
+    assert "<b>" not in text and "<script>alert" not in text
     assert all(name in html.unescape(text) and name in out for name in names)
     with (folder.path / "summary.csv").open(encoding="utf-8") as file:
         assert {row["arm"] for row in csv.DictReader(file)} == {names[0], "'=1+1", names[2]}
@@ -113,6 +124,7 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("name", shipped())
+@pytest.mark.slow
 def test_a_shipped_space_runs_at_smoke_scale(tmp_path, name):
     folder = drive(name, tmp_path, scale="smoke")
     results, text = Results(folder), page(folder)

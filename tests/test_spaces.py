@@ -66,7 +66,7 @@ def continued(stored, new, written):
         name: ArmConfigs(None, [Region(arm, Files()).config(first_point(arm))], True) for name, arm in new.arms.items()
     }
     points = {name: [first_point(arm)] for name, arm in stored.arms.items()}
-    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files())).space
+    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files(), [], [])).space
 
 
 def first_point(arm):

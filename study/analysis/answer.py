@@ -263,10 +263,11 @@ def what_did_it(results: Results) -> str:
     differences = []
     if ours.get("stages") != theirs.get("stages"):
         differences.append("its stages")
-    for path in ours | theirs:
-        # A setting that has no effect in an arm is as good as off there.
-        if path != "stages" and theirs.get(path, False) != ours.get(path, False):
-            differences.append(brief({path: ours[path]}) if path in ours else f"no {brief({path: theirs[path]})}")
+    # A setting that has no effect in an arm is as good as off there.
+    switched_off = {path: False for path, value in theirs.items() if value is True}
+    for path, value in (switched_off | ours).items():
+        if path != "stages" and theirs.get(path, False) != value:
+            differences.append(brief({path: value}))
     if not differences:
         return ""
     return f"What sets {leader} apart from {beaten}: {', '.join(differences)}."
