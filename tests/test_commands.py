@@ -1,5 +1,7 @@
 """The commands that work on a stored study."""
 
+import json
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -11,10 +13,22 @@ import pandas as pd
 import polars as pl
 import pytest
 from mlflow.tracking._tracking_service import utils
-from support import ROOT, assert_mirrored, command, command_json, drive, free_port, substance, trials_of, write_space
+from support import (
+    ROOT,
+    assert_mirrored,
+    command,
+    command_json,
+    drive,
+    free_port,
+    study,
+    substance,
+    trials_of,
+    write_space,
+)
 
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
+from study import api
 from study.record.errors import redact
 from study.record.folder import Folder
 from study.record.tracking import Store
@@ -116,6 +130,33 @@ def test_a_store_that_is_ahead_of_a_restored_ledger_is_put_right(tmp_path, capsy
     drive(space, tmp_path)
     command_json(capsys, "sync", folder.path)
     assert_mirrored(folder)
+
+
+def test_a_later_sync_leaves_the_duration_and_the_models_as_they_were(copied, capsys):
+    def synced():
+        command_json(capsys, "sync", copied.path)
+        parent = assert_mirrored(copied)[None].info
+        models = Store.choose(copied.path.parent).client().search_logged_models([parent.experiment_id])
+        return parent.end_time, sorted((model.name, model.model_id) for model in models)
+
+    ended, models = synced()
+    assert ended == int(1000 * max(trial.ended for trial in trials_of(copied)))
+    assert [name for name, _ in models] == ["fixed", "looped"] and synced() == (ended, models)
+    drive(copied.path / "space.yaml", copied.path.parent, ["arms.fixed=null"])
+    assert synced()[1] == models[1:]
+
+
+def test_the_manuals_way_to_load_a_model_works_after_a_move(copied, capsys, tmp_path):
+    command_json(capsys, "sync", copied.path)
+    (home := tmp_path / "moved").mkdir()
+    copied.path.parent.rename(home / "runs")
+    study("sync", "runs/tiny", cwd=home)
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "mlflow.md").read_text(), re.DOTALL)[1]
+    code = code.replace("iso_flop-smoke", "tiny")
+    out = subprocess.run([sys.executable, "-c", code], cwd=home, capture_output=True, text=True, check=True).stdout
+    assert json.loads(out) == api.open_study(home / "runs" / "tiny").load_model("looped").predict(
+        [{"table": [2, 0, 3, 1], "start": 0, "hops": 2}]
+    )
 
 
 def test_a_winner_is_an_mlflow_model(copied, capsys):

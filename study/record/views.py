@@ -14,9 +14,12 @@ from study.record.standings import searched_paths
 WINNERS = "study"  # Version 0.1.0 printed links with this key.
 TRIALS = "trials"
 
+# A tag holds 20,000 characters.
 _MOST_SETTINGS = 12
 _MOST_SENTENCE_CHARACTERS = 600
 _MOST_SENTENCES = 4
+_MOST_GROUPS = 50
+_ROWS_ON_A_SCREEN = 14
 _COUNTED = "tags.budget_share = '1' and tags.superseded = 'false' and tags.removed = 'false'"
 
 
@@ -94,7 +97,7 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
     metrics = (study.verdict_metric.name, study.objective.name)
     columns = [
         *(f"metrics.`{mlflow_name(name)}`" for name in metrics),
-        *(f"params.`{mlflow_name(path)}`" for path in ("parameters", *_telling_settings(study.space))),
+        *(f"params.`{mlflow_name(path)}`" for path in (*_telling_settings(study.space), "parameters")),
         "tags.`outcome`",
     ]
     state = {
@@ -108,12 +111,17 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
         "runsHiddenMode": "SHOW_ALL",
         "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "flops", "lineSmoothness": 0},
     }
+    families = list(study.space.arms)
+    if view.key == WINNERS and len(families) * (1 + len(study.confirm_plan)) > _ROWS_ON_A_SCREEN:
+        state["groupsExpanded"] = {f"tag.family.{family}": False for family in families[:_MOST_GROUPS]}
     if view.charts:
         placed = {"metricSectionId": view.key, "deleted": False, "isGenerated": False}
         state["compareRunCharts"] = [
             {**chart, **placed, "uuid": f"{view.key}-{number}"} for number, chart in enumerate(view.charts)
         ]
-        state["compareRunSections"] = [{"uuid": view.key, "name": view.name, "display": True, "isReordered": True}]
+        state["compareRunSections"] = [
+            {"uuid": view.key, "name": view.name, "display": True, "isReordered": True, "columns": 2}
+        ]
         state["isAccordionReordered"] = True  # which keeps our section above those that MLflow adds
     return state
 
