@@ -176,6 +176,10 @@ class Task(BaseModel):
         """The direction and the bounds of each `MEASURE` that `score` gives."""
         return {ACCURACY: SUCCESS_RATE}
 
+    def loss_parts(self, problems: Any) -> dict[str, Tensor]:
+        """Answers whose loss is also given by itself, as `NAME/loss`: a mask [examples, answers] for each name."""
+        return {}
+
     def continual_measures(self) -> dict[str, str]:
         """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
         return {"task_accuracy": ACCURACY}

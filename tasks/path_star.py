@@ -150,9 +150,15 @@ class PathStar(Task):
         """[examples, length], in the order of writing."""
         if self.hard_weight == 1:
             return None
-        first_step = torch.arange(self.length, device=problems.path.device) == 1
-        weights = 1 + (self.hard_weight - 1) * first_step
-        return self.turned(problems, weights.expand_as(problems.path))
+        return 1 + (self.hard_weight - 1) * self._first_step(problems)
+
+    def _first_step(self, problems: Stars) -> Tensor:
+        """[examples, length]: where the first step off the root is written."""
+        from_the_root = torch.arange(self.length, device=problems.path.device) == 1
+        return self.turned(problems, from_the_root.expand_as(problems.path))
+
+    def loss_parts(self, problems: Stars) -> dict[str, Tensor]:
+        return {"first_step": self._first_step(problems)}
 
     def _walk_back(self, path: Tensor, steps: int) -> Tensor:
         """Dense targets: each step of work goes one edge back from the goal, until it meets the position's node."""

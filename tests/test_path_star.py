@@ -260,3 +260,15 @@ def test_evaluate_scores_a_file_as_it_does_the_same_examples_of_the_test_split(t
     assert command_json(capsys, *arguments, "--data", tmp_path / "graphs.txt")["examples"] == 2
     status, _, err = command(capsys, *arguments, "--set", "task.degree=3")
     assert status == 2 and "degree would be 3, and the model is built for 2" in err
+
+
+@pytest.mark.parametrize(("reverse", "place"), [(False, 1), (True, 2)])
+def test_the_first_steps_loss_is_that_of_its_token_alone(reverse, place):
+    config = TrialConfig(task={"kind": "path_star", "reverse": reverse}, model={"width": 8}, budget={"steps": 1})
+    model = randomized(config)
+    parts = slices(config.task, Eval(examples=16), "val")
+    [examples] = eval_batches(parts[0], config.layout, 0, "val")
+    logits = model(examples.batch, 1, False)[0, :, place]
+    expected = torch.nn.functional.cross_entropy(logits, examples.problems.path[:, 1])
+    found = Evaluator(Backend(model), config, 0).scores(parts, "val")
+    assert found["val/first_step/loss"].value == pytest.approx(expected.item(), rel=1e-5)

@@ -111,6 +111,7 @@ def test_a_stored_study_continues_to_the_end_that_its_release_reached(released, 
     order = ["trial", "step", "metric"]
     expected = pl.read_parquet(released.path / "finished_metrics.parquet").sort(order)
     added_since = pl.col("metric").is_in(["test/inference_flops", "test/transfer_log_ratio"])
+    added_since |= pl.col("metric").str.ends_with("first_step/loss")
     found = api.open_study(released.path).metrics().filter(~added_since).sort(order)
     assert found.drop("value").equals(expected.drop("value"))
     polars.testing.assert_frame_equal(found.filter(steady), expected.filter(steady), abs_tol=1e-4)

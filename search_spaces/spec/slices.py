@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
+from torch import Tensor
 
 from models.halting import Exit
 from search_spaces.spec import metrics
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import Answers, Layout, Task
+from tasks.base import IGNORE, Answers, Layout, Task
 from tasks.draws import Draws, Split
 
 MAX_SLICES = 1000
@@ -47,6 +48,12 @@ class SliceOptions(Section):
 def within_samples(samples: int) -> str:
     """The accuracy of the best of this many sampled answers, as a task would name it."""
     return f"within_{samples}/{metrics.ACCURACY}"
+
+
+def loss_places(task: Task, problems: Any, targets: Tensor) -> dict[str, Tensor]:
+    """Each measure of the loss, with the answers that it is the mean over: [examples, answers]."""
+    parts = {f"{name}/{metrics.LOSS}": places for name, places in task.loss_parts(problems).items()}
+    return {metrics.LOSS: targets != IGNORE, **parts}
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Slice:
         """The names that scoring will give, found by scoring the right answers to one problem a level."""
         if self.temperature is not None:
             return {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
-        found = {metrics.LOSS}
+        found = set()
         if self.has_inference_flops(config, split):
             found.add(metrics.INFERENCE_FLOPS)
         for level in self.task.levels()[: self.examples]:
@@ -105,6 +112,7 @@ class Slice:
             targets = self.task.encode(problems, config.layout, levels).targets
             if self.stops_by_itself(config):
                 found.update([metrics.CAP_REACHED, *self.unrolls_at(level)])
+            found.update(loss_places(self.task, problems, targets))
             found.update(self.task.score(problems, targets, Answers(targets), levels))
         return found
 

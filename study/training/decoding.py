@@ -53,7 +53,8 @@ class Answered(NamedTuple):
     """All of it is on the CPU, with a row for each example."""
 
     answers: Answers
-    loss: Tensor
+    losses: Tensor
+    """Of each answer, given the true ones before it. It is 0 where there is no target."""
     unrolls: Tensor
     """Those of the example's slowest answer, given the true answers before it."""
     capped: Tensor
@@ -69,16 +70,16 @@ def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[i
     by_piece = [_read(backend, layout, piece, unrolls) for _, piece in _pieces(backend, batch)]
     by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
     found = []
-    for count, (tokens, loss, used, capped) in zip(unrolls, by_count, strict=True):
+    for count, (tokens, losses, used, capped) in zip(unrolls, by_count, strict=True):
         answers = Answers(tokens)
         if layout.feeds_back:
             answers = Answers(_free_running(backend, layout, batch, count, tokens), forced=tokens)
-        found.append(Answered(answers, loss, used, capped))
+        found.append(Answered(answers, losses, used, capped))
     return found
 
 
 def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
-    """The tokens, the loss, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
+    """The tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
     counted = batch.targets != IGNORE
     if isinstance(backend, Stopping):
         stopped = backend.stopped(batch, unrolls[0])
@@ -92,8 +93,8 @@ def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ..
         used = torch.tensor(unrolls)[:, None].expand(-1, len(counted))
         capped = torch.zeros_like(used, dtype=torch.bool)
     logits = logits[..., : layout.classes]
-    loss = cross_entropy(logits, batch.targets.expand(len(unrolls), -1, -1)).sum(-1) / counted.sum(-1)
-    return likeliest(logits), loss, used, capped
+    losses = cross_entropy(logits, batch.targets.expand(len(unrolls), -1, -1))
+    return likeliest(logits), losses, used, capped
 
 
 def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from models.backend import Backend
 from models.loop import Run
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
-from search_spaces.spec.slices import BEST_UNROLLS, Slice, within_samples
+from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
@@ -139,9 +139,10 @@ class Evaluator:
         backend = Stopping(self.backend, self.config, part.exit) if stops else self.backend
         if part.temperature is not None:
             return [self._sampled(backend, part, examples, split, count) for count in unrolls]
+        places = loss_places(part.task, examples.problems, examples.batch.targets)
         found = []
         for answered in answer(backend, self.config, examples.batch, unrolls):
-            measures = {LOSS: answered.loss}
+            measures = {name: (answered.losses * own).sum(1) / own.sum(1) for name, own in places.items()}
             if stops:
                 measures[CAP_REACHED] = answered.capped
                 measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)
