@@ -28,6 +28,12 @@ arms:
     stages: [{borrow: {decoder: {arm: scratch}}, freeze: [decoder]}]
   decoder_rewind:
     stages: [{borrow: {encoder: {arm: scratch}, decoder: {arm: scratch, at: 0.125}}, freeze: [encoder]}]
+  # A borrower has its donor's seed, so its own part starts from the weights that the donor's started from.
+  # In these two arms it starts from other weights.
+  encoder_transplant_reset:
+    stages: [{borrow: {encoder: {arm: scratch}}, reset: [decoder], freeze: [encoder]}]
+  decoder_transplant_reset:
+    stages: [{borrow: {decoder: {arm: scratch}}, reset: [encoder], freeze: [decoder]}]
   # The controls. If freezing as such helps, then so does an encoder that knows less.
   early_donor:
     stages: [{borrow: {encoder: {arm: scratch, at: 0.125}}, freeze: [encoder]}]
@@ -45,7 +51,7 @@ arms:
     task: {order: least_first}
 
 asha: false  # it would stop a trial for sitting on the plateau
-confirm: {seeds: 5, metric: test/steps_to_threshold, baseline: scratch}
+confirm: {seeds: 10, metric: test/steps_to_threshold, baseline: scratch}
 
 scales:
   smoke:
@@ -57,12 +63,23 @@ scales:
     notes:
       - After Gomezjurado, arXiv 2604.13082v1, where the encoder transplant reaches 70% 2.75 times as fast as training from scratch.
       - This scale is in base 2 with the least significant digit first, where the source has base 8 and the other order.
-    budget: {steps: 1000}
+    budget: {steps: 1500}
     task: {base: 2, order: least_first, largest: 10_000}
     model: {encoder: {depth: 2}, decoder: {depth: 2}}
     train: {lr: 5e-3}
-    eval: {times: 20, examples: 256}
+    eval: {times: 30, examples: 256}
     arms: {sister: null, sister_donor: null, large_decoder: null, padded: null, least_first: null}
+    confirm:
+      pairs:
+        - [encoder_transplant, scratch]
+        - [encoder_transplant_reset, scratch]
+        - [decoder_transplant, scratch]
+        - [decoder_transplant_reset, scratch]
+        - [decoder_rewind, scratch]
+        - [early_donor, scratch]
+        - [untrained_encoder, scratch]
+        - [encoder_transplant, encoder_transplant_reset]
+        - [decoder_transplant, decoder_transplant_reset]
   paper:
     checkpoints: {keep: last}
     budget: {steps: 200_000}
@@ -77,4 +94,3 @@ scales:
         stages: [{borrow: {encoder: {arm: scratch, at: 0.01}}, freeze: [encoder]}]
       large_decoder:
         model: {decoder: {depth: 12, mlp_width: 2048}}
-    confirm: {seeds: 10}

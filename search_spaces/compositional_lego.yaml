@@ -45,7 +45,15 @@ arms:
     model: *untied
 
 asha: false
-confirm: {seeds: 5, metric: test/crossing/accuracy, baseline: untied_one_by_one}
+confirm:
+  seeds: 5
+  metric: test/crossing/accuracy
+  margin: 0.05
+  pairs:
+    - [tied_incremental, tied_one_by_one]
+    - [untied_incremental, untied_one_by_one]
+    - [tied_incremental, untied_incremental]
+    - [tied_replay, untied_replay]
 
 scales:
   smoke:
@@ -53,6 +61,12 @@ scales:
     eval: {examples: 64, times: 3}
     model: {width: 16, mlp_width: 16}
     confirm: {seeds: 1}
+  long:  # tied against untied, with equal tuning
+    arms: {tied_one_by_one: null, untied_one_by_one: null, tied_full: null, untied_full: null}
+    train:
+      lr: {log_uniform: [1e-3, 1.6e-2]}
+    objective: {metric: val/crossing/accuracy}
+    search: {trials_per_arm: 4, repeats: 5}
   paper:
     budget: {steps: 36_000}
     task: {names: 26, encoding: published}

@@ -15,7 +15,7 @@ stages:
   - task: {experiences: 0}
   - task: {experiences: 1}
   - task: {experiences: 2}
-eval: {examples: 512, times: 18}
+eval: {examples: 512, times: 45}
 
 arms:
   tied: &tied
@@ -32,7 +32,8 @@ arms:
     sweep: {train.replay: [20, 200]}
 
 asha: false
-confirm: {seeds: 5, metric: test/generalization_accuracy, baseline: untied}
+# There is a seed for each order of the experiences.
+confirm: {seeds: 6, metric: test/generalization_accuracy, baseline: untied}
 
 scales:
   smoke:
@@ -40,6 +41,12 @@ scales:
     eval: {examples: 32, times: 3}
     model: {width: 16, mlp_width: 16}
     confirm: {seeds: 2}
+  long:  # tied against untied, with equal tuning
+    arms: {untied_narrow: null, tied_replay: null, untied_replay: null}
+    train:
+      lr: {log_uniform: [1e-3, 1.6e-2]}
+    objective: {metric: val/a5/accuracy}
+    search: {trials_per_arm: 4, repeats: 6}
   paper:
     budget: {steps: 36_000}
     task: {names: 26, encoding: published}

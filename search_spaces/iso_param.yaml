@@ -1,21 +1,24 @@
 question: With equal parameters and equal steps, what does looping the same blocks buy?
 notes:
   - The arms take the same number of steps, so a model with more unrolls spends more FLOPs. iso_flop holds FLOPs equal.
-budget: {steps: 600}
-# Two blocks of width 64, or three or four narrower ones.
+budget: {steps: 2000}
+ladder: [0.25, 0.5]
+# Two blocks of width 32, or three or four narrower ones.
 constraints:
-  parameters: {min: 68e3, max: 80e3}
+  parameters: {min: 18e3, max: 22e3}
 
 task: {kind: pointer, states: 16, max_hops: 4}
 eval:
-  test: [{mapping: cycle, hops: [2, 4, 6, 8, 12]}]
+  times: 4
+  test: [{mapping: cycle, hops: [2, 4, 6, 8, 12], examples: 256}]
 model:
-  width: {choice: [40, 48, 56, 64]}
-  mlp_width: {choice: [96, 128, 160]}
+  width: {choice: [20, 24, 28, 32]}
+  mlp_width: {choice: [48, 64, 80]}
   depth: {int: [2, 4]}
   heads: {choice: [2, 4]}
 train:
   optimizer: muon
+  batch_size: 32
   lr: {log_uniform: [2e-3, 1.5e-2]}
 
 arms:
@@ -31,17 +34,20 @@ arms:
     train:
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 9, startup_trials: 6}
-confirm: {seeds: 5, metric: test/accuracy, baseline: fixed}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 5}
+confirm: {seeds: 5, metric: test/accuracy, baseline: fixed, margin: 0.02}
+checkpoints: {keep: winners}
 
 scales:
   smoke:
     budget: {steps: 8}
+    ladder: []
     eval: {examples: 128, times: 4}
-    search: {trials_per_arm: 3}
+    search: {trials_per_arm: 3, repeats: 1}
     confirm: {seeds: 2}
   paper:
     budget: {steps: 25_000}
+    ladder: []
     constraints:
       parameters: {min: 790e3, max: 870e3}
     task: {states: 64, max_hops: 8}

@@ -24,7 +24,16 @@ arms:
     sweep: {model.depth: [2, 4, 6]}
 
 asha: false
-confirm: {seeds: 2, metric: test/generalization_accuracy}
+confirm:
+  seeds: 6  # one for each order of the experiences
+  metric: test/generalization_accuracy
+  pairs:
+    - [tied-heads_4-unrolls_6, untied-heads_4-depth_6]
+    # More layers, and then more heads.
+    - [tied-heads_4-unrolls_6, tied-heads_4-unrolls_2]
+    - [untied-heads_4-depth_6, untied-heads_4-depth_2]
+    - [tied-heads_4-unrolls_6, tied-heads_1-unrolls_6]
+    - [untied-heads_4-depth_6, untied-heads_1-depth_6]
 
 scales:
   smoke:

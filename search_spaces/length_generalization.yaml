@@ -63,6 +63,37 @@ scales:
       test: [{mapping: cycle, hops: 40}]
     search: {trials_per_arm: 2}
     confirm: {seeds: 2}
+  # Nothing is searched, and every arm has the steps to solve the trained range, so that only extrapolation differs.
+  long:
+    notes:
+      - The arms take equal steps, so a frozen context spends about a twentieth of the FLOPs.
+      - published_dense is the best recipe of the study eac123/ptr-recurrent-depth, with our width, optimizer and curriculum.
+    budget: {steps: 12_000}
+    task: {hop_token: false}
+    model: {width: 32, mlp_width: 64, heads: 2, input_injection: true, unroll_norm: true}
+    train: {batch_size: 16, lr: 5e-3, dense_supervision: true, curriculum: 0.5}
+    arms:
+      published_dense:
+        train: {optimizer: muon, lr: 5e-3, curriculum: 0.5}
+      frozen_no_norm: {model: {frozen_context: true, unroll_norm: false}}
+      frozen_no_injection: {model: {frozen_context: true, input_injection: false}}
+      frozen_no_dense: {model: {frozen_context: true}, train: {dense_supervision: false}}
+      full_no_norm: {model: {unroll_norm: false}}
+      full_no_injection: {model: {input_injection: false}}
+      full_no_dense: {train: {dense_supervision: false}}
+    asha: false
+    confirm:
+      seeds: 6
+      margin: 0.05
+      pairs:
+        - [frozen_context, published_dense]
+        - [full_context, frozen_context]
+        - [frozen_no_norm, frozen_context]
+        - [frozen_no_injection, frozen_context]
+        - [frozen_no_dense, frozen_context]
+        - [full_no_norm, full_context]
+        - [full_no_injection, full_context]
+        - [full_no_dense, full_context]
   paper:
     budget: {flops: 5.15e15}  # what the published recipe was trained with
     eval: {examples: 4096, times: 16}

@@ -468,3 +468,11 @@ def test_the_manual_has_every_key():
         return found.union(*map(keys, inner))
 
     assert "max_unrolls" in keys(json_schema()) and keys(json_schema()) - named == {"$schema"}
+
+
+def test_removing_an_arm_removes_its_pairs():
+    assert read_space("recurrent_depth", settings=["arms.fixed_4=null", "arms.aligned=null"]).space.confirm.pairs == [
+        ["rec_4x4", "fixed_4_long"],
+        ["margin_4_dense", "margin_4"],
+    ]
+    assert len(read_space("lego_shapes", settings=["arms.untied=null"]).space.confirm.pairs) == 2

@@ -175,6 +175,23 @@ def expand_arms(tree: Node) -> dict[str, Node]:
     return arms
 
 
+def without_pairs_of_removed_arms(tree: Node, arms: dict[str, Node]) -> Node:
+    """A scale or a flag that removes an arm removes its comparisons too, and those of its sweep."""
+    pairs = tree.find(["confirm", "pairs"])
+    removed = [name for name, arm in tree.under("arms").items() if arm.value is None]
+    if pairs is None or not isinstance(pairs.value, list):
+        return tree
+
+    def is_removed(node: Node) -> bool:
+        name = node.value
+        return isinstance(name, str) and name not in arms and any(f"{name}-".startswith(f"{arm}-") for arm in removed)
+
+    kept = [pair for pair in pairs.value if not any(map(is_removed, pair.walk()))]
+    confirm = tree.children["confirm"]
+    confirm = Node({**confirm.children, "pairs": Node(kept, pairs.where)}, confirm.where)
+    return Node({**tree.children, "confirm": confirm}, tree.where)
+
+
 def _with_absolute_budget(arm: Node, shared: Node) -> Node:
     """Turns `budget: {times: N}` into N times the top level's budget."""
     times = arm.find(["budget", "times"])

@@ -45,6 +45,7 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
     _refuse_overridden(tree, arms, settings)
 
     objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
+    tree = merge.without_pairs_of_removed_arms(tree, arms)
 
     finder = _FileFinder(path.parent)
     arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}

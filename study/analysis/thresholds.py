@@ -1,5 +1,6 @@
 """The report's section on how long the arms take to reach `eval.threshold`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from matplotlib.figure import Figure
@@ -104,19 +105,28 @@ def speed_up(baseline: list[Trial], trials: list[Trial], unit: str, with_donor: 
     return text
 
 
+def _compared_with_each_reference(results: Results, arms: list[str]) -> dict[str, list[str]]:
+    """By the named pairs, or by the baseline."""
+    confirm = results.space.confirm
+    compared = defaultdict(list)
+    for arm, reference in confirm.pairs or [(arm, confirm.baseline or "") for arm in arms]:
+        if arm in arms and reference in arms:
+            compared[reference].append(arm)
+    return compared
+
+
 def section(results: Results) -> Section | None:
     threshold = results.space.eval.threshold
     arms = list(results.summaries.get(on_test(STEPS_TO_THRESHOLD), {}))
     if not threshold or not arms:
         return None
-    baseline = results.space.confirm.baseline if results.space.confirm.baseline in arms else None
+    compared = _compared_with_each_reference(results, arms)
+    baseline = next(iter(compared), None)
 
     figure = _figure(results, threshold, arms[: style.MOST_ARMS], baseline)
     tables = [_times_table(results, threshold, arms)]
-    if baseline:
-        speed_ups = _speed_up_table(results, arms, baseline)
-        if speed_ups.rows:
-            tables.append(speed_ups)
+    speed_ups = [_speed_up_table(results, own, reference) for reference, own in compared.items()]
+    tables += [table for table in speed_ups if table.rows]
 
     note = "Each line is the mean over seeds, in a band from the lowest to the highest. "
     if baseline:
