@@ -2,17 +2,18 @@ question: At equal FLOPs, what gets a transformer to write a path forwards where
 notes:
   - Each arm but the last makes one change to teacher_forced, so that it gets a verdict. The last searches over all of them.
   - dense and mixed_lengths change what the model is taught, since both show it the nodes next to the goal.
-budget: {flops: 1e12}  # with half of this, a model that escapes the shortcut is only starting to
+budget: {flops: 1.5e12}
 
 task: {kind: path_star, degree: 2, length: 4, labels: 50, encoding: compact}
-model: {width: 64, mlp_width: 128, heads: 4, depth: 3}
+# With 3 or 4 layers, some seeds of future_tokens stay near 0.8 on the validation split.
+model: {width: 32, mlp_width: 64, heads: 4, depth: 6}
 train: {optimizer: muon, lr: 5e-3}
 eval:
   times: 4
   task: {min_length: 4}  # every arm is asked for whole paths of full length
   test: [{temperature: [0.5, 1, 2], samples: 8, examples: 128}]
-# The arms' losses are of different things, so only the path that a model writes by itself compares them.
-objective: {metric: val/accuracy}
+# The first step is the one that the shortcut cannot take. Its loss falls before the accuracy rises.
+objective: {metric: val/first_step/loss}
 
 arms:
   teacher_forced: {}
@@ -27,7 +28,7 @@ arms:
   mixed_lengths:
     task: {min_length: 3}
   looped:
-    model: &looped {depth: 1, loop: {kind: aligned}}
+    model: &looped {depth: 2, loop: {kind: aligned}}
   dense:
     model: *looped
     train: {dense_supervision: true}
@@ -38,16 +39,17 @@ arms:
       future_tokens: {int: [1, 3]}
       hard_weight: {choice: [1, 4]}
     model:
-      depth: {int: [1, 3]}
-      loop: {unrolls: {int: [1, 3]}}
+      depth: {int: [2, 6]}
+      loop: {unrolls: {int: [1, 2]}}
     train:
       batch_size: {choice: [32, 64, 256]}
       lr: {log_uniform: [2e-3, 1e-2]}
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 10, startup_trials: 6}
-asha: {first_rung: 0.5}
-confirm: {seeds: 5, baseline: teacher_forced}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 5}
+# Until it escapes, a model that predicts future tokens has a higher loss than one that takes the shortcut.
+asha: {first_rung: 0.75}
+confirm: {seeds: 5, baseline: teacher_forced, margin: 0.05}
 
 scales:
   smoke:
@@ -57,13 +59,23 @@ scales:
       examples: 32
       times: 2
       test: []
-    search: {trials_per_arm: 2}
+    search: {trials_per_arm: 2, repeats: 1}
     confirm: {seeds: 1}
-  long:  # the one cure that works at laptop size, with time to finish
-    notes: []
-    budget: {flops: 2e12}
-    eval: {times: 8, test: []}
-    arms: {large_batch: null, hard_weight: null, masked: null, mixed_lengths: null, looped: null, dense: null, searched: null}
+  long:  # the cure on a larger graph, G(5,5)
+    notes: [reversed writes the path from the goal. It shows whether the budget is enough to learn to follow edges.]
+    budget: {flops: 1.5e13}
+    task: {degree: 5, length: 5}
+    eval: {times: 8, test: [], task: {min_length: 5}}
+    arms:
+      future_tokens: {task: {future_tokens: 4}}
+      reversed: {task: {reverse: true}}
+      large_batch: null
+      hard_weight: null
+      masked: null
+      mixed_lengths: null
+      looped: null
+      dense: null
+      searched: null
   paper:
     checkpoints: {keep: winners}
     budget: {flops: 1e16}
@@ -75,4 +87,4 @@ scales:
     arms.searched.train:
       batch_size: {choice: [128, 256, 2048]}
       lr: {log_uniform: [5e-5, 1e-3]}
-    search: {trials_per_arm: 48, startup_trials: 16}
+    search: {trials_per_arm: 48, startup_trials: 16, repeats: 1}
