@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -49,6 +50,11 @@ def write_space(folder, name="tiny", **changes):
     path = Path(folder) / f"{name}.yaml"
     path.write_text(yaml.safe_dump({**TINY, **changes}, sort_keys=False, allow_unicode=True), encoding="utf-8")
     return path
+
+
+def code_blocks(page, languages):
+    """Those of a page of the manual."""
+    return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
 def randomized(config):

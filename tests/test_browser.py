@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import TINY, command_json, drive, finish, offspring, start, trials_of, wait_for, write_space
+from support import TINY, command_json, drive, finish, offspring, start, wait_for, write_space
 
 from study import cli
 from study.analysis.answer import answer
@@ -95,13 +95,11 @@ def test_the_link_opens_on_the_verdict_and_each_arms_winners(laddered, link, pag
 
 def test_the_curves_show_every_arm_over_flops_in_its_own_color(laddered, link, page):
     page = follow(page, link, "Curves")
-    expect(page.locator(".js-plotly-plot").first.locator("path.js-line")).to_have_count(9)
-    last_flops = {trial.id: trial.flops for trial in trials_of(laddered)}
-    colors = set()
-    for trace in traces(page, 0):
-        trial = trace["name"].split()[0]
-        assert trace["x"][-1] == last_flops[trial]
-        colors.add((trial.partition("-")[0], trace["marker"]["color"]))
+    expect(page.locator(".js-plotly-plot").first.locator("path.js-line")).to_have_count(18)  # raw and smoothed
+    lines = {trace["name"].split()[0]: trace for trace in traces(page, 0) if trace.get("name")}
+    confirmed = [trial for row in Results(laddered).standings.values() for trial in row.scored]
+    assert {name: line["x"][-1] for name, line in lines.items()} == {trial.id: trial.flops for trial in confirmed}
+    colors = {(name.partition("-")[0], line["marker"]["color"]) for name, line in lines.items()}
     assert colors == {("fixed", "#0072B2"), ("looped", "#D55E00"), ("deep", "#009E73")}
 
 

@@ -1,7 +1,6 @@
 """The commands that work on a stored study."""
 
 import json
-import re
 import shutil
 import sqlite3
 import subprocess
@@ -16,6 +15,7 @@ from mlflow.tracking._tracking_service import utils
 from support import (
     ROOT,
     assert_mirrored,
+    code_blocks,
     command,
     command_json,
     drive,
@@ -151,7 +151,7 @@ def test_the_manuals_way_to_load_a_model_works_after_a_move(copied, capsys, tmp_
     (home := tmp_path / "moved").mkdir()
     copied.path.parent.rename(home / "runs")
     study("sync", "runs/tiny", cwd=home)
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "mlflow.md").read_text(), re.DOTALL)[1]
+    [code] = code_blocks("mlflow.md", "python")
     code = code.replace("iso_flop-smoke", "tiny")
     out = subprocess.run([sys.executable, "-c", code], cwd=home, capture_output=True, text=True, check=True).stdout
     assert json.loads(out) == api.open_study(home / "runs" / "tiny").load_model("looped").predict(

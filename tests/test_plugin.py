@@ -8,15 +8,14 @@ import sys
 
 import polars as pl
 import pytest
-from support import ROOT, command, command_json, drive, study, substance
+from support import ROOT, code_blocks, command, command_json, drive, study, substance
 
 from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 
-PLUGIN, SPACE, RELU, RELU_SPACE, SHARP, NOTEBOOK = re.findall(
-    r"```(?:python|yaml)\n(.*?)```", (ROOT / "docs" / "extending.md").read_text(), re.DOTALL
-)
+PLUGIN, SPACE, RELU, RELU_SPACE, SHARP = code_blocks("extending.md", "python|yaml")
+[NOTEBOOK] = code_blocks("python.md", "python")
 
 
 def example(home, old="", new="", name="parity.py"):
@@ -142,7 +141,7 @@ def test_a_study_as_frames_and_models(copied):
 def test_the_public_names():
     from study import plugin
 
-    manual = (ROOT / "docs" / "extending.md").read_text()
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("extending.md", "python.md"))
     assert all(name in manual for name in plugin.__all__)
     assert all(f"`{name}" in manual and hasattr(api, name) for name in api.__all__)
     assert {"IGNORE", "Answers", "Batch", "Draws", "Inputs", "Layout", "ModelConfig", "Sizes", "Task"} <= {
