@@ -129,6 +129,8 @@ class Task(BaseModel):
 
     presentation: ClassVar[frozenset[str]] = frozenset()
     """Settings that change how a problem is shown, and not which problems are asked."""
+    headings: ClassVar[tuple[str, ...]] = ()
+    """Those that a CSV file of its examples can have, as `a,b,c`. Under one, `read_line` gets just those columns."""
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """The task with other settings, validated."""

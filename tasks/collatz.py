@@ -49,6 +49,7 @@ class Collatz(Task):
     test_tenths: int = Field(2, ge=1, le=8, description="Tenths of the integers for the test. Validation has one.")
 
     presentation = frozenset({"base", "order", "padded"})
+    headings = ("n", "n,target")
 
     @model_validator(mode="after")
     def _no_overflow(self) -> Self:
@@ -176,7 +177,7 @@ class Collatz(Task):
         return {"parity": problems.n % 2, **{f"mod_{modulus}": problems.n % modulus for modulus in (4, 8, 16)}}
 
     def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, "n", "n,target")
+        row = rows.read_row(line, self.headings)
         if row is None:
             return None
         n = rows.single(row, "n", range(1, self.largest + 1))

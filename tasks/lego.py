@@ -65,6 +65,7 @@ class Lego(Task):
     mixed: bool = Field(False, description="A chain may pass from one experience to another at the shared element.")
 
     presentation = frozenset({"encoding"})
+    headings = ("names,first,operations,order",)
 
     @field_validator("experiences", mode="before")
     @classmethod
@@ -222,7 +223,7 @@ class Lego(Task):
         return measures
 
     def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, "names,first,operations,order")
+        row = rows.read_row(line, self.headings)
         if row is None:
             return None
         names = rows.several(row, "names", range(self.names), count=self.variables)

@@ -60,6 +60,7 @@ class Pointer(Task):
     scratchpad: bool = Field(False, description="The model writes the state after each hop.")
 
     presentation = frozenset({"hop_token", "hop_digits", "count_loss", "hop_draw", "scratchpad"})
+    headings = ("table,start,hops", "table,start,hops,target")
 
     @model_validator(mode="after")
     def _digits_fit(self) -> Self:
@@ -172,7 +173,7 @@ class Pointer(Task):
         return tokens.gather(1, problems.hops[:, None] - 1)[:, 0] if self.scratchpad else tokens[:, 0]
 
     def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, "table,start,hops", "table,start,hops,target")
+        row = rows.read_row(line, self.headings)
         if row is None:
             return None
         table = rows.several(row, "table", range(self.states), count=self.states)

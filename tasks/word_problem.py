@@ -66,6 +66,8 @@ class WordProblem(Task):
     length: int = Field(8, ge=2, le=4096, description="The elements of a word.")
     min_length: int | None = Field(None, ge=1, description="Mix words of every length from this one up.")
 
+    headings = ("seed,input,target", "length,input,target", "input,target")
+
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if (self.min_length or 0) > self.length:
@@ -153,7 +155,7 @@ class WordProblem(Task):
 
     def read_line(self, line: str) -> tuple[Any, int] | None:
         """The authors' format, in which the target is every product, or only the last."""
-        row = rows.read_row(line, "seed,input,target", "length,input,target", "input,target")
+        row = rows.read_row(line, self.headings)
         if row is None:
             return None
         word = rows.several(row, "input", range(self.order))

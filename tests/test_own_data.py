@@ -51,8 +51,11 @@ def lines_of(kind, count, split="train"):
             "utf-16"
         ),
         lambda lines: "\n\n".join('"' + line.replace(",", '", "') + '"' for line in lines).encode("utf-8-sig"),
+        lambda lines: "\n".join(
+            ",".join([str(index or ""), *reversed(line.split(",")), "note"]) for index, line in enumerate(lines)
+        ).encode(),
     ],
-    ids=["clean", "no heading", "from a spreadsheet", "quoted"],
+    ids=["clean", "no heading", "from a spreadsheet", "quoted", "with an index, other columns and another order"],
 )
 def test_each_tasks_file_reads_back_as_its_problems(kind, saved):
     task, problems, lines = lines_of(kind, 20)

@@ -9,12 +9,14 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.files import Files, base_name
 from search_spaces.spec.text import decode
 from tasks.base import Task
+from tasks.rows import by_heading
 
 
 def parse_examples(task: Task, data: bytes, source: str) -> dict[int, Any]:
     """The file's problems by difficulty, easiest first. `source` names the file in messages."""
     by_level = defaultdict(list)
-    for number, line in enumerate(decode(data, source).split("\n"), 1):
+    lines = by_heading(decode(data, source).split("\n"), task.headings)
+    for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         try:
