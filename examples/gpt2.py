@@ -36,6 +36,7 @@ class Gpt2(ModelConfig):
             resid_pdrop=0,
             embd_pdrop=0,
             attn_pdrop=0,
+            initializer_range=self.width**-0.5,  # the default of 0.02 suits a width of hundreds
             use_cache=False,
             bos_token_id=None,
             eos_token_id=None,
