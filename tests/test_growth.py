@@ -11,7 +11,7 @@ from support import ROOT, TINY, assert_mirrored, command, command_json, drive, s
 from search_spaces.errors import BadInput
 from search_spaces.spec.paths import flatten, nest
 from study import api
-from study.analysis.answer import caveats
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.record.folder import Folder
 

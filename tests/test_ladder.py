@@ -12,7 +12,8 @@ from support import ROOT, assert_mirrored, command, command_json, drive, study, 
 from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.answer import answer, caveats
+from study.analysis.answer import answer
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.options import Options
 from study.record.standings import seconds_left, share_done, standings

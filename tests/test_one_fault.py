@@ -31,7 +31,7 @@ from support import (
     write_space,
 )
 
-from study.analysis.answer import caveats
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.record.folder import Folder
 from study.record.names import mlflow_name

@@ -9,7 +9,7 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.examples import parse_examples
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.answer import caveats
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.data_notes import data_notes
 from tasks.base import IGNORE

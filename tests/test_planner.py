@@ -12,7 +12,7 @@ from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.validate.space import read_space
-from study.analysis.answer import caveats
+from study.analysis.fine_print import caveats
 from study.analysis.report import render
 from study.analysis.results import Results
 from study.record.errors import StudyFailed

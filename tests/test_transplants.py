@@ -14,8 +14,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
 from search_spaces.validate.space import read_space
-from study.analysis.answer import answer, caveats
+from study.analysis.answer import answer
 from study.analysis.findings import Findings
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.analysis.thresholds import plateau, section, speed_up
 from study.training.checkpoint import Checkpoint

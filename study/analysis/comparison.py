@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 
 from study.analysis import style
-from study.analysis.answer import answer, caveats
+from study.analysis.answer import answer
 from study.analysis.arms import draw_scores, shortcut_text
+from study.analysis.fine_print import caveats
 from study.analysis.report import compose
 from study.analysis.results import Results
 from study.analysis.section import Section, Table, summary_cell

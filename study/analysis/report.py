@@ -13,8 +13,9 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from study.analysis import arms, ladder, latex, probes, search, stages, stopping, style, thresholds
-from study.analysis.answer import answer, caveats
+from study.analysis.answer import answer
 from study.analysis.by_task import SECTIONS
+from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.analysis.section import Section
 

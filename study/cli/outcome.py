@@ -12,9 +12,9 @@ from typing import Any
 from rich.table import Table
 
 from search_spaces.spec.ladder import arm_name
-from study.analysis.answer import verdict_caveats
 from study.analysis.caveats import learned
 from study.analysis.findings import Findings
+from study.analysis.fine_print import verdict_caveats
 from study.analysis.formats import duration, number
 from study.analysis.results import Results, Summary
 from study.analysis.tables import scaling_table, verdicts_table

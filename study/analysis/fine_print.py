@@ -1,0 +1,158 @@
+"""What a reader must know before quoting a study's answer."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from search_spaces.spec.metrics import DONOR_FLOPS, VALIDATION_LOSS, on_test
+from search_spaces.spec.slices import slices
+from search_spaces.spec.trial import TrialConfig
+from study.analysis.caveats import explain, too_few_units
+from study.analysis.findings import Findings
+from study.analysis.formats import listed
+from study.analysis.results import Results
+from study.analysis.statistics import clopper_pearson
+from study.analysis.verdicts import Verdict
+from study.record.entries import Trial
+from study.record.standings import Standing
+
+_UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many times its examples.
+_UNEQUAL_FLOPS = 1.1
+
+
+def caveats(results: Results) -> Iterator[str]:
+    scored = {arm: row.scored for arm, row in results.standings.items() if row.scored}
+    yield from _missing_results(results, scored)
+    yield from verdict_caveats(Findings(results))
+    yield from _doubtful_scores(results, scored)
+    if results.headline:
+        yield from _unequal_terms(results, {arm: trials[0] for arm, trials in scored.items()})
+    later = [change for version in results.study.earlier if version.after_a_look for change in version.changes]
+    if later:
+        yield f"After a first look at the test scores: {'; '.join(later)}."
+    yield from results.study.data_notes
+    yield from results.space.notes
+
+
+def verdict_caveats(findings: Findings) -> list[str]:
+    """Those of the comparisons at the full budget, and of the directions that the study rests on."""
+    results = findings.results
+    comparisons = [comparison for comparison in findings.comparisons if comparison.share == 1]
+    texts = too_few_units(results.study)
+    texts += explain(caveat for comparison in comparisons for caveat in comparison.caveats)
+    for verdict in findings.verdicts:
+        if verdict.finding == "equivalent":
+            texts += _limits_of_equivalence(results, verdict)
+    return list(dict.fromkeys([*texts, *results.study.guesses(), *_undefined_objectives(results)]))
+
+
+def _undefined_objectives(results: Results) -> Iterator[str]:
+    def has_one(row: Standing) -> bool:
+        return any(trial.outcome == "completed" and trial.objective is None for trial in row.search)
+
+    if arms := [arm for arm, row in results.all_standings.items() if has_one(row)]:
+        yield (
+            f"{results.space.objective.metric} was undefined at the end of a trial in {listed(arms)}. "
+            f"Each search with such a trial picked its winner by {VALIDATION_LOSS}."
+        )
+
+
+def _limits_of_equivalence(results: Results, verdict: Verdict) -> list[str]:
+    runs = min(len(results.standings[arm].units) for arm in (verdict.arm, verdict.reference))
+    _, most_failing = clopper_pearson(0, runs)
+    return [
+        f"Equivalence is of the runs that were seen: {runs} runs cannot exclude a design that fails in "
+        f"{most_failing:.0%} of its runs. More seeds, or more search.repeats where there is a search, lower that."
+    ]
+
+
+def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:
+    state = results.snapshot.state
+    if state != "finished":
+        phrases = {"running": "is still running", "failed": "ended in a failure"}
+        yield f"The study {phrases.get(state, 'is unfinished')}, so these figures can change."
+
+    missing = [arm for arm in results.space.arms if arm not in scored]
+    if scored and missing:
+        yield f"There is no test score for {listed(missing)}."
+
+    undefined = [arm for arm in scored if results.summary(arm, results.metric) is None]
+    if undefined:
+        yield f"{results.metric} is undefined or not finite in every run of {listed(undefined)}."
+
+    seeds = len(results.study.confirm_plan)
+    short = [f"{arm} ({len(trials)})" for arm, trials in scored.items() if len(trials) < seeds]
+    if short and state == "finished":
+        yield f"Fewer than {seeds} seeds, as a trial or its donor failed: {listed(short)}. A new launch tries again."
+
+
+def _doubtful_scores(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:
+    lucky = [row.arm for row in results.headline if not row.clears_shortcut]
+    if lucky:
+        yield f"Not clearly above the best shortcut, and so no evidence of learning the task: {listed(lucky)}."
+
+    counted = [trial for trials in scored.values() for trial in trials]
+    if any(trial.late for trial in counted):
+        yield (
+            f"Seeds beyond the first {results.study.seeds_at_first_look} were added after a first look at the test "
+            "scores. The p-values are corrected for that, and the intervals are not."
+        )
+
+    diverged = [trial.id for trial in counted if trial.outcome == "diverged"]
+    if diverged:
+        yield f"Diverged, and counted at the last finite weights: {listed(diverged)}."
+
+
+def _is_told_difficulty(results: Results, trial: Trial) -> bool:
+    """Whether the unroll count follows the problem's difficulty, and that difficulty varies."""
+    if trial.settings.get("model.loop.kind") != "aligned":
+        return False
+    config = results.config(trial)
+    test_tasks = [part.task for part in slices(config.task, results.space.eval, "test")]
+    levels = {level for task in [*config.stage_tasks(), *test_tasks] for level in task.levels()}
+    return len(levels) > 1
+
+
+def _help_given(config: TrialConfig) -> list[str]:
+    supervised = config.model.loop.halts and config.model.loop.rule == "supervised"
+    return [*(["is taught when to halt"] if supervised else []), *config.task.help_given()]
+
+
+def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[str]:
+    """The ways in which the winners did not compete on equal terms."""
+    aligned = [arm for arm, trial in winners.items() if _is_told_difficulty(results, trial)]
+    if aligned:
+        yield (
+            f"In {listed(aligned)} the model is told each problem's difficulty (such as the hop count k) "
+            "through its unroll count. It does not have to work out when to stop."
+        )
+
+    helped = defaultdict(list)
+    for arm, trial in winners.items():
+        for given in _help_given(results.config(trial)):
+            helped[given].append(arm)
+    for given, arms in helped.items():
+        yield f"In {listed(arms)} the model {given}."
+
+    flops = [trial.budget_flops for trial in winners.values()]
+    if max(flops) > _UNEQUAL_FLOPS * min(flops):
+        yield f"The arms' training FLOPs differ, from {min(flops):.2e} to {max(flops):.2e} a trial."
+
+    borrowers = [arm for arm, trial in winners.items() if on_test(DONOR_FLOPS) in trial.scores]
+    if borrowers:
+        yield f"The FLOPs that went into borrowed weights are outside the budget of {listed(borrowers)}."
+
+    examples = {arm: trial.steps * trial.settings["train.batch_size"] for arm, trial in winners.items()}
+    leader = results.headline[0].arm
+    undertrained = [f"{arm} ({count:,})" for arm, count in examples.items() if count * _UNDERTRAINED < examples[leader]]
+    if undertrained:
+        yield (
+            f"The budget bought {leader} {examples[leader]:,} training examples, and far fewer for "
+            f"{listed(undertrained)}. That may leave them undertrained: their scores show what this budget buys, "
+            "not the best that they can do."
+        )
+
+    problems = [results.problems(arm) for arm in winners]
+    names = dict.fromkeys(name for own in problems for name in own)
+    differing = [f"task.{name}" for name in names if any(own.get(name) != problems[0].get(name) for own in problems)]
+    if differing:
+        yield f"The arms differ in {listed(differing)}, so they are not scored on the same problems."
