@@ -28,8 +28,11 @@ def answer(results: Results) -> list[str]:
     at_full_budget = list(_claims(findings.verdicts))
     costs = [_Claim(str(row), row.finding in ("better", "worse")) for row in findings.multipliers]
     leading = costs or at_full_budget
-    found = [claim for claim in leading if claim.is_finding] or leading
-    paragraphs = [_sentence(found), _sentence([claim for claim in leading if claim not in found])]
+    found = [claim for claim in leading if claim.is_finding]
+    paragraphs = [
+        _sentence(found, opening="" if costs else f"On {results.metric}, "),
+        _sentence([claim for claim in leading if not claim.is_finding]),
+    ]
     if costs and at_full_budget:
         paragraphs.append(_sentence(at_full_budget, opening="At the full budget, "))
     if results.headline:

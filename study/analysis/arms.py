@@ -94,7 +94,7 @@ def cost(results: Results) -> Section | None:
     if not results.headline:
         return None
     note = (
-        "Each figure is the mean over an arm's confirm trials. Inference is the forward pass of one example. FLOPs are "
+        "Each point is the mean over an arm's confirm trials. Inference is the forward pass of one example. FLOPs are "
         "those of the model as defined, without the optimizer's own products; seconds are what a worker really took."
     )
     return Section("cost", "Score against size and compute", [note], _cost_figure(results), [_cost_table(results)])
