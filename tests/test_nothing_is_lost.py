@@ -1,5 +1,6 @@
 """Copies, lost and damaged files, stores that lack something, and the disk."""
 
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -125,10 +126,15 @@ def test_a_ledger_comes_back_from_the_storage_and_the_storages_from_the_folder(l
 def test_sync_sends_again_what_the_store_has_lost_and_names_what_the_study_has(copied, capsys):
     command_json(capsys, "sync", copied.path)
     artifacts = copied.path.parent / "artifacts"
-    names = set(files_under(artifacts))
+
+    def stored():
+        """A model that is logged again gets a new id."""
+        return sorted(re.sub(r"/m-\w+/", "/", str(path)) for path in files_under(artifacts))
+
+    names = stored()
     shutil.rmtree(artifacts)
     command_json(capsys, "sync", copied.path)
-    assert set(files_under(artifacts)) == names
+    assert stored() == names
 
     shutil.rmtree(artifacts)
     (copied.path / trials_of(copied)[0].checkpoints[0].path).unlink()

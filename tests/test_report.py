@@ -8,6 +8,7 @@ from support import command, command_json, drive, trials_of, write_space
 
 from search_spaces.load.catalog import shipped
 from search_spaces.spec.metrics import BUILT_IN
+from study.analysis.answer import answer
 from study.analysis.by_task.collatz import by_base
 from study.analysis.by_task.path_star import example
 from study.analysis.export import export
@@ -144,3 +145,18 @@ def test_studies_side_by_side(copied, tmp_path, capsys):
     assert "runs/tiny" in text and "other/tiny" in text and "not all scored on the same problems" in text
     assert all(f"{arm['mean']:.3f} [" in text for study in result["studies"] for arm in study["arms"].values())
     assert command(capsys, "report", copied.path, other.path, "--output", other.ledger_path)[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("lead", "opening"),
+    [(0.6, "On test/accuracy, looped beats fixed."), (0, "There is no clear difference between fixed and looped.")],
+)
+def test_the_answer_opens_with_one_sentence(tmp_path, lead, opening):
+    def favor_looped(job, update):
+        if update.result and update.result.scores:
+            value = 0.3 + 0.01 * int(job.trial[-1]) + lead * job.trial.startswith("looped")
+            update.result.scores["test/accuracy"] = Score(value, 1000, 0)
+        return update
+
+    space = write_space(tmp_path, search={"trials_per_arm": 1}, confirm={"seeds": 3, "baseline": "fixed"})
+    assert answer(Results(drive(space, tmp_path, tamper=favor_looped)))[0] == opening

@@ -27,12 +27,15 @@ def answer(results: Results) -> list[str]:
         return [f"There is no answer yet: no arm has finished a confirm trial{where}."]
     at_full_budget = list(_claims(findings.verdicts))
     costs = [_Claim(str(row), row.finding in ("better", "worse")) for row in findings.multipliers]
+    target = results.space.confirm.target or 0
     leading = costs or at_full_budget
     found = [claim for claim in leading if claim.is_finding]
     paragraphs = [
         _sentence(found, opening="" if costs else f"On {results.metric}, "),
         _sentence([claim for claim in leading if not claim.is_finding]),
     ]
+    if len(costs) > 1 and not found:
+        paragraphs.insert(0, f"No comparison finds a clear difference in the FLOPs needed to reach {target:g}.")
     if costs and at_full_budget:
         paragraphs.append(_sentence(at_full_budget, opening="At the full budget, "))
     if results.headline:

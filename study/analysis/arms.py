@@ -81,10 +81,13 @@ def _method(results: Results) -> str:
     confirm = results.space.confirm
     against = f"the baseline, {confirm.baseline}" if confirm.baseline else "the leader"
     compared = "The named pairs are compared" if confirm.pairs else f"Each arm is compared with {against}"
-    unit = "search" if results.space.search.repeats > 1 else "seed"
+    unit = "search" if any(row.repeated for row in results.standings.values()) else "seed"
+    trained = "Each arm was trained on the same seeds"
+    if any(row.search for row in results.standings.values()):
+        trained = "Each search's winner was picked on the validation split, trained again on fresh seeds"
     return (
-        "Each search's winner was picked on the validation split, trained again on fresh seeds, and scored on the test "
-        f"split. {compared}, by Welch's test at the 5% level, corrected for the number of comparisons and of looks. "
+        f"{trained}, and scored on the test split. "
+        f"{compared}, by Welch's test at the 5% level, corrected for the number of comparisons and of looks. "
         f"An interval adds the spread from {unit} to {unit} and the test set's own sampling error. "
         "A run has learned if it is clearly above the best shortcut."
     )

@@ -69,7 +69,7 @@ def scores_by_budget(results: Results) -> Section | None:
     style.legend(figure, results, scored, *keys)
 
     note = (
-        "Each family is searched and confirmed anew at each budget. A band is the 95% interval of the mean. "
+        "Each family is tuned and trained anew at each budget. A band is the 95% interval of the mean. "
         "A repeat's cost is where its best score so far first reaches the target, on straight lines in log FLOPs."
     )
     findings = Findings(results)

@@ -62,7 +62,7 @@ def curves(results: Results) -> Section | None:
         style.log_scale(plots[0], "y")
     figure.supylabel(results.space.objective.metric, fontsize="medium")
 
-    note = "Colored lines are the confirm seeds of each arm's winner."
+    note = "Each colored line is a confirm trial: one seed of the arm, trained to the end."
     keys = []
     if any(row.search for row in rows):
         keys.append(Line2D([], [], color=_SEARCH_COLOR, label="search trial"))

@@ -1,6 +1,7 @@
 """What the figures share."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -126,7 +127,7 @@ def log_scale(axes: Axes, axis: str) -> None:
     ticks = axes.xaxis if axis == "x" else axes.yaxis
     low, high = ticks.get_view_interval()
     ticks.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
-    ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e+", "e").replace("e-0", "e-")))
+    ticks.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:g}")))
     ticks.set_minor_formatter(NullFormatter())
 
 

@@ -9,9 +9,9 @@ _HOPS = difficulty.Axis("pointer", r"(?P<variant>[a-z]+)_hops_(?P<level>\d+)", "
 
 def by_hops(results: Results) -> Section | None:
     note = (
-        "A random function soon falls into a short cycle, so stopping early is often right by luck: a score on it "
-        "shows extrapolation only above the dashed line. One cycle through all states allows no such luck, "
-        "unless two hop counts agree modulo the number of states."
+        "Each plot is of one kind of mapping. A score is evidence of following the hops only if it is above the dashed "
+        "line, since stopping early is often right by luck. On a random function that is because it soon falls into a "
+        "short cycle. On one cycle through all states, it happens where two hop counts agree modulo the states."
     )
     return difficulty.accuracy(results, _HOPS, "slices", "Accuracy by hop count", note)
 
