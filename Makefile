@@ -17,7 +17,7 @@ test-slow: .venv/.dev
 
 # Needs PostgreSQL, SeaweedFS (weed), Chromium, pdflatex, pdftotext, g++ and clang++ on the machine. .ci/run installs them.
 test-services: .venv/.dev
-	$(BIN)/pytest -m services $(ARGS)
+	$(BIN)/pytest -m services --numprocesses 2 --dist loadgroup $(ARGS)
 
 # With the Python at hand, which needs torch for CUDA. docs/performance.md lists the rest.
 gpu-check:

@@ -17,7 +17,7 @@ from study.analysis.results import Results
 from study.record.tracking import Store
 from study.record.viewer import serve
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("browser")]
 
 _QUIET = [
     "--disable-quic",

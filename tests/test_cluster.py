@@ -9,7 +9,7 @@ from support import finish, offspring, start, trials_of, wait_for, write_space
 
 from study.record.folder import Folder
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("clusters")]
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,9 @@ def test_the_example_notebook_runs_and_shows_its_progress(tmp_path):
     assert "8 of 8 trials ended" in first[0].data["text/html"] and "looped" in first[-1].data["text/plain"]
     assert "8 finished trials kept" in grown[0].data["text/plain"]
     assert "aligned" in grown[-1].data["text/html"] and "loops: finished" in grown[-1].data["text/html"]
-    assert "shape: (3, 2)" in by_hops[0].data["text/plain"] and "states: [3, 1, 9, 24]" in inside[0].text
+    assert "shape: (3, 2)" in by_hops[0].data["text/plain"] and "states: [3, 1, 9, 24]" in "".join(
+        each.text for each in inside
+    )
     assert not [
         output for cell in notebook.cells for output in cell.get("outputs", []) if output.get("name") == "stderr"
     ]

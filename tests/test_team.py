@@ -29,7 +29,7 @@ from support import (
 
 from study.record.folder import Folder
 
-pytestmark = pytest.mark.services
+pytestmark = [pytest.mark.services, pytest.mark.xdist_group("clusters")]
 
 SECRET = "a-secret-for-the-tests"
 # With the kernel, a study would be over before a server has stopped and started.
