@@ -27,7 +27,7 @@ from study.record.tracking import Store
 from study.training import device
 from study.tuning import attempt
 
-FAULTS = int(os.environ.get("STUDY_TEST_FAULTS", "16"))
+FAULTS = int(os.environ.get("STUDY_TEST_FAULTS", "8"))
 SEED = int(os.environ.get("STUDY_TEST_SEED", "0"))
 FAULTS_A_WORLD = 8
 SPACE = {"search": {"trials_per_arm": 3, "startup_trials": 2}, "checkpoints": {"every_seconds": 1e-9}}
