@@ -297,7 +297,7 @@ def test_the_dry_run_tells_of_a_cut_grid_and_of_too_few_repeats(tmp_path, capsys
 @pytest.mark.parametrize("digest", [None, "of another version"])
 @pytest.mark.slow
 def test_a_study_of_an_earlier_version_of_a_shipped_space_continues_by_its_name(tmp_path, capsys, digest):
-    flags = ["budget.flops=1.5e9", "arms.fixed=null", "confirm.seeds=1", "search.trials_per_arm=1"]
+    flags = ["budget.flops=5e9", "arms.fixed=null", "confirm.seeds=1", "search.trials_per_arm=1"]
     old = ROOT / "tests" / "fixtures" / "iso_flop_0.1.0.yaml"
     folder = drive(old, tmp_path, flags, scale="smoke", name="iso_flop-smoke")
     with closing(sqlite3.connect(folder.ledger_path)) as db, db:
