@@ -109,7 +109,7 @@ def _compared_with_each_reference(results: Results, arms: list[str]) -> dict[str
     """By the named pairs, or by the baseline."""
     confirm = results.space.confirm
     compared = defaultdict(list)
-    for arm, reference in confirm.pairs or [(arm, confirm.baseline or "") for arm in arms]:
+    for arm, reference in confirm.pairs or [[arm, confirm.baseline or ""] for arm in arms]:
         if arm in arms and reference in arms:
             compared[reference].append(arm)
     return compared
