@@ -99,7 +99,7 @@ def test_the_curves_show_every_arm_over_flops_in_its_own_color(laddered, link, p
     lines = {trace["name"].split()[0]: trace for trace in traces(page, 0) if trace.get("name")}
     confirmed = [trial for row in Results(laddered).standings.values() for trial in row.scored]
     assert {name: line["x"][-1] for name, line in lines.items()} == {trial.id: trial.flops for trial in confirmed}
-    colors = {(name.partition("-")[0], line["marker"]["color"]) for name, line in lines.items()}
+    colors = {(name.partition("-")[0], line["marker"]["color"][:7]) for name, line in lines.items()}
     assert colors == {("fixed", "#0072B2"), ("looped", "#D55E00"), ("deep", "#009E73")}
 
 
