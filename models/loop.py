@@ -52,7 +52,7 @@ class Loop(BaseModel):
     distribution: Literal["uniform", "poisson"] = Field("uniform", description="That of a dynamic loop's count.")
     mean_unrolls: float = Field(4, gt=1, le=4096, description="The mean of a Poisson count, before the cap.")
     backprop: int | None = Field(None, ge=1, le=4096, description="Only this many last unrolls get gradients.")
-    grow: float = Field(0, ge=0, le=1, description="The share of the budget over which the count rises.")
+    grow: float = Field(0, ge=0, le=1, description="The share of each stage over which the count rises.")
     rule: Rule = Field("ponder", description="How a halting loop learns to stop.")
     scored_cap: int | None = Field(None, ge=1, le=100_000, description="The most that it runs when it is scored.")
     penalty: float | None = Field(None, ge=0, le=1e6, description="The weight of the rule's own term in the loss.")

@@ -88,7 +88,8 @@ def estimate(
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
     space = study.space
     workers = local_workers(request, valid)
-    total = longest = 0.0
+    total = 0.0
+    longest = 0.0
     for name, found in valid.configs_by_arm.items():
         searches, confirms = left[name]
         if not searches + confirms:

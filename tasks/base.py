@@ -109,6 +109,11 @@ class Batch:
         return {name: part for name, part in vars(self).items() if part is not None}
 
 
+def first_field(tokens: Tensor) -> Tensor:
+    """[examples, length], as a view of a batch's tokens. It is the field that an answer is fed back into."""
+    return tokens if tokens.dim() == 2 else tokens[:, :, 0]
+
+
 class Answers(NamedTuple):
     """What a model or a shortcut says to a batch."""
 

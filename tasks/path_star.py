@@ -15,7 +15,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Task
+from tasks.base import IGNORE, Answers, Batch, Layout, Task, first_field
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
 from tasks.path_star_lines import parse_line, path_to
@@ -173,8 +173,7 @@ class PathStar(Task):
         if not self.mask:
             return batch
         tokens = batch.tokens.clone()
-        first_field = tokens if tokens.dim() == 2 else tokens[:, :, 0]
-        so_far = first_field[:, 1 - self.length :]  # [examples, length - 1], a view of the tokens
+        so_far = first_field(tokens)[:, 1 - self.length :]  # [examples, length - 1], a view of the tokens
         so_far.masked_fill_(draws.uniform(self.length - 1) < self.mask, self._blank)
         return replace(batch, tokens=tokens)
 

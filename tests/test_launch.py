@@ -111,6 +111,13 @@ def test_bad_input_starts_nothing(capsys, tmp_path, monkeypatch, flags, message)
     assert status == 2 and message in err and not list(tmp_path.iterdir())
 
 
+def test_without_bash_a_launch_says_so_and_does_not_hang(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    status, _, err = command(capsys, "launch", "--space", "path_star")
+    assert status == 2 and "bash, which is not on the PATH" in err and not list(tmp_path.iterdir())
+
+
 def test_the_launch_module_is_the_launch_command():
     result = subprocess.run(
         [sys.executable, "-m", "study.launch", "--space", "x", "--time-limit", "2"], capture_output=True, text=True

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from models.backend import Backend
 from search_spaces.errors import BadInput
+from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.schema import Asha, Eval, Train
 from search_spaces.spec.slices import metric_names, slices
 from study.training.checkpoint import Checkpoint
@@ -123,7 +124,8 @@ def test_dense_targets_follow_the_hops_and_end_on_the_answer():
 
 def test_the_curriculum_raises_the_difficulty():
     config = trainer(curriculum=0.5).config
-    assert [config.levels_at(config.task, share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)] == [1, 1, 2, 3, 3]
+    hardest = [levels_at(config.train, config.task.levels(), share)[-1] for share in (0, 0.24, 0.26, 0.5, 1)]
+    assert hardest == [1, 1, 2, 3, 3]
 
 
 @pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])

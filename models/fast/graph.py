@@ -106,6 +106,11 @@ class Graph:
     hashes: Callable[[Tensor], Tensor] | None
     """Gives those indices from the tokens, if a node embeds them."""
 
+    @property
+    def attended(self) -> list[Node]:
+        """The keys and the values, which decoding keeps from one token to the next."""
+        return [source for node in self.nodes if isinstance(node.operation, Attend) for source in node.inputs[1:]]
+
     def pruned(self) -> "Graph":
         """Narrows each node, in place, to the positions that are read. That spares most of a last block."""
         needed = dict.fromkeys(self.readouts, self.answers)

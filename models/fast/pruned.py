@@ -44,8 +44,10 @@ class Pruned(Backend):
         if graph is None:
             return super().decoder(inputs, unrolls)
         examples = len(inputs.tokens)
-        cached = {source for node in graph.nodes if isinstance(node.operation, Attend) for source in node.inputs[1:]}
-        cache = {node: torch.zeros(examples, len(node.positions), node.features, device=self.device) for node in cached}
+        cache = {
+            node: torch.zeros(examples, len(node.positions), node.features, device=self.device)
+            for node in graph.attended
+        }
 
         @torch.no_grad()
         def decode(answer: int) -> Tensor:

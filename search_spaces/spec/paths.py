@@ -34,6 +34,12 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
+def value_at(settings: Any, path: str, missing: Any = None) -> Any:
+    for name in path.split("."):
+        settings = settings.get(name, missing) if isinstance(settings, Mapping) else missing
+    return settings
+
+
 def within(path: str, parents: Iterable[str]) -> bool:
     """Whether the path is one of the parents, or lies under one."""
     return any(path == parent or path.startswith(f"{parent}.") for parent in parents)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from search_spaces.spec.files import Files
-from search_spaces.spec.paths import flatten, is_range, nest
+from search_spaces.spec.paths import flatten, is_range, nest, value_at
 from search_spaces.spec.ranges import Coordinate, Range
 from search_spaces.spec.schema import Arm
 from search_spaces.spec.trial import TrialConfig
@@ -47,9 +47,7 @@ class Region:
         """The coordinates of those settings that the arm searches. None at all, if one lies outside its range."""
         point = {}
         for path, axis in self.ranges.items():
-            value: Any = settings
-            for name in path.split("."):
-                value = value.get(name, ...) if isinstance(value, Mapping) else ...
+            value = value_at(settings, path, missing=...)
             if value is ...:
                 continue
             coordinate = axis.coordinate(value)

@@ -85,7 +85,7 @@ class Train(Section):
     last_unrolls: int | None = Field(None, ge=1, le=4096, description="A loss on this many last unrolls.")
     progressive: float = Field(0.0, ge=0, le=1, description="The weight of the progressive loss.")
     curriculum: float = Field(
-        0.0, ge=0, le=1, description="The share of the budget over which the greatest difficulty rises."
+        0.0, ge=0, le=1, description="The share of each stage over which the greatest difficulty rises."
     )
     examples: int | None = Field(
         None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."

@@ -4,12 +4,10 @@ import hashlib
 import itertools
 import json
 import math
-import random
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
-from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
@@ -20,6 +18,7 @@ from models.loop import Run
 from search_spaces.errors import suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.counted import counted_flops, counted_parameters
+from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.files import Files
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten, within
@@ -28,8 +27,6 @@ from tasks.base import Batch, Layout, Task
 from tasks.draws import Draws
 
 T = TypeVar("T")
-
-_SIMULATED_STEPS = 512
 
 
 def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
@@ -188,6 +185,11 @@ class TrialConfig(Section):
         """Those of a training step, unless it halts early."""
         return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, luck))
 
+    def costliest_step(self) -> int:
+        """Its FLOPs."""
+        unrolls = self.model.most_unrolls(self.trained)
+        return max(self.step_flops(unrolls, stage) for stage in range(len(self.stage_ends)))
+
     @cached_property
     def _readable(self) -> bool:
         return self.model.most_readouts(self._hardest) > 1
@@ -220,13 +222,6 @@ class TrialConfig(Section):
         own = self.stages[stage].replay
         return self.train.replay if own is None else own
 
-    def levels_at(self, task: Task, progress: float) -> range:
-        """The difficulties that training draws from, once this share of the task's stage is spent."""
-        levels = task.levels()
-        if progress >= self.train.curriculum:
-            return levels
-        return levels[: 1 + int(progress / self.train.curriculum * (len(levels) - 1))]
-
     @cached_property
     def steps(self) -> int:
         """The steps that the budget buys: an expectation, where unroll counts are drawn."""
@@ -241,43 +236,11 @@ class TrialConfig(Section):
 
     def _costs(self) -> Iterator[tuple[float, float]]:
         """Each part of the training: its share of the budget, and its mean FLOPs a step, at a halting loop's cap."""
-        loop = self.model.loop
-        train = self.train
-        uneven = any([loop.grow, loop.backprop, loop.distribution != "uniform", train.progressive, train.last_unrolls])
         bounds = [Fraction(0), *self.stage_ends]
         for stage, task in enumerate(self.stage_tasks()):
-            for part, cost in (self._simulated_costs if uneven else self._even_costs)(task, stage):
+            run_flops = cache(partial(self.run_flops, stage=stage))
+            for part, cost in mean_costs(self.model.loop, self.train, task.levels(), self.passes, run_flops):
                 yield float(part * (bounds[stage + 1] - bounds[stage])), cost
-
-    def _even_costs(self, task: Task, stage: int) -> Iterator[tuple[float, float]]:
-        """A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all."""
-        loop = self.model.loop
-        for part, levels in self._phases(task.levels()):
-            extremes = [loop.counts(levels[0])[0], loop.counts(levels[-1])[-1]]
-            yield part, fmean(self.step_flops(unrolls, stage) for unrolls in extremes)
-
-    def _simulated_costs(self, task: Task, stage: int) -> Iterator[tuple[float, float]]:
-        generator = random.Random(0)
-        run_flops = cache(partial(self.run_flops, stage=stage))
-
-        def one_step(progress: float) -> int:
-            level = generator.choice(self.levels_at(task, progress))
-            unrolls = self.model.loop.count(level, progress, generator.getrandbits(63))
-            return sum(run_flops(each.run) for each in self.passes(unrolls, generator.getrandbits(63)))
-
-        parts = 8 if self.model.loop.grow or self.train.curriculum else 1
-        steps = _SIMULATED_STEPS // parts
-        for part in range(parts):
-            yield 1 / parts, fmean(one_step((part + step / steps) / parts) for step in range(steps))
-
-    def _phases(self, levels: range) -> list[tuple[float, range]]:
-        """The phases of a stage's curriculum: each one's share of the stage, and the difficulties that it draws."""
-        rising = []
-        if self.train.curriculum:
-            for count in range(1, len(levels)):
-                rising.append((self.train.curriculum / (len(levels) - 1), levels[:count]))
-        rest = 1 - sum(part for part, _ in rising)
-        return [*rising, (rest, levels)]
 
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""

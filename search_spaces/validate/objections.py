@@ -113,11 +113,6 @@ def _idle_in_a_choice(family: str, found: ArmConfigs, arm: Node) -> Iterator[Bad
                     yield arm.nearest(path.split(".")).error(f"{message} Remove it.")
 
 
-def _costliest_step(config: TrialConfig) -> float:
-    unrolls = config.model.most_unrolls(config.trained)
-    return max(config.step_flops(unrolls, stage) for stage in range(len(config.stage_ends)))
-
-
 def _less_than_a_step(
     name: str, contender: Contender, space: Space, found: ArmConfigs, arm: Node
 ) -> Iterator[BadInput]:
@@ -129,8 +124,8 @@ def _less_than_a_step(
                 f"the arm {name} would get {steps * contender.share:g} steps. Raise the budget or the share."
             )
         return
-    for config in sorted(found.configs, key=_costliest_step, reverse=True):
-        step = _costliest_step(config)
+    for config in sorted(found.configs, key=TrialConfig.costliest_step, reverse=True):
+        step = config.costliest_step()
         for stage, (start, end) in enumerate(pairwise([Fraction(0), *config.stage_ends])):
             flops = float((end - start) * config.budget.amount)
             if flops < step:

@@ -1,18 +1,11 @@
 """Whether an edited arm still holds every configuration that it had, and where each of them now lies."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
+from search_spaces.spec.paths import value_at
 from search_spaces.spec.region import Point, Region
 
 _POINTS_TRIED = 200
-
-
-def _at(settings: Any, path: str) -> Any:
-    for name in path.split("."):
-        settings = settings.get(name) if isinstance(settings, Mapping) else None
-    return settings
 
 
 def carried(point: Point, old: Region, new: Region) -> Point | None:
@@ -21,8 +14,8 @@ def carried(point: Point, old: Region, new: Region) -> Point | None:
     with_defaults = old.config(point).model_dump(mode="json")
     found = {}
     for path, axis in new.ranges.items():
-        value = _at(written, path)
-        coordinate = axis.coordinate(_at(with_defaults, path) if value is None else value)
+        value = value_at(written, path)
+        coordinate = axis.coordinate(value_at(with_defaults, path) if value is None else value)
         if coordinate is None:
             return None
         found[path] = coordinate

@@ -12,7 +12,7 @@ from study.analysis import style
 from study.analysis.results import Results, Summary
 from study.analysis.section import Section, Table
 
-_TRAINED = Patch(color="#e3eef7", label="trained range")
+_TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
 
 Accuracies = dict[int, dict[str, Summary]]
 """By difficulty, and then by arm."""
@@ -44,7 +44,7 @@ def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[st
     shortcuts = [max(row.shortcut or 0 for row in by_arm.values()) for by_arm in columns]
     axes.plot(shortcuts, "--_", color=style.GREY)
     trained_by_all = sum(level <= min(trained.values()) for level in levels)
-    axes.axvspan(-0.5, trained_by_all - 0.5, color=_TRAINED.get_facecolor(), zorder=0)
+    axes.axvspan(-0.5, trained_by_all - 0.5, color=style.TRAINED_COLOR, zorder=0)
     axes.set_xticks(range(len(levels)), map(str, levels))
     axes.set(xlim=(-0.5, len(levels) - 0.5), ylim=(-0.03, 1.03))
 

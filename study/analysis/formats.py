@@ -47,7 +47,7 @@ def form_for(value: float, bounds: tuple[float, float] = (0, 1)) -> str:
 
 def plural(count: int, noun: str) -> str:
     """Such as `1 seed` or `3 seeds`."""
-    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def size(count: float) -> str:

@@ -6,13 +6,13 @@ from collections import defaultdict
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from search_spaces.spec.metrics import ACCURACY, erasure_metric, on_test, probe_metric
+from search_spaces.spec.metrics import ACCURACY, PROBE_KINDS, erasure_metric, on_test, probe_metric
+from search_spaces.spec.slices import RANDOM_DIRECTION
 from study.analysis import style
 from study.analysis.results import Results
 from study.analysis.section import Section, Table
 
 _LINEAR_PROBE = re.compile(r"test/probe\.(?P<feature>\w+)\.layer_(?P<layer>\d+)\.linear/accuracy")
-_KINDS = ("linear", "nonlinear")
 _MOST_ARMS = 4
 
 
@@ -48,7 +48,7 @@ def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figu
 
     figure, plots = style.panels(3, 2.9, sharey=True)
     *probe_plots, erasure_plot = plots
-    for axes, kind in zip(probe_plots, _KINDS, strict=True):
+    for axes, kind in zip(probe_plots, PROBE_KINDS, strict=True):
         for index, feature in enumerate(features):
             look = style.nth_look(index)
             style.band(axes, curves(probe_metric(feature, layer, kind)), **look)
@@ -56,7 +56,9 @@ def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figu
             axes.axhline(untrained.estimate.mean, color=look["color"], linestyle="--", linewidth=1)
         axes.set_title(f"{kind} probes of the last layer")
 
-    erased = {f"{direction} direction erased": erasure_metric(direction) for direction in (features[0], "random")}
+    erased = {
+        f"{direction} direction erased": erasure_metric(direction) for direction in (features[0], RANDOM_DIRECTION)
+    }
     for index, metric in enumerate(erased.values(), start=len(features)):
         style.band(erasure_plot, curves(metric), **style.nth_look(index))
     erasure_plot.set_title("output after erasure")
@@ -78,7 +80,7 @@ def _table(results: Results, arm: str, features: list[str], last_layer: int) -> 
     layers = range(last_layer + 1)
     rows = []
     for feature in features:
-        for kind in _KINDS:
+        for kind in PROBE_KINDS:
             by_layer = [results.summaries[probe_metric(feature, layer, kind)][arm] for layer in layers]
             cells = [f"{summary.estimate.mean:.2f} ({summary.shortcut:.2f})" for summary in by_layer]
             rows.append([f"{feature}, {kind}", *cells])

@@ -6,6 +6,8 @@ from functools import cached_property
 from statistics import fmean
 from typing import Any
 
+from torch import nn
+
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import form_for
@@ -14,6 +16,7 @@ from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import Standing, standings
+from study.training.checkpoint import Checkpoint
 from tasks.measures import Measure
 
 
@@ -90,6 +93,14 @@ class Results:
     def shares(self) -> list[float]:
         """Of the budget, from the smallest."""
         return sorted([1.0, *self.space.ladder])
+
+    @property
+    def troubled(self) -> list[Trial]:
+        return [trial for trial in self.trials if trial.outcome in ("failed", "diverged")]
+
+    def load_model(self, trial: Trial, step: int | None = None) -> tuple[nn.Module, TrialConfig]:
+        """Raises BadInput or OSError if the checkpoint is not to be had."""
+        return Checkpoint.from_bytes(self.folder.checkpoint(self.study, trial, step)).load_model(self.snapshot.files)
 
     def config(self, trial: Trial) -> TrialConfig:
         return TrialConfig.of(trial.config, self.snapshot.files)

@@ -161,25 +161,20 @@ def settings(results: Results) -> Section | None:
     return Section("settings", "Which settings mattered", notes, tables=tables) if notes else None
 
 
-def _first_line(text: str) -> str:
-    return text.partition("\n")[0]
-
-
 def failures(results: Results) -> Section:
     counts = Counter(trial.outcome for trial in results.trials)
     outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
     tally = f"Of {len(results.trials)} trials: {outcomes}."
-    troubled = [trial for trial in results.trials if trial.outcome in ("failed", "diverged")]
-    if not troubled:
+    if not results.troubled:
         tally += " None failed or diverged."
     notes = [tally]
     launches = results.snapshot.launches
     if launches and launches[-1].message:
-        notes.append(_first_line(launches[-1].message))
+        notes.append(launches[-1].message.partition("\n")[0])
 
     rows = []
-    for trial in troubled[:_MOST_FAILURES]:
-        cause = _first_line(trial.error) or "the loss blew up"
+    for trial in results.troubled[:_MOST_FAILURES]:
+        cause = trial.cause or "the loss blew up"
         rows.append([trial.id, trial.outcome, f"{trial.steps:,}", cause])
     tables = [Table(["trial", "outcome", "step", "cause"], rows)] if rows else []
     return Section("failures", "What failed", notes, tables=tables)

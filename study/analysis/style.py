@@ -17,6 +17,7 @@ from study.record.colors import nth_color
 
 _MARKERS = "osD^vP<X>"
 GREY = "#777777"
+TRAINED_COLOR = "#e3eef7"
 PAGE_INCHES = 9.0
 PHONE_INCHES = 4.0
 MOST_ARMS = 30

@@ -93,7 +93,7 @@ def trials_table(results: Results) -> pl.DataFrame:
             "trial": trial.id,
             "mlflow_run_id": results.run_ids.get(trial.id),
             "config": json.dumps(trial.config),
-            "error": trial.error.partition("\n")[0] or None,
+            "error": trial.cause or None,
             "backend": trial.backend or None,
             "precision": trial.precision or None,
             "family": contenders[trial.arm].family,

@@ -79,10 +79,8 @@ def _ladder_table(results: Results) -> Table:
 
 
 def _failure_lines(results: Results) -> Iterator[str]:
-    troubled = [trial for trial in results.trials if trial.outcome in ("failed", "diverged")]
-    for trial in troubled[:_MOST_FAILURES]:
-        cause = trial.error.partition("\n")[0]
-        yield f"{trial.id} {trial.outcome} at step {trial.steps}. {cause}".strip()
+    for trial in results.troubled[:_MOST_FAILURES]:
+        yield f"{trial.id} {trial.outcome} at step {trial.steps}. {trial.cause}".strip()
 
 
 def _compute_lines(results: Results) -> Iterator[str]:

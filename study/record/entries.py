@@ -218,6 +218,11 @@ class Trial(Entry):
         return self.outcome in ("completed", "pruned", "diverged", "failed")
 
     @property
+    def cause(self) -> str:
+        """The error without its traceback."""
+        return self.error.partition("\n")[0]
+
+    @property
     def kept(self) -> bool:
         """Whether the next launch leaves it as it is."""
         return self.finished and self.outcome != "failed"

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from study.record.artifacts import RunCheckpoints, time_to_upload
 from study.record.colors import nth_color
@@ -19,7 +19,7 @@ from study.record.folder import Folder
 from study.record.ledger import Ledger
 from study.record.names import file_name, mlflow_name
 from study.record.standings import brief, chosen, standings
-from study.record.tracking import STUDY_TAG, Store
+from study.record.tracking import STUDY_TAG, TRIAL_TAG, Store, every_page
 from study.record.views import describe, save_views
 from study.record.winners import Winners
 
@@ -43,7 +43,6 @@ RESULT_FILES = (
     "space.yaml",
 )
 
-_TRIAL_TAG = "trial"
 _REVISION_TAG = "study.revision"
 _COLOR_TAG = "mlflow.runColor"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
@@ -165,29 +164,20 @@ class Mirror:
             self._left_out[owner, item] = self.store.explain(error)
         self.on_progress()
 
-    def _all_runs(self) -> Iterator[Any]:
-        token = None
-        while True:
-            ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
-            page = self.client.search_runs([self.experiment], ours, max_results=500, page_token=token)
-            yield from page
-            token = page.token
-            if not token:
-                return
-
     def _adopt_runs(self) -> str | None:
         """Takes over the runs that the store has, and returns the parent's id."""
         parent = None
-        for run in list(self._all_runs()):
+        ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
+        for run in every_page(partial(self.client.search_runs, [self.experiment], ours, max_results=500)):
             tags = run.data.tags
-            if _TRIAL_TAG not in tags:
+            if TRIAL_TAG not in tags:
                 parent = run.info.run_id
-            elif tags[_TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
+            elif tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
                 self.client.delete_run(run.info.run_id)
             else:
                 revision = int(tags.get(_REVISION_TAG, 0)) if _COLOR_TAG in tags else 0  # 0.1.0 set fewer tags
                 checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
-                self._runs[tags[_TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
+                self._runs[tags[TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
         self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
         return parent
 
@@ -202,7 +192,7 @@ class Mirror:
         tags = {
             "mlflow.parentRunId": self.parent,
             STUDY_TAG: self.study.id,
-            _TRIAL_TAG: trial.id,
+            TRIAL_TAG: trial.id,
             "config_id": trial.config_id,
             "arm": trial.arm,
             "phase": trial.phase,

@@ -3,6 +3,7 @@
 import logging
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,17 @@ _CLIENT_DEFAULTS = {
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
 _PACKAGES = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary", "MySQLdb": "mysqlclient"}
 STUDY_TAG = "study.id"
+TRIAL_TAG = "trial"
+
+
+def every_page(search: Callable[..., Any]) -> list[Any]:
+    """All the results of one of MLflow's searches."""
+    page = search()
+    found = list(page)
+    while page.token:
+        page = search(page_token=page.token)
+        found += page
+    return found
 
 
 def _sqlite_uri(path: Path) -> str:

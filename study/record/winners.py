@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,7 @@ from study.record.entries import Trial
 from study.record.folder import read_checkpoint
 from study.record.names import mlflow_name
 from study.record.storage import Storage
-
-_TRIAL_TAG = "trial"
+from study.record.tracking import TRIAL_TAG, every_page
 
 
 class Winners:
@@ -20,14 +20,8 @@ class Winners:
         self._client = client
         self._experiment = experiment
         self._places = places
-        self._logged: list[Any] = []
-        token = None
-        while True:
-            page = client.search_logged_models([experiment], page_token=token)
-            self._logged += [model for model in page if _TRIAL_TAG in model.tags]
-            token = page.token
-            if not token:
-                break
+        logged = every_page(partial(client.search_logged_models, [experiment]))
+        self._logged = [model for model in logged if TRIAL_TAG in model.tags]
 
     def keep_only(self, run_ids: set[str]) -> None:
         """Removes the models of earlier winners, and any whose upload was cut short."""
@@ -65,7 +59,7 @@ class Winners:
         client = self._client
         name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
-        model = client.create_logged_model(self._experiment, name, run_id, {_TRIAL_TAG: trial.id}, params)
+        model = client.create_logged_model(self._experiment, name, run_id, {TRIAL_TAG: trial.id}, params)
         client.log_model_artifacts(model.model_id, saved)
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         if score := trial.scores.get(metric):

@@ -15,7 +15,7 @@ from search_spaces.spec import plugins
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
-from tasks.base import IGNORE, Answers, Batch, Task
+from tasks.base import IGNORE, Answers, Batch, Task, first_field
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY
 
@@ -72,8 +72,7 @@ def a_batch_fits_the_layout(task: Task) -> None:
     if batch.trace is not None:
         _require(torch.equal(batch.trace[..., -1], batch.targets), "the trace must end on the targets")
     if layout.feeds_back:
-        first_field = tokens if tokens.dim() == 2 else tokens[:, :, 0]
-        fed = first_field[:, layout.length - layout.answers + 1 :]  # [examples, answers - 1]
+        fed = first_field(tokens)[:, layout.length - layout.answers + 1 :]  # [examples, answers - 1]
         earlier = batch.targets[:, :-1]
         _require(((fed == earlier) | (earlier == IGNORE)).all(), "with feeds_back, a target must be the next token")
     task.check_fits(layout)

@@ -12,7 +12,7 @@ from models.backend import Backend
 from models.loss import cross_entropy
 from search_spaces.spec.trial import TrialConfig
 from study.training.stopping import Stopping
-from tasks.base import IGNORE, Answers, Batch, Layout
+from tasks.base import IGNORE, Answers, Batch, Layout, first_field
 
 Choose = Callable[[Tensor, int], Tensor]
 """From the logits [examples, classes] of the answer at a place to its tokens."""
@@ -28,8 +28,7 @@ def likeliest(logits: Tensor, _place: int = 0) -> Tensor:
 def write(backend: Backend, layout: Layout, batch: Batch, unrolls: int, choose: Choose) -> Tensor:
     """[examples, answers], each given those before it."""
     tokens = batch.tokens.clone(memory_format=torch.contiguous_format)
-    first_field = tokens if tokens.dim() == 2 else tokens[:, :, 0]
-    fed_back = first_field[:, tokens.shape[1] - batch.answers + 1 :]
+    fed_back = first_field(tokens)[:, tokens.shape[1] - batch.answers + 1 :]
     decode = backend.decoder(replace(batch, tokens=tokens), unrolls)
     chosen = []
     for place in range(batch.answers):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.examples import training_set
 from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
@@ -51,7 +52,7 @@ class Stream:
 
     def draw(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Batch, int]:
         """A step's batch and its unroll count. `progress` is the share of the stage that is spent."""
-        allowed = self.config.levels_at(self.tasks[stage], progress)
+        allowed = levels_at(self.config.train, self.tasks[stage].levels(), progress)
         if (stage, allowed, step) not in self._planned:
             self._plan(stage, stage_start, step, allowed)
         planned = self._planned[stage, allowed, step]

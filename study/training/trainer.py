@@ -38,7 +38,8 @@ class Trainer:
         files = files or Files()
         self.assignment = assignment
         self.device = device
-        self.config = config = TrialConfig.of(assignment.config, files)
+        config = TrialConfig.of(assignment.config, files)
+        self.config = config
         self.state = TrialState(assignment.config, assignment.seed, hardest=config.trained.hardest)
         self.timeline = Timeline(config, assignment)
         self.stream = Stream(config, assignment.seed, device, files)

@@ -56,7 +56,8 @@ class Attempt:
             is_full = failure.error.errno in (errno.ENOSPC, errno.EDQUOT)
             return Update(hardware=self.hardware, storage_error=summarize(failure.error), disk_is_full=is_full)
         except Exception as error:  # running out of memory, above all
-            self._trainer = self._unsaved = None
+            self._trainer = None
+            self._unsaved = None
             update.result = None
             update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
         finally:

@@ -18,14 +18,10 @@ _MOST_TRIALS = 8
 _MEMORY_MARGIN = 1.25  # for the test slices, and for configurations that were not measured
 
 
-def _step_flops(config: TrialConfig) -> int:
-    return config.step_flops(config.model.most_unrolls(config.layout))
-
-
 def heaviest_trials(valid: ValidSpace) -> list[Assignment]:
     """The configuration with the largest step, and the one with the most parameters."""
     configs = [config for arm in valid.configs_by_arm.values() for config in arm.configs]
-    heaviest = [max(configs, key=_step_flops), max(configs, key=lambda config: config.parameters)]
+    heaviest = [max(configs, key=TrialConfig.costliest_step), max(configs, key=lambda config: config.parameters)]
     distinct = {config.id: config for config in heaviest}.values()
     return [Assignment(config.without_donors().model_dump(), 0, valid.space.eval) for config in distinct]
 

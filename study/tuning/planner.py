@@ -6,14 +6,11 @@ All that it knows comes from the ledger, so a planner that takes over after a ki
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from typing import Any
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
-from search_spaces.spec.region import Point
 from search_spaces.spec.slices import BEST_UNROLLS
-from search_spaces.spec.trial import TrialConfig
-from study.record.entries import Donor, Trial
+from study.record.entries import Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
@@ -21,6 +18,7 @@ from study.record.standings import winner
 from study.record.storage import Storage
 from study.training.interface import Result
 from study.tuning.messages import Job, Update
+from study.tuning.new_trials import NewTrials
 from study.tuning.retention import unwanted
 from study.tuning.searches import ArmState, SearchState
 from tasks.draws import key
@@ -28,7 +26,6 @@ from tasks.draws import key
 _DEATHS_WITHOUT_PROGRESS = 3
 _FAILURES_ALIKE = 3
 _ARMS_THAT_MUST_FAIL = 10
-_FIRST_SEARCH_SEED = 2**30  # above every confirm seed
 
 
 class Planner:
@@ -45,7 +42,6 @@ class Planner:
         """What the workers have to tell the user."""
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
-        self._confirm_plan = self.study.confirm_plan
         self._deaths: Counter[str] = Counter()
         self._failures: list[Trial] = []
 
@@ -65,26 +61,22 @@ class Planner:
             by_arm[trial.arm].append(trial)
         files = Files(*places)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
-        self._arms_by_share: dict[float, list[ArmState]] = defaultdict(list)
-        for name, contender in contenders.items():
-            self._arms_by_share[contender.share].append(self.arms[name])
+        self._new_trials = NewTrials(self.study, self.arms, ledger)
         for trial in current:
             self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
-        if any(not trial.superseded for trial in self._waiting + self._to_score):
-            return True
-        if any(search.wants_proposals for arm in self.arms.values() for search in arm.searches):
-            return True
-        return any(self._open_seeds(arm, self.space.search.repeats) for arm in self.arms.values())
+        unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
+        return unfinished or self._new_trials.any_left()
 
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
-        trial = self._unfinished() or self._new_trial()
+        trial = self._unfinished() or self._new_trials.next()
         while trial and trial.kept:  # a superseded one that counts again
-            trial = self._new_trial()
+            trial = self._new_trials.next()
         if trial is None:
             return self._scoring_job()
+        self.trials[trial.id] = trial
         trial.outcome = "running"
         trial.error = ""
         trial.ended = None
@@ -268,7 +260,7 @@ class Planner:
 
     def _stop_if_all_fail(self, trial: Trial) -> None:
         self._failures.append(trial)
-        error_types = {failed.error.partition(":")[0].partition("\n")[0] for failed in self._failures}
+        error_types = {failed.cause.partition(":")[0] for failed in self._failures}
         failed_arms = {failed.arm for failed in self._failures}
         enough_trials = len(self._failures) >= max(_FAILURES_ALIKE, len(self.live))
         enough_arms = len(failed_arms) >= min(len(self.arms), _ARMS_THAT_MUST_FAIL)
@@ -281,132 +273,3 @@ class Planner:
                 self._waiting.remove(trial)
                 return trial
         return None
-
-    def _new_trial(self) -> Trial | None:
-        """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
-        for search in range(self.space.search.repeats):
-            for arms in self._arms_by_share.values():
-                trial = self._propose(arms, search) or self._confirm(arms, searches=search + 1)
-                if trial:
-                    return trial
-        return None
-
-    def _donors(self, arm: ArmState, number: int) -> list[Donor] | None:
-        """What the arm borrows from its donors' confirm trials of this number. None while one is not done."""
-        donors = []
-        for source in arm.region.arm.donors():
-            donor = self.arms[source.arm or ""]
-            trial = donor.confirming.get(number)
-            if trial is None or not trial.scores or not donor.searched(trial.search):
-                return None
-            # A donor that was trained before it had a borrower has marked none, and is borrowed from at its end.
-            marked = [stored for stored in trial.checkpoints if source.at in stored.borrowed_at]
-            stored = (marked or trial.checkpoints)[-1]
-            if not marked:
-                stored.borrowed_at = [*stored.borrowed_at, source.at]
-                self.ledger.put_trials(trial)
-            donors.append(Donor(arm=donor.name, at=source.at, trial=trial.id, checkpoint=stored))
-        return donors
-
-    def _donors_of_search(self, arm: ArmState, search: int) -> list[Donor] | None:
-        """Those of the search's first seed whose donors have not failed."""
-        for number in (number for number, owner in enumerate(self._confirm_plan) if owner == search):
-            trials = [self.arms[source.arm or ""].confirming.get(number) for source in arm.region.arm.donors()]
-            if not any(trial and trial.outcome == "failed" for trial in trials):
-                return self._donors(arm, number)
-        return None
-
-    def _propose(self, arms: list[ArmState], repeat: int) -> Trial | None:
-        arms = [arm for arm in arms if arm.searches and arm.searches[repeat].wants_proposals]
-        for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
-            search = arm.searches[repeat]
-            donors = self._donors_of_search(arm, repeat)
-            if donors is None:
-                continue
-            proposal = search.sampler.propose(search.trials)
-            if proposal is None:
-                self.study.exhausted.append(search.name)
-                self.ledger.put_study(self.study)
-                continue
-            number = len(search.trials)
-            trial = self._create(
-                arm,
-                proposal.point,
-                proposal.config,
-                id=arm.take_id(f"{search.name}-s", number, digits=3),
-                phase="search",
-                search=repeat,
-                number=number,
-                seed=_FIRST_SEARCH_SEED + key(self.space.search.seed, search.name, number) % _FIRST_SEARCH_SEED,
-                origin=proposal.origin,
-                donors=donors,
-            )
-            search.trials.append(trial)
-            return trial
-        return None
-
-    def _open_seeds(self, arm: ArmState, searches: int) -> list[int]:
-        """The numbers of the confirm trials that the arm lacks, and that its first searches have a finalist for."""
-        confirming = arm.confirming
-        return [
-            number
-            for number, search in enumerate(self._confirm_plan)
-            if search < searches and number not in confirming and (not arm.searches or arm.searches[search].finalist)
-        ]
-
-    def _confirm(self, arms: list[ArmState], searches: int) -> Trial | None:
-        for arm in sorted(arms, key=lambda arm: len(arm.confirming)):
-            for number in self._open_seeds(arm, searches):
-                donors = self._donors(arm, number)
-                if donors is not None and arm.searched(self._confirm_plan[number]):
-                    return self._create_confirm(arm, number, donors)
-        return None
-
-    def _create_confirm(self, arm: ArmState, number: int, donors: list[Donor]) -> Trial:
-        search = self._confirm_plan[number] if arm.searches else 0
-        finalist = arm.searches[search].finalist if arm.searches else None
-        point = finalist.point if finalist else {}
-        config = arm.region.config(point)
-        for earlier in arm.confirm:
-            same = (earlier.number, earlier.config_id, earlier.donors) == (number, config.id, donors)
-            if same and earlier.kept and earlier.checkpoints and earlier.redone_in is None:
-                return self._counted_again(earlier, search, point)
-        added_after_a_look = number >= (self.study.seeds_at_first_look or len(self._confirm_plan))
-        trial = self._create(
-            arm,
-            point,
-            config,
-            id=arm.take_id(f"{arm.name}-c", number),
-            phase="confirm",
-            search=search,
-            number=number,
-            seed=1000 * self.space.search.seed + number,
-            origin="winner" if finalist else "fixed",
-            donors=donors,
-            late=added_after_a_look,
-        )
-        arm.confirm.append(trial)
-        return trial
-
-    def _counted_again(self, trial: Trial, search: int, point: Point) -> Trial:
-        """A superseded confirm trial whose configuration has won after all."""
-        trial.superseded = False
-        trial.search = search
-        trial.point = point
-        self.ledger.put_trials(trial)
-        return trial
-
-    def _create(self, arm: ArmState, point: Point, config: TrialConfig, **identity: Any) -> Trial:
-        trial = Trial(
-            arm=arm.name,
-            point=point,
-            config=config.model_dump(mode="json"),
-            config_id=config.id,
-            settings=config.settings(),
-            parameters=config.parameters,
-            budget_flops=config.flops,
-            created=time.time(),
-            **identity,
-        )
-        self.trials[trial.id] = trial
-        return trial

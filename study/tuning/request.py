@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import socket
 import sys
 from collections.abc import Callable, Iterable
@@ -92,6 +93,10 @@ def check_request(request: Request) -> None:
     """Refuses what can be refused without asking a cluster."""
     if request.address is None:
         local_gpus(request)
+        if not shutil.which("bash"):  # Ray would wait for ever, and say nothing
+            raise BadInput(
+                "Ray starts its workers through bash, which is not on the PATH. Install it, or add its folder."
+            )
         if request.cpus and request.cpus > usable_cpus():
             raise BadInput(f"--cpus-per-trial is {request.cpus:g}, and this process may use {usable_cpus()}. Lower it.")
     elif request.address != "auto":

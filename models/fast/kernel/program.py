@@ -69,8 +69,7 @@ def scoring_program(graph: Graph) -> Program:
 def decoding_programs(graph: Graph, windows: Sequence[range]) -> list[Program]:
     """One for each window of positions, all in one workspace. The keys and values of earlier windows stay there."""
     workspace = _Workspace()
-    attended = [source for node in graph.nodes if isinstance(node.operation, Attend) for source in node.inputs[1:]]
-    places = _place_values(graph, workspace, set(), {node: workspace.take(_size(node)) for node in attended})
+    places = _place_values(graph, workspace, set(), {node: workspace.take(_size(node)) for node in graph.attended})
     return [_program(graph, _forward(graph, places, window), workspace) for window in windows]
 
 

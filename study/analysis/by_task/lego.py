@@ -27,7 +27,7 @@ from study.analysis.section import Section, Table, summary_cell
 from study.analysis.stages import continual
 from study.record.entries import Trial
 
-_SUPERVISED = Patch(color="#e3eef7", label="supervised")
+_SUPERVISED = Patch(color=style.TRAINED_COLOR, label="supervised")
 _PARAMETERS_TO_LOAD = 2e7  # This bounds how many seeds the attention analysis reads.
 _MOST_LAYERS = 12
 _MOST_NUMBERED_CELLS = 36
@@ -65,7 +65,7 @@ def by_variable(results: Results) -> Section | None:
             shortcuts[place] = max(shortcuts[place], row.shortcut or 0)
     axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
     supervised = min(trial.settings["task.supervised"] for trial in arms.values())
-    axes.axvspan(0.5, supervised + 0.5, color=_SUPERVISED.get_facecolor(), zorder=0)
+    axes.axvspan(0.5, supervised + 0.5, color=style.TRAINED_COLOR, zorder=0)
     axes.set_xticks(list(shortcuts), [f"a{place}" for place in shortcuts])
     axes.set(xlabel="variable", ylabel="test accuracy", xlim=(0.5, len(shortcuts) + 0.5), ylim=(-0.03, 1.03))
     style.legend(figure, results, list(arms), style.SHORTCUT, _SUPERVISED)

@@ -10,7 +10,6 @@ from models.transformer import Transformer
 from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.record.entries import Trial
-from study.training.checkpoint import Checkpoint
 from study.training.eval_batches import eval_batches
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")
@@ -81,8 +80,7 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
         return None
     maps = []
     for step in steps:
-        checkpoint = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial, step))
-        model, config = checkpoint.load_model(results.snapshot.files)
+        model, config = results.load_model(trial, step)
         if not isinstance(model, Transformer) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)

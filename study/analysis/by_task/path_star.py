@@ -18,7 +18,6 @@ from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.analysis.section import Section, Table, summary_cell
 from study.record.entries import Trial
-from study.training.checkpoint import Checkpoint
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
 from study.training.stopping import Stopping
@@ -123,8 +122,7 @@ def by_temperature(results: Results) -> Section | None:
 
 def _graphs(results: Results, trial: Trial) -> list[Graph]:
     """The first few test graphs, with the paths that the trial's last checkpoint writes."""
-    checkpoint = Checkpoint.from_bytes(results.folder.checkpoint(results.study, trial))
-    model, config = checkpoint.load_model(results.snapshot.files)
+    model, config = results.load_model(trial)
     evaluation = results.space.eval
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
     *_, examples = eval_batches(part, config.layout, evaluation.seed, "test", results.snapshot.files)
