@@ -99,6 +99,14 @@ def test_the_tables_and_mlflow_know_families_shares_and_searches(repeated, tmp_p
     assert command_json(capsys, "replay", folder.path, "looped-budget_0.5")["identical"]
 
 
+def test_the_answer_names_a_finding_that_holds_only_at_a_smaller_budget(tmp_path):
+    space = small_space(tmp_path, {"a": {}, "b": {}}, ladder=[0.25, 0.5], confirm={"seeds": 4, "baseline": "a"})
+    scores = planting(lambda arm, seed: 0.5 + 0.01 * seed + 0.3 * (arm == "b-budget_0.25"))
+    opening, *others = answer(Results(drive(space, tmp_path, tamper=scores)))
+    assert opening == "There is no clear difference between a and b."
+    assert [text for text in others if text.startswith("At ")] == ["At 0.25 times the budget, b beats a."]
+
+
 def test_a_study_with_repeats_and_a_ladder_ends_the_same_across_kills(repeated, tmp_path):
     flags = ["search.repeats=3", "confirm.seeds=4", "ladder=[0.5]"]
     for _ in range(30):

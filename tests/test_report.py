@@ -113,7 +113,7 @@ def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
 
 
 EXPECTED = {
-    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Iso-FLOP profiles"],
+    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Loss against size"],
     "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
     "length_generalization": ["undertrained"],
     "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from study.analysis.findings import Findings
@@ -38,9 +39,21 @@ def answer(results: Results) -> list[str]:
         paragraphs.insert(0, f"No comparison finds a clear difference in the FLOPs needed to reach {target:g}.")
     if costs and at_full_budget:
         paragraphs.append(_sentence(at_full_budget, opening="At the full budget, "))
+    if not costs:
+        paragraphs += _at_other_budgets(findings)
     if results.headline:
         paragraphs.append(_leader_score(results))
     return [paragraph for paragraph in paragraphs if paragraph]
+
+
+def _at_other_budgets(findings: Findings) -> Iterator[str]:
+    """A sentence for each share of the ladder that has a finding."""
+    family = findings.results.study.family
+    for share in sorted(findings.results.space.ladder):
+        verdicts = [each.verdict for each in findings.comparisons if each.share == share]
+        by_family = [replace(each, arm=family(each.arm), reference=family(each.reference)) for each in verdicts]
+        found = [claim for claim in _claims(by_family) if claim.is_finding]
+        yield _sentence(found, opening=f"At {share:g} times the budget, ")
 
 
 def _sentence(claims: list[_Claim], opening: str = "") -> str:

@@ -100,7 +100,8 @@ def cost(results: Results) -> Section | None:
         "Each point is the mean over an arm's confirm trials. Inference is the forward pass of one example. FLOPs are "
         "those of the model as defined, without the optimizer's own products; seconds are what a worker really took."
     )
-    return Section("cost", "Score against size and compute", [note], _cost_figure(results), [_cost_table(results)])
+    tables = [table for table in (_cost_table(results), _winners_table(results)) if table.rows]
+    return Section("cost", "Score against size and compute", [note], _cost_figure(results), tables)
 
 
 def _inference_flops(results: Results, trial: Trial) -> float:
@@ -146,7 +147,6 @@ def _cost_table(results: Results) -> Table:
     for summary in results.headline:
         trials = results.standings[summary.arm].scored
         costs = _costs(results, summary.arm)
-        winners = dict.fromkeys(brief(chosen(trial, results.space.arms[summary.arm])) for trial in trials)
         rows.append(
             [
                 summary.arm,
@@ -156,11 +156,20 @@ def _cost_table(results: Results) -> Table:
                 f"{fmean(trial.optimizer_flops for trial in trials):.1e}",
                 f"{costs['inference FLOPs']:.1e}",
                 f"{costs['worker seconds']:.1f}",
-                "; ".join(winners) or "-",
             ]
         )
-    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's", "inference", "seconds", "winning settings"]
+    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's", "inference", "seconds"]
     return Table(header, rows)
+
+
+def _winners_table(results: Results) -> Table:
+    rows = []
+    for summary in results.headline:
+        by_search = {trial.search: trial for trial in results.standings[summary.arm].scored}
+        for search, trial in sorted(by_search.items()):
+            if settings := brief(chosen(trial, results.space.arms[summary.arm])):
+                rows.append([summary.arm, str(search), settings])
+    return Table(["arm", "search", "settings"], rows, "The winner of each search", folded=True)
 
 
 class _Published(NamedTuple):

@@ -68,10 +68,9 @@ def scores_by_budget(results: Results) -> Section | None:
     style.log_scale(axes, "x")
     style.legend(figure, results, scored, *keys)
 
-    note = (
-        "Each family is tuned and trained anew at each budget. A band is the 95% interval of the mean. "
-        "A repeat's cost is where its best score so far first reaches the target, on straight lines in log FLOPs."
-    )
+    note = "Each family is trained anew at each budget, and searched anew if it has ranges. A band is a 95% interval."
+    if results.space.confirm.target is not None:
+        note += " A repeat's cost is where its best score so far reaches the target, on straight lines in log FLOPs."
     findings = Findings(results)
     tables = [_cost_table(findings)] if findings.multipliers else []
     tables += [_score_table(results, scored), _verdict_table(findings)]
@@ -159,4 +158,4 @@ def profiles(results: Results) -> Section | None:
         "Each point is the lowest validation loss of the search trials of that size that trained to the end. Their "
         "other settings differ, and a size with more trials has more chances, so read the curves as rough."
     )
-    return Section("profiles", "Iso-FLOP profiles", [note], figure)
+    return Section("profiles", "Loss against size at each budget", [note], figure)
