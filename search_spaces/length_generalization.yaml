@@ -66,15 +66,18 @@ scales:
   # Nothing is searched, and every arm has the steps to solve the trained range, so that only extrapolation differs.
   long:
     notes:
-      - The arms take equal steps, so a frozen context spends about a twentieth of the FLOPs.
-      - published_dense is the best recipe of the study eac123/ptr-recurrent-depth, with our width, optimizer and curriculum.
+      - The budgets are steps, and not FLOPs. A frozen context spends about a twentieth of the FLOPs of a full one.
+      - published_dense is the best recipe of the study eac123/ptr-recurrent-depth, with our optimizer and a curriculum.
+        It has the larger width and the three times as many steps that it needs to solve the trained range.
     budget: {steps: 12_000}
     task: {hop_token: false}
     model: {width: 32, mlp_width: 64, heads: 2, input_injection: true, unroll_norm: true}
     train: {batch_size: 16, lr: 5e-3, dense_supervision: true, curriculum: 0.5}
     arms:
       published_dense:
-        train: {optimizer: muon, lr: 5e-3, curriculum: 0.5}
+        budget: {times: 3}
+        model: {width: 48, mlp_width: 96, heads: 3}
+        train: {optimizer: muon, lr: 1.5e-3, curriculum: 0.7}
       frozen_no_norm: {model: {frozen_context: true, unroll_norm: false}}
       frozen_no_injection: {model: {frozen_context: true, input_injection: false}}
       frozen_no_dense: {model: {frozen_context: true}, train: {dense_supervision: false}}

@@ -46,7 +46,8 @@ arms:
       lr: {log_uniform: [2e-3, 1e-2]}
       dense_supervision: {choice: [false, true]}
 
-search: {trials_per_arm: 8, startup_trials: 5, repeats: 5}
+# One search keeps the study within half an hour. For a verdict on the last arm, add --set search.repeats=5.
+search: {trials_per_arm: 8, startup_trials: 5}
 # Until it escapes, a model that predicts future tokens has a higher loss than one that takes the shortcut.
 asha: {first_rung: 0.75}
 confirm: {seeds: 5, baseline: teacher_forced, margin: 0.05}
@@ -59,7 +60,7 @@ scales:
       examples: 32
       times: 2
       test: []
-    search: {trials_per_arm: 2, repeats: 1}
+    search: {trials_per_arm: 2}
     confirm: {seeds: 1}
   long:  # the cure on a larger graph, G(5,5)
     notes: [reversed writes the path from the goal. It shows whether the budget is enough to learn to follow edges.]
@@ -87,4 +88,4 @@ scales:
     arms.searched.train:
       batch_size: {choice: [128, 256, 2048]}
       lr: {log_uniform: [5e-5, 1e-3]}
-    search: {trials_per_arm: 48, startup_trials: 16, repeats: 1}
+    search: {trials_per_arm: 48, startup_trials: 16}
