@@ -66,7 +66,7 @@ scales:
   # Nothing is searched, and every arm has the steps to solve the trained range, so that only extrapolation differs.
   long:
     notes:
-      - The budgets are steps, and not FLOPs. A frozen context spends about a twentieth of the FLOPs of a full one.
+      - The budgets are steps, and not FLOPs. A frozen context spends a sixteenth of the FLOPs of a full one.
       - published_dense is the best recipe of the study eac123/ptr-recurrent-depth, with our optimizer and a curriculum.
         It has the larger width and the three times as many steps that it needs to solve the trained range.
     budget: {steps: 12_000}
