@@ -13,6 +13,7 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.answer import answer
+from study.analysis.caveats import learned
 from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.options import Options
@@ -105,6 +106,12 @@ def test_the_answer_names_a_finding_that_holds_only_at_a_smaller_budget(tmp_path
     opening, *others = answer(Results(drive(space, tmp_path, tamper=scores)))
     assert opening == "There is no clear difference between a and b."
     assert [text for text in others if text.startswith("At ")] == ["At 0.25 times the budget, b beats a."]
+
+
+def test_a_run_that_is_above_the_shortcut_only_by_the_luck_of_both_has_not_learned(tmp_path):
+    space = small_space(tmp_path, {"a": {}}, confirm={"seeds": 2})
+    scores = planting(lambda arm, seed: [0.312, 0.33][seed])  # the standard error of each is 0.0046
+    assert learned(Results(drive(space, tmp_path, tamper=scores)), "a") == (1, 2)
 
 
 def test_a_study_with_repeats_and_a_ladder_ends_the_same_across_kills(repeated, tmp_path):

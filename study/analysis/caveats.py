@@ -93,7 +93,10 @@ def too_few_units(study: Study) -> list[str]:
 
 
 def _is_above(accuracy: float, examples: int, shortcut: float) -> bool:
-    return 0 <= accuracy <= 1 and wilson(accuracy, examples)[0] > shortcut
+    """The shortcut's score has a sampling error too, so a model at chance can be well above it by luck."""
+    if not 0 <= min(accuracy, shortcut) <= max(accuracy, shortcut) <= 1:
+        return False
+    return wilson(accuracy, examples)[0] > wilson(shortcut, examples)[1]
 
 
 def learned(results: Results, arm: str) -> Learned | None:
