@@ -28,9 +28,10 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def no_store_from_another_test(monkeypatch):
-    """`mlflow.set_tracking_uri` sets this variable."""
-    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+def no_store_for_the_next_test():
+    """`mlflow.set_tracking_uri` sets this variable, and a later launch would inherit it."""
+    yield
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
 @pytest.fixture(scope="session")

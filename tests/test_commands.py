@@ -96,6 +96,7 @@ def test_status_needs_neither_torch_nor_ray(finished):
     assert "tiny: finished" in out and "14 of 14 trials ended" in out and out.endswith("set()\n")
 
 
+@pytest.mark.slow
 def test_sync_fills_a_store_catches_up_and_follows_a_move(tmp_path, capsys):
     home = tmp_path / "50% a?b #é"
     space = write_space(tmp_path)
@@ -120,6 +121,7 @@ def test_sync_fills_a_store_catches_up_and_follows_a_move(tmp_path, capsys):
     assert not home.exists()
 
 
+@pytest.mark.slow
 def test_a_store_that_is_ahead_of_a_restored_ledger_is_put_right(tmp_path, capsys):
     space = write_space(tmp_path)
     folder = drive(space, tmp_path, kill_after=6)
@@ -132,6 +134,7 @@ def test_a_store_that_is_ahead_of_a_restored_ledger_is_put_right(tmp_path, capsy
     assert_mirrored(folder)
 
 
+@pytest.mark.slow
 def test_a_later_sync_leaves_the_duration_and_the_models_as_they_were(copied, capsys):
     def synced():
         command_json(capsys, "sync", copied.path)
@@ -146,6 +149,7 @@ def test_a_later_sync_leaves_the_duration_and_the_models_as_they_were(copied, ca
     assert synced()[1] == models[1:]
 
 
+@pytest.mark.slow
 def test_the_manuals_way_to_load_a_model_works_after_a_move(copied, capsys, tmp_path):
     command_json(capsys, "sync", copied.path)
     (home := tmp_path / "moved").mkdir()

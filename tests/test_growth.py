@@ -54,6 +54,7 @@ def of_arm(folder, arm):
     return [row for row in trials if row[0].startswith(arm)], [row for row in curves if row[0].startswith(arm)]
 
 
+@pytest.mark.slow
 def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
     study = Growing(tmp_path)
     ever, _ = study.edit({}).launch()
@@ -124,6 +125,7 @@ def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
     assert "the arm deep was changed and begun again" in found.report().read_text()
 
 
+@pytest.mark.slow
 def test_a_slice_that_is_added_has_the_scores_that_it_would_have_had_and_reaches_mlflow(tmp_path, capsys):
     more = {"eval.test": [{"mapping": "cycle", "hops": [4, 5]}, {"hops": 6, "unrolls": [1, 2]}]}
     whole = Growing(tmp_path / "whole", **more).edit({})

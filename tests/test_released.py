@@ -36,12 +36,11 @@ def released(request, tmp_path):
     return Folder(shutil.copytree(RELEASED / request.param, tmp_path / request.param))
 
 
-def test_every_public_name_flag_and_key_stays():
-    assert set(PROMISES.read_text().splitlines()) - surface() == set()
-
-
-def test_a_new_public_name_flag_or_key_is_written_down():
-    assert surface() - set(PROMISES.read_text().splitlines()) == set(), "run python tests/public_surface.py"
+def test_every_public_name_flag_and_key_stays_and_a_new_one_is_written_down():
+    promised = set(PROMISES.read_text().splitlines())
+    public = surface()
+    assert promised - public == set()
+    assert public - promised == set(), "run python tests/public_surface.py"
 
 
 @pytest.mark.parametrize("table", COLUMNS)
