@@ -265,6 +265,7 @@ def megabytes(*arguments):
     return int(result.stdout.split()[-1])
 
 
+@pytest.mark.slow
 def test_the_memory_of_scoring_does_not_grow_with_the_hops(finished):
     flags = ("evaluate", finished.path, "fixed", "--set", "eval.examples=10240", "--set")
     assert megabytes(*flags, "task.hops=10100") < megabytes(*flags, "task.hops=10") + 100

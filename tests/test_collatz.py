@@ -101,6 +101,7 @@ def test_probes_read_what_is_planted_and_nothing_else():
     assert all(score > 0.9 if name in readable else score < 0.6 for name, score in scores.items()), scores
 
 
+@pytest.mark.slow
 def test_a_probed_trial_has_its_controls_and_trains_as_any_other():
     config = {
         "task": {"kind": "collatz"},

@@ -139,6 +139,7 @@ def test_a_slice_that_is_added_has_the_scores_that_it_would_have_had_and_reaches
     assert "test/function_hops_6.unrolls_2/accuracy" in assert_mirrored(study.folder)["fixed-c0"].data.metrics
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kill_after", [1, 4, 9, 17, 26])
 def test_a_grown_study_survives_a_kill(tmp_path, kill_after):
     edits = DEEP | {"arms.fixed.model.depth": 1, "eval.test": [{"hops": 5}], "model.heads": {"choice": [1, 2, 4]}}

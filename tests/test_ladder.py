@@ -80,6 +80,7 @@ def test_each_search_is_independent_and_has_its_own_winner_confirmed(repeated):
     assert all(trial.search == 0 for trial in trials[:first_score])
 
 
+@pytest.mark.slow
 def test_the_tables_and_mlflow_know_families_shares_and_searches(repeated, tmp_path, capsys):
     folder = type(repeated)(shutil.copytree(repeated.path, tmp_path / "tiny"))
     command_json(capsys, "sync", folder.path)
@@ -114,6 +115,7 @@ def test_a_run_that_is_above_the_shortcut_only_by_the_luck_of_both_has_not_learn
     assert learned(Results(drive(space, tmp_path, tamper=scores)), "a") == (1, 2)
 
 
+@pytest.mark.slow
 def test_a_study_with_repeats_and_a_ladder_ends_the_same_across_kills(repeated, tmp_path):
     flags = ["search.repeats=3", "confirm.seeds=4", "ladder=[0.5]"]
     for _ in range(30):

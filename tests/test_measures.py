@@ -69,6 +69,7 @@ def space(home, declaration=""):
     return home / "space.yaml"
 
 
+@pytest.mark.slow
 def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path, capsys):
     folder = drive(space(tmp_path), tmp_path)
     guess = "Nothing declares which way test/error is better, so higher counts as better. Set confirm.mode"

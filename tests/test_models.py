@@ -127,6 +127,7 @@ def with_every_option(draw):
     return configure(task=one_of(None, counting, *([] if model["frozen_context"] else causal)), **model)
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(with_every_option())
 def test_they_are_with_truncated_gradients_halting_and_every_other_option(config):

@@ -12,7 +12,7 @@ from support import assert_mirrored, command, command_json, drive, study, substa
 from search_spaces.load.catalog import shipped
 from study.record.folder import Folder
 
-pytestmark = pytest.mark.usefixtures("without_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]
 SMALL = {"search": {"trials_per_arm": 2}, "confirm": {"seeds": 1}}
 
 
@@ -211,7 +211,6 @@ def test_a_launch_warns_of_a_disk_that_is_too_small(tmp_path):
 
 
 @pytest.mark.parametrize("name", shipped())
-@pytest.mark.slow
 def test_no_paper_scale_needs_more_than_80_gb(name, capsys, tmp_path):
     plan = command_json(capsys, "launch", "--space", name, "--scale", "paper", "--out", tmp_path, "--dry-run")
     assert plan["most_bytes"] < 80e9

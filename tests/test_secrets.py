@@ -36,6 +36,7 @@ def test_no_password_is_among_them(before, after, form):
     assert SECRET not in harmless("postgresql://" + form.format(before + SECRET + after))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_ray")
 @pytest.mark.parametrize(
     "uri",
