@@ -26,9 +26,20 @@ arms:
   padded_least_first:
     task: {padded: true, order: least_first}
     sweep: *varied
+  longer:  # are the hard bases only slow?
+    budget: {times: 6}
+    sweep: {task.base: [2, 3]}
 
 asha: false  # it would stop a trial for sitting on a plateau
-confirm: {seeds: 3, baseline: natural-base_8}
+confirm:
+  seeds: 5
+  pairs:
+    - [natural-base_3, natural-base_24]
+    - [natural-base_2, natural-base_8]
+    - [padded-base_2, natural-base_2]
+    - [least_first-base_2, natural-base_2]
+    - [longer-base_2, natural-base_2]
+    - [longer-base_3, natural-base_3]
 
 scales:
   smoke:
@@ -43,4 +54,5 @@ scales:
     model: {width: 256, mlp_width: 1024, heads: 8, encoder: {depth: 6}, decoder: {depth: 6}}
     train: {lr: 1e-4, batch_size: 1000, warmup: 0.02}
     eval: {examples: 5000, times: 100}
+    arms.longer.budget.times: 2.5  # the source's longest runs
     confirm: {seeds: 10}
