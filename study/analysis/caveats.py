@@ -30,7 +30,7 @@ _TEXTS = {
     "search seed may reverse it. Set search.repeats to 5 or more.",
     "at_range_edge": "The winners lie at the end of a range, and better ones may lie beyond it: {}. Widen the range.",
     "few_learned": "Few runs got clearly above the best shortcut, so luck decides much: {}. "
-    "Raise the budget or search.trials_per_arm.",
+    "Raise the budget, or search over more settings.",
     "still_rising": "Validation accuracy was still rising at the end in {}, so another budget may change the order. "
     "Add a larger share to the ladder.",
     "saturated": "Both sides are near the best possible score, which hides any difference: {}. "
