@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import textwrap
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -125,7 +126,8 @@ def layers_by_heads(results: Results) -> Section | None:
     figure, plots = style.panels(len(measures) * len(grids), 2.3, columns=len(measures))
     for axes, (kind, measure) in zip(plots, itertools.product(grids, measures), strict=True):
         _draw_shape_grid(axes, results, grids[kind], measure)
-        axes.set(title=f"{kind}\n{measure.replace('_', ' ')}", xlabel="heads", ylabel="layers")
+        words = textwrap.fill(measure.replace("_", " "), width=14)
+        axes.set(title=f"{kind}\n{words}", xlabel="heads", ylabel="layers")
     note = (
         "Means over seeds; brighter is better. A tied model's layers are the unrolls of its block. "
         "Of several arms with one shape, the first is shown."
@@ -208,7 +210,7 @@ def _weights_figure(by_arm: dict[str, Attention]) -> Figure:
         layers = range(1, grid.shape[0] + 1)
         heads = range(1, grid.shape[1] + 1)
         style.heat_map(axes, grid.numpy(), layers, heads, (0, 1), numbers=grid.numel() <= _MOST_NUMBERED_CELLS)
-        axes.set(title=f"{style.label(arm)}: {target}", xlabel="head", ylabel="layer")
+        axes.set(title=f"{style.label(arm)}\n{target}", xlabel="head", ylabel="layer")
     return figure
 
 
