@@ -32,6 +32,8 @@ scales:
       times: 2
       test: [{temperature: 1, samples: 2}]
     confirm: {seeds: 2}
+  long:  # do the failures last?
+    ladder: [8]
   paper:
     budget: {steps: 78_000}  # 100 passes over the examples, which is our choice
     task: {length: 5, encoding: published}
