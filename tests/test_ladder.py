@@ -221,17 +221,18 @@ def test_a_caveat_shows_in_the_table_the_terminal_and_the_report(tmp_path, capsy
     assert ("Caveat:" in out) == bool(code)
 
 
-def test_one_search_at_a_ranges_edge_and_still_rising_is_only_about_configurations(tmp_path):
+@pytest.mark.parametrize(("end", "rising"), [(0.9, ";still_rising"), (1, "")])
+def test_one_search_at_a_ranges_edge_and_still_rising_is_only_about_configurations(tmp_path, end, rising):
     def deeper_is_better(job, update):
         update.result.metrics["val/loss"] = 1 / job.assignment.config["model"]["depth"]
-        update.result.metrics["val/accuracy"] = update.result.progress
+        update.result.metrics["val/accuracy"] = end * update.result.progress
         return planting(lambda *_: 0.6)(job, update)
 
     arms = {"a": {"model": {"depth": {"int": [1, 2]}}}, "b": {}}
     space = small_space(tmp_path, arms, eval={"examples": 99, "times": 4}, confirm={"seeds": 2, "baseline": "b"})
     folder = drive(space, tmp_path, tamper=deeper_is_better)
     row = comparisons(folder)["a"]
-    assert (row["scope"], row["caveats"]) == ("configurations", "one_search;at_range_edge;still_rising")
+    assert (row["scope"], row["caveats"]) == ("configurations", "one_search;at_range_edge" + rising)
     text = " ".join(caveats(Results(folder)))
     assert "Set search.repeats" in text and "the highest model.depth in a" in text
 

@@ -176,10 +176,13 @@ def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:
 
 
 def _late_gain(results: Results, trial: Trial) -> float:
-    """From the last evaluation before the last part of the training. With none, nothing is known."""
+    """The gain in the last part of the training, but no more than is left to gain. 0 if it is unknown."""
     curve = results.curve(trial, _VALIDATION_ACCURACY)
     earlier = [value for step, value in curve if step <= (1.02 - _LAST_PART) * trial.steps]  # one may come a step late
-    return curve[-1][1] - earlier[-1] if earlier else 0.0
+    if not earlier:
+        return 0.0
+    _, last = curve[-1]
+    return min(last - earlier[-1], 1 - last)
 
 
 def _is_split(results: Results, arm: str) -> bool:
