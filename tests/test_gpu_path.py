@@ -53,6 +53,7 @@ def losses(run):
     return [report.metrics[name] for report in run.run() for name in ("train/loss", "val/loss")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "graphs"), [("looped", 1), ("frozen_context", 2), ("collatz", 2)])
 def test_blocks_compile_whole_once_for_every_unroll_and_trial_and_give_the_eager_numbers(case, graphs):
     def backend(graph, inputs):

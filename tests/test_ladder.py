@@ -203,6 +203,7 @@ def test_each_finished_launch_that_adds_seeds_is_a_look(tmp_path):
     assert comparisons(folder)["b"]["p"] == pytest.approx(comparisons(at_once)["b"]["p"] * 0.04 / 0.005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scores", "code", "advice"),
     [

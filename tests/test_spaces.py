@@ -77,6 +77,7 @@ def scales(name):
     return dict.fromkeys([None, "smoke", "paper", *yaml.safe_load(shipped()[name].read_text())["scales"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "scale"), [(name, scale) for name in shipped() for scale in scales(name)])
 def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
     space = read_space(name, scale).space
