@@ -63,7 +63,7 @@ scales:
       test: [{mapping: cycle, hops: 40}]
     search: {trials_per_arm: 2}
     confirm: {seeds: 2}
-  # Nothing is searched, and every arm has the steps to solve the trained range, so that only extrapolation differs.
+  # Nothing is searched, and the three main arms have the steps to solve the trained range, so that only extrapolation differs.
   long:
     notes:
       - The budgets are steps, and not FLOPs. A frozen context spends a sixteenth of the FLOPs of a full one.
