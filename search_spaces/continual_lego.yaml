@@ -41,12 +41,27 @@ scales:
     eval: {examples: 32, times: 3}
     model: {width: 16, mlp_width: 16}
     confirm: {seeds: 2}
-  long:  # tied against untied, with equal tuning
-    arms: {untied_narrow: null, tied_replay: null, untied_replay: null}
+  long:  # tied against untied, with equal tuning, and at each of four rates
+    notes:
+      - After Redman, Johnson and Robinson, arXiv 2605.05495. The experiences, the metrics and the training recipe are our reconstruction.
+      - The search sees only the end of training, when two of the three experiences are forgotten. So fixed rates are compared too.
     train:
       lr: {log_uniform: [1e-3, 1.6e-2]}
+    arms:
+      untied_narrow: null
+      tied_replay: null
+      untied_replay: null
+      tied_fixed: {<<: *tied, sweep: &rates {train.lr: [2e-3, 4e-3, 8e-3, 1.6e-2]}}
+      untied_fixed: {<<: *untied, sweep: *rates}
     objective: {metric: val/a5/accuracy}
     search: {trials_per_arm: 4, repeats: 6}
+    confirm:
+      pairs:
+        - [tied, untied]
+        - [tied_fixed-lr_0.002, untied_fixed-lr_0.002]
+        - [tied_fixed-lr_0.004, untied_fixed-lr_0.004]
+        - [tied_fixed-lr_0.008, untied_fixed-lr_0.008]
+        - [tied_fixed-lr_0.016, untied_fixed-lr_0.016]
   paper:
     budget: {steps: 36_000}
     task: {names: 26, encoding: published}
