@@ -1,6 +1,6 @@
 question: Over three experiences in turn, does a tied transformer generalize, transfer and remember better than an untied one?
 notes:
-  - After Redman, Johnson and Robinson, arXiv 2605.05495. The experiences, the metrics and the training recipe are our reconstruction.
+  - &source After Redman, Johnson and Robinson, arXiv 2605.05495. The experiences, the metrics and the training recipe are our reconstruction.
   - tied and untied differ only in sharing one block, so their FLOPs are equal. untied_narrow has the parameters of tied.
 budget: {steps: 1650}
 
@@ -43,7 +43,7 @@ scales:
     confirm: {seeds: 2}
   long:  # tied against untied, with equal tuning, and at each of four rates
     notes:
-      - After Redman, Johnson and Robinson, arXiv 2605.05495. The experiences, the metrics and the training recipe are our reconstruction.
+      - *source
       - The search sees only the end of training, when two of the three experiences are forgotten. So fixed rates are compared too.
     train:
       lr: {log_uniform: [1e-3, 1.6e-2]}
