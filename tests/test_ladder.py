@@ -13,12 +13,13 @@ from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.answer import answer
-from study.analysis.caveats import learned
+from study.analysis.caveats import arm_caveats, learned
 from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.options import Options
 from study.record.standings import seconds_left, share_done, standings
 from study.training.interface import Score
+from study.tuning.importance import importances
 
 SMALL = {
     "budget": {"steps": 4},
@@ -113,6 +114,42 @@ def test_a_run_that_is_above_the_shortcut_only_by_the_luck_of_both_has_not_learn
     space = small_space(tmp_path, {"a": {}}, confirm={"seeds": 2})
     scores = planting(lambda arm, seed: [0.312, 0.33][seed])  # the standard error of each is 0.0046
     assert learned(Results(drive(space, tmp_path, tamper=scores)), "a") == (1, 2)
+
+
+def test_an_arm_that_learns_its_range_and_always_fails_beyond_it_is_not_called_unlucky(tmp_path):
+    trained = {"steady": [1, 1, 1], "lucky": [1, 1, 1], "untrained": [0.3, 0.3, 0.3]}
+    beyond = {"steady": [0.3, 0.3, 0.3], "lucky": [1, 0.3, 0.3], "untrained": [0.3, 0.3, 0.3]}
+    metric = "test/function_hops_9/accuracy"
+
+    def scores(job, update):
+        if update.result and update.result.scores:
+            value = beyond[job.trial.rpartition("-c")[0]][job.assignment.seed]
+            update.result.scores[metric] = Score(value, 10_000, 0.5, 0.3, "guess")
+        return planting(lambda arm, seed: trained[arm][seed])(job, update)
+
+    evaluation = {**SMALL["eval"], "test": [{"hops": 9}]}
+    space = small_space(tmp_path, {arm: {} for arm in trained}, eval=evaluation, confirm={"seeds": 3, "metric": metric})
+    results = Results(drive(space, tmp_path, tamper=scores))
+    subjects = [subject for arm in trained for code, subject in arm_caveats(results, arm) if code == "few_learned"]
+    assert subjects == ["1 of 3 runs of lucky", "0 of 3 runs of untrained"]
+    assert learned(results, "steady") == (0, 3)
+
+
+def test_importance_goes_to_the_setting_that_decides_and_a_lone_setting_has_none(tmp_path):
+    def the_rate_decides(job, update):
+        update.result.metrics["val/loss"] = job.assignment.config["train"]["lr"]
+        return update
+
+    both = {"train": {**SEARCHED["train"], "weight_decay": {"uniform": [0, 0.1]}}}
+    search = {"trials_per_arm": 16, "sampler": "random"}
+    space = small_space(tmp_path, {"both": both, "lone": SEARCHED}, search=search, confirm={"seeds": 1})
+    results = Results(drive(space, tmp_path, tamper=the_rate_decides))
+    shares = {
+        arm: importances(results.study, arm, standing.search, results.snapshot.files)
+        for arm, standing in results.standings.items()
+    }
+    assert shares["both"]["train.lr"] > 2 * shares["both"]["train.weight_decay"]
+    assert shares["lone"] == {}
 
 
 @pytest.mark.slow

@@ -104,14 +104,17 @@ def learned(results: Results, arm: str) -> Learned | None:
 
     Where searches are repeated, a search is one run, as the seeds of one winner are not independent tries.
     """
+    return _learned_by(results, arm, results.metric) or _learned_by(results, arm, _TEST_ACCURACY)
+
+
+def _learned_by(results: Results, arm: str, metric: str) -> Learned | None:
+    summary = results.summary(arm, metric)
+    if summary is None or summary.shortcut is None or summary.measure != results.study.metric(_TEST_ACCURACY).measure:
+        return None
     standing = results.all_standings[arm]
-    for metric in (results.metric, _TEST_ACCURACY):
-        summary = results.summary(arm, metric)
-        if summary and summary.shortcut is not None and summary.measure == results.study.metric(_TEST_ACCURACY).measure:
-            examples = min(trial.scores[metric].examples for trial in standing.scored if metric in trial.scores)
-            count = sum(_is_above(value, examples, summary.shortcut) for value in summary.estimate.values)
-            return Learned(count, len(standing.units))
-    return None
+    examples = min(trial.scores[metric].examples for trial in standing.scored if metric in trial.scores)
+    count = sum(_is_above(value, examples, summary.shortcut) for value in summary.estimate.values)
+    return Learned(count, len(standing.units))
 
 
 def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
@@ -161,6 +164,8 @@ def _range_edges(results: Results, arm: str) -> Iterator[Caveat]:
 
 def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:
     runs = learned(results, arm)
+    if runs and not runs.learners:  # To learn the trained range and always fail beyond it is a result, and no luck.
+        runs = _learned_by(results, arm, _TEST_ACCURACY) or runs
     if runs and 2 * runs.learners < runs.runs:
         yield Caveat("few_learned", f"{runs.learners} of {runs.runs} runs of {arm}")
         return

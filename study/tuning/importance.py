@@ -14,12 +14,13 @@ _FEWEST_TRIALS = 6
 
 
 def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -> dict[str, float]:
-    """Shares that sum to 1, by path; none if there are too few trials.
+    """Shares that sum to 1, by path; none if there are too few trials, or only one setting.
 
     Trials are taken by rank, as a stopped one has no final score: by how far they got, then by their objective.
     """
     judged = [trial for trial in trials if trial.outcome in ("completed", "pruned", "diverged")]
-    if len(judged) < _FEWEST_TRIALS:
+    region = Region(study.space.arms[arm], files)
+    if len(judged) < _FEWEST_TRIALS or len(region.ranges) < 2:
         return {}
     costs = final_costs(judged, study.objective)
     judged.sort(
@@ -29,9 +30,7 @@ def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -
             costs.get(trial.id, study.objective.cost(trial.objective or 0.0)),
         )
     )
-    distributions = Sampler(
-        arm, Region(study.space.arms[arm], files), study.space.search, study.objective
-    ).distributions
+    distributions = Sampler(arm, region, study.space.search, study.objective).distributions
     ranked = quiet_study()
     ranked.add_trials(
         optuna.trial.create_trial(params=trial.point, distributions=distributions, value=rank)
