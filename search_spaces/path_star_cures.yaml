@@ -63,13 +63,15 @@ scales:
     search: {trials_per_arm: 2}
     confirm: {seeds: 1}
   long:  # the cure on a larger graph, G(5,5)
-    notes: [reversed writes the path from the goal. It shows whether the budget is enough to learn to follow edges.]
-    budget: {flops: 1.5e13}
+    notes:
+      - reversed writes the path from the goal, on an eighth of the budget. It shows that this is enough to learn to follow edges.
+    # With half of this, the validation accuracy of future_tokens is still rising at the end.
+    budget: {flops: 3e13}
     task: {degree: 5, length: 5}
     eval: {times: 8, test: [], task: {min_length: 5}}
     arms:
       future_tokens: {task: {future_tokens: 4}}
-      reversed: {task: {reverse: true}}
+      reversed: {task: {reverse: true}, budget: {times: 0.125}}
       large_batch: null
       hard_weight: null
       masked: null
