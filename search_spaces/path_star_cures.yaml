@@ -62,7 +62,8 @@ scales:
       test: []
     search: {trials_per_arm: 2}
     confirm: {seeds: 1}
-  long:  # the cure on a larger graph, G(5,5)
+  long:
+    question: At equal FLOPs, does predicting future tokens still beat teacher forcing on a larger graph, G(5,5)?
     notes:
       - reversed writes the path from the goal, on an eighth of the budget. It shows that this is enough to learn to follow edges.
     # With half of this, the validation accuracy of future_tokens is still rising at the end.
@@ -79,6 +80,7 @@ scales:
       looped: null
       dense: null
       searched: null
+    confirm: {baseline: null, pairs: [[future_tokens, teacher_forced]]}
   paper:
     checkpoints: {keep: winners}
     budget: {flops: 1e16}
