@@ -47,6 +47,7 @@ def launch(options: Options, progress: runner.Progress) -> runner.Ending:
 def _follow(messages: IO[bytes], process: "subprocess.Popen[bytes]", progress: runner.Progress) -> runner.Ending:
     trials: dict[str, Trial] = {}
     interrupted = False
+    signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a read go on through Ctrl-C
     while True:
         try:
             name, arguments, changed = pickle.load(messages)

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import stat
 import subprocess
 import sys
@@ -224,7 +225,7 @@ def test_a_private_ray_keeps_to_the_cpus_that_it_may_use_and_to_a_folder_that_is
 
 
 @pytest.mark.slow
-def test_a_read_only_study_has_a_report_and_a_ui(copied, capsys):
+def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, capsys):
     if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
         pytest.skip("needs to mount a folder read-only")
     command_json(capsys, "sync", copied.path)
@@ -241,8 +242,8 @@ def test_a_read_only_study_has_a_report_and_a_ui(copied, capsys):
         address = json.loads(process.stdout.readline())["url"].partition("/#")[0]
         assert len(assert_mirrored(copied, address)) == 15
     finally:
-        process.terminate()
-        finish(process, 143)
+        process.send_signal(signal.SIGINT)
+        finish(process, 130)
 
 
 _MEASURED = """

@@ -1,6 +1,7 @@
 """`study ui`."""
 
 import json
+import signal
 from argparse import Namespace
 from contextlib import nullcontext
 
@@ -39,6 +40,7 @@ def run(arguments: Namespace) -> int:
         if experiment is None:
             raise BadInput(f"{chosen.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
         serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
+        signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a wait go on through Ctrl-C
         with serving as (address, server):
             link = f"{address.rstrip('/')}/{view_path(experiment, WINNERS if has_winners else TRIALS)}"
             print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
