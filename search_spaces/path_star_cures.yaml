@@ -66,7 +66,6 @@ scales:
     question: At equal FLOPs, does predicting future tokens still beat teacher forcing on a larger graph, G(5,5)?
     notes:
       - reversed writes the path from the goal, on an eighth of the budget. It shows that this is enough to learn to follow edges.
-    # With half of this, the validation accuracy of future_tokens is still rising at the end.
     budget: {flops: 3e13}
     task: {degree: 5, length: 5}
     eval: {times: 8, test: [], task: {min_length: 5}}
