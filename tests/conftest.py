@@ -28,6 +28,12 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path_factory, monkeypatch):
+    """A command without --out uses ./runs, which in a checkout holds the studies of whoever runs the tests."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("current"))
+
+
+@pytest.fixture(autouse=True)
 def no_store_for_the_next_test():
     """`mlflow.set_tracking_uri` sets this variable, and a later launch would inherit it."""
     yield
