@@ -68,7 +68,7 @@ scales:
       - reversed writes the path from the goal, on an eighth of the budget. It shows that this is enough to learn to follow edges.
     budget: {flops: 3e13}
     task: {degree: 5, length: 5}
-    # At widths 32 and 64, future_tokens seldom solves the validation split within this budget.
+    # Of the widths 32, 64 and 96, future_tokens did best at this one on the validation split, in a few runs of each.
     model: {width: 96, mlp_width: 192}
     train: {lr: 3e-3}
     eval: {times: 8, test: [], task: {min_length: 5}}
