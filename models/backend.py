@@ -105,10 +105,15 @@ def logits_of(network: nn.Module, inputs: Inputs, run: Run) -> Tensor:
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:
-    if not loss.requires_grad:  # all that trains lies before the unrolls that get no gradient
-        return [torch.zeros_like(parameter) for parameter in parameters]
-    gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
-    return [gradient.contiguous() for gradient in gradients]  # the fused optimizer ignores strides
+    """By `backward`, as `torch.autograd.grad` passes over some of the hooks that a user can set."""
+    if loss.requires_grad:  # else all that trains lies before the unrolls that get no gradient
+        loss.backward(inputs=parameters)
+    gradients = []
+    for parameter in parameters:
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        gradients.append(gradient.to_dense().contiguous())  # the fused optimizer ignores strides
+        parameter.grad = None
+    return gradients
 
 
 def new_positions(inputs: Inputs, answer: int) -> range:

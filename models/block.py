@@ -5,11 +5,11 @@ from collections.abc import Callable
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.layers import Attention, KeysAndValues, make_norm
+from models.layers import Attention, Editable, KeysAndValues, make_norm
 from models.settings import BlockSettings
 
 
-class Block(nn.Module):
+class Block(Editable):
     attention_class: type[Attention] = Attention
 
     def __init__(self, settings: BlockSettings, causal: bool, cross: bool = False) -> None:

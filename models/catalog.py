@@ -12,6 +12,7 @@ from models.base import ModelConfig, Sizes
 from models.block import Block
 from models.counts import EncoderOutput, count_parameters, count_training_flops
 from models.encoder_decoder import EncoderDecoder, side_run
+from models.layers import Attention
 from models.loop import Run
 from models.settings import BlockSettings, SideSettings, TransformerSettings
 from models.transformer import Transformer
@@ -42,10 +43,12 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
         return self.run_flops(sizes, Run.of(unrolls, every_unroll), frozen)
 
     def has_formula(self, count: Literal["parameters", "flops"]) -> bool:
-        """Ours do not hold for a user's subclass that builds something else."""
+        """Ours do not hold for a user's subclass that builds something else. Its FLOPs are then counted."""
         own = type(self)
-        builds_ours = own.build.__module__ == __name__ and getattr(own, "block_class", Block) is Block
-        return builds_ours or getattr(own, count).__module__ != __name__
+        builds_ours = own.build in (TransformerConfig.build, EncoderDecoderConfig.build)
+        if builds_ours and getattr(self, "block_class", Block) is Block and Block.attention_class is Attention:
+            return True
+        return count == "parameters" and own.parameters.__module__ != __name__
 
     def tied_to_length(self, sizes: Sizes) -> str:
         learned = sizes.ordered and self.positions == "learned"

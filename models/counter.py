@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from models.backend import gradients_of
+
 
 @contextmanager
 def counting_flops() -> Iterator[FlopCounterMode]:
@@ -21,6 +23,6 @@ def flops_of(forward: Callable[[], Tensor], trained: Sequence[Tensor]) -> int:
     """Those of a forward pass, and of the backward pass to the parameters that are `trained`."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), counting_flops() as counter:
         logits = forward()
-        if trained and logits.requires_grad:
-            torch.autograd.grad(logits.sum(), trained, allow_unused=True)
+        if trained:
+            gradients_of(logits.sum(), list(trained))
     return int(counter.get_total_flops())

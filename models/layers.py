@@ -1,5 +1,6 @@
 """The layers of a transformer. A sequence is [examples, positions, width] everywhere."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -34,10 +35,17 @@ def _tensors(*arguments: Any, **_: Any) -> Any:
 
 
 @wrap_torch_function(_tensors)  # so that a tracer sees one operation, as it does for F.linear
-def embed_fields(tokens: Tensor, table: Tensor) -> Tensor:
+def embed_fields(tokens: Tensor, embedding: Callable[[Tensor], Tensor]) -> Tensor:
     """Of tokens [examples, positions, fields], the sum of each position's embeddings."""
     present = tokens != NO_TOKEN
-    return (F.embedding(tokens * present, table) * present[..., None]).sum(2)
+    return (embedding(tokens * present) * present[..., None]).sum(2)
+
+
+@wrap_torch_function(_tensors)
+def add_rows(x: Tensor, embedding: nn.Module, first: int, step: int) -> Tensor:
+    """Adds the embedding of `first + step × position` at each position."""
+    count = x.shape[1] if step else 1
+    return x + embedding(torch.arange(first, first + count, device=x.device))
 
 
 @wrap_torch_function(_tensors)
@@ -54,7 +62,23 @@ def _hide_later_keys(scores: Tensor, causal: bool) -> Tensor:
     return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 
 
-class Attention(nn.Module):
+class Editable(nn.Module):
+    """A module in which a layer may take the place of a method, as in `block.mlp = nn.Linear(...)`."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if isinstance(value, nn.Module) and callable(getattr(type(self), name, None)):
+            vars(self)[name] = value  # torch keeps its layers apart, where the method would hide them
+
+
+class KeyProjection(nn.Linear):
+    """A bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, self.weight)
+
+
+class Attention(Editable):
     def __init__(self, width: int, heads: int, causal: bool = False, positions: str = "none") -> None:
         """With `positions` of rotary or alibi, each call needs its input's positions: [1 or examples, length]."""
         super().__init__()
@@ -62,22 +86,21 @@ class Attention(nn.Module):
         self.causal = causal
         self.scheme = positions
         self.query = nn.Linear(width, width)
-        self.key = nn.Linear(width, width)
+        self.key: nn.Module = KeyProjection(width, width)
         self.value = nn.Linear(width, width)
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
         """x attends to the context, or else to itself."""
         seen = self.keys_and_values(x, positions) if context is None else context
-        if type(self) is not Attention:  # ours is the same, in one fused operation
+        if not self._is_as_defined():  # else one fused operation does the same
             return self.out(join_heads(self.weights(x, seen, positions) @ split_heads(seen.values, self.heads)))
         queries = self._rotated(self.query(x), positions)
         apart: Any = (positions, seen.positions) if self.scheme == "alibi" else None
         return self.out(attend(queries, seen.keys, seen.values, heads=self.heads, causal=self.causal, apart=apart))
 
     def keys_and_values(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
-        # The key's bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold it.
-        keys = self._rotated(F.linear(x, self.key.weight), positions)
+        keys = self._rotated(self.key(x), positions)
         return KeysAndValues(keys, self.value(x), positions)
 
     def scores(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
@@ -97,8 +120,17 @@ class Attention(nn.Module):
         """From the scores to the weights. A subclass may change this, or `scores`."""
         return scores.softmax(-1)
 
+    def _is_as_defined(self) -> bool:
+        for name, method in _FUSED_METHODS.items():
+            if name in self.__dict__ or getattr(Attention, name) is not method:
+                return False
+        return type(self) is Attention
+
     def _rotated(self, x: Tensor, positions: Any) -> Tensor:
         return rotate(x, positions, heads=self.heads) if self.scheme == "rotary" else x
+
+
+_FUSED_METHODS = {"scores": Attention.scores, "weights": Attention.weights, "mix": Attention.mix}
 
 
 def make_norm(settings: BlockSettings, width: int, eps: float | None = None) -> nn.Module:

@@ -3,7 +3,7 @@
 A fixed-depth model is a loop of one unroll, so a tied and an untied model differ in nothing else.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,29 @@ from torch import Tensor, nn
 from models.base import Inputs, Sizes
 from models.block import Block
 from models.initial_state import InitialState
-from models.layers import KeysAndValues, embed_fields, make_norm
+from models.layers import Editable, KeysAndValues, add_rows, embed_fields, make_norm
 from models.loop import Run
 from models.settings import TransformerSettings
 
 
-class Transformer(nn.Module):
+class Blocks(Sequence[Block]):
+    """The blocks of several lists, in a row. One that is assigned here takes its place in its list."""
+
+    def __init__(self, *lists: nn.ModuleList) -> None:
+        self._places = [(blocks, place) for blocks in lists for place in range(len(blocks))]
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: Any) -> Any:
+        return [blocks[place] for blocks, place in self._places][index]
+
+    def __setitem__(self, index: int, block: nn.Module) -> None:
+        blocks, place = self._places[index]
+        blocks[place] = block
+
+
+class Transformer(Editable):
     def __init__(
         self,
         settings: TransformerSettings,
@@ -36,6 +53,7 @@ class Transformer(nn.Module):
             settings = settings.model_copy(update={"positions": "none"})
         self.settings = settings
         self.stride = sizes.stride
+        self.most_unrolls = most_unrolls
         width = settings.width
         embedding_width = settings.embedding_width or width
         post_norm = settings.norm == "post"
@@ -110,11 +128,11 @@ class Transformer(nn.Module):
 
     def embed(self, inputs: Inputs) -> Tensor:
         several_fields = inputs.tokens.dim() == 3
-        x = embed_fields(inputs.tokens, self.tokens.weight) if several_fields else self.tokens(inputs.tokens)
-        if self.positions and inputs.positions is not None:
+        x = embed_fields(inputs.tokens, self.tokens) if several_fields else self.tokens(inputs.tokens)
+        if self.positions is not None and inputs.positions is not None:
             x = x + self.positions(inputs.positions)
-        elif self.positions:
-            x = x + self.positions.weight[: inputs.tokens.shape[1]]
+        elif self.positions is not None:
+            x = add_rows(x, self.positions, first=0, step=1)
         # Under autocast the projection gives bfloat16, and the residual stream must not start in that.
         return self.projection(self.embedding_norm(x)).type_as(x)
 
@@ -122,20 +140,20 @@ class Transformer(nn.Module):
         """[1 or examples, positions]."""
         if inputs.positions is not None:
             return inputs.positions
-        return torch.arange(inputs.tokens.shape[1], device=self.tokens.weight.device)[None]
+        return torch.arange(inputs.tokens.shape[1], device=next(self.parameters()).device)[None]
 
     def start_unroll(self, x: Tensor, loop_input: Tensor, unroll: int) -> Tensor:
         """The state as the first looped block gets it."""
         if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
-            x = x + self.unrolls.weight[min(unroll, self.unrolls.num_embeddings - 1)]
+            x = add_rows(x, self.unrolls, first=min(unroll, self.most_unrolls - 1), step=0)
         if self.injection is not None:
             return self.injection(torch.cat([x, loop_input], dim=-1)).type_as(x)
         holds_the_input = unroll == 0 and self.initial_state is None
         return x + loop_input if self.settings.input_injection and not holds_the_input else x
 
     @property
-    def blocks(self) -> list[Block]:
-        return [*self.stem, *self.looped, *self.coda]
+    def blocks(self) -> Blocks:
+        return Blocks(self.stem, self.looped, self.coda)
 
     def _as_blocks_see(self, encoder_output: Tensor | None) -> dict[Block, KeysAndValues]:
         if encoder_output is None:

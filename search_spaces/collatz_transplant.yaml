@@ -28,8 +28,14 @@ arms:
     stages: [{borrow: {decoder: {arm: scratch}}, freeze: [decoder]}]
   decoder_rewind:
     stages: [{borrow: {encoder: {arm: scratch}, decoder: {arm: scratch, at: 0.125}}, freeze: [encoder]}]
-  # A borrower has its donor's seed, so its own part starts from the weights that the donor's started from.
-  # In these two arms it starts from other weights.
+  # The part that is trained starts from the weights that the donor's started from, which can fake a gain.
+  encoder_transplant_shared_start:
+    train: {shared_start: true}
+    stages: [{borrow: {encoder: {arm: scratch}}, freeze: [encoder]}]
+  decoder_transplant_shared_start:
+    train: {shared_start: true}
+    stages: [{borrow: {decoder: {arm: scratch}}, freeze: [decoder]}]
+  # It is drawn afresh a second time, which shows how much is the luck of one draw.
   encoder_transplant_reset:
     stages: [{borrow: {encoder: {arm: scratch}}, reset: [decoder], freeze: [encoder]}]
   decoder_transplant_reset:
@@ -78,8 +84,8 @@ scales:
         - [decoder_rewind, scratch]
         - [early_donor, scratch]
         - [untrained_encoder, scratch]
-        - [encoder_transplant, encoder_transplant_reset]
-        - [decoder_transplant, decoder_transplant_reset]
+        - [encoder_transplant_shared_start, encoder_transplant]
+        - [decoder_transplant_shared_start, decoder_transplant]
   paper:
     checkpoints: {keep: last}
     budget: {steps: 200_000}

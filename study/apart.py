@@ -23,18 +23,18 @@ from study.options import Options
 from study.record.entries import Study, Trial
 from study.record.errors import StudyFailed, redact
 from study.record.folder import Folder
-from study.record.provenance import ROOT
-
-_START = f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as module; module.serve(int(sys.argv[2]))"
+from study.record.provenance import plain_environment, python_calling
 
 
 def launch(options: Options, progress: runner.Progress) -> runner.Ending:
     """As `runner.launch`. After Ctrl-C, it waits for the trials to write their checkpoints."""
     reading, writing = os.pipe()
-    command = [sys.executable, "-P", "-c", _START, str(ROOT), str(writing)]
+    command = [*python_calling(__name__, "module.serve(int(sys.argv[2]))"), str(writing)]
     with os.fdopen(reading, "rb") as messages:
         try:  # in a session of its own, it gets each Ctrl-C once, from us
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[writing], start_new_session=True)
+            process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, pass_fds=[writing], env=plain_environment(), start_new_session=True
+            )
         finally:
             os.close(writing)
         with process:

@@ -5,18 +5,18 @@ These, `Space`, `BadInput`, `StudyFailed` and the names in `study.plugin` are pu
 
 import json
 import warnings
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 from torch import Tensor, nn
 
-from models.fast.pruned import Pruned
 from search_spaces.errors import BadInput
+from search_spaces.load.reader import Origin
+from search_spaces.spec.plugins import trust_all
 from search_spaces.spec.trial import TrialConfig
-from search_spaces.validate.space import read_space
 from study import SHADOWED, apart
 from study.analysis import tables
 from study.analysis.examples import examples_table
@@ -28,6 +28,7 @@ from study.options import Options
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.training import prediction
+from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
 from study.tuning.request import Request
 from study.tuning.watch import PATIENCE_SECONDS
@@ -45,7 +46,7 @@ class Space:
     name: str
     arms: dict[str, dict[str, Any]]
     """Each arm's settings, with every default."""
-    _source: tuple[str | Path, str | None, tuple[str, ...]]
+    _options: Options
 
 
 class Model:
@@ -86,6 +87,11 @@ class Study:
         shown = overview(snapshot.study, snapshot.trials, 0, [f"{snapshot.study.name}: {snapshot.state}"])
         return shown._repr_mimebundle_(include, exclude)
 
+    def trust(self) -> list[str]:
+        """Allows its plug-ins to run, from now on, and returns their names. A launch does that too."""
+        snapshot = self._folder.snapshot()
+        return trust_all(snapshot.study.versions, snapshot.files)
+
     def state(self) -> str:
         """running, finished, interrupted or failed."""
         return self._folder.snapshot().state
@@ -123,22 +129,28 @@ class Study:
     def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
         """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""
         model = self.load_model(trial)
-        return examples_table(Pruned(model.network), model._config, self._folder.snapshot(), slice)
+        backend = backend_for(model.network, model._config, "torch")
+        return examples_table(backend, model._config, self._folder.snapshot(), slice)
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:
     """A shipped space by its name, or a file. `settings` are values by path, as `--set` gives them."""
 
     def plain(value: Any) -> Any:
-        return value.tolist() if hasattr(value, "tolist") else str(value)
+        if isinstance(value, Mapping):
+            return dict(value.items())
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else str(value)
 
     flags = tuple(f"{path}={json.dumps(value, default=plain)}" for path, value in (settings or {}).items())
-    valid = read_space(source, scale, flags)
+    options = Options(source, scale, flags, origin=Origin(Path.cwd()))
+    valid = options.read()
     for objection in valid.objections:
         warnings.warn(f"{objection} Only a study that has begun can go on with this.", stacklevel=2)
     space = valid.space
     arms = {name: arm.model_dump(exclude_none=True) for name, arm in space.arms.items()}
-    return Space(space.name, arms, (source, scale, flags))
+    return Space(space.name, arms, options)
 
 
 def launch(
@@ -162,10 +174,18 @@ def launch(
     for argument, value in (positive | {"patience": patience}).items():
         if value is not None and (isinstance(value, bool) or not value > 0):
             raise BadInput(f"{argument} is {value}, but it should be a number above 0.")
-    source = space._source if isinstance(space, Space) else (space, None, ())
     request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes, patience)
     again = (redo,) if isinstance(redo, str) else tuple(redo)
-    options = Options(*source, out, name, request, storage, tracking_uri, time_limit, again)
+    options = replace(
+        space._options if isinstance(space, Space) else Options(space),
+        out=out,
+        name=name,
+        request=request,
+        storage=storage,
+        tracking_uri=tracking_uri,
+        time_limit=time_limit,
+        redo=again,
+    )
     ending = apart.launch(options, watcher())
     for warning in ending.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -1,87 +1,105 @@
-"""What a user must know of a study's examples: where each split comes from, and which examples two of them share."""
+"""What a user must know of a study's examples: where they come from, what is left out, and where they are few."""
 
-import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.examples import examples_of
 from search_spaces.spec.files import base_name
-from search_spaces.spec.slices import slices
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import Slice, slices
+from search_spaces.spec.splits import Splits
 from search_spaces.validate.space import ValidSpace
 from study.analysis.formats import listed
-from study.training.eval_batches import eval_batches
-from tasks.base import IGNORE, Task
-from tasks.draws import Draws, Split
+from study.held_out import SCORED, splits_of
+from study.training.eval_batches import levels_of
+from tasks.draws import Draws
+from tasks.splits import TEST, TRAIN, VAL
 
-_NAMES = {"train": "training", "val": "validation", "test": "test"}
-_KEYS = {"train": "train.data", "val": "eval.val_data", "test": "eval.test_data"}
-_EVALUATED: tuple[Split, ...] = ("val", "test")
-_SOLVED = 200
+_NAMES = {TRAIN: "training", VAL: "validation", TEST: "test"}
+_KEYS = {TRAIN: "train.data", VAL: "eval.val_data", TEST: "eval.test_data"}
+_FEW = 0.9  # of the examples that are asked for
 
 
-def data_notes(valid: ValidSpace) -> Iterator[str]:
-    configs = [config for family in valid.space.arms for config in valid.configs_by_arm[family].configs]
-    by_file = {config.train.data: config for config in configs}
-    notes = [note for config in by_file.values() for note in _of_files(valid, config)]
+def data_notes(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
+    """`evaluation` is the study's, which may have begun with other defaults than the space has."""
+    every = [splits for family in valid.space.arms for splits in splits_of(family, valid, evaluation)]
+    notes = [note for splits in every for notes_of in (_of_files, _few, _trained_on) for note in notes_of(splits)]
     yield from dict.fromkeys(notes)
-    by_task = {config.task.kind: config for config in configs}
-    if valid.space.eval.seed and not any(_seed_matters(valid, config) for config in by_task.values()):
+    if evaluation.seed and not any(map(_seed_matters, every)):
         yield "eval.seed has no effect here: the validation and test examples are the same for every seed."
 
 
-def _of_files(valid: ValidSpace, config: TrialConfig) -> Iterator[str]:
-    evaluation = valid.space.eval
-    sources = {"train": config.train.data, "val": evaluation.val_data, "test": evaluation.test_data}
-    if not any(sources.values()):
+def _of_files(splits: Splits) -> Iterator[str]:
+    generated = [split for split, name in splits.data.items() if not name]
+    if len(generated) == len(splits.data):
         return
-    problems: dict[str, list[Any]] = {}
-    if config.train.data:
-        problems["train"] = list(examples_of(config.stage_tasks()[0], config.train.data, valid.files).values())
-    for split in _EVALUATED:
-        default = slices(config.task, evaluation, split)[0]
-        batches = eval_batches(default, config.layout, evaluation.seed, split, valid.files)
-        problems[split] = [each.problems for each in batches]
-
-    rows = {split: _rows(own) for split, own in problems.items()}
-    generated = [_NAMES[split] for split, name in sources.items() if not name]
     if generated:
-        keys = listed(_KEYS[split] for split, name in sources.items() if not name)
-        yield f"The {listed(generated)} examples are generated. To read them from a file too, set {keys}."
-    for source, name in sources.items():
-        task = config.stage_tasks()[0] if source == "train" else config.task.changed(evaluation.task)
-        if name and generated and not _agrees_with_the_solver(task, problems[source][0], config):
-            raise BadInput(
-                f"The targets in {base_name(name)} are not those of our solver, so it does not go with generated "
-                "examples. It may number things otherwise. Give all of train.data, eval.val_data and eval.test_data."
-            )
-    for first, second in itertools.combinations(rows, 2):
-        seen = set(rows[first])
-        if shared := sum(row in seen for row in rows[second]):
-            total = len(rows[second])
-            yield f"{shared:,} of the {total:,} {_NAMES[second]} examples are also {_NAMES[first]} examples."
+        names = listed(_NAMES[split] for split in generated)
+        keys = listed(_KEYS[split] for split in generated)
+        yield f"The {names} examples are generated. To read them from a file too, set {keys}."
+    for split, name in splits.data.items():
+        if name:
+            yield from _of_one_file(splits, split, name)
 
 
-def _rows(by_batch: list[Any]) -> list[bytes]:
-    """Each example as a value that equals that of an equal example."""
-    tables = [torch.cat([field.reshape(len(field), -1) for field in each], dim=1) for each in by_batch]
-    return [row.tobytes() for table in tables for row in table.numpy()]
+def _of_one_file(splits: Splits, split: int, name: str) -> Iterator[str]:
+    config = splits.config
+    task = config.stage_tasks()[0] if split == TRAIN else config.task.changed(splits.evaluation.task)
+    examples = examples_of(task, name, splits.files)
+    of_the_file = f"of the {len(examples):,} rows of {base_name(name)}"
+    later = [other for other in (VAL, TEST) if other > split and splits.data[other]]
+    if not later and split == TRAIN:
+        return
+    prints = torch.cat([splits.file_fingerprints(task, name, level) for level in examples.rows_by_level])
+
+    in_later_files = [splits.in_file(other, prints) for other in later]
+    if later and (shared := int(torch.stack(in_later_files).any(0).sum())):
+        names = " or ".join(_NAMES[other] for other, own in zip(later, in_later_files, strict=True) if own.any())
+        is_left_out = splits.held_out and (split == TRAIN or splits.validates_apart)
+        outcome = f"are left out of {_NAMES[split]}" if is_left_out else "so those are not held out"
+        yield f"{shared:,} {of_the_file} are also {names} examples, and {outcome}."
+    if splits.held_out and split != TRAIN and (repeats := len(prints) - len(prints.unique())):
+        yield f"{repeats:,} {of_the_file} repeat an earlier one, and are not scored again."
+    if splits.held_out and split != TRAIN and not splits.data[TRAIN] and splits.in_file(split, prints).any():
+        yield f"Training leaves out the problems of {base_name(name)}."
 
 
-def _agrees_with_the_solver(task: Task, problems: Any, config: TrialConfig) -> bool:
-    first = type(problems)(*(field[:_SOLVED] for field in problems))
-    targets = task.encode(first, config.layout, task.levels()).targets
-    each = (type(problems)(*(field.tolist() for field in row)) for row in zip(*first, strict=True))
-    return bool(((targets == torch.tensor([task.solve(problem) for problem in each])) | (targets == IGNORE)).all())
+def _name(part: Slice, split: str, *inner: str) -> str:
+    return "/".join(filter(None, [split, ".".join(filter(None, [part.name, *inner]))]))
 
 
-def _seed_matters(valid: ValidSpace, config: TrialConfig) -> bool:
-    for split in _EVALUATED:
-        for part in slices(config.task, valid.space.eval, split):
-            drawn = [part.task.draw(Draws.at(seed, split, 0, 16), part.task.levels()) for seed in (0, 1)]
-            if part.temperature or (not part.data and _rows(drawn[:1]) != _rows(drawn[1:])):
+def _few(splits: Splits) -> Iterator[str]:
+    few = []
+    for split in SCORED:
+        for part in slices(splits.config.task, splits.evaluation, split):
+            count = sum(len(level.numbers) for level in levels_of(part, splits, split) if not level.apart)
+            if not part.data and count < _FEW * part.examples:
+                few.append(f"{count:,} for {_name(part, split)}")
+    if few:
+        yield (
+            f"The task has few distinct problems to score: {listed(dict.fromkeys(few))}. "
+            "Intervals count just those. A larger task has more."
+        )
+
+
+def _trained_on(splits: Splits) -> Iterator[str]:
+    names = []
+    beside_held_out_ones = False
+    for part in slices(splits.config.task, splits.evaluation, "test"):
+        for level in levels_of(part, splits, "test"):
+            if level.trained_on:
+                names.append(_name(part, "test", part.task.level_name(level.level) if level.apart else ""))
+                beside_held_out_ones |= level.apart
+    if names:
+        pooled = " A score over several difficulties leaves them out." if beside_held_out_ones else ""
+        yield f"These slices are trained on, as the task's protocol has it: {listed(dict.fromkeys(names))}.{pooled}"
+
+
+def _seed_matters(splits: Splits) -> bool:
+    for split in SCORED:
+        for part in slices(splits.config.task, splits.evaluation, split):
+            first, second = (part.task.draw(Draws.at(seed, split, 0, 16), part.task.levels()) for seed in (0, 1))
+            if part.temperature or (not part.data and not all(map(torch.equal, first, second))):
                 return True
     return False

@@ -3,10 +3,15 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
+from typing import Any
 
+from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.schema import Space
+from search_spaces.spec.slices import Slice, slices_by_metric
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.changes import Growth, Stored, grow
 from search_spaces.validate.space import ValidSpace
 from search_spaces.validate.widening import carried
@@ -14,6 +19,7 @@ from study.analysis.formats import listed, plural
 from study.record.entries import Study, Trial, Version
 from study.record.folder import Snapshot
 from study.record.standings import standings
+from study.record.validity import follow_slices, review
 
 
 @dataclass(frozen=True)
@@ -55,16 +61,16 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
             points[family_of[trial.arm]].append(trial.point)
     growth = grow(Stored(stored.versions, stored.written, dict(points), snapshot.files), valid, redo)
 
-    study = _grown_study(stored, growth, valid, looked=any(trial.scores for trial in trials))
-    redone: set[str] = set()
-    for trial in trials:  # a donor comes before its borrowers
+    study = _grown_study(stored, growth, valid, looked=any(trial.scores or trial.unscored for trial in trials))
+    for trial in trials:
         family = family_of[trial.arm]
-        if trial.redone_in is None and (family in growth.redone or redone & {donor.trial for donor in trial.donors}):
+        if trial.redone_in is None and family in growth.redone:
             trial.superseded = True
             trial.redone_in = len(study.earlier)
-            redone.add(trial.id)
-        if trial.redone_in is None:
-            _carry(trial, family, stored, growth)
+        if trial.redone_in is None and family in growth.widened:
+            trial.point = carried(trial.point, *growth.widened[family]) or {}
+    review(study, trials)
+    _follow_the_test_slices(study, trials, valid.files.including(snapshot.files))
     moved = stored.contenders.keys() ^ study.contenders.keys()  # MLflow tags the runs of a removed arm
     changed = [
         trial for trial, before in zip(trials, snapshot.trials, strict=True) if trial != before or trial.arm in moved
@@ -76,6 +82,7 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
 
 def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool) -> Study:
     study = stored.model_copy(update={"space": growth.space, "measures": stored.measures | valid.measures})
+    study.presentation = stored.presentation | valid.presentation
     study.written = sorted({*stored.written, *valid.written})
     study.confirm_searches = stored.confirm_plan
     if growth.changes:
@@ -95,16 +102,23 @@ def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool)
     return study
 
 
-def _carry(trial: Trial, family: str, stored: Study, growth: Growth) -> None:
-    """Brings a trial that still counts into the new space."""
-    if family in growth.widened:
-        old, new = growth.widened[family]
-        trial.point = carried(trial.point, old, new) or {}
-        # No search chose it. It counts again if one does.
-        trial.superseded |= trial.phase == "confirm" and bool(new.ranges) and not old.ranges
-    if trial.scores:
-        added = [entry for entry in growth.space.eval.test if entry not in [*stored.space.eval.test, *trial.unscored]]
-        trial.unscored = [entry for entry in trial.unscored if entry in growth.space.eval.test] + added
+def _follow_the_test_slices(study: Study, trials: list[Trial], files: Files) -> None:
+    evaluation = study.space.eval
+    known: dict[str, dict[str, Slice]] = {}
+
+    def meanings(trial: Trial, entries: list[dict[str, Any]]) -> dict[str, Slice]:
+        key = f"{trial.config_id} {entries}"
+        if key not in known:
+            config = TrialConfig.of(trial.config, files)
+            known[key] = slices_by_metric(config, evaluation.model_copy(update={"test": entries}), "test")
+        return known[key]
+
+    current = study.contenders
+    for trial in trials:
+        if trial.arm in current and trial.redone_in is None:
+            had_the_score = study.space.confirm.metric in trial.scores
+            follow_slices(trial, evaluation.test, partial(meanings, trial))
+            study.question_changed |= had_the_score and study.space.confirm.metric not in trial.scores
 
 
 def _notices(stored: Study, growth: Growth, redo: tuple[str, ...]) -> list[str]:

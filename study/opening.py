@@ -10,10 +10,12 @@ from typing import NamedTuple
 from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.merge import ARM_KEYS
+from search_spaces.spec.plugins import check_may_run, used_in
 from search_spaces.validate.changes import check_redo
 from search_spaces.validate.space import ValidSpace
 from study.data_notes import data_notes
 from study.growth import Plan, grown
+from study.held_out import check_held_out
 from study.options import Options
 from study.record.entries import Study
 from study.record.errors import redact
@@ -26,6 +28,7 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     """It writes nothing. `digest` is that of a shipped space's file."""
     check_redo(redo, valid.space)
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
+    fresh["presentation"] = valid.presentation
     if not folder.ledger_path.exists():
         _refuse_to_overwrite(folder)
         plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))
@@ -36,7 +39,9 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     if valid.objections and not plan.trials:
         raise BadInput(valid.objections[0])
     plan.notices.extend(f"A new study would be refused for this: {objection}" for objection in valid.objections)
-    plan.study.data_notes = list(data_notes(valid))
+    evaluation = plan.study.space.eval
+    check_held_out(valid, evaluation)
+    plan.study.data_notes = list(data_notes(valid, evaluation))
     return plan
 
 
@@ -81,7 +86,15 @@ def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | Non
         return None
     if not snapshot.trials or not _began_with_another_version(snapshot, options, valid):
         return None
-    stored = replace(options, space=folder.path / "space.yaml", scale=None, settings=_new_settings(options, snapshot))
+    stored = replace(
+        options,
+        space=folder.path / "space.yaml",
+        scale=None,
+        settings=_new_settings(options, snapshot),
+        origin=replace(options.origin, names_the_file=False),
+    )
+    for plugin in used_in(snapshot.study.space):
+        check_may_run(plugin, snapshot.files)
     notice = (
         f"This study was begun with an earlier version of {options.space}, and continues from its own space.yaml. "
         "Give it another --name to run today's version."

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from search_spaces.errors import BadInput
+from search_spaces.load.reader import Origin
 from search_spaces.validate.space import ValidSpace, read_space
 from study.record.errors import redact
 from study.record.folder import Folder
@@ -26,9 +27,10 @@ class Options:
     tracking_uri: str | None = None
     time_limit: float | None = None
     redo: tuple[str, ...] = ()
+    origin: Origin = field(default_factory=Origin)
 
     def read(self) -> ValidSpace:
-        return read_space(self.space, self.scale, self.settings)
+        return read_space(self.space, self.scale, self.settings, self.origin)
 
     def folder(self, space_name: str) -> Folder:
         name = self.name or "-".join(filter(None, [space_name, self.scale]))

@@ -8,7 +8,8 @@ from typing import Protocol
 
 from search_spaces.errors import BadInput
 from search_spaces.load.writer import to_yaml
-from search_spaces.spec.plugins import uses_a_plugin
+from search_spaces.spec import plugins
+from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study import disk, outlook
@@ -110,6 +111,7 @@ def open_study(
 
 def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None:
     """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
+    _trust_the_plugins(plan, valid.files.including(Files(*folder.places(plan.study))))
     for place in folder.places(plan.study):
         for name in valid.files.names():
             if place.find(name) != valid.files.read(name):
@@ -117,6 +119,16 @@ def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None
     ledger.put_study(plan.study, *plan.changed)
     for place in folder.places(plan.study):
         place.write(SPACE, to_yaml(plan.study.space).encode())
+
+
+def _trust_the_plugins(plan: Plan, files: Files) -> None:
+    """A user who launches with them allows them to run from now on."""
+    for plugin in plugins.used_in(plan.study.space):
+        plugins.kinds(plugin, files)
+    try:
+        plugins.trust_all([plan.study.space], files)
+    except OSError as error:
+        plan.notices.append(f"Later commands cannot know that you trust the plug-in: {summarize(error)}")
 
 
 @dataclass
@@ -162,7 +174,7 @@ class _Run:
         """A configuration of each arm that has a user's task or model, and has not begun."""
         study = self.planner.study
         begun = {study.family(trial.arm) for trial in self.planner.trials.values() if not trial.superseded}
-        families = [name for name, arm in study.space.arms.items() if name not in begun and uses_a_plugin(arm)]
+        families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]
         return {family: valid.configs_by_arm[family].configs[0] for family in families}
 
     def _ticker(self, cluster: Cluster, watch: Watch) -> Callable[[int], None]:

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
+from tasks.rows import BadRow, Rows
+from tasks.splits import fingerprints, split_by
 
 IGNORE = -100
 """The target of a position that has no loss, or the token of a field that a position leaves empty."""
@@ -114,6 +116,11 @@ def first_field(tokens: Tensor) -> Tensor:
     return tokens if tokens.dim() == 2 else tokens[:, :, 0]
 
 
+def rows_of(problems: Any, which: slice | Tensor) -> Any:
+    """Some of a task's problems."""
+    return type(problems)(*(field[which] for field in problems))
+
+
 class Answers(NamedTuple):
     """What a model or a shortcut says to a batch."""
 
@@ -137,9 +144,18 @@ class Task(BaseModel):
     headings: ClassVar[tuple[str, ...]] = ()
     """Those that a CSV file of its examples can have, as `a,b,c`. Under one, `read_line` gets just those columns."""
 
+    conventions: ClassVar[tuple[Mapping[str, Any], ...]] = ()
+    """Other settings that a file's targets may follow. Where a space leaves them out, its files decide."""
+
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """The task with other settings, validated."""
         return self.model_validate({**self.model_dump(), **settings}) if settings else self
+
+    def plain(self) -> Self:
+        """The task with its default presentation."""
+        fields = type(self).model_fields
+        shown = [name for name in self.presentation if not fields[name].is_required()]
+        return self.model_copy(update={name: fields[name].get_default(call_default_factory=True) for name in shown})
 
     @abstractmethod
     def layout(self) -> Layout: ...
@@ -158,6 +174,21 @@ class Task(BaseModel):
     @abstractmethod
     def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
         """The problems as input for a model that was built for `layout`."""
+
+    def identity(self, problems: Any, layout: Layout) -> Tensor:
+        """A row of whole numbers for each problem, equal just where two are the same. Trailing zeros are ignored.
+
+        By default they are what a model is shown. Give your own if one problem can be shown in several ways.
+        """
+        return self.encode(problems, layout, self.levels()).tokens - IGNORE
+
+    def split_of(self, problems: Any, layout: Layout) -> Tensor:
+        """[examples]: 0 for each problem that belongs to training, 1 to validation and 2 to the test."""
+        return split_by(fingerprints(self.identity(problems, layout)))
+
+    def trained_on(self, level: int, trained: Layout) -> bool:
+        """Whether the protocol scores problems of this difficulty that the model has been trained on."""
+        return False
 
     def disturb(self, batch: Batch, draws: Draws) -> Batch:
         """A training batch with noise that no evaluation has. `draws` are new at every step."""
@@ -201,6 +232,26 @@ class Task(BaseModel):
         Raises ValueError with the cause.
         """
         raise ValueError(f"the task {self.kind} has no file format")
+
+    def read_rows(self, rows: Rows) -> tuple[Any, Tensor] | None:
+        """The same for many at once: their problems, and each one's difficulty. Raises BadRow with the cause."""
+        examples = []
+        for row, line in enumerate(rows.lines()):
+            try:
+                examples.append(self.read_line(line))
+            except ValueError as error:
+                raise BadRow(row, str(error)) from None
+        if not any(examples):
+            return None
+        problems, levels = zip(*filter(None, examples), strict=True)
+        return type(problems[0])(*map(torch.tensor, zip(*problems, strict=True))), torch.tensor(levels)
+
+    def agrees_with(self, problems: Any) -> bool:
+        """Whether these problems of a file have the targets that the solver gives."""
+        targets = self.encode(problems, self.layout(), self.levels()).targets
+        rows = zip(*(field.tolist() for field in problems), strict=True)
+        solved = torch.tensor([self.solve(type(problems)(*row)) for row in rows])
+        return bool(((targets == solved) | (targets == IGNORE)).all())
 
     def decode(self, problems: Any, tokens: Tensor) -> list[Any]:
         """Each example's answer as a user would write it."""

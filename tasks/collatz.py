@@ -14,10 +14,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.rows import Rows
+from tasks.splits import TEST, TRAIN, VAL
 
 _LARGEST = (2**63 - 2) // 3
 # Of each run of this many integers, some are for the test, one for validation, and the rest for training.
@@ -31,10 +32,14 @@ class Integers(NamedTuple):
     n: Tensor  # [examples]
 
 
+def _shuffled(run: Tensor) -> Tensor:
+    """[examples, _RUN]: by slot, the place in the run of the integer that has it. Each run has a fixed shuffle."""
+    return Draws(_SPLITS_SEED, "train", run).permutation(_RUN)
+
+
 def _member(run: Tensor, slot: Tensor) -> Tensor:
-    """[examples]: the integer in this slot of this run. Each run has its own fixed shuffle."""
-    shuffled = Draws(_SPLITS_SEED, "train", run).permutation(_RUN)  # [examples, _RUN]
-    return 1 + _RUN * run + shuffled.gather(1, slot[:, None])[:, 0]
+    """[examples]: the integer in this slot of this run."""
+    return 1 + _RUN * run + _shuffled(run).gather(1, slot[:, None])[:, 0]
 
 
 class Collatz(Task):
@@ -101,6 +106,17 @@ class Collatz(Task):
         if split == "val":
             return range(_RUN - 1, _RUN)
         return range(self.test_tenths)
+
+    def identity(self, problems: Integers, layout: Layout) -> Tensor:
+        return problems.n
+
+    def split_of(self, problems: Integers, layout: Layout) -> Tensor:
+        before = problems.n - 1
+        slot = (_shuffled(before // _RUN) == before[:, None] % _RUN).int().argmax(dim=1)
+        return torch.where(slot < self.test_tenths, TEST, torch.where(slot == _RUN - 1, VAL, TRAIN))
+
+    def trained_on(self, level: int, trained: Layout) -> bool:
+        return self.rule == "lookup"
 
     def apply(self, n: Tensor) -> Tensor:
         if self.rule == "lookup":
@@ -176,14 +192,13 @@ class Collatz(Task):
     def features(self, problems: Integers) -> dict[str, Tensor]:
         return {"parity": problems.n % 2, **{f"mod_{modulus}": problems.n % modulus for modulus in (4, 8, 16)}}
 
-    def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, self.headings)
-        if row is None:
-            return None
-        n = rows.single(row, "n", range(1, self.largest + 1))
-        if "target" in row:
-            rows.check_target(row, self.apply(torch.tensor([n])).tolist())
-        return Integers._make([n]), self.levels().start
+    def read_rows(self, rows: Rows) -> tuple[Integers, Tensor]:
+        n = rows.single("n", range(1, self.largest + 1))
+        rows.check_target(self.apply(n))
+        return Integers(n), torch.full_like(n, self.levels().start)
+
+    def agrees_with(self, problems: Integers) -> bool:
+        return True  # reading has checked them
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Integers, range]:
         n = record.get("n")

@@ -25,13 +25,13 @@ def key(*parts: int | str) -> int:
 
 
 def _shift(bits: Tensor, by: int) -> Tensor:
-    return (bits >> by) & ((1 << (64 - by)) - 1)
+    return (bits >> by).bitwise_and_((1 << (64 - by)) - 1)
 
 
-def _mix(bits: Tensor) -> Tensor:
-    bits = (bits ^ _shift(bits, 30)) * _FIRST
-    bits = (bits ^ _shift(bits, 27)) * _SECOND
-    return bits ^ _shift(bits, 31)
+def mix(bits: Tensor) -> Tensor:
+    bits = _shift(bits, 30).bitwise_xor_(bits).mul_(_FIRST)
+    bits = _shift(bits, 27).bitwise_xor_(bits).mul_(_SECOND)
+    return _shift(bits, 31).bitwise_xor_(bits)
 
 
 class Draws:
@@ -47,7 +47,7 @@ class Draws:
 
     @cached_property
     def _state(self) -> Tensor:
-        return _mix(self.examples * _INCREMENT + key(self._seed, self.split))[:, None]  # [examples, 1]
+        return mix(self.examples * _INCREMENT + key(self._seed, self.split))[:, None]  # [examples, 1]
 
     @classmethod
     def at(cls, seed: int, split: Split, step: int, size: int, device: torch.device | str = "cpu") -> "Draws":
@@ -69,4 +69,4 @@ class Draws:
     def _bits(self, count: int) -> Tensor:
         offsets = torch.arange(self._used + 1, self._used + count + 1, device=self.device)
         self._used += count
-        return _shift(_mix(self._state + offsets * _INCREMENT), 1)
+        return _shift(mix(self._state + offsets * _INCREMENT), 1)

@@ -14,10 +14,10 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
-from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.rows import Rows, require
 
 # Element 2i is the rotation of a triangle by i corners, and 2i + 1 the reflection i. So 0 and 1 are a group too.
 CORNERS = [(0, 1, 2), (0, 2, 1), (1, 2, 0), (1, 0, 2), (2, 0, 1), (2, 1, 0)]
@@ -164,6 +164,11 @@ class Lego(Task):
         semicolon = equals + 1
         return [names, torch.full_like(names, equals), operations, arguments, torch.full_like(names, semicolon)]
 
+    def identity(self, problems: Chains, layout: Layout) -> Tensor:
+        """The chain, in whichever order its clauses are shown."""
+        clauses = torch.stack([1 + problems.names, problems.operations], dim=2)
+        return torch.cat([problems.first[:, None], clauses.flatten(1)], dim=1)
+
     def solve(self, problem: Any) -> list[int]:
         state = CORNERS[problem.first]
         known = []
@@ -222,19 +227,21 @@ class Lego(Task):
             measures["generalization_accuracy"] = accuracy_of(f"a{self.supervised + 1}")
         return measures
 
-    def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, self.headings)
-        if row is None:
-            return None
-        names = rows.several(row, "names", range(self.names), count=self.variables)
-        order = rows.several(row, "order", range(self.variables), count=self.variables)
-        if len(set(names)) < self.variables or len(set(order)) < self.variables:
-            raise ValueError("names and order each hold no number twice")
-        first = rows.single(row, "first", range(self.order))
-        operations = rows.several(row, "operations", range(self.order), count=self.variables - 1)
+    def read_rows(self, rows: Rows) -> tuple[Chains, Tensor]:
+        names = rows.several("names", range(self.names), count=self.variables)
+        order = rows.several("order", range(self.variables), count=self.variables)
+        distinct = torch.stack([names, order]).sort().values.diff().all(dim=2).all(dim=0)
+        require(distinct, lambda _: "names and order each hold no number twice")
+        first = rows.single("first", range(self.order))
+        later = rows.several("operations", range(self.order), count=self.variables - 1)
         # The chain starts in the experience of its first reflection.
-        experience = next((element // 2 for element in operations if element % 2), self.pool[0])
-        return Chains._make([names, first, [0, *operations], order, experience]), self.variables
+        reflection = later.gather(1, (later % 2).argmax(dim=1, keepdim=True))[:, 0]
+        experience = torch.where(reflection % 2 == 1, reflection // 2, self.pool[0])
+        operations = torch.nn.functional.pad(later, (1, 0))
+        return Chains(names, first, operations, order, experience), torch.full_like(first, self.variables)
+
+    def agrees_with(self, problems: Chains) -> bool:
+        return True  # a file has no targets
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chains, range]:
         first = record.get("first")

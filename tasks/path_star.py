@@ -18,7 +18,8 @@ from torch import Tensor
 from tasks.base import IGNORE, Answers, Batch, Layout, Task, first_field
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
-from tasks.path_star_lines import parse_line, path_to
+from tasks.path_star_lines import parse_clean_lines, parse_line, path_to
+from tasks.rows import Rows
 
 NONE = -1
 """The node of an edge or a step that a shorter graph lacks."""
@@ -177,6 +178,12 @@ class PathStar(Task):
         so_far.masked_fill_(draws.uniform(self.length - 1) < self.mask, self._blank)
         return replace(batch, tokens=tokens)
 
+    def identity(self, problems: Stars, layout: Layout) -> Tensor:
+        """The graph and its goal, in whichever order the edges are shown."""
+        sources, ends = (problems.edges - NONE).unbind(2)
+        edges = (sources * 2**20 + ends).sort(dim=1, descending=True).values
+        return torch.cat([problems.goal[:, None], edges], dim=1)
+
     def solve(self, problem: Any) -> list[int]:
         path = path_to(problem.edges, problem.root, problem.goal)
         if self.reverse:
@@ -230,6 +237,22 @@ class PathStar(Task):
         edges = [(NONE, NONE)] * (self.edges - len(edges)) + edges
         path += [NONE] * (self.length - len(path))
         return Stars._make([edges, root, goal, path]), steps
+
+    def read_rows(self, rows: Rows) -> tuple[Any, Tensor] | None:
+        """All at once if they are clean and right. Else line by line, which also says what is wrong."""
+        lines = rows.lines()
+        edges = torch.full((len(lines), self.edges, 2), NONE)
+        paths = torch.full((len(lines), self.length), NONE)
+        for which, own_edges, own_paths in parse_clean_lines(lines, self.degree, self.levels()):
+            edges[which, -own_edges.shape[1] :] = own_edges
+            paths[which, : own_paths.shape[1]] = own_paths
+        steps = (paths != NONE).sum(1) - 1
+        if steps.min() < 0 or edges.max() >= self.labels:
+            return super().read_rows(rows)
+        return Stars(edges, paths[:, 0], paths.gather(1, steps[:, None])[:, 0], paths), steps
+
+    def agrees_with(self, problems: Stars) -> bool:
+        return True  # reading has checked them
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Stars, range]:
         if not isinstance(record.get("line"), str):

@@ -1,9 +1,15 @@
 """The published line format of path-star graphs: `4,9|7,2|7,4|2,5/7,9=7,4,9`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tasks.rows import numbers_in
 
 _FORM = "a line is edges/root,goal=path, as in 4,9|7,2|7,4|2,5/7,9=7,4,9"
+_SIGNS_AS_SPACES = bytes.maketrans(b",|/=", b"    ")
 _LABEL = re.compile(r"\s*[0-9]{1,18}\s*")
 
 
@@ -57,3 +63,45 @@ def _check_star(edges: list[tuple[int, int]], root: int, steps: int) -> None:
     distinct = set(nodes) - {root}
     if not steps or not len(edges) == len(nodes) == len(distinct):
         raise ValueError("the edges are not arms of one length that leave the root, with the goal at the end of one")
+
+
+def parse_clean_lines(lines: Sequence[str], degree: int, lengths: range) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Finds the lines that have only digits between their signs, and are path-stars with their right path.
+
+    For each of the `lengths` of an arm, in edges, it gives their places, their edges and their paths.
+    """
+    signs = "\n".join(lines).encode().translate(None, b"0123456789").split(b"\n")
+    for steps in lengths:
+        count = degree * steps
+        wanted = b"|".join([b","] * count) + b"/,=" + b"," * steps
+        places = [place for place, own in enumerate(signs) if own == wanted]
+        text = "\n".join([*(lines[place] for place in places), ""])
+        labels = numbers_in(text.encode().translate(_SIGNS_AS_SPACES))
+        if not places or (labels.counts != len(wanted) + 1).any():
+            continue
+        edges, question, path = labels.values.view(len(places), -1).split([2 * count, 2, steps + 1], dim=1)
+        edges = edges.unflatten(1, (count, 2))
+        right = (path[:, [0, -1]] == question).all(1) & _are_stars_with(edges, path, degree)
+        yield torch.tensor(places)[right], edges[right], path[right]
+
+
+def _are_stars_with(edges: Tensor, path: Tensor, degree: int) -> Tensor:
+    """[examples]: whether the edges are `degree` arms from the path's first node, of which the path is one."""
+    root = path[:, :1]
+    nodes, order = torch.cat([root, edges[..., 1]], dim=1).sort(dim=1)  # [examples, edges + 1]
+    parents = torch.cat([root, edges[..., 0]], dim=1).gather(1, order)  # the root is its own
+
+    def places_of(wanted: Tensor) -> Tensor:
+        return torch.searchsorted(nodes, wanted.contiguous()).clamp(max=nodes.shape[1] - 1)
+
+    above = places_of(parents)
+    children = torch.zeros_like(above).scatter_add(1, above, torch.ones_like(above))
+    sound = (nodes.gather(1, above) == parents) & torch.where(nodes == root, children == degree + 1, children <= 1)
+    reached = above
+    for _ in range(path.shape[1] - 2):
+        reached = above.gather(1, reached)
+    sound &= nodes.gather(1, reached) == root
+
+    on_the_path = places_of(path[:, 1:])
+    follows = (nodes.gather(1, on_the_path) == path[:, 1:]) & (parents.gather(1, on_the_path) == path[:, :-1])
+    return sound.all(1) & nodes.diff().all(1) & (follows & (path[:, 1:] != root)).all(1)

@@ -16,10 +16,11 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.rows import Rows
+from tasks.splits import fingerprints, split_by
 
 # Hop counts up to here have a token each, trained or not. Longer ones share the last, an untrained one.
 _HOP_TOKENS = 64
@@ -41,6 +42,16 @@ def walk(chases: Chases, steps: int) -> Tensor:
         jump = jump.gather(1, jump) if states.shape[1] <= steps else jump
     done = torch.minimum(torch.arange(steps + 1, device=chases.hops.device), chases.hops[:, None])
     return states.gather(1, done)
+
+
+def _ends(chases: Chases) -> Tensor:
+    """[examples]: the state after the last hop."""
+    state = chases.start[:, None]
+    jump = chases.table
+    for digit in range(int(chases.hops.max()).bit_length()):
+        state = torch.where(chases.hops[:, None] >> digit & 1 == 1, jump.gather(1, state), state)
+        jump = jump.gather(1, jump)
+    return state[:, 0]
 
 
 class Pointer(Task):
@@ -139,6 +150,13 @@ class Pointer(Task):
         over = torch.arange(1, states.shape[1], device=table.device) > hops[:, None]
         return Batch(tokens, states[:, 1:].masked_fill(over, IGNORE), positions=positions, difficulty=hops)
 
+    def identity(self, problems: Chases, layout: Layout) -> Tensor:
+        return torch.cat([problems.hops[:, None], problems.start[:, None], 1 + problems.table], dim=1)
+
+    def split_of(self, problems: Chases, layout: Layout) -> Tensor:
+        """Whatever the hop count, as dense supervision and a scratchpad teach each shorter chase on the way."""
+        return split_by(fingerprints(self.identity(problems, layout)[:, 1:]))
+
     def solve(self, problem: Any) -> list[int]:
         states = [problem.start]
         for _ in range(problem.hops):
@@ -172,15 +190,14 @@ class Pointer(Task):
         """[examples]. Of a scratchpad, only the state after the last hop counts."""
         return tokens.gather(1, problems.hops[:, None] - 1)[:, 0] if self.scratchpad else tokens[:, 0]
 
-    def read_line(self, line: str) -> tuple[Any, int] | None:
-        row = rows.read_row(line, self.headings)
-        if row is None:
-            return None
-        table = rows.several(row, "table", range(self.states), count=self.states)
-        hops = rows.single(row, "hops", self.levels())
-        chase = Chases._make([table, rows.single(row, "start", range(self.states)), hops])
-        rows.check_target(row, self.solve(chase)[:hops][-1:])
-        return chase, hops
+    def read_rows(self, rows: Rows) -> tuple[Chases, Tensor]:
+        table = rows.several("table", range(self.states), count=self.states)
+        chases = Chases(table, rows.single("start", range(self.states)), rows.single("hops", self.levels()))
+        rows.check_target(_ends(chases))
+        return chases, chases.hops
+
+    def agrees_with(self, problems: Chases) -> bool:
+        return True  # reading has checked them
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chases, range]:
         if missing := [name for name in Chases._fields if name not in record]:

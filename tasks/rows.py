@@ -1,56 +1,105 @@
-"""A line of a CSV file of examples, whose cells hold whole numbers with spaces between them."""
+"""Some rows of a data file, as a task reads them: a column at a time, as whole numbers with spaces between them."""
 
-import re
-from collections.abc import Sequence
+import csv
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-_NUMBERS = re.compile(r"\d{1,19}(\.0|( +\d{1,19})*)", re.ASCII)  # pandas writes 27 as 27.0 in a column of floats
+import numpy as np
+import torch
+from torch import Tensor
 
+LINE = "line"
+"""The one column of a file that is no table."""
 
-def _cells(line: str) -> list[str]:
-    return [cell.strip().strip('"').strip() for cell in re.split("[,;\t]", line)]
-
-
-def by_heading(lines: list[str], headings: Sequence[str]) -> list[str]:
-    """The lines with just the columns of one of the headings, in its order, if the first line names them all."""
-    names = [name.lower() for name in _cells(next(filter(str.strip, lines), ""))]
-    named = [columns for heading in headings if set(columns := heading.split(",")) <= set(names)]
-    if not named:
-        return lines
-    places = [names.index(column) for column in max(named, key=len)]
-    filled_up = (_cells(line) + [""] * len(names) for line in lines)
-    # Cells beyond the heading's are kept, so that their line is refused.
-    return [",".join([*(cells[place] for place in places), *cells[len(names) :]]) for cells in filled_up]
+_OF_NUMBERS = b"0123456789 \n"
 
 
-def read_row(line: str, headings: Sequence[str]) -> dict[str, list[int]] | None:
-    """The numbers by column, or None for a heading. Each of `headings` is one that a file may have, as `a,b,c`."""
-    cells = _cells(line)
-    while cells and not cells[-1]:  # a spreadsheet fills rows up, and keeps empty ones
-        cells.pop()
-    if not cells or ",".join(cells).lower() in headings:
-        return None
-    columns = next((own for heading in headings if len(own := heading.split(",")) == len(cells)), None)
-    if columns is None or not all(map(_NUMBERS.fullmatch, cells)):
-        forms = " or ".join(headings)
-        raise ValueError(f"{line.strip()[:60]!r} should be {forms}, in whole numbers with spaces between them")
-    numbers = (list(map(int, cell.removesuffix(".0").split())) for cell in cells)
-    return dict(zip(columns, numbers, strict=True))
+class BadRow(ValueError):
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
 
 
-def single(row: dict[str, list[int]], column: str, allowed: range) -> int:
-    return several(row, column, allowed, count=1)[0]
+class Numbers(NamedTuple):
+    values: Tensor  # those of all cells, one after another
+    counts: Tensor  # [rows]
+
+    def filled_up(self, width: int, filler: int) -> Tensor:
+        """[rows, width], of cells that have at most that many."""
+        if len(self.values) == len(self.counts) * width:
+            return self.values.view(-1, width)
+        present = torch.arange(width) < self.counts[:, None]
+        return torch.full(present.shape, filler).masked_scatter(present, self.values)
 
 
-def several(row: dict[str, list[int]], column: str, allowed: range, count: int | None = None) -> list[int]:
-    numbers = row[column]
-    if count is not None and len(numbers) != count:
-        raise ValueError(f"{column} has {len(numbers)} numbers, and should have {count}")
-    for number in numbers:
-        if number not in allowed:
-            raise ValueError(f"{column} has {number}, and the task's settings allow {allowed[0]} to {allowed[-1]}")
-    return numbers
+def numbers_in(lines: bytes) -> Numbers:
+    """Of lines that hold only digits and spaces, and that each end in a line feed."""
+    characters = np.frombuffer(lines, np.uint8)
+    is_a_digit = characters >= ord("0")
+    last_digits = np.flatnonzero(is_a_digit[:-1] & ~is_a_digit[1:])
+    counts = np.diff(np.searchsorted(last_digits, np.flatnonzero(characters == ord("\n"))), prepend=0)
+    values = np.fromstring(lines, np.int64, count=len(last_digits), sep=" ")  # one beyond int64 becomes its largest
+    return Numbers(torch.from_numpy(values), torch.from_numpy(counts))
 
 
-def check_target(row: dict[str, list[int]], solved: Sequence[int]) -> None:
-    if row.get("target", solved) != solved:
-        raise ValueError(f"the target is wrong: it should be {' '.join(map(str, solved))}")
+def require(holds: Tensor, cause: Callable[[int], str]) -> None:
+    """Raises BadRow for the first of the rows in which it does not hold."""
+    if not holds.all():
+        row = int(holds.int().argmin())
+        raise BadRow(row, cause(row))
+
+
+class Rows:
+    def __init__(self, columns: Mapping[str, Sequence[str]]) -> None:
+        self.columns = columns
+
+    def first(self, count: int) -> "Rows":
+        return Rows({name: cells[:count] for name, cells in self.columns.items()})
+
+    def lines(self) -> Sequence[str]:
+        """Each row as one line, with commas between its cells."""
+        if LINE in self.columns:
+            return self.columns[LINE]
+        text = io.StringIO()
+        rows = zip(*self.columns.values(), strict=True)
+        csv.writer(text, lineterminator="\n").writerows([" ".join(cell.split()) for cell in row] for row in rows)
+        return text.getvalue().split("\n")[:-1]
+
+    def numbers(self, column: str, allowed: range | None = None) -> Numbers:
+        cells = self.columns[column]
+        lines = _as_lines(cells)
+        if lines.translate(None, _OF_NUMBERS) or lines.count(b"\n") != len(cells):
+            row = next(row for row, cell in enumerate(cells) if _as_lines([cell]).strip(b"0123456789 ") != b"\n")
+            raise BadRow(row, f"{column} is {cells[row][:60]!r}, and should be whole numbers with spaces between them")
+        numbers = numbers_in(lines)
+        if allowed is not None and (outside := (numbers.values < allowed[0]) | (numbers.values > allowed[-1])).any():
+            place = int(outside.int().argmax())
+            row = int((numbers.counts.cumsum(0) <= place).sum())
+            written = cells[row].split()[place - int(numbers.counts[:row].sum())]
+            cause = f"{column} has {written[:30]}, and the task's settings allow {allowed[0]} to {allowed[-1]}"
+            raise BadRow(row, cause)
+        return numbers
+
+    def several(self, column: str, allowed: range, count: int) -> Tensor:
+        """[rows, count]."""
+        values, counts = self.numbers(column, allowed)
+        require(counts == count, lambda row: f"{column} has {counts[row]} numbers, and should have {count}")
+        return values.view(-1, count)
+
+    def single(self, column: str, allowed: range) -> Tensor:
+        """[rows]."""
+        return self.several(column, allowed, count=1)[:, 0]
+
+    def check_target(self, solved: Tensor) -> None:
+        """`solved` is [rows]. A row need not have a target."""
+        if "target" in self.columns:
+            targets = self.numbers("target")
+            require(targets.counts <= 1, lambda row: f"target has {targets.counts[row]} numbers, and should have 1")
+            right = (targets.filled_up(1, 0)[:, 0] == solved) | (targets.counts == 0)
+            require(right, lambda row: f"the target is wrong: it should be {solved[row]}")
+
+
+def _as_lines(cells: Sequence[str]) -> bytes:
+    lines = "\n".join([*cells, ""]).replace("\t", " ")
+    return lines.replace(".0\n", "\n").encode()  # pandas writes 27 as 27.0 in a column of floats

@@ -15,13 +15,16 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks import rows
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.rows import Rows, require
+from tasks.splits import TRAIN
 
 Group = Literal["z2", "z60", "a4z5", "a5", "s5"]
 Permutation = tuple[int, ...]
+
+_PAIR = 2
 
 
 def _rotations(points: int) -> list[Permutation]:
@@ -57,7 +60,7 @@ def _products(group: Group) -> list[list[int]]:
 class Words(NamedTuple):
     elements: Tensor  # [examples, length]: a shorter word is filled up with the identity
     length: Tensor  # [examples]
-    products: Tensor  # [examples, length]: a file brings its own, as it may number the elements otherwise
+    products: Tensor  # [examples, length]: a file brings its own, as it may follow another convention
 
 
 class WordProblem(Task):
@@ -65,8 +68,10 @@ class WordProblem(Task):
     group: Group = Field("a5", description="Two abelian groups, a solvable one, and two that are not solvable.")
     length: int = Field(8, ge=2, le=4096, description="The elements of a word.")
     min_length: int | None = Field(None, ge=1, description="Mix words of every length from this one up.")
+    applied_first: Literal["left", "right"] = Field("left", description="Which factor of a product acts first.")
 
     headings = ("seed,input,target", "length,input,target", "input,target")
+    conventions = ({"applied_first": "right"},)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -112,6 +117,7 @@ class WordProblem(Task):
     def products(self, word: Tensor, window: int) -> Tensor:
         """[examples, length]: at each place, the product of the `window` elements that end there."""
         table = torch.tensor(_products(self.group)).to(word.device)
+        table = table if self.applied_first == "left" else table.T
         total = torch.zeros_like(word)
         span = 1  # `word` holds the products of this many elements, and doubles it in each round
         while window:
@@ -131,12 +137,23 @@ class WordProblem(Task):
         tokens = torch.nn.functional.pad(word, (1, 0), value=self.order)
         return Batch(tokens, targets, trace, difficulty=length)
 
+    def identity(self, problems: Words, layout: Layout) -> Tensor:
+        return torch.cat([problems.length[:, None], problems.elements], dim=1)
+
+    def split_of(self, problems: Words, layout: Layout) -> Tensor:
+        return super().split_of(problems, layout).masked_fill(problems.length <= _PAIR, TRAIN)
+
+    def trained_on(self, level: int, trained: Layout) -> bool:
+        """The pairs define the group, so all are trained on. A shorter word is the start of longer ones."""
+        return level <= _PAIR or level < trained.hardest
+
     def solve(self, problem: Any) -> list[int]:
         group = elements(self.group)
         points = group[0]
         found = []
         for token in problem.elements[: problem.length]:
-            points = tuple(group[token][point] for point in points)
+            first, second = (points, group[token]) if self.applied_first == "left" else (group[token], points)
+            points = tuple(second[point] for point in first)
             found.append(group.index(points))
         return found + [IGNORE] * (len(problem.elements) - problem.length)
 
@@ -153,19 +170,28 @@ class WordProblem(Task):
             scores[accuracy_of(self.level_name(levels.start))] = scores[ACCURACY]
         return scores
 
-    def read_line(self, line: str) -> tuple[Any, int] | None:
+    def read_rows(self, rows: Rows) -> tuple[Words, Tensor]:
         """The authors' format, in which the target is every product, or only the last."""
-        row = rows.read_row(line, self.headings)
-        if row is None:
-            return None
-        word = rows.several(row, "input", range(self.order))
-        if len(word) not in self.levels():
-            lengths = " to ".join(map(str, sorted({self.levels()[0], self.length})))
-            raise ValueError(f"the word has {len(word)} elements, and task.min_length and task.length allow {lengths}")
-        products = rows.several(row, "target", range(self.order), count=1 if len(row["target"]) == 1 else len(word))
-        products = [IGNORE] * (len(word) - len(products)) + products
-        spare = self.length - len(word)
-        return Words._make([word + [0] * spare, len(word), products + [IGNORE] * spare]), len(word)
+        word = rows.numbers("input", range(self.order))
+        length = word.counts
+        lengths = " to ".join(map(str, sorted({self.levels()[0], self.length})))
+        require(
+            (length >= self.levels()[0]) & (length <= self.length),
+            lambda row: f"the word has {length[row]} elements, and task.min_length and task.length allow {lengths}",
+        )
+        targets = rows.numbers("target", range(self.order))
+        require(
+            (targets.counts == 1) | (targets.counts == length),
+            lambda row: f"target has {targets.counts[row]} numbers, and should have {length[row]}",
+        )
+        places = torch.arange(self.length)
+        given = (places < length[:, None]) & (places >= (length - targets.counts)[:, None])
+        products = torch.full(given.shape, IGNORE).masked_scatter(given, targets.values)
+        return Words(word.filled_up(self.length, 0), length, products), length
+
+    def agrees_with(self, problems: Words) -> bool:
+        solved = self.products(problems.elements, self.length)
+        return bool(((problems.products == solved) | (problems.products == IGNORE)).all())
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Words, range]:
         word = record.get("word")

@@ -33,6 +33,12 @@ def in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("current"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def with_settings_of_its_own(tmp_path_factory):
+    """A launch notes there which plug-ins the user trusts."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("settings"))
+
+
 @pytest.fixture(autouse=True)
 def no_store_for_the_next_test():
     """`mlflow.set_tracking_uri` sets this variable, and a later launch would inherit it."""

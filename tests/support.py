@@ -1,5 +1,6 @@
 """What the tests share: a tiny space, and ways to run a study with and without Ray."""
 
+import functools
 import json
 import os
 import re
@@ -9,13 +10,16 @@ import sys
 import time
 import uuid
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 import yaml
 
 from search_spaces.spec.files import Files
+from search_spaces.spec.region import Region
 from search_spaces.validate.space import read_space
 from study import cli
 from study.record.entries import Hardware, Launch
@@ -23,9 +27,11 @@ from study.record.experiment import find_experiment
 from study.record.folder import Folder
 from study.record.mirror import STATUS
 from study.record.names import mlflow_name
+from study.record.standings import finalist, standings
 from study.record.tracking import Store
 from study.runner import adopt, open_study
 from study.training.checkpoint import Checkpoint, build_model
+from study.training.trainer import Trainer
 from study.tuning.attempt import Attempt
 from study.tuning.planner import Planner
 
@@ -86,7 +92,7 @@ class Killed(Exception):
 def train_here(planner, kill_after=None, tamper=None, patient=False):
     hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
     while job := planner.next_job():
-        attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage))
+        attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage, trusted=job.plugins))
         while True:
             update = attempt.advance()
             if (updates := updates + 1) == kill_after:
@@ -122,6 +128,45 @@ def substance(folder):
             for t in ledger.trials()
         ]
         return trials, [(e.trial, e.step, e.stage, e.flops, e.metrics) for e in ledger.evaluations()]
+
+
+def assert_as_if_afresh(folder):
+    """Each trial that counts has the scores that its point and seed give in the last space, with new donors."""
+    snapshot = folder.snapshot()
+    study = snapshot.study
+    counting = {trial.id: trial for trial in snapshot.trials if not trial.superseded and trial.arm in study.contenders}
+
+    @functools.cache
+    def afresh(trial_id):
+        trial = counting[trial_id]
+        config = Region(study.contenders[trial.arm].arm, snapshot.files).config(trial.point)
+
+        def read_donor(source):
+            [donor] = {each.trial for each in trial.donors if each.arm == source.arm}
+            assert counting[donor].seed == trial.seed or trial.phase == "search"
+            return afresh(donor)[1][source.at]
+
+        assignment = replace(study.assignment(trial), config=config.model_dump(mode="json"))
+        trainer = Trainer(assignment, torch.device("cpu"), snapshot.files, read_donor)
+        lent = {}
+        for result in trainer.run():
+            lent |= dict.fromkeys(result.borrowed_at, trainer.checkpoint().to_bytes())
+            if result.step >= trial.steps:
+                break
+        return result, lent
+
+    for trial in counting.values():
+        result, _ = afresh(trial.id)
+        assert trial.objective == result.metrics[study.objective.name], trial.id
+        assert trial.scores.keys() == result.scores.keys(), trial.id
+        for name, score in result.scores.items():
+            assert trial.scores[name].value == pytest.approx(score.value, rel=1e-5), (trial.id, name)
+            assert trial.scores[name].examples == score.examples, (trial.id, name)
+    for row in standings(study, snapshot.trials):
+        assert len(row.scored) == row.confirm_planned
+        for trial in row.scored if row.search else ():
+            own = [each for each in row.search if each.search == trial.search]
+            assert trial.config_id == finalist(own, study).config_id
 
 
 def command(capsys, *arguments):

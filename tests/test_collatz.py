@@ -128,6 +128,6 @@ def test_erasure_removes_its_direction_and_no_other():
     part = Slice("", trainer.config.task, 8)
     Prober(trainer.evaluator, part, 0)._erased(torch.full([16], 0.25), torch.eye(16)[3], torch.eye(16)[3])
     seen[1:] = []
-    Backend(trainer.model).logits(next(eval_batches(part, trainer.config.layout, 0, "test")).batch, 1)
+    Backend(trainer.model).logits(next(eval_batches(part, trainer.evaluator.splits, "test")).batch, 1)
     erased, plain = (states.mean(1) for states in seen)
     torch.testing.assert_close(erased, plain.index_fill(1, torch.tensor([3]), 0.25))

@@ -26,7 +26,9 @@ from support import (
     write_space,
 )
 
+from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.record.errors import redact
@@ -171,7 +173,9 @@ def test_a_winner_is_an_mlflow_model(copied, capsys):
     snapshot = copied.snapshot()
     trial = snapshot.trial("looped")
     config = TrialConfig.model_validate(trial.config)
-    evaluation = list(eval_batches(slices(config.task, snapshot.study.space.eval, "test")[0], config.layout, 0, "test"))
+    evaluation = list(
+        eval_batches(slices(config.task, snapshot.study.space.eval, "test")[0], Splits(config, Eval()), "test")
+    )
     frame = pd.concat(
         pd.DataFrame({k: v.tolist() for k, v in examples.problems._asdict().items()}) for examples in evaluation
     )

@@ -16,9 +16,11 @@ from models.fast.kernel.build import load_library
 from models.fast.pruned import Pruned
 from search_spaces.spec.schema import Train
 from search_spaces.spec.trial import TrialConfig
+from study.training.backends import backend_for
+from study.training.checkpoint import build_model
 from study.training.decoding import likeliest, write
 from study.training.optimizer import KernelOptimizer, Optimizer
-from study.training.step import Learner, backend_for
+from study.training.step import Learner
 from tasks.draws import Draws
 
 POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (2, 7, 33)]
@@ -237,6 +239,16 @@ def test_a_model_with_an_unknown_operation_is_left_to_torch():
     config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
     network = network_of(config)
     assert backend_for(network, config, "auto").name == "kernel"
-    network.unroll_norm = torch.nn.Tanh()
+    network.unroll_norm = torch.nn.LayerNorm(8, bias=False)
     assert backend_for(network, config, "auto").name == "torch"
     assert_agrees(Pruned, network, config, batch_of(config))
+
+
+@settings(max_examples=150)
+@given(config=configs())
+def test_the_kernel_passes_its_proof_on_our_models_and_leaves_their_weights_as_they_were(config):
+    network = build_model(config, 0)
+    before = copy.deepcopy(network.state_dict())
+    backend = backend_for(network, config, "auto")
+    assert (backend.name, backend.notice) == ("kernel", "")
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)

@@ -15,6 +15,7 @@ from models.fast.pruned import Pruned
 from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.training import device as devices
 from study.training.checkpoint import build_model
@@ -93,10 +94,12 @@ class Strays(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("case", CASES)
-def test_a_step_has_no_cpu_tensor_and_reads_nothing_back(case):
-    """ValidSpace a meta tensor raises. Fake CUDA tensors would need a build of torch that has CUDA."""
-    run = trainer(case, device="meta", optimizer="muon", dense_supervision=True, examples=20)
+def test_a_step_reads_nothing_back_and_has_no_cpu_tensor_once_its_problems_are_chosen(case, optimizer):
+    """Reading a meta tensor raises. Fake CUDA tensors would need a build of torch that has CUDA."""
+    run = trainer(case, device="meta", optimizer=optimizer, dense_supervision=True, examples=20)
+    run.train_step()  # it chooses the problems of the next steps too
     with Strays() as strays:
         run.train_step()
     assert not strays.found and {"aten::_fused_adamw_", "aten::embedding_dense_backward"} <= strays.seen
@@ -144,7 +147,7 @@ def test_on_a_gpu_a_trial_trains_as_on_the_cpu_without_waiting_for_it(optimizer)
 @pytest.mark.parametrize("backend", [Backend, Pruned])
 def test_under_autocast_the_residual_stream_stays_in_float32(backend):
     config = TrialConfig(task=POINTER, model={"width": 16, "embedding_width": 4}, budget={"steps": 1})
-    batch = next(eval_batches(Slice("", config.task, 4), config.layout, 0, "val")).batch
+    batch = next(eval_batches(Slice("", config.task, 4), Splits(config, Eval()), "val")).batch
     learner = Learner(backend(build_model(config, 0), torch.bfloat16), config, 0)
     with Types() as types:
         learner.step(batch, 1)

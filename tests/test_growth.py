@@ -1,12 +1,26 @@
 """A study that goes on after its space was edited."""
 
 import copy
+import os
+import random
+import re
 import shutil
 
 import polars as pl
 import pytest
 import yaml
-from support import ROOT, TINY, assert_mirrored, command, command_json, drive, substance, trials_of, write_space
+from support import (
+    ROOT,
+    TINY,
+    assert_as_if_afresh,
+    assert_mirrored,
+    command,
+    command_json,
+    drive,
+    substance,
+    trials_of,
+    write_space,
+)
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.paths import flatten, nest
@@ -16,6 +30,7 @@ from study.analysis.results import Results
 from study.record.folder import Folder
 
 START = {"search.trials_per_arm": 3, "model.heads": {"choice": [2, 4]}, "eval.times": 2, "eval.examples": 16}
+SEEDS = int(os.environ.get("STUDY_TEST_GROWTHS", "6"))
 DEEP = {"arms.deep.model.depth": 3}
 
 
@@ -162,7 +177,6 @@ def test_a_grown_study_survives_a_kill(tmp_path, kill_after):
         ({"objective.metric": "val/accuracy"}, "objective.metric was"),
         ({"search.seed": 1}, "search.seed was"),
         ({"asha": False}, "asha is now switched off"),
-        ({"eval.test": [{"mapping": "cycle", "hops": 4, "examples": 9}]}, "test/cycle_hops_4 has other examples"),
     ],
 )
 def test_what_binds_a_study_is_refused_even_with_redo(copied, tmp_path, changes, message):
@@ -186,7 +200,9 @@ def test_a_range_that_loses_a_configuration_needs_redo(copied, tmp_path, changes
 
 
 def test_an_arm_that_gains_its_first_range_keeps_its_trials_if_they_win(tmp_path):
-    study = Growing(tmp_path, **{"model.heads": 2, "train.lr": 1e-2, "arms.looped.model.loop.margin": 0}).edit({})
+    study = Growing(
+        tmp_path, **{"model.heads": 2, "train.lr": 1e-2, "arms.looped.model.loop.margin": 0, "budget.steps": 60}
+    ).edit({})
     study.launch()
     trained, _ = study.edit({"arms.fixed.train.lr": {"choice": [1e-9, 1e-2]}}).launch()
     assert trained == {"fixed-s000", "fixed-s001"}
@@ -245,3 +261,100 @@ def test_a_study_of_the_release_gains_an_arm_and_a_slice(tmp_path):
     assert before and all(
         (now[old.id].checkpoints, now[old.id].ended) == (old.checkpoints, old.ended) for old in before
     )
+
+
+def test_a_slice_that_changes_is_scored_again_and_mlflow_shows_the_new_score(tmp_path, capsys):
+    def sampled(temperature):
+        return {"eval.test": [{"name": "sampled", "temperature": temperature}]}
+
+    study = Growing(tmp_path, **sampled(0.01), **{"confirm.metric": "test/sampled/accuracy"}).edit({})
+    study.launch()
+    command(capsys, "sync", study.folder.path)
+    before = study.folder.snapshot().trial("fixed").scores
+    assert study.edit(sampled(50)).launch() == (set(), {"fixed-c0", "fixed-c1", "looped-c0", "looped-c1"})
+    after = study.folder.snapshot().trial("fixed").scores
+    assert after["test/sampled/repeat_rate"].value < before["test/sampled/repeat_rate"].value
+    assert_as_if_afresh(study.folder)
+    assert "chosen_after_look" in api.open_study(study.folder.path).comparisons()["caveats"][0]
+    command(capsys, "sync", study.folder.path)
+    assert_mirrored(study.folder)
+
+
+def test_the_search_and_the_seeds_of_a_borrower_follow_their_donor(tmp_path):
+    start = {"model.heads": 2, "budget.steps": 60, "arms.fixed.train.lr": 1e-9, "arms.looped.model.loop.margin": 0}
+    study = Growing(tmp_path, **start, **borrowing()).edit({})
+    first, _ = study.launch()
+    study.edit({"arms.fixed.train.lr": {"choice": [1e-9, 1e-2]}}).launch()
+    superseded = {trial.id for trial in trials_of(study.folder) if trial.superseded}
+    assert superseded == {name for name in first if not name.startswith("looped")}
+    assert_as_if_afresh(study.folder)
+
+
+def test_a_winner_is_at_the_edge_until_its_search_has_looked_beyond(tmp_path):
+    def at_the_edge():
+        return "the highest train.lr in fixed" in " ".join(caveats(Results(study.folder)))
+
+    rates = [1e-9, 1e-6, 1e-3]
+    start = {"model.heads": 2, "budget.steps": 60, "train.lr": {"choice": rates}, "arms.looped.model.loop.margin": 0}
+    study = Growing(tmp_path, **start).edit({})
+    study.launch()
+    assert at_the_edge()
+    study.edit({"train.lr": {"choice": [*rates, 1e9]}}).launch()
+    assert at_the_edge()
+    study.edit({"search.trials_per_arm": 4}).launch()
+    assert not at_the_edge()
+
+
+SLICES = [
+    *({"name": "mine", "temperature": temperature} for temperature in (0.1, 5)),
+    *({"name": "mine", "hops": hops} for hops in (2, 5)),
+    *({"hops": 5, "unrolls": unrolls} for unrolls in ([1, 2], [2, 3, 4], 3)),
+    {"hops": 2, "examples": 7},  # it takes the name of a part of the default slice
+    {"examples": 9},
+    {"exit": {"confidence": 0.3}, "unrolls": 3},
+]
+
+
+def random_edit(generator, settings):
+    def more(path, default):
+        return {path: settings.get(path, default) + 1}
+
+    slices = generator.sample(SLICES, 3)
+    slices = [entry for place, entry in enumerate(slices) if "name" not in entry or not place]
+    rates = settings["arms.fixed.train.lr"]
+    rates = rates["choice"] if isinstance(rates, dict) else [rates]
+    heir = {"arms.heir.model.depth": 2, "arms.heir.stages": [{"borrow": {"head": {"arm": "thief"}}}]}
+    return generator.choice(
+        [
+            {"eval.test": slices},
+            {"eval.test": slices[:1]},
+            {"arms.fixed.train.lr": {"choice": [*rates, generator.uniform(1e-3, 3e-2)]}},
+            {"arms.fixed.train.lr": {"choice": [*rates, 0.01 + len(rates) / 1e3]}} | more("search.trials_per_arm", 0),
+            {"arms.fixed.train.clip": generator.choice([0.5, 1, 2])},
+            {"arms.thief.train.lr": {"log_uniform": [1e-3, generator.choice([2e-2, 4e-2])]}},
+            borrowing(generator.choice([1, 0.3])),
+            dict.fromkeys(heir) if "arms.heir.stages" in settings else heir,
+            {"ladder": None if "ladder" in settings else [0.5]},
+            more("search.trials_per_arm", 0),
+            more("confirm.seeds", 0),
+            {"search.repeats": 2},
+        ]
+    )
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, SEEDS))])
+def test_after_any_edits_each_score_that_counts_is_what_the_last_space_gives_afresh(tmp_path, seed):
+    generator = random.Random(seed)
+    start = {"model.heads": 2, "train.lr": 1e-2, "arms.fixed.train.lr": 1e-5, "search.trials_per_arm": 2}
+    start |= {"confirm.seeds": 1, "budget.steps": 12, "eval.threshold.value": 0.2}
+    study = Growing(tmp_path, **start, **borrowing()).edit({})
+    study.launch()
+    for _ in range(7):
+        study.edit(random_edit(generator, study.settings))
+        try:
+            study.launch(kill_after=generator.choice([None, None, 3, 9]))
+        except BadInput as refusal:
+            assert "--redo" in str(refusal)
+            study.launch(redo=tuple(re.findall(r"--redo (\w+)", str(refusal))))
+    study.launch()
+    assert_as_if_afresh(study.folder)

@@ -13,6 +13,7 @@ from models.halting import Exit
 from models.loop import Run
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
+from search_spaces.spec.splits import Splits
 from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator
 from study.training.prediction import predict
@@ -155,8 +156,10 @@ def test_each_answer_stops_where_its_naive_form_does_also_beyond_the_trained_cap
 
 
 def scores_of(config, model, entries):
-    evaluation = Eval(examples=12, test=entries)
-    scores = Evaluator(Backend(model), config, 0).scores(slices(config.task, evaluation, "test"), "test")
+    evaluation = Eval(examples=12, test=entries, splits="streams")  # some slices have only a few problems
+    scores = Evaluator(Backend(model), Splits(config, evaluation)).scores(
+        slices(config.task, evaluation, "test"), "test"
+    )
     assert scores.keys() == metric_names(config, evaluation, "test")
     return {name: score.value for name, score in scores.items()}, scores
 
@@ -197,7 +200,7 @@ def test_a_capped_loop_has_to_beat_stopping_at_its_cap():
 def test_predict_lets_the_model_halt_unless_it_is_given_a_count():
     config, model, _ = halting("supervised", gate_bias=50)
     [examples] = eval_batches(
-        slices(config.task.changed({"hops": 2}), Eval(examples=40), "test")[0], config.layout, 0, "test"
+        slices(config.task.changed({"hops": 2}), Eval(examples=40), "test")[0], Splits(config, Eval()), "test"
     )
     records = [{"table": table, "start": start, "hops": 2} for table, start, _ in zip(*examples.problems, strict=True)]
     by_unroll = model(examples.batch, 5, True)[:, :, 0, :7].argmax(-1).tolist()

@@ -11,15 +11,24 @@ import polars as pl
 import pytest
 from support import ROOT, study
 
-from models.fast.kernel import build, check
+from models.fast.kernel import build
+from search_spaces.spec.trial import TrialConfig
+from study.training.backends import backend_for
+from study.training.checkpoint import build_model
 
-LOAD = "from models.fast.kernel.check import checked_library; print(checked_library()[0].lanes)"
+LOAD = "from models.fast.kernel.build import load_library; print(load_library().lanes)"
 
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "loopstudy"
+
+
+def backend_with_a_new_library(monkeypatch):
+    monkeypatch.setattr("models.fast.choice.library_or_advice", build.library_or_advice.__wrapped__)
+    config = TrialConfig(task={"kind": "pointer"}, model={"width": 8}, train={"optimizer": "muon"}, budget={"steps": 1})
+    return backend_for(build_model(config, 0), config, "auto")
 
 
 def small_sources(tmp_path, monkeypatch, lanes):
@@ -31,12 +40,12 @@ def small_sources(tmp_path, monkeypatch, lanes):
 
 
 @pytest.mark.slow
-def test_workers_that_start_together_leave_one_whole_file_that_is_used_from_then_on(cache):
+def test_workers_that_start_together_leave_one_whole_file_that_is_used_from_then_on(cache, monkeypatch):
     workers = [subprocess.Popen([sys.executable, "-c", LOAD], stdout=subprocess.PIPE) for _ in range(3)]
     assert len({int(worker.communicate()[0]) for worker in workers}) == 1
     [built] = cache.iterdir()
     before = built.stat().st_mtime_ns
-    assert check.agrees_with_the_reference(build.load_library())
+    assert backend_with_a_new_library(monkeypatch).name == "kernel"
     assert built.stat().st_mtime_ns == before
 
 
@@ -68,18 +77,21 @@ def test_a_damaged_file_is_built_again_and_no_cache_is_needed(cache, tmp_path, m
     assert build.load_library().lanes == 4
 
 
-def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "old", "new", "advice"),
+    [
+        ("operations.h", " - along_ones - ", " - ", "gives wrong results"),  # only a gradient is wrong
+        ("optimizer.h", "update.muon_scale", "2 * update.muon_scale", "gives wrong results"),
+        ("operations.h", "#pragma once", "not C++", "cannot build it"),
+    ],
+)
+def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, monkeypatch, file, old, new, advice):
     sources = shutil.copytree(build._SOURCES, tmp_path / "sources")
     monkeypatch.setattr(build, "_SOURCES", sources)
     monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0"))
-    operations = sources / "operations.h"
-    operations.write_text(operations.read_text().replace(" - along_ones - ", " - "))  # only a gradient is wrong
-    library, advice = check.checked_library.__wrapped__()
-    assert library is None and "gives wrong results" in advice
-
-    operations.write_text("not C++")
-    library, advice = check.checked_library.__wrapped__()
-    assert library is None and "cannot build it" in advice and "error" in advice
+    (sources / file).write_text((sources / file).read_text().replace(old, new))
+    backend = backend_with_a_new_library(monkeypatch)
+    assert backend.name == "torch" and advice in backend.notice
 
 
 @pytest.mark.slow

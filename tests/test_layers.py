@@ -25,7 +25,7 @@ LAYERS = [
 ]
 WAYS_IN = {"study.api", "study.launch", "study.__main__"}
 OWNERS = {"ray": "study.tuning", "optuna": "study.tuning", "mlflow": "study.record"}
-BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "charset_normalizer"}
+BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "chardet"}
 
 
 def module_name(path):

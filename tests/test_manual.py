@@ -8,7 +8,12 @@ from support import ROOT, code_blocks, command_json, drive, trials_of
 
 from study.cli.arguments import build_parser
 
-PAGES = [ROOT / "README.md", ROOT / "mlflow" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
+    ROOT / "mlflow" / "README.md",
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 
 
 def anchors(page):

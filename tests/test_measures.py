@@ -27,10 +27,10 @@ class FirstBit(Task):
     kind: Literal["first_bit"] = "first_bit"
 
     def layout(self):
-        return Layout(vocabulary=2, length=3, classes=2)
+        return Layout(vocabulary=2, length=14, classes=2)
 
     def draw(self, draws, levels):
-        return Bits(draws.integers(2, 3))
+        return Bits(draws.integers(2, 14))
 
     def encode(self, problems, layout, levels):
         return Batch(problems.bits, problems.bits[:, :1])
@@ -51,7 +51,7 @@ DECLARATION = """
 """
 SPACE = """
 plugin: first_bit.py
-budget: {steps: 60}
+budget: {steps: 150}
 task: {kind: first_bit}
 model: {width: 8, heads: 1}
 eval: {examples: 200, times: 1}
@@ -74,7 +74,7 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     folder = drive(space(tmp_path), tmp_path)
     guess = "Nothing declares which way test/error is better, so higher counts as better. Set confirm.mode"
     out = command(capsys, "report", folder.path)[1]
-    assert "untrained beats trained" in out and guess in out
+    assert "untrained beats the configuration found for trained" in out and guess in out
     assert guess in (folder.path / "report.html").read_text()
     assert (
         guess in command(capsys, "launch", "--space", tmp_path / "space.yaml", "--out", tmp_path, "--name", "tiny")[2]
@@ -83,7 +83,7 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     trials = trials_of(folder)
     drive(space(tmp_path), tmp_path, ["confirm.mode=min"])
     out = command(capsys, "report", folder.path)[1]
-    assert "Verdict: trained beats untrained" in out and "Nothing declares" not in out
+    assert "Verdict: the configuration found for trained beats untrained" in out and "Nothing declares" not in out
     assert trials_of(folder) == trials
 
 
@@ -94,7 +94,7 @@ def test_a_declared_measure_leads_the_search_the_verdict_the_interval_and_the_sh
     assert command_json(capsys, "status", folder.path)["arms"]["trained"]["objective"] == (objective != "val/error")
 
     study = api.open_study(folder.path)
-    assert study.verdicts()[0].startswith("trained beats untrained")
+    assert study.verdicts()[0].startswith("the configuration found for trained beats untrained")
     arm = command_json(capsys, "report", folder.path)["arms"]["trained"]
     assert (arm["mean"], arm["shortcut_name"], arm["clears_shortcut"]) == (0, "last_bit", True)
     assert arm["low"] == pytest.approx(0, abs=1e-12) and 0.01 < arm["high"] < 0.03

@@ -1,5 +1,7 @@
 """Training, validation and test examples from a user's files."""
 
+import functools
+
 import pytest
 import torch
 import yaml
@@ -15,6 +17,7 @@ from study.data_notes import data_notes
 from tasks.base import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws
+from tasks.word_problem import elements
 
 
 def spaced(numbers):
@@ -54,12 +57,26 @@ def lines_of(kind, count, split="train"):
         lambda lines: "\n".join(
             ",".join([str(index or ""), *reversed(line.split(",")), "note"]) for index, line in enumerate(lines)
         ).encode(),
+        lambda lines: "\n".join(f"{line.replace(',', ';')};0,5" for line in lines).encode(),
+        lambda lines: "\n".join(
+            f'"a, ""b""\nc;",{line}' if n else f"note,{line}" for n, line in enumerate(lines)
+        ).encode(),
+        lambda lines: "\n".join(["Examples of 3 May", "", *lines[:9], lines[0], *lines[9:]]).encode(),
     ],
-    ids=["clean", "no heading", "from a spreadsheet", "quoted", "with an index, other columns and another order"],
+    ids=[
+        "clean",
+        "no heading",
+        "from a spreadsheet",
+        "quoted",
+        "with an index, other columns and another order",
+        "with a decimal comma",
+        "with a quoted note",
+        "with a title, and joined from two",
+    ],
 )
 def test_each_tasks_file_reads_back_as_its_problems(kind, saved):
     task, problems, lines = lines_of(kind, 20)
-    [found] = parse_examples(task, saved(lines), "file").values()
+    found = parse_examples(task, saved(lines), "file").at(slice(None))
     assert all(map(torch.equal, found, problems))
 
 
@@ -68,11 +85,14 @@ def test_each_tasks_file_reads_back_as_its_problems(kind, saved):
     [
         ("pointer", "0 1 2 3,0,3", "table has 4 numbers, and should have 5"),
         ("pointer", "1 2 3 4 0,0,9", "hops has 9, and the task's settings allow 3 to 3"),
-        ("pointer", "1 2 3 4 0,0,3,2", "the target is wrong: it should be 3"),
-        ("pointer", "start,table,hops", "should be table,start,hops or"),
+        ("pointer", "1 2 3 4 0,0,3,2", "it has 4 cells, and the file has 3 columns"),
+        ("pointer", "start,table,hops", "table is 'start', and should be whole numbers"),
+        ("pointer", '"1 2 3 4 0,0,3', "quotes do not pair up"),
+        ("collatz", "27,83", "the target is wrong: it should be 82"),
+        ("collatz", "9" * 30, "n has 9999"),
         ("lego", "0 0 1 2 3 4,0,1 1 1 1 1,0 1 2 3 4 5", "no number twice"),
         ("collatz", "10001", "allow 1 to 10000"),
-        ("collatz", "1e3", "in whole numbers"),
+        ("collatz", "1e3", "should be whole numbers"),
         ("word_problem", "1,1 2 3,1 2 3", "the word has 3 elements"),
         ("word_problem", "1,1 2 3 60,1", "input has 60"),
         ("word_problem", "1,1 2 3 4,1 2", "target has 2 numbers, and should have 4"),
@@ -81,7 +101,7 @@ def test_each_tasks_file_reads_back_as_its_problems(kind, saved):
 def test_a_bad_line_is_refused_with_its_number(kind, line, message):
     task, _, lines = lines_of(kind, 1)
     with pytest.raises(BadInput, match=f"file, line 3: .*{message}"):
-        parse_examples(task, "\n".join([*lines, line]).encode(), "file")
+        parse_examples(task, "\n".join([*lines, line, "x", lines[1]]).encode(), "file")
 
 
 def space_with(home, kind, files, **more):
@@ -114,37 +134,65 @@ def test_a_study_is_scored_on_its_files_and_says_what_they_share(tmp_path, capsy
     assert trial.scores["test/accuracy"].examples == trial.scores["test/best_unrolls/accuracy"].examples == 7
     on_the_file = command_json(capsys, "evaluate", folder.path, "main", "--data", tmp_path / "val.csv")
     assert on_the_file["metrics"]["test/loss"] == trial.objective and on_the_file["examples"] == 11
-    assert [note for note in caveats(Results(folder)) if "examples are" in note] == [
-        "2 of the 7 test examples are also training examples."
+    assert [note for note in caveats(Results(folder)) if "are also" in note] == [
+        "2 of the 30 rows of train.csv are also test examples, and are left out of training."
     ]
     assert len(api.open_study(folder.path).examples("main")) == 7
 
 
-def test_it_says_which_splits_are_generated_and_counts_what_those_share_with_a_file(tmp_path):
-    valid = read_space(space_with(tmp_path, "collatz", {"train": ["n", *map(str, range(1, 10_001))]}))
-    assert list(data_notes(valid)) == [
+def test_a_line_far_into_a_file_is_named():
+    task, _, lines = lines_of("pointer", 20_000)
+    lines[15_000:15_000] = ["", "0 1 2 3 4,0,3,1"]
+    lines[0] += ",target"
+    with pytest.raises(BadInput, match="line 15002: the target is wrong: it should be 0"):
+        parse_examples(task, "\n".join(lines).encode(), "file")
+
+
+def test_it_says_which_splits_are_generated(tmp_path):
+    valid = read_space(space_with(tmp_path, "collatz", {"train": ["n", *map(str, range(1, 1001))]}))
+    assert list(data_notes(valid, valid.space.eval)) == [
         "The validation and test examples are generated. To read them from a file too, set eval.val_data and "
-        "eval.test_data.",
-        "50 of the 50 validation examples are also training examples.",
-        "50 of the 50 test examples are also training examples.",
+        "eval.test_data."
     ]
 
 
 @pytest.mark.parametrize(("largest", "idle"), [(10**10, True), (10**10 + 10, False)])
 def test_it_says_where_the_seed_of_the_examples_has_no_effect(tmp_path, largest, idle):
     valid = read_space(space_with(tmp_path, "collatz", {}, seed=3), None, [f"task.largest={largest}"])
-    assert any("eval.seed has no effect" in note for note in data_notes(valid)) == idle
+    assert any("eval.seed has no effect" in note for note in data_notes(valid, valid.space.eval)) == idle
+
+
+def words(rows, product):
+    return ["input,target", *(f"{spaced(word)},{product(word)}" for word in rows)]
+
+
+def right_first(word):
+    permutations = [elements("a5")[token] for token in word]
+    return elements("a5").index(functools.reduce(lambda outer, inner: tuple(outer[p] for p in inner), permutations))
+
+
+def test_a_file_whose_products_apply_the_right_factor_first_sets_the_order_of_all_examples(tmp_path):
+    commuting = [[0, 0, 0, token] for token in range(60)] * 5
+    file = words([*commuting, [1, 7, 30, 12], [5, 44, 2, 9]], right_first)
+    space = space_with(tmp_path, "word_problem", {"train": file})
+    folder = drive(space, tmp_path)
+    for word, targets in api.open_study(folder.path).examples("main").select("input", "target").iter_rows():
+        assert targets[-1] == right_first(word["elements"])
+    task = Results(folder).config(folder.snapshot().trial("main")).task
+    problems = task.draw(Draws.at(0, "test", 0, 9), task.levels())
+    guesses = task.shortcuts(problems, task.levels(), task.layout())["last_2"].tokens[:, -1]
+    assert guesses.tolist() == [right_first(word[-2:]) for word in problems.elements.tolist()]
+    with pytest.raises(BadInput, match=r"They are with task\.applied_first: right"):
+        read_space(space, None, ["task.applied_first=left"])
 
 
 def test_words_in_another_numbering_keep_their_targets_and_do_not_mix_with_generated_ones(tmp_path):
-    lines = ["length,input,target", "4,1 0 0 0,9"]
-    [words] = parse_examples(lines_of("word_problem", 1)[0], "\n".join(lines).encode(), "A5=4.csv").values()
-    assert words.products.tolist() == [[IGNORE, IGNORE, IGNORE, 9]]
+    files = {name: words([[token, 0, 0, 0]], lambda _: 9) for token, name in enumerate(("train", "val", "test"))}
+    found = parse_examples(lines_of("word_problem", 1)[0], "\n".join(files["train"]).encode(), "A5=4.csv")
+    assert found.at(slice(None)).products.tolist() == [[IGNORE, IGNORE, IGNORE, 9]]
     with pytest.raises(BadInput, match=r"train\.csv are not those of our solver"):
-        drive(space_with(tmp_path, "word_problem", {"train": lines}), tmp_path)
-    folder = drive(
-        space_with(tmp_path, "word_problem", dict.fromkeys(("train", "val", "test"), lines)),
-        tmp_path,
-        ["budget.steps=60"],
-    )
+        drive(space_with(tmp_path, "word_problem", {"train": files["train"]}), tmp_path)
+    with pytest.raises(BadInput, match="does not go with the generated slice length_3"):
+        drive(space_with(tmp_path, "word_problem", files, test=[{"length": 3}]), tmp_path)
+    folder = drive(space_with(tmp_path, "word_problem", files), tmp_path, ["budget.steps=60"])
     assert folder.snapshot().trial("main").scores["test/accuracy"].value == 1

@@ -52,6 +52,16 @@ def test_what_is_counted_is_what_the_formulas_give(tmp_path, dense):
     assert not counted[0][0] and len(set(counted)) == 3
 
 
+def test_a_formula_that_is_wrong_for_some_settings_is_not_what_those_are_charged(tmp_path):
+    def charged(space):
+        trainer = trainer_of(space, "mlp")
+        trainer.train_step()
+        return trainer.state.flops
+
+    counted = charged(example(tmp_path))
+    assert charged(with_more(tmp_path, FORMULAS.replace("(unrolls * width", "(width"))) == counted
+
+
 @pytest.mark.slow
 def test_a_launch_refuses_wrong_flops_before_any_trial(tmp_path):
     space = with_more(tmp_path, FORMULAS.replace("2 * width", "8.2 * width"))
@@ -70,7 +80,7 @@ def test_a_changed_attention_layer_is_what_trains_and_is_counted(tmp_path, capsy
     assert command_json(capsys, "check", space)["passed"]
     ours, relu = trials_of(drive(space, tmp_path))
     assert (ours.parameters, ours.flops) == (relu.parameters, relu.flops) and ours.objective != relu.objective
-    assert (ours.backend, relu.backend) == ("kernel", "torch")
+    assert (ours.backend, relu.backend) == ("kernel", "reference")
 
     source = (tmp_path / "relu_attention.py").read_text()
     (tmp_path / "relu_attention.py").write_text(
@@ -138,7 +148,7 @@ def test_a_parameter_without_a_gradient_stays_as_it_is_across_a_resume(tmp_path,
 def test_digits_in_a_text_setting_stay_text(tmp_path):
     space = example(tmp_path, "    length: int", '    code: str = ""\n    length: int')
     space.write_text(
-        SPACE.replace("length: 4}", 'length: "4", code: {choice: ["007", 1e3]}}\neval: {task: {code: "01"}}')
+        SPACE.replace("length: 10}", 'length: "10", code: {choice: ["007", 1e3]}}\neval: {task: {code: "01"}}')
     )
     valid = read_space(space)
     assert {each.task.code for each in valid.configs_by_arm["mlp"].configs} == {"007", "1e3"}

@@ -11,12 +11,13 @@ from models.backend import Backend
 from models.loss import Targets, weighted_loss
 from search_spaces.errors import BadInput
 from search_spaces.spec.examples import parse_examples
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.by_task.path_star import is_clever_hans
+from study.analysis.results import Results
 from study.training.decoding import sample
 from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator, over_samples
@@ -68,8 +69,9 @@ def test_generated_graphs_are_path_stars_that_read_back(degree, length):
     task = PathStar(degree=degree, length=length, min_length=3)
     problems = draw(task)[0]
     read = parse_examples(task, "".join(lines(problems)).encode(), "file")
-    assert list(read) == list(task.levels())
-    for level, found in read.items():
+    assert list(read.rows_by_level) == list(task.levels())
+    for level in task.levels():
+        [found] = read.pieces(level)
         own = (problems.path != NONE).sum(1) == level + 1
         assert all(torch.equal(ours[own], theirs) for ours, theirs in zip(problems, found, strict=True))
 
@@ -107,8 +109,10 @@ def test_only_training_masks_the_path(encoding):
             train={"batch_size": 2000},
             budget={"steps": 1},
         )
-        evaluation = next(eval_batches(slices(config.task, Eval(), "val")[0], config.layout, 0, "val"))
-        return Stream(config, 0, torch.device("cpu"), Files()).draw(0, 0, 0, 1.0)[0].tokens, evaluation.batch.tokens
+        evaluation = next(eval_batches(slices(config.task, Eval(), "val")[0], Splits(config, Eval()), "val"))
+        return Stream(Splits(config, Eval()), 0, torch.device("cpu")).draw(0, 0, 0, 1.0)[
+            0
+        ].tokens, evaluation.batch.tokens
 
     (masked, asked), (plain, usual) = tokens(0.3), tokens(0)
     assert torch.equal(asked, usual) and torch.equal(masked[:, :-2], plain[:, :-2])
@@ -137,7 +141,7 @@ def test_samples_follow_the_temperature():
         )
         torch.testing.assert_close(shares, expected, atol=0.025, rtol=0)
     evaluation = Eval(examples=8, test=[{"temperature": [0, 1.5], "samples": 3}])
-    scores = Evaluator(Backend(network), config, 0).scores(slices(config.task, evaluation, "test"), "test")
+    scores = Evaluator(Backend(network), Splits(config, Eval())).scores(slices(config.task, evaluation, "test"), "test")
     assert (
         scores.keys() == metric_names(config, evaluation, "test")
         and scores["test/temperature_0/repeat_rate"].value == 1
@@ -153,7 +157,7 @@ def test_success_within_n_and_repeats_on_samples_worked_by_hand():
 
 def read(text):
     found = parse_examples(PathStar(**SMALL), text if isinstance(text, bytes) else text.encode(), "graphs.txt")
-    return [field.tolist() for field in found[2]]
+    return [field.tolist() for field in found.at(slice(None))]
 
 
 @pytest.mark.parametrize(
@@ -239,7 +243,9 @@ def file_space(home, text=CLEAN):
 def test_training_on_a_file_sees_its_lines_alone_and_the_study_keeps_a_copy(tmp_path, capsys):
     folder = drive(space := file_space(tmp_path), tmp_path / "runs")
     config = TrialConfig.model_validate(folder.snapshot().trial("main").config)
-    targets = Stream(config, 0, torch.device("cpu"), folder.snapshot().files).draw(0, 0, 0, 1.0)[0].targets
+    targets = (
+        Stream(Splits(config, Eval(), folder.snapshot().files), 0, torch.device("cpu")).draw(0, 0, 0, 1.0)[0].targets
+    )
     assert targets.unique(dim=0).tolist() == [[0, 1, 6], [7, 4, 9]]
     with pytest.raises(BadInput, match=r"train\.data was .*--name"):
         drive(file_space(tmp_path, LINE), tmp_path / "runs")
@@ -253,11 +259,13 @@ def test_training_on_a_file_sees_its_lines_alone_and_the_study_keeps_a_copy(tmp_
 
 def test_evaluate_scores_a_file_as_it_does_the_same_examples_of_the_test_split(tmp_path, capsys):
     folder = drive(file_space(tmp_path), tmp_path / "runs")
-    problems = PathStar(**SMALL).draw(Draws.at(0, "test", 0, 40), range(2, 3))
-    (path := tmp_path / "test.txt").write_text("".join(lines(problems)))
+    splits = Results(folder).splits(folder.snapshot().trial("main"))
+    [examples] = eval_batches(slices(splits.config.task, splits.evaluation, "test")[0], splits, "test")
+    (path := tmp_path / "test.txt").write_text("".join(lines(examples.problems)))
     arguments = ("evaluate", folder.path, "main")
     assert command_json(capsys, *arguments, "--data", path) == command_json(capsys, *arguments)
     assert command_json(capsys, *arguments, "--data", tmp_path / "graphs.txt")["examples"] == 2
+    assert "trained on 2 of the 2 test examples" in command(capsys, *arguments, "--data", tmp_path / "graphs.txt")[2]
     status, _, err = command(capsys, *arguments, "--set", "task.degree=3")
     assert status == 2 and "degree would be 3, and the model is built for 2" in err
 
@@ -267,8 +275,8 @@ def test_the_first_steps_loss_is_that_of_its_token_alone(reverse, place):
     config = TrialConfig(task={"kind": "path_star", "reverse": reverse}, model={"width": 8}, budget={"steps": 1})
     model = randomized(config)
     parts = slices(config.task, Eval(examples=16), "val")
-    [examples] = eval_batches(parts[0], config.layout, 0, "val")
+    [examples] = eval_batches(parts[0], Splits(config, Eval()), "val")
     logits = model(examples.batch, 1, False)[0, :, place]
     expected = torch.nn.functional.cross_entropy(logits, examples.problems.path[:, 1])
-    found = Evaluator(Backend(model), config, 0).scores(parts, "val")
+    found = Evaluator(Backend(model), Splits(config, Eval())).scores(parts, "val")
     assert found["val/first_step/loss"].value == pytest.approx(expected.item(), rel=1e-5)

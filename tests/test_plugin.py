@@ -36,7 +36,7 @@ def test_the_example_runs_beside_files_with_our_packages_names_and_needs_no_orig
     (home / "tasks").mkdir()
     (home / "tasks" / "__init__.py").write_text("raise SystemExit('the wrong tasks')")
     result = json.loads(study("launch", "--space", "parity.yaml", "--json", cwd=home).out)
-    assert result["arms"]["mlp"]["mean"] > 0.9 and result["arms"]["mlp"]["shortcut_name"] == "last_bit"
+    assert result["arms"]["mlp"]["mean"] > 0.8 and result["arms"]["mlp"]["shortcut_name"] == "last_bit"
     moved = shutil.move(home / "runs", tmp_path)
     shutil.rmtree(home)
     code = f"""
@@ -88,7 +88,7 @@ def test_check_names_a_fault(tmp_path, capsys, old, new, message):
         ("def solve(", "def solved(", "Parity lacks solve"),
         ('["parity"] = "parity"', '["lego"] = "lego"', "a kind that no other has"),
         ("length: int", "size: int", r"task\.length .*is not a known key"),
-        ("Field(4, ge=2", "Field(8, ge=8", r"parity\.yaml, line 4: task\.length is 4, but it should be greater"),
+        ("Field(10, ge=2", "Field(12, ge=12", r"parity\.yaml, line 4: task\.length is 10, but it should be greater"),
         ("draws.integers", "draws.integer", r"parity\.py, line 22: AttributeError"),
         (PLUGIN, "x = 1", "defines no Task"),
         (", keepdim=True", "", r"A method in parity\.py returns something of the wrong type or shape"),

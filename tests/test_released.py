@@ -1,9 +1,11 @@
 """What a release promised: its public surface, and the studies that it stored.
 
-`fixtures/released` holds studies that version 0.1.0 left unfinished. Beside each are that version's initial weights
+`fixtures/released` holds studies that versions 0.1.0 and 0.2.0 left unfinished. Beside each are its initial weights
 and logits for every trial, its summary, and the metrics that it had once it had continued the study to its end.
+`stale` was grown under 0.2.0, which left it scores that its last space does not give.
 """
 
+import copy
 import shutil
 
 import polars as pl
@@ -11,17 +13,22 @@ import polars.testing
 import pytest
 import safetensors.torch
 import torch
+import yaml
 from public_surface import PROMISES, surface
-from support import ROOT, command_json, drive, trials_of
+from support import ROOT, assert_as_if_afresh, command_json, drive, trials_of
 
+from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.record.folder import Folder
+from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.step import backend_for
+from study.training.eval_batches import eval_batches
+from study.training.trainer import Trainer
 from tasks.draws import Draws
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"
+OF_0_1_0 = ("pointer", "lego", "path_star", "collatz", "plugin")
 BACKENDS = ("reference", "torch", "auto")
 COLUMNS = {
     "trials": "trial arm phase seed outcome steps flops seconds parameters objective mlflow_run_id config_id config "
@@ -31,9 +38,15 @@ COLUMNS = {
 }
 
 
-@pytest.fixture(params=["pointer", "lego", "path_star", "collatz", "plugin"])
+def copy_of(name, tmp_path):
+    folder = Folder(shutil.copytree(RELEASED / name, tmp_path / name))
+    api.open_study(folder.path).trust()
+    return folder
+
+
+@pytest.fixture(params=[*OF_0_1_0, "small_words", "borrower"])
 def released(request, tmp_path):
-    return Folder(shutil.copytree(RELEASED / request.param, tmp_path / request.param))
+    return copy_of(request.param, tmp_path)
 
 
 def test_every_public_name_flag_and_key_stays_and_a_new_one_is_written_down():
@@ -102,8 +115,9 @@ def test_a_stored_study_continues_to_the_end_that_its_release_reached(released, 
     flags = ["checkpoints.every_seconds=180", *(f"arms.{arm}.train.backend={backend}" for arm in arms)]
     drive(released.path / "space.yaml", released.path.parent, flags, name=released.path.name)
     assert [trial.outcome for trial in trials_of(released)] == ["completed"] * 4
-    assert trials_of(released)[0].backend == ""
-    assert (trials_of(released)[-1].backend == "reference") == (backend == "reference")
+    assert trials_of(released)[0].backend == ("" if released.path.name in OF_0_1_0 else "kernel")
+    is_fast = backend == "auto" and released.path.name != "plugin"
+    assert trials_of(released)[-1].backend == ("kernel" if is_fast else "reference")
 
     # A probe is a fit of its own, which makes much of a difference in the last digits.
     steady = ~pl.col("metric").str.contains("probe|erased")
@@ -111,6 +125,49 @@ def test_a_stored_study_continues_to_the_end_that_its_release_reached(released, 
     expected = pl.read_parquet(released.path / "finished_metrics.parquet").sort(order)
     added_since = pl.col("metric").is_in(["test/inference_flops", "test/transfer_log_ratio"])
     added_since |= pl.col("metric").str.ends_with("first_step/loss")
+    expected = expected.filter(~added_since)
     found = api.open_study(released.path).metrics().filter(~added_since).sort(order)
     assert found.drop("value").equals(expected.drop("value"))
     polars.testing.assert_frame_equal(found.filter(steady), expected.filter(steady), abs_tol=1e-4)
+
+
+def test_a_stored_study_says_how_many_of_its_test_examples_it_trained_on(tmp_path):
+    folder = copy_of("small_words", tmp_path)
+    snapshot = folder.snapshot()
+    counts = []
+    for trial in (trial for trial in snapshot.trials if trial.scores):
+        trainer = Trainer(snapshot.study.assignment(trial), torch.device("cpu"))
+        batches = [trainer.stream.draw(0, 0, step, 0)[0] for step in range(trial.steps)]
+        trained = {row for batch in batches for row in rows_in(batch)}
+        [default] = slices(trainer.config.task, snapshot.study.space.eval, "test")
+        tested = eval_batches(default, trainer.evaluator.splits, "test")
+        counts.append(sum(row in trained for each in tested for row in rows_in(each.batch)))
+    assert 0 < max(counts) < 64
+    assert f"trained on {max(counts)} of the 64 test examples" in api.open_study(folder.path).report().read_text()
+
+
+def rows_in(batch):
+    return map(tuple, torch.cat([batch.tokens, batch.targets], dim=1).tolist())
+
+
+def test_a_stored_borrower_keeps_its_start_when_its_range_widens_and_a_new_one_starts_afresh(tmp_path):
+    folder = copy_of("borrower", tmp_path)
+    space = yaml.safe_load((folder.path / "space.yaml").read_text())
+    space["arms"]["newer"] = copy.deepcopy(space["arms"]["borrower"])
+    space["arms"]["borrower"]["train"]["lr"] = {"choice": [0.01, 0.02]}
+    (tmp_path / "grown.yaml").write_text(yaml.safe_dump(space))
+    drive(tmp_path / "grown.yaml", tmp_path, ["checkpoints.every_seconds=180"], name="borrower")
+    starts = {(trial.arm, trial.settings.get("train.shared_start")) for trial in trials_of(folder)}
+    assert starts == {("donor", None), ("borrower", True), ("newer", False)}
+    assert folder.snapshot().study.space.eval.splits == "streams"
+
+
+def test_the_scores_that_a_release_left_stale_are_made_again_at_the_next_launch(tmp_path):
+    folder = copy_of("stale", tmp_path)
+    before = {trial.id: trial.scores for trial in trials_of(folder)}
+    drive(folder.path / "space.yaml", tmp_path, name="stale")
+    assert [trial.id for trial in trials_of(folder) if trial.superseded] == ["donor-c0", "borrower-c0"]
+    other = folder.snapshot().trial("other")
+    assert other.scores["test/accuracy"] == before["other-c0"]["test/accuracy"]
+    assert other.scores["test/sampled/repeat_rate"].value < before["other-c0"]["test/sampled/repeat_rate"].value
+    assert_as_if_afresh(folder)

@@ -149,7 +149,14 @@ def test_studies_side_by_side(copied, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("lead", "opening"),
-    [(0.6, "On test/accuracy, looped beats fixed."), (0, "There is no clear difference between fixed and looped.")],
+    [
+        (0.6, "On test/accuracy, the configuration found for looped beats the configuration found for fixed."),
+        (
+            0,
+            "There is no clear difference between the configuration found for fixed "
+            "and the configuration found for looped.",
+        ),
+    ],
 )
 def test_the_answer_opens_with_one_sentence(tmp_path, lead, opening):
     def favor_looped(job, update):

@@ -5,9 +5,9 @@ import torch
 from support import drive, resumed_at_every_step, substance, trials_of, write_space
 
 from search_spaces.errors import BadInput
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Asha, Eval
 from search_spaces.spec.slices import Slice
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.by_task.pointer import by_hops
@@ -32,7 +32,7 @@ def config(stages=STAGES, loop=None, **train):
 
 def examples(settings, stage, steps=60, seed=0):
     """How often each example comes up, by its experience."""
-    stream = Stream(TrialConfig.model_validate(settings), seed, torch.device("cpu"), Files())
+    stream = Stream(Splits(TrialConfig.model_validate(settings), Eval()), seed, torch.device("cpu"))
     found = {0: Counter(), 1: Counter(), 2: Counter()}
     for step in range(steps):
         batch = stream.draw(stage, 0, step, 1.0)[0]
@@ -199,7 +199,7 @@ def test_batches_made_ahead_are_those_made_one_by_one(task, examples, monkeypatc
         train = {"batch_size": 5, "examples": examples, "replay": 7}
         model = {"loop": {"kind": "aligned"}}
         config = TrialConfig(task=task, model=model, train=train, stages=[{}] * 3, budget={"steps": 20})
-        stream = Stream(config, 3, torch.device("cpu"), Files())
+        stream = Stream(Splits(config, Eval()), 3, torch.device("cpu"))
         return [stream.draw(2, 4, step, 1.0)[0]._parts() for step in range(7, 35)]
 
     ahead = batches()
@@ -213,7 +213,7 @@ HOPS = {"task": {"kind": "pointer", "states": 8, "max_hops": 1}, "budget": {"ste
 def test_an_aligned_loop_replays_the_earlier_stages_difficulty():
     stages, model = [{"task": {"hops": 2}}, {"task": {"hops": 5}}], {"loop": {"kind": "aligned"}}
     stream = Stream(
-        TrialConfig(**HOPS, model=model, stages=stages, train={"replay": 9}), 0, torch.device("cpu"), Files()
+        Splits(TrialConfig(**HOPS, model=model, stages=stages, train={"replay": 9}), Eval()), 0, torch.device("cpu")
     )
     assert Counter((stream.draw(1, 0, 0, 1.0)[0].tokens[:, -2] - 7).tolist()) == {5: 48, 2: 16}
 

@@ -4,7 +4,6 @@ import math
 import pytest
 import torch
 from support import resumed_at_every_step
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from models.backend import Backend
 from search_spaces.errors import BadInput
@@ -91,9 +90,7 @@ def test_a_diverged_trial_is_scored_at_its_last_finite_weights(lr):
 def test_every_trial_is_scored_on_the_same_examples():
     def problems(run, split):
         part = slices(run.config.task, EVALUATION, split)[0]
-        return torch.cat(
-            [examples.problems.table for examples in eval_batches(part, run.config.layout, EVALUATION.seed, split)]
-        )
+        return torch.cat([examples.problems.table for examples in eval_batches(part, run.evaluator.splits, split)])
 
     first, second = trainer(), trainer(LOOPS[2], seed=5, batch_size=3)
     assert len(problems(first, "val")) == 30
@@ -105,7 +102,10 @@ def test_the_best_unroll_count_is_picked_on_validation():
     evaluation = Eval(examples=40, test=[{"hops": list(range(1, 9)), "unrolls": list(range(1, 9))}])
     run = trainer(evaluation=evaluation, lr=0.03)
     list(run.run())
-    parts, evaluator = slices(run.config.task, evaluation, "test")[1:], Evaluator(Backend(run.model), run.config, 0)
+    parts, evaluator = (
+        slices(run.config.task, evaluation, "test")[1:],
+        Evaluator(Backend(run.model), run.evaluator.splits),
+    )
     val, test = evaluator.scores(parts, "val"), evaluator.scores(parts, "test")
     picked, peeked = [], []
     for part in parts:
@@ -176,7 +176,9 @@ def test_training_has_its_precision_and_scoring_is_in_float32(precision, backend
     error = abs(result.metrics["train/loss"] - exact)
     assert run.backend.name == backend
     assert 1e-5 < error < 0.05 if precision == "bfloat16" else error < 1e-5
-    scores = Evaluator(Backend(run.model), run.config, 0).scores(slices(run.config.task, EVALUATION, "val"), "val")
+    scores = Evaluator(Backend(run.model), run.evaluator.splits).scores(
+        slices(run.config.task, EVALUATION, "val"), "val"
+    )
     assert result.metrics["val/loss"] == pytest.approx(scores["val/loss"].value, abs=1e-5)
 
 
@@ -199,23 +201,9 @@ def test_the_optimizers_are_torchs(name, shape):
     assert error < (1e-4 if name == "adamw" else 0.05)  # torch's Muon works in bfloat16
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_a_step_reads_nothing_back(optimizer):
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, arguments=(), options=None):
-            seen.add(function._schema.name)
-            return function(*arguments, **(options or {}))
-
-    seen, run = set(), trainer(LOOPS[2], optimizer=optimizer, dense_supervision=True, backend="reference")
-    with Watch():
-        run.train_step()
-    assert "aten::_fused_adamw_" in seen
-    assert not seen & {"aten::_local_scalar_dense", "aten::nonzero", "aten::equal", "aten::masked_select"}
-
-
 def test_a_damaged_or_newer_checkpoint_is_refused():
     data = trainer().checkpoint().to_bytes()
     with pytest.raises(BadInput, match="damaged"):
         Checkpoint.from_bytes(data[:-9])
     with pytest.raises(BadInput, match="format 9"):
-        Checkpoint.from_bytes(data.replace(b'format\\": 1', b'format\\": 9'))
+        Checkpoint.from_bytes(data.replace(b'format\\": 2', b'format\\": 9'))

@@ -13,13 +13,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.answer import answer
 from study.analysis.findings import Findings
 from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.analysis.thresholds import plateau, section, speed_up
-from study.training.checkpoint import Checkpoint
+from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
 from study.training.scorers import time_to
 from study.training.trainer import Trainer
@@ -160,7 +161,7 @@ def test_a_part_comes_from_a_file(transplanted, tmp_path):
     assert same(weights(folder, "both-c1"), weights(transplanted, "scratch"), "encoder")
     with pytest.raises(BadInput, match=r"model\.heads is 2 there and 4 here"):
         read_space(space(tmp_path, both={"stages": stages, "model": {"heads": 4}}))
-    (tmp_path / "donor").write_bytes((tmp_path / "donor").read_bytes().replace(b'format\\": 1', b'format\\": 9'))
+    (tmp_path / "donor").write_bytes((tmp_path / "donor").read_bytes().replace(b'format\\": 2', b'format\\": 9'))
     with pytest.raises(BadInput, match="donor has checkpoint format 9"):
         read_space(space(tmp_path, both={"stages": stages}))
     (tmp_path / "donor").write_text("no checkpoint")
@@ -282,3 +283,13 @@ def test_a_plateau_is_long_level_and_off_the_floor():
 
     assert found(0.1, 0.45, 0.5, 0.48, 0.52, 0.8, 1, 1, 1, 1) == (2, 5)
     assert not found(0, 0, 0, 0, 0.4, 0.8, 1, 1, 1) and not found(0.1, 0.25, 0.4, 0.55, 0.7)
+
+
+@pytest.mark.parametrize("shared_start", [False, True])
+def test_a_borrowers_own_part_starts_from_its_donors_first_weights_only_if_that_is_asked_for(shared_start):
+    settings = {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder", "width": 8}, "budget": {"steps": 1}}
+    stages = [{"borrow": {"encoder": {"arm": "scratch"}}}]
+    borrower = TrialConfig(**settings, stages=stages, train={"shared_start": shared_start})
+    ours, donors = (build_model(config, 4).decoder.head.weight for config in (borrower, TrialConfig(**settings)))
+    assert torch.equal(ours, donors) == shared_start
+    assert borrower.id != TrialConfig(**settings, stages=stages, train={"shared_start": not shared_start}).id

@@ -1,11 +1,12 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
-It supports every network on every device. One that has no graph gets only the pieces, and one that halts or has a
-loss of its own trains as the reference does.
+It supports, on every device, the networks that `known.py` finds nothing strange in. One that has no graph gets only
+the pieces, and one that halts trains as the reference does.
 """
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from models.backend import Backend, Decode, Differentiated, Examples, gradients_
 from models.base import Inputs
 from models.fast import graph as operations
 from models.fast.graph import Attend, Graph, Node, overlap, rows_of
-from models.fast.tracing import Signature, Unsupported, trace
+from models.fast.tracing import Graphs, Signature
 from models.halting import HaltingLoss
 from models.layers import embed_fields, join_heads, split_heads
 from models.loop import Run
@@ -30,7 +31,7 @@ class Pruned(Backend):
 
     def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32) -> None:
         super().__init__(network, precision)
-        self._graphs: dict[Signature, Graph | None] = {}
+        self._graphs = Graphs(network)
 
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
@@ -40,7 +41,7 @@ class Pruned(Backend):
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """Each node is computed once at each position, so its earlier values are the usual cache."""
-        graph = self._graph(Signature.of(inputs, Run(unrolls)))
+        graph = self._graphs.of(Signature.of(inputs, Run(unrolls)))
         if graph is None:
             return super().decoder(inputs, unrolls)
         examples = len(inputs.tokens)
@@ -69,7 +70,7 @@ class Pruned(Backend):
     def _loss_and_gradients(
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
-        if isinstance(aim, HaltingLoss) or self.with_a_loss:
+        if isinstance(aim, HaltingLoss):
             return super()._loss_and_gradients(parameters, inputs, run, aim)
         classes, weights = aim.spelled_out()
         losses = []
@@ -92,16 +93,8 @@ class Pruned(Backend):
         size = -(-examples // count)
         return (slice(start, start + size) for start in range(0, examples, size))
 
-    def _graph(self, signature: Signature) -> Graph | None:
-        if signature not in self._graphs:
-            try:
-                self._graphs[signature] = trace(self.network, signature)
-            except Unsupported:
-                self._graphs[signature] = None
-        return self._graphs[signature]
-
     def _forward(self, inputs: Inputs, run: Run) -> Tensor:
-        graph = self._graph(Signature.of(inputs, run))
+        graph = self._graphs.of(Signature.of(inputs, run))
         if graph is None:
             return logits_of(self.network, inputs, run)
         readers = Counter([*graph.readouts, *(source for node in graph.nodes for source in node.inputs)])
@@ -132,7 +125,11 @@ def _compute(graph: Graph, node: Node, positions: range, values: Values, inputs:
         case operations.Embed(table, source):
             indices = graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
             indices = indices[:, positions.start : positions.stop : positions.step]
-            return F.embedding(indices, table) if indices.dim() == 2 else embed_fields(indices, table)
+            return (
+                F.embedding(indices, table)
+                if indices.dim() == 2
+                else embed_fields(indices, partial(F.embedding, weight=table))
+            )
         case operations.AddRows(table, first, step=0):
             return arguments[0] + table[first]
         case operations.AddRows(table, first):

@@ -1,10 +1,13 @@
 """Finds a network's graph by running its own `forward` on stand-ins for tensors.
 
+The network must be one that `known.py` finds nothing strange in.
+
 So the fast paths hold no second description of the architecture. An option that is made of known operations is fast
 at once, and one that is not raises Unsupported, which leaves that model to plain torch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,14 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
-from models.encoder_decoder import EncoderDecoder
 from models.fast import graph
 from models.fast.graph import Graph, Node, Operation
 from models.initial_state import InitialState
 from models.loop import Run
-from models.transformer import Transformer
 
-_KNOWN_PACKAGES = ("models.", "torch.nn.")
+_PLAIN_LOOKUP = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
 
 class Unsupported(Exception):
@@ -39,40 +40,69 @@ class Signature(NamedTuple):
         return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run)
 
 
+class Graphs:
+    """A network's graphs, each traced once."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self._network = network
+        self._traced: dict[Signature, Graph | Unsupported] = {}
+
+    def __getitem__(self, signature: Signature) -> Graph:
+        """Raises Unsupported."""
+        if signature not in self._traced:
+            try:
+                self._traced[signature] = trace(self._network, signature)
+            except Unsupported as error:
+                self._traced[signature] = error
+        if isinstance(found := self._traced[signature], Unsupported):
+            raise found.with_traceback(None)
+        return found
+
+    def of(self, signature: Signature) -> Graph | None:
+        """A test slice may have none where training has one, as it may bring positions of its own."""
+        with suppress(Unsupported):
+            return self[signature]
+        return None
+
+
 @torch.enable_grad()  # the network switches it off where an unroll gets no gradient
 def trace(network: nn.Module, signature: Signature) -> Graph:
-    # A user's network may branch on values or draw random numbers, which a trace would miss.
-    changed = any(not type(module).__module__.startswith(_KNOWN_PACKAGES) for module in network.modules())
-    if changed or type(network) not in (Transformer, EncoderDecoder):
-        raise Unsupported("a user's module")
+    """Raises Unsupported for whatever goes wrong. If the network itself is at fault, the reference says so."""
     recorder = _Recorder(network)
     length, *fields = signature.example_shape
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
     positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
-    readouts = network(_Inputs(tokens, positions, signature.answers), signature.run)
-    if len(readouts[0].positions) != signature.answers:
-        raise ValueError(f"the model gives {len(readouts[0].positions)} answers, and the batch has {signature.answers}")
-    nodes = [readout.node for readout in readouts]
+    try:
+        readouts = network(_Inputs(tokens, positions, signature.answers), signature.run)
+        nodes = [readout.node for readout in readouts]
+    except Unsupported:
+        raise
+    except Exception as error:  # the stand-ins lack most of what a tensor has
+        raise Unsupported(f"an expression that gives {type(error).__name__}") from error
+    _require(len(readouts[0].positions) == signature.answers, "another number of answers than the batch has")
     return Graph(recorder.nodes, nodes, readouts[0].positions, recorder.hashes).pruned()
+
+
+def _require(holds: bool, what_it_is_otherwise: str) -> None:
+    if not holds:
+        raise Unsupported(what_it_is_otherwise)
 
 
 class _Recorder:
     def __init__(self, network: nn.Module) -> None:
         self.nodes: list[Node] = []
         self.hashes: Callable[[Tensor], Tensor] | None = None
-        self._parameters = set(network.parameters())
+        self._own = {*network.parameters(), *network.buffers()}
 
     def record(self, operation: Operation, inputs: list["_States"], features: int, positions: range) -> "_States":
         node = Node(operation, tuple(each.node for each in inputs), features, positions, torch.is_grad_enabled())
         self.nodes.append(node)
         return _States(self, positions, node)
 
-    def table_of(self, rows: Tensor) -> Tensor:
-        """The parameter that these rows were cut from."""
-        table = rows._base
-        if table is None or table not in self._parameters or not rows.is_contiguous():
-            raise Unsupported("a tensor that is no part of a parameter")
-        return table
+    def check(self, weight: Tensor, *shape: int) -> None:
+        """A graph keeps the tensor itself, and the kernel reads its memory by these sizes."""
+        _require(weight in self._own, "a weight that is computed")
+        _require(weight.shape == shape, "a weight whose shape does not fit its input")
 
 
 @dataclass(frozen=True)
@@ -126,32 +156,72 @@ class _States(_StandIn):
             raise Unsupported("an operation on different positions")
         return self.recorder.record(operation, [self, *others], features or self.node.features, self.positions)
 
-    def __add__(self, other: "_States | Tensor") -> "_States":
-        if isinstance(other, _States):
-            return self.then(graph.Add(), other)
-        table = self.recorder.table_of(other)
-        row = (other.storage_offset() - table.storage_offset()) // self.node.features
-        if other.dim() == 1:
-            return self.then(graph.AddRows(table, row, step=0))
-        if len(other) != len(self.positions) or self.positions.step != 1:
-            raise ValueError(f"the model has {len(other)} positions, and the input has {len(self.positions)}")
-        return self.then(graph.AddRows(table, row - self.positions.start, step=1))
+    def __add__(self, other: Any) -> "_States":
+        return self._feature_by_feature(graph.Add(), other)
 
     def __mul__(self, other: Any) -> "_States":
-        if not isinstance(other, _States):
-            raise Unsupported("a product with anything but states")
-        return self.then(graph.Multiply(), other)
+        return self._feature_by_feature(graph.Multiply(), other)
+
+    def _feature_by_feature(self, operation: Operation, other: Any) -> "_States":
+        alike = isinstance(other, _States) and other.node.features == self.node.features
+        _require(alike, "a sum or a product of anything but two states of one width")
+        return self.then(operation, other)
 
     def type_as(self, _: Any) -> "_States":
         return self
 
 
-def _embedding(indices: _Indices, weight: Tensor, **_: Any) -> _States:
+def _check_lookup(options: Mapping[str, Any]) -> None:
+    for name, usual in _PLAIN_LOOKUP.items():
+        _require(options.get(name, usual) == usual, f"an embedding with {name}")
+
+
+def _embedding(indices: _Indices, weight: Tensor, **options: Any) -> _States:
+    _check_lookup(options)
+    indices.recorder.check(weight, len(weight), weight.shape[1])
     return indices.recorder.record(graph.Embed(weight, indices.source), [], weight.shape[1], indices.positions)
 
 
+def _embed_fields(indices: _Indices, embedding: nn.Module) -> _States:
+    _require(type(embedding) is nn.Embedding, "fields that no plain table embeds")
+    return embedding(indices)
+
+
+def _add_rows(x: _States, embedding: nn.Module, first: int, step: int) -> _States:
+    _require(type(embedding) is nn.Embedding, "positions or unrolls that no plain table embeds")
+    _check_lookup(vars(embedding))
+    table = embedding.get_parameter("weight")
+    x.recorder.check(table, len(table), x.node.features)
+    _require(x.positions.step == 1 or not step, "positions with gaps")
+    _require(first + step * (len(x.positions) - 1) < len(table), "more positions than their table has")
+    return x.then(graph.AddRows(table, first - step * x.positions.start, step))
+
+
 def _linear(x: _States, weight: Tensor, bias: Tensor | None = None) -> _States:
+    x.recorder.check(weight, len(weight), x.node.features)
+    if bias is not None:
+        x.recorder.check(bias, len(weight))
     return x.then(graph.Linear(weight, bias), features=len(weight))
+
+
+def _layer_norm(x: _States, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> _States:
+    if weight is None or bias is None:
+        raise Unsupported("a layer norm without a weight or a bias")
+    x.recorder.check(weight, x.node.features)
+    x.recorder.check(bias, x.node.features)
+    return x.then(graph.Norm(weight, bias, eps))
+
+
+def _rms_norm(x: _States, shape: Any, weight: Tensor | None, eps: float | None) -> _States:
+    if weight is None or eps is None:
+        raise Unsupported("an RMS norm without a weight or an epsilon")
+    x.recorder.check(weight, x.node.features)
+    return x.then(graph.Norm(weight, None, eps))
+
+
+def _silu(x: _States, inplace: bool) -> _States:
+    _require(not inplace, "an activation in place")
+    return x.then(graph.Activate("silu"))
 
 
 def _hashed_rows(state: InitialState, tokens: _Indices) -> _Indices:
@@ -173,24 +243,28 @@ def _in_order(positions: Any) -> None:
 
 def _rotate(x: _States, positions: Any, heads: int) -> _States:
     _in_order(positions)
+    _require(x.node.features % (2 * heads) == 0, "heads of uneven width")
     return x.then(graph.Rotate(heads))
 
 
 def _attend(queries: _States, keys: _States, values: _States, heads: int, causal: bool, apart: Any) -> _States:
     if apart:
         _in_order(apart[0])
+    width = queries.node.features
+    _require(keys.node.features == values.node.features == width and width % heads == 0, "heads of unlike widths")
     return queries.then(graph.Attend(heads, causal, keys.positions, alibi=bool(apart)), keys, values)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
-    "embed_fields": _embedding,
+    "embed_fields": _embed_fields,
+    "add_rows": _add_rows,
     "hashed_rows": _hashed_rows,
     "linear": _linear,
-    "layer_norm": lambda x, _, weight, bias, eps: x.then(graph.Norm(weight, bias, eps)),
-    "rms_norm": lambda x, _, weight, eps: x.then(graph.Norm(weight, None, eps)),
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
     "gelu": lambda x, approximate: x.then(graph.Activate("gelu_tanh" if approximate == "tanh" else "gelu")),
-    "silu": lambda x, inplace: x.then(graph.Activate("silu")),
+    "silu": _silu,
     "rotate": _rotate,
     "attend": _attend,
     "cat": _cat,

@@ -9,13 +9,13 @@ def shipped() -> dict[str, Path]:
     return {path.stem: path for path in sorted(Path(__file__).parents[1].glob("*.yaml"))}
 
 
-def locate(source: str | Path) -> Path:
-    """A shipped space's name, or else a file."""
+def locate(source: str | Path, folder: Path = Path()) -> Path:
+    """A shipped space's name, or else a file, whose path is relative to the folder."""
     spaces = shipped()
     if isinstance(source, str) and source in spaces:
         return spaces[source]
     try:
-        path = Path(source).expanduser()
+        path = folder / Path(source).expanduser()
         if path.exists() and not path.is_dir():
             return path
     except (OSError, RuntimeError) as error:

@@ -16,12 +16,23 @@ from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
 from search_spaces.load.text_settings import eval_with_text_restored, with_text_restored
 from search_spaces.spec.bundle import add_plugin
-from search_spaces.spec.files import Files
+from search_spaces.spec.examples import MAX_DATA_BYTES
+from search_spaces.spec.files import MAX_BYTES, Files
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Space
 from search_spaces.spec.text import decode, read_bytes
 
 _SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Who asks for a space, and where."""
+
+    folder: Path = Path()
+    """The one that the paths in flags are relative to."""
+    names_the_file: bool = True
+    """Whether the user has named the space's file, and so allows the plug-in that it names to run."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +49,8 @@ class LoadedSpace:
     objections: list[BadInput]
 
 
-def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> LoadedSpace:
-    path = locate(source)
+def load(source: str | Path, scale: str | None, settings: Sequence[str], origin: Origin) -> LoadedSpace:
+    path = locate(source, origin.folder)
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
     _refuse_overridden(tree, arms, settings)
@@ -47,7 +58,7 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str]) -> Load
     objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
     tree = merge.without_pairs_of_removed_arms(tree, arms)
 
-    finder = _FileFinder(path.parent)
+    finder = _FileFinder(path.parent, origin)
     arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}
     arms = {name: with_text_restored(arm, finder.files) for name, arm in arms.items()}
     top_level = {key: node for key, node in tree.children.items() if key in Space.model_fields}
@@ -95,8 +106,9 @@ def _in_long_form(data: dict[str, Any]) -> dict[str, Any]:
 class _FileFinder:
     """Reads each file that an arm names. A path is relative to the space file, or to the shell in a flag."""
 
-    def __init__(self, home: Path) -> None:
+    def __init__(self, home: Path, origin: Origin) -> None:
         self.home = home
+        self.origin = origin
         self.files = Files()
         self._names: dict[tuple[Path, ...], str] = {}
 
@@ -109,20 +121,21 @@ class _FileFinder:
         if isinstance(node.value, list):
             return Node([self.with_content_names(child, path) for child in node.value], node.where)
         if isinstance(node.value, str) and _names_a_file(path):
-            return Node(self._content_name(node), node.where)
+            add = partial(self.files.add, most=MAX_BYTES if path[0] == "stages" else MAX_DATA_BYTES)
+            return Node(self._read(node, add, self._path(node)), node.where)
         return node
-
-    def _content_name(self, node: Node) -> str:
-        return self._read(node, self.files.add, self._path(node))
 
     def _plugin_name(self, node: Node) -> str:
         named = node.value if isinstance(node.value, list) else [node]
         if not named or not all(isinstance(each.value, str) for each in named):
             raise node.error("plugin is a Python file, a list of them, or a folder.")
-        return self._read(node, partial(add_plugin, self.files), *map(self._path, named))
+        plugin = self._read(node, partial(add_plugin, self.files), *map(self._path, named))
+        if self.origin.names_the_file or node.where.startswith("--set"):
+            self.files.trusted.add(plugin)
+        return plugin
 
     def _path(self, node: Node) -> Path:
-        home = Path() if node.where.startswith("--set") else self.home
+        home = self.origin.folder if node.where.startswith("--set") else self.home
         return home / os.path.expanduser(node.value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
 
     def _read(self, node: Node, add: Callable[..., str], *paths: Path) -> str:

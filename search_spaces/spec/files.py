@@ -5,14 +5,16 @@ workers need no access to the original, and an edited file counts as a changed s
 """
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.text import read_bytes
 
 MAX_BYTES = 2**31
+
+T = TypeVar("T")
 
 
 class PlaceFailed(BadInput):
@@ -27,6 +29,9 @@ class PlaceFailed(BadInput):
 
 
 class Place(Protocol):
+    @property
+    def location(self) -> str: ...
+
     def read(self, path: str) -> bytes: ...
 
 
@@ -41,15 +46,16 @@ def base_name(name: str) -> str:
 class Files:
     """Those of one study: the ones that were added, and the ones in the places where the study is stored."""
 
-    def __init__(self, *places: Place) -> None:
+    def __init__(self, *places: Place, trusted: Iterable[str] = ()) -> None:
         self.places = places
-        self.parsed: dict[Hashable, Any] = {}
-        """What readers have made of the files, so that a large one is parsed only once."""
+        self.trusted = set(trusted)
+        """The plug-ins that may run without a look at the user's settings, such as one that the user has just named."""
+        self._made: dict[Hashable, Any] = {}
         self._contents: dict[str, bytes] = {}
 
-    def add(self, path: Path) -> str:
+    def add(self, path: Path, most: int = MAX_BYTES) -> str:
         """Reads a user's file, and returns the name that it has from now on."""
-        return self.add_content(read_bytes(path, MAX_BYTES), path.name)
+        return self.add_content(read_bytes(path, most), path.name)
 
     def add_content(self, data: bytes, base: str) -> str:
         name = _content_name(data, base)
@@ -57,13 +63,19 @@ class Files:
         return name
 
     def including(self, other: "Files") -> "Files":
-        both = Files(*self.places, *other.places)
+        both = Files(*self.places, *other.places, trusted=self.trusted | other.trusted)
         both._contents = self._contents | other._contents
-        both.parsed = self.parsed
+        both._made = self._made
         return both
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"parsed": {}}  # it may hold a plug-in's classes, which another process lacks
+        return vars(self) | {"_made": {}}  # it may hold a plug-in's classes, which another process lacks
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Keeps what is made of the study's examples, so that a worker reads a large file for one trial only."""
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]
 
     def names(self) -> list[str]:
         """Those that were added or read so far."""

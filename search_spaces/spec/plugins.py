@@ -1,9 +1,10 @@
 """A user's own tasks and models, from one Python file or several."""
 
 import ast
+import shlex
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from inspect import isabstract
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,8 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.bundle import module_name, sources_of
 from search_spaces.spec.files import Files, base_name
 from search_spaces.spec.importer import Importer
-from search_spaces.spec.schema import Arm
+from search_spaces.spec.schema import Arm, Space
+from search_spaces.spec.trust import Untrusted, is_trusted, trust
 from tasks.base import Task
 from tasks.catalog import TASKS
 
@@ -25,8 +27,39 @@ SHIPPED: Kinds = {"task": TASKS, "model": MODELS}
 _BASES = {"task": Task, "model": ModelConfig}
 
 
+def is_shipped(section: str, settings: Mapping[str, Any]) -> bool:
+    return str(settings.get("kind", "transformer")) in SHIPPED[section]
+
+
 def uses_a_plugin(arm: Arm) -> bool:
-    return arm.task["kind"] not in TASKS or arm.model.get("kind", "transformer") not in MODELS
+    return not is_shipped("task", arm.task) or not is_shipped("model", arm.model)
+
+
+def used_in(space: Space) -> list[str]:
+    """The plug-ins whose kinds its arms use."""
+    return list(dict.fromkeys(arm.plugin for arm in space.arms.values() if arm.plugin and uses_a_plugin(arm)))
+
+
+def trust_all(spaces: Iterable[Space], files: Files) -> list[str]:
+    """Allows their plug-ins to run from now on, and returns their names. Raises OSError if that cannot be noted."""
+    plugins = list(dict.fromkeys(plugin for space in spaces for plugin in used_in(space)))
+    for plugin in plugins:
+        trust(sources_of(plugin, files))
+    return plugins
+
+
+def check_may_run(plugin: str, files: Files) -> None:
+    """Raises Untrusted, unless it has run in this process or the user has allowed all of its files together."""
+    if _has_run(plugin):
+        return
+    sources = sources_of(plugin, files)
+    if is_trusted(sources) or any(sources.items() <= sources_of(named, files).items() for named in files.trusted):
+        return
+    study = files.places[0].location if files.places else "STUDY"
+    raise Untrusted(
+        f"This needs the study's plug-in, {plugin}, which is code that would run as you. "
+        f"If you have read it or trust its author, allow it once: study trust {shlex.quote(study)}"
+    )
 
 
 def kinds(plugin: str | None, files: Files) -> Kinds:
@@ -56,11 +89,20 @@ def _classes_with_a_kind(module: ModuleType, base: type) -> list[Any]:
     return [cls for cls in own if issubclass(cls, base) and "kind" in cls.__annotations__]
 
 
+def _module_name(plugin: str) -> str:
+    _, digest, _ = plugin.split("/", 2)
+    return f"study_plugin_{digest}"
+
+
+def _has_run(plugin: str) -> bool:
+    return getattr(sys.modules.get(_module_name(plugin)), "__plugin__", None) == plugin
+
+
 def _imported(plugin: str, files: Files) -> list[ModuleType]:
     """The modules that define kinds. They are named after the content, so a file called models.py does no harm."""
-    _, digest, _ = plugin.split("/", 2)
-    name = f"study_plugin_{digest}"
-    if getattr(sys.modules.get(name), "__plugin__", None) != plugin:
+    name = _module_name(plugin)
+    if not _has_run(plugin):
+        check_may_run(plugin, files)
         sources = sources_of(plugin, files)
         importer = Importer(name, plugin, sources)
         try:

@@ -111,13 +111,17 @@ class Range:
         coordinate = type(self.low)(value)
         return coordinate if not self.discrete or (coordinate == value and coordinate in self.steps) else None
 
+    @property
+    def ends(self) -> tuple[Any, Any]:
+        """The least and the greatest value, of a range of numbers."""
+        return min(self.choices, default=self.low), max(self.choices, default=self.high)
+
     def edge(self, coordinate: Any) -> Literal["lowest", "highest"] | None:
         """The end at which a coordinate lies, if the range could be widened there."""
         if self.kind == "choice" and (len(self.choices) < 3 or not all(map(_is_number, self.choices))):
             return None
         value = self.value(coordinate)
-        low = min(self.choices, default=self.low)
-        high = max(self.choices, default=self.high)
+        low, high = self.ends
         if low == high:
             return None
         scale = math.log if self.logarithmic else float

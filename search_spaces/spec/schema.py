@@ -71,6 +71,9 @@ class Eval(Section):
     probes: list[str] = Field([], description="The arms whose encoders are probed in their confirm trials.")
     val_data: str | None = Field(None, description="A file of examples, in place of the default validation slice.")
     test_data: str | None = Field(None, description="A file of examples, in place of the default test slice.")
+    splits: Literal["held_out", "streams"] = Field(
+        "held_out", description="With streams, each split is only drawn apart, so training can meet a test example."
+    )
 
 
 class Train(Section):
@@ -97,6 +100,9 @@ class Train(Section):
     replay_share: float = Field(0.25, gt=0, lt=1, description="The share of a batch that comes from the buffer.")
     stage_order: Literal["written", "by_seed"] = Field(
         "written", description="With by_seed, each seed takes the stages' tasks in another order."
+    )
+    shared_start: bool = Field(
+        False, description="A borrower's own parts start from the weights that its donor's started from."
     )
     backend: Literal["auto", "reference"] = Field(
         "auto", description="The fastest path that supports the model, or the plain torch of its definition."

@@ -173,14 +173,21 @@ def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice
     ]
 
 
+def slices_by_metric(config: TrialConfig, evaluation: Eval, split: Split) -> dict[str, Slice]:
+    """What each metric is a score of: a slice, with just the unroll counts that bear on it. Of several, the last."""
+    found = {}
+    for part in slices(config.task, evaluation, split):
+        for measure in sorted(part.measures(config, split)):
+            for place, unroll_name in enumerate(part.unroll_names):
+                found[part.metric(split, measure, unroll_name)] = replace(part, unrolls=part.unrolls[place : place + 1])
+            if split == "test" and len(part.unrolls) > 1 and part.rates_answers(measure):
+                found[part.metric(split, measure, BEST_UNROLLS)] = part
+    return found
+
+
 def metric_names(config: TrialConfig, evaluation: Eval, split: Split) -> set[str]:
     """The metrics that a split will have."""
-    names: set[str] = set()
-    for part in slices(config.task, evaluation, split):
-        for measure in part.measures(config, split):
-            names.update(part.metric(split, measure, unroll_name) for unroll_name in part.unroll_names)
-            if split == "test" and len(part.unrolls) > 1 and part.rates_answers(measure):
-                names.add(part.metric(split, measure, BEST_UNROLLS))
+    names = set(slices_by_metric(config, evaluation, split))
     if split == "test" and evaluation.threshold:
         names.update(map(on_test, (metrics.STEPS_TO_THRESHOLD, metrics.FLOPS_TO_THRESHOLD, metrics.THRESHOLD_REACHED)))
     return names

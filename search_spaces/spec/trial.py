@@ -4,18 +4,19 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import BaseModel, Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from models.base import ModelConfig
+from models.catalog import MODELS
 from models.loop import Run
-from search_spaces.errors import suggest
+from search_spaces.errors import BadInput, suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.counted import counted_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
@@ -27,6 +28,7 @@ from tasks.base import Batch, Layout, Task
 from tasks.draws import Draws
 
 T = TypeVar("T")
+FORMULA_TOLERANCE = 0.01
 
 
 def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
@@ -37,6 +39,12 @@ def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -
         problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
         raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {suggest(str(kind or ''), kinds)}"})
     return kinds[kind]
+
+
+def section_of(section: str, settings: dict[str, Any], plugin: str | None, files: Files) -> Any:
+    """The task or the model of these settings. A plug-in runs only for a kind that is not shipped."""
+    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, files)
+    return config_class(section, settings, known).model_validate(settings)
 
 
 class TrialConfig(Section):
@@ -50,15 +58,18 @@ class TrialConfig(Section):
     @classmethod
     def of(cls, settings: Mapping[str, Any], files: Files) -> Self:
         """`files` must hold the plug-in, if the settings name one."""
-        return cls.model_validate(settings, context=files)
+        try:
+            return cls.model_validate(settings, context=files)
+        except ValidationError as error:
+            cause = error.errors()[0].get("ctx", {}).get("error")
+            raise (cause if isinstance(cause, BadInput) else error) from None  # such as a plug-in that is lost
 
     @field_validator("task", "model", mode="before")
     @classmethod
     def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, dict):
             return value
-        known = plugins.kinds(info.data.get("plugin"), info.context or Files())
-        return config_class(str(info.field_name), value, known).model_validate(value)
+        return section_of(str(info.field_name), value, info.data.get("plugin"), info.context or Files())
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -133,6 +144,10 @@ class TrialConfig(Section):
         """For timing some steps, before there is any donor."""
         return self.model_copy(update={"stages": [stage.model_copy(update={"borrow": {}}) for stage in self.stages]})
 
+    @property
+    def borrows(self) -> bool:
+        return any(stage.borrow for stage in self.stages)
+
     def frozen(self, stage: int) -> list[str]:
         return self.stages[stage].freeze if self.stages else []
 
@@ -175,11 +190,24 @@ class TrialConfig(Section):
             return self.train.batch_size * self.model.run_flops(self.layout, run, self.frozen(stage))
         return self.train.batch_size * counted_flops(self.model, self.layout, self.example(), run, self.frozen(stage))
 
+    def charged_flops(self, run: Run, stage: int = 0) -> int:
+        """The same, as a trial pays them."""
+        size = self.train.batch_size
+        return size * self._if_true(self.run_flops(run, stage) // size, self.example, run, self.frozen(stage))
+
     def inference_flops(self, like: Batch, run: Run) -> int:
         """Those of one example with the shapes of these."""
         if not self.model.has_formula("flops"):
             return counted_flops(self.model, self.layout, like, run, frozen=None)
-        return self.model.inference_flops(replace(self.layout, length=like.tokens.shape[1], answers=like.answers), run)
+        sizes = replace(self.layout, length=like.tokens.shape[1], answers=like.answers)
+        return self._if_true(self.model.inference_flops(sizes, run), lambda: like, run, frozen=None)
+
+    def _if_true(self, said: int, like: Callable[[], Batch], run: Run, frozen: list[str] | None) -> int:
+        """A user's formula may hold for some settings only. Where it does not, the count takes its place."""
+        if self.model.kind in MODELS:
+            return said
+        counted = counted_flops(self.model, self.layout, like(), run, frozen)
+        return said if abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
 
     def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
         """Those of a training step, unless it halts early."""
@@ -258,6 +286,8 @@ class TrialConfig(Section):
             idle["train.curriculum"] = "the task has one level of difficulty"
         if len(self.stages) < 2:
             idle["train.stage_order"] = "there is one stage"
+        if not self.borrows:
+            idle["train.shared_start"] = "nothing is borrowed"
         if all(stage.replay is not None for stage in self.stages[1:]):
             idle["train.replay"] = "no stage after the first takes its buffer's size from it"
         if not any(map(self.replay, range(len(self.stages)))):
@@ -277,4 +307,6 @@ class TrialConfig(Section):
         changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
         telling = {path: changed[path] for path in self.settings() if path in changed}
         telling.pop("train.backend", None)  # every back end computes the same thing
+        if self.borrows and not telling.pop("train.shared_start", False):  # an id without it is of a shared start
+            telling["train.shared_start"] = False
         return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:12]

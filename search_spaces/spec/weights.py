@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from search_spaces.errors import BadInput
+from search_spaces.spec.format_1 import record_shared_start
 
-FORMAT = 1
+FORMAT = 2
 
 Parts = dict[str, dict[str, Tensor]]
 
@@ -43,8 +44,15 @@ def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
         raise BadInput(f"{source} is not a study's checkpoint, or it is damaged: {error}") from None
     if version > FORMAT:
         raise BadInput(f"{source} has checkpoint format {version}, and this version reads up to {FORMAT}. Upgrade it.")
+    if version == 1:
+        _upgrade_format_1(header)
     parts: Parts = {}
     for path, tensor in tensors.items():
         part, _, name = path.partition(".")
         parts.setdefault(part, {})[name] = tensor
     return header, parts
+
+
+def _upgrade_format_1(header: dict[str, Any]) -> None:
+    header["splits"] = "streams"
+    record_shared_start(header.get("config", {}))

@@ -1,7 +1,6 @@
 """What an edit of its space does to a study: what it adds, what it sets aside, and what is refused."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,13 +8,11 @@ from search_spaces.errors import BadInput, suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.bundle import sources_of
 from search_spaces.spec.files import Files
-from search_spaces.spec.paths import flatten, within
+from search_spaces.spec.paths import flatten, nest, within
 from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Arm, Space
-from search_spaces.spec.slices import slices
 from search_spaces.validate.space import ValidSpace
 from search_spaces.validate.widening import holds_all_of
-from tasks.base import Task
 
 _FREE = (
     *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),
@@ -123,26 +120,6 @@ def _of_the_whole_study(stored: Stored, valid: ValidSpace, written: Collection[s
     elif all(arm.budget != new.arms[family].budget for family, arm in kept.items()):
         family, arm = next(iter(kept.items()))
         yield from _differences(arm.budget, new.arms[family].budget, "budget.", (), ["budget"])
-    else:
-        yield from _changed_slices(stored.versions, new, valid.configs_by_arm[next(iter(kept))].configs[0].task)
-
-
-def _changed_slices(versions: Sequence[Space], new: Space, task: Task) -> Iterator[str]:
-    """A metric's name must keep its meaning."""
-
-    def meanings(space: Space) -> dict[str, Any]:
-        return {
-            part.metric("test", "", unroll_name): (part.task, part.examples, part.samples, part.exit)
-            for part in slices(task, space.eval, "test")
-            for unroll_name in part.unroll_names
-        }
-
-    now = meanings(new)
-    for space in versions:
-        with suppress(ValueError):  # its slices may be of a task that the arm no longer has
-            for name, meaning in meanings(space).items():
-                if now.get(name, meaning) != meaning:
-                    yield f"the slice {name} has other examples now, so it needs another name"
 
 
 def _grown_arm(
@@ -159,8 +136,10 @@ def _grown_arm(
     if last is None or family not in stored.points:
         return arm
     old = last.arms[family]
+    arm = _with_the_defaults_of(old, arm, f"arms.{family}.", written)
+    files = valid.files.including(stored.files)
     uses_none = not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old)
-    if uses_none or _only_gained_files(old.plugin, arm.plugin, valid.files.including(stored.files)):
+    if uses_none or _only_gained_files(old.plugin, arm.plugin, files):
         arm = arm.model_copy(update={"plugin": old.plugin})
     differences = _differences(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
     if old.plugin != arm.plugin:
@@ -169,12 +148,18 @@ def _grown_arm(
         touched[family] = unrecorded
     elif differences:
         touched[family] = differences[0]
-        regions = Region(old, stored.files), Region(arm, valid.files.including(stored.files))
+        regions = Region(old, files), Region(arm, files)
         if old.plugin == arm.plugin and holds_all_of(regions[1], regions[0], stored.points[family]):
             growth.widened[family] = regions
             return arm
     train = old.train | {"backend": arm.train["backend"]}
     return old.model_copy(update={"published": arm.published, "train": train})
+
+
+def _with_the_defaults_of(old: Arm, arm: Arm, prefix: str, written: Collection[str]) -> Arm:
+    before, now = (flatten(each.model_dump(include={"task", "model", "train"})) for each in (old, arm))
+    kept = {path: value for path, value in before.items() if path in now and not within(f"{prefix}{path}", written)}
+    return arm.model_copy(update=nest(now | kept))
 
 
 def _only_gained_files(old: str | None, new: str | None, files: Files) -> bool:

@@ -1,19 +1,21 @@
 """Reads a space, and refuses it if any part of it would not run as written."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from search_spaces.load.reader import LoadedSpace, load
+from search_spaces.load.reader import LoadedSpace, Origin, load
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
 from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
+from search_spaces.validate.data import check_data, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.objections import objections
-from search_spaces.validate.training import check_data, check_effects, check_stages
+from search_spaces.validate.training import check_effects, check_stages
 from tasks.measures import Measure
 
 
@@ -33,10 +35,17 @@ class ValidSpace:
     """Why a new study is refused. One that has begun goes on."""
     notices: list[str]
 
+    @property
+    def presentation(self) -> dict[str, list[str]]:
+        tasks = (found.configs[0].task for found in self.configs_by_arm.values())
+        return {task.kind: sorted(task.presentation) for task in tasks}
 
-def read_space(source: str | Path, scale: str | None = None, settings: Sequence[str] = ()) -> ValidSpace:
+
+def read_space(
+    source: str | Path, scale: str | None = None, settings: Sequence[str] = (), origin: Origin | None = None
+) -> ValidSpace:
     """Raises BadInput for anything that would not work."""
-    loaded = load(source, scale, settings)
+    loaded = load(source, scale, settings, origin or Origin())
     used = list(dict.fromkeys(arm.plugin for arm in loaded.space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
@@ -56,12 +65,14 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
         for name, each in arms.items()
     }
     by_family = {name: by_arm[name] for name in space.arms}
+    if conventions := conventions_of_the_files(by_family, space.eval):
+        return _validated(_following(loaded, by_family, conventions))
     check_effects(by_family, family_trees)
     measures = task_measures(by_family, tree)
     against = list(objections(loaded, arms, by_arm))
     for name, found in by_family.items():
         against += check_evaluation(space, name, found, tree)
-        check_data(found, space.eval)
+        against += check_data(found, space.eval)
     for name, found in by_arm.items():
         check_stages(name, found, family_trees[arms[name].family].find(["stages"]) or tree)
     check_comparisons(space, measures, tree)
@@ -72,6 +83,22 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     reasons = list(dict.fromkeys(map(str, against)))
     notices = list(_settings_left_behind(loaded, by_family))
     return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices)
+
+
+def _following(
+    loaded: LoadedSpace, by_family: dict[str, ArmConfigs], conventions: dict[str, Mapping[str, Any]]
+) -> LoadedSpace:
+    """The space with these settings in every arm that has their kind of task, and does not give them itself."""
+    evaluation = loaded.space.eval
+    arms = {}
+    written = list(loaded.written)
+    for name, arm in loaded.space.arms.items():
+        convention = conventions.get(arm.task["kind"], {})
+        arms[name] = arm.model_copy(update={"task": {**convention, **arm.task}})
+        if not (by_family[name].configs[0].train.data and evaluation.val_data and evaluation.test_data):
+            # Generated examples without them contradict the file, so a stored study must not go on with those.
+            written += [f"arms.{name}.task.{setting}" for setting in convention]
+    return replace(loaded, space=loaded.space.model_copy(update={"arms": arms}), written=written)
 
 
 def _settings_left_behind(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:

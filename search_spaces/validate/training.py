@@ -1,13 +1,10 @@
 """Refuses training that would not go as it is written."""
 
-import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from search_spaces.load.document import Node
 from search_spaces.load.messages import show
-from search_spaces.spec.examples import examples_of, training_set
-from search_spaces.spec.schema import Eval
 from search_spaces.validate.arms import ArmConfigs
 
 _OFF_AT_ZERO = ("train.replay", "train.curriculum", "train.progressive", "model.loop.grow")
@@ -45,18 +42,3 @@ def check_stages(name: str, found: ArmConfigs, node: Node) -> None:
     has_a_buffer = any(each.replay(number) for each in found.configs for number in range(len(ends)))
     if config.stages and config.stages[0].replay and not has_a_buffer:
         raise node.error("replay has no effect in the first stage. Give it to the stages that replay earlier ones.")
-
-
-def check_data(found: ArmConfigs, evaluation: Eval) -> None:
-    """Reads each file as each of the arm's tasks would."""
-    files = found.region.files
-    uses = {(task, config.train.data) for config in found.configs if config.train.data for task in config.stage_tasks()}
-    for task, name in uses:
-        training_set(task, name, files)
-    scored = {config.task.changed(evaluation.task) for config in found.configs} if _eval_files(evaluation) else ()
-    for task, name in itertools.product(scored, _eval_files(evaluation)):
-        examples_of(task, name, files)
-
-
-def _eval_files(evaluation: Eval) -> list[str]:
-    return [name for name in (evaluation.val_data, evaluation.test_data) if name]

@@ -51,7 +51,15 @@ def _at_other_budgets(findings: Findings) -> Iterator[str]:
     family = findings.results.study.family
     for share in sorted(findings.results.space.ladder):
         verdicts = [each.verdict for each in findings.comparisons if each.share == share]
-        by_family = [replace(each, arm=family(each.arm), reference=family(each.reference)) for each in verdicts]
+        by_family = [
+            replace(
+                each,
+                arm=family(each.arm),
+                reference=family(each.reference),
+                searched_once=tuple(map(family, each.searched_once)),
+            )
+            for each in verdicts
+        ]
         found = [claim for claim in _claims(by_family) if claim.is_finding]
         yield _sentence(found, opening=f"At {share:g} times the budget, ")
 
@@ -61,7 +69,8 @@ def _sentence(claims: list[_Claim], opening: str = "") -> str:
     if not claims:
         return ""
     clauses = (f"there is {claim.text}" if claim.text.startswith("no ") else claim.text for claim in claims)
-    return re.sub("^there is", "There is", f"{opening}{'; '.join(clauses)}.")
+    ours = "^(there is|the configuration found|what one search found) "
+    return re.sub(ours, lambda words: words[0].capitalize(), f"{opening}{'; '.join(clauses)}.")
 
 
 def _leader_score(results: Results) -> str:
@@ -79,29 +88,29 @@ def _leader_score(results: Results) -> str:
 def _claims(verdicts: list[Verdict]) -> Iterator[_Claim]:
     by_reference = defaultdict(list)
     for verdict in verdicts:
-        by_reference[verdict.reference].append(verdict)
+        by_reference[verdict.subject(verdict.reference)].append(verdict)
     for reference, own in by_reference.items():
         yield from _claims_about(reference, own)
 
 
 def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[_Claim]:
     """One for each group of arms that have the same verdict."""
-    ahead = [verdict.arm for verdict in verdicts if verdict.clear and verdict.better]
+    ahead = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.clear and verdict.better]
     if ahead:
         verb = "beats" if len(ahead) == 1 else "beat"
         yield _Claim(f"{listed(ahead)} {verb} {reference}", True)
 
-    behind = [verdict.arm for verdict in verdicts if verdict.clear and not verdict.better]
+    behind = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.clear and not verdict.better]
     if behind:
         yield _Claim(f"{reference} beats {listed(behind)}", True)
 
     equivalent = [verdict for verdict in verdicts if verdict.finding == "equivalent"]
     if equivalent:
-        names = listed(verdict.arm for verdict in equivalent)
+        names = listed(verdict.subject(verdict.arm) for verdict in equivalent)
         verb = "is" if len(equivalent) == 1 else "are"
         yield _Claim(f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}", True)
 
-    unclear = [verdict.arm for verdict in verdicts if verdict.finding == "unclear"]
+    unclear = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.finding == "unclear"]
     if unclear:
         others = f"each of {listed(unclear)}" if len(unclear) > 1 else unclear[0]
         yield _Claim(f"no clear difference between {reference} and {others}", False)

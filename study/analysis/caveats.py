@@ -4,9 +4,10 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from search_spaces.spec.metrics import ACCURACY, metric_name, on_test
+from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
 from study.analysis.formats import listed
 from study.analysis.results import Results
@@ -28,7 +29,8 @@ _WIDE_GAP = 0.2
 _TEXTS = {
     "one_search": "There is one search of {}. So a verdict is about the configurations that were found, and another "
     "search seed may reverse it. Set search.repeats to 5 or more.",
-    "at_range_edge": "The winners lie at the end of a range, and better ones may lie beyond it: {}. Widen the range.",
+    "at_range_edge": "The winners lie at the end of a range, and better ones may lie beyond it: {}. "
+    "Widen the range, and give the search more --trials to try the new part.",
     "few_learned": "Few runs got clearly above the best shortcut, so luck decides much: {}. "
     "Raise the budget, or search over more settings.",
     "still_rising": "Validation accuracy was still rising at the end in {}, so another budget may change the order. "
@@ -117,11 +119,15 @@ def _learned_by(results: Results, arm: str, metric: str) -> Learned | None:
     return Learned(count, len(standing.units))
 
 
+def rests_on_one_search(results: Results, arm: str) -> list[str]:
+    """The families, its own or a donor's, whose one search decides its scores."""
+    sources = [results.all_standings[each] for each in sorted(_sources(results, arm) & results.all_standings.keys())]
+    return [results.contenders[row.arm].family for row in sources if row.search and not row.repeated]
+
+
 def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     standing = results.all_standings[arm]
-    for source in sorted(_sources(results, arm) & results.all_standings.keys()):  # a donor's luck is the borrower's too
-        if results.all_standings[source].search and not results.all_standings[source].repeated:
-            yield Caveat("one_search", results.contenders[source].family)
+    yield from (Caveat("one_search", family) for family in rests_on_one_search(results, arm))
     yield from _range_edges(results, arm)
     yield from _few_learned(results, arm)
     gains = [_late_gain(results, trial) for trial in standing.scored]
@@ -132,7 +138,8 @@ def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     if any(
         trial.superseded and trial.redone_in is None and trial.scores and trial.arm == arm for trial in results.trials
     ):
-        yield Caveat("chosen_after_look", f"the search of {arm} went on and found a new winner")
+        cause = f"the search of {arm} went on and found a new winner" if standing.search else f"{arm} got a new donor"
+        yield Caveat("chosen_after_look", cause)
 
 
 def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]:
@@ -148,18 +155,38 @@ def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]
 
 
 def _range_edges(results: Results, arm: str) -> Iterator[Caveat]:
-    """Where most of the arm's searches ended at one and the same end."""
-    ranges = Region(results.contenders[arm].arm, results.snapshot.files).ranges
-    winners = {trial.search: trial for trial in results.all_standings[arm].scored}.values()
-    ends = Counter(
-        (path, axis.edge(trial.point[path]))
-        for trial in winners
-        for path, axis in ranges.items()
-        if path in trial.settings  # and not idle
-    )
+    """Where most of the arm's searches ended at one and the same end of what they have tried."""
+    family = results.contenders[arm].family
+    standing = results.all_standings[arm]
+    written = [space.arms[family] for space in results.study.versions if family in space.arms]
+    ranges = [item for each in written for item in Region(each, results.snapshot.files).ranges.items()]
+    current = Region(written[-1], results.snapshot.files).ranges
+    winners = {trial.search: trial for trial in standing.scored}.values()
+    ends: Counter[tuple[str, str]] = Counter()
+    for trial in winners:
+        tried = [other.settings for other in standing.search if other.search == trial.search]
+        at_an_end = {
+            (path, end)
+            for path, axis in ranges
+            if path in current and path in trial.settings  # and not idle
+            if (end := _untried_end(axis, current[path], trial.settings[path], [each.get(path) for each in tried]))
+        }
+        ends.update(sorted(at_an_end))
     for (path, end), count in ends.items():
-        if end and 2 * count > len(winners):
-            yield Caveat("at_range_edge", f"the {end} {path} in {results.contenders[arm].family}")
+        if 2 * count > len(winners):
+            yield Caveat("at_range_edge", f"the {end} {path} in {family}")
+
+
+def _untried_end(axis: Range, today: Range, won: Any, tried: list[Any]) -> str | None:
+    """The end of a range, of today or earlier, at which a winner lies, unless its search has looked beyond it."""
+    coordinate = axis.coordinate(won)
+    end = None if coordinate is None else axis.edge(coordinate)
+    if end is None or today.coordinate(won) is None:
+        return None
+    low, high = axis.ends
+    numbers = [value for value in tried if isinstance(value, int | float)]
+    looked_beyond = any(value > high if end == "highest" else value < low for value in numbers)
+    return None if looked_beyond else end
 
 
 def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:

@@ -8,6 +8,7 @@ from models.backend import Backend
 from search_spaces.errors import BadInput, suggest
 from search_spaces.spec.metrics import ACCURACY
 from search_spaces.spec.slices import Slice, slices
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.record.folder import Snapshot
 from study.training.decoding import answer
@@ -22,8 +23,8 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
     if part.stops_by_itself(config):
         backend = Stopping(backend, config, part.exit)
     rows: dict[int, dict[str, Any]] = {}
-    for examples in eval_batches(part, config.layout, evaluation.seed, "test", snapshot.files):
-        if level not in (None, examples.levels.start):
+    for examples in eval_batches(part, Splits(config, evaluation, snapshot.files), "test"):
+        if examples.apart if level is None else level != examples.levels.start:
             continue
         problems = examples.problems
         count = unrolls or config.model.loop.scored(examples.levels.start)

@@ -1,17 +1,19 @@
 """A study's comparisons: those of scores at each budget, and those of what the target costs."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from statistics import fmean
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
-from study.analysis.caveats import Caveat, arm_caveats, pair_caveats
+from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search
 from study.analysis.results import Results
 from study.analysis.scaling import Cost, Multiplier, Point, cost_to_reach, multipliers
 from study.analysis.statistics import Estimate
 from study.analysis.verdicts import Pair, Verdict, verdicts
+from study.record.entries import Trial
 
 _BUDGET_UNITS = {on_test(STEPS_TO_THRESHOLD): "steps", on_test(FLOPS_TO_THRESHOLD): "flops"}
 
@@ -65,7 +67,8 @@ class Findings:
             by_share = [Pair(*(arm_name(family, share) for family in pair)) for share in self.results.shares]
             return self._different_problems(pair) or next(filter(None, map(self._missing_values, by_share)), "")
 
-        return multipliers(self.costs, self._confirm, looks, obstacle)
+        found = multipliers(self.costs, self._confirm, looks, obstacle)
+        return [replace(row, searched_once=self._searched_once([row.family, row.reference])) for row in found]
 
     def _verdicts_at(self, share: float) -> list[Verdict]:
         def at_share(pair: Pair) -> Pair:
@@ -87,8 +90,11 @@ class Findings:
         arms = (verdict.arm, verdict.reference)
         caveats = [caveat for arm in arms for caveat in arm_caveats(self.results, arm)]
         caveats += pair_caveats(self.results, *arms)
-        searched_once = any(caveat.code == "one_search" for caveat in caveats)
-        return Comparison(verdict, share, "configurations" if searched_once else "designs", caveats)
+        once = self._searched_once(arms)
+        return Comparison(replace(verdict, searched_once=once), share, "configurations" if once else "designs", caveats)
+
+    def _searched_once(self, arms: Iterable[str]) -> tuple[str, ...]:
+        return tuple(arm for arm in arms if rests_on_one_search(self.results, arm))
 
     def _scored(self, arm: str) -> bool:
         return bool(self.results.all_standings[arm].scored)
@@ -133,7 +139,7 @@ class Findings:
         missed = [
             arm for arm, own in scored.items() if not all(t.scores[on_test(THRESHOLD_REACHED)].value for t in own)
         ]
-        budgets = {arm: getattr(self.results.config(own[0]), unit) for arm, own in scored.items()}
+        budgets = {arm: own[0].budget_flops if unit == "flops" else _steps(own[0]) for arm, own in scored.items()}
         if verdict.finding == "equivalent" and missed:
             return replace(verdict, p=None, withheld=f"{missed[0]} has seeds that miss the threshold")
         if ahead in missed and budgets[ahead] < budgets[behind]:
@@ -156,3 +162,8 @@ class Findings:
             if curve:
                 curves.append(curve)
         return curves
+
+
+def _steps(trial: Trial) -> float:
+    """Those that its whole budget buys."""
+    return trial.settings.get("budget.steps") or trial.steps / trial.progress

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 
 from search_spaces.spec.metrics import DONOR_FLOPS, VALIDATION_LOSS, on_test
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.trust import Untrusted
 from study.analysis.caveats import explain, too_few_units
 from study.analysis.findings import Findings
 from study.analysis.formats import listed
@@ -14,6 +16,7 @@ from study.analysis.statistics import clopper_pearson
 from study.analysis.verdicts import Verdict
 from study.record.entries import Trial
 from study.record.standings import Standing
+from study.training.overlap import overlap
 
 _UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many times its examples.
 _UNEQUAL_FLOPS = 1.1
@@ -22,6 +25,8 @@ _UNEQUAL_FLOPS = 1.1
 def caveats(results: Results) -> Iterator[str]:
     scored = {arm: row.scored for arm, row in results.standings.items() if row.scored}
     yield from _missing_results(results, scored)
+    yield from left_out(results)
+    yield from _trained_on_the_test(results, scored)
     yield from verdict_caveats(Findings(results))
     yield from _doubtful_scores(results, scored)
     if results.headline:
@@ -31,6 +36,28 @@ def caveats(results: Results) -> Iterator[str]:
         yield f"After a first look at the test scores: {'; '.join(later)}."
     yield from results.study.data_notes
     yield from results.space.notes
+
+
+def left_out(results: Results) -> list[str]:
+    return [f"The report leaves out some sections and caveats. {remedy}" for remedy in results.untrusted]
+
+
+def _trained_on_the_test(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:
+    """Of a study whose splits are only streams."""
+    if results.space.eval.splits == "held_out":
+        return
+    found = {}
+    for trials in scored.values():
+        with suppress(Untrusted):
+            splits = results.splits(trials[0])
+            default = slices(splits.config.task, splits.evaluation, "test")[0]
+            found[trials[0].id] = overlap(splits, trials[0].seed, trials[0].steps, default, splits)
+    if found:
+        most = max(found, key=lambda trial: found[trial].shared)
+        yield (
+            f"This study does not hold its test examples out (eval.splits is streams). "
+            f"{most} trained on {found[most]}, which is the most of any arm's first seed."
+        )
 
 
 def verdict_caveats(findings: Findings) -> list[str]:
@@ -106,7 +133,10 @@ def _is_told_difficulty(results: Results, trial: Trial) -> bool:
     """Whether the unroll count follows the problem's difficulty, and that difficulty varies."""
     if trial.settings.get("model.loop.kind") != "aligned":
         return False
-    config = results.config(trial)
+    try:
+        config = results.config(trial)
+    except Untrusted:
+        return True
     test_tasks = [part.task for part in slices(config.task, results.space.eval, "test")]
     levels = {level for task in [*config.stage_tasks(), *test_tasks] for level in task.levels()}
     return len(levels) > 1
@@ -128,8 +158,9 @@ def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[str]
 
     helped = defaultdict(list)
     for arm, trial in winners.items():
-        for given in _help_given(results.config(trial)):
-            helped[given].append(arm)
+        with suppress(Untrusted):
+            for given in _help_given(results.config(trial)):
+                helped[given].append(arm)
     for given, arms in helped.items():
         yield f"In {listed(arms)} the model {given}."
 

@@ -5,13 +5,16 @@ import hashlib
 import io
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from datetime import date
 from importlib.resources import files
+from typing import Any
 
 import jinja2
-import matplotlib
+import matplotlib.style
 from matplotlib.figure import Figure
 
+from search_spaces.spec.trust import Untrusted
 from study.analysis import arms, ladder, latex, probes, search, stages, stopping, style, thresholds
 from study.analysis.answer import answer
 from study.analysis.by_task import SECTIONS
@@ -57,13 +60,20 @@ def render(results: Results) -> dict[str, bytes]:
         search.rerun,
     ]
     return compose(
-        make=lambda: (maker(results) for maker in makers),
+        make=lambda: (_unless_untrusted(maker, results) for maker in makers),
         name=results.study.name,
         title=results.space.question,
         studies=[results],
         opening=answer(results),
         notes=list(caveats(results)),
     )
+
+
+def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Section | list[Section] | None:
+    """The fine print says that sections are missing."""
+    with suppress(Untrusted):
+        return maker(results)
+    return None
 
 
 def _flattened(made: Iterable[Section | list[Section] | None]) -> list[Section]:
@@ -78,7 +88,7 @@ def _flattened(made: Iterable[Section | list[Section] | None]) -> list[Section]:
 
 def _drawn(make: Make, inches: float, forms: Sequence[str]) -> tuple[list[Section], dict[str, bytes]]:
     """The sections, and their figures by file name."""
-    with matplotlib.rc_context(style.settings_for(inches)), warnings.catch_warnings():
+    with matplotlib.style.context(["default", style.settings_for(inches)]), warnings.catch_warnings():
         # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         sections = _flattened(make())

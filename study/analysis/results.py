@@ -9,7 +9,11 @@ from typing import Any
 from torch import nn
 
 from search_spaces.spec.metrics import Metric
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.paths import nest
+from search_spaces.spec.plugins import check_may_run, used_in
+from search_spaces.spec.splits import Splits
+from search_spaces.spec.trial import TrialConfig, section_of
+from search_spaces.spec.trust import Untrusted
 from study.analysis.formats import form_for
 from study.analysis.statistics import Estimate
 from study.record.entries import Trial
@@ -31,6 +35,7 @@ class Summary:
     seeds: int
     shortcut: float | None
     shortcut_name: str | None
+    trained_on: bool = False
 
     @property
     def clears_shortcut(self) -> bool:
@@ -43,10 +48,11 @@ class Summary:
     def __str__(self) -> str:
         form = form_for(self.estimate.mean, self.measure.bounds)
         mean = format(self.estimate.mean, form)
+        label = ", trained on" if self.trained_on else ""
         if self.estimate.interval is None:
-            return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval)"
+            return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval){label}"
         low, high = self.estimate.interval
-        return f"{mean} [{low:{form}}, {high:{form}}]"
+        return f"{mean} [{low:{form}}, {high:{form}}]{label}"
 
 
 def summarize(standing: Standing, metric: Metric) -> Summary | None:
@@ -67,6 +73,7 @@ def summarize(standing: Standing, metric: Metric) -> Summary | None:
         seeds=len(scores),
         shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best else None,
         shortcut_name=best.shortcut_name if best else None,
+        trained_on=any(score.trained_on for score in scores),
     )
 
 
@@ -116,8 +123,29 @@ class Results:
 
     def problems(self, arm: str) -> dict[str, Any]:
         """The task settings that decide which problems a scored arm is asked."""
-        task = self.config(self.all_standings[arm].scored[0]).task.changed(self.space.eval.task)
+        trial = self.all_standings[arm].scored[0]
+        try:
+            task = section_of("task", trial.config["task"], trial.config.get("plugin"), self.snapshot.files)
+        except Untrusted:
+            shown = self.study.presentation.get(trial.config["task"]["kind"], [])
+            settings = nest(trial.settings)["task"] | self.space.eval.task
+            return {name: value for name, value in settings.items() if name not in shown}
+        task = task.changed(self.space.eval.task)
         return task.model_dump(exclude={*task.presentation, *task.idle_settings()})
+
+    def splits(self, trial: Trial) -> Splits:
+        return Splits(self.config(trial), self.space.eval, self.snapshot.files)
+
+    @cached_property
+    def untrusted(self) -> list[str]:
+        """For each plug-in that may not run, how to allow it."""
+        remedies = []
+        for plugin in used_in(self.space):
+            try:
+                check_may_run(plugin, self.snapshot.files)
+            except Untrusted as error:
+                remedies.append(str(error))
+        return remedies
 
     def summary(self, arm: str, metric: str) -> Summary | None:
         """Of an arm at any budget."""

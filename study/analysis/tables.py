@@ -57,6 +57,7 @@ _SUMMARY_COLUMNS: dict[str, Any] = {
     "shortcut_name": pl.String,
     "family": pl.String,
     "budget_share": pl.Float64,
+    "trained_on": pl.Boolean,
 }
 _VERDICT_COLUMNS: dict[str, Any] = {
     "arm": pl.String,
@@ -129,7 +130,7 @@ def summary_table(results: Results) -> pl.DataFrame:
         for row in results.summaries_of(arm):
             low, high = row.estimate.interval or (None, None)
             scores = (row.estimate.mean, low, high, row.seeds, row.shortcut, row.shortcut_name)
-            rows.append((arm, row.metric, *scores, contender.family, contender.share))
+            rows.append((arm, row.metric, *scores, contender.family, contender.share, row.trained_on))
     return pl.DataFrame(rows, schema=_SUMMARY_COLUMNS, orient="row")
 
 

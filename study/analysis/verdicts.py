@@ -31,6 +31,11 @@ class Verdict:
     high: float | None = None
     equivalent_within: float | None = None
     """The margin, if the arms were shown to be within it."""
+    searched_once: tuple[str, ...] = ()
+    """The arms for which one search's winner stands, so that nothing is shown of their designs."""
+
+    def subject(self, arm: str) -> str:
+        return f"the configuration found for {arm}" if arm in self.searched_once else arm
 
     @property
     def finding(self) -> Finding:
@@ -53,13 +58,15 @@ class Verdict:
     def __str__(self) -> str:
         if self.p is None:
             return f"no verdict on {self.arm} and {self.reference}: {self.obstacle}"
+        arm = self.subject(self.arm)
+        reference = self.subject(self.reference)
         if self.finding == "equivalent":
-            return f"{self.arm} and {self.reference} are equivalent, within {self.equivalent_within:g}"
+            return f"{arm} and {reference} are equivalent, within {self.equivalent_within:g}"
         if not self.clear:
-            return f"no clear difference between {self.arm} and {self.reference} ({p_text(self.p)})"
+            return f"no clear difference between {arm} and {reference} ({p_text(self.p)})"
         if self.better:
-            return f"{self.arm} beats {self.reference} ({p_text(self.p)})"
-        return f"{self.reference} beats {self.arm} ({p_text(self.p)})"
+            return f"{arm} beats {reference} ({p_text(self.p)})"
+        return f"{reference} beats {arm} ({p_text(self.p)})"
 
 
 def p_text(p: float) -> str:

@@ -6,18 +6,27 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from search_spaces.errors import BadInput
 from study.cli.arguments import build_parser
 from study.record.errors import StudyFailed, redact, summarize
+from study.record.provenance import plain_environment, python_calling
 
 
 def _terminate(number: int, _: object) -> None:
     raise SystemExit(128 + number)
 
 
+def _start_again(arguments: Sequence[str]) -> NoReturn:
+    command = python_calling(__name__, "sys.exit(module.main(sys.argv[2:]))")
+    os.execve(command[0], [*command, *arguments], plain_environment())
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = build_parser().parse_args(arguments)
+    if sys.flags.optimize:
+        _start_again(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -162,6 +162,7 @@ def build_parser() -> argparse.ArgumentParser:
     ui.add_argument("--port", type=_number(int, 0, 65535), help="the port on 127.0.0.1 (default: 5000, or a free one)")
 
     command("sync", "bring an MLflow store up to date with a study", "study", tracking=True)
+    command("trust", "allow the plug-in of a study that you did not launch to run", "study")
     command("replay", "train one trial again in this process, and compare", "study", "trial")
 
     evaluate = command("evaluate", "score a checkpoint on other settings, or on a file", "study", "trial")

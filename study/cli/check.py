@@ -22,6 +22,7 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
     """Each of its tasks and models with default settings, and with a shipped one for the other half."""
     files = Files()
     plugin = add_plugin(files, path)
+    files.trusted.add(plugin)
     defaults = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
     for section, kinds in plugins.kinds(plugin, files).items():
         for kind in kinds:

@@ -2,27 +2,34 @@
 
 import json
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import ValidationError
 
+from search_spaces.errors import BadInput
 from search_spaces.load.document import Node
 from search_spaces.load.merge import merge, parse_setting
 from search_spaces.load.messages import explain
+from search_spaces.spec.examples import MAX_DATA_BYTES, agrees_with_the_solver
+from search_spaces.spec.files import base_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.record.storage import user_path
 from study.training import device
-from study.training.checkpoint import Checkpoint
+from study.training.backends import backend_for
+from study.training.checkpoint import Checkpoint, TrialState
+from study.training.eval_batches import levels_of
 from study.training.evaluation import Evaluator
 from study.training.interface import Score
-from study.training.step import backend_for
+from study.training.overlap import overlap
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 _SCORING_KEYS = {"examples", "seed", "task", "test"}
@@ -77,6 +84,18 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) ->
     return evaluation, parts
 
 
+def _check_file(part: Slice, splits: Splits, of_the_study: Eval, state: TrialState) -> None:
+    """A file that comes after training cannot be held out from it."""
+    name = part.data or ""
+    training_file = splits.config.train.data
+    trained_as_we_solve = not training_file or agrees_with_the_solver(splits.config.task, training_file, splits.files)
+    if trained_as_we_solve and not agrees_with_the_solver(part.task, name, splits.files):
+        raise BadInput(f"The targets in {base_name(name)} are not those of the task that this trial was trained on.")
+    found = overlap(Splits(splits.config, of_the_study, splits.files), state.seed, state.step, part, splits)
+    if found.shared:
+        print(f"This trial was trained on {found} in {base_name(name)}, so its scores flatter it.", file=sys.stderr)
+
+
 def _without_unroll_count(metric: str, unrolls: int) -> str:
     name = f"unrolls_{unrolls}"
     return metric.replace(f"/{name}/", "/").replace(f".{name}/", "/")
@@ -115,10 +134,15 @@ def run(arguments: Namespace) -> int:
         for path, node in map(parse_setting, arguments.set):
             if path.removeprefix("eval.") == "examples":
                 raise node.error("every example of --data is scored, so this would change nothing.")
-        data = files.add(user_path(arguments.data))
+        data = files.add(user_path(arguments.data), MAX_DATA_BYTES)
         parts = [replace(part, data=data) for part in (parts if arguments.set else parts[:1])]
-    scores = Evaluator(backend, config, evaluation.seed, checkpoint.state, files).scores(parts, "test")
-    examples = max(score.examples for score in scores.values()) if parts[0].data else parts[0].examples
+    splits = Splits(config, evaluation, files)
+    if arguments.data:
+        _check_file(parts[0], splits, snapshot.study.space.eval, checkpoint.state)
+    scores = Evaluator(backend, splits, checkpoint.state).scores(parts, "test")
+    if not scores:
+        raise BadInput("These settings leave no problem that is held out from training.")
+    examples = sum(len(level.numbers) for level in levels_of(parts[0], splits, "test") if not level.apart)
     if len(parts) == 1 and len(parts[0].unrolls) == 1:  # A single unroll count needs no name of its own.
         [unrolls] = parts[0].unrolls
         scores = {_without_unroll_count(name, unrolls): score for name, score in scores.items()}

@@ -14,7 +14,7 @@ from rich.table import Table
 from search_spaces.spec.ladder import arm_name
 from study.analysis.caveats import learned
 from study.analysis.findings import Findings
-from study.analysis.fine_print import verdict_caveats
+from study.analysis.fine_print import left_out, verdict_caveats
 from study.analysis.formats import duration, number
 from study.analysis.results import Results, Summary
 from study.analysis.tables import scaling_table, verdicts_table
@@ -31,6 +31,8 @@ def shell_path(path: Path) -> str:
 
 
 def print_results(results: Results, report: Path, as_json: bool) -> None:
+    for notice in left_out(results):
+        print(notice, file=sys.stderr)
     if as_json:
         print(json.dumps(document(results) | {"report": str(report)}))
     else:

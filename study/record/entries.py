@@ -59,6 +59,8 @@ class Study(Entry):
     """That of the shipped space's file that it was begun with."""
     measures: dict[str, Measure] = {}
     """Those that its tasks declare, so that a study can be read without running them."""
+    presentation: dict[str, list[str]] = {}
+    """Likewise the settings that change only how a problem is shown, by the kind of task."""
     earlier: list[Version] = []
     data_notes: list[str] = []
     """What a reader must know of the examples, such as that some occur in two splits."""
@@ -203,11 +205,16 @@ class Trial(Entry):
     code: str = ""
     ended: float | None = None
     superseded: bool = False
+    """Whether it no longer counts, as `validity.py` decides."""
     redone_in: int | None = None
     """The version of the space in which its arm was begun again. It is then superseded for good."""
-    unscored: list[dict[str, Any]] = []
-    """Entries of `eval.test` that were added after it had ended, and that it is still to be scored on."""
+    scored_on: list[dict[str, Any]] = []
+    """The entries of `eval.test` that its scores are of."""
+    unscored: list[str] = []
+    """The metrics of slices that were added or changed after it had ended, which it is still to be scored on."""
     scored_again: bool = False
+    replaced_at: float | None = None
+    """When a score last took the place of another with its name."""
     late: bool = False
     """A confirm seed that was added after test scores had been seen."""
     revision: int = 0

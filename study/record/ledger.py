@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, Self, TypeVar
 from search_spaces.errors import BadInput
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed
+from study.record.upgrade import upgrade_study, upgrade_trial
 from study.training.interface import Result
 
-FORMAT = 1
+FORMAT = 2
 
 T = TypeVar("T")
 
@@ -69,7 +70,7 @@ class Ledger:
         with _reading(path):
             self._db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=120)
             self._db.execute("PRAGMA secure_delete = ON")  # version 0.1.0 could store a password
-        version = self._one("PRAGMA user_version", int)
+        version = self._format()
         if version > FORMAT:
             raise BadInput(
                 f"{path} has format version {version}, and this version of the tool reads up to {FORMAT}. "
@@ -92,7 +93,8 @@ class Ledger:
         self._db.close()
 
     def study(self) -> Study:
-        return self._one("SELECT entry FROM study", Study.model_validate_json)
+        with _reading(self.path):
+            return Study.model_validate(self._study_json())
 
     def changes(self) -> int:
         """How many writes it has had."""
@@ -104,7 +106,16 @@ class Ledger:
     def trials(self, after_revision: int = -1) -> list[Trial]:
         """In the order of their creation."""
         query = "SELECT entry FROM trials WHERE revision > ? ORDER BY +rowid"  # with the +, the index is still used
-        return self._rows(query, Trial.model_validate_json, after_revision)
+        if self._format() == FORMAT:
+            return self._rows(query, Trial.model_validate_json, after_revision)
+        study = self._study_json()
+
+        def upgraded(entry: str) -> Trial:
+            trial = json.loads(entry)
+            upgrade_trial(trial, study)
+            return Trial.model_validate(trial)
+
+        return self._rows(query, upgraded, after_revision)
 
     def evaluations(self, trial: str | None = None) -> list[Evaluation]:
         def read(*row: Any) -> Evaluation:
@@ -151,7 +162,7 @@ class Ledger:
                 )
 
     def put_added_scores(self, trial: Trial, metrics: dict[str, float]) -> None:
-        """They join the trial's last evaluation."""
+        """They join the trial's last evaluation, in place of any of the same name."""
         with self._transaction():
             self._write_trials([trial], notable=True)
             query = "UPDATE evaluations SET metrics = json_patch(metrics, ?) WHERE trial = ? AND step = ?"
@@ -166,6 +177,17 @@ class Ledger:
         with _reading(self.path), closing(sqlite3.connect(":memory:")) as copy:
             self._db.backup(copy)
             return copy.serialize()
+
+    def _format(self) -> int:
+        return self._one("PRAGMA user_version", int)
+
+    def _study_json(self) -> dict[str, Any]:
+        is_older = self._format() < FORMAT
+        study: dict[str, Any] = self._one("SELECT entry FROM study", json.loads)
+        if is_older:
+            with _reading(self.path):
+                upgrade_study(study)
+        return study
 
     def _rows(self, query: str, read: Callable[..., T], *values: Any) -> list[T]:
         with _reading(self.path):
@@ -191,6 +213,10 @@ class Ledger:
     def _transaction(self) -> Iterator[None]:
         with _writing(self.path), self._db:
             self._db.execute("UPDATE study SET changes = changes + 1")
+            if self._format() < FORMAT:  # reading leaves an older ledger as it is, and the first write upgrades it
+                self._write_trials(self.trials(), notable=False)
+                self._db.execute("UPDATE study SET entry = ?", [self.study().model_dump_json()])
+                self._db.execute(f"PRAGMA user_version = {FORMAT}")
             yield
 
 
@@ -211,7 +237,7 @@ def _reading(path: Path) -> Iterator[None]:
         if getattr(error, "sqlite_errorname", "").startswith(_NO_DAMAGE):
             raise BadInput(f"Cannot read {path}: {error}.") from None
         raise _damaged(path, str(error)[:100]) from None
-    except (ValueError, TypeError, IndexError):
+    except (ValueError, TypeError, LookupError, AttributeError):
         raise _damaged(path, "one of its entries is garbled") from None
 
 

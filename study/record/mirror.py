@@ -44,6 +44,7 @@ RESULT_FILES = (
 )
 
 _REVISION_TAG = "study.revision"
+_PARENT_TAG = "mlflow.parentRunId"
 _COLOR_TAG = "mlflow.runColor"
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
@@ -82,8 +83,7 @@ class Mirror:
         every_family = (contender.family for contender in self._contenders.values())
         self._families = list(dict.fromkeys([*self.study.space.arms, *every_family]))
         self._current = self.study.contenders
-        self.parent = self._adopt_runs() or self._create_parent()
-        self.client.update_run(self.parent, status="RUNNING")
+        self._take_over()
         with self._item(self.study.name, "views"):
             save_views(self.client, self.experiment, self.study)
             describe(self.client, self.experiment, self.study, self.parent, answer=())
@@ -104,6 +104,9 @@ class Mirror:
         `again` also tries what was left out once more. `check` does not trust the store to have what it was once given.
         """
         if again:
+            # Somebody may have deleted runs in the meantime.
+            if self._left_out or self.client.get_run(self.parent).info.lifecycle_stage != "active":
+                self._take_over()
             self._left_out.clear()
         trials = self.ledger.trials(-1 if again else self._cursor)
         for trial in trials:
@@ -164,22 +167,24 @@ class Mirror:
             self._left_out[owner, item] = self.store.explain(error)
         self.on_progress()
 
-    def _adopt_runs(self) -> str | None:
-        """Takes over the runs that the store has, and returns the parent's id."""
-        parent = None
+    def _take_over(self) -> None:
+        """Takes over the runs that the store has. Those of a parent that was deleted are sent again, to a new one."""
         ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
-        for run in every_page(partial(self.client.search_runs, [self.experiment], ours, max_results=500)):
+        runs = every_page(partial(self.client.search_runs, [self.experiment], ours, max_results=500))
+        parents = [run.info.run_id for run in runs if TRIAL_TAG not in run.data.tags]
+        self.parent = parents[-1] if parents else self._create_parent()
+        self.client.update_run(self.parent, status="RUNNING")
+        self._runs = {}
+        for run in (run for run in runs if TRIAL_TAG in run.data.tags):
             tags = run.data.tags
-            if TRIAL_TAG not in tags:
-                parent = run.info.run_id
-            elif tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
+            if tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
                 self.client.delete_run(run.info.run_id)
-            else:
-                revision = int(tags.get(_REVISION_TAG, 0)) if _COLOR_TAG in tags else 0  # 0.1.0 set fewer tags
-                checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
-                self._runs[tags[TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
+                continue
+            has_its_tags = tags.get(_PARENT_TAG) == self.parent and _COLOR_TAG in tags
+            revision = int(tags.get(_REVISION_TAG, 0)) if has_its_tags else 0
+            checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
+            self._runs[tags[TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
         self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
-        return parent
 
     def _create_parent(self) -> str:
         tags = {STUDY_TAG: self.study.id, "phase": "study"}
@@ -190,7 +195,6 @@ class Mirror:
         settings = brief(chosen(trial, self._contenders[trial.arm].arm))
         name = f"{trial.id} {settings}".strip()[:250]
         tags = {
-            "mlflow.parentRunId": self.parent,
             STUDY_TAG: self.study.id,
             TRIAL_TAG: trial.id,
             "config_id": trial.config_id,
@@ -206,9 +210,10 @@ class Mirror:
         return run
 
     def _place_in_the_study(self, trial: Trial) -> dict[str, str]:
-        """The tags that the views filter, group and color by."""
+        """The tags that the views nest, filter, group and color by."""
         contender = self._contenders[trial.arm]
         return {
+            _PARENT_TAG: self.parent,
             "family": contender.family,
             "budget_share": f"{contender.share:g}",
             "search": str(trial.search),
@@ -263,8 +268,9 @@ class Mirror:
             if evaluation.step > run.step or (trial.scored_again and evaluation.step == trial.steps):
                 # The FLOPs go last, so that their arrival says that the whole step has arrived.
                 values = {**evaluation.metrics, "flops": evaluation.flops}
-                milliseconds = int(1000 * evaluation.time)
                 for name, value in values.items():
+                    is_replaced = trial.replaced_at and evaluation.step == trial.steps and name in trial.scores
+                    milliseconds = int(1000 * ((is_replaced and trial.replaced_at) or evaluation.time))
                     metrics.append(Metric(mlflow_name(name), value, milliseconds, evaluation.step))
         for start in range(0, len(metrics), _BATCH):
             self.client.log_batch(run.id, metrics=metrics[start : start + _BATCH])

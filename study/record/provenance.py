@@ -1,7 +1,9 @@
-"""Which code is running."""
+"""Which code is running, and how to run the same in another process."""
 
 import hashlib
+import os
 import subprocess
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -25,3 +27,14 @@ def code_version() -> str:
             command = ["git", "-C", str(ROOT), "rev-parse", "--short", "HEAD"]
             commit = "git." + subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     return f"{__version__}+" + ".".join(filter(None, [commit, f"source.{digest.hexdigest()[:8]}"]))
+
+
+def python_calling(module: str, statement: str) -> list[str]:
+    """A command that imports one of our modules as `module`. Further arguments start at `sys.argv[2]`."""
+    code = f"import sys; sys.path.insert(0, sys.argv[1]); import {module} as module; {statement}"
+    return [sys.executable, "-P", "-c", code, str(ROOT)]
+
+
+def plain_environment() -> dict[str, str]:
+    """An optimizing Python drops docstrings, without which Ray cannot be imported, and a plug-in's assertions."""
+    return {name: value for name, value in os.environ.items() if name != "PYTHONOPTIMIZE"}

@@ -12,7 +12,7 @@ from study.training.checkpoint import Checkpoint
 from study.training.prediction import predict
 
 _WEIGHTS = "checkpoint.safetensors"
-_REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "charset_normalizer")
+_REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
 
 
 def save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
@@ -37,7 +37,10 @@ def save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
 class _Model:
     def __init__(self, path: str) -> None:
         data = Storage(path)
-        self.model, self.config = Checkpoint.from_bytes(data.read(_WEIGHTS)).load_model(Files(data))
+        checkpoint = Checkpoint.from_bytes(data.read(_WEIGHTS))
+        plugin = checkpoint.state.config.get("plugin")
+        # To load an MLflow model is to run the code in it, whoever wrote that.
+        self.model, self.config = checkpoint.load_model(Files(data, trusted=[plugin] if plugin else []))
 
     def predict(self, examples: Any, params: dict[str, Any] | None = None) -> list[Any]:
         return predict(self.model, self.config, examples)

@@ -60,6 +60,19 @@ def winner(trials: Collection[Trial], objective: Metric) -> Trial | None:
     return min(completed, key=lambda trial: (costs[trial.id], trial.number), default=None)
 
 
+def finalist(trials: Collection[Trial], study: Study) -> Trial | None:
+    """Of one search's trials, the one whose configuration is confirmed once the search is done.
+
+    Among repeats, a search whose trials all diverged is an outcome like any other. Dropping it would flatter the arm,
+    so the trial that got furthest stands for it.
+    """
+    best = winner(trials, study.objective)
+    if best or study.space.search.repeats == 1:
+        return best
+    trained = [trial for trial in trials if trial.outcome in ("diverged", "pruned")]
+    return max(trained, key=lambda trial: trial.progress, default=None)
+
+
 @dataclass(frozen=True)
 class Standing:
     arm: str

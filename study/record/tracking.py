@@ -3,6 +3,7 @@
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -54,6 +55,15 @@ def _sqlite_uri(path: Path) -> str:
 def _kind(uri: str) -> str:
     """The scheme without a driver, such as that of postgresql+psycopg2."""
     return uri.partition(":")[0].partition("+")[0]
+
+
+def _start_afresh(file: Path) -> None:
+    """Empties an SQLite store in place, as MLflow keeps its connections. What it held stays beside it."""
+    aside = file.with_name(f"{file.name}.half-made-{time.time_ns()}")
+    with closing(sqlite3.connect(file)) as store, closing(sqlite3.connect(aside)) as kept:
+        store.backup(kept)
+        with closing(sqlite3.connect(":memory:")) as empty:
+            empty.backup(store)
 
 
 class StoreUnfit(Exception):
@@ -152,29 +162,40 @@ class Store:
 
         if self.served:
             return MlflowClient(self.uri)
-        with FileLock(self.home / ".mlflow.lock"):  # two studies must not both create the tables
-            self._check_schema()
-            client = MlflowClient(self.uri)
+        file = self.file
+        # Two studies must not both create the tables, wherever each has its folder.
+        with FileLock(file.resolve().with_name(f".{file.stem}.lock") if file else self.home / ".mlflow.lock"):
+            is_half_made = self._check_schema()
+            try:
+                client = MlflowClient(self.uri)
+            except Exception:  # MLflow can finish only some of those
+                if not is_half_made or not file:
+                    raise
+                _start_afresh(file)
+                client = MlflowClient(self.uri)
             if self.default:
                 self._follow_move()
         return client
 
-    def _check_schema(self) -> None:
-        """MLflow's client would migrate an older database unasked, and lock out the server that it belongs to."""
+    def _check_schema(self) -> bool:
+        """Says whether it is half made. One of another MLflow is refused.
+
+        MLflow's client would migrate an older database unasked, and lock out the server that it belongs to.
+        """
         import sqlalchemy
         from alembic.migration import MigrationContext
         from alembic.script import ScriptDirectory
         from mlflow.store import db_migrations
 
         if self.file and not self.file.exists():
-            return
+            return False
         afresh = f" Or move {self.file} away, and 'study sync' fills a new store." if self.file else ""
         try:
             with self._engine().connect() as connection:
                 has_tables = sqlalchemy.inspect(connection).has_table("experiments")
-                # MLflow adds its first experiment once the schema is whole, and can finish one that is half made.
+                # MLflow adds its first experiment once the schema is whole.
                 if not has_tables or not connection.exec_driver_sql("SELECT count(*) FROM experiments").scalar():
-                    return
+                    return bool(has_tables)
                 found = MigrationContext.configure(connection).get_current_revision()
         except sqlalchemy.exc.DatabaseError as error:
             if self.file and not isinstance(error, sqlalchemy.exc.OperationalError):
@@ -182,7 +203,7 @@ class Store:
             raise
         scripts = ScriptDirectory(str(Path(db_migrations.__file__).parent))
         if found == scripts.get_current_head():
-            return
+            return False
         if found and found not in {script.revision for script in scripts.walk_revisions()}:
             raise StoreUnfit(f"It is of a newer MLflow. Upgrade the mlflow that is installed here.{afresh}")
         raise StoreUnfit(

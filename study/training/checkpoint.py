@@ -9,6 +9,7 @@ from torch import nn
 from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.weights import Parts, pack, unpack
+from tasks.draws import key
 
 
 @dataclass
@@ -34,6 +35,8 @@ class TrialState:
     """The steps and the FLOPs that went into each donor, up to the last point that was borrowed."""
     hardest: int = 0
     """The greatest difficulty that the trial or its donors train on."""
+    splits: str = "held_out"
+    """Its study's `eval.splits`."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class Checkpoint:
 
 def build_model(config: TrialConfig, seed: int) -> nn.Module:
     """The untrained network. It is drawn on the CPU, so that a seed means the same on every device."""
+    if config.borrows and not config.train.shared_start:  # its donor has the same seed
+        seed = key(seed, "borrower")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         return config.model.build(config.layout)

@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from models.backend import Backend
 from models.counter import counting_flops
 from search_spaces.spec import plugins
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
 from tasks.base import IGNORE, Answers, Batch, Task, first_field
@@ -132,13 +132,15 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     model = build_model(config, 0)
     backend = Backend(model)
     backend.with_a_loss = []  # a loss is not charged
-    learner = Learner(backend, config.model_copy(update={"stages": []}), stage=0)
+    as_one_stage = config.model_copy(update={"stages": []})
+    learner = Learner(backend, as_one_stage, stage=0)
+    learner.step(batch, unrolls)  # the first step also counts them, to charge them
     with counting_flops() as counter:
-        step = learner.step(batch, unrolls)
+        learner.step(batch, unrolls)
     counted = counter.get_total_flops() / len(batch.tokens)
-    said = step.flops // config.train.batch_size
+    said = as_one_stage.step_flops(unrolls) // config.train.batch_size
     problem = f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}. Without flops(), they are counted"
-    _require(abs(said - counted) <= 0.01 * counted, problem)
+    _require(abs(said - counted) <= FORMULA_TOLERANCE * counted, problem)
 
 
 def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:

@@ -1,20 +1,30 @@
-"""The examples that a slice is scored on. They depend on no model and no device."""
+"""The examples that a slice is scored on. They depend on no weights and no device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from search_spaces.spec.examples import examples_of
-from search_spaces.spec.files import Files
 from search_spaces.spec.slices import Slice
+from search_spaces.spec.splits import Splits
 from tasks.base import Answers, Batch, Layout
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024
 _MOST_TRACE_STEPS = 2**20
+
+
+class Level(NamedTuple):
+    """A slice's examples of one difficulty."""
+
+    level: int
+    numbers: Tensor
+    """In the split's stream, or in the file."""
+    trained_on: bool
+    apart: bool
+    """Whether they count only under their own difficulty's name, as trained ones do beside any that are held out."""
 
 
 class EvalBatch(NamedTuple):
@@ -24,35 +34,49 @@ class EvalBatch(NamedTuple):
     problems: Any
     batch: Batch
     numbers: Tensor
+    trained_on: bool
+    apart: bool
 
     def score(self, part: Slice, answers: Answers) -> dict[str, Tensor]:
         return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
+    def counted(self, part: Slice, by_measure: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Of these examples' values, those that go into the slice's metrics."""
+        own = f"{part.task.level_name(self.levels.start)}/" if self.apart else ""
+        return {measure: values for measure, values in by_measure.items() if measure.startswith(own)}
 
-def eval_batches(
-    part: Slice, layout: Layout, seed: int, split: Split, files: Files | None = None
-) -> Iterator[EvalBatch]:
+
+def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
     """A slice's examples: those of its file, or else generated ones, spread evenly over its difficulties."""
-    if part.data:
-        yield from _of_a_file(part, layout, examples_of(part.task, part.data, files or Files()))
-        return
-    levels = part.task.levels()
-    for offset, level in enumerate(levels[: part.examples]):
-        one_level = range(level, level + 1)
-        for numbers in torch.arange(offset, part.examples, len(levels)).split(_MOST_ROWS):
-            problems = part.task.draw(Draws(seed, split, numbers), one_level)
-            yield EvalBatch(one_level, problems, _encoded(part, problems, layout, one_level), numbers)
+    task = part.task
+    every = list(examples_of(task, part.data, splits.files).rows_by_level if part.data else task.levels())
+    held_out = [level for level in every if not splits.trained_on(task, level)]
+    found = []
+    for level in every:
+        among = held_out if level in held_out else every
+        count = len(range(among.index(level), part.examples, len(among)))
+        if part.data:
+            numbers = splits.scored_rows(task, part.data, level)
+        elif count:
+            numbers = splits.scored_numbers(task, split, level, count)
+        else:
+            continue
+        if len(numbers):
+            trained_on = level not in held_out and not (part.data and splits.is_unseen(task, part.data, level))
+            found.append(Level(level, numbers, trained_on, apart=level not in held_out and bool(held_out)))
+    return found
 
 
-def _of_a_file(part: Slice, layout: Layout, by_level: dict[int, Any]) -> Iterator[EvalBatch]:
-    start = 0
-    for level, all_problems in by_level.items():
+def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatch]:
+    for level, all_numbers, trained_on, apart in levels_of(part, splits, split):
         one_level = range(level, level + 1)
-        for fields in zip(*(field.split(_MOST_ROWS) for field in all_problems), strict=True):
-            problems = type(all_problems)(*fields)
-            numbers = torch.arange(start, start + len(fields[0]))
-            yield EvalBatch(one_level, problems, _encoded(part, problems, layout, one_level), numbers)
-            start += len(numbers)
+        for numbers in all_numbers.split(_MOST_ROWS):
+            if part.data:
+                problems = examples_of(part.task, part.data, splits.files).at(numbers)
+            else:
+                problems = part.task.draw(Draws(splits.evaluation.seed, split, numbers), one_level)
+            batch = _encoded(part, problems, splits.config.layout, one_level)
+            yield EvalBatch(one_level, problems, batch, numbers, trained_on, apart)
 
 
 def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch:

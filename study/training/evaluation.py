@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -12,10 +12,9 @@ from torch import Tensor
 
 from models.backend import Backend
 from models.loop import Run
-from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.splits import Splits
 from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
@@ -53,19 +52,22 @@ def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _pooled(by_batch: Iterable[dict[str, Tensor]]) -> Scores:
+def _pooled(part: Slice, batches: list[EvalBatch], by_batch: list[dict[str, Tensor]]) -> Scores:
     """Each measure's score over all the batches. One that is not finite is left out."""
     parts = defaultdict(list)
-    for measures in by_batch:
-        for measure, values in measures.items():
+    trained_on = set()
+    for examples, measures in zip(batches, by_batch, strict=True):
+        for measure, values in examples.counted(part, measures).items():
             parts[measure].append(values)
+            if examples.trained_on:
+                trained_on.add(measure)
     scores = {}
     for measure, own in parts.items():
         values = torch.cat(own).double()
         if measure != LOSS:  # a task leaves an example out with NaN, but a loss of NaN is a fault
             values = values[~values.isnan()]
         if math.isfinite(values.mean()):
-            scores[measure] = score_of(values)
+            scores[measure] = replace(score_of(values), trained_on=measure in trained_on)
     return scores
 
 
@@ -74,20 +76,12 @@ def _cost(part: Slice, measure: str, value: float) -> float:
 
 
 class Evaluator:
-    def __init__(
-        self,
-        backend: Backend,
-        config: TrialConfig,
-        seed: int,
-        state: TrialState | None = None,
-        files: Files | None = None,
-    ) -> None:
+    def __init__(self, backend: Backend, splits: Splits, state: TrialState | None = None) -> None:
         """`state` tells the shortcuts of what the trial's donors trained on."""
         self.backend = backend
-        self.config = config
-        self.seed = seed
+        self.splits = splits
+        self.config = splits.config
         self.state = state
-        self.files = files or Files()
         self._kept: dict[tuple[Slice, Split], list[EvalBatch]] = {}
         self._kept_tokens = 0
 
@@ -119,13 +113,15 @@ class Evaluator:
         self.backend.network.eval()
         by_batch = [self._measure(part, batch, split) for batch in batches]
         self.backend.network.train()
-        by_count = zip(*by_batch, strict=True)
-        return {name: _pooled(own) for name, own in zip(part.unroll_names, by_count, strict=True)}
+        return {
+            name: _pooled(part, batches, [by_count[place] for by_count in by_batch])
+            for place, name in enumerate(part.unroll_names)
+        }
 
     def _batches(self, part: Slice, split: Split) -> list[EvalBatch]:
         if (part, split) in self._kept:
             return self._kept[part, split]
-        batches = list(eval_batches(part, self.config.layout, self.seed, split, self.files))
+        batches = list(eval_batches(part, self.splits, split))
         tokens = sum(each.batch.tokens.numel() for each in batches)
         if self._kept_tokens + tokens <= _TOKENS_KEPT:
             self._kept[part, split] = batches
@@ -169,7 +165,7 @@ class Evaluator:
     def _sampled(
         self, backend: Backend, part: Slice, examples: EvalBatch, split: Split, unrolls: int
     ) -> dict[str, Tensor]:
-        draws = Draws(key(self.seed, "sampling"), split, examples.numbers)
+        draws = Draws(key(self.splits.evaluation.seed, "sampling"), split, examples.numbers)
         batch = examples.batch
         written = [
             sample(backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
@@ -187,7 +183,7 @@ class Evaluator:
         counts: dict[tuple[str, str], int] = defaultdict(int)
         for examples in batches:
             for name, answers in part.task.shortcuts(examples.problems, part.task.levels(), trained).items():
-                for measure, values in examples.score(part, answers).items():
+                for measure, values in examples.counted(part, examples.score(part, answers)).items():
                     sums[measure, name] += float(values.double().nansum())
                     counts[measure, name] += int((~values.isnan()).sum())
 

@@ -35,6 +35,8 @@ class Score:
     """The standard deviation over the examples."""
     shortcut: float | None = None
     shortcut_name: str | None = None
+    trained_on: bool = False
+    """Whether the task's protocol has these examples in training too."""
 
     @classmethod
     def exact(cls, value: float) -> "Score":

@@ -65,17 +65,18 @@ def adamw_step(
 
 def _hidden_matrices(model: nn.Module) -> list[str]:
     """Every layer's matrices that are called a weight, but those of embeddings and of a layer called head."""
-    layers = [
-        (path, module)
-        for path, module in model.named_modules()
-        if not isinstance(module, nn.Embedding | nn.EmbeddingBag) and path.rpartition(".")[2] != "head"
-    ]
-    return [
-        name
-        for path, module in layers
-        for name, parameter in module.named_parameters(path, recurse=False)
-        if parameter.dim() == 2 and "weight" in name.rpartition(".")[2]
-    ]
+    names = []
+    for name, parameter in model.named_parameters():
+        # A parametrization keeps what it computes a weight from under LAYER.parametrizations.weight.
+        path, computed, own_name = name.partition(".parametrizations.")
+        if not computed:
+            path, _, own_name = name.rpartition(".")
+        is_hidden = not isinstance(model.get_submodule(path), nn.Embedding | nn.EmbeddingBag)
+        is_hidden &= path.rpartition(".")[2] != "head"
+        is_a_matrix = parameter.dim() == 2 and not (computed and 1 in parameter.shape)
+        if is_hidden and is_a_matrix and "weight" in own_name:
+            names.append(name)
+    return names
 
 
 class Optimizer:

@@ -143,7 +143,7 @@ class Prober:
         unrolls = self.config.model.most_unrolls(self.config.layout)
         states = []
         features = []
-        for examples in eval_batches(part, self.config.layout, self.evaluator.seed, split, self.evaluator.files):
+        for examples in eval_batches(part, self.evaluator.splits, split):
             batch = examples.batch.to(self.evaluator.backend.device)
             states.append(encoder_layers(model, batch, unrolls).mean(2).cpu())
             features.append(part.task.features(examples.problems))
@@ -158,6 +158,6 @@ class Prober:
             return states - excess[..., None] * write.to(states)
 
         backend = Backend(self.model)  # a fast path runs no hook
-        reference = Evaluator(backend, self.config, self.evaluator.seed, files=self.evaluator.files)
+        reference = Evaluator(backend, self.evaluator.splits)
         with self.model.encoder.register_forward_hook(erase):
             return reference.scores([self.part], "test")[on_test(ACCURACY)]

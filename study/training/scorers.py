@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -12,13 +12,14 @@ from search_spaces.spec import metrics
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import on_test
 from search_spaces.spec.schema import Threshold
-from search_spaces.spec.slices import Slice, slices, stage_slices
+from search_spaces.spec.slices import Slice, slices, slices_by_metric, stage_slices
+from search_spaces.spec.splits import Splits
+from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint, TrialState
 from study.training.continual import Entry, continual_scores
 from study.training.evaluation import Evaluator, Scores
 from study.training.interface import Assignment, Result, Score
 from study.training.probes import Prober
-from study.training.step import backend_for
 
 
 class Moment(NamedTuple):
@@ -49,16 +50,20 @@ def scorers_for(assignment: Assignment, evaluator: Evaluator, state: TrialState)
 
 
 def score_checkpoint(
-    checkpoint: Checkpoint, assignment: Assignment, entries: list[dict[str, Any]], files: Files, device: torch.device
+    checkpoint: Checkpoint, assignment: Assignment, wanted: list[str], files: Files, device: torch.device
 ) -> Result:
-    """On test slices that were added after its trial had ended."""
+    """On the metrics of test slices that were added or changed after its trial had ended."""
     model, config = checkpoint.load_model(files, device)
     backend = backend_for(model, config, assignment.backend or "auto")
-    evaluation = assignment.evaluation.model_copy(update={"test": entries})
-    _, *added = slices(config.task, evaluation, "test")
+    evaluation = assignment.evaluation
+    by_metric = slices_by_metric(config, evaluation, "test")
+    needed = {replace(by_metric[name], unrolls=()) for name in wanted}
+    parts = [part for part in slices(config.task, evaluation, "test") if replace(part, unrolls=()) in needed]
     state = checkpoint.state
-    scores = Evaluator(backend, config, evaluation.seed, state, files).scores(added, "test")
-    return Result(state.step, state.flops, progress=1, scores=scores)
+    scores = Evaluator(backend, Splits(config, evaluation, files), state).scores(parts, "test")
+    standing = by_metric.keys() - set(wanted)  # they stay as they are, though another back end rounds otherwise
+    added = {name: score for name, score in scores.items() if name not in standing}
+    return Result(state.step, state.flops, progress=1, scores=added)
 
 
 def _every_slice(evaluator: Evaluator, parts: list[Slice], moment: Moment) -> Scores:

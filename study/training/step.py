@@ -4,11 +4,9 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.backend import Backend
-from models.fast.choice import choose_backend
-from models.fast.tracing import Signature
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets
@@ -21,11 +19,6 @@ class Step(NamedTuple):
     gradients: list[Tensor]
     """In the order of the parameters that train."""
     flops: int
-
-
-def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype = torch.float32) -> Backend:
-    longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
-    return choose_backend(model, Signature.of(config.example(), longest), precision, wanted)
 
 
 def training_aim(batch: Batch, config: TrialConfig, run: Run) -> Targets | HaltingLoss:
@@ -58,10 +51,11 @@ class Learner:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
         self._config = config
         self._differentiate = backend.differentiator(parameters)
-        self._flops = cache(partial(config.run_flops, stage=stage))
+        self._passes = cache(config.passes)
+        self._flops = cache(partial(config.charged_flops, stage=stage))
 
     def step(self, batch: Batch, unrolls: int, luck: int = 0) -> Step:
-        passes = self._config.passes(unrolls, luck)
+        passes = self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
         if len(passes) == 1:
             return self._pass(batch, passes[0].run)
         first, second = passes

@@ -1,6 +1,7 @@
 """A trial's training data: fresh, from a fixed set or from a file, with a replay buffer of earlier stages.
 
-An example is a function of its number, so a fixed set or a buffer is just a range of numbers.
+An example is a function of its number, so a fixed set or a buffer is just a range of numbers. Problems are
+chosen on the CPU, and encoded on the training device.
 """
 
 from collections import defaultdict
@@ -12,8 +13,7 @@ from torch import Tensor
 
 from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.examples import training_set
-from search_spaces.spec.files import Files
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.splits import Splits
 from tasks.base import Batch, Task
 from tasks.draws import Draws, key
 
@@ -23,7 +23,7 @@ _TOKENS_AT_ONCE = 2**17
 _ANY_LINE = 2**62
 
 
-class _Request(NamedTuple):
+class Request(NamedTuple):
     """Some examples of one step's batch."""
 
     stage: int
@@ -39,16 +39,15 @@ class _Planned(NamedTuple):
 
 
 class Stream:
-    def __init__(self, config: TrialConfig, seed: int, device: torch.device, files: Files) -> None:
-        self.config = config
+    def __init__(self, splits: Splits, seed: int, device: torch.device) -> None:
+        self.splits = splits
+        self.config = splits.config
         self.seed = seed
         self.device = device
-        self.files = files
-        self.tasks = config.stage_tasks(seed)
+        self.tasks = self.config.stage_tasks(seed)
         self._stage_seeds = [key(seed, "stage", stage) if stage else seed for stage in range(len(self.tasks))]
         self._noise_seeds = [key(stage_seed, "noise") for stage_seed in self._stage_seeds]
         self._planned: dict[tuple[int, range, int], _Planned] = {}  # by stage, allowed levels and step
-        self._file_problems: dict[tuple[int, range], Any] = {}
 
     def draw(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Batch, int]:
         """A step's batch and its unroll count. `progress` is the share of the stage that is spent."""
@@ -57,7 +56,16 @@ class Stream:
             self._plan(stage, stage_start, step, allowed)
         planned = self._planned[stage, allowed, step]
         batch = Batch.join([self._disturb(source, part, step - stage_start) for source, part in planned.parts])
-        return batch, self.config.model.loop.count(planned.levels.start, progress, key(self.seed, "unrolls", step))
+        return batch, self.unrolls(planned.levels, step, progress)
+
+    def requests(self, stage: int, stage_start: int, step: int, progress: float) -> list[Request]:
+        """What `draw` would make the step's batch of. The first has the difficulty that sets the unroll count."""
+        allowed = levels_at(self.config.train, self.tasks[stage].levels(), progress)
+        return self._requests(stage, step - stage_start, self._levels(allowed, step))
+
+    def unrolls(self, levels: range, step: int, progress: float) -> int:
+        loop = self.config.model.loop
+        return loop.count(levels.start, progress, key(self.seed, "unrolls", step) if loop.kind == "dynamic" else 0)
 
     def _levels(self, allowed: range, step: int) -> range:
         if self.config.model.loop.kind != "aligned":
@@ -86,7 +94,7 @@ class Stream:
             batches = [(request.stage, next(made[request.stage, request.levels])) for request in own]
             self._planned[stage, allowed, step] = _Planned(levels[step], batches)
 
-    def _requests(self, stage: int, step: int, levels: range) -> list[_Request]:
+    def _requests(self, stage: int, step: int, levels: range) -> list[Request]:
         """`step` counts from the stage's start."""
         train = self.config.train
         replayed = 0
@@ -96,10 +104,10 @@ class Stream:
         if train.examples or train.data:
             numbers = self._pick(train.examples or _ANY_LINE, fresh, "set", stage, step)
         else:
-            numbers = torch.arange(step * fresh, (step + 1) * fresh, device=self.device)
-        return [_Request(stage, levels, numbers), *self._replay_requests(stage, step, levels, replayed)]
+            numbers = torch.arange(step * fresh, (step + 1) * fresh)
+        return [Request(stage, levels, numbers), *self._replay_requests(stage, step, levels, replayed)]
 
-    def _replay_requests(self, stage: int, step: int, levels: range, replayed: int) -> list[_Request]:
+    def _replay_requests(self, stage: int, step: int, levels: range, replayed: int) -> list[Request]:
         """The earlier stages share the buffer, and take turns at the rows of the batch."""
         buffer = self.config.replay(stage)
         requests = []
@@ -113,38 +121,51 @@ class Stream:
             own_levels = self.tasks[source].levels()
             if self.config.model.loop.kind == "aligned" and levels.start in own_levels:  # it suits the unroll count
                 own_levels = levels
-            requests.append(_Request(source, own_levels, self._pick(below, rows, "buffer", stage, step, earlier)))
+            requests.append(Request(source, own_levels, self._pick(below, rows, "buffer", stage, step, earlier)))
         return requests
 
     def _pick(self, below: int, count: int, *purpose: int | str) -> Tensor:
-        return Draws.at(key(self.seed, *purpose), "train", 0, count, self.device).integers(below, 1)[:, 0]
+        return Draws.at(key(self.seed, *purpose), "train", 0, count).integers(below, 1)[:, 0]
+
+    def problems(self, stage: int, numbers: Tensor, levels: range) -> Any:
+        """Those that these numbers stand for in a stage's task."""
+        task = self.tasks[stage]
+        if not self.config.train.data:
+            return self.splits.draw_for_training(task, self._stage_seeds[stage], numbers, levels)
+        rows = self.splits.training_rows(task, levels)
+        places = numbers % len(rows)
+        examples = training_set(task, self.config.train.data, self.splits.files)
+        return examples.at(rows.start + places if isinstance(rows, range) else rows[places])
 
     def _encode(self, stage: int, numbers: Tensor, levels: range) -> Batch:
         task = self.tasks[stage]
-        if self.config.train.data:
-            whole = self._from_file(stage, levels)
-            problems = type(whole)(*(field[numbers % len(field)] for field in whole))
-        else:
-            problems = task.draw(Draws(self._stage_seeds[stage], "train", numbers), levels)
+        problems = self.problems(stage, numbers, levels)
+        problems = type(problems)(*(field.to(self.device, non_blocking=True) for field in problems))
         batch = task.encode(problems, self.config.layout, levels)
+        if unrolls := self._dense_unrolls(levels):  # so that no step has to cut or extend the trace
+            batch = replace(batch, trace=batch.targets_by_step(unrolls))
         if not self.config.taught_difficulty:
             return replace(batch, difficulty=None)  # which spares each step some work
-        return replace(batch, difficulty=torch.full_like(numbers, levels.start)) if len(levels) == 1 else batch
+        return (
+            replace(batch, difficulty=torch.full_like(batch.targets[:, 0], levels.start)) if len(levels) == 1 else batch
+        )
+
+    def _dense_unrolls(self, levels: range) -> int | None:
+        """How many unrolls get a loss, if that is known before the step and nothing changes the batch until then."""
+        loop = self.config.model.loop
+        stays_as_it_is = len(self.tasks) == 1 and not _disturbs(self.tasks[0])
+        is_known = self.config.dense and loop.kind in ("fixed", "aligned")
+        return loop.counts(levels.start)[-1] if is_known and stays_as_it_is else None
 
     def _disturb(self, stage: int, batch: Batch, step: int) -> Batch:
-        if type(self.tasks[stage]).disturb is Task.disturb:  # which does nothing
+        if not _disturbs(self.tasks[stage]):
             return batch
         noise = Draws.at(self._noise_seeds[stage], "train", step, batch.tokens.shape[0], self.device)
         return self.tasks[stage].disturb(batch, noise)
 
-    def _from_file(self, stage: int, levels: range) -> Any:
-        """The file's problems of these difficulties, joined once and kept on the device."""
-        if (stage, levels) not in self._file_problems:
-            by_level = training_set(self.tasks[stage], self.config.train.data or "", self.files)
-            fields = zip(*(by_level[level] for level in levels), strict=True)
-            joined = [torch.cat(parts).to(self.device) for parts in fields]
-            self._file_problems[stage, levels] = type(by_level[levels.start])(*joined)
-        return self._file_problems[stage, levels]
+
+def _disturbs(task: Task) -> bool:
+    return type(task).disturb is not Task.disturb
 
 
 def _split(batch: Batch, sizes: list[int]) -> list[Batch]:

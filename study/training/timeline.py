@@ -27,16 +27,18 @@ class Timeline:
             count = math.ceil(times / len(config.stages))
             for start, end in itertools.pairwise([Fraction(0), *config.stage_ends]):
                 self._stage_points += [units(start + (end - start) * Fraction(n, count)) for n in range(1, count + 1)]
-        needed = [*self._rungs, *self._stage_ends, *self._stage_points, *self._borrowings.values()]
-        self._evaluations = sorted({*evenly_spaced, *needed})
+        # Test scores must not depend on who borrows from the trial, so there are none just for that.
+        self._tests = sorted({*evenly_spaced, *self._rungs, *self._stage_ends, *self._stage_points})
+        self._evaluations = sorted({*self._tests, *self._borrowings.values()})
 
     def pauses_after(self, spent: int) -> list[int]:
         """The times at which training must pause, up to the next evaluation, which is the last of them."""
-        evaluation = self._evaluations[self.evaluations_by(spent)]
+        evaluation = self._evaluations[bisect_right(self._evaluations, spent)]
         return [*(point for point in self._rewind_points if spent < point < evaluation), evaluation]
 
-    def evaluations_by(self, spent: int) -> int:
-        return bisect_right(self._evaluations, spent)
+    def tests_by(self, spent: int) -> int:
+        """How many of the evaluations so far also look at the test split, in a confirm trial."""
+        return bisect_right(self._tests, spent)
 
     def stage_at(self, spent: int) -> int:
         """The stage that the next step belongs to."""

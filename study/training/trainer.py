@@ -9,7 +9,9 @@ import torch
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
 from search_spaces.spec.slices import slices
+from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
+from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint, TrialState, build_model
 from study.training.device import seed_noise, training_dtype
 from study.training.evaluation import Evaluator
@@ -17,7 +19,7 @@ from study.training.interface import Assignment, Result, Score
 from study.training.optimizer import learning_rate, make_optimizer
 from study.training.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
-from study.training.step import Learner, backend_for
+from study.training.step import Learner
 from study.training.stream import Stream
 from study.training.timeline import Timeline
 from tasks.draws import key
@@ -40,9 +42,12 @@ class Trainer:
         self.device = device
         config = TrialConfig.of(assignment.config, files)
         self.config = config
-        self.state = TrialState(assignment.config, assignment.seed, hardest=config.trained.hardest)
+        splits = Splits(config, assignment.evaluation, files)
+        self.state = TrialState(
+            assignment.config, assignment.seed, hardest=config.trained.hardest, splits=assignment.evaluation.splits
+        )
         self.timeline = Timeline(config, assignment)
-        self.stream = Stream(config, assignment.seed, device, files)
+        self.stream = Stream(splits, assignment.seed, device)
 
         self.model = build_model(config, assignment.seed).to(device)
         precision = training_dtype(assignment.precision or config.train.precision, device)
@@ -52,7 +57,7 @@ class Trainer:
         self.stages.take_snapshots(0)
         self._start_learning()
 
-        self.evaluator = Evaluator(self.backend, config, assignment.evaluation.seed, self.state, files)
+        self.evaluator = Evaluator(self.backend, splits, self.state)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
         self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence
@@ -107,8 +112,11 @@ class Trainer:
         return self.evaluator.scores(slices(self.config.task, self.assignment.evaluation, "val"), "val")
 
     def test(self, ended: bool, diverged: bool = False, stage_points: int = 1) -> dict[str, Score]:
-        moment = Moment(self.timeline.evaluations_by(self.spent), ended, diverged, stage_points)
-        return {name: score for scorer in self.scorers for name, score in scorer(moment).items()}
+        moment = Moment(self.timeline.tests_by(self.spent), ended, diverged, stage_points)
+        scores: dict[str, Score] = {}
+        for scorer in self.scorers:
+            scores |= scorer(moment) | scores  # of two with one name, the first stays
+        return scores
 
     def checkpoint(self) -> Checkpoint:
         parts = {
@@ -148,7 +156,9 @@ class Trainer:
             self._last_finite = self._copy_weights()
 
         ended = diverged or self.spent >= self.timeline.end
-        scores = self.test(ended, diverged, self.timeline.stage_points_between(start, self.spent))
+        scores = {}
+        if ended or self.timeline.tests_by(self.spent) > self.timeline.tests_by(start):
+            scores = self.test(ended, diverged, self.timeline.stage_points_between(start, self.spent))
         rungs = () if diverged else self.timeline.rungs_between(start, self.spent)
         # The last finite weights of a donor that diverged stand for the points that it did not reach.
         borrowed_at = self.timeline.borrowings_between(start, self.timeline.end if ended else self.spent)

@@ -17,8 +17,10 @@ class Job:
     """Those to continue from, oldest first."""
     checkpoint_seconds: float
     donors: list[Donor]
-    unscored: list[dict[str, Any]] = field(default_factory=list)
-    """Test slices to score a finished trial on, in place of training it."""
+    unscored: list[str] = field(default_factory=list)
+    """Test metrics to score a finished trial on, in place of training it."""
+    plugins: list[str] = field(default_factory=list)
+    """Those that the user allows to run."""
 
 
 @dataclass(repr=False)

@@ -115,10 +115,6 @@ class NewTrials:
         finalist = arm.searches[search].finalist if arm.searches else None
         point = finalist.point if finalist else {}
         config = arm.region.config(point)
-        for earlier in arm.confirm:
-            same = (earlier.number, earlier.config_id, earlier.donors) == (number, config.id, donors)
-            if same and earlier.kept and earlier.checkpoints and earlier.redone_in is None:
-                return self._counted_again(earlier, search, point)
         added_after_a_look = number >= (self.study.seeds_at_first_look or len(self._confirm_plan))
         trial = self._create(
             arm,
@@ -134,14 +130,6 @@ class NewTrials:
             late=added_after_a_look,
         )
         arm.confirm.append(trial)
-        return trial
-
-    def _counted_again(self, trial: Trial, search: int, point: Point) -> Trial:
-        """A superseded confirm trial whose configuration has won after all."""
-        trial.superseded = False
-        trial.search = search
-        trial.point = point
-        self.ledger.put_trials(trial)
         return trial
 
     def _create(self, arm: ArmState, point: Point, config: TrialConfig, **identity: Any) -> Trial:

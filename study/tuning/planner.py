@@ -9,13 +9,14 @@ from contextlib import suppress
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
-from search_spaces.spec.slices import BEST_UNROLLS
+from search_spaces.spec.plugins import used_in
 from study.record.entries import Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
 from study.record.standings import winner
 from study.record.storage import Storage
+from study.record.validity import review
 from study.training.interface import Result
 from study.tuning.messages import Job, Update
 from study.tuning.new_trials import NewTrials
@@ -60,6 +61,7 @@ class Planner:
         for trial in self.trials.values():
             by_arm[trial.arm].append(trial)
         files = Files(*places)
+        self._plugins = used_in(self.space)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._new_trials = NewTrials(self.study, self.arms, ledger)
         for trial in current:
@@ -72,8 +74,6 @@ class Planner:
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
         trial = self._unfinished() or self._new_trials.next()
-        while trial and trial.kept:  # a superseded one that counts again
-            trial = self._new_trials.next()
         if trial is None:
             return self._scoring_job()
         self.trials[trial.id] = trial
@@ -98,6 +98,7 @@ class Planner:
             self.space.checkpoints.every_seconds,
             trial.donors,
             trial.unscored,
+            self._plugins,
         )
 
     def record(self, trial_id: str, update: Update) -> bool:
@@ -163,19 +164,19 @@ class Planner:
                 self._write(trial)
 
     def _take_scores(self, trial: Trial, update: Update) -> None:
-        """Of test slices that were added after the trial had ended. After a failure, the next launch tries again."""
+        """Of test slices that are newer than the trial's end. After a failure, the next launch tries again."""
         self.live.discard(trial.id)
         self._to_score.remove(trial)
         if update.result is None:
             self.notices.add(f"{trial.id} could not be scored on the new slices. {update.error.splitlines()[0]}")
             return
-        # What was reported stands, though another back end would round it otherwise. A best count may now be another.
         scores = update.result.scores
-        added = {name: score for name, score in scores.items() if name not in trial.scores or BEST_UNROLLS in name}
-        trial.scores = trial.scores | added
+        if any(scores.keys() & point.metrics.keys() for point in self.ledger.evaluations(trial.id)[-1:]):
+            trial.replaced_at = time.time()
+        trial.scores = trial.scores | scores
         trial.unscored = []
         trial.scored_again = True
-        self.ledger.put_added_scores(trial, {name: score.value for name, score in added.items()})
+        self.ledger.put_added_scores(trial, {name: score.value for name, score in scores.items()})
 
     def _search_of(self, trial: Trial) -> SearchState:
         return self.arms[trial.arm].searches[trial.search]
@@ -188,9 +189,10 @@ class Planner:
             trial.validation_loss = result.metrics[VALIDATION_LOSS]
             trial.objective = result.metrics.get(self.space.objective.metric)
         trial.scores = result.scores
+        trial.scored_on = self.space.eval.test if result.scores else []
         trial.hardest = result.hardest or trial.hardest
         trial.outcome = result.outcome or "running"
-        if trial.phase == "search":
+        if trial.phase == "search" and not trial.superseded:
             self._judge_at_rungs(trial, result)
 
     def _judge_at_rungs(self, trial: Trial, result: Result) -> None:
@@ -215,7 +217,9 @@ class Planner:
             trial.ended = time.time()
             notable = True
             self.live.discard(trial.id)
-        affected = self._update_winner(trial) if trial.phase == "search" else []
+        affected = (
+            self._update_winner(trial) if trial.phase == "search" and trial.finished and not trial.superseded else []
+        )
         self.ledger.put_trials(trial, *affected, result=result, notable=notable)
         for changed in (trial, *affected):
             self._delete_unwanted_checkpoints(changed)
@@ -224,30 +228,29 @@ class Planner:
             self._stop_if_all_fail(trial)
 
     def _update_winner(self, trial: Trial) -> list[Trial]:
-        """Returns the trials that lose their place, if this one's end gives its search a new leader."""
+        """Returns the trials that gain or lose their place, as this one's end may give its search a new leader."""
         search = self._search_of(trial)
-        former = [search.winner] if search.winner else []
-        leader = winner(search.trials, self.study.objective) if trial.outcome == "completed" else search.winner
-        if leader is search.winner:
-            return []
-        search.winner = leader
-        confirmed = [each for each in self.arms[trial.arm].confirming.values() if each.search == search.number]
-        return self._supersede(confirmed) + former
+        former = search.winner
+        search.winner = winner(search.trials, self.study.objective) if trial.outcome == "completed" else former
+        affected = [former] if former and former is not search.winner else []
+        confirm = self.arms[trial.arm].confirm
+        if any(each.superseded or each.search == trial.search for each in confirm):
+            affected += self._review(trial.arm)
+        return affected
 
-    def _supersede(self, trials: list[Trial]) -> list[Trial]:
-        """Sets confirm trials aside, and those that have borrowed from them."""
-        if not trials:
-            return []
-        for trial in trials:
-            trial.superseded = True
-        ids = {trial.id for trial in trials}
-        confirming = [trial for trial in self.trials.values() if trial.phase == "confirm" and not trial.superseded]
-        return trials + self._supersede([each for each in confirming if any(d.trial in ids for d in each.donors)])
+    def _review(self, arm: str) -> list[Trial]:
+        exhausted = list(self.study.exhausted)
+        changed = review(self.study, self.trials.values(), since=arm)
+        for borrower in {trial.arm for trial in changed if trial.phase == "search"}:
+            self.arms[borrower].rebuild_searches(self.trials.values())
+        if exhausted != self.study.exhausted:
+            self.ledger.put_study(self.study)
+        return changed
 
     def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
         if trial.arm not in self.arms:
             return
-        counts = not trial.superseded if trial.phase == "confirm" else trial is self._search_of(trial).winner
+        counts = not trial.superseded and (trial.phase == "confirm" or trial is self._search_of(trial).winner)
         dropped = unwanted(trial, self.space.checkpoints, counts)
         if not dropped:
             return
@@ -269,7 +272,7 @@ class Planner:
 
     def _unfinished(self) -> Trial | None:
         for trial in self._waiting:
-            if trial.phase == "search" or (not trial.superseded and self.arms[trial.arm].searched(trial.search)):
+            if not trial.superseded and (trial.phase == "search" or self.arms[trial.arm].searched(trial.search)):
                 self._waiting.remove(trial)
                 return trial
         return None

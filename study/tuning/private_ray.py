@@ -7,6 +7,7 @@ launcher's file there, and would leave a token in the user's home.
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import site
@@ -32,7 +33,8 @@ def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
     """Starts the supervisor, which prints Ray's address once it is up. Call it before importing Ray."""
     os.environ.update(LOOPBACK_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Ray's sockets lie in here, and a socket's path has at most 107 bytes.
-    home = Path(tempfile.mkdtemp(prefix="study-", dir="/tmp" if len(tempfile.gettempdir()) > 18 else None))
+    usual = tempfile.gettempdir()
+    home = Path(tempfile.mkdtemp(prefix="study-", dir=usual if len(usual) <= 18 and _is_one_word(usual) else "/tmp"))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     paths = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "HOME": str(home), USER_HOME: str(Path.home()), "PYTHONPATH": paths}
@@ -40,10 +42,23 @@ def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
     environment.pop("RAY_ADDRESS", None)
     with (home / "private_ray.log").open("w") as log:
         return subprocess.Popen(
-            [sys.executable, "-m", __name__, str(gpus)],
+            [_python(home), "-m", __name__, str(gpus)],
             env=environment, cwd=home, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log,
             start_new_session=True,  # Ctrl-C is for the launch, which needs Ray to wind down
         )  # fmt: skip
+
+
+def _is_one_word(path: str) -> bool:
+    return shlex.quote(path) == path
+
+
+def _python(home: Path) -> str:
+    """Ray gives a shell the interpreter's path unquoted, so one with a space or a bracket is reached through a link."""
+    python = Path(sys.executable)
+    if _is_one_word(sys.executable):
+        return sys.executable
+    (home / "environment").symlink_to(python.parents[1])
+    return str(home / "environment" / python.parent.name / python.name)
 
 
 def _end_with_input(home: Path) -> None:

@@ -1,12 +1,13 @@
 """What the planner knows of one arm: its searches, and its confirm trials."""
 
 import itertools
+from collections.abc import Iterable
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
-from study.record.standings import winner
+from study.record.standings import finalist, winner
 from study.tuning.asha import Rungs
 from study.tuning.sampler import Sampler
 
@@ -37,29 +38,27 @@ class SearchState:
 
     @property
     def finalist(self) -> Trial | None:
-        """The trial whose configuration is confirmed, once the search is done.
-
-        Among repeats, a search whose trials all diverged is an outcome like any other. Dropping it would flatter the
-        arm, so the trial that got furthest stands for it.
-        """
-        if self.winner or self.study.space.search.repeats == 1:
-            return self.winner
-        trained = [trial for trial in self.trials if trial.outcome in ("diverged", "pruned")]
-        return max(trained, key=lambda trial: trial.progress, default=None)
+        return finalist(self.trials, self.study)
 
 
 class ArmState:
     def __init__(self, study: Study, name: str, files: Files, trials: list[Trial]) -> None:
+        self.study = study
         self.name = name
         self.region = Region(study.contenders[name].arm, files)
         self.confirm = [trial for trial in trials if trial.phase == "confirm"]
         self._ids = {trial.id for trial in trials}
         self.searches: list[SearchState] = []
         """An arm without ranges has none."""
-        for number in range(study.space.search.repeats if self.region.ranges else 0):
-            own = [trial for trial in trials if trial.phase == "search" and trial.search == number]
-            own = [trial for trial in own if not trial.superseded]
-            self.searches.append(SearchState(study, name, self.region, number, own))
+        self.rebuild_searches(trials)
+
+    def rebuild_searches(self, trials: Iterable[Trial]) -> None:
+        """From those of the trials that are its own, and count."""
+        own = [trial for trial in trials if (trial.arm, trial.phase) == (self.name, "search") and not trial.superseded]
+        self.searches = [
+            SearchState(self.study, self.name, self.region, number, [each for each in own if each.search == number])
+            for number in range(self.study.space.search.repeats if self.region.ranges else 0)
+        ]
 
     @property
     def confirming(self) -> dict[int, Trial]:

@@ -3,6 +3,7 @@
 Tune's own record is written to a scratch folder and thrown away. Restoring from it would lose ASHA's rungs.
 """
 
+import gc
 import logging
 import os
 import tempfile
@@ -174,6 +175,7 @@ def run_trials(planner: Planner, cluster: Cluster, stop: Stop, watch: Watch, on_
     os.environ.update(_ENVIRONMENT)
     for name in ("ray", "ray.tune", "ray.train", "ray.air"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    gc.freeze()  # as in a worker
     while not stop.requested:
         driver = _Driver(planner, cluster, stop, watch, on_tick)
         try:

@@ -1,5 +1,6 @@
 """The Ray actor that trains. It is reused from trial to trial, as starting one costs seconds."""
 
+import gc
 import os
 from typing import Any
 
@@ -32,7 +33,9 @@ class Worker(tune.Trainable):
             node=context.get_node_id()[:8],
             gpus=gpus,
         )
-        self.files = Files(config["job"].storage)  # all of a worker's trials are of one study
+        # All of a worker's trials are of one study.
+        self.files = Files(config["job"].storage, trusted=config["job"].plugins)
+        gc.freeze()  # else each full collection walks through all that torch and Ray have imported
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

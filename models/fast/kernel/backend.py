@@ -14,7 +14,7 @@ from models.fast.graph import Graph
 from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import Call
 from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
-from models.fast.tracing import Signature, Unsupported, trace
+from models.fast.tracing import Graphs, Signature
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets
@@ -26,22 +26,11 @@ _MOST_WIDTH = 512
 _ALIGNMENT = 16  # floats
 
 
-def suits_the_kernel(network: nn.Module, largest: Signature) -> bool:
-    if not _has_a_graph(network, largest):
-        return False
-    graph = trace(network, largest)
+def suits_the_kernel(network: nn.Module, graph: Graph) -> bool:
+    """`graph` is that of the largest training step."""
     width = graph.readouts[0].inputs[0].features
     workspace = training_program(graph, dict.fromkeys(network.parameters(), 0)).workspace
     return width <= _MOST_WIDTH and workspace <= _MOST_WORKSPACE_VECTORS
-
-
-def _has_a_graph(network: nn.Module, signature: Signature) -> bool:
-    """This can differ between training and a test slice, which may bring positions of its own."""
-    try:
-        trace(network, signature._replace(run=Run(1)))
-    except Unsupported:
-        return False
-    return True
 
 
 class _Memory:
@@ -72,8 +61,9 @@ def _dense(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> A
 class Kernel(Backend):
     name = "kernel"
 
-    def __init__(self, network: nn.Module, library: Library) -> None:
+    def __init__(self, network: nn.Module, library: Library, graphs: Graphs | None = None) -> None:
         super().__init__(network)
+        self.graphs = graphs or Graphs(network)
         self.library = library
         self.threads = torch.get_num_threads()
         self._workspaces = [_Memory(library.lanes) for _ in range(self.threads)]
@@ -89,9 +79,8 @@ class Kernel(Backend):
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
         signature = Signature.of(inputs, Run.of(unrolls, every_unroll))
         if signature not in self._scoring:
-            if not _has_a_graph(self.network, signature):
+            if (graph := self.graphs.of(signature)) is None:
                 return super().logits(inputs, unrolls, every_unroll)
-            graph = trace(self.network, signature)
             self._scoring[signature] = (scoring_program(graph), _readouts_and_outputs(graph))
         program, (readouts, outputs) = self._scoring[signature]
         logits = torch.empty(readouts, len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
@@ -102,9 +91,8 @@ class Kernel(Backend):
         """It serves until the next one is made, which takes its memory over."""
         signature = Signature.of(inputs, Run(unrolls))
         if signature not in self._decoding:
-            if not _has_a_graph(self.network, signature):
+            if (graph := self.graphs.of(signature)) is None:
                 return super().decoder(inputs, unrolls)
-            graph = trace(self.network, signature)
             windows = [new_positions(inputs, answer) for answer in range(inputs.answers)]
             self._decoding[signature] = (decoding_programs(graph, windows), _readouts_and_outputs(graph))
         programs, (_, outputs) = self._decoding[signature]
@@ -183,11 +171,12 @@ class KernelDifferentiator:
         if isinstance(aim, HaltingLoss):
             return self._with_the_loss_in_torch(inputs, run, aim)
         shape = (inputs.tokens.shape[0], inputs.answers)
-        readouts = self._program(inputs, run).instructions[-1].readout + 1
+        program = self._program(inputs, run)
+        readouts = program.instructions[-1].readout + 1
         classes = _dense(aim.by_readout, torch.int64, (*shape, readouts))
         weights = _dense(aim.weights, torch.float32, shape)
         fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts, "ahead": aim.ahead}
-        calls = self._both_passes(inputs, run, fields)
+        calls = self._both_passes(program, inputs, fields)
         return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self._gradients, run)
 
     def _with_the_loss_in_torch(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Differentiated:
@@ -198,18 +187,18 @@ class KernelDifferentiator:
             loss = aim(logits)
         slopes = _dense(torch.autograd.grad(loss, logits)[0], torch.float32, logits.shape)
         run = run._replace(unrolls=len(logits), readouts=len(logits))
-        self._both_passes(inputs, run, {"logit_gradients": slopes.data_ptr()})
+        self._both_passes(self._program(inputs, run), inputs, {"logit_gradients": slopes.data_ptr()})
         return Differentiated(loss.detach(), self._gradients, run)
 
     def _program(self, inputs: Inputs, run: Run) -> Program:
         signature = Signature.of(inputs, run)
         if signature not in self._programs:
-            self._programs[signature] = training_program(trace(self._kernel.network, signature), self._offsets)
+            self._programs[signature] = training_program(self._kernel.graphs[signature], self._offsets)
         return self._programs[signature]
 
-    def _both_passes(self, inputs: Inputs, run: Run, fields: dict[str, Any]) -> list[Call]:
+    def _both_passes(self, program: Program, inputs: Inputs, fields: dict[str, Any]) -> list[Call]:
         by_thread = [{**fields, "gradients": own.data_ptr(), "gradient_count": own.shape[0]} for own in self._by_thread]
-        calls = self._kernel.run(self._program(inputs, run), inputs, by_thread)
+        calls = self._kernel.run(program, inputs, by_thread)
         for others in self._by_thread[1 : len(calls)]:  # always in this order, so that a trial repeats exactly
             self._by_thread[0] += others
         return calls

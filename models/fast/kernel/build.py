@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from models.fast.kernel.instruction import Call, Update
@@ -30,6 +31,15 @@ class Library:
         self.optimize = loaded.optimize
         self.optimize.argtypes = [ctypes.POINTER(Update)]
         self.optimize.restype = None
+
+
+@cache
+def library_or_advice() -> tuple[Library | None, str]:
+    """The library, or else what a user can do to get it. A process asks only once."""
+    try:
+        return load_library(), ""
+    except BuildFailed as error:
+        return None, str(error)
 
 
 def load_library() -> Library:
@@ -57,11 +67,11 @@ def _cache_folder() -> Path:
     return Path(home, "loopstudy")
 
 
-def _build_folder(cache: Path) -> tempfile.TemporaryDirectory[str]:
+def _build_folder(home: Path) -> tempfile.TemporaryDirectory[str]:
     """Inside the cache, so that the result can be renamed into place. Without a cache, each process compiles."""
     try:
-        cache.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True)
+        home.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True)
     except OSError:
         return tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
 

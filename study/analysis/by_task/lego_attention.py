@@ -84,7 +84,7 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
         if not isinstance(model, Transformer) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
-        examples = next(eval_batches(part, config.layout, results.space.eval.seed, "test", results.snapshot.files))
+        examples = next(eval_batches(part, results.splits(trial), "test"))
         unrolls = config.model.most_unrolls(config.layout)
         maps.append(torch.stack(attention_maps(model, examples.batch, unrolls)))
     order = examples.problems.order

@@ -125,7 +125,7 @@ def _graphs(results: Results, trial: Trial) -> list[Graph]:
     model, config = results.load_model(trial)
     evaluation = results.space.eval
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
-    *_, examples = eval_batches(part, config.layout, evaluation.seed, "test", results.snapshot.files)
+    *_, examples = eval_batches(part, results.splits(trial), "test")
     unrolls = config.model.loop.scored(examples.levels.start)
     backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
     answers = answer(backend, config, examples.batch, (unrolls,))[0].answers

@@ -1,0 +1,77 @@
+"""The time and the memory that a large data file takes, from its bytes to a space that is ready to launch."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tasks.catalog import TASKS
+from tasks.draws import Draws
+
+READ = """
+import resource, sys, time
+from search_spaces.validate.space import read_space
+from study.data_notes import data_notes
+from study.held_out import check_held_out
+peak = lambda: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before, started = peak(), time.perf_counter()
+valid = read_space(sys.argv[1])
+check_held_out(valid, valid.space.eval)
+list(data_notes(valid, valid.space.eval))
+print(time.perf_counter() - started, peak() - before)
+"""
+DIFFERENT_ROWS = 50_000
+
+
+def spaced(numbers: list[int]) -> str:
+    return " ".join(map(str, numbers))
+
+
+def graph(star: Any) -> str:
+    path = TASKS["path_star"].model_validate(FILES["path_star"][0]).solve(star)
+    edges = "|".join(f"{source},{end}" for source, end in star.edges)
+    return f"{edges}/{star.root},{star.goal}={','.join(map(str, path))}"
+
+
+FILES: dict[str, tuple[dict[str, Any], str, Callable[[Any], str]]] = {
+    "pointer": ({}, "table,start,hops\n", lambda chase: f"{spaced(chase.table)},{chase.start},{chase.hops}"),
+    "lego": (
+        {},
+        "names,first,operations,order\n",
+        lambda chain: f"{spaced(chain.names)},{chain.first},{spaced(chain.operations[1:])},{spaced(chain.order)}",
+    ),
+    "path_star": ({"length": 5}, "", graph),
+    "collatz": ({"largest": 10**12}, "n,target\n", lambda row: f"{row.n},{3 * row.n + 1 if row.n % 2 else row.n // 2}"),
+    "word_problem": ({}, "seed,input,target\n", lambda word: f"7,{spaced(word.elements)},{spaced(word.products)}"),
+}
+
+
+def write_space(kind: str, size: int, folder: Path) -> Path:
+    settings, heading, line = FILES[kind]
+    task = TASKS[kind].model_validate(settings)
+    problems = task.draw(Draws.at(0, "train", 0, DIFFERENT_ROWS), task.levels())
+    rows = zip(*(field.tolist() for field in problems), strict=True)
+    text = "".join(f"{line(type(problems)(*row))}\n" for row in rows)
+    with (folder / "train.txt").open("w") as file:
+        file.writelines([heading, *[text] * (size // len(text))])
+    space = {"budget": {"steps": 1}, "task": {"kind": kind, **settings}, "train": {"data": "train.txt"}}
+    (folder / "space.json").write_text(json.dumps(space))
+    return folder / "space.json"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("tasks", nargs="*", default=list(FILES))
+    arguments = parser.parse_args()
+    for kind in arguments.tasks:
+        with tempfile.TemporaryDirectory() as folder:
+            space = write_space(kind, arguments.megabytes * 10**6, Path(folder))
+            printed = subprocess.run([sys.executable, "-c", READ, space], stdout=subprocess.PIPE, check=True).stdout
+            seconds, memory = map(float, printed.split())
+            size = space.with_name("train.txt").stat().st_size
+            print(f"{kind}: {size / 1e6:.0f} MB in {seconds:.1f} s, with {memory / size:.1f} times that in memory")

@@ -1,0 +1,56 @@
+"""A trial's back end, and the exercise on which a fast one must give the reference's results."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from models.backend import Backend
+from models.fast.choice import choose_backend
+from models.fast.tracing import Signature
+from models.loop import Run
+from search_spaces.spec.trial import TrialConfig
+from study.training.optimizer import make_optimizer
+from study.training.step import training_aim
+from tasks.base import Batch
+from tasks.draws import Draws
+
+_EXAMPLES_ON_A_CPU = 5
+_MOST_UNROLLS = 3  # more would only pile up rounding errors
+_TOKENS_WRITTEN = 2
+_RATE = 0.01
+
+
+def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype = torch.float32) -> Backend:
+    device = next(model.parameters()).device
+    # A GPU's code is compiled for one size of batch, and then serves in training too.
+    batch = _batch(config, _EXAMPLES_ON_A_CPU if device.type == "cpu" else config.train.batch_size).to(device)
+    longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
+    return choose_backend(model, Signature.of(batch, longest), partial(_exercise, config, batch), precision, wanted)
+
+
+def _batch(config: TrialConfig, examples: int) -> Batch:
+    levels = config.task.levels()[:1]
+    batch = config.task.encode(config.task.draw(Draws.at(0, "train", 0, examples), levels), config.layout, levels)
+    return replace(batch, difficulty=torch.full([examples], levels.start))
+
+
+def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
+    """Scoring, decoding, a step's loss and gradients, and the optimizer's update."""
+    unrolls = min(_MOST_UNROLLS, config.model.most_unrolls(config.layout))
+    logits = [backend.logits(batch, unrolls)]
+    if config.layout.feeds_back:
+        decode = backend.decoder(batch, unrolls)
+        logits += [decode(place).clone() for place in range(min(_TOKENS_WRITTEN, batch.answers))]
+
+    optimizer = make_optimizer(backend, config.train)
+    weights = list(optimizer.parameters.values())
+    run = config.passes(unrolls)[-1].run
+    loss, gradients, _ = backend.differentiator(weights)(batch, run, training_aim(batch, config, run))
+    found = [logits, [loss], [gradient.clone() for gradient in gradients]]
+
+    # The first update has the size of the rate even where a gradient is mere rounding. So the weights stand for them.
+    before = [weight.detach().clone() for weight in weights]
+    optimizer.step([weight.clone() for weight in before], _RATE)
+    return [*found, [weight.detach() - old for weight, old in zip(weights, before, strict=True)]]
