@@ -20,8 +20,8 @@ from study import api
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.record.folder import Folder
-from study.tuning.asha import Rungs
-from study.tuning.sampler import Sampler
+from study.search.asha import Rungs
+from study.search.sampler import Sampler
 
 EVALUATIONS = 16
 RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]

@@ -22,7 +22,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from study.record.tracking import QUIET_ENVIRONMENT
+from study.tracking.store import QUIET_ENVIRONMENT
 
 HERE = Path(__file__).resolve().parent
 _START_SECONDS = 300

@@ -17,21 +17,22 @@ from search_spaces.errors import BadInput
 from search_spaces.load.reader import Origin
 from search_spaces.spec.plugins import trust_all
 from search_spaces.spec.trial import TrialConfig
-from study import SHADOWED, apart
+from study import SHADOWED
 from study.analysis import tables
 from study.analysis.examples import examples_table
-from study.analysis.export import export
 from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.cli.progress import overview, watcher
-from study.options import Options
+from study.cluster.request import Request
+from study.cluster.watch import PATIENCE_SECONDS
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
+from study.report.export import export
+from study.session import apart
+from study.session.options import Options
 from study.training import prediction
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
-from study.tuning.request import Request
-from study.tuning.watch import PATIENCE_SECONDS
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
 

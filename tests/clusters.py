@@ -13,8 +13,8 @@ from pathlib import Path
 
 from support import ROOT, free_port, offspring, wait_for
 
+from study.cluster.private_ray import LOOPBACK_ENVIRONMENT
 from study.record.provenance import PACKAGES
-from study.tuning.private_ray import LOOPBACK_ENVIRONMENT
 
 RAY = Path(sys.executable).with_name("ray")
 CAN_HIDE = not subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode

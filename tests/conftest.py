@@ -6,10 +6,10 @@ import torch
 from hypothesis import settings
 from support import ROOT, drive, study, train_here, write_space
 
-from study import runner
-from study.analysis import export
 from study.record.folder import Folder
-from study.record.tracking import QUIET_ENVIRONMENT
+from study.report import export
+from study.session import runner
+from study.tracking.store import QUIET_ENVIRONMENT
 from study.training import device
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=40, database=None)

@@ -22,18 +22,18 @@ from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from search_spaces.validate.space import read_space
 from study import cli
+from study.cluster.attempt import Attempt
 from study.record.entries import Hardware, Launch
-from study.record.experiment import find_experiment
 from study.record.folder import Folder
-from study.record.mirror import STATUS
 from study.record.names import mlflow_name
 from study.record.standings import finalist, standings
-from study.record.tracking import Store
-from study.runner import adopt, open_study
+from study.search.planner import Planner
+from study.session.runner import adopt, open_study
+from study.tracking.experiment import find_experiment
+from study.tracking.mirror import STATUS
+from study.tracking.store import Store
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.trainer import Trainer
-from study.tuning.attempt import Attempt
-from study.tuning.planner import Planner
 
 ROOT = Path(__file__).resolve().parents[1]
 

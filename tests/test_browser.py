@@ -12,10 +12,10 @@ from playwright.sync_api import expect, sync_playwright
 from support import TINY, command_json, drive, finish, offspring, start, wait_for, write_space
 
 from study import cli
-from study.analysis.answer import answer
 from study.analysis.results import Results
-from study.record.tracking import Store
-from study.record.viewer import serve
+from study.report.answer import answer
+from study.tracking.store import Store
+from study.tracking.viewer import serve
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("browser")]
 

@@ -33,7 +33,7 @@ from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.record.errors import redact
 from study.record.folder import Folder
-from study.record.tracking import Store
+from study.tracking.store import Store
 from study.training.eval_batches import eval_batches
 
 

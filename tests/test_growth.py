@@ -25,9 +25,9 @@ from support import (
 from search_spaces.errors import BadInput
 from search_spaces.spec.paths import flatten, nest
 from study import api
-from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.record.folder import Folder
+from study.report.fine_print import caveats
 
 START = {"search.trials_per_arm": 3, "model.heads": {"choice": [2, 4]}, "eval.times": 2, "eval.examples": 16}
 SEEDS = int(os.environ.get("STUDY_TEST_GROWTHS", "6"))

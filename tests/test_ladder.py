@@ -12,14 +12,14 @@ from support import ROOT, assert_mirrored, command, command_json, drive, study, 
 from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.answer import answer
 from study.analysis.caveats import arm_caveats, learned
-from study.analysis.fine_print import caveats
 from study.analysis.results import Results
-from study.options import Options
 from study.record.standings import seconds_left, share_done, standings
+from study.report.answer import answer
+from study.report.fine_print import caveats
+from study.search.importance import importances
+from study.session.options import Options
 from study.training.interface import Score
-from study.tuning.importance import importances
 
 SMALL = {
     "budget": {"steps": 4},

@@ -18,13 +18,22 @@ LAYERS = [
     "search_spaces.validate",
     "study.training",
     "study.record",
-    "study.tuning",
+    "study.tracking",
+    "study.search",
+    "study.cluster",
     "study.analysis",
-    "study",
+    "study.report",
+    "study.session",
     "study.cli",
+    "study",
 ]
-WAYS_IN = {"study.api", "study.launch", "study.__main__"}
-OWNERS = {"ray": "study.tuning", "optuna": "study.tuning", "mlflow": "study.record"}
+OWNERS = {
+    "mlflow": "study.tracking",
+    "optuna": "study.search",
+    "ray": "study.cluster",
+    "matplotlib": "study.report",
+    "jinja2": "study.report",
+}
 BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "chardet"}
 
 
@@ -40,8 +49,6 @@ TREES = {
 
 
 def layer(module):
-    if module in WAYS_IN:
-        return LAYERS[-1]
     return max((name for name in LAYERS if f"{module}.".startswith(f"{name}.")), key=len, default=None)
 
 
@@ -65,6 +72,12 @@ def test_imports_point_downwards(own):
     assert libraries <= BARE or LAYERS.index(own) > LAYERS.index("study.training")
 
 
+def test_the_top_of_the_package_holds_only_the_ways_in():
+    assert {module for module in TREES if layer(module) == "study"} == {
+        *("study", "study.__main__", "study.launch", "study.api", "study.plugin")
+    }
+
+
 def test_no_imports_go_in_a_circle():
     graph = {module: set(imports(module)) & TREES.keys() for module in TREES}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(TREES)
@@ -76,7 +89,7 @@ def test_only_the_cli_prints():
         for module, tree in TREES.items()
         if any(isinstance(node, ast.Name) and node.id == "print" for node in ast.walk(tree))
     }
-    assert {module for module in printing if layer(module) != "study.cli"} == {"study.tuning.private_ray"}  # to a pipe
+    assert {module for module in printing if layer(module) != "study.cli"} == {"study.cluster.private_ray"}  # to a pipe
 
 
 def test_the_mlflow_folder_is_no_package():

@@ -13,8 +13,8 @@ import torch
 from support import ROOT, trials_of, wait_for, write_space
 
 from study import api
+from study.cluster.private_ray import LOOPBACK_ENVIRONMENT
 from study.record.folder import Folder
-from study.tuning.private_ray import LOOPBACK_ENVIRONMENT
 
 CHASES = [{"table": [(3 * i + row) % 6 for i in range(6)], "start": row % 6, "hops": 1 + row % 3} for row in range(600)]
 

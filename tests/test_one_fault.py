@@ -31,12 +31,12 @@ from support import (
     write_space,
 )
 
-from study.analysis.fine_print import caveats
 from study.analysis.results import Results
 from study.record.folder import Folder
 from study.record.names import mlflow_name
-from study.record.tracking import Store
-from study.record.viewer import serve
+from study.report.fine_print import caveats
+from study.tracking.store import Store
+from study.tracking.viewer import serve
 
 PLUGIN = """
 from typing import Literal

@@ -11,9 +11,9 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.examples import parse_examples
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.fine_print import caveats
 from study.analysis.results import Results
-from study.data_notes import data_notes
+from study.report.fine_print import caveats
+from study.session.data_notes import data_notes
 from tasks.base import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws

@@ -12,18 +12,18 @@ from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.validate.space import read_space
-from study.analysis.fine_print import caveats
-from study.analysis.report import render
 from study.analysis.results import Results
+from study.cluster.packing import heaviest_trials
+from study.cluster.request import Request, _slots, gpus_per_trial
 from study.record.errors import StudyFailed
 from study.record.standings import seconds_left, standings
+from study.report.fine_print import caveats
+from study.report.page import render
+from study.search.asha import Rungs
+from study.search.messages import Update
+from study.search.planner import Planner
+from study.search.sampler import Sampler
 from study.training.gpu_need import GpuNeed
-from study.tuning.asha import Rungs
-from study.tuning.messages import Update
-from study.tuning.packing import heaviest_trials
-from study.tuning.planner import Planner
-from study.tuning.request import Request, _slots, gpus_per_trial
-from study.tuning.sampler import Sampler
 
 DISCRETE = {"model": {"width": 12, "heads": {"int": [1, 5]}}, "train": {"batch_size": 4}, "budget": {"steps": 2}}
 

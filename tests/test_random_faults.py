@@ -19,13 +19,14 @@ from pathlib import Path
 import pytest
 from support import TINY, assert_mirrored, drive, free_port, substance, train_here, write_space
 
-from study import cli, runner
-from study.analysis import export
+from study import cli
+from study.cluster import attempt
 from study.record import lease, ledger, storage
 from study.record.folder import Folder
-from study.record.tracking import Store
+from study.report import export
+from study.session import runner
+from study.tracking.store import Store
 from study.training import device
-from study.tuning import attempt
 
 FAULTS = int(os.environ.get("STUDY_TEST_FAULTS", "8"))
 SEED = int(os.environ.get("STUDY_TEST_SEED", "0"))

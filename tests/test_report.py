@@ -8,12 +8,12 @@ from support import command, command_json, drive, trials_of, write_space
 
 from search_spaces.load.catalog import shipped
 from search_spaces.spec.metrics import BUILT_IN
-from study.analysis.answer import answer
-from study.analysis.by_task.collatz import by_base
-from study.analysis.by_task.path_star import example
-from study.analysis.export import export
 from study.analysis.results import Results, Summary
 from study.analysis.statistics import Estimate
+from study.report.answer import answer
+from study.report.by_task.collatz import by_base
+from study.report.by_task.path_star import example
+from study.report.export import export
 from study.training.interface import Score
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import command, free_port, write_space
 
-from study.record.address import harmless
+from study.tracking.address import harmless
 
 SECRET = "hunter2"
 

@@ -23,8 +23,8 @@ from search_spaces.spec.text import decode
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.changes import Stored, grow
 from search_spaces.validate.space import ValidSpace, read_space
-from study import estimate
-from study.estimate import searched_share
+from study.session import estimate
+from study.session.estimate import searched_share
 from study.training.trainer import Trainer
 
 CLEAN = """\

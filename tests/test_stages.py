@@ -10,8 +10,8 @@ from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
-from study.analysis.by_task.pointer import by_hops
 from study.analysis.results import Results
+from study.report.by_task.pointer import by_hops
 from study.training.continual import Entry, continual_scores
 from study.training.interface import Assignment, Score
 from study.training.stream import Stream

@@ -16,7 +16,7 @@ from support import ROOT, assert_mirrored, command, drive, study, substance, wri
 
 from study import api
 from study.record.folder import Folder
-from study.record.tracking import Store
+from study.tracking.store import Store
 
 ONE_TRIAL = {
     "arms": {"main": {}},
@@ -89,7 +89,7 @@ def test_a_space_keeps_its_files_when_the_current_folder_changes(tmp_path, monke
 
 OPEN_A_STORE = """
 import json, sys, pathlib, mlflow
-from study.record.tracking import Store
+from study.tracking.store import Store
 print(flush=True)
 input()
 client = Store.choose(pathlib.Path(sys.argv[1]), sys.argv[2]).client()

@@ -15,16 +15,16 @@ from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
-from study.analysis.answer import answer
 from study.analysis.findings import Findings
-from study.analysis.fine_print import caveats
 from study.analysis.results import Results
-from study.analysis.thresholds import plateau, section, speed_up
+from study.report.answer import answer
+from study.report.fine_print import caveats
+from study.report.thresholds import plateau, section, speed_up
+from study.search.messages import Update
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
 from study.training.scorers import time_to
 from study.training.trainer import Trainer
-from study.tuning.messages import Update
 
 MODEL = {"kind": "encoder_decoder", "width": 8, "heads": 2}
 TAKE = {"encoder": {"arm": "scratch"}, "decoder": {"arm": "scratch", "at": 0.3}}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from study import __version__
-from study.tuning.watch import PATIENCE_SECONDS
+from study.cluster.watch import PATIENCE_SECONDS
 
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _POSITIONAL_HELP = {

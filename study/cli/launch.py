@@ -3,8 +3,8 @@
 import sys
 from argparse import Namespace
 
-from study.options import Options
-from study.tuning.request import Request
+from study.cluster.request import Request
+from study.session.options import Options
 
 
 def _options(arguments: Namespace) -> Options:
@@ -38,10 +38,10 @@ def run(arguments: Namespace) -> int:
         print_preview(options, arguments.json, arguments.estimate)
         return 0
 
-    from study import runner
     from study.analysis.results import Results
     from study.cli import outcome
     from study.cli.progress import Progress
+    from study.session import runner
 
     ending = runner.launch(options, Progress())
     outcome.print_results(Results(ending.folder, running=False), ending.folder.path / "report.html", arguments.json)

@@ -14,12 +14,12 @@ from rich.table import Table
 from search_spaces.spec.ladder import arm_name
 from study.analysis.caveats import learned
 from study.analysis.findings import Findings
-from study.analysis.fine_print import left_out, verdict_caveats
 from study.analysis.formats import duration, number
 from study.analysis.results import Results, Summary
 from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
+from study.report.fine_print import left_out, verdict_caveats
 
 _MOST_FAILURES = 5
 

@@ -7,15 +7,15 @@ from search_spaces.load.messages import show
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.validate.arms import ArmConfigs
-from study import disk, outlook
 from study.analysis.formats import duration, size
 from study.cli.terminal import console, table
-from study.growth import Plan
-from study.opening import plan_launch, read_for_launch
-from study.options import Options
 from study.record.entries import Study
 from study.record.standings import standings
-from study.record.tracking import Store
+from study.session import disk, outlook
+from study.session.growth import Plan
+from study.session.opening import plan_launch, read_for_launch
+from study.session.options import Options
+from study.tracking.store import Store
 
 
 def _search_trials(space: Space, found: ArmConfigs) -> int:
@@ -102,7 +102,7 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
 
     timing: dict[str, float] = {}
     if timed:
-        from study.estimate import estimate
+        from study.session.estimate import estimate
 
         seconds, workers = estimate(valid, study, left, options.request)
         timing = {"seconds": seconds, "workers": workers}

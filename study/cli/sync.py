@@ -4,14 +4,14 @@ import json
 import sys
 from argparse import Namespace
 
-from study.analysis.answer import answer
-from study.analysis.export import export
 from study.analysis.results import Results
 from study.record.copies import settle
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
-from study.record.mirror import Mirror
-from study.record.tracking import Store
+from study.report.answer import answer
+from study.report.export import export
+from study.tracking.mirror import Mirror
+from study.tracking.store import Store
 
 
 def run(arguments: Namespace) -> int:

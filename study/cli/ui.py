@@ -7,12 +7,12 @@ from contextlib import nullcontext
 
 from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
-from study.record.experiment import find_experiment
 from study.record.folder import LEDGER, Folder
 from study.record.standings import standings
-from study.record.tracking import Store
-from study.record.viewer import serve, writable
-from study.record.views import TRIALS, WINNERS, view_path
+from study.tracking.experiment import find_experiment
+from study.tracking.store import Store
+from study.tracking.viewer import serve, writable
+from study.tracking.views import TRIALS, WINNERS, view_path
 
 
 def _folder(arguments: Namespace) -> Folder:

@@ -1,1 +1,1 @@
-"""The ledger, which is the truth about a study, and its copies in storage and in MLflow."""
+"""The ledger, which is the truth about a study, with its upgrades, its storage and who holds it."""

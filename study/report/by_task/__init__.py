@@ -1,0 +1,15 @@
+"""The report's sections that belong to one task."""
+
+from collections.abc import Callable
+
+from study.analysis.results import Results
+from study.report.by_task import collatz, lego, path_star, pointer, word_problem
+from study.report.section import Section
+
+SECTIONS: dict[str, list[Callable[[Results], Section | list[Section] | None]]] = {
+    "pointer": [pointer.by_hops, pointer.hops_by_unrolls],
+    "lego": [lego.layers_by_heads, lego.by_variable, lego.by_operation, lego.attention],
+    "path_star": [path_star.by_position, path_star.by_temperature, path_star.example],
+    "collatz": [collatz.by_base],
+    "word_problem": [word_problem.by_length, word_problem.length_by_unrolls],
+}

@@ -1,0 +1,205 @@
+"""Path-star graphs in the report: the Clever Hans pattern, sampling, and one graph with the models' paths."""
+
+import itertools
+import math
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from models.backend import Backend
+from search_spaces.errors import BadInput
+from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
+from search_spaces.spec.slices import Slice
+from study.analysis.formats import listed
+from study.analysis.results import Results
+from study.record.entries import Trial
+from study.report import style
+from study.report.section import Section, Table, summary_cell
+from study.training.decoding import answer
+from study.training.eval_batches import eval_batches
+from study.training.stopping import Stopping
+from tasks.path_star import NONE
+
+_WHOLE_PATH = on_test(ACCURACY)
+_FIRST_STEP = on_test(ACCURACY, "first_step")
+_LATER_STEPS = on_test(ACCURACY, "later_steps")
+_ANY_SAMPLE = re.compile(r"test/temperature_(?P<temperature>[^/]+)\.within_(?P<samples>\d+)/accuracy")
+_MOST_GRAPHS = 6
+_MOST_EDGES = 60
+_CANDIDATES = 32  # The graph that is drawn is one of this many.
+
+
+class Graph(NamedTuple):
+    edges: list[list[int]]
+    right_path: list[int]
+    model_path: list[int]
+
+    @property
+    def solved(self) -> bool:
+        return self.model_path == self.right_path
+
+
+def is_clever_hans(first_step: float, later_steps: float, degree: int) -> bool:
+    """Whether the later steps are nearly always right while the first is near chance."""
+    chance = 1 / degree
+    return later_steps >= 0.9 and abs(first_step - chance) <= 0.1 * (1 - chance)
+
+
+def _shows_clever_hans(results: Results, trial: Trial) -> bool:
+    first_step = results.summaries[_FIRST_STEP][trial.arm].estimate.mean
+    later_steps = results.summaries[_LATER_STEPS][trial.arm].estimate.mean
+    return is_clever_hans(first_step, later_steps, trial.config["task"]["degree"])
+
+
+def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
+    figure, [axes] = style.panels(1, 3.0 + 0.08 * len(winners))
+    shortcuts: dict[int, float] = {}
+    for index, (arm, trial) in enumerate(winners.items()):
+        rows = {}
+        for position in range(trial.config["task"]["length"]):
+            by_arm = results.summaries.get(on_test(ACCURACY, f"position_{position}"), {})
+            if arm in by_arm:
+                rows[position] = by_arm[arm]
+                shortcuts[position] = by_arm[arm].shortcut or 0
+        style.dodged(axes, rows, index, len(winners), style.look(results, arm))
+    axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
+    axes.set_xticks(list(shortcuts), ["root", "first step", *map(str, range(2, len(shortcuts)))])
+    axes.set(xlabel="position on the path", ylabel="test accuracy, given the true prefix", ylim=(-0.03, 1.03))
+    style.legend(figure, results, list(winners), style.SHORTCUT)
+    return figure
+
+
+def by_position(results: Results) -> Section | None:
+    winners = dict(list(results.winners("path_star").items())[: style.MOST_ARMS])
+    if not winners:
+        return None
+    clever_hans = [arm for arm, trial in winners.items() if _shows_clever_hans(results, trial)]
+    rows = []
+    for arm in winners:
+        cells = [summary_cell(results, metric, arm) for metric in (_WHOLE_PATH, _FIRST_STEP, _LATER_STEPS)]
+        pattern = "⚠ Clever Hans" if arm in clever_hans else ""
+        rows.append([arm, *cells, pattern])
+    table = Table(["arm", "whole path", "first step", "later steps", "pattern"], rows)
+    note = (
+        "The whole path and the first step off the root are scored as the model writes freely. The later steps, and "
+        "each position in the figure, are scored given the true nodes before it in the order of writing."
+    )
+    findings = []
+    if clever_hans:
+        findings.append(
+            f"The Clever Hans pattern shows in {listed(clever_hans)}: the model follows an edge from the node that "
+            "it is given, and picks the first step at chance."
+        )
+    figure = _position_figure(results, winners)
+    return Section("positions", "Accuracy by position", [note], figure, [table], findings=findings)
+
+
+def by_temperature(results: Results) -> Section | None:
+    rows = []
+    for arm in results.winners("path_star"):
+        for metric, by_arm in results.summaries.items():
+            match = _ANY_SAMPLE.fullmatch(metric)
+            if not match or arm not in by_arm:
+                continue
+            slice_name = f"temperature_{match['temperature']}"
+            one_sample = summary_cell(results, on_test(ACCURACY, slice_name), arm)
+            any_sample = f"{by_arm[arm]} in {match['samples']}"
+            guessing = f"{by_arm[arm].shortcut:.3f}"
+            repeats = summary_cell(results, on_test(REPEAT_RATE, slice_name), arm)
+            rows.append([arm, match["temperature"], one_sample, any_sample, guessing, repeats])
+    if not rows:
+        return None
+    header = ["arm", "temperature", "one sample", "any sample", "guessing arms", "wrong path repeated"]
+    note = (
+        "Picking an arm at random also finds the path within a few samples, so a score shows more than luck only above "
+        "that. The last column is the share of an example's wrong paths, after the first, that it had written before."
+    )
+    return Section("temperatures", "Sampling at a temperature", [note], tables=[Table(header, rows)])
+
+
+def _graphs(results: Results, trial: Trial) -> list[Graph]:
+    """The first few test graphs, with the paths that the trial's last checkpoint writes."""
+    model, config = results.load_model(trial)
+    evaluation = results.space.eval
+    part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
+    *_, examples = eval_batches(part, results.splits(trial), "test")
+    unrolls = config.model.loop.scored(examples.levels.start)
+    backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
+    answers = answer(backend, config, examples.batch, (unrolls,))[0].answers
+    right_paths = config.task.decode(examples.problems, examples.batch.targets)
+    model_paths = config.task.decode(examples.problems, answers.tokens)
+    edges = examples.problems.edges.tolist()
+    return [Graph(*fields) for fields in zip(edges, right_paths, model_paths, strict=True)]
+
+
+def _star_layout(edges: list[list[int]], root: int, length: int) -> dict[int, tuple[float, float]]:
+    """Each node's place, with the root in the middle and the branches evenly spread around it."""
+    following = {edge[0]: edge[1] for edge in edges}
+    first_steps = sorted(end for start, end in edges if start == root)
+    places = {root: (0.0, 0.0)}
+    for branch, node in enumerate(first_steps):
+        angle = 2 * math.pi * branch / len(first_steps)
+        for distance in range(1, length):
+            places[node] = (distance * math.cos(angle), distance * math.sin(angle))
+            node = following.get(node, node)
+    return places
+
+
+def _draw(axes: Axes, graph: Graph, color: str) -> None:
+    edges = [edge for edge in graph.edges if edge[0] != NONE]
+    root = graph.right_path[0]
+    goal = graph.right_path[-1]
+    places = _star_layout(edges, root, len(graph.right_path))
+    for start, end in edges:
+        xs, ys = zip(places[start], places[end], strict=True)
+        axes.plot(xs, ys, color="#bbbbbb", zorder=1)
+
+    arrow = {"arrowstyle": "-|>", "color": color, "shrinkA": 9, "shrinkB": 9, "connectionstyle": "arc3,rad=-0.4"}
+    for start, end in itertools.pairwise(graph.model_path):
+        if start in places and end in places:  # The model may write a node that the graph lacks.
+            axes.annotate("", places[end], places[start], arrowprops=arrow)
+
+    fills = {root: "#dddddd", goal: "#F0E442"}
+    for node, (x, y) in places.items():
+        circle = {"boxstyle": "circle", "fc": fills.get(node, "white"), "ec": style.GREY}
+        axes.text(x, y, str(node), ha="center", va="center", fontsize=8, bbox=circle)
+    radius = len(graph.right_path) - 0.5
+    axes.set(xlim=(-radius, radius), ylim=(-radius, radius))
+    axes.axis("off")
+
+
+def _graphs_by_arm(results: Results, winners: dict[str, Trial]) -> dict[str, list[Graph]]:
+    """For the best few arms and the worst one, if their graphs are small enough to draw."""
+    ranked = [row.arm for row in results.headline if row.arm in winners]
+    found = {}
+    for arm in dict.fromkeys([*ranked[: _MOST_GRAPHS - 1], *ranked[-1:]]):
+        task = winners[arm].config["task"]
+        if task["degree"] * task["length"] <= _MOST_EDGES:
+            with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
+                found[arm] = _graphs(results, winners[arm])
+    return found
+
+
+def example(results: Results) -> Section | None:
+    winners = results.winners("path_star")
+    by_arm = _graphs_by_arm(results, winners)
+    if not by_arm:
+        return None
+    *_, of_last_arm = by_arm.values()
+    first_unsolved = next((index for index, graph in enumerate(of_last_arm) if not graph.solved), 0)
+    flat = all(winners[arm].config["task"]["degree"] == 2 for arm in by_arm)
+    figure, plots = style.panels(len(by_arm), 1.3 if flat else 3.0)
+    for axes, (arm, graphs) in zip(plots, by_arm.items(), strict=True):
+        graph = graphs[first_unsolved % len(graphs)]
+        _draw(axes, graph, style.look(results, arm)["color"])
+        path = " ".join(map(str, graph.model_path))
+        outcome = "right" if graph.solved else "wrong"
+        axes.set_title(f"{style.label(arm)}\n{path} ({outcome})")
+    note = (
+        "The first test graph that the last of these arms gets wrong, if there is one among the first few, with the "
+        "path that each arm's first seed writes. The root is grey and the goal yellow."
+    )
+    return Section("graph", "One graph", [note], figure)

@@ -1,0 +1,118 @@
+"""Accuracy by difficulty, and by difficulty and unroll count, for tasks whose slices are named by their difficulty."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Patch
+
+from study.analysis.results import Results, Summary
+from study.report import style
+from study.report.section import Section, Table
+
+_TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
+
+Accuracies = dict[int, dict[str, Summary]]
+"""By difficulty, and then by arm."""
+Grid = dict[tuple[int, int], float]
+"""The mean accuracy by difficulty and unroll count."""
+
+
+class Axis(NamedTuple):
+    """How a task names its difficulty."""
+
+    task: str
+    pattern: str
+    """Of a slice's name, with the groups `level` and `variant`. Each variant gets a plot."""
+    unit: str
+
+
+def _hardest_trained(results: Results, arm: str) -> int:
+    trial = results.standings[arm].scored[0]
+    return trial.hardest or results.config(trial).trained.hardest
+
+
+def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[str, int]) -> None:
+    """The difficulties are evenly spaced, whatever their values."""
+    levels = sorted(accuracies)
+    columns = [accuracies[level] for level in levels]
+    for index, arm in enumerate(trained):
+        points = {x: by_arm[arm] for x, by_arm in enumerate(columns) if arm in by_arm}
+        style.dodged(axes, points, index, len(trained), style.look(results, arm))
+    shortcuts = [max(row.shortcut or 0 for row in by_arm.values()) for by_arm in columns]
+    axes.plot(shortcuts, "--_", color=style.GREY)
+    trained_by_all = sum(level <= min(trained.values()) for level in levels)
+    axes.axvspan(-0.5, trained_by_all - 0.5, color=style.TRAINED_COLOR, zorder=0)
+    axes.set_xticks(range(len(levels)), map(str, levels))
+    axes.set(xlim=(-0.5, len(levels) - 0.5), ylim=(-0.03, 1.03))
+
+
+def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
+    by_variant: dict[str, Accuracies] = defaultdict(dict)
+    for metric, by_arm in results.summaries.items():
+        if match := re.fullmatch(f"test/{axis.pattern}/accuracy", metric):
+            by_variant[match["variant"]][int(match["level"])] = by_arm
+    winners = results.winners(axis.task)
+    arms = [row.arm for row in results.headline if row.arm in winners][: style.MOST_ARMS]
+    if not by_variant or not arms:
+        return None
+    trained = {arm: _hardest_trained(results, arm) for arm in arms}
+    figure, plots = style.panels(len(by_variant), 3.2, sharey=True)
+    for axes, (variant, accuracies) in zip(plots, by_variant.items(), strict=True):
+        _draw(axes, results, accuracies, trained)
+        axes.set(title=variant, xlabel=axis.unit)
+    plots[0].set_ylabel("test accuracy")
+    style.legend(figure, results, arms, style.SHORTCUT, _TRAINED)
+    table = _extrapolation_table(by_variant, trained, axis.unit)
+    return Section(name, title, [note], figure, [table] if table.rows else [])
+
+
+def _extrapolation_table(by_variant: dict[str, Accuracies], trained: dict[str, int], unit: str) -> Table:
+    rows = []
+    for variant, accuracies in by_variant.items():
+        for level, by_arm in sorted(accuracies.items()):
+            untrained = [by_arm[arm] for arm, hardest in trained.items() if arm in by_arm and level > hardest]
+            if not untrained:
+                continue
+            best = max(untrained, key=lambda row: row.shortcut or 0)
+            shortcut = f"{best.shortcut or 0:.3f} {best.shortcut_name}"
+            above = "; ".join(f"{row.arm} {row}" for row in untrained if row.clears_shortcut)
+            rows.append([", ".join(filter(None, [variant, f"{level} {unit}"])), shortcut, above or "none"])
+    return Table(["slice", "best shortcut", "arms clearly above it"], rows, "Beyond the trained range")
+
+
+def grids(results: Results, axis: Axis) -> dict[tuple[str, str], Grid]:
+    """By arm and variant."""
+    found: dict[tuple[str, str], Grid] = defaultdict(dict)
+    winners = results.winners(axis.task)
+    for metric, by_arm in results.summaries.items():
+        if match := re.fullmatch(rf"test/{axis.pattern}\.unrolls_(?P<unrolls>\d+)/accuracy", metric):
+            cell = (int(match["level"]), int(match["unrolls"]))
+            for arm in filter(winners.__contains__, by_arm):
+                found[arm, match["variant"]][cell] = by_arm[arm].estimate.mean
+    return found
+
+
+def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
+    shown = list(grids(results, axis).items())[: style.MOST_ARMS]
+    if not shown:
+        return None
+    figure, plots = style.panels(len(shown), 2.5)
+    for axes, ((arm, variant), cells) in zip(plots, shown, strict=True):
+        levels = sorted({level for level, _ in cells})
+        unroll_counts = sorted({unrolls for _, unrolls in cells})
+        grid = [[cells.get((level, unrolls), np.nan) for unrolls in unroll_counts] for level in levels]
+        image = style.heat_map(axes, grid, levels, unroll_counts, (0, 1))
+        axes.invert_yaxis()
+        trained_rows = sum(level <= _hardest_trained(results, arm) for level in levels)
+        axes.axhline(trained_rows - 0.5, color="white", linestyle=":")
+        label = f"{style.label(arm)} ({variant})" if variant else style.label(arm)
+        axes.set(title=label, xlabel="unrolls at inference", ylabel=axis.unit)
+    figure.colorbar(image, ax=plots, label="mean test accuracy", shrink=min(1.0, 2.4 / figure.get_figheight()))
+    reading = (
+        "What lies above the dotted line was not trained. "
+        "Metrics named best_unrolls use the count that did best on the validation split."
+    )
+    return Section(name, title, [f"{note} {reading}"], figure)

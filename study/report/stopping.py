@@ -1,0 +1,106 @@
+"""The report's sections on models that pick their own unroll count, by a gate or by an exit."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from matplotlib.lines import Line2D
+
+from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, UNROLLS
+from search_spaces.spec.slices import Slice, slices
+from study.analysis.results import Results, Summary
+from study.report import style
+from study.report.section import Section, Table
+
+_DIAGONAL = Line2D([], [], color=style.GREY, linestyle=":", label="as many unrolls as the difficulty")
+
+
+@dataclass(frozen=True)
+class _Scored:
+    """One arm on one test slice, at one cap."""
+
+    results: Results
+    arm: str
+    part: Slice
+    cap_name: str
+
+    def __getitem__(self, measure: str) -> Summary | None:
+        return self.results.summaries.get(self.part.metric("test", measure, self.cap_name), {}).get(self.arm)
+
+    @property
+    def name(self) -> str:
+        return ".".join(filter(None, [self.part.name, self.cap_name])) or "as trained"
+
+
+def _each_slice(results: Results) -> Iterator[_Scored]:
+    for row in results.headline[: style.MOST_ARMS]:
+        config = results.config(results.standings[row.arm].scored[0])
+        for part in slices(config.task, results.space.eval, "test"):
+            yield from (_Scored(results, row.arm, part, cap_name) for cap_name in part.unroll_names)
+
+
+def sections(results: Results) -> list[Section]:
+    every = list(_each_slice(results))
+    stopping = [each for each in every if each[CAP_REACHED] and _can_run_several(each)]
+    if not stopping:
+        return []
+    return [_unrolls_used(results, stopping), _inference(results, every)]
+
+
+def _can_run_several(each: _Scored) -> bool:
+    config = each.results.config(each.results.standings[each.arm].scored[0])
+    return max(config.model.most_unrolls(config.layout), *each.part.unrolls, 1) > 1
+
+
+def _unrolls_used(results: Results, stopping: list[_Scored]) -> Section:
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))  # by way and arm
+    for each in stopping:
+        way = f"exit at {each.part.exit.kind} {each.part.exit.level:g}" if each.part.exit else "the model's gate"
+        for level in each.part.task.levels():
+            if used := each[each.part.unrolls_at(level)[-1]]:
+                curves[way][each.arm].append((level, used.estimate.mean))
+
+    figure, plots = style.panels(len(curves), 2.8)
+    for axes, (way, by_arm) in zip(plots, curves.items(), strict=True):
+        levels = sorted({level for points in by_arm.values() for level, _ in points})
+        axes.plot(levels, levels, color=style.GREY, linestyle=":")
+        for arm, points in by_arm.items():
+            axes.plot(*zip(*sorted(points), strict=True), markersize=4, **style.look(results, arm))
+        axes.set(title=way, xlabel="difficulty", ylabel="mean unrolls")
+        style.log_scale(axes, "x")
+        style.log_scale(axes, "y")
+    style.legend(figure, results, list(dict.fromkeys(each.arm for each in stopping)), _DIAGONAL)
+
+    rows = [
+        [each.arm, each.name, *(str(each[measure] or "-") for measure in (UNROLLS, CAP_REACHED, ACCURACY))]
+        for each in stopping
+    ]
+    table = Table(["arm", "slice", "unrolls", "share that reached the cap", "accuracy"], rows, "By slice", folded=True)
+    note = "An example's count is that of its slowest answer. One that never halts counts at the cap."
+    return Section("halting", "Unrolls used against difficulty", [note], figure, [table])
+
+
+def _inference(results: Results, every: list[_Scored]) -> Section:
+    figure, [axes] = style.panels(1, 3.0)
+    by_arm: dict[str, list[_Scored]] = defaultdict(list)
+    for each in every:
+        by_arm[each.arm].append(each)
+    for arm, (default, *others) in by_arm.items():
+        exits = [each for each in others if each.part.task == default.part.task and _can_run_several(each)]
+        for marked, own in ((True, [default]), (False, exits)):
+            pairs = [(each[INFERENCE_FLOPS], each[ACCURACY]) for each in own]
+            points = sorted((cost.estimate.mean, score.estimate.mean) for cost, score in pairs if cost and score)
+            if points:
+                look = style.look(results, arm)
+                if not marked:
+                    look |= {"markerfacecolor": "white", "linewidth": 1}
+                axes.plot(*zip(*points, strict=True), **look)
+    least, most = axes.dataLim.intervalx  # with room on both sides, a difference of 1% does not fill the plot
+    axes.set(xlabel="FLOPs of one example's forward pass", ylabel="test accuracy", xlim=(least / 1.5, most * 1.5))
+    style.log_scale(axes, "x")
+    style.legend(figure, results, list(by_arm))
+    note = (
+        "On the problems of the default test slice. A filled mark is the model as it was trained, and open ones are "
+        "exits. A model that picks its count is charged for reading its answer after each unroll."
+    )
+    return Section("inference", "Accuracy against inference FLOPs", [note], figure)

@@ -1,0 +1,278 @@
+"""Decides which trial runs next and which one stops. Each decision is in the ledger before it is acted on.
+
+All that it knows comes from the ledger, so a planner that takes over after a kill decides as the first would.
+"""
+
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+from search_spaces.spec.files import Files
+from search_spaces.spec.metrics import VALIDATION_LOSS
+from search_spaces.spec.plugins import used_in
+from study.record.entries import Trial
+from study.record.errors import StudyFailed
+from study.record.ledger import Ledger
+from study.record.provenance import code_version
+from study.record.standings import winner
+from study.record.storage import Storage
+from study.record.validity import review
+from study.search.messages import Job, Update
+from study.search.new_trials import NewTrials
+from study.search.retention import unwanted
+from study.search.searches import ArmState, SearchState
+from study.training.interface import Result
+from tasks.draws import key
+
+_DEATHS_WITHOUT_PROGRESS = 3
+_FAILURES_ALIKE = 3
+_ARMS_THAT_MUST_FAIL = 10
+
+
+class Planner:
+    def __init__(self, ledger: Ledger, places: list[Storage]) -> None:
+        self.ledger = ledger
+        self.places = places
+        self.study = ledger.study()
+        self.space = self.study.space
+        self.trials = {trial.id: trial for trial in ledger.trials()}
+        contenders = self.study.contenders
+        current = [trial for trial in self.trials.values() if trial.arm in contenders and trial.redone_in is None]
+        self.live: set[str] = set()
+        self.notices: set[str] = set()
+        """What the workers have to tell the user."""
+        self.first_step: float | None = None
+        """When a trial of this launch was first known to train."""
+        self._deaths: Counter[str] = Counter()
+        self._failures: list[Trial] = []
+
+        # What made a trial fail may have been put right since, so each launch gives it one more try.
+        self._waiting = [trial for trial in current if not trial.kept]
+        self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
+        for trial in self._waiting:
+            trial.outcome = "interrupted"
+        killed = [trial for trial in self.trials.values() if trial.outcome == "running"]  # and since set aside
+        for trial in killed:
+            trial.outcome = "interrupted"
+        ledger.put_trials(*self._waiting, *killed)
+        self._to_score = [trial for trial in current if trial.unscored]
+
+        by_arm = defaultdict(list)
+        for trial in self.trials.values():
+            by_arm[trial.arm].append(trial)
+        files = Files(*places)
+        self._plugins = used_in(self.space)
+        self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
+        self._new_trials = NewTrials(self.study, self.arms, ledger)
+        for trial in current:
+            self._delete_unwanted_checkpoints(trial)
+
+    def has_work(self) -> bool:
+        unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
+        return unfinished or self._new_trials.any_left()
+
+    def next_job(self) -> Job | None:
+        """None if all must wait, or all is done."""
+        trial = self._unfinished() or self._new_trials.next()
+        if trial is None:
+            return self._scoring_job()
+        self.trials[trial.id] = trial
+        trial.outcome = "running"
+        trial.error = ""
+        trial.ended = None
+        trial.code = code_version()
+        self.ledger.put_trials(trial)
+        return self._job(trial)
+
+    def _scoring_job(self) -> Job | None:
+        trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
+        return self._job(trial) if trial else None
+
+    def _job(self, trial: Trial) -> Job:
+        self.live.add(trial.id)
+        return Job(
+            trial.id,
+            self.study.assignment(trial),
+            self.places[-1],
+            list(trial.checkpoints),
+            self.space.checkpoints.every_seconds,
+            trial.donors,
+            trial.unscored,
+            self._plugins,
+        )
+
+    def record(self, trial_id: str, update: Update) -> bool:
+        """Takes a worker's update in, and says whether its trial goes on."""
+        if update.storage_error:
+            raise StudyFailed(
+                f"Cannot store checkpoints in {self.places[-1].location}: {update.storage_error}. "
+                "If the disk is full, free some space; checkpoints.keep can make a study need less."
+            )
+        trial = self.trials[trial_id]
+        result = update.result
+        self.notices.update(update.notices)
+        if trial.unscored:
+            self._take_scores(trial, update)
+            return False
+        trial.seconds += update.seconds
+        trial.hardware = update.hardware or trial.hardware
+        trial.checkpoints = [stored for stored in trial.checkpoints if stored.path not in update.broken]
+        if update.checkpoint:
+            trial.checkpoints.append(update.checkpoint)
+            self._deaths.pop(trial_id, None)
+        if result is None:
+            trial.outcome = "failed"
+            trial.error = update.error
+        else:
+            self.first_step = self.first_step or time.time() - update.seconds
+            trial.optimizer_flops = update.optimizer_flops
+            trial.backend = update.backend
+            trial.precision = update.precision
+            self._take_result(trial, result)
+        if update.paused:
+            trial.outcome = "interrupted"
+        self._write(trial, result, notable=bool(result and result.metrics) or bool(update.checkpoint))
+        return trial.outcome == "running"
+
+    def lost(self, trial_id: str, cause: str) -> None:
+        """The trial's worker died or hung. It goes on elsewhere, unless that keeps happening."""
+        trial = self.trials[trial_id]
+        if trial.unscored:
+            self._take_scores(trial, Update(error=f"Its worker was lost. {cause}"))
+            return
+        self._deaths[trial_id] += 1
+        if self._deaths[trial_id] < _DEATHS_WITHOUT_PROGRESS:
+            self.put_back(trial_id)
+        else:
+            trial.outcome = "failed"
+            trial.error = f"Its worker was lost {_DEATHS_WITHOUT_PROGRESS} times. {cause}"
+            self._write(trial)
+
+    def put_back(self, trial_id: str) -> None:
+        """The trial is to go on with another worker."""
+        trial = self.trials[trial_id]
+        self.live.discard(trial_id)
+        if not trial.unscored:
+            trial.outcome = "interrupted"
+            self._waiting.append(trial)
+            self._write(trial)
+
+    def interrupt_live(self) -> None:
+        for trial in (self.trials[trial_id] for trial_id in sorted(self.live)):
+            if not trial.finished:  # a finished one was only being scored
+                trial.outcome = "interrupted"
+                self._write(trial)
+
+    def _take_scores(self, trial: Trial, update: Update) -> None:
+        """Of test slices that are newer than the trial's end. After a failure, the next launch tries again."""
+        self.live.discard(trial.id)
+        self._to_score.remove(trial)
+        if update.result is None:
+            self.notices.add(f"{trial.id} could not be scored on the new slices. {update.error.splitlines()[0]}")
+            return
+        scores = update.result.scores
+        if any(scores.keys() & point.metrics.keys() for point in self.ledger.evaluations(trial.id)[-1:]):
+            trial.replaced_at = time.time()
+        trial.scores = trial.scores | scores
+        trial.unscored = []
+        trial.scored_again = True
+        self.ledger.put_added_scores(trial, {name: score.value for name, score in scores.items()})
+
+    def _search_of(self, trial: Trial) -> SearchState:
+        return self.arms[trial.arm].searches[trial.search]
+
+    def _take_result(self, trial: Trial, result: Result) -> None:
+        trial.steps = result.step
+        trial.flops = float(result.flops)
+        trial.progress = result.progress
+        if VALIDATION_LOSS in result.metrics:
+            trial.validation_loss = result.metrics[VALIDATION_LOSS]
+            trial.objective = result.metrics.get(self.space.objective.metric)
+        trial.scores = result.scores
+        trial.scored_on = self.space.eval.test if result.scores else []
+        trial.hardest = result.hardest or trial.hardest
+        trial.outcome = result.outcome or "running"
+        if trial.phase == "search" and not trial.superseded:
+            self._judge_at_rungs(trial, result)
+
+    def _judge_at_rungs(self, trial: Trial, result: Result) -> None:
+        rungs = self._search_of(trial).rungs
+        if rungs is None:
+            return
+        objective = self.study.objective
+        if trial.outcome == "diverged":
+            for rung, value in trial.rungs.items():
+                rungs.withdraw(rung, objective.cost(value))
+        for rung in result.rungs:
+            if rung in trial.rungs or trial.outcome == "pruned" or trial.spared or objective.name not in result.metrics:
+                continue
+            trial.rungs[rung] = result.metrics[objective.name]
+            goes_on = rungs.add(rung, objective.cost(trial.rungs[rung]))
+            if not goes_on and trial.outcome == "running":
+                trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
+                trial.outcome = "running" if trial.spared else "pruned"
+
+    def _write(self, trial: Trial, result: Result | None = None, notable: bool = True) -> None:
+        if trial.outcome != "running":
+            trial.ended = time.time()
+            notable = True
+            self.live.discard(trial.id)
+        affected = (
+            self._update_winner(trial) if trial.phase == "search" and trial.finished and not trial.superseded else []
+        )
+        self.ledger.put_trials(trial, *affected, result=result, notable=notable)
+        for changed in (trial, *affected):
+            self._delete_unwanted_checkpoints(changed)
+        # Retried trials come first, and their failing again says nothing of the rest.
+        if trial.outcome == "failed" and trial.id not in self._retried:
+            self._stop_if_all_fail(trial)
+
+    def _update_winner(self, trial: Trial) -> list[Trial]:
+        """Returns the trials that gain or lose their place, as this one's end may give its search a new leader."""
+        search = self._search_of(trial)
+        former = search.winner
+        search.winner = winner(search.trials, self.study.objective) if trial.outcome == "completed" else former
+        affected = [former] if former and former is not search.winner else []
+        confirm = self.arms[trial.arm].confirm
+        if any(each.superseded or each.search == trial.search for each in confirm):
+            affected += self._review(trial.arm)
+        return affected
+
+    def _review(self, arm: str) -> list[Trial]:
+        exhausted = list(self.study.exhausted)
+        changed = review(self.study, self.trials.values(), since=arm)
+        for borrower in {trial.arm for trial in changed if trial.phase == "search"}:
+            self.arms[borrower].rebuild_searches(self.trials.values())
+        if exhausted != self.study.exhausted:
+            self.ledger.put_study(self.study)
+        return changed
+
+    def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
+        if trial.arm not in self.arms:
+            return
+        counts = not trial.superseded and (trial.phase == "confirm" or trial is self._search_of(trial).winner)
+        dropped = unwanted(trial, self.space.checkpoints, counts)
+        if not dropped:
+            return
+        trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
+        self.ledger.put_trials(trial)
+        for place in self.places:
+            for stored in dropped:
+                with suppress(OSError):
+                    place.delete(stored.path)
+
+    def _stop_if_all_fail(self, trial: Trial) -> None:
+        self._failures.append(trial)
+        error_types = {failed.cause.partition(":")[0] for failed in self._failures}
+        failed_arms = {failed.arm for failed in self._failures}
+        enough_trials = len(self._failures) >= max(_FAILURES_ALIKE, len(self.live))
+        enough_arms = len(failed_arms) >= min(len(self.arms), _ARMS_THAT_MUST_FAIL)
+        if enough_trials and enough_arms and len(error_types) == 1 and not self.first_step:
+            raise StudyFailed(f"All {len(self._failures)} trials so far failed alike. {trial.id}: {trial.error}")
+
+    def _unfinished(self) -> Trial | None:
+        for trial in self._waiting:
+            if not trial.superseded and (trial.phase == "search" or self.arms[trial.arm].searched(trial.search)):
+                self._waiting.remove(trial)
+                return trial
+        return None

@@ -1,0 +1,63 @@
+"""What a launch is asked to do."""
+
+import os
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from search_spaces.errors import BadInput
+from search_spaces.load.reader import Origin
+from search_spaces.validate.space import ValidSpace, read_space
+from study.cluster.request import Request, check_request
+from study.record.errors import redact
+from study.record.folder import Folder
+from study.record.storage import Storage
+from study.tracking.store import Store
+
+
+@dataclass(frozen=True)
+class Options:
+    space: str | Path
+    scale: str | None = None
+    settings: tuple[str, ...] = ()
+    out: str | Path = "runs"
+    name: str | None = None
+    request: Request = field(default_factory=Request)
+    storage: str | None = None
+    tracking_uri: str | None = None
+    time_limit: float | None = None
+    redo: tuple[str, ...] = ()
+    origin: Origin = field(default_factory=Origin)
+
+    def read(self) -> ValidSpace:
+        return read_space(self.space, self.scale, self.settings, self.origin)
+
+    def folder(self, space_name: str) -> Folder:
+        name = self.name or "-".join(filter(None, [space_name, self.scale]))
+        reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
+        bad_characters = not name.isprintable() or any(character in name for character in "/\\?")
+        if reserved or bad_characters or len(name.encode()) > 200:
+            raise BadInput(
+                f"{name!r} cannot name a study's folder. Give a short --name without / \\ ? or a leading dot."
+            )
+        return Folder(Path(self.out) / name)
+
+    def check(self, folder: Folder) -> Storage | None:
+        """Refuses what can be refused without writing or connecting, and returns the storage that is asked for."""
+        check_request(self.request)
+        Store.choose(folder.path.parent, self.tracking_uri)
+        nearest = next(path for path in (folder.path, *folder.path.parents) if os.path.lexists(path))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise BadInput(
+                f"Cannot write {folder.path}: {nearest} is no folder that you may write. Choose another --out."
+            )
+        return Storage.parse(self.storage) if self.storage else None
+
+    def command(self) -> str:
+        """What repeats the study anywhere: it has no address and no path but the space's."""
+        words = ["--space", str(self.space)]
+        if self.scale:
+            words += ["--scale", self.scale]
+        for setting in self.settings:
+            words += ["--set", setting]
+        return redact(f"python -m study.launch {shlex.join(words)}")

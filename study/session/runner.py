@@ -1,0 +1,250 @@
+"""A launch from start to end: opens the study, runs its trials, and leaves its files."""
+
+import time
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from search_spaces.errors import BadInput
+from search_spaces.load.writer import to_yaml
+from search_spaces.spec import plugins
+from search_spaces.spec.files import Files
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import ValidSpace
+from study.analysis.results import Results
+from study.cluster.connection import Cluster, connect
+from study.cluster.request import Request, check_cluster_answers
+from study.cluster.stop import Stop
+from study.cluster.watch import Watch
+from study.record.entries import Launch, Study, Trial
+from study.record.errors import StudyFailed, summarize
+from study.record.folder import Folder
+from study.record.hold import Hold
+from study.record.ledger import Ledger
+from study.record.provenance import code_version
+from study.record.storage import SPACE, write_whole
+from study.report.answer import answer
+from study.report.export import export
+from study.search.planner import Planner
+from study.session import disk, outlook
+from study.session.growth import Plan
+from study.session.opening import plan_launch, read_for_launch, shipped_digest
+from study.session.options import Options
+from study.tracking.background import BackgroundMirror
+from study.tracking.mirror import RESULT_FILES
+from study.tracking.store import Store
+
+_MIRROR_SECONDS_AFTER_SIGNAL = 30
+_TAKEN_OVER = "Another launch has taken this study over, so this one ends."
+
+
+class Progress(Protocol):
+    """Whoever watches a launch."""
+
+    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None: ...
+    def update(self, workers: int, notices: list[str], last: bool = False) -> None: ...
+    def say_once(self, notice: str) -> None: ...
+    def end(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Ending:
+    folder: Folder
+    launch: Launch
+    warnings: list[str]
+    signal: int | None
+
+
+def launch(options: Options, progress: Progress) -> Ending:
+    """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
+    stop = Stop(options.time_limit)
+    record = Launch(started=time.time(), command=options.command(), code=code_version())
+    valid, folder, notices = read_for_launch(options)
+    storage = options.check(folder)
+    check_cluster_answers(options.request)
+    if not storage and not folder.ledger_path.exists():
+        plan_launch(valid, folder, redo=options.redo)  # a study that is refused leaves no folder
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"Cannot create {folder.path}: {error.strerror}. Choose another --out.") from None
+
+    with ExitStack() as stack:
+        held = stack.enter_context(Hold(folder, storage))
+        if held.restored:  # the study may be of an earlier version of its space
+            write_whole(folder.path / SPACE, to_yaml(folder.snapshot(running=False).study.space).encode())
+            valid, folder, notices = read_for_launch(options)
+        ledger, plan = open_study(folder, valid, shipped_digest(options), options.redo)
+        stack.callback(ledger.close)
+        study = plan.study
+        store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
+        study.tracking_uri = store.remembered
+        held.move_in(study)
+        adopt(plan, valid, folder, ledger)
+
+        planner = Planner(ledger, folder.places(study))
+        ledger.put_launch(record)
+        held.start_copying()
+        progress.begin(folder, planner.study, planner.trials.values())
+        stack.callback(progress.end)
+        for notice in [
+            *held.notices,
+            *notices,
+            *outlook.notices(plan, valid),
+            *disk.notices(plan, valid, folder, store),
+        ]:
+            progress.say_once(notice)
+        run = _Run(folder, planner, record, held, store, stop, progress, stack)
+        run.train(options.request, valid)
+        return run.finish()
+
+
+def open_study(
+    folder: Folder, valid: ValidSpace, digest: str | None = None, redo: tuple[str, ...] = ()
+) -> tuple[Ledger, Plan]:
+    """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
+    plan = plan_launch(valid, folder, digest, redo)
+    path = folder.ledger_path
+    return Ledger(path) if path.exists() else Ledger.create(path, plan.study), plan
+
+
+def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None:
+    """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
+    _trust_the_plugins(plan, valid.files.including(Files(*folder.places(plan.study))))
+    for place in folder.places(plan.study):
+        for name in valid.files.names():
+            if place.find(name) != valid.files.read(name):
+                place.write(name, valid.files.read(name))
+    ledger.put_study(plan.study, *plan.changed)
+    for place in folder.places(plan.study):
+        place.write(SPACE, to_yaml(plan.study.space).encode())
+
+
+def _trust_the_plugins(plan: Plan, files: Files) -> None:
+    """A user who launches with them allows them to run from now on."""
+    for plugin in plugins.used_in(plan.study.space):
+        plugins.kinds(plugin, files)
+    try:
+        plugins.trust_all([plan.study.space], files)
+    except OSError as error:
+        plan.notices.append(f"Later commands cannot know that you trust the plug-in: {summarize(error)}")
+
+
+@dataclass
+class _Run:
+    folder: Folder
+    planner: Planner
+    record: Launch
+    held: Hold
+    store: Store
+    stop: Stop
+    progress: Progress
+    stack: ExitStack
+    mirror: BackgroundMirror | None = None
+
+    def train(self, request: Request, valid: ValidSpace) -> None:
+        record = self.record
+        try:
+            finished = not self.planner.has_work() or self._tune(request, valid)
+            record.state = "finished" if finished else "interrupted"
+        except StudyFailed as error:
+            self._fail(str(error))
+        record.ended = time.time()
+        empty = [arm.name for arm in self.planner.arms.values() if not arm.has_completed()]
+        if record.state == "finished" and empty:
+            self._fail(f"No trial completed in the arm {', '.join(empty)}.")
+
+    def _fail(self, message: str) -> None:
+        """The first cause is the one that is kept."""
+        self.record.state = "failed"
+        self.record.message = self.record.message or message
+
+    def _tune(self, request: Request, valid: ValidSpace) -> bool:
+        with connect(request, valid) as cluster, self.stop.listening():
+            from study.cluster.tune import run_trials  # Ray reads its environment on import, so not before now
+
+            if request.address:
+                cluster.check_nodes(self.planner.places[-1])
+            cluster.check_contract(self._untried_plugins(valid), valid.files)
+            watch = Watch(request.patience)
+            return run_trials(self.planner, cluster, self.stop, watch, self._ticker(cluster, watch))
+
+    def _untried_plugins(self, valid: ValidSpace) -> dict[str, TrialConfig]:
+        """A configuration of each arm that has a user's task or model, and has not begun."""
+        study = self.planner.study
+        begun = {study.family(trial.arm) for trial in self.planner.trials.values() if not trial.superseded}
+        families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]
+        return {family: valid.configs_by_arm[family].configs[0] for family in families}
+
+    def _ticker(self, cluster: Cluster, watch: Watch) -> Callable[[int], None]:
+        def tick(workers: int) -> None:
+            if self.held.lost:
+                raise StudyFailed(_TAKEN_OVER)
+            if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
+                self.record.workers = workers
+                self.record.first_step = self.planner.first_step
+                self.planner.ledger.put_launch(self.record)
+            if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
+                self._start_mirror()
+            self.planner.notices.update(cluster.notices)
+            self._pass_on_notices()
+            notices = self._warnings() + watch.notices()
+            if not workers:
+                notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
+            if self.stop.requested:
+                notices.append("Stopping once the running trials have written a checkpoint.")
+            self.progress.update(workers, notices)
+
+        return tick
+
+    def _start_mirror(self) -> BackgroundMirror:
+        if self.mirror is None:
+            self.mirror = BackgroundMirror(self.folder, self.store)
+            self.stack.callback(self.mirror.stop)
+        return self.mirror
+
+    def _pass_on_notices(self) -> None:
+        for notice in sorted(self.planner.notices):
+            self.progress.say_once(notice)
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        if self.mirror and self.mirror.problem:
+            warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
+        if self.held.replica and self.held.replica.problem:
+            warnings.append(f"The ledger's copy in storage is behind. {self.held.replica.problem}")
+        return warnings
+
+    def finish(self) -> Ending:
+        """Does as much as it can, since a full disk may be why the launch ends."""
+        record = self.record
+        stop = self.stop
+        self._pass_on_notices()
+        if self.held.lost:  # the ledger, the files and MLflow are the other launch's now
+            self._fail(_TAKEN_OVER)
+            return Ending(self.folder, record, [], None)
+        with stop.listening():
+            with suppress(StudyFailed):
+                self.planner.interrupt_live()
+                self.planner.ledger.put_launch(record)
+            self.progress.update(record.workers, ["Writing the report, and bringing MLflow up to date."], last=True)
+
+            def give_up() -> bool:
+                return bool(stop.signals) and stop.overdue(_MIRROR_SECONDS_AFTER_SIGNAL)
+
+            mirror = self._start_mirror()
+            mirrored = mirror.catch_up(give_up)
+            results = Results(self.folder, running=False)
+            try:
+                export(results)
+                for place in self.planner.places[1:]:
+                    place.check_is_there()
+                    for name in RESULT_FILES:
+                        place.write(name, (self.folder.path / name).read_bytes())
+            except OSError as error:
+                self._fail(f"Cannot write the results: {summarize(error)}")
+            if mirrored:
+                mirror.catch_up(give_up, record.state, answer(results))
+        signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
+        return Ending(self.folder, record, self._warnings(), signal)

@@ -1,0 +1,1 @@
+"""The ledger's copy in MLflow. Only this package knows MLflow."""

@@ -1,0 +1,289 @@
+"""Makes an MLflow store hold what the ledger holds.
+
+The mirror stores no state of its own. Each run is tagged with the revision of its trial, so any store, new,
+stale or ahead of a restored ledger, can be asked what it lacks.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from study.record.entries import Study, Trial
+from study.record.folder import Folder
+from study.record.ledger import Ledger
+from study.record.names import file_name, mlflow_name
+from study.record.standings import brief, chosen, standings
+from study.tracking.artifacts import RunCheckpoints, time_to_upload
+from study.tracking.colors import nth_color
+from study.tracking.experiment import claim_experiment
+from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, every_page
+from study.tracking.views import describe, save_views
+from study.tracking.winners import Winners
+
+STATUS = {
+    "pending": "SCHEDULED",
+    "running": "RUNNING",
+    "completed": "FINISHED",
+    "finished": "FINISHED",
+    "pruned": "KILLED",
+    "interrupted": "KILLED",
+    "diverged": "FAILED",
+    "failed": "FAILED",
+}
+RESULT_FILES = (
+    "report.html",
+    "summary.csv",
+    "verdicts.csv",
+    "scaling.csv",
+    "trials.parquet",
+    "metrics.parquet",
+    "space.yaml",
+)
+
+_REVISION_TAG = "study.revision"
+_PARENT_TAG = "mlflow.parentRunId"
+_COLOR_TAG = "mlflow.runColor"
+_BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
+
+
+@dataclass
+class _Run:
+    id: str
+    config_id: str
+    checkpoints: RunCheckpoints
+    revision: int = 0
+    """That of the trial as the store holds it whole."""
+    step: int | None = -1
+    """The last one whose metrics the store holds; None until it is asked."""
+
+
+class Mirror:
+    """While the store is down, any method can raise any of MLflow's errors. A new Mirror then carries on.
+
+    What a working store does not take costs only that item.
+    """
+
+    def __init__(
+        self, folder: Folder, ledger: Ledger, store: Store, on_progress: Callable[[], None] = lambda: None
+    ) -> None:
+        self.folder = folder
+        self.ledger = ledger
+        self.store = store
+        self.on_progress = on_progress
+        self.study = ledger.study()
+        self.client = store.client()
+        self.experiment = claim_experiment(self.client, store, self.study, ledger.launches())
+        self._runs: dict[str, _Run] = {}
+        self._left_out: dict[tuple[str, str], str] = {}  # the cause, by owner and item
+        self._cursor = -1
+        self._contenders = self.study.every_contender
+        every_family = (contender.family for contender in self._contenders.values())
+        self._families = list(dict.fromkeys([*self.study.space.arms, *every_family]))
+        self._current = self.study.contenders
+        self._take_over()
+        with self._item(self.study.name, "views"):
+            save_views(self.client, self.experiment, self.study)
+            describe(self.client, self.experiment, self.study, self.parent, answer=())
+        on_progress()
+
+    @property
+    def gaps(self) -> str:
+        """What the store lacks, in words."""
+        if not self._left_out:
+            return ""
+        (owner, item), cause = next(iter(self._left_out.items()))
+        more = f", and {len(self._left_out) - 1} more" if len(self._left_out) > 1 else ""
+        return f"It lacks the {item} of {owner} ({cause}){more}."
+
+    def push(self, again: bool = False, check: bool = False) -> None:
+        """Sends every trial that changed since the last call.
+
+        `again` also tries what was left out once more. `check` does not trust the store to have what it was once given.
+        """
+        if again:
+            # Somebody may have deleted runs in the meantime.
+            if self._left_out or self.client.get_run(self.parent).info.lifecycle_stage != "active":
+                self._take_over()
+            self._left_out.clear()
+        trials = self.ledger.trials(-1 if again else self._cursor)
+        for trial in trials:
+            run = self._runs.get(trial.id)
+            if run is None or run.revision != trial.revision or check:
+                with self._item(trial.id, "run"):
+                    self._send(trial, run or self._create_run(trial))
+        self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
+
+    def close(self, state: str, answer: Sequence[str] = ()) -> None:
+        """Attaches the winners' models, the study's files and its answer, and ends the parent run."""
+        study = self.ledger.study()
+        trials = self.ledger.trials()
+        for trial_id in self._runs.keys() - {trial.id for trial in trials}:  # from a ledger that was lost
+            self.client.delete_run(self._runs.pop(trial_id).id)
+        self._send_winners(study, trials)
+        for path in (self.folder.path / name for name in RESULT_FILES):
+            if path.exists():
+                with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
+                    self.client.log_artifact(self.parent, str(path))
+        with self._item(study.name, "description"):
+            describe(self.client, self.experiment, study, self.parent, answer)
+        self.client.set_tag(self.parent, "outcome", state)
+        ended = max([study.created, *(trial.ended or trial.created for trial in trials)])
+        self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
+
+    def _send_winners(self, study: Study, trials: list[Trial]) -> None:
+        """Each arm's model, and its mean score as a metric of the parent."""
+        from mlflow.entities import Metric, RunTag
+
+        metric = study.space.confirm.metric
+        with_a_score = (row for row in standings(study, trials) if row.mean(metric) is not None)
+        rows = [row for row in with_a_score if row.scored[0].id in self._runs]
+        winners = Winners(self.client, self.experiment, self.folder.places(study))
+        winners.keep_only({self._runs[row.scored[0].id].id for row in rows})
+        metrics = []
+        tags = []
+        for row in rows:
+            name = file_name(row.arm)
+            first = row.scored[0]
+            ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
+            metrics.append(Metric(mlflow_name(f"{name}/{metric}"), row.mean(metric), ended, len(row.scored)))
+            settings = chosen(first, self._contenders[row.arm].arm)
+            with self._item(first.id, "model"):
+                if uri := winners.log(first, self._runs[first.id].id, settings, metric):
+                    tags.append(RunTag(f"model.{name}", uri))
+        for start in range(0, len(metrics), 100):
+            self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
+
+    @contextmanager
+    def _item(self, owner: str, item: str) -> Iterator[None]:
+        try:
+            yield
+        except InterruptedError:
+            raise
+        except Exception as error:  # MLflow's errors share no base class
+            self.client.get_experiment(self.experiment)  # this raises too, if the fault is not the item's
+            self._left_out[owner, item] = self.store.explain(error)
+        self.on_progress()
+
+    def _take_over(self) -> None:
+        """Takes over the runs that the store has. Those of a parent that was deleted are sent again, to a new one."""
+        ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
+        runs = every_page(partial(self.client.search_runs, [self.experiment], ours, max_results=500))
+        parents = [run.info.run_id for run in runs if TRIAL_TAG not in run.data.tags]
+        self.parent = parents[-1] if parents else self._create_parent()
+        self.client.update_run(self.parent, status="RUNNING")
+        self._runs = {}
+        for run in (run for run in runs if TRIAL_TAG in run.data.tags):
+            tags = run.data.tags
+            if tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
+                self.client.delete_run(run.info.run_id)
+                continue
+            has_its_tags = tags.get(_PARENT_TAG) == self.parent and _COLOR_TAG in tags
+            revision = int(tags.get(_REVISION_TAG, 0)) if has_its_tags else 0
+            checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
+            self._runs[tags[TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
+        self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
+
+    def _create_parent(self) -> str:
+        tags = {STUDY_TAG: self.study.id, "phase": "study"}
+        run = self.client.create_run(self.experiment, int(1000 * self.study.created), tags, self.study.name)
+        return str(run.info.run_id)
+
+    def _create_run(self, trial: Trial) -> _Run:
+        settings = brief(chosen(trial, self._contenders[trial.arm].arm))
+        name = f"{trial.id} {settings}".strip()[:250]
+        tags = {
+            STUDY_TAG: self.study.id,
+            TRIAL_TAG: trial.id,
+            "config_id": trial.config_id,
+            "arm": trial.arm,
+            "phase": trial.phase,
+            **self._place_in_the_study(trial),
+            "origin": trial.origin,
+        }
+        created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
+        run = _Run(created.info.run_id, trial.config_id, RunCheckpoints(self.client, created.info, is_new=True))
+        self._runs[trial.id] = run
+        self.ledger.put_run_ids({trial.id: run.id})
+        return run
+
+    def _place_in_the_study(self, trial: Trial) -> dict[str, str]:
+        """The tags that the views nest, filter, group and color by."""
+        contender = self._contenders[trial.arm]
+        return {
+            _PARENT_TAG: self.parent,
+            "family": contender.family,
+            "budget_share": f"{contender.share:g}",
+            "search": str(trial.search),
+            _COLOR_TAG: nth_color(self._families.index(contender.family)),
+        }
+
+    def _send(self, trial: Trial, run: _Run) -> None:
+        from mlflow.entities import Param, RunTag
+
+        if run.config_id != trial.config_id:  # the lost ledger had proposed something else under this id
+            self.client.delete_run(run.id)
+            run = self._create_run(trial)
+        if not run.revision:
+            settings = trial.settings | chosen(trial, self._contenders[trial.arm].arm)
+            named = {**settings, "arm": trial.arm, "seed": trial.seed, "parameters": trial.parameters}
+            params = [
+                Param(mlflow_name(name), "null" if value is None else str(value)) for name, value in named.items()
+            ]
+            with self._item(trial.id, "settings"):
+                self.client.log_batch(run.id, params=params)
+        with self._item(trial.id, "metrics"):
+            self._send_metrics(trial, run)
+        self._send_checkpoints(trial, run)
+        if trial.outcome in ("pending", "running"):
+            self.client.update_run(run.id, status=STATUS[trial.outcome])
+        else:
+            self.client.set_terminated(run.id, STATUS[trial.outcome], int(1000 * (trial.ended or time.time())))
+        tags = {
+            **self._place_in_the_study(trial),
+            "outcome": trial.outcome,
+            "superseded": str(trial.superseded).lower(),
+            "removed": str(trial.arm not in self._current).lower(),
+            "error": trial.error[-4000:],
+            "code_version": trial.code,
+            "backend": trial.backend,
+            "precision": trial.precision,
+            **{f"hardware.{key}": value for key, value in (dict(trial.hardware or {})).items()},
+        }
+        is_whole = all(owner != trial.id for owner, _ in self._left_out)
+        run.revision = trial.revision if is_whole else 0
+        tags[_REVISION_TAG] = str(run.revision)  # last, as it says that all the rest has arrived
+        self.client.log_batch(run.id, tags=[RunTag(name, str(value)) for name, value in tags.items()])
+
+    def _send_metrics(self, trial: Trial, run: _Run) -> None:
+        from mlflow.entities import Metric
+
+        if run.step is None:
+            run.step = max((point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1)
+        metrics = []
+        for evaluation in self.ledger.evaluations(trial.id):
+            # MLflow takes a value that it has for this step and time only once.
+            if evaluation.step > run.step or (trial.scored_again and evaluation.step == trial.steps):
+                # The FLOPs go last, so that their arrival says that the whole step has arrived.
+                values = {**evaluation.metrics, "flops": evaluation.flops}
+                for name, value in values.items():
+                    is_replaced = trial.replaced_at and evaluation.step == trial.steps and name in trial.scores
+                    milliseconds = int(1000 * ((is_replaced and trial.replaced_at) or evaluation.time))
+                    metrics.append(Metric(mlflow_name(name), value, milliseconds, evaluation.step))
+        for start in range(0, len(metrics), _BATCH):
+            self.client.log_batch(run.id, metrics=metrics[start : start + _BATCH])
+        if metrics:
+            run.step = metrics[-1].step
+
+    def _send_checkpoints(self, trial: Trial, run: _Run) -> None:
+        if self.study.space.checkpoints.keep != "all" and not trial.finished:
+            return
+        lasting = [checkpoint for checkpoint in trial.checkpoints if not checkpoint.for_recovery]
+        for checkpoint in lasting:
+            item = f"checkpoint {Path(checkpoint.path).name}"
+            if (trial.id, item) not in self._left_out:
+                with self._item(trial.id, item):
+                    run.checkpoints.send(checkpoint, self.folder.places(self.study))
+        run.checkpoints.keep_only(lasting)

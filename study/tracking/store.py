@@ -1,0 +1,227 @@
+"""Which MLflow store a study goes to, and how to reach it. MLflow is imported only on first use."""
+
+import logging
+import os
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from filelock import FileLock
+
+from search_spaces.errors import BadInput
+from study.record.errors import summarize
+from study.record.storage import user_path
+from study.tracking.address import HIDDEN, harmless, secrets_in
+
+QUIET_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
+}
+# The mirror does its own retrying, and has nothing to say on the terminal.
+_CLIENT_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_CONFIGURE_LOGGING": "false",
+}
+_SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
+_PACKAGES = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary", "MySQLdb": "mysqlclient"}
+STUDY_TAG = "study.id"
+TRIAL_TAG = "trial"
+
+
+def every_page(search: Callable[..., Any]) -> list[Any]:
+    """All the results of one of MLflow's searches."""
+    page = search()
+    found = list(page)
+    while page.token:
+        page = search(page_token=page.token)
+        found += page
+    return found
+
+
+def _sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
+def _kind(uri: str) -> str:
+    """The scheme without a driver, such as that of postgresql+psycopg2."""
+    return uri.partition(":")[0].partition("+")[0]
+
+
+def _start_afresh(file: Path) -> None:
+    """Empties an SQLite store in place, as MLflow keeps its connections. What it held stays beside it."""
+    aside = file.with_name(f"{file.name}.half-made-{time.time_ns()}")
+    with closing(sqlite3.connect(file)) as store, closing(sqlite3.connect(aside)) as kept:
+        store.backup(kept)
+        with closing(sqlite3.connect(":memory:")) as empty:
+            empty.backup(store)
+
+
+class StoreUnfit(Exception):
+    """It can be reached, and cannot be used until somebody acts."""
+
+
+@dataclass(frozen=True)
+class Store:
+    uri: str
+    home: Path
+    """The folder of the studies, which holds the artifacts of a store that has no server."""
+
+    @classmethod
+    def choose(cls, home: Path, given: str | None = None, last_used: str | None = None) -> "Store":
+        """The flag, else MLFLOW_TRACKING_URI, else the study's last store, else the one in `home`."""
+        named = given or os.environ.get("MLFLOW_TRACKING_URI")
+        uri = named or last_used or cls.local(home).uri
+        if uri.endswith(f"://{HIDDEN}"):
+            raise BadInput("The study could not keep its MLflow address without a secret. Give --tracking-uri again.")
+        if _kind(uri) not in _SCHEMES or "://" not in uri:
+            raise BadInput(
+                f"MLflow cannot track to {harmless(uri)}. Give a server (http://HOST:PORT) "
+                "or a database (sqlite:///PATH, postgresql://...)."
+            )
+        path = uri.removeprefix("sqlite:///")
+        if path != uri and not path.startswith("/"):
+            uri = _sqlite_uri(user_path(path))
+        store = cls(uri, home)
+        if named:
+            store._check_address()
+        return store
+
+    @classmethod
+    def local(cls, home: Path) -> "Store":
+        return cls(_sqlite_uri(home / "mlflow.db"), home)
+
+    def _check_address(self) -> None:
+        try:
+            if self.served:
+                urlsplit(self.uri).port  # noqa: B018 (it raises)
+            else:
+                self._engine().dispose()
+        except ImportError as error:
+            driver = _PACKAGES.get(error.name or "", error.name)
+            raise BadInput(f"{self.public} needs a database driver. Install it: pip install '{driver}'") from None
+        except Exception as error:  # SQLAlchemy's errors, and ValueError
+            raise BadInput(
+                f"{self.public} is no usable address: {self.explain(error)}. "
+                "In a password, write @ as %40 and / as %2F."
+            ) from None
+
+    def _engine(self) -> Any:
+        import sqlalchemy
+
+        return sqlalchemy.create_engine(self.uri, poolclass=sqlalchemy.NullPool)
+
+    def explain(self, error: BaseException) -> str:
+        """One line, without any secret of the address."""
+        return str(error) if isinstance(error, StoreUnfit) else summarize(error, secrets_in(self.uri))
+
+    @property
+    def default(self) -> bool:
+        return self == self.local(self.home)
+
+    @property
+    def served(self) -> bool:
+        return _kind(self.uri) in ("http", "https")
+
+    @property
+    def file(self) -> Path | None:
+        """That of an SQLite store."""
+        return Path(unquote(self.uri.partition(":///")[2].partition("?")[0])) if _kind(self.uri) == "sqlite" else None
+
+    @property
+    def public(self) -> str:
+        """The address without credentials."""
+        return harmless(self.uri)
+
+    @property
+    def remembered(self) -> str | None:
+        """What the ledger keeps. The default store is not named, so that it follows a moved study."""
+        return None if self.default else self.public
+
+    def artifact_location(self, study_id: str) -> str | None:
+        """A server chooses its own. Without this, MLflow would write under the current folder."""
+        return None if self.served else (self.home / "artifacts" / study_id).as_uri()
+
+    def client(self) -> Any:
+        os.environ.update(QUIET_ENVIRONMENT)
+        for name, value in _CLIENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        for name in ("mlflow", "alembic", "urllib3"):  # their messages can quote credentials
+            logging.getLogger(name).propagate = False
+            logging.getLogger(name).handlers = [logging.NullHandler()]
+        from mlflow import MlflowClient
+
+        if self.served:
+            return MlflowClient(self.uri)
+        file = self.file
+        # Two studies must not both create the tables, wherever each has its folder.
+        with FileLock(file.resolve().with_name(f".{file.stem}.lock") if file else self.home / ".mlflow.lock"):
+            is_half_made = self._check_schema()
+            try:
+                client = MlflowClient(self.uri)
+            except Exception:  # MLflow can finish only some of those
+                if not is_half_made or not file:
+                    raise
+                _start_afresh(file)
+                client = MlflowClient(self.uri)
+            if self.default:
+                self._follow_move()
+        return client
+
+    def _check_schema(self) -> bool:
+        """Says whether it is half made. One of another MLflow is refused.
+
+        MLflow's client would migrate an older database unasked, and lock out the server that it belongs to.
+        """
+        import sqlalchemy
+        from alembic.migration import MigrationContext
+        from alembic.script import ScriptDirectory
+        from mlflow.store import db_migrations
+
+        if self.file and not self.file.exists():
+            return False
+        afresh = f" Or move {self.file} away, and 'study sync' fills a new store." if self.file else ""
+        try:
+            with self._engine().connect() as connection:
+                has_tables = sqlalchemy.inspect(connection).has_table("experiments")
+                # MLflow adds its first experiment once the schema is whole.
+                if not has_tables or not connection.exec_driver_sql("SELECT count(*) FROM experiments").scalar():
+                    return bool(has_tables)
+                found = MigrationContext.configure(connection).get_current_revision()
+        except sqlalchemy.exc.DatabaseError as error:
+            if self.file and not isinstance(error, sqlalchemy.exc.OperationalError):
+                raise StoreUnfit(f"It is damaged. Put a backup in its place.{afresh}") from None
+            raise
+        scripts = ScriptDirectory(str(Path(db_migrations.__file__).parent))
+        if found == scripts.get_current_head():
+            return False
+        if found and found not in {script.revision for script in scripts.walk_revisions()}:
+            raise StoreUnfit(f"It is of a newer MLflow. Upgrade the mlflow that is installed here.{afresh}")
+        raise StoreUnfit(
+            "It is of an older MLflow, and was left as it is. Give its server's address, or back it up and run "
+            f"'mlflow db upgrade' with its own.{afresh}"
+        )
+
+    def _follow_move(self) -> None:
+        """MLflow records artifact folders as absolute paths, and has no call to change them after a move."""
+        with closing(sqlite3.connect(self.home / "mlflow.db", timeout=60)) as db, db:
+            query = (
+                "SELECT experiment_id, artifact_location, value "
+                "FROM experiments JOIN experiment_tags USING (experiment_id) WHERE key = ?"
+            )
+            for number, old, study_id in db.execute(query, [STUDY_TAG]).fetchall():
+                new = self.artifact_location(study_id)
+                if old != new and (self.home / "artifacts" / study_id).is_dir():
+                    db.execute("UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?", [new, number])
+                    for table, column in (("runs", "artifact_uri"), ("logged_models", "artifact_location")):
+                        update = f"UPDATE {table} SET {column} = replace({column}, ?, ?) WHERE experiment_id = ?"
+                        db.execute(update, [old, new, number])

@@ -1,0 +1,99 @@
+"""Each arm's winner as an MLflow model."""
+
+import re
+import shutil
+import tempfile
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from search_spaces.spec.files import Files
+from study.record.entries import Trial
+from study.record.folder import read_checkpoint
+from study.record.names import mlflow_name
+from study.record.provenance import PACKAGES
+from study.record.storage import Storage
+from study.tracking.artifacts import time_to_upload
+from study.tracking.store import TRIAL_TAG, every_page
+
+_REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
+_ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
+
+
+def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
+    """It carries the code that it needs, and nothing in it is pickled."""
+    import mlflow.pyfunc
+
+    from study.record import pyfunc  # these import torch, which most commands can do without
+    from study.training.checkpoint import Checkpoint
+
+    data = Storage(str(scratch / "trial"))
+    data.write(pyfunc.WEIGHTS, checkpoint)
+    if plugin := Checkpoint.from_bytes(checkpoint).state.config.get("plugin"):
+        data.write(plugin, files.read(plugin))
+    unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", *_ABOVE_THE_MODEL)
+    code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
+    mlflow.pyfunc.save_model(
+        scratch / "model",
+        loader_module=pyfunc.__name__,
+        data_path=data.location,
+        code_paths=code,
+        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+    )
+    return scratch / "model"
+
+
+class Winners:
+    def __init__(self, client: Any, experiment: str, places: list[Storage]) -> None:
+        self._client = client
+        self._experiment = experiment
+        self._places = places
+        logged = every_page(partial(client.search_logged_models, [experiment]))
+        self._logged = [model for model in logged if TRIAL_TAG in model.tags]
+
+    def keep_only(self, run_ids: set[str]) -> None:
+        """Removes the models of earlier winners, and any whose upload was cut short."""
+        for model in list(self._logged):
+            if model.source_run_id not in run_ids or model.status != "READY":
+                self._remove(model)
+
+    def log(self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str | None:
+        """Returns the model's URI, or None if the trial's weights are gone."""
+        client = self._client
+        uri = f"runs:/{run_id}/model"
+        logged = [model for model in self._logged if model.source_run_id == run_id]
+        is_whole = logged and client.list_logged_model_artifacts(logged[0].model_id)
+        if is_whole and client.list_artifacts(run_id, "model"):
+            return uri
+        data = read_checkpoint(trial.checkpoints[-1], *self._places) if trial.checkpoints else None
+        if not data:
+            return None
+        for model in logged:
+            self._remove(model)
+        with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
+            saved = str(_save_model(data, Files(*self._places), Path(scratch)))
+            client.log_artifacts(run_id, saved, "model")  # Version 0.1.0 gave this place as the model's URI.
+            self._add_to_the_models_page(trial, run_id, settings, metric, saved)
+        client.set_tag(run_id, "model", uri)
+        return uri
+
+    def _add_to_the_models_page(
+        self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str, saved: str
+    ) -> None:
+        from mlflow.entities import LoggedModelOutput, Metric
+
+        client = self._client
+        name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
+        params = {mlflow_name(path): str(value) for path, value in settings.items()}
+        model = client.create_logged_model(self._experiment, name, run_id, {TRIAL_TAG: trial.id}, params)
+        client.log_model_artifacts(model.model_id, saved)
+        client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
+        if score := trial.scores.get(metric):
+            ended = int(1000 * (trial.ended or 0))
+            client.log_batch(run_id, [Metric(mlflow_name(metric), score.value, ended, trial.steps, model.model_id)])
+        client.finalize_logged_model(model.model_id, "READY")
+
+    def _remove(self, model: Any) -> None:
+        self._client.delete_logged_model(model.model_id)
+        self._logged.remove(model)

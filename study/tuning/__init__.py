@@ -1,1 +1,0 @@
-"""The search and the confirm phase. Only this package knows Ray Tune and Optuna."""
