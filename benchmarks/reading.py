@@ -15,8 +15,8 @@ from tasks.draws import Draws
 READ = """
 import resource, sys, time
 from search_spaces.validate.space import read_space
-from study.session.data_notes import data_notes
-from study.session.held_out import check_held_out
+from study.session.data import data_notes
+from study.session.data import check_held_out
 peak = lambda: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 before, started = peak(), time.perf_counter()
 valid = read_space(sys.argv[1])

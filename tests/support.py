@@ -29,9 +29,8 @@ from study.record.names import mlflow_name
 from study.record.standings import finalist, standings
 from study.search.planner import Planner
 from study.session.runner import adopt, open_study
-from study.tracking.experiment import find_experiment
 from study.tracking.mirror import STATUS
-from study.tracking.store import Store
+from study.tracking.store import Store, find_experiment
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.trainer import Trainer
 

@@ -13,7 +13,7 @@ from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results
 from study.report.fine_print import caveats
-from study.session.data_notes import data_notes
+from study.session.data import data_notes
 from tasks.base import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws

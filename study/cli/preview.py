@@ -11,7 +11,7 @@ from study.analysis.formats import duration, size
 from study.cli.terminal import console, table
 from study.record.entries import Study
 from study.record.standings import standings
-from study.session import disk, outlook
+from study.session import outlook
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch
 from study.session.options import Options
@@ -90,8 +90,8 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     study = plan.study
     study.storage = storage.location if storage else study.storage
     store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
-    notices += outlook.notices(plan, valid) + disk.notices(plan, valid, folder, store)
-    most_bytes = disk.bytes_needed(plan, valid)
+    notices += outlook.notices(plan, valid) + outlook.disk_notices(plan, valid, folder, store)
+    most_bytes = outlook.bytes_needed(plan, valid)
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders

@@ -9,8 +9,7 @@ from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
 from study.record.folder import LEDGER, Folder
 from study.record.standings import standings
-from study.tracking.experiment import find_experiment
-from study.tracking.store import Store
+from study.tracking.store import Store, find_experiment
 from study.tracking.viewer import serve, writable
 from study.tracking.views import TRIALS, WINNERS, view_path
 

@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from study.analysis.results import Results, Summary
-from study.tracking.colors import nth_color
+from study.tracking.views import nth_color
 
 _MARKERS = "osD^vP<X>"
 GREY = "#777777"

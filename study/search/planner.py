@@ -10,7 +10,8 @@ from contextlib import suppress
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.plugins import used_in
-from study.record.entries import Trial
+from search_spaces.spec.schema import Checkpoints
+from study.record.entries import StoredCheckpoint, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
@@ -19,7 +20,6 @@ from study.record.storage import Storage
 from study.record.validity import review
 from study.search.messages import Job, Update
 from study.search.new_trials import NewTrials
-from study.search.retention import unwanted
 from study.search.searches import ArmState, SearchState
 from study.training.interface import Result
 from tasks.draws import key
@@ -276,3 +276,13 @@ class Planner:
                 self._waiting.remove(trial)
                 return trial
         return None
+
+
+_TO_CONTINUE_FROM = 2  # the latest, and one in case that is broken
+
+
+def unwanted(trial: Trial, settings: Checkpoints, is_a_winner: bool) -> list[StoredCheckpoint]:
+    """A winner is a search's best trial, or a confirm trial that counts."""
+    last = int(settings.keep != "winners" or is_a_winner) if trial.kept else _TO_CONTINUE_FROM
+    older = trial.checkpoints[: max(0, len(trial.checkpoints) - last)]
+    return [stored for stored in older if not stored.borrowed_at and (stored.for_recovery or settings.keep != "all")]

@@ -18,9 +18,8 @@ from study.record.errors import redact
 from study.record.folder import LEDGER, Folder, Snapshot
 from study.record.ledger import DamagedLedger
 from study.record.storage import Storage
-from study.session.data_notes import data_notes
+from study.session.data import check_held_out, data_notes
 from study.session.growth import Plan, grown
-from study.session.held_out import check_held_out
 from study.session.options import Options
 
 

@@ -27,7 +27,7 @@ from study.record.storage import SPACE, write_whole
 from study.report.answer import answer
 from study.report.export import export
 from study.search.planner import Planner
-from study.session import disk, outlook
+from study.session import outlook
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch, shipped_digest
 from study.session.options import Options
@@ -92,7 +92,7 @@ def launch(options: Options, progress: Progress) -> Ending:
             *held.notices,
             *notices,
             *outlook.notices(plan, valid),
-            *disk.notices(plan, valid, folder, store),
+            *outlook.disk_notices(plan, valid, folder, store),
         ]:
             progress.say_once(notice)
         run = _Run(folder, planner, record, held, store, stop, progress, stack)

@@ -17,10 +17,8 @@ from study.record.ledger import Ledger
 from study.record.names import file_name, mlflow_name
 from study.record.standings import brief, chosen, standings
 from study.tracking.artifacts import RunCheckpoints, time_to_upload
-from study.tracking.colors import nth_color
-from study.tracking.experiment import claim_experiment
-from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, every_page
-from study.tracking.views import describe, save_views
+from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, claim_experiment, every_page
+from study.tracking.views import describe, nth_color, save_views
 from study.tracking.winners import Winners
 
 STATUS = {

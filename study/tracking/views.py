@@ -145,3 +145,15 @@ def describe(client: Any, experiment: str, study: Study, parent: str, answer: Se
     sentences = [*answer[:_MOST_SENTENCES], study.space.question]
     first, *others = (_as_text(sentence[:_MOST_SENTENCE_CHARACTERS]) for sentence in sentences)
     client.set_experiment_tag(experiment, "mlflow.note.content", "\n\n".join([first, " · ".join(links), *others]))
+
+
+# Okabe and Ito's palette, which stays distinct with any kind of color blindness, and then Tol's muted one.
+_COLORS = (
+    *("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"),
+    *("#882255", "#999933", "#332288", "#44AA99", "#AA4499", "#117733"),
+)
+
+
+def nth_color(index: int) -> str:
+    """The arms have the same ones in the report."""
+    return _COLORS[index % len(_COLORS)]
