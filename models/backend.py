@@ -16,7 +16,7 @@ from models.encoder_decoder import EncoderDecoder
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets, weighted_loss
-from models.transformer import Transformer
+from models.transformer import Transformer, is_its_seams
 
 
 class Examples(Inputs, Protocol):
@@ -45,6 +45,7 @@ class Backend:
 
     def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32) -> None:
         self.network = network
+        self.forward = forward_of(network)
         self.precision = precision
         """That of training's matrix products. Scoring is in float32."""
         self.device = next(network.parameters()).device
@@ -60,7 +61,7 @@ class Backend:
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
         """[1 or unrolls, examples, answers, outputs]."""
-        return self.network(inputs, unrolls, every_unroll)
+        return self.forward(inputs, Run.of(unrolls, every_unroll))
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """A user's network may have a `decoding` method, which is given each token only once."""
@@ -80,16 +81,29 @@ class Backend:
     ) -> Differentiated:
         if isinstance(aim, HaltingLoss):
             with self._autocast():
-                logits = self.network(inputs, run, enough=aim.enough)
+                logits = self._until_it_has_halted(inputs, run, aim)
             loss = aim(logits)
             run = run._replace(unrolls=len(logits), readouts=len(logits))
         else:
             with self._autocast():
-                logits = logits_of(self.network, inputs, run)
+                logits = self.forward(inputs, run)
             loss = weighted_loss(logits, *aim.spelled_out())
         for module in self.with_a_loss:
             loss = loss + module.extra_loss()
         return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
+
+    def _until_it_has_halted(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Tensor:
+        """The logits of the unrolls that bear on the loss."""
+        network: Any = self.network
+        if not is_its_seams(network):
+            every = self.forward(inputs, run)
+            return every[: aim.unrolls_needed(every)]
+        logits = []
+        for readout in network.readouts(network.begin(inputs), run):
+            logits.append(readout)
+            if aim.is_settled_by(logits):
+                break
+        return torch.stack(logits)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
@@ -97,11 +111,11 @@ class Backend:
         return torch.autocast(self.device.type, self.precision)
 
 
-def logits_of(network: nn.Module, inputs: Inputs, run: Run) -> Tensor:
-    """A user's network gives one readout or all of them."""
+def forward_of(network: nn.Module) -> Callable[[Inputs, Run], Tensor]:
+    """The one way in which any network is called. A user's own gives one readout or all of them."""
     if isinstance(network, Transformer | EncoderDecoder):
-        return network(inputs, run)
-    return network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
+        return network
+    return lambda inputs, run: network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:

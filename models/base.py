@@ -100,6 +100,11 @@ class ModelConfig(BaseModel):
         """What can be frozen, reset or borrowed: each part's name, with the network's modules that make it up."""
         return {}
 
+    def is_in(self, tensor: str, parts: Collection[str]) -> bool:
+        """Whether the network's tensor of this name belongs to one of these parts."""
+        modules = self.parts()
+        return any(f"{tensor}.".startswith(f"{module}.") for part in parts for module in modules.get(part, ()))
+
     def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
         """Those of the forward and the backward pass. A network with parts counts the frozen ones for less."""
         return 3 * self.flops(sizes, unrolls, every_unroll)

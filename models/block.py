@@ -1,6 +1,7 @@
 """One transformer block: attention, then attention to an encoder if there is one, then an MLP."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -49,15 +50,15 @@ class Block(Editable):
         positions: Tensor | None = None,
     ) -> Tensor:
         """x is [examples, positions, width]. With a `context`, it attends to that in place of itself."""
-        x = self.after_attention(self.residual(x, self.attention_norm, lambda x: self.attention(x, context, positions)))
+        x = self.after_attention(self.residual(x, self.attention_norm, self.attention, context, positions))
         if encoded is not None:
-            x = self.after_cross(self.residual(x, self.cross_norm, lambda x: self.cross(x, encoded)))
+            x = self.after_cross(self.residual(x, self.cross_norm, self.cross, encoded))
         return self.after_mlp(self.residual(x, self.mlp_norm, self.mlp))
 
-    def residual(self, x: Tensor, norm: nn.Module, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+    def residual(self, x: Tensor, norm: nn.Module, sublayer: Callable[..., Tensor], *more: Any) -> Tensor:
         if self.post_norm:
-            return norm(x + sublayer(x))
-        return x + sublayer(norm(x))
+            return norm(x + sublayer(x, *more))
+        return x + sublayer(norm(x), *more)
 
     def mlp(self, x: Tensor) -> Tensor:
         if self.gate is not None:
@@ -66,4 +67,11 @@ class Block(Editable):
 
     def as_context(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         """What this block's self-attention would see of x."""
-        return self.attention.keys_and_values(x if self.post_norm else self.attention_norm(x), positions)
+        return self.attention.keys_and_values(self._as_attention_gets(x), positions)
+
+    def attention_weights(self, x: Tensor, context: KeysAndValues | None, positions: Tensor | None) -> Tensor:
+        """[examples, heads, queries, keys]: where its self-attention looks, given these."""
+        return self.attention.weights(self._as_attention_gets(x), context, positions)
+
+    def _as_attention_gets(self, x: Tensor) -> Tensor:
+        return x if self.post_norm else self.attention_norm(x)

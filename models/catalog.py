@@ -46,7 +46,8 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
         """Ours do not hold for a user's subclass that builds something else. Its FLOPs are then counted."""
         own = type(self)
         builds_ours = own.build in (TransformerConfig.build, EncoderDecoderConfig.build)
-        if builds_ours and getattr(self, "block_class", Block) is Block and Block.attention_class is Attention:
+        classes = (getattr(self, "network_class", Transformer), getattr(self, "block_class", Block))
+        if builds_ours and classes == (Transformer, Block) and Block.attention_class is Attention:
             return True
         return count == "parameters" and own.parameters.__module__ != __name__
 
@@ -58,6 +59,8 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
         idle = super().idle_settings(sizes)
         if self.mlp_width:
             idle["mlp_ratio"] = "mlp_width gives the MLP's size"
+        if self.most_unrolls(sizes) == 1:
+            idle["tied"] = "the model has one unroll"
         if not sizes.ordered:
             idle["positions"] = "the order of this task's tokens means nothing"
         return idle
@@ -67,15 +70,21 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     kind: Literal["transformer"] = "transformer"
 
     can_halt = True
+    network_class: ClassVar[type[Transformer]] = Transformer
     block_class: ClassVar[type[Block]] = Block
 
     def build(self, sizes: Sizes) -> nn.Module:
         gate_bias = self.loop.by_rule("gate_bias") if self.loop.halts else None
-        return Transformer(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias, block=self.block_class)
+        return self.network_class(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias, block=self.block_class)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         absent = [part for part in ("stem", "coda") if not getattr(self, part)]
         return {part: modules for part, modules in _TRANSFORMER_PARTS.items() if part not in absent}
+
+    def is_in(self, tensor: str, parts: Collection[str]) -> bool:
+        """What a subclass of the network adds for its update is a part of the loop."""
+        is_added = self.network_class is not Transformer and not super().is_in(tensor, self.parts())
+        return "looped" in parts if is_added else super().is_in(tensor, parts)
 
     def parameters(self, sizes: Sizes) -> int:
         return count_parameters(self, sizes, self.most_unrolls(sizes), gates=self.loop.halts)
@@ -109,7 +118,7 @@ class _SideSizes:
 class _Side(NamedTuple):
     settings: TransformerSettings
     sizes: Sizes
-    most_unrolls: int = 1  # a side has no unroll embeddings for it to size
+    most_unrolls: int
 
 
 class EncoderDecoderConfig(_OfOurBlocks):
@@ -144,7 +153,7 @@ class EncoderDecoderConfig(_OfOurBlocks):
             raise ValueError("an encoder_decoder needs a task whose answer is written token by token, after a question")
 
     def most_readouts(self, sizes: Sizes) -> int:
-        return side_run("decoder", self.looped, Run(self.most_unrolls(sizes))).unrolls
+        return self._most_unrolls_of("decoder", sizes)
 
     @property
     def passes_through_shorter_runs(self) -> bool:
@@ -156,14 +165,17 @@ class EncoderDecoderConfig(_OfOurBlocks):
             idle["looped"] = "the model has one unroll"
         return idle
 
+    def _most_unrolls_of(self, side: str, sizes: Sizes) -> int:
+        return side_run(side, self.looped, Run(self.most_unrolls(sizes))).unrolls
+
     def _encoder(self, sizes: Sizes) -> _Side:
         length = sizes.length - sizes.answers
         own = _SideSizes(sizes.vocabulary, length, length, outputs=0, ordered=sizes.ordered, causal=False)
-        return _Side(self._settings_of(self.encoder), own)
+        return _Side(self._settings_of(self.encoder), own, self._most_unrolls_of("encoder", sizes))
 
     def _decoder(self, sizes: Sizes) -> _Side:
         own = _SideSizes(sizes.vocabulary, sizes.answers, sizes.answers, sizes.outputs, ordered=True, causal=True)
-        return _Side(self._settings_of(self.decoder), own)
+        return _Side(self._settings_of(self.decoder), own, self._most_unrolls_of("decoder", sizes))
 
     def _settings_of(self, side: SideSettings) -> TransformerSettings:
         shared = {name: getattr(self, name) for name in BlockSettings.model_fields}

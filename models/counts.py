@@ -30,7 +30,8 @@ def count_parameters(
     mlp = _mlp_inputs(settings) * linear(width, settings.hidden) + linear(settings.hidden, width) + sublayer_norms
     block = (2 if cross else 1) * attention + mlp
 
-    total = (settings.stem + settings.depth + settings.coda) * block + linear(width, sizes.outputs + gates)
+    looped = settings.depth * (1 if settings.tied else most_unrolls)
+    total = (settings.stem + looped + settings.coda) * block + linear(width, sizes.outputs + gates)
     total += sizes.vocabulary * embedding_width
     total += norm(embedding_width if settings.norm == "post" else width)  # after the embeddings, or before the head
     if sizes.ordered and settings.positions == "learned":
@@ -81,10 +82,15 @@ def count_training_flops(
     context = _Context(sizes.length - sizes.answers, live) if settings.frozen_context else _Context()
     looped = _Blocks(settings, "looped" not in frozen, encoded, context)
     coda = _Blocks(settings, "coda" not in frozen, encoded, context)
-    total += settings.depth * looped.keys_and_values_computed_once()
+    untrained = replace(not_differentiated, context=_Context(context.length))
+    if settings.tied:
+        total += settings.depth * looped.keys_and_values_computed_once()
+    else:
+        total += settings.depth * run.untrained * untrained.keys_and_values_computed_once()
+        total += settings.depth * (run.unrolls - run.untrained) * looped.keys_and_values_computed_once()
     total += settings.coda * coda.keys_and_values_computed_once()
 
-    total += run.untrained * replace(not_differentiated, context=_Context(context.length)).unroll(length, False)
+    total += run.untrained * untrained.unroll(length, False)
     first_live = live and (bool(settings.input_injection) or not run.untrained)
     later_live = looped.output_live(first_live)
     total += looped.unroll(length, first_live) + (run.unrolls - run.untrained - 1) * looped.unroll(length, later_live)

@@ -10,7 +10,7 @@ from models.transformer import Transformer
 
 
 class _Part(NamedTuple):
-    """The question or the answer so far, as one side's inputs. Every position of it is read."""
+    """One side's inputs. Every position of it is read."""
 
     tokens: Tensor
     positions: None = None
@@ -18,6 +18,14 @@ class _Part(NamedTuple):
     @property
     def answers(self) -> int:
         return self.tokens.shape[1]
+
+
+def question(inputs: Inputs) -> Inputs:
+    return _Part(inputs.tokens[:, : -inputs.answers])
+
+
+def answer_so_far(inputs: Inputs) -> Inputs:
+    return _Part(inputs.tokens[:, -inputs.answers :])
 
 
 class EncoderDecoder(nn.Module):
@@ -29,15 +37,12 @@ class EncoderDecoder(nn.Module):
 
     def forward(self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False) -> Tensor:
         run = Run.of(unrolls, every_unroll)
-        answer_so_far = _Part(inputs.tokens[:, -inputs.answers :])
-        return self.decoder(
-            answer_so_far, side_run("decoder", self.looped, run), encoder_output=self.encode(inputs, run)
-        )
+        encoded = self.encode(inputs, run)
+        return self.decoder(answer_so_far(inputs), side_run("decoder", self.looped, run), encoder_output=encoded)
 
     def encode(self, inputs: Inputs, run: Run) -> Tensor:
         """[examples, question length, width]."""
-        question = _Part(inputs.tokens[:, : -inputs.answers])
-        return self.encoder(question, side_run("encoder", self.looped, run))[0]
+        return self.encoder(question(inputs), side_run("encoder", self.looped, run))[0]
 
 
 def side_run(side: str, looped: str, run: Run) -> Run:

@@ -108,7 +108,7 @@ class HaltingLoss:
         unrolls = _unrolls_to_first(_gate_signals(logits[..., -1].float(), self.loop))
         return max(1, int((unrolls * self._counted()).max()))
 
-    def enough(self, logits: list[Tensor]) -> bool:
+    def is_settled_by(self, logits: list[Tensor]) -> bool:
         """Whether one more unroll would bear on nothing."""
         return self.loop.rule == "act" and self.unrolls_needed(torch.stack([*logits, logits[-1]])) <= len(logits)
 

@@ -1,54 +1,68 @@
-"""What goes on inside our networks, recorded by hooks."""
+"""What goes on inside our networks: their loop, run one unroll at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.base import Inputs
-from models.encoder_decoder import EncoderDecoder
+from models.encoder_decoder import EncoderDecoder, answer_so_far, question, side_run
 from models.loop import Run
-from models.transformer import Transformer
+from models.transformer import State, Transformer
+
+Patch = Mapping[int, Tensor]
+"""What takes the place of the residual stream after so many unrolls."""
 
 
-@contextmanager
-def _watching(modules: Iterable[nn.Module], watch: Callable[[Any, tuple[Any, ...]], None]) -> Iterator[None]:
-    """Calls `watch` with each of these modules and its arguments, before it runs."""
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(watch))
-        yield
+def _states(loop: Transformer, state: State, unrolls: int, patch: Patch) -> Iterator[State]:
+    for unroll in range(unrolls):
+        state = loop.step(state, unroll)
+        if unroll + 1 in patch:
+            state = state._replace(x=patch[unroll + 1])
+        yield state
+
+
+def open_loop(
+    network: Any, inputs: Inputs, unrolls: int, patch: Patch
+) -> tuple[Iterator[State], Callable[[State], Tensor]]:
+    """The state after each unroll, and what gives a state's logits. Where both sides loop, it is the decoder's."""
+    if not isinstance(network, EncoderDecoder):
+        return _states(network, network.begin(inputs), unrolls, patch), network.read
+    encoder = network.encoder
+    decoder = network.decoder
+    if network.looped != "encoder":
+        start = decoder.begin(answer_so_far(inputs), network.encode(inputs, Run(unrolls)))
+        return _states(decoder, start, unrolls, patch), decoder.read
+
+    def read(state: State) -> Tensor:
+        return decoder(answer_so_far(inputs), 1, encoder_output=encoder.read(state))[0]
+
+    return _states(encoder, encoder.begin(question(inputs)), unrolls, patch), read
+
+
+def attention_before(states: Iterable[State]) -> list[Tensor]:
+    """[examples, heads, queries, keys] for each block that led to these states, in order."""
+    applied = (application for state in states for application in state.applied)
+    return [block.attention_weights(x, context, positions) for block, x, context, positions in applied]
+
+
+def _from_stem_to_coda(network: Transformer, inputs: Inputs, unrolls: int) -> list[State]:
+    start = network.begin(inputs)
+    states = [start, *_states(network, start, unrolls, {})]
+    return [*states, network.through(network.coda, states[-1])]
 
 
 @torch.no_grad()
 def attention_maps(network: Transformer, inputs: Inputs, unrolls: int) -> list[Tensor]:
     """[examples, heads, queries, keys] for each application of a block, in order."""
-    maps: list[Tensor] = []
-    attentions = [block.attention for block in network.blocks]
-    with _watching(attentions, lambda attention, arguments: maps.append(attention.weights(*arguments))):
-        network(inputs, unrolls)
-    return maps
+    return attention_before(_from_stem_to_coda(network, inputs, unrolls))
 
 
 @torch.no_grad()
 def encoder_layers(network: EncoderDecoder, inputs: Inputs, unrolls: int) -> Tensor:
     """[layers, examples, length, width]: the encoder's input to each block that it applies, then its output."""
-    block_inputs: list[Tensor] = []
-    with _watching(network.encoder.blocks, lambda _, arguments: block_inputs.append(arguments[0])):
-        output = network.encode(inputs, Run(unrolls))
-    return torch.stack([*block_inputs, output])
-
-
-@torch.no_grad()
-def loop_states(network: Any, inputs: Inputs, unrolls: int) -> Tensor:
-    """[unrolls, examples, positions, width]: the state after each unroll, of the decoder if that loops."""
-    if isinstance(network, EncoderDecoder):
-        looped = network.encoder if network.looped == "encoder" else network.decoder
-    else:
-        looped = network
-    states: list[Tensor] = []
-    with looped.unroll_norm.register_forward_hook(lambda _module, _arguments, state: states.append(state)):
-        network(inputs, unrolls)
-    return torch.stack(states)
+    own_unrolls = side_run("encoder", network.looped, Run(unrolls)).unrolls
+    states = _from_stem_to_coda(network.encoder, question(inputs), own_unrolls)
+    block_inputs = [application.x for state in states for application in state.applied]
+    return torch.stack([*block_inputs, network.encoder.read(states[-2])])

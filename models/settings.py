@@ -23,6 +23,7 @@ class BlockSettings(BaseModel):
         "learned", description="How the model sees order. All but the first take inputs of any length."
     )
     zero_init: bool = Field(True, description="Start each block's output projections at zero.")
+    tied: bool = Field(True, description="All unrolls share their blocks; else each has blocks of its own.")
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:

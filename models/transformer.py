@@ -1,10 +1,10 @@
 """The transformer: `stem` untied blocks, `depth` blocks applied in a loop, and `coda` untied blocks.
 
-A fixed-depth model is a loop of one unroll, so a tied and an untied model differ in nothing else.
+Whatever runs the loop goes through `begin`, `step` and `read`. A fixed-depth model is a loop of one unroll.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,41 @@ class Blocks(Sequence[Block]):
     def __setitem__(self, index: int, block: nn.Module) -> None:
         blocks, place = self._places[index]
         blocks[place] = block
+
+
+class Application(NamedTuple):
+    """A block, with what it was given."""
+
+    block: Block
+    x: Tensor
+    context: KeysAndValues | None
+    positions: Tensor
+
+
+class Outside(NamedTuple):
+    """What a block attends to, besides its own input."""
+
+    context: KeysAndValues | None
+    encoded: KeysAndValues | None
+
+
+class State(NamedTuple):
+    """A loop between two unrolls. `_replace` gives a changed copy."""
+
+    x: Tensor  # [examples, positions, width]: the residual stream
+    input: Tensor  # [examples, positions, width]: what the stem gave to the loop
+    positions: Tensor  # [1 or examples, positions]
+    answers: slice
+    """The positions that are read."""
+    frozen_context: tuple[Tensor, Tensor] | None = None
+    """With its positions."""
+    encoder_output: Tensor | None = None
+    outside: Mapping[Block, Outside] = {}
+    """For the blocks that serve many unrolls, so that it is computed once."""
+    applied: tuple[Application, ...] = ()
+    """The blocks that led here from the state before."""
+    memory: Any = None
+    """For a subclass, which can carry anything in it from one unroll to the next."""
 
 
 class Transformer(Editable):
@@ -67,7 +102,7 @@ class Transformer(Editable):
         self.projection = nn.Linear(embedding_width, width) if settings.embedding_width else nn.Identity()
         self.stem = blocks(settings.stem)
 
-        self.looped = blocks(settings.depth)
+        self.looped = blocks(settings.depth * (1 if settings.tied else most_unrolls))
         self.unrolls = nn.Embedding(most_unrolls, width) if settings.unroll_embeddings else None
         if self.unrolls is not None:  # the table of unroll embeddings
             nn.init.zeros_(self.unrolls.weight)
@@ -84,47 +119,63 @@ class Transformer(Editable):
             nn.init.constant_(self.head.get_parameter("bias")[-1], gate_bias)
 
     def forward(
-        self,
-        inputs: Inputs,
-        unrolls: int | Run,
-        every_unroll: bool = False,
-        encoder_output: Tensor | None = None,
-        enough: Callable[[list[Tensor]], bool] = lambda logits: False,
+        self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False, encoder_output: Tensor | None = None
     ) -> Tensor:
-        """Logits [readouts, examples, answers, outputs]. The loop ends early once those so far are `enough`."""
-        run = Run.of(unrolls, every_unroll)
-        # The answers are read at the end of the input: at its last positions, or at every few of them.
-        answers = slice(-inputs.answers * self.stride, None, self.stride)
-        positions = self.positions_of(inputs)
-        encoded = self._as_blocks_see(encoder_output)
-        frozen_context: dict[Block, KeysAndValues] = {}
+        """Logits [readouts, examples, answers, outputs]."""
+        return torch.stack(list(self.readouts(self.begin(inputs, encoder_output), Run.of(unrolls, every_unroll))))
 
-        def through(blocks: Iterable[Block], x: Tensor) -> Tensor:
-            for block in blocks:
-                x = block(x, frozen_context.get(block), encoded.get(block), positions)
-            return x
-
-        loop_input = through(self.stem, self.embed(inputs))  # [examples, positions, width]
-        x = loop_input if self.initial_state is None else self.initial_state(inputs.tokens)
-
-        if self.settings.frozen_context:  # only the answers go round the loop
-            before = slice(answers.start)
-            for block in [*self.looped, *self.coda]:
-                frozen_context[block] = block.as_context(loop_input[:, before], positions[:, before])
-            x = x[:, answers]
-            loop_input = loop_input[:, answers]
-            positions = positions[:, answers]
-            answers = slice(None)
-
-        logits: list[Tensor] = []
+    def readouts(self, state: State, run: Run) -> Iterator[Tensor]:
+        """The logits of each unroll that is read. The loop goes no further than they are asked for."""
         for unroll in range(run.unrolls):
             with torch.set_grad_enabled(torch.is_grad_enabled() and unroll >= run.untrained):
-                x = self.unroll_norm(through(self.looped, self.start_unroll(x, loop_input, unroll)))
+                state = self.step(state, unroll)
             if unroll >= run.unrolls - run.readouts:
-                logits.append(self.head(self.head_norm(through(self.coda, x)[:, answers])))
-                if enough(logits):
-                    break
-        return torch.stack(logits)
+                yield self.read(state)
+
+    def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> State:
+        """The embeddings and the stem."""
+        # The answers are read at the end of the input: at its last positions, or at every few of them.
+        answers = slice(-inputs.answers * self.stride, None, self.stride)
+        x = self.embed(inputs)
+        state = self.through(self.stem, State(x, x, self.positions_of(inputs), answers, encoder_output=encoder_output))
+        state = state._replace(input=state.x)
+        if self.initial_state is not None:
+            state = state._replace(x=self.initial_state(inputs.tokens))
+        if self.settings.frozen_context:
+            state = _with_a_frozen_context(state)
+        serving_many = [*(self.looped if self.settings.tied else ()), *self.coda]
+        return state._replace(outside={block: _outside(block, state) for block in serving_many})
+
+    def step(self, state: State, unroll: int) -> State:
+        """One unroll. They count from 0."""
+        started = state._replace(x=self.start_unroll(state.x, state.input, unroll))
+        after = self.through(self.blocks_of(unroll), started)
+        return after._replace(x=self.unroll_norm(self.update(state.x, after.x, unroll)))
+
+    def update(self, old: Tensor, new: Tensor, unroll: int) -> Tensor:
+        """The next residual stream, from the last one and from what the blocks have made of it."""
+        return new
+
+    def read(self, state: State) -> Tensor:
+        """The coda and the head. Logits [examples, answers, outputs]."""
+        return self.head(self.head_norm(self.through(self.coda, state).x[:, state.answers]))
+
+    def through(self, blocks: Iterable[Block], state: State) -> State:
+        x = state.x
+        applied = []
+        for block in blocks:
+            context, encoded = state.outside.get(block) or _outside(block, state)
+            applied.append(Application(block, x, context, state.positions))
+            x = block(x, context, encoded, state.positions)
+        return state._replace(x=x, applied=tuple(applied))
+
+    def blocks_of(self, unroll: int) -> list[Block]:
+        """Past the trained count, an untied loop's last blocks serve again."""
+        if self.settings.tied:
+            return list(self.looped)
+        depth = len(self.looped) // self.most_unrolls
+        first = depth * min(unroll, self.most_unrolls - 1)
+        return list(self.looped)[first : first + depth]
 
     def embed(self, inputs: Inputs) -> Tensor:
         several_fields = inputs.tokens.dim() == 3
@@ -155,7 +206,26 @@ class Transformer(Editable):
     def blocks(self) -> Blocks:
         return Blocks(self.stem, self.looped, self.coda)
 
-    def _as_blocks_see(self, encoder_output: Tensor | None) -> dict[Block, KeysAndValues]:
-        if encoder_output is None:
-            return {}
-        return {block: block.cross.keys_and_values(encoder_output) for block in self.blocks}
+
+def _with_a_frozen_context(state: State) -> State:
+    """Only the answers go round the loop."""
+    before = slice(state.answers.start)
+    return state._replace(
+        x=state.x[:, state.answers],
+        input=state.input[:, state.answers],
+        positions=state.positions[:, state.answers],
+        answers=slice(None),
+        frozen_context=(state.input[:, before], state.positions[:, before]),
+    )
+
+
+def _outside(block: Block, state: State) -> Outside:
+    context = None if state.frozen_context is None else block.as_context(*state.frozen_context)
+    encoded = None if state.encoder_output is None else block.cross.keys_and_values(state.encoder_output)
+    return Outside(context, encoded)
+
+
+def is_its_seams(network: nn.Module) -> bool:
+    """Whether a call of it does nothing but `begin`, `step` and `read`. A user may have added to that."""
+    has_our_forward = type(network).forward is Transformer.forward and "forward" not in vars(network)
+    return has_our_forward and not network._forward_hooks and not network._forward_pre_hooks

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from search_spaces.errors import BadInput
 from search_spaces.load.reader import Origin
 from search_spaces.spec.plugins import trust_all
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.slices import slices
 from study import SHADOWED
 from study.analysis import tables
 from study.analysis.examples import examples_table
@@ -30,14 +30,16 @@ from study.record.folder import Folder
 from study.report.export import export
 from study.session import apart
 from study.session.options import Options
-from study.training import prediction
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
+from study.training.prediction import Predictor, Unrolled
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
 
 for _path in SHADOWED:
     warnings.warn(f"{_path} has the name of one of this tool's packages, which now hides it. Rename it.", stacklevel=2)
+
+Examples = pl.DataFrame | Iterable[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -53,24 +55,34 @@ class Space:
 class Model:
     """A trial's network at one checkpoint, on the CPU."""
 
-    def __init__(self, network: nn.Module, config: TrialConfig) -> None:
-        self.network = network
-        self._config = config
+    def __init__(self, predictor: Predictor) -> None:
+        self.network: nn.Module = predictor.network
+        self._predictor = predictor
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._config.settings()
+        return self._predictor.config.settings()
 
-    def predict(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]]) -> list[Any]:
-        return prediction.predict(self.network, self._config, examples)
+    def predict(self, examples: Examples) -> list[Any]:
+        return self._current().predict(examples)
 
-    def logits(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]], unrolls: int | None = None) -> Tensor:
+    def logits(self, examples: Examples, unrolls: int | None = None) -> Tensor:
         """[unrolls, examples, answers, classes]. An answer that is written token by token is given the true ones."""
-        return prediction.logits(self.network, self._config, examples, unrolls)
+        return self._current().logits(examples, unrolls)
 
-    def states(self, examples: pl.DataFrame | Iterable[Mapping[str, Any]], unrolls: int | None = None) -> Tensor:
+    def states(self, examples: Examples, unrolls: int | None = None) -> Tensor:
         """[unrolls, examples, positions, width]: the loop's state after each unroll."""
-        return prediction.states(self.network, self._config, examples, unrolls)
+        return self._current().states(examples, unrolls)
+
+    def run(
+        self, examples: Examples, unrolls: int | None = None, patch: Mapping[int, Tensor] | None = None
+    ) -> Unrolled:
+        """`states`, `logits` and `attention`. `patch={2: x}` replaces the state after two unrolls, `states[1]`."""
+        return self._current().run(examples, unrolls, {} if patch is None else patch)
+
+    def _current(self) -> Predictor:
+        """A user may have put another network in its place."""
+        return replace(self._predictor, network=self.network)
 
 
 class Study:
@@ -125,13 +137,13 @@ class Study:
         snapshot = self._folder.snapshot()
         data = self._folder.checkpoint(snapshot.study, snapshot.trial(trial), step)
         network, config = Checkpoint.from_bytes(data).load_model(snapshot.files)
-        return Model(network, config)
+        return Model(Predictor(network, config, tuple(slices(config.task, snapshot.study.space.eval, "test"))))
 
     def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
         """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""
         model = self.load_model(trial)
-        backend = backend_for(model.network, model._config, "torch")
-        return examples_table(backend, model._config, self._folder.snapshot(), slice)
+        backend = backend_for(model.network, model._predictor.config, "torch")
+        return examples_table(backend, model._predictor.config, self._folder.snapshot(), slice)
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:

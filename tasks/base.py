@@ -147,6 +147,11 @@ class Task(BaseModel):
     conventions: ClassVar[tuple[Mapping[str, Any], ...]] = ()
     """Other settings that a file's targets may follow. Where a space leaves them out, its files decide."""
 
+    def __hash__(self) -> int:
+        """Pydantic's own fails on a setting that is a list."""
+        values = (getattr(self, name) for name in type(self).model_fields)
+        return hash(tuple(value for value in values if isinstance(value, str | int | float)))
+
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """The task with other settings, validated."""
         return self.model_validate({**self.model_dump(), **settings}) if settings else self

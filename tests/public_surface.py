@@ -26,14 +26,15 @@ DOCUMENTED = {
     "Attention": {"scores", "mix"},
     "Block": {"attention_class", "mlp"},
     "Loop": set(),
-    "Transformer": {"blocks"},
-    "TransformerConfig": {"block_class", "build"},
+    "Transformer": {"blocks", "begin", "step", "update", "read"},
+    "TransformerConfig": {"block_class", "network_class", "build"},
 }
 INTERNAL = {
     "ModelConfig": {
         "can_halt",
         "has_formula",
         "inference_flops",
+        "is_in",
         "passes_through_shorter_runs",
         "run_flops",
         "takes_runs",

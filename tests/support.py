@@ -20,6 +20,7 @@ import yaml
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study import cli
 from study.cluster.attempt import Attempt
@@ -33,6 +34,7 @@ from study.tracking.mirror import STATUS
 from study.tracking.store import Store, find_experiment
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.trainer import Trainer
+from tasks.draws import Draws
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -60,6 +62,21 @@ def write_space(folder, name="tiny", **changes):
 def code_blocks(page, languages):
     """Those of a page of the manual."""
     return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+
+
+def configure(dense=False, task=None, train=(), frozen=(), **model):
+    return TrialConfig(
+        task=task or {"kind": "pointer", "states": 7, "max_hops": 3},
+        model={"width": 24, "zero_init": False, **model},
+        train={"batch_size": 6, "dense_supervision": dense, **dict(train)},
+        stages=[{"freeze": frozen}] if frozen else [],
+        budget={"steps": 1},
+    )
+
+
+def batch_of(config):
+    levels = config.task.levels()
+    return config.task.encode(config.task.draw(Draws.at(0, "train", 0, 6), levels), config.layout, levels)
 
 
 def randomized(config):

@@ -63,6 +63,7 @@ def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS), halting=
         "activation": one_of("gelu", "gelu_tanh", "swiglu"),
         "positions": one_of("learned", "none", "alibi", "learned" if head_width % 2 else "rotary"),
         "loop": loop,
+        "tied": one_of(True, True, False),
     }
     if task.get("scratchpad"):  # with its own positions, no other scheme has a graph
         model["positions"] = "learned"

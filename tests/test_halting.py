@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from support import randomized
-from test_models import batch_of, configure
+from support import batch_of, configure, randomized
 from torch.nn import functional as F
 
 from models.backend import Backend
@@ -16,7 +15,7 @@ from search_spaces.spec.slices import metric_names, slices
 from search_spaces.spec.splits import Splits
 from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator
-from study.training.prediction import predict
+from study.training.prediction import Predictor
 from study.training.step import Learner
 from study.training.stopping import Stopping
 from tasks.base import IGNORE
@@ -204,5 +203,5 @@ def test_predict_lets_the_model_halt_unless_it_is_given_a_count():
     )
     records = [{"table": table, "start": start, "hops": 2} for table, start, _ in zip(*examples.problems, strict=True)]
     by_unroll = model(examples.batch, 5, True)[:, :, 0, :7].argmax(-1).tolist()
-    assert predict(model, config, records) == by_unroll[0] != by_unroll[4]
-    assert predict(model, config, [record | {"unrolls": 5} for record in records]) == by_unroll[4]
+    assert Predictor(model, config).predict(records) == by_unroll[0] != by_unroll[4]
+    assert Predictor(model, config).predict([record | {"unrolls": 5} for record in records]) == by_unroll[4]

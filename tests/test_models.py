@@ -4,17 +4,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import randomized
+from support import batch_of, configure, randomized
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from models.backend import Backend
-from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.training.checkpoint import build_model
 from study.training.step import Learner
-from tasks.draws import Draws
 
 LOOPS = [
     {"kind": "fixed", "unrolls": 1},
@@ -24,21 +22,6 @@ LOOPS = [
 ]
 RULES = ("act", "ponder", "entropy", "supervised")
 FLAGS = ("unroll_embeddings", "input_injection", "unroll_norm", "frozen_context")
-
-
-def configure(dense=False, task=None, train=(), frozen=(), **model):
-    return TrialConfig(
-        task=task or {"kind": "pointer", "states": 7, "max_hops": 3},
-        model={"width": 24, "zero_init": False, **model},
-        train={"batch_size": 6, "dense_supervision": dense, **dict(train)},
-        stages=[{"freeze": frozen}] if frozen else [],
-        budget={"steps": 1},
-    )
-
-
-def batch_of(config):
-    levels = config.task.levels()
-    return config.task.encode(config.task.draw(Draws.at(0, "train", 0, 6), levels), config.layout, levels)
 
 
 configs = st.builds(
@@ -111,6 +94,7 @@ def with_every_option(draw):
         "positions": one_of("learned", "none", "rotary", "alibi"),
         "train": {"last_unrolls": one_of(None, 2), "progressive": one_of(0, 0.5, 1)},
         "dense": one_of(False, True),
+        "tied": one_of(True, False),
         "loop": loop,
     }
     if "rule" not in loop and one_of(False, False, True):

@@ -1,6 +1,7 @@
 """The tool as a library: in a notebook, and in a process that has set things up for itself."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -23,13 +24,14 @@ CHASES = [{"table": [(3 * i + row) % 6 for i in range(6)], "start": row % 6, "ho
 def test_the_example_notebook_runs_and_shows_its_progress(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
-    first, grown, _, by_hops, inside = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    first, grown, _, by_hops, inside, patched = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
     assert "8 of 8 trials ended" in first[0].data["text/html"] and "looped" in first[-1].data["text/plain"]
     assert "8 finished trials kept" in grown[0].data["text/plain"]
     assert "aligned" in grown[-1].data["text/html"] and "loops: finished" in grown[-1].data["text/html"]
     assert "shape: (3, 2)" in by_hops[0].data["text/plain"] and "states: [3, 1, 9, 24]" in "".join(
         each.text for each in inside
     )
+    assert re.search(r"unpatched: 1 the other chase: 4\npatched .*4", "".join(each.text for each in patched))
     assert not [
         output for cell in notebook.cells for output in cell.get("outputs", []) if output.get("name") == "stderr"
     ]

@@ -145,6 +145,11 @@ def test_a_parameter_without_a_gradient_stays_as_it_is_across_a_resume(tmp_path,
     assert torch.equal(first, last) and whole.snapshot().trial("mlp").scores
 
 
+def test_a_setting_can_be_a_list(tmp_path):
+    space = example(tmp_path, "    length: int", "    weights: list[int] = [1, 2]\n    length: int")
+    assert drive(space, tmp_path, QUICK).snapshot().trial("mlp").config["task"]["weights"] == [1, 2]
+
+
 def test_digits_in_a_text_setting_stay_text(tmp_path):
     space = example(tmp_path, "    length: int", '    code: str = ""\n    length: int')
     space.write_text(

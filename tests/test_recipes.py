@@ -8,8 +8,7 @@ from statistics import fmean
 
 import pytest
 import torch
-from support import randomized, resumed_at_every_step
-from test_models import batch_of, configure
+from support import batch_of, configure, randomized, resumed_at_every_step
 from torch.nn import functional as F
 
 from models.backend import Backend

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, logits_of, new_positions
+from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, new_positions
 from models.base import Inputs
 from models.fast import graph as operations
 from models.fast.graph import Attend, Graph, Node, overlap, rows_of
@@ -96,7 +96,7 @@ class Pruned(Backend):
     def _forward(self, inputs: Inputs, run: Run) -> Tensor:
         graph = self._graphs.of(Signature.of(inputs, run))
         if graph is None:
-            return logits_of(self.network, inputs, run)
+            return self.forward(inputs, run)
         readers = Counter([*graph.readouts, *(source for node in graph.nodes for source in node.inputs)])
         values: Values = {}
         for node in graph.nodes:

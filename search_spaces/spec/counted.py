@@ -6,11 +6,10 @@ from functools import lru_cache
 import torch
 from torch import nn
 
-from models.backend import logits_of
+from models.backend import forward_of
 from models.base import ModelConfig
 from models.counter import flops_of
 from models.loop import Run
-from search_spaces.spec.paths import within
 from tasks.base import Batch, Layout
 
 
@@ -54,13 +53,13 @@ def _flops(
     batch = Batch(
         torch.zeros(1, *shape, dtype=torch.int64), torch.zeros(1, answers, dtype=torch.int64), positions=positions
     )
-    modules = [module for part in frozen or () for module in subject.model.parts()[part]]
-    held = [each for name, each in network.named_parameters() if each.requires_grad and within(name, modules)]
+    named = network.named_parameters()
+    held = [each for name, each in named if each.requires_grad and subject.model.is_in(name, frozen or ())]
     for parameter in held:
         parameter.requires_grad_(False)
     try:
         trained = [] if frozen is None else [each for each in network.parameters() if each.requires_grad]
-        return flops_of(lambda: logits_of(network, batch, run), trained)
+        return flops_of(lambda: forward_of(network)(batch, run), trained)
     finally:
         for parameter in held:
             parameter.requires_grad_(True)

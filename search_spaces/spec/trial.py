@@ -22,7 +22,7 @@ from search_spaces.spec.counted import counted_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.files import Files
 from search_spaces.spec.passes import Pass, passes
-from search_spaces.spec.paths import flatten, within
+from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
 from tasks.base import Batch, Layout, Task
 from tasks.draws import Draws
@@ -137,8 +137,7 @@ class TrialConfig(Section):
 
     def part(self, named: Mapping[str, T], part: str) -> dict[str, T]:
         """Of a network's tensors, those of one part."""
-        modules = self.model.parts().get(part, ())
-        return {name: tensor for name, tensor in named.items() if within(name, modules)}
+        return {name: tensor for name, tensor in named.items() if self.model.is_in(name, [part])}
 
     def without_donors(self) -> Self:
         """For timing some steps, before there is any donor."""

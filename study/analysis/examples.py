@@ -36,6 +36,7 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
             "answer": part.task.decode(problems, answered.answers.tokens),
             "correct": (examples.score(part, answered.answers)[ACCURACY] == 1).tolist(),
             "unrolls": answered.unrolls.tolist(),
+            "slice": [part.name] * len(examples.numbers),
         }
         for place, number in enumerate(examples.numbers.tolist()):
             rows[number] = {name: values[place] for name, values in columns.items()}

@@ -5,7 +5,7 @@ from typing import Any
 from search_spaces.spec.files import Files
 from study.record.storage import Storage
 from study.training.checkpoint import Checkpoint
-from study.training.prediction import predict
+from study.training.prediction import Predictor
 
 WEIGHTS = "checkpoint.safetensors"
 
@@ -19,7 +19,7 @@ class _Model:
         self.model, self.config = checkpoint.load_model(Files(data, trusted=[plugin] if plugin else []))
 
     def predict(self, examples: Any, params: dict[str, Any] | None = None) -> list[Any]:
-        return predict(self.model, self.config, examples)
+        return Predictor(self.model, self.config).predict(examples)
 
 
 def _load_pyfunc(path: str) -> _Model:

@@ -17,7 +17,7 @@ from tasks.base import Batch
 from tasks.draws import Draws
 
 _EXAMPLES_ON_A_CPU = 5
-_MOST_UNROLLS = 3  # more would only pile up rounding errors
+_MOST_UNROLLS = 3  # of the same blocks: more would only pile up rounding errors
 _TOKENS_WRITTEN = 2
 _RATE = 0.01
 
@@ -38,7 +38,9 @@ def _batch(config: TrialConfig, examples: int) -> Batch:
 
 def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
     """Scoring, decoding, a step's loss and gradients, and the optimizer's update."""
-    unrolls = min(_MOST_UNROLLS, config.model.most_unrolls(config.layout))
+    unrolls = config.model.most_unrolls(config.layout)
+    if getattr(config.model, "tied", True):
+        unrolls = min(_MOST_UNROLLS, unrolls)
     logits = [backend.logits(batch, unrolls)]
     if config.layout.feeds_back:
         decode = backend.decoder(batch, unrolls)

@@ -1,8 +1,9 @@
-"""A trained model on a user's own examples: its answers, its logits and its states."""
+"""A trained model on a user's own examples: its answers, and what its loop holds after each unroll."""
 
 import difflib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -10,106 +11,190 @@ import torch
 from torch import Tensor, nn
 
 from models.backend import Backend
-from models.inspection import loop_states
+from models.encoder_decoder import EncoderDecoder
+from models.inspection import Patch, attention_before, open_loop
 from models.settings import BlockSettings
+from models.transformer import is_its_seams
 from search_spaces.errors import BadInput
 from search_spaces.load.messages import reason
+from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
 from study.training.decoding import answer
 from study.training.stopping import Stopping, every_readout
-from tasks.base import Batch
+from tasks.base import Batch, Task
+from tasks.draws import Draws
 
 _UNROLLS = "unrolls"
 _MOST_UNROLLS = 100_000
 _MOST_ROWS = 256
 
 
+class Unrolled(NamedTuple):
+    """A loop's run, with a row for each unroll."""
+
+    states: Tensor  # [unrolls, examples, positions, width]
+    logits: Tensor  # [unrolls, examples, answers, classes]
+    attention: Tensor  # [unrolls, blocks, examples, heads, queries, keys]
+
+
+class _Example(NamedTuple):
+    task: Task
+    problems: Any
+    levels: range
+    unrolls: int | None
+    """The count that it asks for."""
+
+
 class _Group(NamedTuple):
     """Examples that can be run together."""
 
     rows: list[int]
+    task: Task
     problems: Any
     batch: Batch
-    level: int
-    unrolls: int | None
-    """The count that they ask for."""
+    unrolls: int
+    picks_its_own: bool
+    """Whether the count is only the cap of a loop that halts."""
 
 
-def predict(model: nn.Module, config: TrialConfig, examples: Any) -> list[Any]:
-    """The answer to each row of a data frame or each dict of a list. A key `unrolls` sets an example's count."""
-    backend = Backend(model)
-    found: dict[int, Any] = {}
-    for group in _groups(config, examples):
-        own = Stopping(backend, config) if config.model.loop.halts and not group.unrolls else backend
-        [answered] = answer(own, config, group.batch, (group.unrolls or config.model.loop.scored(group.level),))
-        found |= dict(zip(group.rows, config.task.decode(group.problems, answered.answers.tokens), strict=True))
-    return [found[row] for row in sorted(found)]
+@dataclass(frozen=True)
+class Predictor:
+    """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count."""
 
+    network: nn.Module
+    config: TrialConfig
+    slices: tuple[Slice, ...] = ()
+    """Those that an example from the study's own table can name."""
 
-def logits(model: nn.Module, config: TrialConfig, examples: Any, unrolls: int | None) -> Tensor:
-    """[unrolls, examples, answers, classes]."""
+    def predict(self, examples: Any) -> list[Any]:
+        backend = Backend(self.network)
+        found: dict[int, Any] = {}
+        for group in self._groups(examples):
+            own = Stopping(backend, self.config) if group.picks_its_own else backend
+            [answered] = answer(own, self.config, group.batch, (group.unrolls,))
+            found |= dict(zip(group.rows, group.task.decode(group.problems, answered.answers.tokens), strict=True))
+        return [found[row] for row in sorted(found)]
 
-    def read(batch: Batch, count: int) -> Tensor:
-        return every_readout(Backend(model), config, batch, count)[..., : config.layout.classes]
+    @torch.no_grad()
+    def logits(self, examples: Any, unrolls: int | None) -> Tensor:
+        groups, count = self._all_at_once(examples, unrolls)
+        parts = [every_readout(Backend(self.network), self.config, group.batch, count) for group in groups]
+        return _joined(groups, parts, dim=1)[..., : self.config.layout.classes]
 
-    return _by_unroll(read, config, examples, unrolls)
+    @torch.no_grad()
+    def states(self, examples: Any, unrolls: int | None) -> Tensor:
+        own = getattr(self.network, "states", None)
+        if own is None and not isinstance(self.config.model, BlockSettings):
+            raise BadInput(f"The network of {self.config.model.kind} needs a method states(inputs, unrolls) for that.")
 
+        def ours(batch: Batch, count: int) -> Tensor:
+            return torch.stack([state.x for state in open_loop(self.network, batch, count, {})[0]])
 
-def states(model: nn.Module, config: TrialConfig, examples: Any, unrolls: int | None) -> Tensor:
-    """[unrolls, examples, positions, width]."""
-    if not isinstance(config.model, BlockSettings) and not hasattr(model, "states"):
-        raise BadInput(f"The network of {config.model.kind} needs a method states(inputs, unrolls) for that.")
-    return _by_unroll(
-        getattr(model, "states", None) or (lambda *given: loop_states(model, *given)), config, examples, unrolls
-    )
+        groups, count = self._all_at_once(examples, unrolls)
+        return _joined(groups, [(own or ours)(group.batch, count) for group in groups], dim=1)
 
+    @torch.no_grad()
+    def run(self, examples: Any, unrolls: int | None, patch: Patch) -> Unrolled:
+        if not is_its_seams(self.network) and type(self.network) is not EncoderDecoder:
+            raise BadInput(f"The network of {self.config.model.kind} has a forward of its own, so it cannot be opened.")
+        groups, count = self._all_at_once(examples, unrolls)
+        if not isinstance(patch, Mapping):
+            raise BadInput("patch should be a dict, from a number of unrolls to the state after them.")
+        if patch:
+            [first], _ = open_loop(self.network, groups[0].batch, 1, {})
+            patch = _checked_patch(patch, count, (sum(len(group.rows) for group in groups), *first.x.shape[1:]))
 
-@torch.no_grad()
-def _by_unroll(read: Callable[[Batch, int], Tensor], config: TrialConfig, examples: Any, unrolls: Any) -> Tensor:
-    """Without a count, all run as long as the one that needs most."""
-    try:
-        count = _checked_unrolls(unrolls)
-    except ValueError as error:
-        raise BadInput(f"{error}.") from None
-    groups = list(_groups(config, examples))
-    if not groups:
-        raise BadInput("There are no examples.")
-    count = count or max(group.unrolls or config.model.loop.scored(group.level) for group in groups)
-    parts = [read(group.batch, count) for group in groups]
-    if len({part.shape[2:] for part in parts}) > 1:
-        raise BadInput("The examples have different lengths, so they make no one tensor. Give each length by itself.")
-    order = torch.tensor([row for group in groups for row in group.rows]).argsort()
-    return torch.cat(parts, dim=1)[:, order]
+        def run_of(group: _Group) -> Unrolled:
+            own_patch = {after: x[group.rows] for after, x in patch.items()}
+            states, read = open_loop(self.network, group.batch, count, own_patch)
+            rows = [(state.x, read(state), torch.stack(attention_before([state]))) for state in states]
+            return Unrolled(*map(torch.stack, zip(*rows, strict=True)))
 
+        states, logits, attention = zip(*map(run_of, groups), strict=True)
+        return Unrolled(
+            _joined(groups, states, dim=1),
+            _joined(groups, logits, dim=1)[..., : self.config.layout.classes],
+            _joined(groups, attention, dim=2),
+        )
 
-def _groups(config: TrialConfig, examples: Any) -> Iterator[_Group]:
-    """Every example is checked before any is run."""
-    alike = defaultdict(list)
-    for row, record in enumerate(_records(examples)):
+    def _all_at_once(self, examples: Any, unrolls: Any) -> tuple[list[_Group], int]:
+        """Without a count, all run as long as the one that needs most."""
         try:
-            problems, levels, unrolls = _parse(config, record)
-        except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
-            cause = reason(error) if isinstance(error, ValueError) else error
-            raise BadInput(f"Example {row + 1}: {cause}.") from None
-        alike[levels, unrolls, tuple(field.shape for field in problems)].append((row, problems))
-    for (levels, unrolls, _), members in alike.items():
-        for start in range(0, len(members), _MOST_ROWS):
-            rows, each = zip(*members[start : start + _MOST_ROWS], strict=True)
-            problems = type(each[0])(*map(torch.cat, zip(*each, strict=True)))
-            batch = config.task.encode(problems, config.layout, levels)
-            _check_length(config, batch, rows[0])
-            yield _Group(list(rows), problems, batch, levels.start, unrolls)
+            count = _checked_unrolls(unrolls)
+        except ValueError as error:
+            raise BadInput(f"{error}.") from None
+        groups = self._groups(examples)
+        if not groups:
+            raise BadInput("There are no examples.")
+        if len({group.batch.tokens.shape[1:] for group in groups}) > 1:
+            raise BadInput(
+                "The examples have different lengths, so they make no one tensor. Give each length by itself."
+            )
+        return groups, count or max(group.unrolls for group in groups)
+
+    def _groups(self, examples: Any) -> list[_Group]:
+        alike = defaultdict(list)
+        for row, record in enumerate(_records(examples)):
+            try:
+                task, problems, levels, unrolls = self._parse(record)
+            except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
+                cause = reason(error) if isinstance(error, ValueError) else error
+                raise BadInput(f"Example {row + 1}: {cause}.") from None
+            alike[task, levels, unrolls, tuple(field.shape for field in problems)].append((row, problems))
+
+        loop = self.config.model.loop
+        groups = []
+        for (task, levels, unrolls, _), members in alike.items():
+            for start in range(0, len(members), _MOST_ROWS):
+                rows, each = zip(*members[start : start + _MOST_ROWS], strict=True)
+                problems = type(each[0])(*map(torch.cat, zip(*each, strict=True)))
+                batch = task.encode(problems, self.config.layout, levels)
+                _check_length(self.config, batch, rows[0])
+                count = unrolls or loop.scored(levels.start)
+                groups.append(_Group(list(rows), task, problems, batch, count, loop.halts and not unrolls))
+        return groups
+
+    def _parse(self, record: Any) -> _Example:
+        if not isinstance(record, Mapping):
+            raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
+        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
+        # Other keys are let be, as a data frame may have more columns.
+        for name in plain:
+            if name != _UNROLLS and difflib.get_close_matches(str(name).lower(), [_UNROLLS], cutoff=0.8):
+                raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
+        unrolls = _checked_unrolls(plain.get(_UNROLLS))
+        if "slice" in plain and isinstance(plain.get("input"), Mapping):
+            return _Example(*self._from_a_slice(plain["slice"], plain["input"]), unrolls)
+        return _Example(self.config.task, *self.config.task.parse(plain, self.config.layout), unrolls)
+
+    def _from_a_slice(self, name: str, fields: Mapping[str, Any]) -> tuple[Task, Any, range]:
+        """A row of `Study.examples` has a problem as the slice's task made it."""
+        task = next((part.task for part in self.slices if part.name == name), None)
+        if task is None:
+            raise ValueError(f"this model has no test slice {name!r}")
+        like = task.draw(Draws.at(0, "test", 0, 1), task.levels())
+        problems = type(like)(*(torch.tensor([fields[key]], dtype=each.dtype) for key, each in like._asdict().items()))
+        batch = task.encode(problems, self.config.layout, task.levels())
+        if batch.tokens.max() >= self.config.layout.vocabulary:
+            raise ValueError("it has a number that the model has no token for")
+        level = task.levels().start if batch.difficulty is None else int(batch.difficulty)
+        return task, problems, range(level, level + 1)
 
 
-def _parse(config: TrialConfig, record: Any) -> tuple[Any, range, int | None]:
-    if not isinstance(record, Mapping):
-        raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
-    plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
-    # Other keys are let be, as a data frame may have more columns.
-    for name in plain:
-        if name != _UNROLLS and difflib.get_close_matches(str(name).lower(), [_UNROLLS], cutoff=0.8):
-            raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
-    return *config.task.parse(plain, config.layout), _checked_unrolls(plain.get(_UNROLLS))
+def _joined(groups: list[_Group], parts: Sequence[Tensor], dim: int) -> Tensor:
+    """With the examples in the order in which they were given."""
+    order = torch.tensor([row for group in groups for row in group.rows]).argsort()
+    return torch.cat(list(parts), dim).index_select(dim, order)
+
+
+def _checked_patch(patch: Patch, unrolls: int, shape: tuple[int, ...]) -> Patch:
+    for after, x in patch.items():
+        if after not in range(1, unrolls + 1):
+            raise BadInput(f"patch has the key {after!r}, and the loop has a state after 1 to {unrolls} unrolls.")
+        if not isinstance(x, Tensor) or x.shape != shape:
+            found = f"has the shape {list(x.shape)}" if isinstance(x, Tensor) else f"is a {type(x).__name__}"
+            raise BadInput(f"patch[{after}] {found}, and should be a tensor of {list(shape)}, as a row of states is.")
+    return {int(after): x.float() for after, x in patch.items()}
 
 
 def _check_length(config: TrialConfig, batch: Batch, row: int) -> None:
