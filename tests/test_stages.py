@@ -91,7 +91,7 @@ def metrics(*evaluations):
         return [Score(value, 100, 0.1) for value in values]
 
     history = [
-        Entry(stage, {"task_accuracy": row(v), "generalization_accuracy": row(x / 2 for x in v)})
+        Entry(stage, {"task_accuracy": row(v), "generalization_accuracy": row(x / 2 for x in v)}, 1)
         for stage, v in evaluations
     ]
     return {name.removeprefix("test/"): score.value for name, score in continual_scores(history).items()}

@@ -5,79 +5,10 @@ Positions are numbered as the batch's tokens are, also in the two sides of an en
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from torch import Tensor
 
-
-@dataclass(frozen=True, eq=False)
-class Embed:
-    """The sum of a table's rows, one for each field of a position."""
-
-    table: Tensor
-    source: Literal["tokens", "positions", "hashes"]
-
-
-@dataclass(frozen=True, eq=False)
-class AddRows:
-    """Adds the row `first + step × position` of a table."""
-
-    table: Tensor
-    first: int
-    step: int
-
-
-@dataclass(frozen=True)
-class Add:
-    pass
-
-
-@dataclass(frozen=True, eq=False)
-class Linear:
-    weight: Tensor
-    bias: Tensor | None
-
-
-@dataclass(frozen=True)
-class Multiply:
-    pass
-
-
-@dataclass(frozen=True)
-class Join:
-    """The features of one input, and then those of another."""
-
-
-@dataclass(frozen=True, eq=False)
-class Norm:
-    """Layer norm, or RMS norm if it has no bias."""
-
-    weight: Tensor
-    bias: Tensor | None
-    eps: float
-
-
-@dataclass(frozen=True)
-class Activate:
-    function: Literal["gelu", "gelu_tanh", "silu"]
-
-
-@dataclass(frozen=True)
-class Rotate:
-    heads: int
-
-
-@dataclass(frozen=True)
-class Attend:
-    """Its inputs are the queries, the keys and the values. It is the only operation that mixes positions."""
-
-    heads: int
-    causal: bool
-    keys: range
-    alibi: bool
-
-
-Operation = Embed | AddRows | Add | Multiply | Join | Linear | Norm | Activate | Rotate | Attend
+from models.fast.operations import Attend, Operation, Shape
 
 
 @dataclass(eq=False)
@@ -91,9 +22,11 @@ class Node:
 
     def reads(self, own: range) -> list[range]:
         """The positions of each input that go into these positions of its own."""
-        if isinstance(self.operation, Attend):
-            return [own, self.operation.keys, self.operation.keys]
-        return [own] * len(self.inputs)
+        return self.operation.reads(own, len(self.inputs))
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.positions, self.features, self.inputs[0].features if self.inputs else 0)
 
 
 @dataclass(frozen=True)

@@ -6,22 +6,18 @@ the pieces, and one that halts trains as the reference does.
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, new_positions
 from models.base import Inputs
-from models.fast import graph as operations
-from models.fast.graph import Attend, Graph, Node, overlap, rows_of
+from models.fast.graph import Graph, Node, overlap, rows_of
+from models.fast.operations import Place, Source
 from models.fast.tracing import Graphs, Signature
 from models.halting import HaltingLoss
-from models.layers import embed_fields, join_heads, split_heads
 from models.loop import Run
 from models.loss import Targets, weighted_loss
-from models.positions import alibi, rotate
 
 _TOKENS_IN_A_PIECE = 6000
 
@@ -119,53 +115,8 @@ def _read(values: Values, node: Node, positions: range) -> Tensor:
 
 
 def _compute(graph: Graph, node: Node, positions: range, values: Values, inputs: Inputs) -> Tensor:
+    def indices(source: Source) -> Tensor:
+        return graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
+
     reads = zip(node.inputs, node.reads(positions), strict=True)
-    arguments = [_read(values, source, read) for source, read in reads]
-    match node.operation:
-        case operations.Embed(table, source):
-            indices = graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
-            indices = indices[:, positions.start : positions.stop : positions.step]
-            return (
-                F.embedding(indices, table)
-                if indices.dim() == 2
-                else embed_fields(indices, partial(F.embedding, weight=table))
-            )
-        case operations.AddRows(table, first, step=0):
-            return arguments[0] + table[first]
-        case operations.AddRows(table, first):
-            return arguments[0] + table[first + positions.start : first + positions.stop : positions.step]
-        case operations.Add():
-            return arguments[0] + arguments[1]
-        case operations.Multiply():
-            return arguments[0] * arguments[1]
-        case operations.Join():
-            return torch.cat(arguments, dim=-1)
-        case operations.Linear(weight, bias):
-            return F.linear(arguments[0], weight, bias).float()  # under autocast, only products are in bfloat16
-        case operations.Norm(weight, None, eps):
-            return F.rms_norm(arguments[0], weight.shape, weight, eps)
-        case operations.Norm(weight, bias, eps):
-            return F.layer_norm(arguments[0], weight.shape, weight, bias, eps)
-        case operations.Activate("silu"):
-            return F.silu(arguments[0])
-        case operations.Activate(function):
-            return F.gelu(arguments[0], approximate="tanh" if function == "gelu_tanh" else "none")
-        case operations.Rotate(heads):
-            return rotate(arguments[0], _numbers(positions, arguments[0].device), heads=heads)
-        case Attend() as operation:
-            return _attend(operation, positions, arguments)
-
-
-def _numbers(positions: range, device: torch.device) -> Tensor:
-    return torch.arange(positions.start, positions.stop, positions.step, device=device)[None]
-
-
-def _attend(operation: Attend, positions: range, arguments: list[Tensor]) -> Tensor:
-    queries, keys, values = (split_heads(x, operation.heads) for x in arguments)
-    asking = _numbers(positions, keys.device)
-    seen = _numbers(operation.keys, keys.device)
-    mask = alibi(asking, seen, operation.heads).type_as(queries) if operation.alibi else None
-    if operation.causal:
-        visible = seen <= asking.T
-        mask = visible if mask is None else mask.where(visible, -torch.inf)
-    return join_heads(F.scaled_dot_product_attention(queries, keys, values, mask))
+    return node.operation.in_torch(Place(positions, indices), [_read(values, source, read) for source, read in reads])

@@ -9,14 +9,15 @@ at once, and one that is not raises Unsupported, which leaves that model to plai
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
-from models.fast import graph
-from models.fast.graph import Graph, Node, Operation
+from models.fast import operations
+from models.fast.graph import Graph, Node
+from models.fast.operations import Operation, Source
 from models.initial_state import InitialState
 from models.loop import Run
 
@@ -128,7 +129,7 @@ class _StandIn:
 
 @dataclass(frozen=True)
 class _Indices(_StandIn):
-    source: Literal["tokens", "positions", "hashes"]
+    source: Source
     fields: tuple[int, ...]
 
     @property
@@ -152,15 +153,15 @@ class _States(_StandIn):
     node: Node
 
     def then(self, operation: Operation, *others: "_States", features: int | None = None) -> "_States":
-        if not isinstance(operation, graph.Attend) and any(other.positions != self.positions for other in others):
+        if not isinstance(operation, operations.Attend) and any(other.positions != self.positions for other in others):
             raise Unsupported("an operation on different positions")
         return self.recorder.record(operation, [self, *others], features or self.node.features, self.positions)
 
     def __add__(self, other: Any) -> "_States":
-        return self._feature_by_feature(graph.Add(), other)
+        return self._feature_by_feature(operations.Add(), other)
 
     def __mul__(self, other: Any) -> "_States":
-        return self._feature_by_feature(graph.Multiply(), other)
+        return self._feature_by_feature(operations.Multiply(), other)
 
     def _feature_by_feature(self, operation: Operation, other: Any) -> "_States":
         alike = isinstance(other, _States) and other.node.features == self.node.features
@@ -179,7 +180,7 @@ def _check_lookup(options: Mapping[str, Any]) -> None:
 def _embedding(indices: _Indices, weight: Tensor, **options: Any) -> _States:
     _check_lookup(options)
     indices.recorder.check(weight, len(weight), weight.shape[1])
-    return indices.recorder.record(graph.Embed(weight, indices.source), [], weight.shape[1], indices.positions)
+    return indices.recorder.record(operations.Embed(weight, indices.source), [], weight.shape[1], indices.positions)
 
 
 def _embed_fields(indices: _Indices, embedding: nn.Module) -> _States:
@@ -194,14 +195,14 @@ def _add_rows(x: _States, embedding: nn.Module, first: int, step: int) -> _State
     x.recorder.check(table, len(table), x.node.features)
     _require(x.positions.step == 1 or not step, "positions with gaps")
     _require(first + step * (len(x.positions) - 1) < len(table), "more positions than their table has")
-    return x.then(graph.AddRows(table, first - step * x.positions.start, step))
+    return x.then(operations.AddRows(table, first - step * x.positions.start, step))
 
 
 def _linear(x: _States, weight: Tensor, bias: Tensor | None = None) -> _States:
     x.recorder.check(weight, len(weight), x.node.features)
     if bias is not None:
         x.recorder.check(bias, len(weight))
-    return x.then(graph.Linear(weight, bias), features=len(weight))
+    return x.then(operations.Linear(weight, bias), features=len(weight))
 
 
 def _layer_norm(x: _States, shape: Any, weight: Tensor | None, bias: Tensor | None, eps: float) -> _States:
@@ -209,19 +210,19 @@ def _layer_norm(x: _States, shape: Any, weight: Tensor | None, bias: Tensor | No
         raise Unsupported("a layer norm without a weight or a bias")
     x.recorder.check(weight, x.node.features)
     x.recorder.check(bias, x.node.features)
-    return x.then(graph.Norm(weight, bias, eps))
+    return x.then(operations.Norm(weight, bias, eps))
 
 
 def _rms_norm(x: _States, shape: Any, weight: Tensor | None, eps: float | None) -> _States:
     if weight is None or eps is None:
         raise Unsupported("an RMS norm without a weight or an epsilon")
     x.recorder.check(weight, x.node.features)
-    return x.then(graph.Norm(weight, None, eps))
+    return x.then(operations.Norm(weight, None, eps))
 
 
 def _silu(x: _States, inplace: bool) -> _States:
     _require(not inplace, "an activation in place")
-    return x.then(graph.Activate("silu"))
+    return x.then(operations.Activate("silu"))
 
 
 def _hashed_rows(state: InitialState, tokens: _Indices) -> _Indices:
@@ -232,7 +233,7 @@ def _hashed_rows(state: InitialState, tokens: _Indices) -> _Indices:
 def _cat(parts: list[_States], dim: int) -> _States:
     if dim != -1 or len(parts) != 2:
         raise Unsupported("joining anything but the features of two states")
-    return parts[0].then(graph.Join(), parts[1], features=sum(part.node.features for part in parts))
+    return parts[0].then(operations.Join(), parts[1], features=sum(part.node.features for part in parts))
 
 
 def _in_order(positions: Any) -> None:
@@ -244,7 +245,7 @@ def _in_order(positions: Any) -> None:
 def _rotate(x: _States, positions: Any, heads: int) -> _States:
     _in_order(positions)
     _require(x.node.features % (2 * heads) == 0, "heads of uneven width")
-    return x.then(graph.Rotate(heads))
+    return x.then(operations.Rotate(heads))
 
 
 def _attend(queries: _States, keys: _States, values: _States, heads: int, causal: bool, apart: Any) -> _States:
@@ -252,7 +253,7 @@ def _attend(queries: _States, keys: _States, values: _States, heads: int, causal
         _in_order(apart[0])
     width = queries.node.features
     _require(keys.node.features == values.node.features == width and width % heads == 0, "heads of unlike widths")
-    return queries.then(graph.Attend(heads, causal, keys.positions, alibi=bool(apart)), keys, values)
+    return queries.then(operations.Attend(heads, causal, keys.positions, alibi=bool(apart)), keys, values)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -263,7 +264,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "linear": _linear,
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
-    "gelu": lambda x, approximate: x.then(graph.Activate("gelu_tanh" if approximate == "tanh" else "gelu")),
+    "gelu": lambda x, approximate: x.then(operations.Activate("gelu_tanh" if approximate == "tanh" else "gelu")),
     "silu": _silu,
     "rotate": _rotate,
     "attend": _attend,

@@ -55,4 +55,6 @@ def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
 
 def _upgrade_format_1(header: dict[str, Any]) -> None:
     header["splits"] = "streams"
+    for evaluation in header.get("history", []):
+        evaluation[2:] = evaluation[2:] or [1]  # the points of its stage's curve that it stands for
     record_shared_start(header.get("config", {}))

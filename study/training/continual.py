@@ -28,7 +28,7 @@ class Entry(NamedTuple):
     stage: int
     """The one that the evaluation was made in."""
     row: Row
-    points: int = 1
+    points: int
     """How many of the evenly spaced points of that stage's learning curve it stands for."""
 
 

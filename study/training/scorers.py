@@ -111,8 +111,8 @@ def _continual(evaluator: Evaluator, by_stage: list[Slice], state: TrialState, m
     if not moment.ended:
         return scores
     history = [
-        Entry(stage, {name: [Score(**score) for score in own] for name, own in row.items()}, *points)
-        for stage, row, *points in state.history  # version 0.1.0 stored no points
+        Entry(stage, {name: [Score(**score) for score in own] for name, own in row.items()}, points)
+        for stage, row, points in state.history
     ]
     return scores | continual_scores(history, moment.diverged)
 

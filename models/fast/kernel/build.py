@@ -10,10 +10,13 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from models.fast.kernel.instruction import Call, Update
+from models.fast.kernel.instruction import CODES, Call, Update
 
 _SOURCES = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC")
+_FLAGS = (
+    *("-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions", "-fPIC"),
+    "-DEACH_OPERATION(X)=" + " ".join(f"X({struct})" for struct in CODES),
+)
 _COMPILE_SECONDS = 300
 
 

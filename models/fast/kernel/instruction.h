@@ -5,10 +5,9 @@
 constexpr Index ABSENT = -1;
 constexpr int64_t IGNORED = -100;  // a target without a loss, or a field without a token
 
-enum Code : Index {
-  EMBED_TOKENS, EMBED_POSITIONS, EMBED_HASHES, ADD_ROWS, ADD, MULTIPLY, JOIN, LINEAR, NORM,
-  GELU, GELU_TANH, SILU, ROTATE, ATTEND, READOUT
-};
+// build.py defines EACH_OPERATION, from the classes of operations.py.
+#define AS_CODE(name) name,
+enum class Code : Index { EACH_OPERATION(AS_CODE) };
 
 // Some positions of a value that lies in the workspace as [position][feature], in vectors.
 struct View {
@@ -32,6 +31,7 @@ struct Instruction {
   Sink input_gradients[3];
   const float *weight, *bias;
   Index weight_gradient, bias_gradient;  // offsets in the gradients, in floats
+  Index variant;                         // which source an Embed reads, or which function an Activate is
   Index table_rows, first_row, row_step;
   Index heads, keys, causal, alibi, first_key;
   Index readout, first_answer;

@@ -1,28 +1,14 @@
 """The structures of instruction.h and optimizer.h, field for field. Those files say what each field means."""
 
 import ctypes
-from enum import IntEnum
 from typing import Any
 
+from models.fast.operations import Operation
+
 ABSENT = -1
-
-
-class Code(IntEnum):
-    EMBED_TOKENS = 0
-    EMBED_POSITIONS = 1
-    EMBED_HASHES = 2
-    ADD_ROWS = 3
-    ADD = 4
-    MULTIPLY = 5
-    JOIN = 6
-    LINEAR = 7
-    NORM = 8
-    GELU = 9
-    GELU_TANH = 10
-    SILU = 11
-    ROTATE = 12
-    ATTEND = 13
-    READOUT = 14
+READOUT = "Readout"
+CODES = {struct: code for code, struct in enumerate([*(each.__name__ for each in Operation.__subclasses__()), READOUT])}
+"""By the name of the struct that runs an instruction. The compiler is given the same list."""
 
 
 def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -58,7 +44,7 @@ class Instruction(ctypes.Structure):
         ("output_gradient", View),
         ("input_gradients", Sink * 3),
         *_pointers("weight bias"),
-        *_indices("weight_gradient bias_gradient table_rows first_row row_step"),
+        *_indices("weight_gradient bias_gradient variant table_rows first_row row_step"),
         *_indices("heads keys causal alibi first_key readout first_answer"),
         *_doubles("eps"),
     )

@@ -5,25 +5,12 @@
 
 namespace {
 
+#define AS_CASE(name) \
+  case Code::name: return visit(name{});
+
 template <class Visit>
 INLINE void with_operation(Code code, Visit visit) {
-  switch (code) {
-    case EMBED_TOKENS:
-    case EMBED_POSITIONS:
-    case EMBED_HASHES: return visit(Embed{});
-    case ADD_ROWS: return visit(AddRows{});
-    case ADD: return visit(Add{});
-    case MULTIPLY: return visit(Multiply{});
-    case JOIN: return visit(Join{});
-    case LINEAR: return visit(Linear{});
-    case NORM: return visit(Norm{});
-    case GELU:
-    case GELU_TANH:
-    case SILU: return visit(Activate{});
-    case ROTATE: return visit(Rotate{});
-    case ATTEND: return visit(Attend{});
-    case READOUT: return visit(Readout{});
-  }
+  switch (code) { EACH_OPERATION(AS_CASE) }
 }
 
 void forward(Group& group) {
@@ -36,7 +23,7 @@ void forward(Group& group) {
 void backward(Group& group) {
   for (Index i = group.call.instruction_count - 1; i >= 0; i--) {
     const Instruction& op = group.call.instructions[i];
-    if (op.code != READOUT && op.output_gradient.offset == ABSENT) continue;  // nothing at or before it trains
+    if (op.code != Code::Readout && op.output_gradient.offset == ABSENT) continue;  // nothing at or before it trains
     for (const Sink& sink : op.input_gradients) zero(group.workspace + sink.clear_offset, sink.clear_size);
     with_operation(op.code, [&](auto operation) { operation.backward(group, op); });
   }

@@ -4,13 +4,15 @@
 #include "product.h"
 
 struct Embed {
+  enum { TOKENS, POSITIONS, HASHES };
+
   // Calls visit(lane, row of the table) for each field of each example at the op's position p.
   template <class Visit>
   static INLINE void each_row(Group& group, const Instruction& op, Index p, Visit visit) {
     const Call& call = group.call;
     const int64_t* indices =
-        op.code == EMBED_TOKENS ? call.tokens : op.code == EMBED_HASHES ? call.hashes : call.positions;
-    Index fields = op.code == EMBED_TOKENS ? call.fields : 1;
+        op.variant == TOKENS ? call.tokens : op.variant == HASHES ? call.hashes : call.positions;
+    Index fields = op.variant == TOKENS ? call.fields : 1;
     for (int lane = 0; lane < LANES; lane++) {
       Index place = group.example(lane) * call.length + op.first_position + p * op.position_step;
       for (Index field = 0; field < fields; field++) {
@@ -248,6 +250,8 @@ struct Norm {
 
 // x times a gate. It saves the slope at each x.
 struct Activate {
+  enum { GELU, GELU_TANH, SILU };
+
   struct Gate {
     Vec value, slope;
   };
@@ -290,9 +294,9 @@ struct Activate {
   }
 
   static void forward(Group& group, const Instruction& op) {
-    if (op.code == GELU) forward_with<exact>(group, op);
-    if (op.code == GELU_TANH) forward_with<with_tanh>(group, op);
-    if (op.code == SILU) forward_with<logistic>(group, op);
+    if (op.variant == GELU) forward_with<exact>(group, op);
+    if (op.variant == GELU_TANH) forward_with<with_tanh>(group, op);
+    if (op.variant == SILU) forward_with<logistic>(group, op);
   }
 
   static void backward(Group& group, const Instruction& op) {

@@ -7,33 +7,13 @@ they are free, which keeps a step in the cache.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from models.fast.graph import (
-    Activate,
-    Add,
-    AddRows,
-    Attend,
-    Embed,
-    Graph,
-    Join,
-    Linear,
-    Multiply,
-    Node,
-    Norm,
-    Rotate,
-    overlap,
-    rows_of,
-)
-from models.fast.kernel.instruction import ABSENT, Code, Instruction, Sink, View
-from models.positions import turns
-
-_MOST_LANES = 16
-_FEWEST_LANES = 4
+from models.fast.graph import Graph, Node, overlap, rows_of
+from models.fast.kernel.instruction import ABSENT, CODES, READOUT, Instruction, Sink, View
+from models.fast.operations import Attend
 
 
 @dataclass(frozen=True)
@@ -76,7 +56,7 @@ def decoding_programs(graph: Graph, windows: Sequence[range]) -> list[Program]:
 def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Program:
     """`gradient_offsets` says where the gradient of each parameter that trains goes."""
     live = _with_gradients(graph, gradient_offsets)
-    read_backwards = [node for node in live if isinstance(node.operation, Linear | Norm | Multiply | Attend)]
+    read_backwards = [node for node in live if node.operation.reads_inputs_backwards]
     kept = {*graph.readouts, *(source for node in read_backwards for source in node.inputs)}
 
     workspace = _Workspace()
@@ -90,9 +70,9 @@ def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Pr
             _add_backward(node, instruction, gradients, gradient_offsets)
     # No value of the forward pass may lie where something is saved, so these places come last and are new.
     for node, instruction in zip(graph.nodes, instructions, strict=False):
-        if node in live and _saved_size(node):
+        if node in live and (saved := node.operation.saved(node.shape)):
             instruction.saved = workspace.size
-            workspace.size += _saved_size(node)
+            workspace.size += saved
     return _program(graph, instructions, workspace)
 
 
@@ -100,7 +80,7 @@ def _with_gradients(graph: Graph, trained: Mapping[Tensor, int]) -> set[Node]:
     """The nodes on a way from a parameter that trains to the loss."""
     after_a_parameter: set[Node] = set()
     for node in graph.nodes:
-        trains = any(weight in trained for weight in _weights(node))
+        trains = any(weight in trained for weight in node.operation.weight_and_bias())
         if node.differentiated and (trains or after_a_parameter.intersection(node.inputs)):
             after_a_parameter.add(node)
     live = after_a_parameter.intersection(graph.readouts)
@@ -112,42 +92,6 @@ def _with_gradients(graph: Graph, trained: Mapping[Tensor, int]) -> set[Node]:
 
 def _size(node: Node) -> int:
     return len(node.positions) * node.features
-
-
-def _works_in_place(node: Node) -> bool:
-    """Whether its output may lie where an input does, and an input's gradient where its own does."""
-    return isinstance(node.operation, Add | AddRows | Activate | Rotate)
-
-
-def _weights(node: Node) -> list[Tensor | None]:
-    match node.operation:
-        case Embed(table) | AddRows(table):
-            return [table, None]
-        case Linear(weight, bias) | Norm(weight, bias):
-            return [weight, bias]
-    return [None, None]
-
-
-def _saved_size(node: Node) -> int:
-    match node.operation:
-        case Norm():
-            return 2 * len(node.positions)
-        case Activate():
-            return _size(node)
-        case Attend(heads, _, keys):
-            return heads * len(node.positions) * len(keys)
-    return 0
-
-
-def _scratch_size(node: Node) -> int:
-    """For any number of lanes."""
-    match node.operation:
-        case Linear(weight):  # its input as rows, and its weight's gradient in rows of whole vectors
-            rows = len(node.positions) * (weight.shape[1] + _MOST_LANES)
-            return max(rows + node.features * (weight.shape[1] // _FEWEST_LANES + 1), node.features + _MOST_LANES)
-        case Attend(_, _, keys):
-            return len(node.positions) * len(keys)
-    return 3 * node.features + _MOST_LANES
 
 
 def _place_values(
@@ -165,11 +109,11 @@ def _place_values(
                 workspace.give_back(places[source], _size(source))
 
     for node in graph.nodes:
-        if _works_in_place(node):
+        if node.operation.works_in_place:
             release_inputs(node)
         if node not in places:
             places[node] = workspace.take(_size(node))
-        if not _works_in_place(node):
+        if not node.operation.works_in_place:
             release_inputs(node)
     return places
 
@@ -181,8 +125,8 @@ def _view(node: Node, offset: int, positions: range) -> View:
     return View(offset + rows.start * node.features, rows.step * node.features)
 
 
-def _blank(code: Code, positions: range, features: int) -> Instruction:
-    instruction = Instruction(code, positions.start, positions.step, len(positions), features)
+def _blank(struct: str, positions: range, features: int) -> Instruction:
+    instruction = Instruction(CODES[struct], positions.start, positions.step, len(positions), features)
     instruction.saved = ABSENT
     instruction.weight_gradient = ABSENT
     instruction.bias_gradient = ABSENT
@@ -205,7 +149,7 @@ def _forward(graph: Graph, places: Mapping[Node, int], window: range | None) -> 
 
     answers = graph.answers if window is None else overlap(graph.answers, window)
     for index, readout in enumerate(graph.readouts):
-        instruction = _blank(Code.READOUT, answers, readout.features)
+        instruction = _blank(READOUT, answers, readout.features)
         instruction.inputs[0] = _view(readout, places[readout], answers)
         instruction.readout = index
         instruction.first_answer = graph.answers.index(answers[0])
@@ -214,52 +158,16 @@ def _forward(graph: Graph, places: Mapping[Node, int], window: range | None) -> 
 
 
 def _instruction(node: Node, positions: range) -> Instruction:
-    instruction = _blank(Code.ADD, positions, node.features)
-    weight, bias = _weights(node)
+    operation = node.operation
+    shape = node.shape._replace(positions=positions)
+    instruction = _blank(type(operation).__name__, positions, node.features)
+    weight, bias = operation.weight_and_bias()
     instruction.weight = None if weight is None else weight.data_ptr()
     instruction.bias = None if bias is None else bias.data_ptr()
-    match node.operation:
-        case Embed(table, source):
-            instruction.code = Code[f"EMBED_{source.upper()}"]
-            instruction.table_rows = len(table)
-        case AddRows(_, first, step):
-            instruction.code = Code.ADD_ROWS
-            instruction.first_row = first
-            instruction.row_step = step
-        case Add():
-            instruction.code = Code.ADD
-        case Linear():
-            instruction.code = Code.LINEAR
-            instruction.input_features = node.inputs[0].features
-        case Norm(eps=eps):
-            instruction.code = Code.NORM
-            instruction.eps = eps
-        case Multiply():
-            instruction.code = Code.MULTIPLY
-        case Join():
-            instruction.code = Code.JOIN
-            instruction.input_features = node.inputs[0].features
-        case Activate(function):
-            instruction.code = Code[function.upper()]
-        case Rotate(heads):
-            instruction.code = Code.ROTATE
-            instruction.heads = heads
-            instruction.weight = _cosines_and_sines(positions[-1].bit_length(), node.features // heads).data_ptr()
-        case Attend(heads, causal, keys, alibi):
-            instruction.code = Code.ATTEND
-            instruction.heads = heads
-            instruction.causal = causal
-            instruction.keys = len(keys)
-            instruction.first_key = keys.start
-            instruction.alibi = alibi
+    instruction.input_features = shape.input_features
+    for field, value in operation.fields(shape).items():
+        setattr(instruction, field, value)
     return instruction
-
-
-@cache  # which also keeps it alive for the programs that point to it
-def _cosines_and_sines(position_bits: int, head_width: int) -> Tensor:
-    """[positions, pairs, 2]."""
-    angles = turns(torch.arange(2**position_bits), head_width).float()
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 class _Gradients:
@@ -286,13 +194,13 @@ class _Gradients:
 def _add_backward(
     node: Node, instruction: Instruction, gradients: _Gradients, gradient_offsets: Mapping[Tensor, int]
 ) -> None:
-    weight, bias = _weights(node)
+    weight, bias = node.operation.weight_and_bias()
     instruction.weight_gradient = ABSENT if weight is None else gradient_offsets.get(weight, ABSENT)
     instruction.bias_gradient = ABSENT if bias is None else gradient_offsets.get(bias, ABSENT)
     place = gradients.places[node]
     instruction.output_gradient = View(place, node.features)
 
-    if _works_in_place(node):
+    if node.operation.works_in_place:
         gradients.workspace.give_back(place, _size(node))
 
     # Keys after the last causal query get no gradient.
@@ -300,10 +208,11 @@ def _add_backward(
     skips_keys = isinstance(operation, Attend) and operation.causal and node.positions[-1] < operation.keys[-1]
     for index, (source, read) in enumerate(zip(node.inputs, node.reads(node.positions), strict=True)):
         instruction.input_gradients[index] = gradients.sink(source, read, may_skip=skips_keys)
-    if not _works_in_place(node):
+    if not node.operation.works_in_place:
         gradients.workspace.give_back(place, _size(node))
 
 
 def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
     array = (Instruction * len(instructions))(*instructions)
-    return Program(array, workspace.size, max(map(_scratch_size, graph.nodes)), graph.hashes)
+    scratch = max(node.operation.scratch(node.shape) for node in graph.nodes)
+    return Program(array, workspace.size, scratch, graph.hashes)
