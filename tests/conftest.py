@@ -6,9 +6,9 @@ import torch
 from hypothesis import settings
 from support import ROOT, drive, study, train_here, write_space
 
+from study.cluster import executor
 from study.record.folder import Folder
 from study.report import export
-from study.session import runner
 from study.tracking.store import QUIET_ENVIRONMENT
 from study.training import device
 
@@ -82,5 +82,5 @@ def stored(tmp_path):
 @pytest.fixture
 def without_ray(monkeypatch):
     """A launch in this process is the real one, but trains its trials itself, and draws no report."""
-    monkeypatch.setattr(runner._Run, "_tune", lambda run, *_: train_here(run.planner))
+    monkeypatch.setattr(executor, "on_ray", lambda planner, *_: train_here(planner))
     monkeypatch.setattr(export, "render", lambda results: {"report.html": b"a report"})

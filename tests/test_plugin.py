@@ -47,7 +47,7 @@ print(type(found.load_model("mlp").network).__name__, found.report().name)
     assert python(code, tmp_path).stdout == "Network report.html\n"
     [model] = [
         path
-        for path in tmp_path.glob("runs/artifacts/*/*/artifacts/model")
+        for path in tmp_path.glob("runs/artifacts/*/models/*/artifacts")
         if b"looped_mlp" in next(path.rglob("*.safetensors")).read_bytes()
     ]
     code = f"import mlflow; print(mlflow.pyfunc.load_model({str(model)!r})._model_impl.config.model.kind)"

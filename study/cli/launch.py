@@ -41,9 +41,10 @@ def run(arguments: Namespace) -> int:
     from study.analysis.results import Results
     from study.cli import outcome
     from study.cli.progress import Progress
+    from study.cluster import executor
     from study.session import runner
 
-    ending = runner.launch(options, Progress())
+    ending = runner.launch(options, Progress(), executor.on_ray)
     outcome.print_results(Results(ending.folder, running=False), ending.folder.path / "report.html", arguments.json)
     for warning in ending.warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """A launch from start to end: opens the study, runs its trials, and leaves its files."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,13 +10,11 @@ from search_spaces.errors import BadInput
 from search_spaces.load.writer import to_yaml
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
-from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study.analysis.results import Results
-from study.cluster.connection import Cluster, connect
+from study.cluster.executor import Executor
 from study.cluster.request import Request, check_cluster_answers
 from study.cluster.stop import Stop
-from study.cluster.watch import Watch
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
@@ -56,7 +54,7 @@ class Ending:
     signal: int | None
 
 
-def launch(options: Options, progress: Progress) -> Ending:
+def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
     stop = Stop(options.time_limit)
     record = Launch(started=time.time(), command=options.command(), code=code_version())
@@ -96,7 +94,7 @@ def launch(options: Options, progress: Progress) -> Ending:
         ]:
             progress.say_once(notice)
         run = _Run(folder, planner, record, held, store, stop, progress, stack)
-        run.train(options.request, valid)
+        run.train(executor, options.request, valid)
         return run.finish()
 
 
@@ -143,10 +141,10 @@ class _Run:
     stack: ExitStack
     mirror: BackgroundMirror | None = None
 
-    def train(self, request: Request, valid: ValidSpace) -> None:
+    def train(self, executor: Executor, request: Request, valid: ValidSpace) -> None:
         record = self.record
         try:
-            finished = not self.planner.has_work() or self._tune(request, valid)
+            finished = not self.planner.has_work() or executor(self.planner, request, valid, self.stop, self._tick)
             record.state = "finished" if finished else "interrupted"
         except StudyFailed as error:
             self._fail(str(error))
@@ -160,43 +158,18 @@ class _Run:
         self.record.state = "failed"
         self.record.message = self.record.message or message
 
-    def _tune(self, request: Request, valid: ValidSpace) -> bool:
-        with connect(request, valid) as cluster, self.stop.listening():
-            from study.cluster.tune import run_trials  # Ray reads its environment on import, so not before now
-
-            if request.address:
-                cluster.check_nodes(self.planner.places[-1])
-            cluster.check_contract(self._untried_plugins(valid), valid.files)
-            watch = Watch(request.patience)
-            return run_trials(self.planner, cluster, self.stop, watch, self._ticker(cluster, watch))
-
-    def _untried_plugins(self, valid: ValidSpace) -> dict[str, TrialConfig]:
-        """A configuration of each arm that has a user's task or model, and has not begun."""
-        study = self.planner.study
-        begun = {study.family(trial.arm) for trial in self.planner.trials.values() if not trial.superseded}
-        families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]
-        return {family: valid.configs_by_arm[family].configs[0] for family in families}
-
-    def _ticker(self, cluster: Cluster, watch: Watch) -> Callable[[int], None]:
-        def tick(workers: int) -> None:
-            if self.held.lost:
-                raise StudyFailed(_TAKEN_OVER)
-            if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
-                self.record.workers = workers
-                self.record.first_step = self.planner.first_step
-                self.planner.ledger.put_launch(self.record)
-            if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
-                self._start_mirror()
-            self.planner.notices.update(cluster.notices)
-            self._pass_on_notices()
-            notices = self._warnings() + watch.notices()
-            if not workers:
-                notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
-            if self.stop.requested:
-                notices.append("Stopping once the running trials have written a checkpoint.")
-            self.progress.update(workers, notices)
-
-        return tick
+    def _tick(self, workers: int, notices: list[str]) -> None:
+        if self.held.lost:
+            raise StudyFailed(_TAKEN_OVER)
+        if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
+            self.record.workers = workers
+            self.record.first_step = self.planner.first_step
+            self.planner.ledger.put_launch(self.record)
+        if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
+            self._start_mirror()
+        self._pass_on_notices()
+        stopping = ["Stopping once the running trials have written a checkpoint."] if self.stop.requested else []
+        self.progress.update(workers, [*self._warnings(), *notices, *stopping])
 
     def _start_mirror(self) -> BackgroundMirror:
         if self.mirror is None:

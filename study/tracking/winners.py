@@ -60,39 +60,33 @@ class Winners:
 
     def log(self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str | None:
         """Returns the model's URI, or None if the trial's weights are gone."""
-        client = self._client
-        uri = f"runs:/{run_id}/model"
         logged = [model for model in self._logged if model.source_run_id == run_id]
-        is_whole = logged and client.list_logged_model_artifacts(logged[0].model_id)
-        if is_whole and client.list_artifacts(run_id, "model"):
-            return uri
+        if logged and self._client.list_logged_model_artifacts(logged[0].model_id):
+            return str(logged[0].model_uri)
         data = read_checkpoint(trial.checkpoints[-1], *self._places) if trial.checkpoints else None
         if not data:
             return None
         for model in logged:
             self._remove(model)
         with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
-            saved = str(_save_model(data, Files(*self._places), Path(scratch)))
-            client.log_artifacts(run_id, saved, "model")  # Version 0.1.0 gave this place as the model's URI.
-            self._add_to_the_models_page(trial, run_id, settings, metric, saved)
-        client.set_tag(run_id, "model", uri)
-        return uri
+            saved = _save_model(data, Files(*self._places), Path(scratch))
+            return self._upload(saved, trial, run_id, settings, metric)
 
-    def _add_to_the_models_page(
-        self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str, saved: str
-    ) -> None:
+    def _upload(self, saved: Path, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str:
         from mlflow.entities import LoggedModelOutput, Metric
 
         client = self._client
         name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
         model = client.create_logged_model(self._experiment, name, run_id, {TRIAL_TAG: trial.id}, params)
-        client.log_model_artifacts(model.model_id, saved)
+        client.log_model_artifacts(model.model_id, str(saved))
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         if score := trial.scores.get(metric):
             ended = int(1000 * (trial.ended or 0))
             client.log_batch(run_id, [Metric(mlflow_name(metric), score.value, ended, trial.steps, model.model_id)])
         client.finalize_logged_model(model.model_id, "READY")
+        client.set_tag(run_id, "model", model.model_uri)
+        return str(model.model_uri)
 
     def _remove(self, model: Any) -> None:
         self._client.delete_logged_model(model.model_id)

@@ -1,0 +1,45 @@
+"""Runs a planner's trials on Ray."""
+
+from collections.abc import Callable
+
+from search_spaces.spec import plugins
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import ValidSpace
+from study.cluster.connection import connect
+from study.cluster.request import Request
+from study.cluster.stop import Stop
+from study.cluster.watch import Watch
+from study.search.planner import Planner
+
+Tick = Callable[[int, list[str]], None]
+"""Is called about once a second, with the number of workers and with what the user should know just now."""
+
+Executor = Callable[[Planner, Request, ValidSpace, Stop, Tick], bool]
+"""Trains until the planner has nothing left or it is told to stop, and says whether it finished."""
+
+
+def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, tick: Tick) -> bool:
+    with connect(request, valid) as cluster, stop.listening():
+        from study.cluster.tune import run_trials  # Ray reads its environment on import, so not before now
+
+        if request.address:
+            cluster.check_nodes(planner.places[-1])
+        cluster.check_contract(_untried_plugins(planner, valid), valid.files)
+        watch = Watch(request.patience)
+
+        def on_tick(workers: int) -> None:
+            planner.notices.update(cluster.notices)
+            notices = watch.notices()
+            if not workers:
+                notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
+            tick(workers, notices)
+
+        return run_trials(planner, cluster, stop, watch, on_tick)
+
+
+def _untried_plugins(planner: Planner, valid: ValidSpace) -> dict[str, TrialConfig]:
+    """A configuration of each arm that has a user's task or model, and has not begun."""
+    study = planner.study
+    begun = {study.family(trial.arm) for trial in planner.trials.values() if not trial.superseded}
+    families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]
+    return {family: valid.configs_by_arm[family].configs[0] for family in families}
