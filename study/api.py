@@ -28,6 +28,7 @@ from study.cluster.watch import PATIENCE_SECONDS
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.report.export import export
+from study.report.sentences import verdict_sentence
 from study.session import apart
 from study.session.options import Options
 from study.training.backends import backend_for
@@ -120,7 +121,7 @@ class Study:
 
     def verdicts(self) -> list[str]:
         """The sentences, at the full budget."""
-        return list(map(str, Findings(Results(self._folder)).verdicts))
+        return list(map(verdict_sentence, Findings(Results(self._folder)).verdicts))
 
     def comparisons(self) -> pl.DataFrame:
         return tables.verdicts_table(Results(self._folder))

@@ -16,8 +16,8 @@ from search_spaces.spec.slices import metric_names, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
+from study.analysis.by_task.path_star import is_clever_hans
 from study.analysis.results import Results
-from study.report.by_task.path_star import is_clever_hans
 from study.training.decoding import sample
 from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator, over_samples

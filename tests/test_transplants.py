@@ -17,9 +17,10 @@ from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.findings import Findings
 from study.analysis.results import Results
+from study.analysis.thresholds import plateau, speed_up
 from study.report.answer import answer
 from study.report.fine_print import caveats
-from study.report.thresholds import plateau, section, speed_up
+from study.report.thresholds import section, speed_up_text
 from study.search.messages import Update
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
@@ -270,11 +271,11 @@ def test_a_speed_up_is_a_bound_where_a_run_never_got_there():
             for seed, own in enumerate(values)
         ]
 
-    assert speed_up(runs(40, 80, 60), runs(20, 20, 20), "steps", False) == "2.88× [1.21, 6.85]"
-    assert speed_up(runs(40, 40), runs(10, 10, donor=70), "steps", True) == "0.50× [0.50, 0.50]"
-    assert speed_up(runs(100), runs(50), "steps", False) == "at least 2.00×"
-    assert speed_up(runs(50), runs(100), "steps", False) == "at most 0.50×"
-    assert speed_up(runs(100), runs(100), "steps", False) == "unknown"
+    assert speed_up_text(speed_up(runs(40, 80, 60), runs(20, 20, 20), "steps", False)) == "2.88× [1.21, 6.85]"
+    assert speed_up_text(speed_up(runs(40, 40), runs(10, 10, donor=70), "steps", True)) == "0.50× [0.50, 0.50]"
+    assert speed_up_text(speed_up(runs(100), runs(50), "steps", False)) == "at least 2.00×"
+    assert speed_up_text(speed_up(runs(50), runs(100), "steps", False)) == "at most 0.50×"
+    assert speed_up_text(speed_up(runs(100), runs(100), "steps", False)) == "unknown"
 
 
 def test_a_plateau_is_long_level_and_off_the_floor():

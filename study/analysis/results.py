@@ -11,6 +11,7 @@ from torch import nn
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import nest
 from search_spaces.spec.plugins import check_may_run, used_in
+from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig, section_of
 from search_spaces.spec.trust import Untrusted
@@ -21,6 +22,7 @@ from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import Standing, standings
 from study.training.checkpoint import Checkpoint
+from tasks.base import Task
 from tasks.measures import Measure
 
 
@@ -125,13 +127,21 @@ class Results:
         """The task settings that decide which problems a scored arm is asked."""
         trial = self.all_standings[arm].scored[0]
         try:
-            task = section_of("task", trial.config["task"], trial.config.get("plugin"), self.snapshot.files)
+            task = self._task_of(trial)
         except Untrusted:
             shown = self.study.presentation.get(trial.config["task"]["kind"], [])
             settings = nest(trial.settings)["task"] | self.space.eval.task
             return {name: value for name, value in settings.items() if name not in shown}
         task = task.changed(self.space.eval.task)
         return task.model_dump(exclude={*task.presentation, *task.idle_settings()})
+
+    def test_slices(self, arm: str) -> list[Slice]:
+        """Of an arm that has a score."""
+        return slices(self._task_of(self.all_standings[arm].scored[0]), self.space.eval, "test")
+
+    def _task_of(self, trial: Trial) -> Task:
+        """It runs no plug-in that only the model needs."""
+        return section_of("task", trial.config["task"], trial.config.get("plugin"), self.snapshot.files)
 
     def splits(self, trial: Trial) -> Splits:
         return Splits(self.config(trial), self.space.eval, self.snapshot.files)

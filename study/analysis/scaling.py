@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from search_spaces.spec.schema import Confirm
 from study.analysis.statistics import Estimate
-from study.analysis.verdicts import Finding, Pair, Verdict, p_text, verdicts
+from study.analysis.verdicts import Finding, Pair, Verdict, verdicts
 from tasks.measures import Measure
 
 Bound = Literal["at_least", "at_most", "unknown"] | None
@@ -55,35 +55,6 @@ class Multiplier:
     obstacle: str = ""
     searched_once: tuple[str, ...] = ()
     """The families for which one search's winners stand."""
-
-    def __str__(self) -> str:
-        if self.multiplier is None or self.low is None or self.high is None or self.p is None:
-            return f"no verdict on the costs of {self.family} and {self.reference}: {self.obstacle}"
-        family, reference = (
-            f"what one search found for {name}" if name in self.searched_once else name
-            for name in (self.family, self.reference)
-        )
-        if self.finding == "better":
-            return self._claim(family, reference, (self.multiplier, self.low, self.high))
-        if self.finding == "worse":
-            return self._claim(reference, family, (1 / self.multiplier, 1 / self.high, 1 / self.low))
-        opening = f"no clear difference in what {self.family} and {self.reference} need to reach {self.target:g}"
-        if self.bound == "unknown":
-            return f"{opening}: the ladder is too short to tell"
-        bound = f"{self.bound.replace('_', ' ')} " if self.bound else ""
-        ratio = _ratio_text(self.multiplier, self.low, self.high)
-        return f"{opening}: {reference} needs {bound}{ratio} times the FLOPs of {family} ({p_text(self.p)})"
-
-    def _claim(self, cheaper: str, dearer: str, ratio: tuple[float, float, float]) -> str:
-        times = f"{'at least ' if self.bound else ''}{_ratio_text(*ratio)} times"
-        return f"{cheaper} reaches {self.target:g} on {times} fewer FLOPs than {dearer} ({p_text(self.p or 0)})"
-
-
-def _ratio_text(ratio: float, low: float, high: float) -> str:
-    def digits(value: float) -> str:
-        return f"{value:.2f}" if value < 1 else f"{value:.1f}"
-
-    return f"{digits(ratio)} [{digits(low)}, {digits(high)}]"
 
 
 def _bound(family: Sequence[Cost], reference: Sequence[Cost]) -> Bound:

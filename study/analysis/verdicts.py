@@ -34,9 +34,6 @@ class Verdict:
     searched_once: tuple[str, ...] = ()
     """The arms for which one search's winner stands, so that nothing is shown of their designs."""
 
-    def subject(self, arm: str) -> str:
-        return f"the configuration found for {arm}" if arm in self.searched_once else arm
-
     @property
     def finding(self) -> Finding:
         if self.p is None:
@@ -54,23 +51,6 @@ class Verdict:
     @property
     def obstacle(self) -> str:
         return self.withheld or "a test needs two seeds of each, or two searches where they are repeated"
-
-    def __str__(self) -> str:
-        if self.p is None:
-            return f"no verdict on {self.arm} and {self.reference}: {self.obstacle}"
-        arm = self.subject(self.arm)
-        reference = self.subject(self.reference)
-        if self.finding == "equivalent":
-            return f"{arm} and {reference} are equivalent, within {self.equivalent_within:g}"
-        if not self.clear:
-            return f"no clear difference between {arm} and {reference} ({p_text(self.p)})"
-        if self.better:
-            return f"{arm} beats {reference} ({p_text(self.p)})"
-        return f"{reference} beats {arm} ({p_text(self.p)})"
-
-
-def p_text(p: float) -> str:
-    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
 def planned_pairs(arms: Sequence[str], confirm: Confirm) -> list[Pair]:

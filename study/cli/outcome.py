@@ -20,6 +20,7 @@ from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
 from study.report.fine_print import left_out, verdict_caveats
+from study.report.sentences import multiplier_sentence, verdict_sentence
 
 _MOST_FAILURES = 5
 
@@ -46,9 +47,9 @@ def _print_for_terminal(results: Results, report: Path) -> None:
     if results.headline and results.space.ladder:
         out.print(_ladder_table(results), "")
     findings = Findings(results)
-    lines = [f"Verdict: {multiplier}." for multiplier in findings.multipliers]
+    lines = [f"Verdict: {multiplier_sentence(multiplier)}." for multiplier in findings.multipliers]
     label = "At the full budget" if findings.multipliers else "Verdict"
-    lines += [f"{label}: {verdict}." for verdict in findings.verdicts]
+    lines += [f"{label}: {verdict_sentence(verdict)}." for verdict in findings.verdicts]
     if findings.verdicts or results.headline:
         lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
     lines += _failure_lines(results)

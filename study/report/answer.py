@@ -11,6 +11,7 @@ from study.analysis.formats import listed, plural
 from study.analysis.results import Results
 from study.analysis.verdicts import Verdict
 from study.record.standings import brief
+from study.report.sentences import multiplier_sentence, subject
 
 
 class _Claim(NamedTuple):
@@ -27,7 +28,7 @@ def answer(results: Results) -> list[str]:
         where = " at the full budget" if results.space.ladder else ""
         return [f"There is no answer yet: no arm has finished a confirm trial{where}."]
     at_full_budget = list(_claims(findings.verdicts))
-    costs = [_Claim(str(row), row.finding in ("better", "worse")) for row in findings.multipliers]
+    costs = [_Claim(multiplier_sentence(row), row.finding in ("better", "worse")) for row in findings.multipliers]
     target = results.space.confirm.target or 0
     leading = costs or at_full_budget
     found = [claim for claim in leading if claim.is_finding]
@@ -88,29 +89,29 @@ def _leader_score(results: Results) -> str:
 def _claims(verdicts: list[Verdict]) -> Iterator[_Claim]:
     by_reference = defaultdict(list)
     for verdict in verdicts:
-        by_reference[verdict.subject(verdict.reference)].append(verdict)
+        by_reference[subject(verdict, verdict.reference)].append(verdict)
     for reference, own in by_reference.items():
         yield from _claims_about(reference, own)
 
 
 def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[_Claim]:
     """One for each group of arms that have the same verdict."""
-    ahead = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.clear and verdict.better]
+    ahead = [subject(verdict, verdict.arm) for verdict in verdicts if verdict.clear and verdict.better]
     if ahead:
         verb = "beats" if len(ahead) == 1 else "beat"
         yield _Claim(f"{listed(ahead)} {verb} {reference}", True)
 
-    behind = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.clear and not verdict.better]
+    behind = [subject(verdict, verdict.arm) for verdict in verdicts if verdict.clear and not verdict.better]
     if behind:
         yield _Claim(f"{reference} beats {listed(behind)}", True)
 
     equivalent = [verdict for verdict in verdicts if verdict.finding == "equivalent"]
     if equivalent:
-        names = listed(verdict.subject(verdict.arm) for verdict in equivalent)
+        names = listed(subject(verdict, verdict.arm) for verdict in equivalent)
         verb = "is" if len(equivalent) == 1 else "are"
         yield _Claim(f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}", True)
 
-    unclear = [verdict.subject(verdict.arm) for verdict in verdicts if verdict.finding == "unclear"]
+    unclear = [subject(verdict, verdict.arm) for verdict in verdicts if verdict.finding == "unclear"]
     if unclear:
         others = f"each of {listed(unclear)}" if len(unclear) > 1 else unclear[0]
         yield _Claim(f"no clear difference between {reference} and {others}", False)

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from models.loop import Run
-from search_spaces.spec.metrics import INFERENCE_FLOPS, on_test
 from search_spaces.spec.schema import Published
 from study.analysis.caveats import codes, learned
+from study.analysis.costs import mean_costs
 from study.analysis.findings import Comparison, Findings
 from study.analysis.formats import form_for, listed
 from study.analysis.results import Results, Summary
@@ -19,6 +18,7 @@ from study.record.entries import Trial
 from study.record.standings import brief, chosen
 from study.report import style
 from study.report.section import Section, Table, summary_cell
+from study.report.sentences import verdict_sentence
 from tasks.measures import Measure
 
 _SAME_SIZE = 0.05
@@ -74,7 +74,7 @@ def _comparison_row(comparison: Comparison, measure: Measure) -> list[str]:
     if verdict.difference is not None:
         form = form_for(verdict.difference, measure.bounds)
         difference = f"{verdict.difference:{form}} [{verdict.low:{form}}, {verdict.high:{form}}]"
-    return [str(verdict), difference, comparison.scope, ", ".join(codes(comparison.caveats))]
+    return [verdict_sentence(verdict), difference, comparison.scope, ", ".join(codes(comparison.caveats))]
 
 
 def _method(results: Results) -> str:
@@ -104,29 +104,9 @@ def cost(results: Results) -> Section | None:
     return Section("cost", "Score against size and compute", [note], _cost_figure(results), tables)
 
 
-def _inference_flops(results: Results, trial: Trial) -> float:
-    """Of the default test slice. Version 0.1.0 did not record it, but its loops all had set counts."""
-    if score := trial.scores.get(on_test(INFERENCE_FLOPS)):
-        return score.value
-    config = results.config(trial)
-    levels = config.task.changed(results.space.eval.task).levels()
-    ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
-    return fmean(config.inference_flops(config.example(), Run(unrolls)) for unrolls in ends)
-
-
-def _costs(results: Results, arm: str) -> dict[str, float]:
-    trials = results.standings[arm].scored
-    return {
-        "parameters": fmean(trial.parameters for trial in trials),
-        "training FLOPs": fmean(trial.budget_flops for trial in trials),
-        "inference FLOPs": fmean(_inference_flops(results, trial) for trial in trials),
-        "worker seconds": fmean(trial.seconds for trial in trials),
-    }
-
-
 def _cost_figure(results: Results) -> Figure:
     rows = results.headline[: style.MOST_ARMS]
-    by_arm = [_costs(results, row.arm) for row in rows]
+    by_arm = [mean_costs(results, row.arm) for row in rows]
     costs = {name: [max(own[name], 1e-3) for own in by_arm] for name in by_arm[0]}
     shortcuts = {row.shortcut for row in rows if row.shortcut is not None}
     figure, plots = style.panels(len(costs), 2.2, columns=2, sharey=True)
@@ -146,7 +126,7 @@ def _cost_table(results: Results) -> Table:
     rows = []
     for summary in results.headline:
         trials = results.standings[summary.arm].scored
-        costs = _costs(results, summary.arm)
+        costs = mean_costs(results, summary.arm)
         rows.append(
             [
                 summary.arm,

@@ -1,37 +1,27 @@
-"""Accuracy by difficulty, and by difficulty and unroll count, for tasks whose slices are named by their difficulty."""
+"""The report's sections on accuracy by difficulty, and by difficulty and unroll count."""
 
-import re
-from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from study.analysis.results import Results, Summary
+from study.analysis import difficulty
+from study.analysis.difficulty import Accuracies, hardest_trained
+from study.analysis.results import Results
 from study.report import style
 from study.report.section import Section, Table
 
 _TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
 
-Accuracies = dict[int, dict[str, Summary]]
-"""By difficulty, and then by arm."""
-Grid = dict[tuple[int, int], float]
-"""The mean accuracy by difficulty and unroll count."""
-
 
 class Axis(NamedTuple):
-    """How a task names its difficulty."""
+    """A task's difficulty."""
 
     task: str
-    pattern: str
-    """Of a slice's name, with the groups `level` and `variant`. Each variant gets a plot."""
     unit: str
-
-
-def _hardest_trained(results: Results, arm: str) -> int:
-    trial = results.standings[arm].scored[0]
-    return trial.hardest or results.config(trial).trained.hardest
+    variant: str = ""
+    """The task's setting of which each value gets a plot."""
 
 
 def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[str, int]) -> None:
@@ -50,15 +40,12 @@ def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[st
 
 
 def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
-    by_variant: dict[str, Accuracies] = defaultdict(dict)
-    for metric, by_arm in results.summaries.items():
-        if match := re.fullmatch(f"test/{axis.pattern}/accuracy", metric):
-            by_variant[match["variant"]][int(match["level"])] = by_arm
+    by_variant = difficulty.accuracies(results, axis.task, axis.variant)
     winners = results.winners(axis.task)
     arms = [row.arm for row in results.headline if row.arm in winners][: style.MOST_ARMS]
     if not by_variant or not arms:
         return None
-    trained = {arm: _hardest_trained(results, arm) for arm in arms}
+    trained = {arm: hardest_trained(results, arm) for arm in arms}
     figure, plots = style.panels(len(by_variant), 3.2, sharey=True)
     for axes, (variant, accuracies) in zip(plots, by_variant.items(), strict=True):
         _draw(axes, results, accuracies, trained)
@@ -83,20 +70,8 @@ def _extrapolation_table(by_variant: dict[str, Accuracies], trained: dict[str, i
     return Table(["slice", "best shortcut", "arms clearly above it"], rows, "Beyond the trained range")
 
 
-def grids(results: Results, axis: Axis) -> dict[tuple[str, str], Grid]:
-    """By arm and variant."""
-    found: dict[tuple[str, str], Grid] = defaultdict(dict)
-    winners = results.winners(axis.task)
-    for metric, by_arm in results.summaries.items():
-        if match := re.fullmatch(rf"test/{axis.pattern}\.unrolls_(?P<unrolls>\d+)/accuracy", metric):
-            cell = (int(match["level"]), int(match["unrolls"]))
-            for arm in filter(winners.__contains__, by_arm):
-                found[arm, match["variant"]][cell] = by_arm[arm].estimate.mean
-    return found
-
-
 def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
-    shown = list(grids(results, axis).items())[: style.MOST_ARMS]
+    shown = list(difficulty.grids(results, axis.task, axis.variant).items())[: style.MOST_ARMS]
     if not shown:
         return None
     figure, plots = style.panels(len(shown), 2.5)
@@ -106,7 +81,7 @@ def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: s
         grid = [[cells.get((level, unrolls), np.nan) for unrolls in unroll_counts] for level in levels]
         image = style.heat_map(axes, grid, levels, unroll_counts, (0, 1))
         axes.invert_yaxis()
-        trained_rows = sum(level <= _hardest_trained(results, arm) for level in levels)
+        trained_rows = sum(level <= hardest_trained(results, arm) for level in levels)
         axes.axhline(trained_rows - 0.5, color="white", linestyle=":")
         label = f"{style.label(arm)} ({variant})" if variant else style.label(arm)
         axes.set(title=label, xlabel="unrolls at inference", ylabel=axis.unit)

@@ -1,7 +1,6 @@
 """The report's sections on the ladder: score against FLOPs, what the target costs, and the iso-FLOP profiles."""
 
-from collections import defaultdict
-from statistics import fmean, geometric_mean
+from statistics import geometric_mean
 
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -10,12 +9,14 @@ from matplotlib.lines import Line2D
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from study.analysis.caveats import codes, learned
+from study.analysis.costs import along_the_ladder, loss_by_size
 from study.analysis.findings import Findings
 from study.analysis.formats import number
-from study.analysis.results import Results, Summary
+from study.analysis.results import Results
 from study.analysis.scaling import Cost, Multiplier
 from study.report import style
 from study.report.section import Section, Table
+from study.report.sentences import bound_text, verdict_sentence
 
 _TARGET = Line2D([], [], color="black", linestyle=":", label="target")
 
@@ -24,19 +25,8 @@ def _families(results: Results) -> list[str]:
     return list(results.space.arms)[: style.MOST_ARMS]
 
 
-def _rungs(results: Results, family: str) -> list[tuple[float, Summary]]:
-    """The family's FLOPs and score at each budget that has a score."""
-    rungs = []
-    for share in results.shares:
-        arm = arm_name(family, share)
-        summary = results.summary(arm, results.metric)
-        if summary:
-            rungs.append((fmean(trial.budget_flops for trial in results.all_standings[arm].scored), summary))
-    return rungs
-
-
 def _draw_family(axes: Axes, results: Results, family: str) -> None:
-    rungs = _rungs(results, family)
+    rungs = along_the_ladder(results, family)
     look = style.look(results, family)
     flops = [amount for amount, _ in rungs]
     means = [row.estimate.mean for _, row in rungs]
@@ -50,14 +40,16 @@ def _draw_family(axes: Axes, results: Results, family: str) -> None:
 
 
 def scores_by_budget(results: Results) -> Section | None:
-    scored = [family for family in _families(results) if _rungs(results, family)]
+    scored = [family for family in _families(results) if along_the_ladder(results, family)]
     if not results.space.ladder or not scored:
         return None
     figure, [axes] = style.panels(1, 3.6)
     for family in scored:
         _draw_family(axes, results, family)
     keys = [Line2D([], [], color="black", marker="_", linestyle="", label="one repeat")]
-    shortcuts = [row.shortcut for family in scored for _, row in _rungs(results, family) if row.shortcut is not None]
+    shortcuts = [
+        row.shortcut for family in scored for _, row in along_the_ladder(results, family) if row.shortcut is not None
+    ]
     if shortcuts:
         axes.axhline(min(shortcuts, key=results.study.verdict_metric.cost), color=style.GREY, linestyle="--")
         keys.append(style.SHORTCUT)
@@ -86,9 +78,8 @@ def _cost_text(costs: list[Cost]) -> str:
 def _multiplier_text(row: Multiplier) -> str:
     if row.multiplier is None:
         return "-"
-    bound = {"at_least": "at least ", "at_most": "at most ", "unknown": "⚠ roughly ", None: ""}[row.bound]
     interval = f" [{row.low:.2f}, {row.high:.2f}]" if row.low is not None else ""
-    return f"{bound}{row.multiplier:.2f}{interval}"
+    return f"{bound_text(row.bound)}{row.multiplier:.2f}{interval}"
 
 
 def _cost_table(findings: Findings) -> Table:
@@ -110,7 +101,7 @@ def _cost_table(findings: Findings) -> Table:
 def _score_table(results: Results, families: list[str]) -> Table:
     rows = []
     for family in families:
-        for flops, row in _rungs(results, family):
+        for flops, row in along_the_ladder(results, family):
             rows.append([family, f"{flops:.1e}", str(row), str(learned(results, row.arm) or "-")])
     header = ["family", "FLOPs", f"{results.metric} [95%]", "runs that learned [95%]"]
     return Table(header, rows, "The scores", folded=True)
@@ -119,25 +110,20 @@ def _score_table(results: Results, families: list[str]) -> Table:
 def _verdict_table(findings: Findings) -> Table:
     comparisons = sorted(findings.comparisons, key=lambda comparison: comparison.share)
     rows = [
-        [f"{each.share:g}", str(each.verdict), number(each.verdict.difference), ", ".join(codes(each.caveats))]
+        [
+            f"{each.share:g}",
+            verdict_sentence(each.verdict),
+            number(each.verdict.difference),
+            ", ".join(codes(each.caveats)),
+        ]
         for each in comparisons
     ]
     return Table(["share of the budget", "verdict", "difference", "caveats"], rows, "The verdicts", folded=True)
 
 
-def _profile(results: Results, arm: str) -> dict[int, float]:
-    """The lowest final validation loss at each size, among the trials that trained to the end."""
-    standing = results.all_standings[arm]
-    losses = defaultdict(list)
-    for trial in standing.search or standing.confirm:
-        if trial.outcome == "completed":
-            losses[trial.parameters].append(results.curve(trial, VALIDATION_LOSS)[-1][1])
-    return {size: min(losses[size]) for size in sorted(losses)}
-
-
 def profiles(results: Results) -> Section | None:
     by_family = {
-        family: {share: _profile(results, arm_name(family, share)) for share in results.shares}
+        family: {share: loss_by_size(results, arm_name(family, share)) for share in results.shares}
         for family in _families(results)
     }
     by_family = {family: own for family, own in by_family.items() if any(len(sizes) > 1 for sizes in own.values())}

@@ -1,34 +1,35 @@
 """The report's sections on probes and erasure."""
 
-import re
-from collections import defaultdict
-
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from search_spaces.spec.metrics import ACCURACY, PROBE_KINDS, erasure_metric, on_test, probe_metric
-from search_spaces.spec.slices import RANDOM_DIRECTION
+from search_spaces.spec.slices import RANDOM_DIRECTION, feature_names
 from study.analysis.results import Results
 from study.report import style
 from study.report.section import Section, Table
 
-_LINEAR_PROBE = re.compile(r"test/probe\.(?P<feature>\w+)\.layer_(?P<layer>\d+)\.linear/accuracy")
 _MOST_ARMS = 4
 
 
 def sections(results: Results) -> list[Section]:
-    probed: dict[str, list[tuple[str, int]]] = defaultdict(list)  # each arm's (feature, layer) pairs
-    for metric, by_arm in results.summaries.items():
-        if match := _LINEAR_PROBE.fullmatch(metric):
-            for arm in by_arm:
-                probed[arm].append((match["feature"], int(match["layer"])))
-    arms = list(probed)[:_MOST_ARMS]
-    return [_section(results, number, arm, probed[arm]) for number, arm in enumerate(arms)]
+    arms = [arm for arm in results.space.arms if arm in results.space.eval.probes and results.standings[arm].scored]
+    probed = {arm: _features_and_layers(results, arm) for arm in arms}
+    shown = [(arm, features, layers) for arm, (features, layers) in probed.items() if layers][:_MOST_ARMS]
+    return [
+        _section(results, number, arm, features, layers - 1) for number, (arm, features, layers) in enumerate(shown)
+    ]
 
 
-def _section(results: Results, number: int, arm: str, probed: list[tuple[str, int]]) -> Section:
-    features = list(dict.fromkeys(feature for feature, _ in probed))
-    last_layer = max(layer for _, layer in probed)
+def _features_and_layers(results: Results, arm: str) -> tuple[list[str], int]:
+    features = feature_names(results.test_slices(arm)[0].task)
+    layers = 0
+    while features and arm in results.summaries.get(probe_metric(features[0], layers, PROBE_KINDS[0]), {}):
+        layers += 1
+    return features, layers
+
+
+def _section(results: Results, number: int, arm: str, features: list[str], last_layer: int) -> Section:
     note = (
         "A probe reads the mean of an encoder's layer over positions. It is fitted on training examples and scored on "
         "test examples, and shows something only where it is above the same probe on the untrained encoder. Erasure "

@@ -1,10 +1,9 @@
 """LEGO in the report: accuracy along the chain and by operation, layers against heads, and attention."""
 
 import itertools
-import re
 import textwrap
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,44 +11,24 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import (
     ACCURACY,
     FORWARD_TRANSFER,
     PERFORMANCE_MAINTENANCE,
-    TASK_ACCURACY,
     TRANSFER_LOG_RATIO,
     on_test,
 )
-from study.analysis.lego_attention import TARGETS, Attention, analyze
+from study.analysis.by_task.lego import TARGETS, Attention, Shape, attention_by_seed, largest_arms, shape_grids
 from study.analysis.results import Results
-from study.record.entries import Trial
 from study.report import style
 from study.report.section import Section, Table, summary_cell
 from study.report.stages import continual
 
 _SUPERVISED = Patch(color=style.TRAINED_COLOR, label="supervised")
-_PARAMETERS_TO_LOAD = 2e7  # This bounds how many seeds the attention analysis reads.
 _MOST_LAYERS = 12
 _MOST_NUMBERED_CELLS = 36
-_OPERATION = re.compile(r"test/(identity|reflection_\d)/accuracy")
 # These are changes in accuracy, so the color scale of an accuracy does not suit them.
 _COLOR_LIMITS = {FORWARD_TRANSFER: (-0.5, 0.5), TRANSFER_LOG_RATIO: (-3, 3), PERFORMANCE_MAINTENANCE: (-1, 0)}
-
-
-class _Shape(NamedTuple):
-    layers: int
-    """How many times the model applies a block."""
-    heads: int
-
-
-def _kind_and_shape(results: Results, trial: Trial) -> tuple[str, _Shape]:
-    """The kind is "tied" or "untied"."""
-    config = results.config(trial)
-    unrolls = config.model.most_unrolls(config.layout)
-    kind = "tied" if unrolls > 1 else "untied"
-    layers = trial.settings.get("model.stem", 0) + trial.settings.get("model.depth", 1) * unrolls
-    return kind, _Shape(layers, trial.settings.get("model.heads", 0))
 
 
 def by_variable(results: Results) -> Section | None:
@@ -78,14 +57,15 @@ def by_variable(results: Results) -> Section | None:
 
 
 def by_operation(results: Results) -> Section | None:
-    operations = {}  # by metric
-    for metric in sorted(results.summaries):
-        if match := _OPERATION.fullmatch(metric):
-            operations[metric] = match[1].replace("_", " ")
+    winners = results.winners("lego")
+    tasks: list[Any] = [results.test_slices(arm)[0].task for arm in winners]
+    reflections = sorted({f"reflection_{experience}" for task in tasks for experience in task.pool})
+    metrics = {on_test(ACCURACY, name): name.replace("_", " ") for name in ["identity", *reflections]}
+    operations = {metric: words for metric, words in metrics.items() if metric in results.summaries}
     if not operations:
         return None
     rows = []
-    for arm in results.winners("lego"):
+    for arm in winners:
         cells = [summary_cell(results, metric, arm) for metric in operations]
         rows.append([arm, *cells])
     note = (
@@ -97,17 +77,7 @@ def by_operation(results: Results) -> Section | None:
     return Section("operations", "Failures by operation", [note], tables=[Table(header, rows)])
 
 
-def _shape_grids(results: Results) -> dict[str, dict[_Shape, str]]:
-    """The first arm of each shape, for each kind of model that comes in several shapes."""
-    grids: dict[str, dict[_Shape, str]] = defaultdict(dict)
-    for arm, trial in results.winners("lego").items():
-        kind, shape = _kind_and_shape(results, trial)
-        if arm in results.summaries.get(on_test(TASK_ACCURACY), {}):
-            grids[kind].setdefault(shape, arm)
-    return {kind: arms for kind, arms in grids.items() if len(arms) > 1}
-
-
-def _draw_shape_grid(axes: Axes, results: Results, arms: dict[_Shape, str], measure: str) -> None:
+def _draw_shape_grid(axes: Axes, results: Results, arms: dict[Shape, str], measure: str) -> None:
     summaries = results.summaries.get(on_test(measure), {})
     layer_counts = sorted({shape.layers for shape in arms})
     head_counts = sorted({shape.heads for shape in arms})
@@ -119,7 +89,7 @@ def _draw_shape_grid(axes: Axes, results: Results, arms: dict[_Shape, str], meas
 
 
 def layers_by_heads(results: Results) -> Section | None:
-    grids = _shape_grids(results)
+    grids = shape_grids(results)
     if not grids:
         return None
     measures = continual(results)
@@ -135,35 +105,12 @@ def layers_by_heads(results: Results) -> Section | None:
     return Section("shapes", "Layers against heads", [note], figure)
 
 
-def _largest_arms(results: Results) -> list[str]:
-    """The tied and the untied arm with the most layers, and of those the most heads."""
-    shapes: dict[str, _Shape] = {}
-    arms = {}
-    for arm, trial in results.winners("lego").items():
-        kind, shape = _kind_and_shape(results, trial)
-        if shape > shapes.get(kind, _Shape(0, 0)):
-            shapes[kind] = shape
-            arms[kind] = arm
-    return list(arms.values())
-
-
-def _attention_by_seed(results: Results, arm: str) -> list[Attention]:
-    """It is empty if the arm's model cannot be analyzed, or if a checkpoint is missing."""
-    trials = results.standings[arm].scored
-    most_seeds = 1 + int(_PARAMETERS_TO_LOAD / trials[0].parameters)
-    try:
-        seeds = [analyze(results, trial) for trial in trials[:most_seeds]]
-    except (BadInput, OSError):
-        return []
-    return [seed for seed in seeds if seed]
-
-
 def attention(results: Results) -> list[Section]:
     if not results.winners("lego"):
         return []
     by_arm = {}
-    for arm in _largest_arms(results):
-        if seeds := _attention_by_seed(results, arm):
+    for arm in largest_arms(results):
+        if seeds := attention_by_seed(results, arm):
             by_arm[arm] = seeds
     if not by_arm:
         needs = "This needs our transformer, three variables or more, and the checkpoints at the ends of the stages."

@@ -2,56 +2,25 @@
 
 import itertools
 import math
-import re
 from contextlib import suppress
-from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from models.backend import Backend
 from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
-from search_spaces.spec.slices import Slice
+from search_spaces.spec.slices import within_samples
+from study.analysis.by_task.path_star import FIRST_STEP, LATER_STEPS, Graph, shows_clever_hans, written_paths
 from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.report import style
 from study.report.section import Section, Table, summary_cell
-from study.training.decoding import answer
-from study.training.eval_batches import eval_batches
-from study.training.stopping import Stopping
 from tasks.path_star import NONE
 
 _WHOLE_PATH = on_test(ACCURACY)
-_FIRST_STEP = on_test(ACCURACY, "first_step")
-_LATER_STEPS = on_test(ACCURACY, "later_steps")
-_ANY_SAMPLE = re.compile(r"test/temperature_(?P<temperature>[^/]+)\.within_(?P<samples>\d+)/accuracy")
 _MOST_GRAPHS = 6
 _MOST_EDGES = 60
-_CANDIDATES = 32  # The graph that is drawn is one of this many.
-
-
-class Graph(NamedTuple):
-    edges: list[list[int]]
-    right_path: list[int]
-    model_path: list[int]
-
-    @property
-    def solved(self) -> bool:
-        return self.model_path == self.right_path
-
-
-def is_clever_hans(first_step: float, later_steps: float, degree: int) -> bool:
-    """Whether the later steps are nearly always right while the first is near chance."""
-    chance = 1 / degree
-    return later_steps >= 0.9 and abs(first_step - chance) <= 0.1 * (1 - chance)
-
-
-def _shows_clever_hans(results: Results, trial: Trial) -> bool:
-    first_step = results.summaries[_FIRST_STEP][trial.arm].estimate.mean
-    later_steps = results.summaries[_LATER_STEPS][trial.arm].estimate.mean
-    return is_clever_hans(first_step, later_steps, trial.config["task"]["degree"])
 
 
 def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
@@ -76,10 +45,10 @@ def by_position(results: Results) -> Section | None:
     winners = dict(list(results.winners("path_star").items())[: style.MOST_ARMS])
     if not winners:
         return None
-    clever_hans = [arm for arm, trial in winners.items() if _shows_clever_hans(results, trial)]
+    clever_hans = [arm for arm, trial in winners.items() if shows_clever_hans(results, trial)]
     rows = []
     for arm in winners:
-        cells = [summary_cell(results, metric, arm) for metric in (_WHOLE_PATH, _FIRST_STEP, _LATER_STEPS)]
+        cells = [summary_cell(results, metric, arm) for metric in (_WHOLE_PATH, FIRST_STEP, LATER_STEPS)]
         pattern = "⚠ Clever Hans" if arm in clever_hans else ""
         rows.append([arm, *cells, pattern])
     table = Table(["arm", "whole path", "first step", "later steps", "pattern"], rows)
@@ -100,16 +69,16 @@ def by_position(results: Results) -> Section | None:
 def by_temperature(results: Results) -> Section | None:
     rows = []
     for arm in results.winners("path_star"):
-        for metric, by_arm in results.summaries.items():
-            match = _ANY_SAMPLE.fullmatch(metric)
-            if not match or arm not in by_arm:
+        for part in results.test_slices(arm):
+            within = results.summaries.get(part.metric("test", within_samples(part.samples)), {}).get(arm)
+            if part.temperature is None or within is None:
                 continue
-            slice_name = f"temperature_{match['temperature']}"
-            one_sample = summary_cell(results, on_test(ACCURACY, slice_name), arm)
-            any_sample = f"{by_arm[arm]} in {match['samples']}"
-            guessing = f"{by_arm[arm].shortcut:.3f}"
-            repeats = summary_cell(results, on_test(REPEAT_RATE, slice_name), arm)
-            rows.append([arm, match["temperature"], one_sample, any_sample, guessing, repeats])
+            one_sample = summary_cell(results, part.metric("test", ACCURACY), arm)
+            repeats = summary_cell(results, part.metric("test", REPEAT_RATE), arm)
+            any_sample = f"{within} in {part.samples}"
+            is_named_by_it = part.name == f"temperature_{part.temperature:g}"
+            temperature = f"{part.temperature:g}" if is_named_by_it else f"{part.temperature:g} ({part.name})"
+            rows.append([arm, temperature, one_sample, any_sample, f"{within.shortcut:.3f}", repeats])
     if not rows:
         return None
     header = ["arm", "temperature", "one sample", "any sample", "guessing arms", "wrong path repeated"]
@@ -118,21 +87,6 @@ def by_temperature(results: Results) -> Section | None:
         "that. The last column is the share of an example's wrong paths, after the first, that it had written before."
     )
     return Section("temperatures", "Sampling at a temperature", [note], tables=[Table(header, rows)])
-
-
-def _graphs(results: Results, trial: Trial) -> list[Graph]:
-    """The first few test graphs, with the paths that the trial's last checkpoint writes."""
-    model, config = results.load_model(trial)
-    evaluation = results.space.eval
-    part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
-    *_, examples = eval_batches(part, results.splits(trial), "test")
-    unrolls = config.model.loop.scored(examples.levels.start)
-    backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
-    answers = answer(backend, config, examples.batch, (unrolls,))[0].answers
-    right_paths = config.task.decode(examples.problems, examples.batch.targets)
-    model_paths = config.task.decode(examples.problems, answers.tokens)
-    edges = examples.problems.edges.tolist()
-    return [Graph(*fields) for fields in zip(edges, right_paths, model_paths, strict=True)]
 
 
 def _star_layout(edges: list[list[int]], root: int, length: int) -> dict[int, tuple[float, float]]:
@@ -179,7 +133,7 @@ def _graphs_by_arm(results: Results, winners: dict[str, Trial]) -> dict[str, lis
         task = winners[arm].config["task"]
         if task["degree"] * task["length"] <= _MOST_EDGES:
             with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
-                found[arm] = _graphs(results, winners[arm])
+                found[arm] = written_paths(results, winners[arm])
     return found
 
 

@@ -4,7 +4,7 @@ from study.analysis.results import Results
 from study.report import difficulty
 from study.report.section import Section
 
-_HOPS = difficulty.Axis("pointer", r"(?P<variant>[a-z]+)_hops_(?P<level>\d+)", "hops")
+_HOPS = difficulty.Axis("pointer", "hops", variant="mapping")
 
 
 def by_hops(results: Results) -> Section | None:

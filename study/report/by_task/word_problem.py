@@ -1,15 +1,14 @@
 """The word problem in the report: accuracy by length and by unroll count, and the positions that an unroll solves."""
 
-import itertools
 from dataclasses import replace
-from statistics import linear_regression
 
+from study.analysis.by_task.word_problem import SOLVED, longest_solved, positions_per_unroll
+from study.analysis.difficulty import grids
 from study.analysis.results import Results
 from study.report import difficulty
 from study.report.section import Section, Table
 
-_LENGTH = difficulty.Axis("word_problem", r"(?P<variant>)length_(?P<level>\d+)", "elements")
-_SOLVED = 0.9
+_LENGTH = difficulty.Axis("word_problem", "elements")
 
 
 def by_length(results: Results) -> Section | None:
@@ -17,26 +16,9 @@ def by_length(results: Results) -> Section | None:
     return difficulty.accuracy(results, _LENGTH, "lengths", "Accuracy by the word's length", note)
 
 
-def longest_solved(cells: difficulty.Grid) -> dict[int, int]:
-    """By unroll count, the greatest length up to which every scored length is solved."""
-    lengths = sorted({length for length, _ in cells})
-    longest = {}
-    for unrolls in sorted({unrolls for _, unrolls in cells}):
-        scored = [length for length in lengths if (length, unrolls) in cells]
-        solved = [cells[length, unrolls] >= _SOLVED for length in scored]
-        longest[unrolls] = [0, *scored][len(list(itertools.takewhile(bool, solved)))]
-    return longest
-
-
-def positions_per_unroll(longest: dict[int, int], trained_unrolls: int) -> float | None:
-    """The slope up to the trained count, from no position at no unroll."""
-    points = {0: 0} | {unrolls: length for unrolls, length in longest.items() if unrolls <= trained_unrolls}
-    return linear_regression(list(points), list(points.values())).slope if len(points) > 2 else None
-
-
 def length_by_unrolls(results: Results) -> Section | None:
     note = (
-        f"A length is solved if {_SOLVED:.0%} of its words are right, in the mean over seeds. The speed is the "
+        f"A length is solved if {SOLVED:.0%} of its words are right, in the mean over seeds. The speed is the "
         "slope of the longest solved length, over the unroll counts up to the trained one. Zhang et al. "
         "(arXiv 2607.20594) find that it is about the trained length over the trained unrolls."
     )
@@ -44,7 +26,7 @@ def length_by_unrolls(results: Results) -> Section | None:
     if section is None:
         return None
     rows = []
-    for (arm, _), cells in difficulty.grids(results, _LENGTH).items():
+    for (arm, _), cells in grids(results, _LENGTH.task, _LENGTH.variant).items():
         config = results.config(results.standings[arm].scored[0])
         unrolls = config.model.most_unrolls(config.layout)
         longest = longest_solved(cells)

@@ -1,12 +1,19 @@
-"""Where LEGO models attend, read from their checkpoints."""
+"""LEGO: where the models attend, read from their checkpoints, and the arms by their layers and heads."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from models.inspection import attention_maps
 from models.transformer import Transformer
+from search_spaces.errors import BadInput
+from search_spaces.spec.metrics import (
+    TASK_ACCURACY,
+    on_test,
+)
 from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.record.entries import Trial
@@ -14,6 +21,7 @@ from study.training.eval_batches import eval_batches
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")
 _EXAMPLES = 64
+_PARAMETERS_TO_LOAD = 2e7  # This bounds how many seeds the attention analysis reads.
 
 
 def by_clause(maps: Tensor, order: Tensor) -> Tensor:
@@ -93,3 +101,51 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
         weights=weights(maps[0], order),
         similarity=similarity(*maps) if len(maps) == 2 else None,
     )
+
+
+class Shape(NamedTuple):
+    layers: int
+    """How many times the model applies a block."""
+    heads: int
+
+
+def _kind_and_shape(results: Results, trial: Trial) -> tuple[str, Shape]:
+    """The kind is "tied" or "untied"."""
+    config = results.config(trial)
+    unrolls = config.model.most_unrolls(config.layout)
+    kind = "tied" if unrolls > 1 and trial.settings.get("model.tied", True) else "untied"
+    layers = trial.settings.get("model.stem", 0) + trial.settings.get("model.depth", 1) * unrolls
+    return kind, Shape(layers, trial.settings.get("model.heads", 0))
+
+
+def shape_grids(results: Results) -> dict[str, dict[Shape, str]]:
+    """The first arm of each shape, for each kind of model that comes in several shapes."""
+    grids: dict[str, dict[Shape, str]] = defaultdict(dict)
+    for arm, trial in results.winners("lego").items():
+        kind, shape = _kind_and_shape(results, trial)
+        if arm in results.summaries.get(on_test(TASK_ACCURACY), {}):
+            grids[kind].setdefault(shape, arm)
+    return {kind: arms for kind, arms in grids.items() if len(arms) > 1}
+
+
+def largest_arms(results: Results) -> list[str]:
+    """The tied and the untied arm with the most layers, and of those the most heads."""
+    shapes: dict[str, Shape] = {}
+    arms = {}
+    for arm, trial in results.winners("lego").items():
+        kind, shape = _kind_and_shape(results, trial)
+        if shape > shapes.get(kind, Shape(0, 0)):
+            shapes[kind] = shape
+            arms[kind] = arm
+    return list(arms.values())
+
+
+def attention_by_seed(results: Results, arm: str) -> list[Attention]:
+    """It is empty if the arm's model cannot be analyzed, or if a checkpoint is missing."""
+    trials = results.standings[arm].scored
+    most_seeds = 1 + int(_PARAMETERS_TO_LOAD / trials[0].parameters)
+    try:
+        seeds = [analyze(results, trial) for trial in trials[:most_seeds]]
+    except (BadInput, OSError):
+        return []
+    return [seed for seed in seeds if seed]

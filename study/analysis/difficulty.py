@@ -1,0 +1,55 @@
+"""Accuracy by difficulty, and by difficulty and unroll count."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from search_spaces.spec.metrics import ACCURACY, on_test
+from search_spaces.spec.slices import Slice
+from study.analysis.results import Results, Summary
+
+Accuracies = dict[int, dict[str, Summary]]
+"""By difficulty, and then by arm."""
+Grid = dict[tuple[int, int], float]
+"""The mean accuracy by difficulty and unroll count."""
+
+
+def hardest_trained(results: Results, arm: str) -> int:
+    trial = results.standings[arm].scored[0]
+    return trial.hardest or results.config(trial).trained.hardest
+
+
+class _Level(NamedTuple):
+    """One difficulty of one of an arm's test slices."""
+
+    arm: str
+    variant: str
+    level: int
+    name: str
+    part: Slice
+
+
+def _levels(results: Results, kind: str, variant_setting: str) -> Iterator[_Level]:
+    for arm in results.winners(kind):
+        for part in results.test_slices(arm):
+            variant = getattr(part.task, variant_setting, "")
+            yield from (_Level(arm, variant, level, part.task.level_name(level), part) for level in part.task.levels())
+
+
+def accuracies(results: Results, kind: str, variant_setting: str) -> dict[str, Accuracies]:
+    """Of the arms with this kind of task, by the value of one of its settings."""
+    found: dict[str, Accuracies] = defaultdict(lambda: defaultdict(dict))
+    for arm, variant, level, name, _ in _levels(results, kind, variant_setting):
+        if summary := results.summaries.get(on_test(ACCURACY, name), {}).get(arm):
+            found[variant][level][arm] = summary
+    return found
+
+
+def grids(results: Results, kind: str, variant_setting: str) -> dict[tuple[str, str], Grid]:
+    """By arm, and by the value of that setting."""
+    found: dict[tuple[str, str], Grid] = defaultdict(dict)
+    for arm, variant, level, name, part in _levels(results, kind, variant_setting):
+        for unrolls, unroll_name in zip(part.unrolls, part.unroll_names, strict=False):
+            if summary := results.summaries.get(on_test(ACCURACY, name, unroll_name), {}).get(arm):
+                found[arm, variant][level, unrolls] = summary.estimate.mean
+    return found

@@ -1,0 +1,105 @@
+"""How long the arms take to reach `eval.threshold`, and whether they sit on a plateau before that."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from search_spaces.spec.metrics import (
+    DONOR_FLOPS,
+    DONOR_STEPS,
+    FLOPS_TO_THRESHOLD,
+    STEPS_TO_THRESHOLD,
+    THRESHOLD_REACHED,
+    on_test,
+)
+from search_spaces.spec.schema import Threshold
+from study.analysis.results import Results
+from study.analysis.scaling import Bound
+from study.analysis.statistics import Estimate
+from study.record.entries import Trial
+
+# On a plateau the score is above the floor, and yet stays within the band.
+PLATEAU_FLOOR = 0.2
+PLATEAU_BAND = 0.1
+# A plateau lasts at least this share of the way to the threshold, and at least this many evaluations.
+_PLATEAU_SHARE = 1 / 3
+_PLATEAU_EVALUATIONS = 3
+
+_OWN_COST = {"steps": on_test(STEPS_TO_THRESHOLD), "flops": on_test(FLOPS_TO_THRESHOLD)}
+_DONOR_COST = {"steps": on_test(DONOR_STEPS), "flops": on_test(DONOR_FLOPS)}
+
+Curve = Sequence[tuple[float, float]]
+"""The (step, score) of each evaluation."""
+
+
+def _flat_spans(curve: Curve) -> Iterator[tuple[float, float]]:
+    """The first and last step of each stretch that is high enough, flat enough and has enough evaluations."""
+    for start, (first_step, first_score) in enumerate(curve):
+        low = first_score
+        high = first_score
+        for evaluations, (step, score) in enumerate(curve[start:], start=1):
+            low = min(low, score)
+            high = max(high, score)
+            if low < PLATEAU_FLOOR or high - low > PLATEAU_BAND:
+                break
+            if evaluations >= _PLATEAU_EVALUATIONS:
+                yield first_step, step
+
+
+def plateau(curve: Curve, threshold: float) -> tuple[float, float] | None:
+    """The first and last step of the longest plateau before the curve reaches the threshold, if it has one."""
+    crossing = next((index for index, (_, score) in enumerate(curve) if score >= threshold), len(curve))
+    spans = list(_flat_spans(curve[:crossing]))
+    if not spans:
+        return None
+    first, last = max(spans, key=lambda span: span[1] - span[0])
+    whole_way, _ = curve[min(crossing, len(curve) - 1)]
+    if last - first < _PLATEAU_SHARE * whole_way:
+        return None
+    return first, last
+
+
+def curves(results: Results, threshold: Threshold, arm: str) -> list[Curve]:
+    return [results.curve(trial, threshold.metric) for trial in results.standings[arm].scored]
+
+
+def seeds_with_plateau(results: Results, threshold: Threshold, arm: str) -> int:
+    return sum(plateau(curve, threshold.value) is not None for curve in curves(results, threshold, arm))
+
+
+def seeds_that_reached(trials: list[Trial]) -> int:
+    return sum(trial.scores[on_test(THRESHOLD_REACHED)].value == 1 for trial in trials)
+
+
+def some_missed(trials: list[Trial]) -> bool:
+    return seeds_that_reached(trials) < len(trials)
+
+
+def _cost(trial: Trial, unit: str, with_donor: bool) -> float:
+    cost = trial.scores[_OWN_COST[unit]].value
+    if with_donor and _DONOR_COST[unit] in trial.scores:
+        cost += trial.scores[_DONOR_COST[unit]].value
+    return cost
+
+
+class SpeedUp(NamedTuple):
+    ratio: float
+    interval: tuple[float, float] | None
+    bound: Bound
+
+
+def speed_up(baseline: list[Trial], trials: list[Trial], unit: str, with_donor: bool) -> SpeedUp | None:
+    """The geometric mean of the ratios, seed by seed. A run that never got there makes it a bound."""
+    baseline_by_seed = {trial.seed: trial for trial in baseline}
+    ours = [trial for trial in trials if trial.seed in baseline_by_seed]
+    theirs = [baseline_by_seed[trial.seed] for trial in ours]
+    if not ours or (some_missed(ours) and some_missed(theirs)):
+        return None
+    pairs = zip(theirs, ours, strict=True)
+    ratios = [_cost(other, unit, with_donor) / _cost(own, unit, with_donor) for other, own in pairs]
+    bound: Bound = "at_least" if some_missed(theirs) else "at_most" if some_missed(ours) else None
+    return SpeedUp(*Estimate.ratio(ratios), bound)
+
+
+def starts_past_threshold(results: Results, threshold: Threshold, arm: str) -> bool:
+    first_scores = [curve[0][1] for curve in curves(results, threshold, arm) if curve]
+    return max(first_scores, default=0) >= threshold.value
