@@ -99,7 +99,7 @@ def main() -> int:
     flags = [] if gpu else ["--cpu"]
     tests = ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "-k", "on_a_gpu" if gpu else "autocast"]
     checks = {f"{task} trial": ([__file__, "--trial", task, *flags], read_trial) for task in TRIALS}
-    checks["tests"] = ([*tests, "tests/test_gpu_path.py"], read_tests)
+    checks["tests"] = ([*tests, "tests/training/test_gpu_path.py"], read_tests)
     step = ["benchmarks/step.py", "--only", "published" if gpu else "small", "--rounds", "3", "--json"]
     checks["step"] = (step, read_step)
 

@@ -107,7 +107,7 @@ def test_with_no_compiler_a_study_runs_in_torch_and_says_so_once(tmp_path):
 
 
 def pass_the_kernels_tests(compiler, **environment):
-    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/test_fast_paths.py", "-k", "kernel"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/models/test_fast_paths.py", "-k", "kernel"]
     ran = subprocess.run(tests, cwd=ROOT, env={**os.environ, "CXX": compiler, **environment}, capture_output=True)
     assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()[-3000:]
 
