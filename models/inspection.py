@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from models.base import Inputs
 from models.encoder_decoder import EncoderDecoder, answer_so_far, question, side_run
@@ -13,6 +13,12 @@ from models.transformer import State, Transformer
 
 Patch = Mapping[int, Tensor]
 """What takes the place of the residual stream after so many unrolls."""
+
+
+def transformers_of(network: nn.Module) -> list[nn.Module]:
+    """The two sides of an encoder-decoder that does nothing but join them. Any other network stands for itself."""
+    has_hooks = network._forward_hooks or network._forward_pre_hooks
+    return [network.encoder, network.decoder] if type(network) is EncoderDecoder and not has_hooks else [network]
 
 
 def _states(loop: Transformer, state: State, unrolls: int, patch: Patch) -> Iterator[State]:

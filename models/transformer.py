@@ -227,5 +227,11 @@ def _outside(block: Block, state: State) -> Outside:
 
 def is_its_seams(network: nn.Module) -> bool:
     """Whether a call of it does nothing but `begin`, `step` and `read`. A user may have added to that."""
-    has_our_forward = type(network).forward is Transformer.forward and "forward" not in vars(network)
-    return has_our_forward and not network._forward_hooks and not network._forward_pre_hooks
+    return runs_its_seams(network) and not network._forward_hooks
+
+
+def runs_its_seams(network: nn.Module) -> bool:
+    """The same, but a hook may change the logits afterwards."""
+    joins = ("forward", "readouts")
+    are_ours = all(getattr(type(network), name, None) is getattr(Transformer, name) for name in joins)
+    return are_ours and not vars(network).keys() & joins and not network._forward_pre_hooks

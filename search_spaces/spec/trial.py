@@ -117,6 +117,12 @@ class TrialConfig(Section):
             if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
                 raise ValueError(f"stage {number} has inputs of another length than the task")
             self._check_parts(number)
+        unrolls = self.model.most_unrolls(self._hardest)
+        if not getattr(self.model, "tied", True) and unrolls > self.model.most_unrolls(self.layout):
+            raise ValueError(
+                f"a stage runs {unrolls} unrolls, and an untied loop has blocks only for those of the arm's own task. "
+                "Make that the hardest task, and the easier ones the stages' changes"
+            )
 
     def _check_parts(self, number: int) -> None:
         """Checks what a stage borrows, rewinds, resets and freezes."""

@@ -28,6 +28,7 @@ def notices(plan: Plan, valid: ValidSpace) -> list[str]:
     study = plan.study
     growth = [plan.summary()] if plan.changes else []
     of_the_space = [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
+    of_the_space += _blocks_without_gradients(study, valid)
     return [*growth, *plan.notices, *valid.notices, *study.data_notes, *of_the_space]
 
 
@@ -41,6 +42,17 @@ def _assumed_caps(study: Study, valid: ValidSpace) -> Iterator[str]:
             f"The planned steps and FLOPs of {listed(arms)} assume max_unrolls at every step. "
             "A step that halts sooner is charged less."
         )
+
+
+def _blocks_without_gradients(study: Study, valid: ValidSpace) -> Iterator[str]:
+    def has_some(config: TrialConfig) -> bool:
+        loop = config.model.loop
+        fewest = min(loop.counts(task.levels().start)[0] for task in config.stage_tasks())
+        reaches_the_first = fewest <= (loop.backprop or fewest) or loop.grow or config.train.progressive
+        return not getattr(config.model, "tied", True) and not reaches_the_first
+
+    if arms := [family for family in study.space.arms if any(map(has_some, valid.configs_by_arm[family].configs))]:
+        yield f"In {listed(arms)}, the first unrolls have blocks of their own, which loop.backprop leaves untrained."
 
 
 def _cut_grids(study: Study, valid: ValidSpace) -> Iterator[str]:

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from models.backend import Backend
-from models.encoder_decoder import EncoderDecoder
-from models.inspection import Patch, attention_before, open_loop
+from models.inspection import Patch, attention_before, open_loop, transformers_of
 from models.settings import BlockSettings
-from models.transformer import is_its_seams
+from models.transformer import is_its_seams, runs_its_seams
 from search_spaces.errors import BadInput
 from search_spaces.load.messages import reason
 from search_spaces.spec.slices import Slice
@@ -84,7 +83,7 @@ class Predictor:
     @torch.no_grad()
     def states(self, examples: Any, unrolls: int | None) -> Tensor:
         own = getattr(self.network, "states", None)
-        if own is None and not isinstance(self.config.model, BlockSettings):
+        if own is None and not all(map(runs_its_seams, transformers_of(self.network))):
             raise BadInput(f"The network of {self.config.model.kind} needs a method states(inputs, unrolls) for that.")
 
         def ours(batch: Batch, count: int) -> Tensor:
@@ -95,8 +94,11 @@ class Predictor:
 
     @torch.no_grad()
     def run(self, examples: Any, unrolls: int | None, patch: Patch) -> Unrolled:
-        if not is_its_seams(self.network) and type(self.network) is not EncoderDecoder:
-            raise BadInput(f"The network of {self.config.model.kind} has a forward of its own, so it cannot be opened.")
+        if not all(map(is_its_seams, transformers_of(self.network))):
+            raise BadInput(
+                f"The network of {self.config.model.kind} cannot be opened: that needs our transformer, "
+                "with no forward of its own and no hook on the whole."
+            )
         groups, count = self._all_at_once(examples, unrolls)
         if not isinstance(patch, Mapping):
             raise BadInput("patch should be a dict, from a number of unrolls to the state after them.")

@@ -117,6 +117,7 @@ def assert_agrees(fast, network, config, batch):
     largest_gradient = max(gradient.abs().max() for gradient in exact[2:])
     for ours, single, double in zip(results(fast(network), config, batch), rounded, exact, strict=True):
         allowed = 1e-4 * double.abs().max() + 1e-6 * largest_gradient + 20 * (single - double).abs().max()
+        allowed += 1e-30  # a model that is sure and right has gradients whose terms underflow
         assert ours.shape == double.shape
         assert (ours - double).abs().max() <= allowed
 

@@ -68,6 +68,30 @@ def test_an_untied_loop_with_dense_supervision_learns_a_hop_an_unroll(learned):
     assert learned.load_model("untied").run(CHASES[:1]).logits.argmax(-1).flatten().tolist() == [1, 2, 3]
 
 
+def test_an_untied_loop_has_a_block_for_each_unroll_of_each_stage(tmp_path):
+    model = {"width": 16, "tied": False, "loop": {"kind": "aligned"}}
+    with pytest.raises(api.BadInput, match="a stage runs 5 unrolls"):
+        study_of(tmp_path, model=model, arms={"main": {"stages": [{}, {"task": {"max_hops": 5}}]}})
+
+
+@pytest.mark.parametrize(("loop", "is_said"), [({"unrolls": 3}, True), ({"kind": "aligned"}, False)])
+def test_a_launch_says_if_backprop_leaves_blocks_untrained(tmp_path, capsys, loop, is_said):
+    space = write_space(tmp_path, arms={"main": {"model": {"tied": False, "loop": {"backprop": 2, **loop}}}})
+    assert ("leaves untrained" in command(capsys, "launch", "--space", space, "--dry-run")[1]) == is_said
+
+
+def test_a_network_that_does_more_than_its_seams_is_not_opened(learned):
+    model = learned.load_model("untied")
+    states = model.states(CHASES)
+    model.network.register_forward_hook(lambda _module, _arguments, logits: -logits)
+    assert torch.equal(model.states(CHASES), states)
+    with pytest.raises(api.BadInput, match="cannot be opened"):
+        model.run(CHASES)
+    model.network.register_forward_pre_hook(lambda _module, arguments: arguments)
+    with pytest.raises(api.BadInput, match="needs a method states"):
+        model.states(CHASES)
+
+
 def test_swapping_two_examples_states_swaps_their_answers(learned):
     model = learned.load_model("untied")
     plain = model.run(CHASES)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from models.inspection import attention_maps
-from models.transformer import Transformer
+from models.transformer import Transformer, runs_its_seams
 from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import (
     TASK_ACCURACY,
@@ -89,7 +89,7 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
     maps = []
     for step in steps:
         model, config = results.load_model(trial, step)
-        if not isinstance(model, Transformer) or config.layout.answers < 3:
+        if not isinstance(model, Transformer) or not runs_its_seams(model) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
         examples = next(eval_batches(part, results.splits(trial), "test"))
