@@ -4,8 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from search_spaces.spec.trust import Untrusted
 from study.analysis.findings import Findings
 from study.analysis.formats import listed, plural
 from study.analysis.results import Results
@@ -131,6 +132,15 @@ def _first_beaten(results: Results, leader: str) -> str | None:
     return None
 
 
+def _settings_of(results: Results, arm: str) -> dict[str, Any]:
+    """With the defaults of settings that are newer than its trials, if its configuration may be read."""
+    trial = results.standings[arm].scored[0]
+    try:
+        return results.config(trial).settings()
+    except Untrusted:
+        return trial.settings
+
+
 def what_did_it(results: Results) -> str:
     """How the leader's configuration differs from that of the first arm that it is clearly ahead of."""
     if not results.headline or results.space.search.repeats > 1:  # then each search has its own winner
@@ -139,8 +149,8 @@ def what_did_it(results: Results) -> str:
     beaten = _first_beaten(results, leader)
     if beaten is None:
         return ""
-    ours = results.standings[leader].scored[0].settings
-    theirs = results.standings[beaten].scored[0].settings
+    ours = _settings_of(results, leader)
+    theirs = _settings_of(results, beaten)
     differences = []
     if ours.get("stages") != theirs.get("stages"):
         differences.append("its stages")

@@ -93,7 +93,9 @@ def test_what_sets_the_leader_apart_is_what_differs(tmp_path):
 
     arms = {"tied": {"model": {"loop": {"unrolls": 2}}}, "staged": {"stages": [{}, {}]}}
     path = write_space(tmp_path, arms=arms, model={"width": 8}, train={}, confirm={"seeds": 3})
-    assert "What sets tied apart from staged: its stages, unrolls=2." in page(drive(path, tmp_path, tamper=favor_tied))
+    assert "What sets tied apart from staged: its stages, unrolls=2, tied=true." in page(
+        drive(path, tmp_path, tamper=favor_tied)
+    )
 
 
 def test_arms_that_share_a_base_are_all_shown(tmp_path):
