@@ -27,6 +27,8 @@ from study.report import style
 from study.report.section import Section, Table, summary_cell
 from study.report.sentences import bound_text
 
+_LETTERS_IN_A_NARROW_TITLE = 24
+
 
 def _compared_with_each_reference(results: Results, arms: list[str]) -> dict[str, list[str]]:
     """By the named pairs, or by the baseline."""
@@ -64,7 +66,8 @@ def section(results: Results) -> Section | None:
 
 
 def _figure(results: Results, threshold: Threshold, arms: list[str], baseline: str | None) -> Figure:
-    figure, plots = style.panels(len(arms), 2.0, columns=3 if len(arms) < 10 else 4, sharey=True)
+    columns = 4 if len(arms) >= 10 and max(map(len, arms)) <= _LETTERS_IN_A_NARROW_TITLE else 3
+    figure, plots = style.panels(len(arms), 2.0, columns=columns, sharey=True)
     for axes, arm in zip(plots, arms, strict=True):
         if baseline and arm != baseline:
             style.band(axes, curves(results, threshold, baseline), color=style.GREY)

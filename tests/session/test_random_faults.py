@@ -20,11 +20,10 @@ import pytest
 from support import TINY, assert_mirrored, drive, free_port, substance, train_here, write_space
 
 from study import cli
-from study.cluster import attempt
+from study.cluster import attempt, executor
 from study.record import lease, ledger, storage
 from study.record.folder import Folder
 from study.report import export
-from study.session import runner
 from study.tracking.store import Store
 from study.training import device
 
@@ -40,7 +39,7 @@ PROCESSES.set_forkserver_preload([__name__, "mlflow.store.tracking.sqlalchemy_st
 def launch_apart(arguments, log, kill_at, outage):
     """A kill or an outage comes just before the given write, be that of a file or of the ledger."""
     device.prepare(threads=1, gpu=False)
-    runner._Run._tune = lambda run, *_: train_here(run.planner, patient=True)
+    executor.on_ray = lambda planner, *_: train_here(planner, patient=True)
     export.render = lambda results: {"report.html": b"a report"}
     lease.BEAT_SECONDS = attempt._RETRY_SECONDS = 0.2
     writes = itertools.count()
