@@ -40,7 +40,7 @@ def test_the_example_runs_beside_files_with_our_packages_names_and_needs_no_orig
     moved = shutil.move(home / "runs", tmp_path)
     shutil.rmtree(home)
     code = f"""
-import mlflow, study.api as api, study.record.tracking as tracking
+import study.api as api
 found = api.open_study("{moved}/parity")
 print(type(found.load_model("mlp").network).__name__, found.report().name)
 """
