@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
@@ -116,9 +117,9 @@ def first_field(tokens: Tensor) -> Tensor:
     return tokens if tokens.dim() == 2 else tokens[:, :, 0]
 
 
-def rows_of(problems: Any, which: slice | Tensor) -> Any:
+def rows_of(problems: Any, which: int | slice | Tensor) -> Any:
     """Some of a task's problems."""
-    return type(problems)(*(field[which] for field in problems))
+    return tree_map(lambda field: field[which], problems)
 
 
 class Answers(NamedTuple):

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import FILE_KEYS, Node, parse
@@ -108,8 +109,15 @@ def apply_scale(tree: Node, scale: str | None) -> Node:
     return _override(Node(rest, tree.where), chosen)
 
 
-def parse_setting(text: str) -> tuple[str, Node]:
-    """The path and the value of one `--set`."""
+class Setting(NamedTuple):
+    """One `--set`."""
+
+    text: str
+    path: str
+    value: Node
+
+
+def parse_setting(text: str) -> Setting:
     path, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not value or not all(path.split(".")):
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
@@ -117,18 +125,17 @@ def parse_setting(text: str) -> tuple[str, Node]:
     key = reduce(_meaning, path.split("."), "")
     is_yaml = value[0] in "'\"" or value == "null" or (key == "plugin" and value[0] == "[")
     if key in ("question", "name", "baseline", *FILE_KEYS) and not is_yaml:
-        return path, Node(value, where)
-    return path, undot(parse(value, where, numbered=False), key)
+        return Setting(text, path, Node(value, where))
+    return Setting(text, path, undot(parse(value, where, numbered=False), key))
 
 
-def apply_settings(tree: Node, settings: Sequence[str]) -> Node:
+def apply_settings(tree: Node, settings: Sequence[Setting]) -> Node:
     """A new kind replaces its mapping, but not what the flags before it have put there."""
-    parsed = list(map(parse_setting, settings))
-    for count, (path, node) in enumerate(parsed):
+    for count, (_, path, node) in enumerate(settings):
         tree = _apply_setting(tree, path, node)
         if not path.endswith(".kind"):
             continue
-        for earlier, value in parsed[:count]:
+        for _, earlier, value in settings[:count]:
             if earlier != path and earlier.startswith(path.removesuffix("kind")):
                 tree = _apply_setting(tree, earlier, value)
     return tree

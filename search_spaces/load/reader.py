@@ -49,7 +49,7 @@ class LoadedSpace:
     objections: list[BadInput]
 
 
-def load(source: str | Path, scale: str | None, settings: Sequence[str], origin: Origin) -> LoadedSpace:
+def load(source: str | Path, scale: str | None, settings: Sequence[merge.Setting], origin: Origin) -> LoadedSpace:
     path = locate(source, origin.folder)
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
@@ -76,7 +76,7 @@ def load(source: str | Path, scale: str | None, settings: Sequence[str], origin:
     return LoadedSpace(space, by_arm, tree, written, finder.files, objections)
 
 
-def _merged_tree(path: Path, scale: str | None, settings: Sequence[str]) -> Node:
+def _merged_tree(path: Path, scale: str | None, settings: Sequence[merge.Setting]) -> Node:
     """The file with its scale and the flags laid over it."""
     text = decode(read_bytes(path, document.MAX_BYTES), str(path))
     tree = merge.undot(document.parse(text, str(path)))
@@ -165,7 +165,7 @@ def _places(nodes: Iterable[Node]) -> set[str]:
     return {found.where for node in nodes for found in node.walk() if not isinstance(found.value, dict)}
 
 
-def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> None:
+def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[merge.Setting]) -> None:
     """Refuses a flag of which nothing is left in any arm."""
     written = [node for key, node in tree.children.items() if key in merge.ARM_KEYS and key != "sweep"]
     for arm in tree.under("arms").values():
@@ -173,26 +173,25 @@ def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[str
     lost = _places(written) - _places(arms.values())
     first_arm = next(iter(tree.under("arms")), None)
     for setting in settings:
-        flag = Node(None, f"--set {setting}")
+        flag = setting.value
         if flag.where not in lost:
             continue
-        path = merge.parse_setting(setting)[0].split(".")
+        path = setting.path.split(".")
         if first_arm is None or path[0] == "arms" or tree.find(["sweep", *path]):
             raise flag.error("the sweep overrides this, so it would change nothing. Set the sweep's list instead.")
         raise flag.error(
             "every arm overrides this, so it would change nothing. "
-            f"Reach into an arm, as in --set arms.{first_arm}.{setting}"
+            f"Reach into an arm, as in --set arms.{first_arm}.{setting.text}"
         )
 
 
-def _flags_without_effect(tree: Node, arms: dict[str, Node], settings: Sequence[str]) -> Iterator[BadInput]:
+def _flags_without_effect(tree: Node, arms: dict[str, Node], settings: Sequence[merge.Setting]) -> Iterator[BadInput]:
     """Those of which nothing is left. A later flag with the same path is meant to replace an earlier one."""
     top_level = [node for key, node in tree.children.items() if key in Space.model_fields and key != "arms"]
     multiples = filter(None, (arm.find(["budget", "times"]) for arm in tree.under("arms").values()))
     left = _places([*top_level, *arms.values(), *multiples])
-    last = {merge.parse_setting(setting)[0]: setting for setting in settings}
-    for setting in last.values():
-        node = merge.parse_setting(setting)[1]
+    last = {setting.path: setting.value for setting in settings}
+    for node in last.values():
         gives_a_value = any(found.value not in (None, {}) and not found.children for found in node.walk())
         if gives_a_value and node.where not in left:
             yield node.error("another flag, an arm or a sweep replaces this, so it would change nothing.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from search_spaces.errors import BadInput
 from search_spaces.spec.files import Files, base_name
@@ -67,7 +68,7 @@ def parse_examples(task: Task, data: bytes, source: str) -> Examples:
     def take(rows: Rows) -> None:
         if read := task.read_rows(rows):
             problems, levels = read
-            problems = type(problems)(*map(_narrowed, problems))
+            problems = tree_map(_narrowed, problems)
             for level in levels.unique().tolist():
                 pieces[level].append(rows_of(problems, levels == level))
 

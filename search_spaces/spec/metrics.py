@@ -34,6 +34,8 @@ TRANSFER_LOG_RATIO = "transfer_log_ratio"
 PERFORMANCE_MAINTENANCE = "performance_maintenance"
 ACROSS_STAGES = (FORWARD_TRANSFER, TRANSFER_LOG_RATIO, PERFORMANCE_MAINTENANCE)
 PROBE_KINDS = ("linear", "nonlinear")
+_PROBE = "probe"
+_AT_UNROLLS = "unrolls_"
 
 _KNOWN_BY_ENDING: Mapping[str, Measure] = {
     LOSS: _AMOUNT,
@@ -73,7 +75,16 @@ def measure_name(metric: str) -> str:
 
 
 def probe_metric(feature: str, layer: int, kind: str, untrained: bool = False) -> str:
-    return on_test(ACCURACY, "probe", feature, f"layer_{layer}", kind, "untrained" if untrained else "")
+    return on_test(ACCURACY, _PROBE, feature, f"layer_{layer}", kind, "untrained" if untrained else "")
+
+
+def unroll_name(count: int) -> str:
+    return f"{_AT_UNROLLS}{count}"
+
+
+def is_in_a_series(metric: str) -> bool:
+    """Whether it is a probe's, or a score at one of several unroll counts."""
+    return _AT_UNROLLS in metric or metric.startswith(f"test/{_PROBE}.")
 
 
 def erasure_metric(direction: str) -> str:

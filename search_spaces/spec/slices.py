@@ -73,7 +73,7 @@ class Slice:
     @property
     def unroll_names(self) -> list[str]:
         """The name of each unroll count that it is scored at. The model's own count has the empty name."""
-        return [f"unrolls_{count}" for count in self.unrolls] or [""]
+        return [metrics.unroll_name(count) for count in self.unrolls] or [""]
 
     def metric(self, split: str, measure: str, unroll_name: str = "") -> str:
         """The full name of a task's `MEASURE` or `SLICE/MEASURE` within this slice."""

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from search_spaces.spec.examples import examples_of, training_set
 from search_spaces.spec.files import Files
@@ -91,7 +92,7 @@ class Splits:
             return problems
         missing = (self.owners(task, problems) != TRAIN).nonzero()[:, 0]
         if len(missing):
-            problems = type(problems)(*(field.clone() for field in problems))
+            problems = tree_map(torch.clone, problems)
         tried = 0
         for round_ in range(_MOST_ROUNDS):
             if not len(missing):

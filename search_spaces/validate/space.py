@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from search_spaces.load.merge import parse_setting
 from search_spaces.load.reader import LoadedSpace, Origin, load
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
@@ -45,7 +46,7 @@ def read_space(
     source: str | Path, scale: str | None = None, settings: Sequence[str] = (), origin: Origin | None = None
 ) -> ValidSpace:
     """Raises BadInput for anything that would not work."""
-    loaded = load(source, scale, settings, origin or Origin())
+    loaded = load(source, scale, list(map(parse_setting, settings)), origin or Origin())
     used = list(dict.fromkeys(arm.plugin for arm in loaded.space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin, loaded.files)

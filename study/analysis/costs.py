@@ -3,21 +3,10 @@
 from collections import defaultdict
 from statistics import fmean
 
-from models.loop import Run
 from search_spaces.spec.ladder import arm_name
-from search_spaces.spec.metrics import INFERENCE_FLOPS, VALIDATION_LOSS, on_test
+from search_spaces.spec.metrics import VALIDATION_LOSS
 from study.analysis.results import Results, Summary
-from study.record.entries import Trial
-
-
-def _inference_flops(results: Results, trial: Trial) -> float:
-    """Of the default test slice. Version 0.1.0 did not record it, but its loops all had set counts."""
-    if score := trial.scores.get(on_test(INFERENCE_FLOPS)):
-        return score.value
-    config = results.config(trial)
-    levels = config.task.changed(results.space.eval.task).levels()
-    ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
-    return fmean(config.inference_flops(config.example(), Run(unrolls)) for unrolls in ends)
+from study.record.upgrade import inference_flops
 
 
 def mean_costs(results: Results, arm: str) -> dict[str, float]:
@@ -25,7 +14,7 @@ def mean_costs(results: Results, arm: str) -> dict[str, float]:
     return {
         "parameters": fmean(trial.parameters for trial in trials),
         "training FLOPs": fmean(trial.budget_flops for trial in trials),
-        "inference FLOPs": fmean(_inference_flops(results, trial) for trial in trials),
+        "inference FLOPs": fmean(inference_flops(trial, results.config, results.space.eval) for trial in trials),
         "worker seconds": fmean(trial.seconds for trial in trials),
     }
 

@@ -14,11 +14,6 @@ Grid = dict[tuple[int, int], float]
 """The mean accuracy by difficulty and unroll count."""
 
 
-def hardest_trained(results: Results, arm: str) -> int:
-    trial = results.standings[arm].scored[0]
-    return trial.hardest or results.config(trial).trained.hardest
-
-
 class _Level(NamedTuple):
     """One difficulty of one of an arm's test slices."""
 

@@ -21,6 +21,7 @@ from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import Standing, standings
+from study.record.upgrade import hardest_trained
 from study.training.checkpoint import Checkpoint
 from tasks.base import Task
 from tasks.measures import Measure
@@ -113,6 +114,9 @@ class Results:
 
     def config(self, trial: Trial) -> TrialConfig:
         return TrialConfig.of(trial.config, self.snapshot.files)
+
+    def hardest_trained(self, arm: str) -> int:
+        return hardest_trained(self.standings[arm].scored[0], self.config)
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """The metric by step."""

@@ -11,10 +11,11 @@ from pydantic import ValidationError
 
 from search_spaces.errors import BadInput
 from search_spaces.load.document import Node
-from search_spaces.load.merge import merge, parse_setting
+from search_spaces.load.merge import Setting, merge, parse_setting
 from search_spaces.load.messages import explain
 from search_spaces.spec.examples import MAX_DATA_BYTES, agrees_with_the_solver
 from search_spaces.spec.files import base_name
+from search_spaces.spec.metrics import unroll_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
 from search_spaces.spec.splits import Splits
@@ -35,11 +36,11 @@ _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 _SCORING_KEYS = {"examples", "seed", "task", "test"}
 
 
-def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
+def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
     """Sorts the `--set` flags into those that describe the slices, and those that change `eval`."""
     entry = Node({}, "--set")
     changes = Node({}, "--set")
-    for path, node in map(parse_setting, settings):
+    for _, path, node in settings:
         path = _ALIASES.get(path, path).removeprefix("eval.task.").removeprefix("task.")
         if path.startswith("eval."):
             if path.removeprefix("eval.") in Eval.model_fields.keys() - _SCORING_KEYS:
@@ -60,9 +61,9 @@ def _parse_settings(settings: Sequence[str]) -> tuple[Node, Node]:
     return entry, changes
 
 
-def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[str]) -> tuple[Eval, list[Slice]]:
+def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]) -> tuple[Eval, list[Slice]]:
     """The study's own test, unless a task setting or `unrolls` is given: then those make the slices."""
-    entry, changes = _parse_settings(settings)
+    entry, changes = _sorted_settings(settings)
     try:
         evaluation = Eval.model_validate(evaluation.model_dump() | changes.plain())
     except ValidationError as error:
@@ -97,7 +98,7 @@ def _check_file(part: Slice, splits: Splits, of_the_study: Eval, state: TrialSta
 
 
 def _without_unroll_count(metric: str, unrolls: int) -> str:
-    name = f"unrolls_{unrolls}"
+    name = unroll_name(unrolls)
     return metric.replace(f"/{name}/", "/").replace(f".{name}/", "/")
 
 
@@ -120,6 +121,7 @@ def _print_table(trial_id: str, step: int, scores: dict[str, Score]) -> None:
 
 
 def run(arguments: Namespace) -> int:
+    settings = list(map(parse_setting, arguments.set))
     folder = Folder.existing(arguments.study)
     snapshot = folder.snapshot()
     trial = snapshot.trial(arguments.trial)
@@ -127,15 +129,15 @@ def run(arguments: Namespace) -> int:
     threads = trial.hardware.threads if trial.hardware else 1
     torch_device = device.prepare(min(threads, os.cpu_count() or 1), gpu=True)
     model, config = checkpoint.load_model(snapshot.files, torch_device)
-    evaluation, parts = requested(config, snapshot.study.space.eval, arguments.set)
+    evaluation, parts = requested(config, snapshot.study.space.eval, settings)
     backend = backend_for(model, config, trial.backend or "auto")
     files = snapshot.files
     if arguments.data:
-        for path, node in map(parse_setting, arguments.set):
+        for _, path, node in settings:
             if path.removeprefix("eval.") == "examples":
                 raise node.error("every example of --data is scored, so this would change nothing.")
         data = files.add(user_path(arguments.data), MAX_DATA_BYTES)
-        parts = [replace(part, data=data) for part in (parts if arguments.set else parts[:1])]
+        parts = [replace(part, data=data) for part in (parts if settings else parts[:1])]
     splits = Splits(config, evaluation, files)
     if arguments.data:
         _check_file(parts[0], splits, snapshot.study.space.eval, checkpoint.state)

@@ -21,7 +21,7 @@ from study.training.trainer import Trainer
 
 # A worker is heard from at least this often, which bounds how long a study takes to wind down.
 _UPDATE_SECONDS = 2.0
-_RETRY_SECONDS = 1.0
+RETRY_SECONDS = 1.0
 
 
 class Attempt:
@@ -40,7 +40,7 @@ class Attempt:
     def advance(self) -> Update:
         """Trains a little further. It never raises: a failure is part of the update."""
         if self._storage_failed:
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
         self._storage_failed = False
         started = time.monotonic()
         update = self._unsaved or Update(hardware=self.hardware)

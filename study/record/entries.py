@@ -1,12 +1,9 @@
-"""What the ledger holds. A new field needs a default, so that older studies still open.
-
-A field with an alias is stored under that name, which it had in format 1.
-"""
+"""What the ledger holds. A new field needs a default, so that older studies still open."""
 
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
 from search_spaces.spec.ladder import Contender, contenders
 from search_spaces.spec.metrics import Metric
@@ -19,9 +16,7 @@ Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "fail
 
 
 class Entry(BaseModel):
-    model_config = ConfigDict(
-        extra="allow", ser_json_inf_nan="constants", validate_by_name=True, serialize_by_alias=True
-    )
+    model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
 
 
 class Version(Entry):
@@ -137,7 +132,7 @@ class StoredCheckpoint(Entry):
     path: str
     """Relative to the study's folder, or to its place in storage."""
     sha256: str
-    borrowed_at: list[float] = Field([], alias="lends")
+    borrowed_at: list[float] = []
     """The shares of the trial's budget that it stands for, where other arms borrow from it."""
     for_recovery: bool = False
     """It was written only because time had passed, or the launch was ending."""
@@ -179,7 +174,7 @@ class Trial(Entry):
     parameters: int
     budget_flops: float
     created: float
-    donors: list[Donor] = Field([], alias="loans")
+    donors: list[Donor] = []
 
     outcome: Outcome = "pending"
     steps: int = 0
@@ -201,7 +196,7 @@ class Trial(Entry):
     hardware: Hardware | None = None
     backend: str = ""
     precision: str = ""
-    """With `backend`, what it last trained with. Version 0.1.0 recorded neither."""
+    """With `backend`, what it last trained with."""
     code: str = ""
     ended: float | None = None
     superseded: bool = False

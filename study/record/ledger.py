@@ -69,7 +69,7 @@ class Ledger:
         self.path = path
         with _reading(path):
             self._db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True, timeout=120)
-            self._db.execute("PRAGMA secure_delete = ON")  # version 0.1.0 could store a password
+            self._db.execute("PRAGMA secure_delete = ON")  # what an entry no longer says must leave the file
         version = self._format()
         if version > FORMAT:
             raise BadInput(
@@ -109,10 +109,11 @@ class Ledger:
         if self._format() == FORMAT:
             return self._rows(query, Trial.model_validate_json, after_revision)
         study = self._study_json()
+        last_metrics = {evaluation.trial: evaluation.metrics for evaluation in self.evaluations()}
 
         def upgraded(entry: str) -> Trial:
             trial = json.loads(entry)
-            upgrade_trial(trial, study)
+            upgrade_trial(trial, study, last_metrics.get(trial["id"], {}))
             return Trial.model_validate(trial)
 
         return self._rows(query, upgraded, after_revision)

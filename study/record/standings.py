@@ -12,7 +12,6 @@ from search_spaces.spec.paths import flatten, is_range, within
 from search_spaces.spec.schema import Arm
 from study.record.entries import Study, Trial
 
-_UNKNOWN = 1e30  # version 0.1.0 kept no validation loss with a trial
 _MOST_OVERHEAD_SECONDS = 2.0  # a longer gap in a trial is an interruption
 
 
@@ -50,7 +49,7 @@ def final_costs(trials: Iterable[Trial], objective: Metric) -> dict[str, float]:
     costs = {trial.id: objective.cost(trial.objective) for trial in completed if trial.objective is not None}
     if len(costs) == len(completed):
         return costs
-    return {trial.id: _UNKNOWN if trial.validation_loss is None else trial.validation_loss for trial in completed}
+    return {trial.id: trial.validation_loss or 0.0 for trial in completed}
 
 
 def winner(trials: Collection[Trial], objective: Metric) -> Trial | None:

@@ -42,9 +42,12 @@ def write_whole(path: Path, data: bytes) -> None:
 
 
 @cache
-def _s3(bucket: str, options: str) -> Any:
-    from pyarrow import fs  # slow to import, and of no use to a local study
+def _file_system(bucket: str = "", options: str = "") -> Any:
+    """That of an S3 bucket, or else this machine's."""
+    from pyarrow import fs  # slow to import, and most commands need only the ledger
 
+    if not bucket:
+        return fs.LocalFileSystem()
     given = dict(parse_qsl(options))
     region = given.pop("region", None)
     if not region:
@@ -98,8 +101,6 @@ class Storage:
         return self.location.startswith("s3://")
 
     def read(self, path: str) -> bytes:
-        if not self.remote:
-            return Path(self.location, path).read_bytes()
         system, key = self._object(path)
         with system.open_input_file(key) as file:
             return bytes(file.read())
@@ -111,15 +112,13 @@ class Storage:
             return None
 
     def write(self, path: str, data: bytes) -> None:
-        if not self.remote:
+        if not self.remote:  # S3 itself shows an object whole or not at all
             return write_whole(Path(self.location, path), data)
         system, key = self._object(path)
         with system.open_output_stream(key, compression=None) as file:
             file.write(data)
 
     def exists(self, path: str) -> bool:
-        if not self.remote:
-            return Path(self.location, path).is_file()
         system, key = self._object(path)
         return bool(system.get_file_info(key).is_file)
 
@@ -129,15 +128,12 @@ class Storage:
             raise OSError(f"the study's {SPACE} is not there")
 
     def paths(self, folder: str) -> list[str]:
-        """Those of all files under the folder."""
-        if not self.remote:
-            found = (path for path in Path(self.location, folder).rglob("[!.]*") if path.is_file())
-            return [path.relative_to(self.location).as_posix() for path in found]
+        """The files under the folder, without the drafts that a kill may have left."""
         from pyarrow.fs import FileSelector
 
         system, key = self._object(folder)
         listed = system.get_file_info(FileSelector(key, allow_not_found=True, recursive=True))
-        return [folder + file.path.removeprefix(key) for file in listed if file.is_file]
+        return [folder + file.path.removeprefix(key) for file in listed if file.is_file and file.base_name[0] != "."]
 
     def fill_from(self, other: "Storage") -> None:
         """Copies the checkpoints, and the files that a space names, that it lacks."""
@@ -147,13 +143,12 @@ class Storage:
                     self.write(path, data)
 
     def delete(self, path: str) -> None:
+        system, key = self._object(path)
         with suppress(FileNotFoundError):
-            if self.remote:
-                system, key = self._object(path)
-                system.delete_file(key)
-            else:
-                Path(self.location, path).unlink()
+            system.delete_file(key)
 
     def _object(self, path: str) -> tuple[Any, str]:
+        if not self.remote:
+            return _file_system(), str(Path(self.location, path).absolute())
         base, _, query = self.location.removeprefix("s3://").partition("?")
-        return _s3(base.partition("/")[0], query), f"{base}/{path}"
+        return _file_system(base.partition("/")[0], query), f"{base}/{path}"

@@ -1,11 +1,20 @@
 """Entries of older ledgers in today's form. No other code asks which version wrote a ledger.
 
-Each function changes the JSON of one entry in place, and leaves one that is of today as it is.
+An `upgrade_` function changes the JSON of one entry in place. The functions at the end supply what version 0.1.0 did
+not record. That takes a model or a task to work out, so they are called only by whoever needs it.
 """
 
-from typing import Any
+from collections.abc import Callable
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from search_spaces.spec.format_1 import record_shared_start
+from search_spaces.spec.metrics import INFERENCE_FLOPS, VALIDATION_LOSS, on_test
+from search_spaces.spec.schema import Eval
+from study.record.entries import Trial
+
+if TYPE_CHECKING:
+    from search_spaces.spec.trial import TrialConfig
 
 Json = dict[str, Any]
 
@@ -18,12 +27,16 @@ def upgrade_study(study: Json) -> None:
             record_shared_start(arm)
 
 
-def upgrade_trial(trial: Json, study: Json) -> None:
+def upgrade_trial(trial: Json, study: Json, last_metrics: dict[str, float]) -> None:
+    trial["donors"] = trial.pop("loans", [])
+    for checkpoint in [*trial["checkpoints"], *(donor["checkpoint"] for donor in trial["donors"])]:
+        checkpoint["borrowed_at"] = checkpoint.pop("lends", [])
+    if trial.get("validation_loss") is None:
+        trial["validation_loss"] = last_metrics.get(VALIDATION_LOSS)
     if record_shared_start(trial["config"]):
         trial["settings"].setdefault("train.shared_start", True)
-    if "scored_on" not in trial:
-        trial["scored_on"] = _slices_scored(trial, study)
-        trial["unscored"] = []  # it listed slices, and the next launch finds their metrics
+    trial["scored_on"] = _slices_scored(trial, study)
+    trial["unscored"] = []  # it listed slices, and the next launch finds their metrics
 
 
 def _versions(study: Json) -> list[Json]:
@@ -39,3 +52,19 @@ def _slices_scored(trial: Json, study: Json) -> list[Json]:
     added = [entry for entries in reversed(later) for entry in entries if entry not in trial["unscored"]]
     default_slice: Json = {}
     return [*added, default_slice, *at_its_end]
+
+
+def hardest_trained(trial: Trial, config_of: Callable[[Trial], "TrialConfig"]) -> int:
+    return trial.hardest or config_of(trial).trained.hardest
+
+
+def inference_flops(trial: Trial, config_of: Callable[[Trial], "TrialConfig"], evaluation: Eval) -> float:
+    """Of the default test slice. The loops of version 0.1.0 all had set counts."""
+    if score := trial.scores.get(on_test(INFERENCE_FLOPS)):
+        return score.value
+    from models.loop import Run
+
+    config = config_of(trial)
+    levels = config.task.changed(evaluation.task).levels()
+    ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
+    return fmean(config.inference_flops(config.example(), Run(unrolls)) for unrolls in ends)

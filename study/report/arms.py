@@ -1,6 +1,5 @@
 """The report's sections on the confirm phase: the arms' scores, their cost, and the published figures."""
 
-import re
 from collections import defaultdict
 from statistics import fmean
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from search_spaces.spec.metrics import is_in_a_series
 from search_spaces.spec.schema import Published
 from study.analysis.caveats import codes, learned
 from study.analysis.costs import mean_costs
@@ -22,7 +22,6 @@ from study.report.sentences import verdict_sentence
 from tasks.measures import Measure
 
 _SAME_SIZE = 0.05
-_HAS_OWN_SECTION = re.compile(r"unrolls_|^test/probe\.")  # These slices are too many to list one by one.
 
 
 def shortcut_text(row: Summary) -> str:
@@ -222,6 +221,6 @@ def every_metric(results: Results) -> Section | None:
 def _metrics_table(results: Results, arm: str) -> Table:
     rows = []
     for metric, by_arm in results.summaries.items():
-        if arm in by_arm and not _HAS_OWN_SECTION.search(metric):
+        if arm in by_arm and not is_in_a_series(metric):  # those are too many, and have sections of their own
             rows.append([metric, str(by_arm[arm]), shortcut_text(by_arm[arm])])
     return Table(["metric", "mean [95%]", "best shortcut"], rows, arm, folded=True)

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from study.analysis import difficulty
-from study.analysis.difficulty import Accuracies, hardest_trained
+from study.analysis.difficulty import Accuracies
 from study.analysis.results import Results
 from study.report import style
 from study.report.section import Section, Table
@@ -45,7 +45,7 @@ def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> 
     arms = [row.arm for row in results.headline if row.arm in winners][: style.MOST_ARMS]
     if not by_variant or not arms:
         return None
-    trained = {arm: hardest_trained(results, arm) for arm in arms}
+    trained = {arm: results.hardest_trained(arm) for arm in arms}
     figure, plots = style.panels(len(by_variant), 3.2, sharey=True)
     for axes, (variant, accuracies) in zip(plots, by_variant.items(), strict=True):
         _draw(axes, results, accuracies, trained)
@@ -81,7 +81,7 @@ def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: s
         grid = [[cells.get((level, unrolls), np.nan) for unrolls in unroll_counts] for level in levels]
         image = style.heat_map(axes, grid, levels, unroll_counts, (0, 1))
         axes.invert_yaxis()
-        trained_rows = sum(level <= hardest_trained(results, arm) for level in levels)
+        trained_rows = sum(level <= results.hardest_trained(arm) for level in levels)
         axes.axhline(trained_rows - 0.5, color="white", linestyle=":")
         label = f"{style.label(arm)} ({variant})" if variant else style.label(arm)
         axes.set(title=label, xlabel="unrolls at inference", ylabel=axis.unit)

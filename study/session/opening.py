@@ -125,7 +125,7 @@ def _began_with_another_version(snapshot: Snapshot, options: Options, valid: Val
     stored = snapshot.study
     if stored.shipped_digest is not None:
         return stored.shipped_digest != shipped_digest(options)
-    # Version 0.1.0 kept no digest, so the space counts as changed if it would change the study.
+    # Without a digest, the space counts as changed if it would change the study.
     if valid is None:
         return True
     try:

@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 from filelock import FileLock
 
@@ -50,7 +50,9 @@ def every_page(search: Callable[..., Any]) -> list[Any]:
 
 
 def _sqlite_uri(path: Path) -> str:
-    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+    from sqlalchemy import URL  # slow to import
+
+    return str(URL.create("sqlite", database=str(path)))
 
 
 def _kind(uri: str) -> str:
@@ -136,7 +138,9 @@ class Store:
     @property
     def file(self) -> Path | None:
         """That of an SQLite store."""
-        return Path(unquote(self.uri.partition(":///")[2].partition("?")[0])) if _kind(self.uri) == "sqlite" else None
+        from sqlalchemy import make_url
+
+        return Path(make_url(self.uri).database or "") if _kind(self.uri) == "sqlite" else None
 
     @property
     def public(self) -> str:

@@ -11,7 +11,7 @@ from study.record.entries import Study
 from study.record.names import mlflow_name
 from study.record.standings import searched_paths
 
-WINNERS = "study"  # Version 0.1.0 printed links with this key.
+WINNERS = "study"  # Links that users have kept name this key.
 TRIALS = "trials"
 
 # A tag holds 20,000 characters.

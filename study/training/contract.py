@@ -7,7 +7,9 @@ from traceback import format_exception_only
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_map
 
 from models.backend import Backend
 from models.counter import counting_flops
@@ -15,7 +17,7 @@ from search_spaces.spec import plugins
 from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
-from tasks.base import IGNORE, Answers, Batch, Task, first_field
+from tasks.base import IGNORE, Answers, Batch, Task, first_field, rows_of
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY
 
@@ -39,7 +41,7 @@ def _draw(task: Task, seed: int = 0, split: Split = "train", step: int = 0, size
 def targets_are_the_solvers(task: Task) -> None:
     problems, batch = _draw(task)
     for row, targets in enumerate(batch.targets.tolist()):
-        problem = type(problems)(*(field[row].tolist() for field in problems))
+        problem = tree_map(Tensor.tolist, rows_of(problems, row))
         solved = task.solve(problem)
         _require(solved == targets, f"encode gives {targets} and solve gives {solved} for {problem}")
 

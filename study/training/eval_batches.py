@@ -9,7 +9,7 @@ from torch import Tensor
 from search_spaces.spec.examples import examples_of
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
-from tasks.base import Answers, Batch, Layout
+from tasks.base import Answers, Batch, Layout, rows_of
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024
@@ -83,7 +83,7 @@ def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch
     """Scoring reads no trace. That has a target for each step of work, so the batch is made in pieces."""
     rows = max(1, _MOST_TRACE_STEPS // (max(1, levels.start) * part.task.layout().answers))
     pieces = []
-    for fields in zip(*(field.split(rows) for field in problems), strict=True):
-        batch = part.task.encode(type(problems)(*fields), layout, levels)
+    for first in range(0, len(problems[0]), rows):
+        batch = part.task.encode(rows_of(problems, slice(first, first + rows)), layout, levels)
         pieces.append(replace(batch, trace=None, targets=batch.targets.clone()))  # they may be a view of the trace
     return Batch.join(pieces)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from models.backend import Backend
 from models.inspection import Patch, attention_before, open_loop, transformers_of
@@ -149,7 +150,7 @@ class Predictor:
         for (task, levels, unrolls, _), members in alike.items():
             for start in range(0, len(members), _MOST_ROWS):
                 rows, each = zip(*members[start : start + _MOST_ROWS], strict=True)
-                problems = type(each[0])(*map(torch.cat, zip(*each, strict=True)))
+                problems = tree_map(lambda *fields: torch.cat(fields), *each)
                 batch = task.encode(problems, self.config.layout, levels)
                 _check_length(self.config, batch, rows[0])
                 count = unrolls or loop.scored(levels.start)

@@ -72,17 +72,10 @@ class Stages:
         data = self.read_donor(source) if self.read_donor and source.arm else self.files.read(source.file or "")
         donor = Checkpoint.from_bytes(data)
         self._load(part, donor.parts["model"])
-        self.state.hardest = max(self.state.hardest, self._hardest_of(donor.state))
+        self.state.hardest = max(self.state.hardest, donor.hardest_trained(self.files))
         costs = donor.state.donors | {source.arm or source.file or "": [donor.state.step, donor.state.flops]}
         for name, cost in costs.items():
             self.state.donors[name] = max(cost, self.state.donors.get(name, cost))
-
-    def _hardest_of(self, donor: TrialState) -> int:
-        """A checkpoint of version 0.1.0 does not say, but its config does, unless that needs another plug-in."""
-        try:
-            return donor.hardest or TrialConfig.of(donor.config, self.files).trained.hardest
-        except ValueError:
-            return 0
 
     def _load(self, part: str, weights: Mapping[str, Tensor]) -> None:
         for name, own in self.config.part(self.model.state_dict(), part).items():

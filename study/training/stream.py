@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.examples import training_set
@@ -39,7 +40,8 @@ class _Planned(NamedTuple):
 
 
 class Stream:
-    def __init__(self, splits: Splits, seed: int, device: torch.device) -> None:
+    def __init__(self, splits: Splits, seed: int, device: torch.device, steps_at_once: int = _STEPS_AT_ONCE) -> None:
+        self.steps_at_once = steps_at_once
         self.splits = splits
         self.config = splits.config
         self.seed = seed
@@ -77,7 +79,7 @@ class Stream:
     def _plan(self, stage: int, stage_start: int, first_step: int, allowed: range) -> None:
         """Makes the batches of the next steps, with one call for all the examples of one task and difficulty."""
         tokens_a_step = self.config.train.batch_size * self.config.layout.length
-        count = max(1, min(_STEPS_AT_ONCE, _TOKENS_AT_ONCE // tokens_a_step, self.config.steps))
+        count = max(1, min(self.steps_at_once, _TOKENS_AT_ONCE // tokens_a_step, self.config.steps))
         levels = {step: self._levels(allowed, step) for step in range(first_step, first_step + count)}
         requests = {step: self._requests(stage, step - stage_start, own) for step, own in levels.items()}
 
@@ -139,8 +141,9 @@ class Stream:
 
     def _encode(self, stage: int, numbers: Tensor, levels: range) -> Batch:
         task = self.tasks[stage]
-        problems = self.problems(stage, numbers, levels)
-        problems = type(problems)(*(field.to(self.device, non_blocking=True) for field in problems))
+        problems = tree_map(
+            lambda field: field.to(self.device, non_blocking=True), self.problems(stage, numbers, levels)
+        )
         batch = task.encode(problems, self.config.layout, levels)
         if unrolls := self._dense_unrolls(levels):  # so that no step has to cut or extend the trace
             batch = replace(batch, trace=batch.targets_by_step(unrolls))

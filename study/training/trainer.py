@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import nn
 
+from models.backend import Backend
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
 from search_spaces.spec.slices import slices
@@ -36,6 +38,8 @@ class Trainer:
         device: torch.device,
         files: Files | None = None,
         read_donor: ReadDonor | None = None,
+        make_stream: Callable[[Splits, int, torch.device], Stream] = Stream,
+        make_backend: Callable[[nn.Module, TrialConfig, str, torch.dtype], Backend] = backend_for,
     ) -> None:
         files = files or Files()
         self.assignment = assignment
@@ -47,11 +51,11 @@ class Trainer:
             assignment.config, assignment.seed, hardest=config.trained.hardest, splits=assignment.evaluation.splits
         )
         self.timeline = Timeline(config, assignment)
-        self.stream = Stream(splits, assignment.seed, device)
+        self.stream = make_stream(splits, assignment.seed, device)
 
         self.model = build_model(config, assignment.seed).to(device)
         precision = training_dtype(assignment.precision or config.train.precision, device)
-        self.backend = backend_for(self.model, config, assignment.backend or config.train.backend, precision)
+        self.backend = make_backend(self.model, config, assignment.backend or config.train.backend, precision)
         self.stages = Stages(self.model, config, self.state, files, read_donor)
         self.stages.begin(0)
         self.stages.take_snapshots(0)

@@ -41,19 +41,20 @@ def launch_apart(arguments, log, kill_at, outage):
     device.prepare(threads=1, gpu=False)
     executor.on_ray = lambda planner, *_: train_here(planner, patient=True)
     export.render = lambda results: {"report.html": b"a report"}
-    lease.BEAT_SECONDS = attempt._RETRY_SECONDS = 0.2
+    lease.BEAT_SECONDS = attempt.RETRY_SECONDS = 0.2
     writes = itertools.count()
 
     def counted(write):
-        def wrapper(*arguments):
+        def wrapper(*arguments, **options):
             if threading.current_thread() is threading.main_thread() and next(writes) == kill_at:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return write(*arguments)
+            return write(*arguments, **options)
 
         return wrapper
 
     storage.write_whole = counted(storage.write_whole)
-    ledger.Ledger._transaction = counted(ledger.Ledger._transaction)
+    for name in (name for name in vars(ledger.Ledger) if name.startswith("put_")):
+        setattr(ledger.Ledger, name, counted(getattr(ledger.Ledger, name)))
     if outage:
         fails = iter(outage)
         write = storage.Storage.write

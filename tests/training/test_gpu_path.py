@@ -43,11 +43,9 @@ def trainer(case, seed=0, device="cpu", compiler=None, **train):
         "train": {"batch_size": 8, "backend": "reference", **train},
         "budget": {"steps": 8},
     }
-    run = Trainer(Assignment(config, seed, Eval(examples=6, times=2), objective="val/loss"), torch.device(device))
-    if compiler:
-        run.backend = Compiled(run.model, compiler=compiler)
-        run._start_learning()
-    return run
+    assignment = Assignment(config, seed, Eval(examples=6, times=2), objective="val/loss")
+    handed = {"make_backend": lambda network, *_: Compiled(network, compiler=compiler)} if compiler else {}
+    return Trainer(assignment, torch.device(device), **handed)
 
 
 def losses(run):

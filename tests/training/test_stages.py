@@ -194,17 +194,15 @@ def test_replay_without_stages_has_no_effect(tmp_path):
 
 @pytest.mark.parametrize("examples", [None, 50])
 @pytest.mark.parametrize("task", [{"kind": "lego"}, {"kind": "path_star", "mask": 0.5}, {"kind": "pointer"}])
-def test_batches_made_ahead_are_those_made_one_by_one(task, examples, monkeypatch):
-    def batches():
+def test_batches_made_ahead_are_those_made_one_by_one(task, examples):
+    def batches(**options):
         train = {"batch_size": 5, "examples": examples, "replay": 7}
         model = {"loop": {"kind": "aligned"}}
         config = TrialConfig(task=task, model=model, train=train, stages=[{}] * 3, budget={"steps": 20})
-        stream = Stream(Splits(config, Eval()), 3, torch.device("cpu"))
+        stream = Stream(Splits(config, Eval()), 3, torch.device("cpu"), **options)
         return [stream.draw(2, 4, step, 1.0)[0]._parts() for step in range(7, 35)]
 
-    ahead = batches()
-    monkeypatch.setattr("study.training.stream._STEPS_AT_ONCE", 1)
-    torch.testing.assert_close(ahead, batches())
+    torch.testing.assert_close(batches(), batches(steps_at_once=1))
 
 
 HOPS = {"task": {"kind": "pointer", "states": 8, "max_hops": 1}, "budget": {"steps": 2}}

@@ -1,6 +1,5 @@
 """Collatz in the report: accuracy by base and encoding."""
 
-import re
 from collections import defaultdict
 
 from matplotlib.figure import Figure
@@ -29,7 +28,7 @@ def _series(results: Results) -> Series:
 
     series: Series = defaultdict(dict)
     for arm, (encoding, base) in places.items():
-        stem = re.sub(r"-?base_\d+", "", arm)
+        stem = arm.replace(f"-base_{base}", "").removeprefix(f"base_{base}")
         name = f"{stem}: {encoding}" if ambiguous else encoding
         series[name][base] = arm
     return series
