@@ -103,7 +103,7 @@ def seconds(step: Step, count: int) -> float:
 def in_turn(steps: dict[str, Step], rounds: int) -> dict[str, float]:
     """Each side's median seconds a step. They take turns, so that a busy moment hits all alike."""
     for step in steps.values():
-        seconds(step, 3 if torch.cuda.is_available() else 1)  # compiles, and records graphs
+        seconds(step, 6 if torch.cuda.is_available() else 1)  # compiles, and records graphs
     counts = {name: max(1, round(SECONDS_A_TURN / seconds(step, 1))) for name, step in steps.items()}
     turns = [{name: seconds(step, counts[name]) for name, step in steps.items()} for _ in range(rounds)]
     return {name: median(turn[name] for turn in turns) for name in steps}
@@ -143,7 +143,7 @@ def measure(name: str, device: torch.device, rounds: int, compiled: bool, backen
     peak = peak_flops(device)
     sides = ", ".join(f"{side} {1e3 * taken:.2f}" for side, taken in times.items())
     print(
-        f"{name} ({trainer.backend.name}): {ratio:.2f}×. ms a step: {sides}. "
+        f"{name} ({trainer.updates.backend_name}): {ratio:.2f}×. ms a step: {sides}. "
         f"{rate / 1e9:,.0f} GFLOP/s as charged, {rate / peak:.0%} of a plain product's {peak / 1e9:,.0f}; "
         f"error {error:.0e}",
         flush=True,

@@ -39,6 +39,9 @@ Decode = Callable[[int], Tensor]
 Between calls, the caller writes the token that it chose into the batch.
 """
 
+Record = Callable[[Callable[[], None]], Callable[[], None]]
+"""Takes a function, and gives one that repeats its tensor operations. It may call the function several times."""
+
 
 class Backend:
     name = "reference"
@@ -51,6 +54,8 @@ class Backend:
         self.device = next(network.parameters()).device
         self.notice = ""
         """Why training is slower than it could be, if a user can change that."""
+        self.recorder: Callable[[], Record] | None = None
+        """If it is set, training steps are recorded and replayed."""
         self.with_a_loss: list[Any] = [module for module in network.modules() if hasattr(module, "extra_loss")]
         """A user's modules that add a term to the training loss, from their last forward pass."""
 
@@ -80,12 +85,12 @@ class Backend:
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
         if isinstance(aim, HaltingLoss):
-            with self._autocast():
+            with self._autocast(run):
                 logits = self._until_it_has_halted(inputs, run, aim)
             loss = aim(logits)
-            run = run._replace(unrolls=len(logits), readouts=len(logits))
+            run = run.ended_after(len(logits))
         else:
-            with self._autocast():
+            with self._autocast(run):
                 logits = self.forward(inputs, run)
             loss = weighted_loss(logits, *aim.spelled_out())
         for module in self.with_a_loss:
@@ -95,9 +100,8 @@ class Backend:
     def _until_it_has_halted(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Tensor:
         """The logits of the unrolls that bear on the loss."""
         network: Any = self.network
-        if not is_its_seams(network):
-            every = self.forward(inputs, run)
-            return every[: aim.unrolls_needed(every)]
+        if aim.count_into is not None or not is_its_seams(network):
+            return aim.needed(self.forward(inputs, run))
         logits = []
         for readout in network.readouts(network.begin(inputs), run):
             logits.append(readout)
@@ -105,10 +109,11 @@ class Backend:
                 break
         return torch.stack(logits)
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def _autocast(self, run: Run) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
             return nullcontext()
-        return torch.autocast(self.device.type, self.precision)
+        # Older torch keeps a weight's cast from an unroll without gradients, and the later unrolls then give it none.
+        return torch.autocast(self.device.type, self.precision, cache_enabled=not run.untrained)
 
 
 def forward_of(network: nn.Module) -> Callable[[Inputs, Run], Tensor]:

@@ -100,17 +100,27 @@ class HaltingLoss:
     difficulty: Tensor | None = None  # [examples]: the unrolls that each needs, where the loss teaches that
     count_digits: int = 0
     """How many outputs before the gate are the binary digits of the unrolls that are left."""
+    count_into: Tensor | None = None
+    """With it, ACT runs to its cap and notes here how many unrolls it needed, so that nothing is read back."""
 
-    def unrolls_needed(self, logits: Tensor) -> int:
-        """Of these unrolls, those that bear on the loss. Only ACT needs fewer than all, and it reads the device."""
+    def needed(self, logits: Tensor) -> Tensor:
+        """Of these unrolls, those that bear on the loss. Only ACT needs fewer than all."""
         if self.loop.rule != "act":
-            return len(logits)
-        unrolls = _unrolls_to_first(_gate_signals(logits[..., -1].float(), self.loop))
-        return max(1, int((unrolls * self._counted()).max()))
+            return logits
+        if self.count_into is None:
+            return logits[: int(self._unrolls_needed(logits))]
+        self.count_into.copy_(self._unrolls_needed(logits))
+        return logits  # those after the halt have no share in an answer
 
     def is_settled_by(self, logits: list[Tensor]) -> bool:
         """Whether one more unroll would bear on nothing."""
-        return self.loop.rule == "act" and self.unrolls_needed(torch.stack([*logits, logits[-1]])) <= len(logits)
+        if self.loop.rule != "act":
+            return False
+        return int(self._unrolls_needed(torch.stack([*logits, logits[-1]]))) <= len(logits)
+
+    def _unrolls_needed(self, logits: Tensor) -> Tensor:
+        unrolls = _unrolls_to_first(_gate_signals(logits[..., -1].float(), self.loop))
+        return (unrolls * self._counted()).max().clamp(min=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.type(torch.promote_types(logits.dtype, torch.float32))

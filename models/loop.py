@@ -32,6 +32,10 @@ class Run(NamedTuple):
     untrained: int = 0
     """How many of the first unrolls get no gradient."""
 
+    def ended_after(self, unrolls: int) -> "Run":
+        """This run of a halting loop, which reads every unroll, if it goes no further."""
+        return self._replace(unrolls=unrolls, readouts=unrolls)
+
     @classmethod
     def of(cls, unrolls: "int | Run", every_unroll: bool = False) -> "Run":
         return unrolls if isinstance(unrolls, Run) else cls(unrolls, unrolls if every_unroll else 1)

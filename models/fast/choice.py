@@ -24,12 +24,14 @@ def choose_backend(
     """The fastest that knows the network, and proves itself on it. `largest` is the step with the most unrolls.
 
     `wanted` is `auto`, or the name of a back end. One that cannot be had here gives way to the next best.
+    `compiled` is taken only by name.
     """
     reference = Backend(network, precision)
     if wanted == Backend.name:
         return reference
     if strange := strange_part(network):
-        reference.notice = f"A network {_SLOWER}, as {strange}."
+        if reference.device.type == "cpu":  # a card captures any network's step
+            reference.notice = f"A network {_SLOWER}, as {strange}."
         return reference
 
     proof = Proof(reference, exercise)
@@ -50,7 +52,7 @@ def choose_backend(
 def _candidates(reference: Backend, largest: Signature, wanted: str, reasons: list[str]) -> Iterator[Backend]:
     """The fastest first. It adds to `reasons` why one is passed over, if a user can change that."""
     network = reference.network
-    if wanted != Pruned.name and reference.device.type == "cuda":
+    if wanted == Compiled.name and reference.device.type == "cuda":
         if os.environ.get("TORCH_COMPILE_DISABLE") != "1":  # torch's own switch
             yield Compiled(network, reference.precision)
     elif wanted != Pruned.name and reference.device.type == "cpu" and reference.precision == torch.float32:

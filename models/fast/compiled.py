@@ -1,4 +1,4 @@
-"""Trains through compiled blocks and CUDA graphs. It supports any network on a GPU, and speeds up our blocks.
+"""Trains through compiled blocks, which fuse their small operations. It is for long trials on a GPU.
 
 It is the block that is compiled, and not the model. So the code that it becomes serves every layer, every unroll
 count and every later trial of the worker that has the same width, heads and batch. Scoring, whose shapes vary, runs
@@ -28,16 +28,8 @@ _MOST_SHAPES = 256  # that one worker may compile
 def _compiled_forward(compiler: Any) -> Callable[..., Tensor]:
     torch._dynamo.config.recompile_limit = _MOST_SHAPES
     torch._dynamo.config.accumulated_recompile_limit = _MOST_SHAPES
-    mode = "reduce-overhead" if compiler == "inductor" else None  # which records CUDA graphs
-    return torch.compile(Block.forward, fullgraph=True, dynamic=False, backend=compiler, mode=mode)
-
-
-def free_cuda_graphs() -> None:
-    """A graph is recorded for one trial's weights, and would hold its memory for good. The compiled code stays."""
-    if _compiled_forward.cache_info().currsize:
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees  # slow to import
-
-        reset_cudagraph_trees()
+    # Not with the compiler's own CUDA graphs, which tie the code to one trial. The whole step is captured instead.
+    return torch.compile(Block.forward, fullgraph=True, dynamic=False, backend=compiler)
 
 
 class Compiled(Pruned):
@@ -59,12 +51,11 @@ class Compiled(Pruned):
             except Exception as error:  # the compiler's errors share no base class
                 cause = " ".join(str(error).strip().splitlines()[:2])[:200]
                 self.name = Pruned.name
-                self.notice = f"Compiling failed, so training is eager and slower. {type(error).__name__}: {cause}"
+                self.notice = f"Compiling failed, so training is slower. {type(error).__name__}: {cause}"
                 warnings.warn(self.notice, stacklevel=2)
         return super()._loss_and_gradients(parameters, inputs, run, aim)
 
     def _with_compiled_blocks(self, *arguments: Any) -> Differentiated:
-        torch.compiler.cudagraph_mark_step_begin()
         for block in self._blocks:
             vars(block)["forward"] = MethodType(_compiled_forward(self._compiler), block)
         try:

@@ -24,9 +24,7 @@ class Proof:
         """An error of the reference's is raised. One of the fast path's alone counts against it."""
         expected = self._expected
         try:
-            found = self._results_of(backend)
-            tolerance = _TOLERANCE[self._reference.precision]
-            return all(_agree(*lists, tolerance) for lists in zip(found, expected, strict=True))
+            return agree(self._results_of(backend), expected, self._reference.precision)
         except (RuntimeError, ValueError, IndexError):
             return False
 
@@ -53,6 +51,11 @@ class Proof:
                 return self._exercise(backend)
         finally:
             torch._foreach_copy_(weights, kept)
+
+
+def agree(found: list[list[Tensor]], expected: list[list[Tensor]], precision: torch.dtype) -> bool:
+    """Up to rounding. Each inner list has results of one scale."""
+    return all(_agree(*lists, _TOLERANCE[precision]) for lists in zip(found, expected, strict=True))
 
 
 def _agree(found: list[Tensor], expected: list[Tensor], tolerance: float) -> bool:

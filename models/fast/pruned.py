@@ -72,7 +72,7 @@ class Pruned(Backend):
         losses = []
         total: list[Tensor] = []
         for piece in self._pieces(inputs):
-            with self._autocast():
+            with self._autocast(run):
                 logits = self._forward(inputs.rows(piece), run)
             loss = weighted_loss(logits, classes[:, piece], weights[:, piece])
             losses.append(loss.detach())

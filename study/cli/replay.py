@@ -19,11 +19,11 @@ def _trainer(folder: Folder, snapshot: Snapshot, trial: Trial) -> Trainer:
     # The thread count decides the order of sums, and so the last digits.
     threads = trial.hardware.threads if trial.hardware else 1
     gpu = bool(trial.hardware and trial.hardware.gpus)
-    assignment = replace(snapshot.study.assignment(trial), backend=trial.backend, precision=trial.precision)
+    assignment = replace(snapshot.study.assignment(trial), backend=trial.backend, precision=trial.precision or "auto")
     read_donor = donor_reader(trial.donors, *folder.places(snapshot.study))
     trainer = Trainer(assignment, device.prepare(threads, gpu), snapshot.files, read_donor)
-    if trial.backend and trainer.backend.name != trial.backend:
-        notice = f"It was trained with the back end {trial.backend}, and here has {trainer.backend.name}."
+    if trial.backend and trainer.updates.backend_name != trial.backend:
+        notice = f"It was trained with the back end {trial.backend}, and here has {trainer.updates.backend_name}."
         print(notice, file=sys.stderr)
     return trainer
 

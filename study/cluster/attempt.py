@@ -75,7 +75,7 @@ class Attempt:
         else:
             update.result = trainer.advance(lambda: time.monotonic() > deadline)
         update.optimizer_flops = trainer.state.optimizer_flops
-        update.backend = trainer.backend.name
+        update.backend = trainer.updates.backend_name
         update.precision = str(trainer.backend.precision).removeprefix("torch.")
         if trainer.backend.notice:
             update.notices.append(trainer.backend.notice)

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from models.backend import Backend
 from models.fast.choice import choose_backend
+from models.fast.compiled import Compiled
+from models.fast.cuda_graphs import CudaGraphs
+from models.fast.pruned import Pruned
 from models.fast.tracing import Signature
 from models.loop import Run
 from search_spaces.spec.trial import TrialConfig
@@ -20,6 +23,23 @@ _EXAMPLES_ON_A_CPU = 5
 _MOST_UNROLLS = 3  # of the same blocks: more would only pile up rounding errors
 _TOKENS_WRITTEN = 2
 _RATE = 0.01
+# Compiling takes about a minute, so it is for trials that take a fast card five or more.
+_STEPS_THAT_REPAY_COMPILING = 300_000
+_FLOPS_THAT_REPAY_COMPILING = 1e16
+
+
+def training_backend(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype) -> Backend:
+    """On a card, its steps are captured, unless the reference or `torch` is asked for by name."""
+    backend = backend_for(
+        model, config, Compiled.name if wanted == "auto" and repays_compiling(config) else wanted, precision
+    )
+    if backend.device.type == "cuda" and wanted not in (Backend.name, Pruned.name):
+        backend.recorder = CudaGraphs
+    return backend
+
+
+def repays_compiling(config: TrialConfig) -> bool:
+    return config.steps >= _STEPS_THAT_REPAY_COMPILING or config.flops >= _FLOPS_THAT_REPAY_COMPILING
 
 
 def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype = torch.float32) -> Backend:

@@ -1,14 +1,14 @@
 """The device that a trial runs on, and how this process is set up for it."""
 
 import ctypes
+import gc
+import os
 import platform
 import sys
 import warnings
 from pathlib import Path
 
 import torch
-
-from models.fast.compiled import free_cuda_graphs
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -23,7 +23,17 @@ def prepare(threads: int, gpu: bool) -> torch.device:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
-    return torch.device("cuda" if gpu and not why_no_gpu() else "cpu")
+    if not gpu or why_no_gpu():
+        return torch.device("cpu")
+    _ask_for_exact_repeats()
+    return torch.device("cuda")
+
+
+def _ask_for_exact_repeats() -> None:
+    """An operation that has no deterministic form still runs."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it adds a kernel to most
 
 
 def why_no_gpu() -> str:
@@ -55,7 +65,7 @@ def free_memory(device: torch.device) -> bool:
         return True
     try:
         torch.cuda.synchronize(device)
-        free_cuda_graphs()
+        gc.collect()  # a trial's graphs hold their memory until then
         torch.cuda.empty_cache()
     except RuntimeError:  # after an illegal access, which the last trial reported, every later call fails too
         return False

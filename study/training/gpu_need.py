@@ -10,7 +10,7 @@ from search_spaces.spec.files import Files
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 
-_WARM_STEPS = 12  # which compile the blocks, and record their graphs
+_WARM_STEPS = 12  # which record the graphs
 _TIMED_STEPS = 12
 
 

@@ -21,8 +21,8 @@ class Assignment:
     probed: bool = False
     backend: str = ""
     """In place of the config's, which may be from an earlier launch. It can also name one fast path."""
-    precision: str = ""
-    """In place of the config's."""
+    precision: str = "auto"
+    """What `auto` in the config stands for."""
 
 
 @dataclass(frozen=True)

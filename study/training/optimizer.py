@@ -26,6 +26,9 @@ _ITERATIONS = 5
 # Times the root of a matrix's longer side, this gives Muon's update AdamW's size, so one range of rates serves both.
 _MUON_SCALE = 0.2
 
+Rate = float | Tensor
+"""A step that is recorded needs a tensor, as a number would be frozen."""
+
 
 def learning_rate(train: Train, before: float, after: float) -> float:
     """The rate of a step that takes the share of the budget spent from `before` to `after`."""
@@ -53,7 +56,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 @torch.no_grad()
 def adamw_step(
-    weights: list[Tensor], gradients: list[Tensor], state: Sequence[list[Tensor]], lr: float, decay: float
+    weights: list[Tensor], gradients: list[Tensor], state: Sequence[list[Tensor]], lr: Rate, decay: float
 ) -> None:
     """`state` is the weights' means, squares and step counts."""
     means, squares, steps = state
@@ -102,7 +105,7 @@ class Optimizer:
         """The matrix products of one step. They are outside the budget."""
 
     @torch.no_grad()
-    def step(self, gradients: list[Tensor], lr: float) -> None:
+    def step(self, gradients: list[Tensor], lr: Rate) -> None:
         """`gradients` are in the order of `parameters`, and are overwritten."""
         if self.train.clip:
             norm = torch.stack(torch._foreach_norm(gradients)).norm()
@@ -114,11 +117,11 @@ class Optimizer:
         for names in self._muon_groups.values():
             self._muon(names, by_name, lr)
 
-    def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: float, decay: float) -> None:
+    def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: Rate, decay: float) -> None:
         state = [[self.state[f"{kind}.{name}"] for name in names] for kind in ("mean", "square", "steps")]
         adamw_step([self.parameters[name] for name in names], [gradients[name] for name in names], state, lr, decay)
 
-    def _muon(self, names: list[str], gradients: dict[str, Tensor], lr: float) -> None:
+    def _muon(self, names: list[str], gradients: dict[str, Tensor], lr: Rate) -> None:
         weights = [self.parameters[name] for name in names]
         means = [self.state[f"mean.{name}"] for name in names]
         updates = [gradients[name] for name in names]
@@ -127,7 +130,10 @@ class Optimizer:
         directions = orthogonalize(torch.stack(updates), self.precision)
         torch._foreach_mul_(weights, 1 - lr * self.train.weight_decay)
         scale = _MUON_SCALE * math.sqrt(max(directions.shape[1:]))
-        torch._foreach_add_(weights, directions.unbind(), alpha=-lr * scale)
+        if isinstance(lr, Tensor):
+            torch._foreach_add_(weights, (directions * (-lr * scale)).unbind())
+        else:
+            torch._foreach_add_(weights, directions.unbind(), alpha=-lr * scale)
 
 
 def _muon_flops(rows: int, columns: int) -> int:
@@ -143,7 +149,7 @@ class KernelOptimizer(Optimizer):
         self._library = kernel.library
         self._gradients: list[Tensor] | None = None
 
-    def step(self, gradients: list[Tensor], lr: float) -> None:
+    def step(self, gradients: list[Tensor], lr: Rate) -> None:
         if gradients is not self._gradients:  # the kernel hands the same list over at every step
             self._gradients = gradients
             self._update = KernelUpdate(
@@ -158,7 +164,7 @@ class KernelOptimizer(Optimizer):
                 muon_scale=_MUON_SCALE,
                 iterations=_ITERATIONS,
             )
-        self._update(lr)
+        self._update(float(lr))
 
     def _parameter(self, name: str, gradient: Tensor) -> Parameter:
         return Parameter(

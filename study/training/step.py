@@ -1,5 +1,7 @@
-"""The forward and the backward pass on one batch, and what they cost."""
+"""One step: the forward and the backward pass on a batch, what they cost, and the update."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -10,8 +12,13 @@ from models.backend import Backend
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets
+from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
+from study.training.optimizer import make_optimizer
 from tasks.base import IGNORE, Batch
+
+RateOf = Callable[[int], float]
+"""The learning rate of a step that costs this many FLOPs."""
 
 
 class Step(NamedTuple):
@@ -52,10 +59,13 @@ class Learner:
         self._config = config
         self._differentiate = backend.differentiator(parameters)
         self._passes = cache(config.passes)
-        self._flops = cache(partial(config.charged_flops, stage=stage))
+        self.flops = cache(partial(config.charged_flops, stage=stage))
+
+    def passes(self, unrolls: int, luck: int) -> list[Pass]:
+        return self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
 
     def step(self, batch: Batch, unrolls: int, luck: int = 0) -> Step:
-        passes = self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
+        passes = self.passes(unrolls, luck)
         if len(passes) == 1:
             return self._pass(batch, passes[0].run)
         first, second = passes
@@ -67,6 +77,35 @@ class Learner:
         loss = first.weight * earlier.loss + second.weight * later.loss
         return Step(loss, later.gradients, earlier.flops + later.flops)
 
+    def to_the_cap(self, batch: Batch, run: Run, unrolls_needed: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The loss and gradients of one pass, which reads nothing back. A halting loop notes where it could end."""
+        aim = training_aim(batch, self._config, run)
+        if isinstance(aim, HaltingLoss):
+            aim = replace(aim, count_into=unrolls_needed)
+        loss, gradients, _ = self._differentiate(batch, run, aim)
+        return loss, gradients
+
     def _pass(self, batch: Batch, run: Run) -> Step:
         loss, gradients, ran = self._differentiate(batch, run, training_aim(batch, self._config, run))
-        return Step(loss, gradients, self._flops(ran))
+        return Step(loss, gradients, self.flops(ran))
+
+
+class Updates:
+    """Changes the weights that train in one stage, with an optimizer that remembers nothing of earlier ones."""
+
+    def __init__(self, backend: Backend, config: TrialConfig, stage: int, loss_sum: Tensor) -> None:
+        self.backend = backend
+        self.learner = Learner(backend, config, stage)
+        self.optimizer = make_optimizer(backend, config.train)
+        self.loss_sum = loss_sum
+
+    @property
+    def backend_name(self) -> str:
+        return self.backend.name
+
+    def take(self, batch: Batch, unrolls: int, luck: int, rate_of: RateOf) -> int:
+        """Takes one step, adds its loss to the sum, and returns its FLOPs."""
+        step = self.learner.step(batch, unrolls, luck)
+        self.optimizer.step(step.gradients, rate_of(step.flops))
+        self.loss_sum += step.loss
+        return step.flops

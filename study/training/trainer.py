@@ -13,15 +13,16 @@ from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
 from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
-from study.training.backends import backend_for
+from study.training.backends import training_backend
+from study.training.captured import CapturedUpdates
 from study.training.checkpoint import Checkpoint, TrialState, build_model
 from study.training.device import seed_noise, training_dtype
 from study.training.evaluation import Evaluator
 from study.training.interface import Assignment, Result, Score
-from study.training.optimizer import learning_rate, make_optimizer
+from study.training.optimizer import learning_rate
 from study.training.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
-from study.training.step import Learner
+from study.training.step import Updates
 from study.training.stream import Stream
 from study.training.timeline import Timeline
 from tasks.draws import key
@@ -39,7 +40,7 @@ class Trainer:
         files: Files | None = None,
         read_donor: ReadDonor | None = None,
         make_stream: Callable[[Splits, int, torch.device], Stream] = Stream,
-        make_backend: Callable[[nn.Module, TrialConfig, str, torch.dtype], Backend] = backend_for,
+        make_backend: Callable[[nn.Module, TrialConfig, str, torch.dtype], Backend] = training_backend,
     ) -> None:
         files = files or Files()
         self.assignment = assignment
@@ -54,16 +55,18 @@ class Trainer:
         self.stream = make_stream(splits, assignment.seed, device)
 
         self.model = build_model(config, assignment.seed).to(device)
-        precision = training_dtype(assignment.precision or config.train.precision, device)
+        precision = training_dtype(
+            assignment.precision if config.train.precision == "auto" else config.train.precision, device
+        )
         self.backend = make_backend(self.model, config, assignment.backend or config.train.backend, precision)
         self.stages = Stages(self.model, config, self.state, files, read_donor)
         self.stages.begin(0)
         self.stages.take_snapshots(0)
+        self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._start_learning()
 
         self.evaluator = Evaluator(self.backend, splits, self.state)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
-        self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence
 
     @property
@@ -86,20 +89,21 @@ class Trainer:
         return self._evaluate(start)
 
     def train_step(self) -> None:
-        """One update. It reads no value back from the device."""
+        """One update. Only a loop that halts by ACT reads a value back from the device: how far it went."""
         state = self.state
         before = self.timeline.stage_progress(state.stage, self.spent)
         batch, unrolls = self.stream.draw(state.stage, state.stage_start, state.step, before)
         luck = key(state.seed, "network", state.step)
         seed_noise(self.device, luck)
-        step = self.learner.step(batch, unrolls, luck)
 
+        def rate_of(flops: int) -> float:
+            spent = self.spent + (1 if self.config.budget.steps else flops)
+            return learning_rate(self.config.train, before, self.timeline.stage_progress(state.stage, spent))
+
+        flops = self.updates.take(batch, unrolls, luck, rate_of)
         state.step += 1
-        state.flops += step.flops
+        state.flops += flops
         state.optimizer_flops += self.optimizer.flops
-        after = self.timeline.stage_progress(state.stage, self.spent)
-        self.optimizer.step(step.gradients, learning_rate(self.config.train, before, after))
-        self._loss_sum += step.loss
 
     def run(self) -> Iterator[Result]:
         """The result of each evaluation, to the trial's end."""
@@ -147,8 +151,10 @@ class Trainer:
 
     def _start_learning(self) -> None:
         """With the parameters that train now, and an optimizer that remembers nothing."""
-        self.learner = Learner(self.backend, self.config, self.state.stage)
-        self.optimizer = make_optimizer(self.backend, self.config.train)
+        kind = CapturedUpdates if self.backend.recorder else Updates
+        self.updates = kind(self.backend, self.config, self.state.stage, self._loss_sum)
+        self.learner = self.updates.learner
+        self.optimizer = self.updates.optimizer
 
     def _evaluate(self, start: int) -> Result:
         """`start` is what was spent when this stretch of training began."""

@@ -1,6 +1,7 @@
 """The GPU path, as far as it can be tested without a card. It needs neither Ray nor MLflow."""
 
 import gc
+import os
 from collections import defaultdict
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.backend import Backend
+from models.fast import compiled as compiling
 from models.fast.compiled import Compiled
 from models.fast.pruned import Pruned
 from search_spaces.spec.files import Files
@@ -35,13 +37,13 @@ CASES = {
 }
 
 
-def trainer(case, seed=0, device="cpu", compiler=None, **train):
+def trainer(case, seed=0, device="cpu", compiler=None, steps=8, **train):
     task, model = CASES[case]
     config = {
         "task": task,
         "model": {"width": 16, "zero_init": False, **model},
         "train": {"batch_size": 8, "backend": "reference", **train},
-        "budget": {"steps": 8},
+        "budget": {"steps": steps},
     }
     assignment = Assignment(config, seed, Eval(examples=6, times=2), objective="val/loss")
     handed = {"make_backend": lambda network, *_: Compiled(network, compiler=compiler)} if compiler else {}
@@ -72,7 +74,7 @@ def test_a_compiler_that_fails_leaves_a_warning_and_the_eager_path():
         raise RuntimeError("no compiler")
 
     run = trainer("looped", compiler=backend)
-    with pytest.warns(UserWarning, match="training is eager"):
+    with pytest.warns(UserWarning, match="training is slower"):
         assert losses(run) == pytest.approx(losses(trainer("looped")), rel=1e-4)
     assert run.backend.name == "torch" and "no compiler" in run.backend.notice
 
@@ -105,10 +107,13 @@ def test_a_step_reads_nothing_back_and_has_no_cpu_tensor_once_its_problems_are_c
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("case", CASES)
-def test_on_a_gpu_the_compiled_path_gives_the_eager_numbers(case):
-    compiled = trainer(case, device="cuda", backend="auto")
-    assert losses(compiled) == pytest.approx(losses(trainer(case, device="cuda")), rel=0.03)
-    assert compiled.backend.name == "compiled", compiled.backend.notice
+def test_on_a_gpu_each_trial_of_a_worker_is_captured_and_gives_the_eager_numbers(case):
+    for seed in range(2):
+        run = trainer(case, seed, device="cuda", backend="auto", steps=40)
+        assert losses(run) == pytest.approx(losses(trainer(case, seed, device="cuda", steps=40)), rel=0.03)
+        assert run.updates.backend_name == "captured" and run.updates.replays, run.backend.notice
+        del run
+        assert devices.free_memory(torch.device("cuda"))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -151,6 +156,41 @@ def test_under_autocast_the_residual_stream_stays_in_float32(backend):
         learner.step(batch, 1)
     assert types.first_inputs["aten::native_layer_norm"] == {torch.float32}
     assert types.first_inputs["aten::addmm"] == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("backend", [Backend, Pruned])
+@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def test_under_autocast_unrolls_without_gradients_leave_the_later_ones_theirs(backend, device):
+    model = {"width": 16, "zero_init": False, "input_injection": True, "loop": {"unrolls": 3, "backprop": 1}}
+    config = TrialConfig(task=POINTER, model=model, budget={"steps": 1})
+    batch = next(eval_batches(Slice("", config.task, 32), Splits(config, Eval()), "val")).batch.to(device)
+    exact, rounded = (
+        Learner(backend(build_model(config, 0).to(device), precision), config, 0).step(batch, 3).gradients
+        for precision in (torch.float32, torch.bfloat16)
+    )
+    for found, expected in zip(rounded, exact, strict=True):
+        assert (found - expected).norm() <= 0.1 * expected.norm() + 1e-3
+
+
+def test_compiled_code_holds_no_graphs_of_its_own_which_would_tie_it_to_one_trial(monkeypatch):
+    asked = []
+    monkeypatch.setattr(torch, "compile", lambda function, **options: asked.append(options) or function)
+    losses(trainer("looped", compiler="inductor"))
+    compiling._compiled_forward.cache_clear()
+    assert [options.get("mode") for options in asked] == [None]
+
+
+def test_a_card_is_asked_for_exact_repeats(monkeypatch):
+    monkeypatch.setattr(devices, "why_no_gpu", str)
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    try:
+        assert devices.prepare(1, gpu=True).type == "cuda"
+        assert torch.are_deterministic_algorithms_enabled()
+        assert torch.is_deterministic_algorithms_warn_only_enabled()
+        assert "CUBLAS_WORKSPACE_CONFIG" in os.environ
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 class Types(TorchDispatchMode):

@@ -182,11 +182,11 @@ class KernelDifferentiator:
     def _with_the_loss_in_torch(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Differentiated:
         """The kernel keeps nothing between calls, so the forward pass runs twice."""
         logits = self._kernel.logits(inputs, run.unrolls, every_unroll=True)
-        logits = logits[: aim.unrolls_needed(logits)].requires_grad_()
+        logits = aim.needed(logits).requires_grad_()
         with torch.enable_grad():
             loss = aim(logits)
         slopes = _dense(torch.autograd.grad(loss, logits)[0], torch.float32, logits.shape)
-        run = run._replace(unrolls=len(logits), readouts=len(logits))
+        run = run.ended_after(len(logits))
         self._both_passes(self._program(inputs, run), inputs, {"logit_gradients": slopes.data_ptr()})
         return Differentiated(loss.detach(), self._gradients, run)
 

@@ -1,0 +1,198 @@
+"""Training steps that are recorded once and then replayed, so that a card does not wait for the host.
+
+A graph repeats the same operations on the same addresses, and a Python number in it is frozen. So the batch and the
+rate are copied into tensors that stay, and each kind of pass has a graph of its own.
+"""
+
+import random
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from models.backend import Backend
+from models.fast.compiled import Compiled
+from models.fast.proof import agree
+from models.transformer import is_its_seams
+from search_spaces.spec.passes import Pass
+from search_spaces.spec.trial import TrialConfig
+from study.training.step import RateOf, Updates
+from tasks.base import Batch
+
+NAME = "captured"
+_RUNS_BEFORE_RECORDING = 2  # a graph costs several eager steps, which a rare kind of pass would not repay
+_MOST_GRAPHS = 256
+
+
+class Unfit(Exception):
+    """Says what keeps a trial's step from being replayed."""
+
+
+@dataclass
+class _Work:
+    """One kind of pass on one shape of batch. The last pass of a step includes the update."""
+
+    function: Callable[[], None]
+    runs: int = 0
+    replay: Callable[[], None] | None = None
+    proven: bool = False
+
+
+class CapturedUpdates(Updates):
+    """A step gives the same numbers whether its function is called or replayed, so a trial can resume anywhere."""
+
+    def __init__(self, backend: Backend, config: TrialConfig, stage: int, loss_sum: Tensor) -> None:
+        super().__init__(backend, config, stage, loss_sum)
+        assert backend.recorder
+        self._record = backend.recorder()
+        self.replays = 0
+        self._ends_early = config.model.loop.halts and config.model.loop.rule == "act"
+        self._batches: dict[Hashable, Batch] = {}
+        self._works: dict[Hashable, _Work] = {}
+        self._unrolls_needed = torch.zeros(1, dtype=torch.long, device=backend.device)
+        self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)  # by the unrolls needed
+        results = [loss_sum, *self.optimizer.parameters.values()] if config.train.progressive else []
+        self._first_pass = [torch.zeros_like(each) for each in results]  # its weighted loss and gradients
+        remembers = backend.with_a_loss or any(True for _ in backend.network.buffers())
+        if self._ends_early and remembers and is_its_seams(backend.network):
+            self._give_way("it halts by act, and its layers would see the unrolls after the halt")
+
+    @property
+    def backend_name(self) -> str:
+        return NAME if self.backend.recorder and self.backend.name != Compiled.name else self.backend.name
+
+    def take(self, batch: Batch, unrolls: int, luck: int, rate_of: RateOf) -> int:
+        eagerly = partial(super().take, batch, unrolls, luck, rate_of)
+        if not self.backend.recorder:
+            return eagerly()
+        passes = self.learner.passes(unrolls, luck)
+        costs = self._costs(passes)
+        self._set_rates([rate_of(cost) for cost in costs])
+        works = self._works_for(batch, passes)
+        try:
+            self._get_ready(works, eagerly)
+        except Unfit as why:
+            self._give_way(str(why))
+            return eagerly()
+        for work in works:
+            self._run(work)
+        return costs[int(self._unrolls_needed) if self._ends_early else 0]
+
+    def _costs(self, passes: list[Pass]) -> list[int]:
+        """The step's FLOPs. A loop that may end early has them for each count of unrolls."""
+        if not self._ends_early:
+            return [sum(self.learner.flops(own.run) for own in passes)]
+        [(run, _)] = passes
+        return [self.learner.flops(run.ended_after(max(1, count))) for count in range(run.unrolls + 1)]
+
+    def _set_rates(self, rates: list[float]) -> None:
+        if len(set(rates)) == 1:
+            self._rates.fill_(rates[0])
+        else:
+            self._rates[: len(rates)].copy_(torch.tensor(rates), non_blocking=True)
+
+    def _works_for(self, batch: Batch, passes: list[Pass]) -> list[_Work]:
+        parts = {name: part for name, part in vars(batch).items() if part is not None}
+        shape = tuple((name, part.shape, part.dtype) for name, part in parts.items())
+        if shape not in self._batches:
+            self._batches[shape] = replace(batch, **{name: part.contiguous().clone() for name, part in parts.items()})
+        staying = self._batches[shape]
+        for name, part in parts.items():
+            getattr(staying, name).copy_(part)
+        works = []
+        for number, own in enumerate(passes, 1):
+            kind = (shape, own, number == len(passes))
+            if kind not in self._works:
+                self._works[kind] = _Work(partial(self._pass, staying, *kind[1:]))
+            works.append(self._works[kind])
+        return works
+
+    def _pass(self, batch: Batch, own: Pass, is_the_last: bool) -> None:
+        """The function that is recorded."""
+        loss, gradients = self.learner.to_the_cap(batch, own.run, self._unrolls_needed)
+        results = [loss, *gradients]
+        if own.weight != 1:
+            torch._foreach_mul_(results, own.weight)
+            if not is_the_last:
+                torch._foreach_copy_(self._first_pass, results)
+                return
+            torch._foreach_add_(results, self._first_pass)
+        self.optimizer.step(gradients, self._rates.index_select(0, self._unrolls_needed).squeeze(0))
+        self.loss_sum += loss
+
+    def _run(self, work: _Work) -> None:
+        if work.replay and work.proven:
+            work.replay()
+            self.replays += 1
+            return
+        before = _held_by_the_host(self.backend.network)
+        work.function()
+        if work.runs and before != _held_by_the_host(self.backend.network):  # a first run may fill caches
+            self._give_way("a step changes something in Python, such as a counter or a generator")
+        work.runs += 1
+
+    def _get_ready(self, works: list[_Work], eagerly: Callable[[], object]) -> None:
+        """Records the graphs that are due. Each is proved on a later step than its own, where a frozen value shows."""
+        due = [work for work in works if not work.proven and work.runs >= _RUNS_BEFORE_RECORDING]
+        try:
+            if unproven := [work for work in due if work.replay]:
+                self._prove(works, eagerly)
+                for work in unproven:
+                    work.proven = True
+            for work in due:
+                if not work.replay and sum(bool(each.replay) for each in self._works.values()) < _MOST_GRAPHS:
+                    with self._undone():
+                        work.replay = self._record(work.function)
+        except RuntimeError as error:  # if the fault is the card's or the network's, the eager step raises it again
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            raise Unfit(f"recording failed with: {cause}") from None
+
+    def _prove(self, works: list[_Work], eagerly: Callable[[], object]) -> None:
+        def replayed() -> None:
+            for work in works:
+                (work.replay or work.function)()
+
+        if not agree(self._effects_of(replayed), self._effects_of(eagerly), self.backend.precision):
+            raise Unfit("a replay does not give the eager step's results")
+
+    def _effects_of(self, step: Callable[[], object]) -> list[list[Tensor]]:
+        weights = [weight.detach() for weight in self.optimizer.parameters.values()]
+        means = [self.optimizer.state[f"mean.{name}"] for name in self.optimizer.parameters]
+        before = [weight.clone() for weight in weights]
+        with self._undone():
+            torch._foreach_zero_([self.loss_sum, *means])  # so that they hold this step's loss and gradients alone
+            step()
+            # An update has the size of the rate even where a gradient is mere rounding, so only its size is compared.
+            moved = torch.stack(torch._foreach_norm(torch._foreach_sub(weights, before))).norm()
+            buffers = [[buffer.float().clone()] for buffer in self.backend.network.buffers()]
+            return [[self.loss_sum.clone()], [mean.clone() for mean in means], [moved], *buffers]
+
+    @contextmanager
+    def _undone(self) -> Iterator[None]:
+        """Whatever steps are taken inside, the trial is afterwards as it was before."""
+        network = self.backend.network
+        tensors = [*network.parameters(), *network.buffers(), *self.optimizer.state.values(), self.loss_sum]
+        kept = [tensor.detach().clone() for tensor in tensors]
+        device = self.backend.device
+        try:
+            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+                yield
+        finally:
+            network.zero_grad()
+            for tensor, value in zip(tensors, kept, strict=True):
+                tensor.detach().copy_(value)
+
+    def _give_way(self, why: str) -> None:
+        self._works.clear()
+        self.backend.recorder = None
+        notice = f"A network's step cannot run as a CUDA graph, and is several times slower, as {why}."
+        self.backend.notice = f"{self.backend.notice} {notice}".strip()
+
+
+def _held_by_the_host(network: nn.Module) -> list[object]:
+    """What a replay would leave as it is: plain attributes, the addresses of buffers, and Python's generator."""
+    plain = [value for module in network.modules() for value in vars(module).values() if isinstance(value, int | float)]
+    return [plain, [buffer.data_ptr() for buffer in network.buffers()], random.getstate()]
