@@ -15,8 +15,9 @@ test: .venv/.dev
 test-slow: .venv/.dev
 	$(BIN)/pytest -m 'slow and not services' --numprocesses 2 --dist worksteal $(ARGS)
 
-# Needs PostgreSQL, SeaweedFS (weed), Chromium, pdflatex, pdftotext, g++ and clang++ on the machine. .ci/run installs them.
-test-services: .venv/.dev
+# Needs PostgreSQL, SeaweedFS (weed), Chromium, pdflatex, pdftotext, g++, clang++ and micromamba on the machine.
+# .ci/run installs the others.
+test-services: .venv/.dev .services-old/.installed
 	$(BIN)/pytest -m services --numprocesses 2 --dist loadgroup $(ARGS)
 
 # With the Python at hand, which needs torch for CUDA. docs/performance.md lists the rest.
@@ -38,6 +39,13 @@ server: .venv/.dev
 	@echo "set PIP_EXTRA_INDEX_URL to the index for the CPU from PyTorch's install page, and run make again."
 	$(BIN)/pip install --constraint constraints.txt torch
 	$(PIP) --editable .
+	touch $@
+
+# The oldest SQLite and MLflow server that a study is tested with.
+.services-old/.installed:
+	micromamba create --yes --quiet --prefix $(CURDIR)/.services-old/sqlite --channel conda-forge sqlite=3.26
+	$(PYTHON) -m venv .services-old/mlflow
+	.services-old/mlflow/bin/pip install --quiet mlflow==2.22.2 'sqlalchemy<2.1' 'setuptools<81'
 	touch $@
 
 .venv/.dev: .venv/.installed

@@ -1,4 +1,4 @@
-"""Confirms the GPU path on a machine with a card: its tests, the step benchmark and a short trial of each task.
+"""Confirms the GPU path on a machine with a card: short trials of each kind, its tests and the step benchmark.
 
 It needs neither Ray nor MLflow, prints one table, and ends within nine minutes. Each check is a process of its own,
 so that one fault costs one row. `--cpu` runs the same without a card, to show that the checks themselves work.
@@ -10,6 +10,8 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +20,8 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # a bare GPU box has the checkout and no install
 
+from search_spaces.spec.bundle import add_plugin  # noqa: E402
+from search_spaces.spec.files import Files  # noqa: E402
 from search_spaces.spec.schema import Eval  # noqa: E402
 from study.training import device as devices  # noqa: E402
 from study.training.checkpoint import Checkpoint  # noqa: E402
@@ -25,12 +29,20 @@ from study.training.interface import Assignment  # noqa: E402
 from study.training.trainer import Trainer  # noqa: E402
 
 SECONDS = 520
-STEP_TARGET = 2.0
+STEP_TARGETS = {"laptop pointer": 5.0, "published pointer": 1.5}
+POINTER = {"kind": "pointer", "states": 8}
 TRIALS: dict[str, dict[str, Any]] = {
-    "pointer": {"task": {"kind": "pointer", "states": 8}, "model": {"loop": {"kind": "aligned"}}},
-    "lego": {"task": {"kind": "lego"}, "model": {"loop": {"unrolls": 4}}},
+    "pointer": {"task": POINTER, "model": {"loop": {"kind": "aligned"}}},
+    "lego stages": {
+        "task": {"kind": "lego"},
+        "model": {"loop": {"unrolls": 4}},
+        "stages": [{}, {"freeze": ["embeddings"]}],
+    },
     "path_star": {"task": {"kind": "path_star", "encoding": "compact", "labels": 12}, "model": {"depth": 2}},
     "collatz": {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder"}},
+    "halting": {"task": POINTER, "model": {"loop": {"kind": "halting", "rule": "act", "max_unrolls": 4}}},
+    "plug-in": {"plugin": "gated_update.py", "task": POINTER, "model": {"kind": "gated", "loop": {"unrolls": 4}}},
+    "compiled": {"task": POINTER, "model": {"loop": {"unrolls": 4}}},
 }
 
 
@@ -39,30 +51,57 @@ class Row(NamedTuple):
     finding: str
 
 
-def short_trial(task: str, gpu: bool) -> Row:
-    """It must learn something, on a fast path, and its checkpoint must score the same on the CPU's reference."""
-    config = {**TRIALS[task], "train": {"optimizer": "muon", "lr": 5e-3}, "budget": {"steps": 300}}
-    assignment = Assignment(config, 0, Eval(examples=256, times=2))
-    trainer = Trainer(assignment, devices.prepare(1, gpu))
-    before = trainer.validate()["val/loss"].value
-    after = list(trainer.run())[-1].metrics.get("val/loss", float("nan"))
+def short_trial(name: str, gpu: bool) -> Row:
+    """As a worker would: one trial from start to end, and then a second, which is resumed from the first's middle.
 
-    reference = Trainer(Assignment(config, 0, assignment.evaluation, backend="reference"), torch.device("cpu"))
-    reference.restore(Checkpoint.from_bytes(trainer.checkpoint().to_bytes()))
-    difference = abs(reference.validate()["val/loss"].value - after)
-    backend = trainer.backend
-    precision = str(backend.precision).removeprefix("torch.")
-    finding = f"val/loss {before:.2f} to {after:.2f}, {difference:.0e} from the CPU; {backend.name}, {precision}"
-    return Row(after < 0.8 * before and difference < 1e-3 and not backend.notice, f"{finding} {backend.notice}")
+    Both must be replayed as graphs, and learn. The CPU's reference must score the last weights alike.
+    """
+    config = {**TRIALS[name], "train": {"optimizer": "muon", "lr": 5e-3}, "budget": {"steps": 300}}
+    files = Files()
+    if "plugin" in config:
+        config["plugin"] = add_plugin(files, ROOT / "examples" / config["plugin"])
+        files.trusted.add(config["plugin"])
+    assignment = Assignment(config, 0, Eval(examples=256, times=4), backend="compiled" if name == "compiled" else "")
+    on = devices.prepare(1, gpu)
+
+    def train(checkpoint: bytes | None) -> tuple[list[float], list[bytes], str]:
+        trainer = Trainer(assignment, on, files)
+        if checkpoint:
+            trainer.restore(Checkpoint.from_bytes(checkpoint))
+        losses = [trainer.validate()["val/loss"].value]
+        checkpoints = []
+        for result in trainer.run():
+            losses.append(result.metrics.get("val/loss", float("nan")))
+            checkpoints.append(trainer.checkpoint().to_bytes())
+        backend = trainer.updates.backend_name
+        is_replayed = getattr(trainer.updates, "replays", 0) and not trainer.backend.notice
+        return (
+            losses,
+            checkpoints,
+            backend if is_replayed or not gpu else f"{backend}, not replayed. {trainer.backend.notice}",
+        )
+
+    losses, checkpoints, first = train(None)
+    devices.free_memory(on)
+    resumed_losses, resumed, second = train(checkpoints[0])
+    reference = Trainer(replace(assignment, backend="reference"), torch.device("cpu"), files)
+    reference.restore(Checkpoint.from_bytes(resumed[-1]))
+    from_the_cpu = abs(reference.validate()["val/loss"].value - resumed_losses[-1])
+
+    expected = (assignment.backend or "captured") if gpu else first
+    learned = max(losses[-1], resumed_losses[-1]) < 0.8 * losses[0]
+    resume = "exact" if resumed[-1] == checkpoints[-1] else f"{abs(resumed_losses[-1] - losses[-1]):.0e} apart"
+    finding = f"val/loss {losses[0]:.2f} to {losses[-1]:.2f}, {from_the_cpu:.0e} from the CPU; resume {resume}"
+    return Row(learned and from_the_cpu < 1e-3 and first == second == expected, f"{finding}; {first}, then {second}")
 
 
 def read_tests(last_line: str, status: int, gpu: bool) -> Row:
     return Row(status == 0 and not (gpu and "skipped" in last_line), last_line)
 
 
-def read_step(last_line: str, status: int, gpu: bool) -> Row:
+def read_step(target: float, last_line: str, status: int, gpu: bool) -> Row:
     ratio = json.loads(last_line)["ratio"]
-    return Row(ratio >= STEP_TARGET or not gpu, f"{ratio:.2f}× the fastest stock step; the target is {STEP_TARGET:g}×")
+    return Row(ratio >= target or not gpu, f"{ratio:.2f}× the stock step; the target on a card is {target:g}×")
 
 
 def read_trial(last_line: str, status: int, gpu: bool) -> Row:
@@ -98,21 +137,25 @@ def main() -> int:
 
     flags = [] if gpu else ["--cpu"]
     tests = ["-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "-k", "on_a_gpu" if gpu else "autocast"]
-    checks = {f"{task} trial": ([__file__, "--trial", task, *flags], read_trial) for task in TRIALS}
+    checks: dict[str, tuple[list[str], Any]] = {
+        name: ([__file__, "--trial", name, *flags], read_trial) for name in TRIALS
+    }
     checks["tests"] = ([*tests, "tests/training/test_gpu_path.py"], read_tests)
-    step = ["benchmarks/step.py", "--only", "published" if gpu else "small", "--rounds", "3", "--json"]
-    checks["step"] = (step, read_step)
+    for shape, target in STEP_TARGETS.items():  # against eager layers: compiling them could take the whole time
+        step = ["benchmarks/step.py", "--only", shape, "--rounds", "3", "--no-compile", "--json"]
+        checks[shape] = (step, partial(read_step, target))
+    checks["compiled"] = checks.pop("compiled")  # the slowest goes last
 
     deadline = time.monotonic() + SECONDS
     print(f"{devices.describe(devices.prepare(1, gpu))}, torch {torch.__version__}\n")
-    print(f"{'check':<16} {'result':<7} {'seconds':>7}  finding")
+    print(f"{'check':<18} {'result':<7} {'seconds':>7}  finding")
     failed = False
     for name, (command, read) in checks.items():
         started = time.monotonic()
         row = run_check(command, read, gpu, max(1, deadline - started))
         failed |= not row.passed
         result = "ok" if row.passed else "FAILED"
-        print(f"{name:<16} {result:<7} {time.monotonic() - started:>7.0f}  {row.finding}", flush=True)
+        print(f"{name:<18} {result:<7} {time.monotonic() - started:>7.0f}  {row.finding}", flush=True)
     return int(failed)
 
 

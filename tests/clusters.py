@@ -20,6 +20,12 @@ RAY = Path(sys.executable).with_name("ray")
 CAN_HIDE = not subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode
 
 
+def stand_in_cards(faults, bfloat16=False):
+    """The environment of a node whose logical GPUs act as cards."""
+    env = {"PYTHONPATH": str(ROOT / "tests" / "cluster" / "stand_in_cards"), "STAND_IN_CARDS": str(faults)}
+    return env | ({"STAND_IN_BFLOAT16": "1"} if bfloat16 else {})
+
+
 def listening(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
         return True
@@ -73,7 +79,7 @@ class RayCluster:
             **(env or {}),
         }
 
-    def add(self, cpus, gpus=0, jobs=False, hidden=()):
+    def add(self, cpus, gpus=0, jobs=False, hidden=(), env=None, sees_the_checkout=False):
         command = [RAY, "start", "--block", "--node-ip-address=127.0.0.1", f"--num-cpus={cpus}", f"--num-gpus={gpus}"]
         command += ["--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0"]
         command += [f"--dashboard-agent-listen-port={free_port()}", "--include-log-monitor=false"]
@@ -87,10 +93,12 @@ class RayCluster:
             command += ["--head", f"--port={self.address.partition(':')[2]}", f"--temp-dir={self.home}", "--no-monitor"]
             command += [f"--include-dashboard={jobs}", f"--dashboard-port={self.dashboard}"]
             command += [f"--ray-client-server-port={free_port()}"]
-        if CAN_HIDE:
+        if CAN_HIDE and not sees_the_checkout:
             mounts = "".join(f'mount -t tmpfs none "{folder}" && ' for folder in [*PACKAGES, *hidden])
             command = ["unshare", "-rm", "sh", "-c", f'{mounts}exec "$@"', "sh", *command]
-        self.nodes.append(Daemon(command, self.home / f"node{len(self.nodes)}.log", self.env, cwd=self.home))
+        self.nodes.append(
+            Daemon(command, self.home / f"node{len(self.nodes)}.log", self.env | (env or {}), cwd=self.home)
+        )
         return self.nodes[-1].await_text("Ray runtime started")
 
     def __enter__(self):

@@ -108,7 +108,7 @@ class Train(Section):
         "auto", description="The fastest path that supports the model, or the plain torch of its definition."
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of training's matrix products. With auto, bfloat16 on a GPU that has it."
+        "auto", description="Of training's matrix products. With auto, bfloat16 if the first workers have it."
     )
 
 

@@ -28,6 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if sys.flags.optimize:
         _start_again(sys.argv[1:] if arguments is None else arguments)
     signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGUSR1, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -15,6 +15,7 @@ from study.record.errors import redact, summarize
 from study.record.folder import donor_reader, read_checkpoint
 from study.record.names import file_name
 from study.search.messages import Job, Update
+from study.training.card import is_cudas
 from study.training.checkpoint import Checkpoint
 from study.training.scorers import score_checkpoint
 from study.training.trainer import Trainer
@@ -60,6 +61,7 @@ class Attempt:
             self._unsaved = None
             update.result = None
             update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
+            update.error_is_cudas = bool(self.hardware.gpus) and is_cudas(error)
         finally:
             update.seconds += time.monotonic() - started
         return update

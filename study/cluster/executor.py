@@ -1,11 +1,12 @@
 """Runs a planner's trials on Ray."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 from search_spaces.spec import plugins
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
-from study.cluster.connection import connect
+from study.cluster.connection import check_contract, connect
 from study.cluster.request import Request
 from study.cluster.stop import Stop
 from study.cluster.watch import Watch
@@ -19,19 +20,23 @@ Executor = Callable[[Planner, Request, ValidSpace, Stop, Tick], bool]
 
 
 def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, tick: Tick) -> bool:
-    with connect(request, valid) as cluster, stop.listening():
-        from study.cluster.tune import run_trials  # Ray reads its environment on import, so not before now
+    with connect(request), stop.listening(), ExitStack() as stack:
+        from study.cluster.placement import Cluster  # Ray reads its environment on import, so not before now
+        from study.cluster.tune import run_trials
 
-        if request.address:
-            cluster.check_nodes(planner.places[-1])
-        cluster.check_contract(_untried_plugins(planner, valid), valid.files)
+        cluster = stack.enter_context(closing(Cluster(request, valid, planner.places[-1], planner.trials_left())))
+        cluster.await_checks(stop)
+        for arm in check_contract(_untried_plugins(planner, valid), valid.files):
+            if cluster.placement.gpus:
+                planner.notices.add(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
         watch = Watch(request.patience)
 
         def on_tick(workers: int) -> None:
             planner.notices.update(cluster.notices)
             notices = watch.notices()
             if not workers:
-                notices.append(f"Waiting for a node with {cluster.cpus:g} CPUs and {cluster.gpus:g} GPUs.")
+                cpus, gpus, _ = cluster.placement
+                notices.append(f"Waiting for a node with {cpus:g} CPUs and {gpus:g} GPUs.")
             tick(workers, notices)
 
         return run_trials(planner, cluster, stop, watch, on_tick)

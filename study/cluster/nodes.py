@@ -1,5 +1,6 @@
-"""Checks each node of a user's cluster once: that it can run a trial, and that it shares the study's storage."""
+"""Checks each node of a user's cluster once: that it can run a trial and shares the storage, and what its cards do."""
 
+import os
 import time
 import uuid
 from collections.abc import Iterable
@@ -8,15 +9,18 @@ from typing import Any, NamedTuple
 
 from study.record.errors import summarize
 from study.record.storage import Storage
+from study.training import card
 
-_CHECK_SECONDS = 120
+CHECK_SECONDS = 600 + 120  # Ray allows a runtime_env the first part to be set up, and then torch is imported
 
 
-def _probe(storage: Storage, name: str) -> None:
+def _probe(storage: Storage, name: str) -> card.Cards:
     """Runs on a node. It needs what a worker needs, and answers the launch through the storage."""
     import study.cluster.worker  # noqa: F401
 
     storage.write(name, storage.read(name) + b".")
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the cards from a task that holds none
+    return card.cards_here()
 
 
 class _Check(NamedTuple):
@@ -32,7 +36,7 @@ class NodeChecks:
         self.refused: dict[str, str] = {}
         """Why, by the node's id."""
         self.running: dict[str, _Check] = {}
-        self._passed: set[str] = set()
+        self.passed: dict[str, card.Cards] = {}
 
     def advance(self, nodes: Iterable[dict[str, Any]]) -> None:
         """Starts on the nodes that are new, and takes in the answers that have come. It does not wait.
@@ -42,7 +46,7 @@ class NodeChecks:
         import ray
 
         for node in nodes:
-            if node["NodeID"] not in {*self._passed, *self.refused, *self.running}:
+            if node["NodeID"] not in {*self.passed, *self.refused, *self.running}:
                 self.running[node["NodeID"]] = self._start(node)
         for node_id, check in list(self.running.items()):
             if ray.wait([check.call], timeout=0)[0] or time.monotonic() > check.deadline:
@@ -64,7 +68,7 @@ class NodeChecks:
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0, scheduling_strategy=there)(_probe)
         return _Check(
-            node["NodeManagerAddress"], file, probe.remote(self.storage, file), time.monotonic() + _CHECK_SECONDS
+            node["NodeManagerAddress"], file, probe.remote(self.storage, file), time.monotonic() + CHECK_SECONDS
         )
 
     def _finish(self, node_id: str, check: _Check) -> None:
@@ -73,8 +77,7 @@ class NodeChecks:
         self.storage.read(check.file)  # if the storage fails here too, the fault is not the node's
         self.storage.delete(check.file)
         try:
-            ray.get(check.call, timeout=1)
-            self._passed.add(node_id)
+            self.passed[node_id] = ray.get(check.call, timeout=1)
         except ray.exceptions.RayError as error:
             self.refused[node_id] = self._why(check.address, getattr(error, "cause", error))
 

@@ -1,21 +1,39 @@
-"""How many trials share a GPU when the user does not say.
+"""How many trials a node holds, and how many share a card.
 
 Processes take turns on a card, so sharing it helps only trials that leave it waiting for the host. A share of a GPU
 is no limit on memory. So both are measured, on the card itself, for the study's heaviest configurations.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
-from study.training import device
+from study.cluster.private_ray import usable_cpus
+from study.cluster.request import Request, local_gpus
 from study.training.gpu_need import GpuNeed, measure_need
 from study.training.interface import Assignment
 
 _MOST_TRIALS = 8
 _MEMORY_MARGIN = 1.25  # for the test slices, and for configurations that were not measured
+
+
+class Size(NamedTuple):
+    """Of a node. Cards that cannot be used do not count."""
+
+    cpus: float
+    gpus: float
+
+    def slots(self, cpus: float, gpus: float) -> int:
+        """How many trials it holds, if each gets this much. A fraction never spans two cards."""
+        slots = int(self.cpus / cpus + 1e-6)
+        if not gpus:
+            return slots
+        if gpus < 1:
+            return min(slots, int(self.gpus) * int(1 / gpus + 1e-6))
+        return min(slots, int(self.gpus // gpus))
 
 
 def heaviest_trials(valid: ValidSpace) -> list[Assignment]:
@@ -27,8 +45,7 @@ def heaviest_trials(valid: ValidSpace) -> list[Assignment]:
 
 
 def measure_needs(assignments: Sequence[Assignment], files: Files) -> list[GpuNeed]:
-    """None where torch cannot use the card, as trials then train on the CPU."""
-    return [] if device.why_no_gpu() else [measure_need(assignment, files) for assignment in assignments]
+    return [measure_need(assignment, files) for assignment in assignments]
 
 
 def trials_per_gpu(needs: Sequence[GpuNeed]) -> int:
@@ -40,7 +57,32 @@ def trials_per_gpu(needs: Sequence[GpuNeed]) -> int:
     return max(1, min(limits))
 
 
-def gpu_share(wanted: int, cpus: float, gpus: float, cpus_per_trial: float) -> float:
-    """A trial's share on a node of this size. Each trial needs its CPUs, and no card should be left idle."""
-    on_a_card = max(1, min(wanted, int(cpus / cpus_per_trial / gpus)))
-    return int(10_000 / on_a_card) / 10_000  # Ray counts in ten-thousandths
+def gpus_per_trial(request: Request, nodes: Sequence[Size], measure: Callable[[], list[GpuNeed]], trials: int) -> float:
+    """For a study with this many `trials` left. `measure` is called only if the share is ours to choose."""
+    cpus = request.cpus or 1
+    with_cards = [node for node in nodes if node.slots(cpus, 1)]
+    if request.gpus == 0 or not with_cards:
+        return request.gpus or 0
+    least = request.gpus or _one_of(trials_per_gpu(measure()))
+
+    def slots(share: float) -> int:
+        return sum(node.slots(cpus, share) for node in with_cards)
+
+    # Ray fills one card with fractions before it takes the next. So a trial gets the most that leaves room for all.
+    at_once = min(trials, request.max_concurrent or trials, slots(least))
+    larger = (_one_of(count) for count in range(1, math.ceil(1 / least)))
+    return next((share for share in larger if slots(share) >= at_once), least)
+
+
+def _one_of(count: int) -> float:
+    return int(10_000 / count) / 10_000  # Ray counts in ten-thousandths
+
+
+def local_workers(request: Request, valid: ValidSpace, trials: int) -> int:
+    """How many trials this machine would run at once, or the user says that a cluster would."""
+    if request.address and request.max_concurrent:
+        return request.max_concurrent
+    node = Size(usable_cpus(), local_gpus(request))
+    gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files), trials)
+    slots = max(1, node.slots(request.cpus or 1, gpus))
+    return min(slots, request.max_concurrent or slots)

@@ -1,22 +1,22 @@
 """What the user asks of the cluster, and all that can be worked out or refused before Ray starts."""
 
+import argparse
 import os
 import re
 import shutil
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
 import torch
 
 from search_spaces.errors import BadInput
-from search_spaces.validate.space import ValidSpace
-from study.cluster.packing import gpu_share, heaviest_trials, measure_needs, trials_per_gpu
 from study.cluster.private_ray import usable_cpus
 from study.cluster.watch import PATIENCE_SECONDS
-from study.training.gpu_need import GpuNeed
+from study.training.device import why_no_gpu
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Request:
 
     @classmethod
     def of(cls, address: str | None, *resources: Any) -> "Request":
-        address = address or _running_ray() or os.environ.get("RAY_ADDRESS") or "local"
+        address = address or _running_ray() or os.environ.get("RAY_ADDRESS") or _of_symmetric_run() or "local"
         return cls(None if address == "local" else address, *resources)
 
 
@@ -42,51 +42,28 @@ def _running_ray() -> str | None:
     return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
 
 
+def _of_symmetric_run() -> str | None:
+    """`ray symmetric-run` starts a cluster for the command that it runs, and tells that command nothing."""
+    with suppress(psutil.Error):
+        for parent in psutil.Process().parents():
+            words = parent.cmdline()
+            if "symmetric-run" in words and "--" in words:
+                parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+                parser.add_argument("--address")
+                address: str | None = parser.parse_known_args(words[: words.index("--")])[0].address
+                return address
+    return None
+
+
 def local_gpus(request: Request) -> int:
-    gpus = torch.cuda.device_count()
+    """Those that torch can use."""
+    gpus = 0 if why_no_gpu() else torch.cuda.device_count()
     if request.gpus and request.gpus > gpus:
         raise BadInput(
             f"--gpus-per-trial is {request.gpus:g}, and PyTorch finds {gpus or 'no'} GPU on this machine. "
             "Lower it or leave it out, or name a cluster with --address."
         )
     return gpus
-
-
-def _slots(node_cpus: float, node_gpus: float, cpus: float, gpus: float) -> int:
-    """How many trials a node holds. A fraction never spans two cards."""
-    slots = int(node_cpus / cpus + 1e-6)
-    if not gpus:
-        return slots
-    if gpus < 1:
-        per_card = int(1 / gpus + 1e-6)
-        return min(slots, int(node_gpus) * per_card)
-    return min(slots, int(node_gpus // gpus))
-
-
-def trials_per_node(request: Request, node: tuple[float, float], gpus: float) -> int:
-    """`node` is its CPUs and GPUs, and `gpus` is what each trial gets."""
-    return _slots(*node, request.cpus or 1, gpus)
-
-
-def gpus_per_trial(
-    request: Request, nodes: Iterable[tuple[float, float]], measure: Callable[[], list[GpuNeed]]
-) -> float:
-    """`nodes` are the CPUs and GPUs of each. `measure` is called only if the share is ours to choose."""
-    sizes = [size for size in nodes if all(size)]
-    if request.gpus is not None or not sizes:
-        return request.gpus or 0
-    wanted = trials_per_gpu(measure())
-    return max(gpu_share(wanted, *size, request.cpus or 1) for size in sizes)
-
-
-def local_workers(request: Request, valid: ValidSpace) -> int:
-    """How many trials this machine would run at once, or the user says that a cluster would."""
-    if request.address and request.max_concurrent:
-        return request.max_concurrent
-    node = (usable_cpus(), local_gpus(request))
-    gpus = gpus_per_trial(request, [node], lambda: measure_needs(heaviest_trials(valid), valid.files))
-    slots = max(1, trials_per_node(request, node, gpus))
-    return min(slots, request.max_concurrent or slots)
 
 
 def check_request(request: Request) -> None:

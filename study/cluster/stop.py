@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 class Stop:
@@ -31,21 +32,23 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Enter it after `ray.init`, which installs handlers of its own."""
-        numbers = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a launch is meant to go on
-            numbers.append(signal.SIGHUP)
-        if threading.current_thread() is not threading.main_thread():
-            numbers = []
-        before = {}
-        for number in numbers:
-            before[number] = signal.signal(number, self._receive)
+        before = self.listen()
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
 
-    def _receive(self, number: int, _: object) -> None:
+    def listen(self) -> dict[int, Any]:
+        """Takes the signals, and returns the handlers that they had. SIGUSR1 is how Slurm usually warns a job."""
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a launch is meant to go on
+            numbers.append(signal.SIGHUP)
+        if threading.current_thread() is not threading.main_thread():
+            numbers = []
+        return {number: signal.signal(number, lambda received, _: self.note(received)) for number in numbers}
+
+    def note(self, number: int) -> None:
         if number == signal.SIGHUP:
             _leave_the_terminal()
         # `timeout` and `make` pass a signal on to a group that has it already, which is not asking twice.

@@ -6,6 +6,7 @@ Tune's own record is written to a scratch folder and thrown away. Restoring from
 import gc
 import logging
 import os
+import signal
 import tempfile
 import time
 import warnings
@@ -17,10 +18,11 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from study.cluster.connection import Cluster
+from study.cluster.placement import Cluster, Placement
 from study.cluster.stop import Stop
 from study.cluster.watch import Watch
-from study.cluster.worker import Worker
+from study.cluster.worker import Greeting, Worker
+from study.record.entries import Hardware
 from study.record.errors import redact
 from study.search.messages import Job, Update
 from study.search.planner import Planner
@@ -55,7 +57,12 @@ class _Driver:
         self.stop = stop
         self.on_tick = on_tick
         self.jobs: dict[str, str] = {}  # our trial's id by Tune's
+        self.placements: dict[str, Placement] = {}  # by Tune's id, as are the next
+        # Ray cannot be told to avoid one card. So a worker on a bad one stays there, idle, and holds its share.
+        self.parked: dict[str, Hardware] = {}
+        self.controller: Any = None
         self.issued = 0
+        self.issues_more = True
         self.done = False
         self.concurrency = cluster.concurrency()
         self._ticked = 0.0
@@ -67,6 +74,7 @@ class _Driver:
 
     def suggest(self, tune_id: str) -> dict[str, Job] | str | None:
         if self.stop.requested or self.issued >= _TRIALS_PER_WORKER_AND_TUNER * self.concurrency:
+            self.issues_more = False
             return str(Searcher.FINISHED)
         if len(self.jobs) >= self.concurrency or self._must_wait:
             return None
@@ -76,16 +84,42 @@ class _Driver:
             return {"job": job}
         self._must_wait = True
         self.done = not self.jobs
+        self.issues_more = not self.done
         return str(Searcher.FINISHED) if self.done else None
+
+    def stays(self, tune_id: str, greeting: Greeting) -> bool:
+        """Admits a fresh worker, lets it wait for its node's check, parks it, or lets it go."""
+        hardware = greeting.hardware
+        cluster = self.cluster
+        if tune_id in self.jobs:
+            self.watch.heard(self.jobs[tune_id])
+            if greeting.fault and cluster.has_checked(hardware):
+                cluster.note_fault(hardware, greeting.fault, self.placements[tune_id].gpus)
+            if cluster.has_a_bad_card(hardware):
+                self.planner.put_back(self._release(tune_id))
+                self.planner.acquit(hardware)
+                self.parked[tune_id] = hardware
+                self.concurrency = cluster.concurrency(self.parked.values())
+        is_unwanted = self.stop.requested or cluster.is_left_out(hardware)
+        if tune_id in self.parked:
+            if is_unwanted or not (self.issues_more or self.jobs):
+                del self.parked[tune_id]
+            return tune_id in self.parked
+        if is_unwanted or (greeting.fault and cluster.has_checked(hardware)):
+            self.planner.put_back(self._release(tune_id))
+            return False
+        if cluster.has_checked(hardware):
+            greeting.worker.admit.remote(self.planner.fix_precision(cluster.precision()))
+        return True
 
     def goes_on(self, tune_id: str, update: Update) -> bool:
         worker = update.worker
-        update.worker = None
         trial_id = self.jobs[tune_id]
         self.watch.heard(trial_id)
-        if update.hardware and self.cluster.has_refused(update.hardware.node):  # it came before the node's check
-            self.planner.put_back(self._release(tune_id))
-            return False
+        if update.error_is_cudas:  # the next process on that card shows whether the card is to blame
+            self.planner.lost(self._release(tune_id), update.error, update.hardware)
+            ray.kill(worker)
+            return True
         if self.watch.waits_for_storage(trial_id, update.storage_error) and not update.disk_is_full:
             return True
         if not self.planner.record(trial_id, update):
@@ -97,21 +131,37 @@ class _Driver:
         return True
 
     def lost(self, trial: Any) -> None:
+        self.parked.pop(trial.trial_id, None)
         if trial.trial_id in self.jobs and not self.stop.requested:
             trial_id = self._release(trial.trial_id)
             error = redact(str(trial.get_error() or ""))
             self.planner.lost(trial_id, self._given_up.pop(trial.trial_id, "") or f"{_DIED}\n{error[-2000:]}")
 
     def tick(self, trials: list[Any]) -> None:
+        if not self._ticked:
+            self.stop.listen()  # Tune has just taken SIGUSR1 for itself
         wound_down = self.stop.requested and not any(trial.status == "RUNNING" for trial in trials)
         if wound_down or self.stop.overdue(_WIND_DOWN_SECONDS):
             raise _Abandon
         if time.monotonic() - self._ticked > 1:
             self._replace_hung_workers(trials)
-            self.cluster.check_new_nodes()
-            self.concurrency = self.cluster.concurrency()
+            self.cluster.update()
+            self._withdraw_outdated(trials)
+            self.concurrency = self.cluster.concurrency(self.parked.values())
             self._ticked = time.monotonic()
-            self.on_tick(min(self.concurrency, self.cluster.capacity()))
+            self.on_tick(min(self.concurrency, self.cluster.capacity(self.parked.values())))
+
+    def put_back_unfinished(self) -> None:
+        for tune_id in list(self.jobs):
+            self.planner.put_back(self._release(tune_id))
+
+    def _withdraw_outdated(self, trials: list[Any]) -> None:
+        """A trial that still waits for a worker asks again, for what trials get now."""
+        for trial in trials:
+            is_waiting = trial.status == "PENDING" and trial.trial_id in self.jobs
+            if is_waiting and self.placements[trial.trial_id] != self.cluster.placement:
+                self.planner.put_back(self._release(trial.trial_id))
+                self.controller.stop_trial(trial)
 
     def _replace_hung_workers(self, trials: list[Any]) -> None:
         live = (trial for trial in trials if trial.trial_id in self.jobs and trial.temporary_state.ray_actor)
@@ -150,10 +200,16 @@ class _EarlyStopping(FIFOScheduler):
         self.driver = driver
 
     def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        trial.update_resources(self.driver.cluster.resources())
+        self.driver.controller = tune_controller
+        self.driver.placements[trial.trial_id] = self.driver.cluster.placement
+        trial.update_resources(self.driver.cluster.placement.resources())
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        return str(self.CONTINUE if self.driver.goes_on(trial.trial_id, result["update"]) else self.STOP)
+        message = result["message"]
+        decide = self.driver.stays if isinstance(message, Greeting) else self.driver.goes_on
+        goes_on = decide(trial.trial_id, message)
+        message.worker = None  # Tune keeps each trial's last result
+        return str(self.CONTINUE if goes_on else self.STOP)
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         self.driver.lost(trial)
@@ -186,6 +242,9 @@ def run_trials(planner: Planner, cluster: Cluster, stop: Stop, watch: Watch, on_
             raise error.__context__ or error from None
         if driver.done:
             return True
+        if driver.issues_more:  # Tune ends unasked only for the signal, which it has for a moment at its start
+            stop.note(signal.SIGUSR1)
+        driver.put_back_unfinished()
     return False
 
 
@@ -193,7 +252,7 @@ def _fit(driver: _Driver) -> None:
     with tempfile.TemporaryDirectory(prefix="study-tune-") as scratch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tune.Tuner(
-            tune.with_resources(Worker, driver.cluster.resources()),
+            tune.with_resources(Worker, driver.cluster.placement.resources()),
             tune_config=tune.TuneConfig(
                 search_alg=_Proposals(driver),
                 scheduler=_EarlyStopping(driver),

@@ -2,6 +2,8 @@
 
 import gc
 import os
+import time
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -12,7 +14,20 @@ from search_spaces.spec.files import Files
 from study.cluster.attempt import Attempt
 from study.cluster.private_ray import USER_HOME
 from study.record.entries import Hardware
-from study.training import device
+from study.search.messages import Job
+from study.training import card, device
+
+_SECONDS_BETWEEN_GREETINGS = 0.5
+
+
+@dataclass(repr=False)
+class Greeting:
+    """What a fresh worker says until it is admitted."""
+
+    hardware: Hardware
+    fault: card.Fault | None
+    """Why its card cannot train."""
+    worker: Any
 
 
 class Worker(tune.Trainable):
@@ -23,9 +38,12 @@ class Worker(tune.Trainable):
         gpus = [str(gpu) for gpu in ray.get_gpu_ids()]
         threads = max(1, int(context.get_assigned_resources().get("CPU", 1)))
         self.device = device.prepare(threads, gpu=bool(gpus))
-        self.notices = []
-        if gpus and self.device.type != "cuda":
-            self.notices.append(f"Ray gave a trial a GPU, and it trains on the CPU: {device.why_no_gpu()}.")
+        self.fault = None
+        if gpus:
+            self.fault = card.Fault(device.why_no_gpu()) if device.why_no_gpu() else card.known_good_step(self.device)
+        self.precision = ""
+        """The study's. The worker trains nothing until the launch has admitted it, and told it this."""
+        self._has_greeted = False
         self.hardware = Hardware(
             device=device.describe(self.device),
             threads=threads,
@@ -39,18 +57,30 @@ class Worker(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.attempt = Attempt(new_config["job"], self.device, self.hardware, self.files)
+        self.job: Job = new_config["job"]
+        self.attempt: Attempt | None = None
         self.usable = device.free_memory(self.device)
         return True
 
     def step(self) -> dict[str, Any]:
+        handle = ray.get_runtime_context().current_actor
+        if not self.precision:
+            time.sleep(_SECONDS_BETWEEN_GREETINGS * self._has_greeted)
+            self._has_greeted = True
+            return {"message": Greeting(self.hardware, self.fault, handle)}
         if not self.usable:
             os._exit(1)  # the trial goes to a fresh worker, as after any death
+        if self.attempt is None:
+            job = replace(self.job, assignment=replace(self.job.assignment, precision=self.precision))
+            self.attempt = Attempt(job, self.device, self.hardware, self.files)
         update = self.attempt.advance()
-        update.notices += self.notices
-        update.worker = ray.get_runtime_context().current_actor
-        return {"update": update}
+        update.worker = handle
+        return {"message": update}
+
+    def admit(self, precision: str) -> None:
+        self.precision = precision
 
     def wind_down(self) -> None:
         """Makes the next step write a checkpoint and pause."""
-        self.attempt.pausing = True
+        if self.attempt:
+            self.attempt.pausing = True

@@ -57,6 +57,8 @@ class Study(Entry):
     presentation: dict[str, list[str]] = {}
     """Likewise the settings that change only how a problem is shown, by the kind of task."""
     earlier: list[Version] = []
+    precision: str = "auto"
+    """What `train.precision: auto` stands for in all its trials, once the first worker has come."""
     data_notes: list[str] = []
     """What a reader must know of the examples, such as that some occur in two splits."""
 
@@ -110,7 +112,9 @@ class Study(Entry):
         until = len(self.versions) if trial.redone_in is None else trial.redone_in
         space = next(space for space in reversed(self.versions[:until]) if family in space.arms)
         backend = space.arms[family].train.get("backend", "")
-        assignment = Assignment(trial.config, trial.seed, space.eval, space.asha, backend=backend)
+        assignment = Assignment(
+            trial.config, trial.seed, space.eval, space.asha, backend=backend, precision=self.precision
+        )
         if trial.phase == "search":
             return replace(assignment, objective=space.objective.metric)
         return replace(assignment, borrowed_at=space.borrowed_at(family), probed=family in space.eval.probes)

@@ -1,5 +1,6 @@
 """A launch's hold on its study: in its folder, and in its storage if it has one."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -67,9 +68,13 @@ class Hold:
             raise StudyFailed(f"Cannot copy checkpoints to {target.location}: {summarize(error)}") from None
         study.storage = self.storage.location
 
-    def start_copying(self) -> None:
+    def start_copying(self, is_urgent: Callable[[], bool]) -> None:
         if self.replica:
-            self.replica.start()
+            self.replica.start(is_urgent)
+
+    def copy_now(self) -> None:
+        if self.replica:
+            self.replica.copy()
 
     def _check_storage_is_there(self, ledger: Ledger) -> None:
         """A folder that is not mounted looks like a new one."""

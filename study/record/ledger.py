@@ -1,11 +1,13 @@
 """The ledger: one SQLite file that holds all that is known about a study.
 
 Optuna's history, ASHA's rungs and MLflow's runs are rebuilt from it. It uses a rollback journal and not a
-write-ahead log, so that it is one file at rest and works on network file systems.
+write-ahead log, so that it is one file at rest and works on network file systems. Its SQL is that of SQLite 3.26,
+which many cluster hosts have.
 """
 
 import json
 import sqlite3
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -22,7 +24,7 @@ FORMAT = 2
 
 T = TypeVar("T")
 
-_NO_DAMAGE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_IOERR", "SQLITE_PERM", "SQLITE_READONLY")
+_NO_DAMAGE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_PERM", "SQLITE_READONLY")
 
 _TABLES = f"""
 BEGIN;
@@ -155,19 +157,16 @@ class Ledger:
         with self._transaction():
             self._write_trials(trials, notable)
             if result and result.metrics:
-                row = [trials[0].id, result.step, result.stage, float(result.flops), time.time()]
-                self._db.execute(
-                    "INSERT INTO evaluations VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
-                    "SET metrics = json_patch(excluded.metrics, metrics)",
-                    [*row, json.dumps(result.metrics)],
-                )
+                trial = trials[0].id
+                row = [trial, result.step, result.stage, float(result.flops), time.time()]
+                self._db.execute("INSERT OR IGNORE INTO evaluations VALUES (?, ?, ?, ?, ?, '{}')", row)
+                self._change_metrics(trial, result.step, lambda first: result.metrics | first)
 
     def put_added_scores(self, trial: Trial, metrics: dict[str, float]) -> None:
         """They join the trial's last evaluation, in place of any of the same name."""
         with self._transaction():
             self._write_trials([trial], notable=True)
-            query = "UPDATE evaluations SET metrics = json_patch(metrics, ?) WHERE trial = ? AND step = ?"
-            self._db.execute(query, [json.dumps(metrics), trial.id, trial.steps])
+            self._change_metrics(trial.id, trial.steps, lambda earlier: earlier | metrics)
 
     def put_run_ids(self, run_ids: dict[str, str]) -> None:
         with self._transaction():
@@ -175,9 +174,17 @@ class Ledger:
 
     def snapshot(self) -> bytes:
         """The file's content at one instant."""
-        with _reading(self.path), closing(sqlite3.connect(":memory:")) as copy:
-            self._db.backup(copy)
-            return copy.serialize()
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(scratch, self.path.name)
+            with _reading(self.path), closing(sqlite3.connect(path)) as copy:
+                copy.execute("PRAGMA synchronous = OFF")
+                self._db.backup(copy)
+            return path.read_bytes()
+
+    def _change_metrics(self, trial: str, step: int, change: Callable[[dict[str, float]], dict[str, float]]) -> None:
+        where = "WHERE trial = ? AND step = ?"
+        for metrics in self._rows(f"SELECT metrics FROM evaluations {where}", json.loads, trial, step):
+            self._db.execute(f"UPDATE evaluations SET metrics = ? {where}", [json.dumps(change(metrics)), trial, step])
 
     def _format(self) -> int:
         return self._one("PRAGMA user_version", int)

@@ -3,6 +3,7 @@
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
@@ -14,9 +15,17 @@ from study.record.folder import LEDGER, Folder
 from study.record.ledger import DamagedLedger, History, Ledger
 from study.record.storage import Storage, write_whole
 
+_BYTES_AN_HOUR = 0.8e9
+_POLL_SECONDS = 0.1
+
+
+def seconds_between_copies(size: int) -> float:
+    """Each copy is whole, so a large ledger is copied less often."""
+    return max(lease.BEAT_SECONDS, 3600 * size / _BYTES_AN_HOUR)
+
 
 class Replica:
-    """Copies the ledger every few seconds, under a lease that keeps launches on other machines out."""
+    """Copies the ledger again and again, under a lease that keeps launches on other machines out."""
 
     def __init__(self, folder: Folder, storage: Storage, lock: str) -> None:
         self.folder = folder
@@ -27,6 +36,9 @@ class Replica:
         self.restored = False
         self.notices: list[str] = []
         self._copied_changes = -1
+        self._pause = lease.BEAT_SECONDS
+        self._is_urgent: Callable[[], bool] = lambda: False
+        self._copying = threading.Lock()
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_copying, daemon=True)
 
@@ -48,14 +60,18 @@ class Replica:
             self.copy()
         self.lease.__exit__()
 
-    def start(self) -> None:
-        """Makes the first copy before any trial starts. A launch that is refused before this has changed nothing."""
+    def start(self, is_urgent: Callable[[], bool]) -> None:
+        """Makes the first copy before any trial starts. A launch that is refused before this has changed nothing.
+
+        While it `is_urgent`, as after a signal that a kill may follow, each change is copied at once.
+        """
+        self._is_urgent = is_urgent
         self.copy()
         self._thread.start()
 
     def copy(self) -> None:
         try:
-            if self.lease.renew():
+            with self._copying:
                 self._upload_if_changed()
             self.problem = ""
         except (OSError, BadInput) as error:
@@ -111,13 +127,18 @@ class Replica:
     def _upload_if_changed(self) -> None:
         with self.folder.ledger() as ledger:
             changes = ledger.changes()
-            if changes != self._copied_changes:
-                self.storage.write(LEDGER, ledger.snapshot())
+            if changes != self._copied_changes and self.lease.renew():
+                data = ledger.snapshot()
+                self.storage.write(LEDGER, data)
                 self._copied_changes = changes
+                self._pause = seconds_between_copies(len(data))
 
     def _keep_copying(self) -> None:
-        while not self._stop.wait(lease.BEAT_SECONDS):
-            self.copy()
+        last = time.monotonic()
+        while not self._stop.wait(_POLL_SECONDS):
+            if time.monotonic() - last >= self._pause or self._is_urgent():
+                self.copy()
+                last = time.monotonic()
 
 
 def _history_in(data: bytes) -> History | None:

@@ -40,6 +40,8 @@ class Update:
     paused: bool = False
     error: str = ""
     """Why the trial failed."""
+    error_is_cudas: bool = False
+    """If so, the card may be to blame, and not the trial."""
     storage_error: str = ""
     """Why the trial cannot go on for now."""
     disk_is_full: bool = False

@@ -3,19 +3,21 @@
 All that it knows comes from the ledger, so a planner that takes over after a kill decides as the first would.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
+from statistics import mode
 
 from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.plugins import used_in
 from search_spaces.spec.schema import Checkpoints
-from study.record.entries import StoredCheckpoint, Trial
+from study.record.entries import Hardware, StoredCheckpoint, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
-from study.record.standings import winner
+from study.record.standings import standings, winner
 from study.record.storage import Storage
 from study.record.validity import review
 from study.search.messages import Job, Update
@@ -70,6 +72,25 @@ class Planner:
     def has_work(self) -> bool:
         unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
         return unfinished or self._new_trials.any_left()
+
+    def trials_left(self) -> int:
+        planned = sum(row.planned - row.done for row in standings(self.study, self.trials.values()))
+        return math.ceil(planned) + len(self._waiting) + len(self._to_score)
+
+    def fix_precision(self, suitable: str) -> str:
+        """What `auto` stands for in the study: what its trials have had, or else what suits its first workers."""
+        if self.study.precision == "auto":
+            begun = [trial for trial in self.trials.values() if trial.steps and not trial.superseded]
+            had = [
+                trial.precision or "float32"
+                for trial in begun
+                if trial.settings.get("train.precision", "auto") == "auto"
+            ]
+            self.study.precision = mode(had or [suitable])
+            self.ledger.put_study(self.study)
+        if self.study.precision == "bfloat16" != suitable:
+            self.notices.add("The study began in bfloat16 and keeps to that, which is slow on some of these workers.")
+        return self.study.precision
 
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
@@ -134,12 +155,13 @@ class Planner:
         self._write(trial, result, notable=bool(result and result.metrics) or bool(update.checkpoint))
         return trial.outcome == "running"
 
-    def lost(self, trial_id: str, cause: str) -> None:
-        """The trial's worker died or hung. It goes on elsewhere, unless that keeps happening."""
+    def lost(self, trial_id: str, cause: str, hardware: Hardware | None = None) -> None:
+        """The trial's worker died, hung or met a CUDA error. It goes on elsewhere, unless that keeps happening."""
         trial = self.trials[trial_id]
         if trial.unscored:
             self._take_scores(trial, Update(error=f"Its worker was lost. {cause}"))
             return
+        trial.hardware = hardware or trial.hardware
         self._deaths[trial_id] += 1
         if self._deaths[trial_id] < _DEATHS_WITHOUT_PROGRESS:
             self.put_back(trial_id)
@@ -147,6 +169,15 @@ class Planner:
             trial.outcome = "failed"
             trial.error = f"Its worker was lost {_DEATHS_WITHOUT_PROGRESS} times. {cause}"
             self._write(trial)
+
+    def acquit(self, bad: Hardware) -> None:
+        """What failed on this card was no fault of the trials', and they run again."""
+        self._deaths.clear()
+        for trial in self.trials.values():
+            was_there = trial.hardware and (trial.hardware.node, trial.hardware.gpus) == (bad.node, bad.gpus)
+            if was_there and trial.outcome == "failed":
+                self._failures = [failed for failed in self._failures if failed is not trial]
+                self.put_back(trial.id)
 
     def put_back(self, trial_id: str) -> None:
         """The trial is to go on with another worker."""

@@ -13,7 +13,8 @@ from search_spaces.spec.schema import Asha
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study.analysis.formats import size
-from study.cluster.request import Request, local_workers
+from study.cluster.packing import local_workers
+from study.cluster.request import Request
 from study.record.entries import Study
 from study.record.errors import summarize
 from study.search.asha import Rungs
@@ -87,7 +88,7 @@ def estimate(
     """The seconds for the search and confirm trials that are `left` in each arm, and the workers that they assume."""
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
     space = study.space
-    workers = local_workers(request, valid)
+    workers = local_workers(request, valid, sum(map(sum, left.values())))
     total = 0.0
     longest = 0.0
     for name, found in valid.configs_by_arm.items():

@@ -83,7 +83,7 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
 
         planner = Planner(ledger, folder.places(study))
         ledger.put_launch(record)
-        held.start_copying()
+        held.start_copying(is_urgent=lambda: bool(stop.signals))
         progress.begin(folder, planner.study, planner.trials.values())
         stack.callback(progress.end)
         for notice in [
@@ -201,6 +201,7 @@ class _Run:
             with suppress(StudyFailed):
                 self.planner.interrupt_live()
                 self.planner.ledger.put_launch(record)
+            self.held.copy_now()  # before the report, as a job that is stopped may be killed within seconds
             self.progress.update(record.workers, ["Writing the report, and bringing MLflow up to date."], last=True)
 
             def give_up() -> bool:

@@ -4,6 +4,7 @@ import re
 import shutil
 import tempfile
 from functools import partial
+from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from study.tracking.artifacts import time_to_upload
 from study.tracking.store import TRIAL_TAG, every_page
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
+_IN_A_RUN = "model"
 _ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
 
 
@@ -46,10 +48,19 @@ def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
 
 class Winners:
     def __init__(self, client: Any, experiment: str, places: list[Storage]) -> None:
+        from mlflow import MlflowException
+
         self._client = client
         self._experiment = experiment
         self._places = places
-        logged = every_page(partial(client.search_logged_models, [experiment]))
+        self._has_a_models_page = True
+        try:
+            logged = every_page(partial(client.search_logged_models, [experiment]))
+        except MlflowException as error:
+            if error.get_http_status_code() != HTTPStatus.NOT_FOUND:
+                raise
+            self._has_a_models_page = False  # as on a server of MLflow 2
+            logged = []
         self._logged = [model for model in logged if TRIAL_TAG in model.tags]
 
     def keep_only(self, run_ids: set[str]) -> None:
@@ -63,6 +74,9 @@ class Winners:
         logged = [model for model in self._logged if model.source_run_id == run_id]
         if logged and self._client.list_logged_model_artifacts(logged[0].model_id):
             return str(logged[0].model_uri)
+        in_the_run = f"runs:/{run_id}/{_IN_A_RUN}"
+        if not self._has_a_models_page and self._client.get_run(run_id).data.tags.get("model") == in_the_run:
+            return in_the_run
         data = read_checkpoint(trial.checkpoints[-1], *self._places) if trial.checkpoints else None
         if not data:
             return None
@@ -70,7 +84,13 @@ class Winners:
             self._remove(model)
         with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
             saved = _save_model(data, Files(*self._places), Path(scratch))
-            return self._upload(saved, trial, run_id, settings, metric)
+            if self._has_a_models_page:
+                uri = self._upload(saved, trial, run_id, settings, metric)
+            else:
+                self._client.log_artifacts(run_id, str(saved), _IN_A_RUN)
+                uri = in_the_run
+        self._client.set_tag(run_id, "model", uri)
+        return uri
 
     def _upload(self, saved: Path, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str:
         from mlflow.entities import LoggedModelOutput, Metric
@@ -85,7 +105,6 @@ class Winners:
             ended = int(1000 * (trial.ended or 0))
             client.log_batch(run_id, [Metric(mlflow_name(metric), score.value, ended, trial.steps, model.model_id)])
         client.finalize_logged_model(model.model_id, "READY")
-        client.set_tag(run_id, "model", model.model_uri)
         return str(model.model_uri)
 
     def _remove(self, model: Any) -> None:

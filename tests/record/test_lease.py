@@ -1,14 +1,15 @@
 """The lease that lets one launch at a time write to a study's folder, and to its storage."""
 
 import shutil
+import time
 
 import pytest
 from support import wait_for
 
 from search_spaces.errors import BadInput
-from study.record import lease
+from study.record import lease, replica
 from study.record.folder import LEDGER, Folder
-from study.record.replica import Replica
+from study.record.replica import Replica, seconds_between_copies
 from study.record.storage import SPACE, Storage
 
 LEASE = "lease"
@@ -108,3 +109,22 @@ def test_a_clean_exit_frees_the_lease_and_leaves_the_last_change(stored, elsewhe
     assert not storage.exists(LEASE)
     with Replica(elsewhere, storage, "there"), stored.ledger() as first, elsewhere.ledger() as second:
         assert second.changes() == first.changes()
+
+
+@pytest.mark.parametrize("megabytes", [0.1, 3, 20, 300])
+def test_the_ledgers_copies_stay_under_a_gigabyte_an_hour(megabytes):
+    assert megabytes * 3600 / seconds_between_copies(int(megabytes * 1e6)) < 1000
+
+
+def test_a_large_ledger_waits_for_its_next_copy_unless_that_is_urgent(copied, tmp_path, monkeypatch):
+    monkeypatch.setattr(replica, "seconds_between_copies", lambda size: 3600)
+    signals = []
+    with Replica(copied, Storage(str(tmp_path / "storage")), "lock") as copying, copied.ledger() as ledger:
+        copying.start(is_urgent=lambda: bool(signals))
+        stored = tmp_path / "storage" / "ledger.db"
+        first = stored.read_bytes()
+        ledger.put_study(ledger.study())
+        time.sleep(0.5)
+        assert stored.read_bytes() == first
+        signals.append(15)
+        wait_for(lambda: stored.read_bytes() != first, "the copy")

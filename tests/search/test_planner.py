@@ -13,8 +13,8 @@ from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.validate.space import read_space
 from study.analysis.results import Results
-from study.cluster.packing import heaviest_trials
-from study.cluster.request import Request, _slots, gpus_per_trial
+from study.cluster.packing import Size, gpus_per_trial, heaviest_trials
+from study.cluster.request import Request
 from study.record.errors import StudyFailed
 from study.record.standings import seconds_left, standings
 from study.report.fine_print import caveats
@@ -256,8 +256,43 @@ def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, 
     ],
 )
 def test_trials_share_a_card_while_it_would_wait_and_they_fit(card_gb, trial_gb, busy, node, trials):
-    share = gpus_per_trial(Request(), [node], lambda: [GpuNeed(card_gb << 30, trial_gb << 30, busy)])
-    assert _slots(*node, 1, share) == trials
+    share = gpus_per_trial(Request(), [Size(*node)], lambda: [GpuNeed(card_gb << 30, trial_gb << 30, busy)], 100)
+    assert Size(*node).slots(1, share) == trials
+
+
+@pytest.mark.parametrize(
+    ("request_", "nodes", "trials", "share"),
+    [
+        (Request(), [(64, 4)], 4, 1),
+        (Request(), [(64, 4)], 5, 0.5),
+        (Request(max_concurrent=4), [(64, 4)], 100, 1),
+        (Request(gpus=0.25, max_concurrent=8), [(64, 2), (64, 2)], 100, 0.5),
+        (Request(gpus=0.25), [(4, 4)], 100, 1),
+        (Request(gpus=0.25), [(16, 1), (4, 4)], 100, 0.25),
+        (Request(gpus=0.3), [(16, 1)], 100, 0.3333),
+        (Request(gpus=2), [(16, 4)], 1, 2),
+        (Request(gpus=0), [(16, 4)], 1, 0),
+    ],
+)
+def test_no_card_is_shared_while_another_could_stay_idle(request_, nodes, trials, share):
+    sizes = [Size(*node) for node in nodes]
+    assert gpus_per_trial(request_, sizes, lambda: [GpuNeed(80, 1, 0.01)], trials) == share
+
+
+def test_a_study_keeps_the_precision_of_its_first_workers(tmp_path):
+    folder = drive(write_space(tmp_path), tmp_path, kill_after=1)
+    for suitable in ("bfloat16", "float32"):
+        with folder.ledger() as ledger:
+            planner = Planner(ledger, folder.places(ledger.study()))
+            assert planner.fix_precision(suitable) == "bfloat16"
+            assert any("began in bfloat16" in notice for notice in planner.notices) == (suitable == "float32")
+    drive(write_space(tmp_path, search={"trials_per_arm": 2}), tmp_path)
+    assert {trial.precision for trial in trials_of(folder)} == {"bfloat16"}
+
+
+def test_a_stored_study_keeps_the_precision_of_its_trials(stored):
+    with stored.ledger() as ledger:
+        assert Planner(ledger, stored.places(ledger.study())).fix_precision("bfloat16") == "float32"
 
 
 def test_the_trials_that_are_measured_are_the_heaviest_and_need_no_donor():

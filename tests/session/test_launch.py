@@ -131,7 +131,7 @@ def work_done(folder):
 
 @pytest.mark.slow
 def test_signals_and_kills_lose_nothing(tmp_path):
-    """One study through Ctrl-C, SIGTERM, a dead worker and SIGKILLs, against one that was never disturbed."""
+    """One study through three signals, a dead worker and SIGKILLs, against one that was never disturbed."""
     size = {**SLOW, "search": {**SLOW["search"], "trials_per_arm": 4 + KILLS // 2}}
     space, generator = write_space(tmp_path, **size), random.Random(0)
     reference = drive(space, tmp_path / "reference")
@@ -144,7 +144,7 @@ def test_signals_and_kills_lose_nothing(tmp_path):
         wait_for(lambda: work_done(folder) > before, "a new checkpoint", process=process)
         return process
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         process = training()
         os.killpg(process.pid, number)  # as a terminal or a scheduler does
         assert "same command continues" in finish(process, 128 + number).err
