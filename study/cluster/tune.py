@@ -204,6 +204,12 @@ class _EarlyStopping(FIFOScheduler):
         self.driver.placements[trial.trial_id] = self.driver.cluster.placement
         trial.update_resources(self.driver.cluster.placement.resources())
 
+    def choose_trial_to_run(self, tune_controller: Any) -> None:
+        """Tune would give each free worker to the oldest waiting trial, and drop the worker that is starting for it.
+
+        Where trials are shorter than a worker's start, no new worker would ever arrive.
+        """
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         message = result["message"]
         decide = self.driver.stays if isinstance(message, Greeting) else self.driver.goes_on
