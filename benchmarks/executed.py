@@ -22,7 +22,7 @@ def executed_share(task: dict[str, object], layers: int) -> float:
     config = {"task": task, "model": {"width": 32, "mlp_ratio": 2, "depth": layers}, "budget": {"steps": 1}}
     trainer = Trainer(Assignment(config, 0, Eval(), backend="torch"), torch.device("cpu"))
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        trainer.train_step()
+        trainer.train_steps()
     return counter.get_total_flops() / trainer.state.flops
 
 

@@ -50,7 +50,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 SECONDS_A_TURN = 0.5
 
-Step = Callable[[], object]
+Step = Callable[[int], object]
+"""Takes so many steps."""
 
 
 def stock_loss(model: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
@@ -63,11 +64,12 @@ def stock_step(model: nn.Module, batch: Batch, compiled: bool) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, fused=True)
     forward = torch.compile(model, mode="reduce-overhead" if batch.tokens.is_cuda else None) if compiled else model
 
-    def step() -> None:
-        optimizer.zero_grad()
-        stock_loss(forward, batch).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
+    def step(count: int) -> None:
+        for _ in range(count):
+            optimizer.zero_grad()
+            stock_loss(forward, batch).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+            optimizer.step()
 
     return step
 
@@ -94,8 +96,7 @@ def seconds(step: Step, count: int) -> float:
     wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
     wait()
     started = time.perf_counter()
-    for _ in range(count):
-        step()
+    step(count)
     wait()
     return (time.perf_counter() - started) / count
 
@@ -113,7 +114,7 @@ def peak_flops(device: torch.device) -> float:
     """Of a large plain product, at its best."""
     size = 8192 if device.type == "cuda" else 1024
     square = torch.randn(size, size, device=device, dtype=devices.training_dtype("auto", device))
-    return 2 * size**3 / min(seconds(lambda: square @ square, 5) for _ in range(10))
+    return 2 * size**3 / min(seconds(lambda count: [square @ square for _ in range(count)], 5) for _ in range(10))
 
 
 def stock_steps(name: str, trainer: Trainer, batch: Batch, compiled: bool) -> dict[str, Step]:
@@ -135,7 +136,7 @@ def measure(name: str, device: torch.device, rounds: int, compiled: bool, backen
     if not error < (1e-3 if trainer.backend.precision == torch.float32 else 0.05):
         raise SystemExit(f"{name}: our loss or gradients differ from torch's by {error:.2g}")
 
-    times = in_turn({"ours": trainer.train_step, **stock_steps(name, trainer, batch, compiled)}, rounds)
+    times = in_turn({"ours": trainer.train_steps, **stock_steps(name, trainer, batch, compiled)}, rounds)
     if trainer.backend.notice:
         print(trainer.backend.notice, file=sys.stderr)
     ratio = min(taken for side, taken in times.items() if side != "ours") / times["ours"]

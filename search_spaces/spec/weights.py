@@ -6,6 +6,7 @@ Tensors are named `PART.NAME`, and the weights are the part `model`. It is in th
 import json
 from typing import Any
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -25,7 +26,10 @@ def pack(header: dict[str, Any], parts: Parts) -> bytes:
             # Each is a copy, as safetensors refuses the shared memory of tied weights.
             tensors[f"{part}.{name}"] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
     metadata = {"study": json.dumps({"format": FORMAT, **header}, sort_keys=True)}
-    return safetensors.torch.save(tensors, metadata)
+    try:  # the same bytes, several times sooner
+        return safetensors.numpy.save({name: tensor.numpy() for name, tensor in tensors.items()}, metadata)
+    except TypeError:  # numpy has no bfloat16
+        return safetensors.torch.save(tensors, metadata)
 
 
 def _metadata(data: bytes) -> Any:

@@ -55,7 +55,7 @@ def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> 
 
     def seconds_a_flop() -> float:
         flops = trainer.state.flops
-        taken = sum(seconds(trainer.train_step) for _ in range(_STEPS))
+        taken = seconds(lambda: trainer.train_steps(_STEPS))
         return taken / (trainer.state.flops - flops)
 
     seconds_a_flop()  # the first steps also make batches, and trace the model

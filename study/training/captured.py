@@ -19,7 +19,9 @@ from models.fast.proof import agree
 from models.transformer import is_its_seams
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
+from study.training.checkpoint import TrialState
 from study.training.step import RateOf, Updates
+from study.training.stream import Rows
 from tasks.base import Batch
 
 NAME = "captured"
@@ -44,8 +46,8 @@ class _Work:
 class CapturedUpdates(Updates):
     """A step gives the same numbers whether its function is called or replayed, so a trial can resume anywhere."""
 
-    def __init__(self, backend: Backend, config: TrialConfig, stage: int, loss_sum: Tensor) -> None:
-        super().__init__(backend, config, stage, loss_sum)
+    def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
+        super().__init__(backend, config, state, loss_sum)
         assert backend.recorder
         self._record = backend.recorder()
         self.replays = 0
@@ -56,22 +58,22 @@ class CapturedUpdates(Updates):
         self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)  # by the unrolls needed
         results = [loss_sum, *self.optimizer.parameters.values()] if config.train.progressive else []
         self._first_pass = [torch.zeros_like(each) for each in results]  # its weighted loss and gradients
-        remembers = backend.with_a_loss or any(True for _ in backend.network.buffers())
-        if self._ends_early and remembers and is_its_seams(backend.network):
+        stored_buffers = dict(backend.network.named_buffers()).keys() & backend.network.state_dict().keys()
+        if self._ends_early and (backend.with_a_loss or stored_buffers) and is_its_seams(backend.network):
             self._give_way("it halts by act, and its layers would see the unrolls after the halt")
 
     @property
     def backend_name(self) -> str:
         return NAME if self.backend.recorder and self.backend.name != Compiled.name else self.backend.name
 
-    def take(self, batch: Batch, unrolls: int, luck: int, rate_of: RateOf) -> int:
-        eagerly = partial(super().take, batch, unrolls, luck, rate_of)
+    def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
+        eagerly = partial(super().take, rows, unrolls, rate_of)
         if not self.backend.recorder:
             return eagerly()
-        passes = self.learner.passes(unrolls, luck)
+        passes = self.learner.passes(unrolls, self._seeded_luck())
         costs = self._costs(passes)
         self._set_rates([rate_of(cost) for cost in costs])
-        works = self._works_for(batch, passes)
+        works = self._works_for(rows.batch(), passes)
         try:
             self._get_ready(works, eagerly)
         except Unfit as why:

@@ -29,8 +29,7 @@ def measure_need(assignment: Assignment, files: Files) -> GpuNeed:
 
     def train(steps: int) -> float:
         started = time.perf_counter()
-        for _ in range(steps):
-            trainer.train_step()
+        trainer.train_steps(steps)
         torch.cuda.synchronize(device)
         return time.perf_counter() - started
 

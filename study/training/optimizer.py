@@ -150,6 +150,9 @@ class KernelOptimizer(Optimizer):
         self._gradients: list[Tensor] | None = None
 
     def step(self, gradients: list[Tensor], lr: Rate) -> None:
+        self.update_for(gradients)(float(lr))
+
+    def update_for(self, gradients: list[Tensor]) -> KernelUpdate:
         if gradients is not self._gradients:  # the kernel hands the same list over at every step
             self._gradients = gradients
             self._update = KernelUpdate(
@@ -164,7 +167,7 @@ class KernelOptimizer(Optimizer):
                 muon_scale=_MUON_SCALE,
                 iterations=_ITERATIONS,
             )
-        self._update(float(lr))
+        return self._update
 
     def _parameter(self, name: str, gradient: Tensor) -> Parameter:
         return Parameter(

@@ -6,13 +6,12 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
 from study.training.eval_batches import eval_batches
 from study.training.interface import Assignment
-from study.training.stream import Request, Stream
+from study.training.stream import Request, Stream, numbers_of
 from study.training.timeline import Timeline
 from tasks.draws import key
 
@@ -39,13 +38,13 @@ def overlap(trained: Splits, seed: int, steps: int, part: Slice, scored: Splits)
     wanted = torch.cat([scored.fingerprints(part.task, each.problems) for each in held_out])
     most = min(_MOST_STEPS, max(1, _MOST_EXAMPLES // trained.config.train.batch_size))
     stream = Stream(trained, seed, torch.device("cpu"))
-    numbers: dict[tuple[int, range], list[Tensor]] = defaultdict(list)
+    alike: dict[tuple[int, range], list[Request]] = defaultdict(list)
     for request in _requests(stream, min(steps, most)):
-        numbers[request.stage, request.levels].append(request.numbers)
+        alike[request.stage, request.levels].append(request)
 
     met = torch.zeros_like(wanted, dtype=torch.bool)
-    for (stage, levels), own in numbers.items():
-        for some in torch.cat(own).split(_EXAMPLES_AT_ONCE):
+    for (stage, levels), own in alike.items():
+        for some in numbers_of(own).split(_EXAMPLES_AT_ONCE):
             met |= torch.isin(wanted, scored.fingerprints(stream.tasks[stage], stream.problems(stage, some, levels)))
     return Overlap(int(met.sum()), len(wanted), at_least=steps > most)
 

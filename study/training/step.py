@@ -14,8 +14,12 @@ from models.loop import Run
 from models.loss import Targets
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
+from study.training.checkpoint import TrialState
+from study.training.device import seed_noise
 from study.training.optimizer import make_optimizer
+from study.training.stream import Rows
 from tasks.base import IGNORE, Batch
+from tasks.draws import key
 
 RateOf = Callable[[int], float]
 """The learning rate of a step that costs this many FLOPs."""
@@ -57,11 +61,11 @@ class Learner:
     def __init__(self, backend: Backend, config: TrialConfig, stage: int) -> None:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
         self._config = config
-        self._differentiate = backend.differentiator(parameters)
+        self.differentiate = backend.differentiator(parameters)
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
 
-    def passes(self, unrolls: int, luck: int) -> list[Pass]:
+    def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
         return self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
 
     def step(self, batch: Batch, unrolls: int, luck: int = 0) -> Step:
@@ -82,30 +86,40 @@ class Learner:
         aim = training_aim(batch, self._config, run)
         if isinstance(aim, HaltingLoss):
             aim = replace(aim, count_into=unrolls_needed)
-        loss, gradients, _ = self._differentiate(batch, run, aim)
+        loss, gradients, _ = self.differentiate(batch, run, aim)
         return loss, gradients
 
     def _pass(self, batch: Batch, run: Run) -> Step:
-        loss, gradients, ran = self._differentiate(batch, run, training_aim(batch, self._config, run))
+        loss, gradients, ran = self.differentiate(batch, run, training_aim(batch, self._config, run))
         return Step(loss, gradients, self.flops(ran))
 
 
 class Updates:
     """Changes the weights that train in one stage, with an optimizer that remembers nothing of earlier ones."""
 
-    def __init__(self, backend: Backend, config: TrialConfig, stage: int, loss_sum: Tensor) -> None:
+    def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         self.backend = backend
-        self.learner = Learner(backend, config, stage)
+        self.learner = Learner(backend, config, state.stage)
         self.optimizer = make_optimizer(backend, config.train)
         self.loss_sum = loss_sum
+        self._state = state
 
     @property
     def backend_name(self) -> str:
         return self.backend.name
 
-    def take(self, batch: Batch, unrolls: int, luck: int, rate_of: RateOf) -> int:
-        """Takes one step, adds its loss to the sum, and returns its FLOPs."""
-        step = self.learner.step(batch, unrolls, luck)
+    def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
+        """Takes the state's next step, adds its loss to the sum, and returns its FLOPs."""
+        step = self.learner.step(rows.batch(), unrolls, self._seeded_luck())
         self.optimizer.step(step.gradients, rate_of(step.flops))
         self.loss_sum += step.loss
         return step.flops
+
+    def finish(self) -> None:
+        """A subclass may put steps off until this is called."""
+
+    def _seeded_luck(self) -> int:
+        """A large random number of the next step's own, with which torch's generator is seeded too."""
+        luck = key(self._state.seed, "network", self._state.step)
+        seed_noise(self.backend.device, luck)
+        return luck

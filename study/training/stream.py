@@ -5,6 +5,7 @@ chosen on the CPU, and encoded on the training device.
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,8 +20,9 @@ from tasks.base import Batch, Task
 from tasks.draws import Draws, key
 
 # Making a small batch costs little but the calls, so those of many steps are made at once.
-_STEPS_AT_ONCE = 128
+_STEPS_AT_ONCE = 512
 _TOKENS_AT_ONCE = 2**17
+_PART_OF_A_TRIAL = 0.255  # at once, as ASHA stops many a trial after a quarter of its steps
 _ANY_LINE = 2**62
 
 
@@ -30,12 +32,35 @@ class Request(NamedTuple):
     stage: int
     """The one whose task they are from."""
     levels: range
-    numbers: Tensor
+    numbers: Tensor | range
+
+
+def numbers_of(requests: Sequence[Request]) -> Tensor:
+    """Those of all the requests, in their order."""
+    spans = [request.numbers for request in requests if isinstance(request.numbers, range)]
+    if len(spans) == len(requests):  # fresh examples, of which each step has as many
+        return (torch.tensor([span.start for span in spans])[:, None] + torch.arange(len(spans[0]))).flatten()
+    return torch.cat([torch.as_tensor(request.numbers) for request in requests])
+
+
+class Rows(NamedTuple):
+    """A step's batch, as a part of the examples that were made together with it."""
+
+    whole: Batch
+    first: int
+    examples: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Rows":
+        return cls(batch, 0, len(batch.tokens))
+
+    def batch(self) -> Batch:
+        return self.whole.rows(slice(self.first, self.first + self.examples))
 
 
 class _Planned(NamedTuple):
     levels: range
-    parts: list[tuple[int, Batch]]
+    parts: list[tuple[int, Rows]]
     """Each with the stage whose task it is from."""
 
 
@@ -47,18 +72,29 @@ class Stream:
         self.seed = seed
         self.device = device
         self.tasks = self.config.stage_tasks(seed)
+        self._levels_by_stage = [task.levels() for task in self.tasks]
+        self._disturbs = any(map(_disturbs, self.tasks))
         self._stage_seeds = [key(seed, "stage", stage) if stage else seed for stage in range(len(self.tasks))]
         self._noise_seeds = [key(stage_seed, "noise") for stage_seed in self._stage_seeds]
         self._planned: dict[tuple[int, range, int], _Planned] = {}  # by stage, allowed levels and step
 
     def draw(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Batch, int]:
         """A step's batch and its unroll count. `progress` is the share of the stage that is spent."""
-        allowed = levels_at(self.config.train, self.tasks[stage].levels(), progress)
+        rows, unrolls = self.rows(stage, stage_start, step, progress)
+        return rows.batch(), unrolls
+
+    def rows(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Rows, int]:
+        """As `draw`, for a caller that can work on the batch where it lies."""
+        allowed = levels_at(self.config.train, self._levels_by_stage[stage], progress)
         if (stage, allowed, step) not in self._planned:
             self._plan(stage, stage_start, step, allowed)
-        planned = self._planned[stage, allowed, step]
-        batch = Batch.join([self._disturb(source, part, step - stage_start) for source, part in planned.parts])
-        return batch, self.unrolls(planned.levels, step, progress)
+        levels, parts = self._planned[stage, allowed, step]
+        rows = parts[0][1]
+        if len(parts) > 1 or self._disturbs:
+            rows = Rows.of(
+                Batch.join([self._disturb(source, own.batch(), step - stage_start) for source, own in parts])
+            )
+        return rows, self.unrolls(levels, step, progress)
 
     def requests(self, stage: int, stage_start: int, step: int, progress: float) -> list[Request]:
         """What `draw` would make the step's batch of. The first has the difficulty that sets the unroll count."""
@@ -79,22 +115,25 @@ class Stream:
     def _plan(self, stage: int, stage_start: int, first_step: int, allowed: range) -> None:
         """Makes the batches of the next steps, with one call for all the examples of one task and difficulty."""
         tokens_a_step = self.config.train.batch_size * self.config.layout.length
-        count = max(1, min(self.steps_at_once, _TOKENS_AT_ONCE // tokens_a_step, self.config.steps))
+        count = max(
+            1, min(self.steps_at_once, _TOKENS_AT_ONCE // tokens_a_step, 1 + int(_PART_OF_A_TRIAL * self.config.steps))
+        )
         levels = {step: self._levels(allowed, step) for step in range(first_step, first_step + count)}
         requests = {step: self._requests(stage, step - stage_start, own) for step, own in levels.items()}
 
-        numbers = defaultdict(list)
+        alike: dict[tuple[int, range], list[Request]] = defaultdict(list)
         for request in (request for own in requests.values() for request in own):
-            numbers[request.stage, request.levels].append(request.numbers)
-        made = {}
-        for (source, own_levels), parts in numbers.items():
-            whole = self._encode(source, torch.cat(parts), own_levels)
-            made[source, own_levels] = iter(_split(whole, [part.shape[0] for part in parts]))
+            alike[request.stage, request.levels].append(request)
+        made = {kind: self._encode(kind[0], numbers_of(own), kind[1]) for kind, own in alike.items()}
 
         self._planned = {}
+        used = dict.fromkeys(made, 0)
         for step, own in requests.items():
-            batches = [(request.stage, next(made[request.stage, request.levels])) for request in own]
-            self._planned[stage, allowed, step] = _Planned(levels[step], batches)
+            parts = []
+            for source, own_levels, numbers in own:
+                parts.append((source, Rows(made[source, own_levels], used[source, own_levels], len(numbers))))
+                used[source, own_levels] += len(numbers)
+            self._planned[stage, allowed, step] = _Planned(levels[step], parts)
 
     def _requests(self, stage: int, step: int, levels: range) -> list[Request]:
         """`step` counts from the stage's start."""
@@ -103,11 +142,13 @@ class Stream:
         if self.config.replay(stage):
             replayed = min(train.batch_size - 1, max(1, round(train.replay_share * train.batch_size)))
         fresh = train.batch_size - replayed
+        numbers: Tensor | range
         if train.examples or train.data:
             numbers = self._pick(train.examples or _ANY_LINE, fresh, "set", stage, step)
         else:
-            numbers = torch.arange(step * fresh, (step + 1) * fresh)
-        return [Request(stage, levels, numbers), *self._replay_requests(stage, step, levels, replayed)]
+            numbers = range(step * fresh, (step + 1) * fresh)
+        replays = self._replay_requests(stage, step, levels, replayed) if replayed else []
+        return [Request(stage, levels, numbers), *replays]
 
     def _replay_requests(self, stage: int, step: int, levels: range, replayed: int) -> list[Request]:
         """The earlier stages share the buffer, and take turns at the rows of the batch."""
@@ -169,8 +210,3 @@ class Stream:
 
 def _disturbs(task: Task) -> bool:
     return type(task).disturb is not Task.disturb
-
-
-def _split(batch: Batch, sizes: list[int]) -> list[Batch]:
-    present = {name: tensor.contiguous().split(sizes) for name, tensor in vars(batch).items() if tensor is not None}
-    return [type(batch)(**dict(zip(present, parts, strict=True))) for parts in zip(*present.values(), strict=True)]

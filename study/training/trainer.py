@@ -16,16 +16,16 @@ from search_spaces.spec.trial import TrialConfig
 from study.training.backends import training_backend
 from study.training.captured import CapturedUpdates
 from study.training.checkpoint import Checkpoint, TrialState, build_model
-from study.training.device import seed_noise, training_dtype
+from study.training.device import training_dtype
 from study.training.evaluation import Evaluator
 from study.training.interface import Assignment, Result, Score
 from study.training.optimizer import learning_rate
+from study.training.queued import QueuedUpdates, can_queue
 from study.training.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
 from study.training.step import Updates
 from study.training.stream import Stream
 from study.training.timeline import Timeline
-from tasks.draws import key
 
 # Clipping and layer norm keep most blow-ups finite, so a loss this many times that of guessing counts too.
 _DIVERGED = 100
@@ -83,26 +83,31 @@ class Trainer:
         for pause in self.timeline.pauses_after(start):
             while self.spent < pause:
                 if self.spent > start and interrupt():
+                    self.updates.finish()
                     return self.position()
-                self.train_step()
+                self._issue_step()
+            self.updates.finish()
             self.stages.take_snapshots(self.spent)
         return self._evaluate(start)
 
-    def train_step(self) -> None:
-        """One update. Only a loop that halts by ACT reads a value back from the device: how far it went."""
+    def train_steps(self, count: int = 1) -> None:
+        """Only a loop that halts by ACT reads a value back from the device: how far it went."""
+        for _ in range(count):
+            self._issue_step()
+        self.updates.finish()
+
+    def _issue_step(self) -> None:
         state = self.state
-        before = self.timeline.stage_progress(state.stage, self.spent)
-        batch, unrolls = self.stream.draw(state.stage, state.stage_start, state.step, before)
-        luck = key(state.seed, "network", state.step)
-        seed_noise(self.device, luck)
+        spent = self.spent
+        before = self.timeline.stage_progress(state.stage, spent)
+        rows, unrolls = self.stream.rows(state.stage, state.stage_start, state.step, before)
 
         def rate_of(flops: int) -> float:
-            spent = self.spent + (1 if self.config.budget.steps else flops)
-            return learning_rate(self.config.train, before, self.timeline.stage_progress(state.stage, spent))
+            after = self.timeline.stage_progress(state.stage, spent + (1 if self.config.budget.steps else flops))
+            return learning_rate(self.config.train, before, after)
 
-        flops = self.updates.take(batch, unrolls, luck, rate_of)
+        state.flops += self.updates.take(rows, unrolls, rate_of)
         state.step += 1
-        state.flops += flops
         state.optimizer_flops += self.optimizer.flops
 
     def run(self) -> Iterator[Result]:
@@ -151,8 +156,12 @@ class Trainer:
 
     def _start_learning(self) -> None:
         """With the parameters that train now, and an optimizer that remembers nothing."""
-        kind = CapturedUpdates if self.backend.recorder else Updates
-        self.updates = kind(self.backend, self.config, self.state.stage, self._loss_sum)
+        kind = Updates
+        if self.backend.recorder:
+            kind = CapturedUpdates
+        elif can_queue(self.backend, self.config):
+            kind = QueuedUpdates
+        self.updates = kind(self.backend, self.config, self.state, self._loss_sum)
         self.learner = self.updates.learner
         self.optimizer = self.updates.optimizer
 

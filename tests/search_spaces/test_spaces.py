@@ -449,7 +449,7 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
 
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(estimate, "local_workers", lambda *_: workers)
-    monkeypatch.setattr(Trainer, "train_step", taking(lambda: 1, Trainer.train_step))
+    monkeypatch.setattr(Trainer, "train_steps", taking(lambda: 4, Trainer.train_steps))
     monkeypatch.setattr(Trainer, "validate", taking(lambda: 10, Trainer.validate))
     monkeypatch.setattr(Trainer, "test", taking(lambda ended: 100 * ended, Trainer.test))
     space = write_space(tmp_path, arms={"a": {}, "b": {"budget": {"steps": 20}}}, asha=False)

@@ -99,9 +99,9 @@ class Strays(TorchDispatchMode):
 def test_a_step_reads_nothing_back_and_has_no_cpu_tensor_once_its_problems_are_chosen(case, optimizer):
     """Reading a meta tensor raises. Fake CUDA tensors would need a build of torch that has CUDA."""
     run = trainer(case, device="meta", optimizer=optimizer, dense_supervision=True, examples=20)
-    run.train_step()  # it chooses the problems of the next steps too
+    run.train_steps()  # it chooses the problems of the next steps too
     with Strays() as strays:
-        run.train_step()
+        run.train_steps()
     assert not strays.found and {"aten::_fused_adamw_", "aten::embedding_dense_backward"} <= strays.seen
 
 
@@ -137,10 +137,10 @@ def test_on_a_gpu_a_tiny_trial_is_measured_to_leave_room():
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_on_a_gpu_a_trial_trains_as_on_the_cpu_without_waiting_for_it(optimizer):
     cpu, gpu = (trainer("frozen_context", device=device, optimizer=optimizer) for device in ("cpu", "cuda"))
-    gpu.train_step()
+    gpu.train_steps()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        gpu.train_step()
+        gpu.train_steps()
     finally:
         torch.cuda.set_sync_debug_mode("default")
     losses = [list(run.run())[-1].metrics["val/loss"] for run in (cpu, gpu)]

@@ -16,7 +16,8 @@ from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study import api
 from study.training.eval_batches import eval_batches
-from study.training.step import Learner
+from study.training.queued import QueuedUpdates
+from study.training.step import Updates
 from study.training.stream import Stream
 
 # Its problems hold bits that the model is not shown, and the shortest have only two forms.
@@ -75,13 +76,16 @@ def inputs(batch):
 def trained(monkeypatch):
     """The inputs that get a gradient."""
     seen = set()
-    step = Learner.step
 
-    def watched(learner, batch, *arguments):
-        seen.update(inputs(batch))
-        return step(learner, batch, *arguments)
+    def watch(kind, take):
+        def watched(updates, rows, *arguments):
+            seen.update(inputs(rows.batch()))
+            return take(updates, rows, *arguments)
 
-    monkeypatch.setattr(Learner, "step", watched)
+        monkeypatch.setattr(kind, "take", watched)
+
+    for kind in (Updates, QueuedUpdates):
+        watch(kind, kind.take)
     return seen
 
 

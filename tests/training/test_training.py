@@ -140,7 +140,7 @@ def test_a_trial_takes_the_rates_of_its_schedule_anew_in_each_stage(schedule):
         "stages": [{}, {}],
         "budget": {"steps": 20},
     }
-    run = Trainer(Assignment(config, 0, Eval(examples=1), objective="val/loss"), torch.device("cpu"))
+    run = Trainer(Assignment(config, 0, Eval(examples=1), objective="val/loss", backend="torch"), torch.device("cpu"))
     rates = []
     run.optimizer.step = lambda _, lr: rates.append(lr)
     list(run.run())
@@ -161,7 +161,7 @@ def test_clipping_scales_all_gradients_by_one_factor_down_to_its_norm(clip, back
 
 
 def test_a_trial_is_charged_what_each_step_says_it_cost():
-    run = trainer(budget={"flops": 1000})
+    run = trainer(budget={"flops": 1000}, backend="reference")
     real_step = run.learner.step
     costs = iter([100, 700, 50, 300])
     run.learner.step = lambda *arguments: real_step(*arguments)._replace(flops=next(costs))

@@ -77,7 +77,7 @@ def test_flops_with_frozen_parts_are_torchs(cases, data, shape, dense):
     model, frozen, task = data.draw(cases)
     run = trainer([{"freeze": frozen}], model | shape, task, dense_supervision=dense, backend="reference")
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        run.train_step()
+        run.train_steps()
     assert run.state.flops == counter.get_total_flops()
     assert run.config.parameters == sum(parameter.numel() for parameter in run.model.parameters())
 
@@ -185,17 +185,16 @@ def test_borrowers_follow_a_donors_new_winner(tmp_path):
 
 def test_the_last_finite_weights_of_a_diverged_donor_are_borrowed(tmp_path, monkeypatch):
     """The donor is evaluated at the steps 3 and 4, and blows up after that."""
-    real_step = Trainer.train_step
+    real_advance = Trainer.advance
     at_step_4 = {}
 
-    def train_step(self):
-        real_step(self)
+    def advance(self, *arguments):
         if not self.config.stages and self.state.step == 4:
-            at_step_4[self.state.seed] = self._copy_weights()
-        if not self.config.stages and self.state.step == 6:
+            at_step_4[self.state.seed] = {name: weight.clone() for name, weight in self.model.state_dict().items()}
             self.model.encoder.tokens.weight.data.fill_(torch.nan)
+        return real_advance(self, *arguments)
 
-    monkeypatch.setattr(Trainer, "train_step", train_step)
+    monkeypatch.setattr(Trainer, "advance", advance)
     folder = drive(space(tmp_path), tmp_path)
     outcomes = {trial.arm: trial.outcome for trial in trials_of(folder)}
     assert outcomes == {"scratch": "diverged", "both": "completed", "early": "completed"}

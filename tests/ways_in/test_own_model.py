@@ -55,7 +55,7 @@ def test_what_is_counted_is_what_the_formulas_give(tmp_path, dense):
 def test_a_formula_that_is_wrong_for_some_settings_is_not_what_those_are_charged(tmp_path):
     def charged(space):
         trainer = trainer_of(space, "mlp")
-        trainer.train_step()
+        trainer.train_steps()
         return trainer.state.flops
 
     counted = charged(example(tmp_path))

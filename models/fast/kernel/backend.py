@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from models.backend import Backend, Decode, Differentiate, Differentiated, Examp
 from models.base import Inputs
 from models.fast.graph import Graph
 from models.fast.kernel.build import Library
-from models.fast.kernel.instruction import Call
+from models.fast.kernel.instruction import OUT_OF_RANGE, Call
 from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
 from models.fast.tracing import Graphs, Signature
 from models.halting import HaltingLoss
@@ -56,6 +56,46 @@ def _dense(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> A
     if tensor is None or (tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
         return tensor
     return tensor.to(dtype).expand(shape).contiguous()
+
+
+class _Read(NamedTuple):
+    """A program's inputs as the kernel reads them. It must outlive the calls that it makes."""
+
+    program: Program
+    inputs: Inputs
+    tokens: Tensor
+    positions: Tensor | None
+    hashes: Tensor | None
+
+    @classmethod
+    def of(cls, program: Program, inputs: Inputs) -> "_Read":
+        shape = inputs.tokens.shape
+        tokens = _dense(inputs.tokens, torch.int64, shape)
+        positions = _dense(inputs.positions, torch.int64, shape[:2])
+        hashes = _dense(program.hashes(tokens) if program.hashes else None, torch.int64, shape[:2])
+        return cls(program, inputs, tokens, positions, hashes)
+
+    def call(self, **fields: Any) -> Call:
+        shape = self.tokens.shape
+        return Call(
+            instructions=ctypes.addressof(self.program.instructions),
+            instruction_count=len(self.program.instructions),
+            examples=shape[0],
+            length=shape[1],
+            fields=shape[2] if len(shape) == 3 else 1,
+            answers=self.inputs.answers,
+            tokens=self.tokens.data_ptr(),
+            positions=_address(self.positions),
+            hashes=_address(self.hashes),
+            **fields,
+        )
+
+
+class Prepared(NamedTuple):
+    """A training call on many examples, of which each step takes some rows."""
+
+    address: int
+    kept_alive: object
 
 
 class Kernel(Backend):
@@ -110,31 +150,15 @@ class Kernel(Backend):
 
     def run(self, program: Program, inputs: Inputs, by_thread: Sequence[dict[str, Any]]) -> list[Call]:
         """Shares the batch among the threads. `by_thread` has the fields of each one's Call that the caller sets."""
-        shape = inputs.tokens.shape
-        tokens = _dense(inputs.tokens, torch.int64, shape)
-        positions = _dense(inputs.positions, torch.int64, shape[:2])
-        hashes = _dense(program.hashes(tokens) if program.hashes else None, torch.int64, shape[:2])
+        examples = len(inputs.tokens)
+        read = _Read.of(program, inputs)
         lanes = self.library.lanes
-        share = lanes * -(-shape[0] // (lanes * self.threads))
+        share = lanes * -(-examples // (lanes * self.threads))
         calls = []
-        for thread, first in enumerate(range(0, shape[0], share)):
-            fields = {"workspace": self._workspaces[thread].address(program.workspace), **by_thread[thread]}
-            call = Call(
-                instructions=ctypes.addressof(program.instructions),
-                instruction_count=len(program.instructions),
-                examples=shape[0],
-                first_example=first,
-                last_example=min(first + share, shape[0]),
-                length=shape[1],
-                fields=shape[2] if len(shape) == 3 else 1,
-                answers=inputs.answers,
-                tokens=tokens.data_ptr(),
-                positions=_address(positions),
-                hashes=_address(hashes),
-                scratch=self._scratches[thread].address(program.scratch),
-                **fields,
-            )
-            calls.append(call)
+        for thread, first in enumerate(range(0, examples, share)):
+            workspace, scratch = self.memory(program.workspace, program.scratch, thread)
+            fields = {"workspace": workspace, "scratch": scratch, **by_thread[thread]}
+            calls.append(read.call(first_example=first, last_example=min(first + share, examples), **fields))
         helped = [self._helpers.submit(self.library.run, call) for call in calls[1:]]
         try:
             self.library.run(calls[0])
@@ -142,12 +166,26 @@ class Kernel(Backend):
             for helper in helped:
                 helper.result()
         if any(call.out_of_range for call in calls):
-            raise IndexError("a token, a position or a target is outside the range that the task's layout gives")
+            raise IndexError(OUT_OF_RANGE)
         return calls
+
+    def memory(self, workspace: int, scratch: int, thread: int = 0) -> tuple[int, int]:
+        """The addresses of so many vectors of each. They hold until more is asked for."""
+        return self._workspaces[thread].address(workspace), self._scratches[thread].address(scratch)
 
 
 def _readouts_and_outputs(graph: Graph) -> tuple[int, int]:
     return len(graph.readouts), graph.readouts[0].features
+
+
+def _target_fields(program: Program, inputs: Inputs, aim: Targets) -> tuple[dict[str, Any], object]:
+    """Those of a Call, and the tensors that they point to."""
+    shape = (inputs.tokens.shape[0], inputs.answers)
+    readouts = program.instructions[-1].readout + 1
+    classes = _dense(aim.by_readout, torch.int64, (*shape, readouts))
+    weights = _dense(aim.weights, torch.float32, shape)
+    fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts, "ahead": aim.ahead}
+    return fields, (classes, weights)
 
 
 class KernelDifferentiator:
@@ -162,7 +200,7 @@ class KernelDifferentiator:
             self._offsets[parameter] = size
             size += -(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT
         self._by_thread = [torch.zeros(size, dtype=torch.float32) for _ in range(kernel.threads)]
-        self._gradients = [
+        self.gradients = [
             self._by_thread[0][offset : offset + parameter.numel()].view(parameter.shape)
             for parameter, offset in self._offsets.items()
         ]
@@ -170,14 +208,22 @@ class KernelDifferentiator:
     def __call__(self, inputs: Examples, run: Run, aim: Targets | HaltingLoss) -> Differentiated:
         if isinstance(aim, HaltingLoss):
             return self._with_the_loss_in_torch(inputs, run, aim)
-        shape = (inputs.tokens.shape[0], inputs.answers)
         program = self._program(inputs, run)
-        readouts = program.instructions[-1].readout + 1
-        classes = _dense(aim.by_readout, torch.int64, (*shape, readouts))
-        weights = _dense(aim.weights, torch.float32, shape)
-        fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts, "ahead": aim.ahead}
+        fields, _kept_alive = _target_fields(program, inputs, aim)
         calls = self._both_passes(program, inputs, fields)
-        return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self._gradients, run)
+        return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self.gradients, run)
+
+    def prepare(self, inputs: Examples, run: Run, aim: Targets) -> Prepared:
+        program = self._program(inputs, run)
+        read = _Read.of(program, inputs)
+        fields, targets = _target_fields(program, inputs, aim)
+        call = read.call(gradients=self._by_thread[0].data_ptr(), gradient_count=len(self._by_thread[0]), **fields)
+        return Prepared(ctypes.addressof(call), (call, read, targets))
+
+    def memory(self) -> tuple[int, int]:
+        """The addresses of a workspace and a scratch that suit every call that was prepared."""
+        programs = self._programs.values()
+        return self._kernel.memory(max(each.workspace for each in programs), max(each.scratch for each in programs))
 
     def _with_the_loss_in_torch(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Differentiated:
         """The kernel keeps nothing between calls, so the forward pass runs twice."""
@@ -188,7 +234,7 @@ class KernelDifferentiator:
         slopes = _dense(torch.autograd.grad(loss, logits)[0], torch.float32, logits.shape)
         run = run.ended_after(len(logits))
         self._both_passes(self._program(inputs, run), inputs, {"logit_gradients": slopes.data_ptr()})
-        return Differentiated(loss.detach(), self._gradients, run)
+        return Differentiated(loss.detach(), self.gradients, run)
 
     def _program(self, inputs: Inputs, run: Run) -> Program:
         signature = Signature.of(inputs, run)

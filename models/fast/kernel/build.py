@@ -34,6 +34,10 @@ class Library:
         self.optimize = loaded.optimize
         self.optimize.argtypes = [ctypes.POINTER(Update)]
         self.optimize.restype = None
+        self.train = loaded.train
+        pointer = ctypes.c_void_p
+        self.train.argtypes = [pointer, ctypes.c_int64, pointer, pointer, ctypes.POINTER(Update), pointer]
+        self.train.restype = ctypes.c_bool
 
 
 @cache

@@ -57,3 +57,10 @@ struct Call {
   double loss;
   Index out_of_range;  // set if a token or a target was
 };
+
+// One of many training steps. Its batch is some rows of a call's.
+struct Step {
+  const Call* whole;
+  Index first, examples;
+  double lr;
+};

@@ -3,9 +3,12 @@
 import ctypes
 from typing import Any
 
+import numpy as np
+
 from models.fast.operations import Operation
 
 ABSENT = -1
+OUT_OF_RANGE = "a token, a position or a target is outside the range that the task's layout gives"
 READOUT = "Readout"
 CODES = {struct: code for code, struct in enumerate([*(each.__name__ for each in Operation.__subclasses__()), READOUT])}
 """By the name of the struct that runs an instruction. The compiler is given the same list."""
@@ -63,6 +66,9 @@ class Call(ctypes.Structure):
         *_doubles("loss"),
         *_indices("out_of_range"),
     )
+
+
+STEP = np.dtype([("whole", np.uintp), ("first", np.int64), ("examples", np.int64), ("lr", np.float64)])
 
 
 class Slot(ctypes.Structure):

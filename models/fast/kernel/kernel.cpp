@@ -42,14 +42,28 @@ double total_weight(const Call& call) {
   return total;
 }
 
+Call rows_of(const Step& step) {
+  Call call = *step.whole;
+  call.examples = call.last_example = step.examples;
+  call.tokens += step.first * call.length * call.fields;
+  call.targets += step.first * call.answers * call.readouts;
+  if (call.positions) call.positions += step.first * call.length;
+  if (call.hashes) call.hashes += step.first * call.length;
+  if (call.weights) call.weights += step.first * call.answers;
+  return call;
+}
+
 }  // namespace
+
+// One copy of a function serves every caller, so that all round alike.
+#define APART __attribute__((noinline))
 
 extern "C" {
 
 Index lanes() { return LANES; }
 
 // With `gradients`, it also sets them and the loss, for the call's share of the batch.
-void run(Call* call) {
+APART void run(Call* call) {
   call->loss = 0;
   call->out_of_range = 0;
   float loss_scale = 0;
@@ -65,11 +79,26 @@ void run(Call* call) {
   }
 }
 
-void optimize(const Update* update) {
+APART void optimize(const Update* update) {
   float clipping = clipping_factor(*update);
   for (Index i = 0; i < update->slot_count; i++) {
     const Slot& slot = update->slots[i];
     slot.square ? adamw(*update, slot, clipping) : muon(*update, slot, clipping);
   }
+}
+
+// Says whether every token and target was in range. It stops at the first step where one is not.
+bool train(const Step* steps, Index count, Vec* workspace, Vec* scratch, Update* update, float* loss_sum) {
+  for (Index i = 0; i < count; i++) {
+    Call call = rows_of(steps[i]);
+    call.workspace = workspace;
+    call.scratch = scratch;
+    run(&call);
+    if (call.out_of_range) return false;
+    update->lr = steps[i].lr;
+    optimize(update);
+    *loss_sum += float(call.loss);
+  }
+  return true;
 }
 }

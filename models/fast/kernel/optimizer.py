@@ -4,11 +4,15 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from models.fast.kernel.build import Library
-from models.fast.kernel.instruction import Slot, Update
+from models.fast.kernel.instruction import OUT_OF_RANGE, STEP, Slot, Update
+
+QueuedStep = tuple[int, int, int, float]
+"""The fields of a STEP."""
 
 
 class Parameter(NamedTuple):
@@ -35,6 +39,12 @@ class KernelUpdate:
     def __call__(self, lr: float) -> None:
         self._update.lr = lr
         self._library.optimize(self._update)
+
+    def take_steps(self, steps: list[QueuedStep], memory: tuple[int, int], loss_sum: Tensor) -> None:
+        """Both passes and the update of each. `memory` has the addresses of the workspace and of the scratch."""
+        array = np.array(steps, dtype=STEP)
+        if not self._library.train(array.ctypes.data, len(array), *memory, self._update, loss_sum.data_ptr()):
+            raise IndexError(OUT_OF_RANGE)
 
 
 def _slot(parameter: Parameter) -> Slot:

@@ -43,14 +43,14 @@ def gpu_need(module):
 
 
 def trainer(module):
-    train_step = module.Trainer.train_step
+    advance = module.Trainer.advance
 
-    def step(self):
+    def unless_it_fails(*arguments):
         if failure():
             raise RuntimeError(failure())
-        train_step(self)
+        return advance(*arguments)
 
-    module.Trainer.train_step = step
+    module.Trainer.advance = unless_it_fails
 
 
 EDITS = {f"study.training.{edit.__name__}": edit for edit in (device, card, gpu_need, trainer)}

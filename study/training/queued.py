@@ -1,0 +1,67 @@
+"""Training steps that wait in a queue, so that the CPU kernel takes many in one call and Python costs little."""
+
+from time import perf_counter
+
+from torch import Tensor
+
+from models.backend import Backend
+from models.fast.kernel.backend import Kernel, KernelDifferentiator, Prepared
+from models.fast.kernel.optimizer import QueuedStep
+from models.loop import Run
+from models.loss import Targets
+from search_spaces.spec.trial import TrialConfig
+from study.training.checkpoint import TrialState
+from study.training.optimizer import KernelOptimizer
+from study.training.step import RateOf, Updates, training_aim
+from study.training.stream import Rows
+
+_SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
+
+
+def can_queue(backend: Backend, config: TrialConfig) -> bool:
+    """The kernel must be able to take a whole step by itself."""
+    is_one_pass = not config.model.loop.halts and not config.train.progressive
+    return isinstance(backend, Kernel) and backend.threads == 1 and is_one_pass
+
+
+class QueuedUpdates(Updates):
+    """It gives exactly the numbers of one call a step."""
+
+    def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
+        super().__init__(backend, config, state, loss_sum)
+        self._config = config
+        self._prepared: dict[tuple[int, Run], Prepared] = {}  # by the id of the batch, which each keeps alive
+        self._queue: list[QueuedStep] = []
+        self._queued_flops = 0
+        self._flops_a_call = 0.0
+
+    def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
+        [(run, _)] = self.learner.passes(unrolls)
+        flops = self.learner.flops(run)
+        prepared = self._prepared.get((id(rows.whole), run)) or self._prepare(rows, run)
+        self._queue.append((prepared.address, rows.first, rows.examples, rate_of(flops)))
+        self._queued_flops += flops
+        if self._queued_flops >= self._flops_a_call:
+            self.finish()
+        return flops
+
+    def finish(self) -> None:
+        if not self._queue:
+            return
+        assert isinstance(self.learner.differentiate, KernelDifferentiator)
+        assert isinstance(self.optimizer, KernelOptimizer)
+        update = self.optimizer.update_for(self.learner.differentiate.gradients)
+        started = perf_counter()
+        update.take_steps(self._queue, self.learner.differentiate.memory(), self.loss_sum)
+        self._flops_a_call = self._queued_flops * _SECONDS_A_CALL / (perf_counter() - started)
+        self._queue = []
+        self._queued_flops = 0
+        self._prepared = {}
+
+    def _prepare(self, rows: Rows, run: Run) -> Prepared:
+        aim = training_aim(rows.whole, self._config, run)
+        assert isinstance(self.learner.differentiate, KernelDifferentiator)
+        assert isinstance(aim, Targets)
+        prepared = self.learner.differentiate.prepare(rows.whole, run, aim)
+        self._prepared[id(rows.whole), run] = prepared
+        return prepared
