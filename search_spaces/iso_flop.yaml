@@ -1,6 +1,6 @@
 question: On how many fewer training FLOPs does a looped transformer learn pointer chasing than a fixed-depth one?
-budget: {flops: 4.8e10}
-ladder: [0.03125, 0.0625, 0.125, 0.25, 0.5]
+budget: {flops: 2.4e10}
+ladder: [0.125, 0.25, 0.5]
 
 task: {kind: pointer, states: 7, max_hops: 4}
 eval:
@@ -9,32 +9,29 @@ eval:
   test: [{mapping: cycle, hops: [2, 4, 6, 8, 12], examples: 256}]
 model:
   width: {int: [12, 24], step: 4}
+  depth: {int: [1, 2]}
   mlp_ratio: 2
   heads: {choice: [1, 2]}
 train:
   optimizer: muon
   batch_size: {choice: [16, 32]}
   lr: {log_uniform: [4e-3, 2.5e-2]}
+  dense_supervision: {choice: [false, true]}
 
-# Two layers or unrolls level off near 0.95, but they are the cheapest way to the target, so the ranges include them.
+# All four have the same choices. They differ in whether the unrolls share their weights, and in whether their count
+# follows the hop count.
 arms:
   fixed:
-    model:
-      depth: {int: [2, 4]}
+    model: {tied: false, loop: {kind: fixed, unrolls: {int: [2, 4]}}}
   looped:
-    model:
-      loop: {kind: fixed, unrolls: {int: [2, 4]}}
-    train:
-      dense_supervision: {choice: [false, true]}
+    model: {loop: {kind: fixed, unrolls: {int: [2, 4]}}}
   aligned:
-    model:
-      loop: {kind: aligned, margin: {int: [0, 2]}}
-    train:
-      dense_supervision: {choice: [false, true]}
+    model: {loop: {kind: aligned, margin: {int: [0, 2]}}}
+  aligned_untied:
+    model: {tied: false, loop: {kind: aligned, margin: {int: [0, 2]}}}
 
-search: {trials_per_arm: 8, startup_trials: 5, repeats: 5}
-confirm: {seeds: 5, metric: test/accuracy, baseline: fixed, target: 0.9, margin: 0.02}
-checkpoints: {keep: winners}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 1}
+confirm: {seeds: 4, metric: test/accuracy, baseline: fixed, target: 0.9, span: 2}
 
 scales:
   smoke:
@@ -42,11 +39,10 @@ scales:
     ladder: [0.5]
     eval: {examples: 128}
     search: {trials_per_arm: 3, repeats: 2}
-    confirm: {seeds: 2}
+    confirm: {seeds: 2, span: null}
   long:
-    budget: {flops: 9.6e10}
-    ladder: [0.015625, 0.03125, 0.0625, 0.125, 0.25, 0.5]
-    search: {repeats: 10}
+    confirm: {span: 1.5}
+    search: {max_repeats: 128}
   paper:
     budget: {flops: 2.19e15}
     ladder: [0.0625, 0.25]
@@ -63,7 +59,8 @@ scales:
       batch_size: {choice: [128, 256, 512]}
       optimizer: {choice: [adamw, muon]}
       lr: {log_uniform: [3e-4, 5e-3]}
-    arms.fixed.model.depth: {int: [2, 8]}
+    arms.fixed.model.loop.unrolls: {int: [2, 8]}
     arms.looped.model.loop.unrolls: {int: [2, 8]}
     arms.aligned.model.loop.margin: {int: [0, 4]}
+    arms.aligned_untied.model.loop.margin: {int: [0, 4]}
     search: {trials_per_arm: 24, startup_trials: 8}

@@ -23,6 +23,7 @@ from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study import cli
+from study.analysis.widths import next_repeat
 from study.cluster.attempt import Attempt
 from study.record.entries import Hardware, Launch
 from study.record.folder import Folder
@@ -131,7 +132,7 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
     with closing(ledger), suppress(Killed):
         plan.study.home = str(folder.path)
         adopt(plan, reading, folder, ledger)
-        train_here(Planner(ledger, folder.places(plan.study)), kill_after, tamper)
+        train_here(Planner(ledger, folder.places(plan.study), next_repeat), kill_after, tamper)
         ledger.put_launch(Launch(started=time.time(), ended=time.time(), command="-", code="-", state="finished"))
     return folder
 

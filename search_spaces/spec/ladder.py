@@ -1,8 +1,11 @@
 """A space's arms at every budget. An arm of the file is a family, with one arm for each share of the ladder."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from search_spaces.spec.schema import Arm, Budget, Space, Stage
+
+_FURTHER_RUNGS = 3
 
 
 class Contender(NamedTuple):
@@ -20,11 +23,24 @@ def search_name(arm: str, search: int) -> str:
     return f"{arm}-r{search}" if search else arm
 
 
-def contenders(space: Space) -> dict[str, Contender]:
-    """Every arm by its name: those at the full budget, then those at each share of the ladder."""
+def beyond_the_ladder(space: Space) -> list[list[float]]:
+    """The shares that a climbing repeat may go on to, the nearest first: those below the ladder, and those above."""
+    if space.confirm.span is None:
+        return []
+    shares = [1.0, *space.ladder]
+    factors = [2**steps for steps in range(1, _FURTHER_RUNGS + 1)]
+    return [[min(shares) / factor for factor in factors], [max(shares) * factor for factor in factors]]
+
+
+def contenders(space: Space, further_shares: Iterable[float] = ()) -> dict[str, Contender]:
+    """Every arm by its name: those at the full budget, then those at each share of the ladder and beyond it."""
+    return at_shares(space, [1.0, *space.ladder, *further_shares])
+
+
+def at_shares(space: Space, shares: Iterable[float]) -> dict[str, Contender]:
     return {
         arm_name(family, share): Contender(family, share, _at_share(arm, share))
-        for share in (1.0, *space.ladder)
+        for share in shares
         for family, arm in space.arms.items()
     }
 

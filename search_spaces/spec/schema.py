@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 MAX_ARMS = 1000
 MAX_TRIALS_PER_ARM = 100_000
+REPEATS_TO_STOP_ON = 8
 MAX_SEEDS = 1000
 MAX_STAGES = 32
 MAX_LADDER = 32
@@ -139,6 +140,7 @@ class Stage(Section):
 class Search(Section):
     trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials in each search of an arm.")
     repeats: int = Field(1, ge=1, le=MAX_SEEDS, description="Independent searches of each arm.")
+    max_repeats: int = Field(64, ge=2, le=MAX_SEEDS, description="The most that confirm.span or width may call for.")
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
     startup_trials: int = Field(
         4, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials that end before TPE's model takes over."
@@ -170,6 +172,17 @@ class Confirm(Section):
     )
     target: float | None = Field(None, description="The score whose cost in FLOPs is read off the ladder.")
     margin: float | None = Field(None, gt=0, description="Arms that differ by less than this are equivalent.")
+    span: float | None = Field(
+        None, gt=1, description="Add repeats until each multiplier's high / low is at most this."
+    )
+    width: float | None = Field(
+        None, gt=0, description="Likewise for high - low of each difference at the full budget."
+    )
+
+    @property
+    def settles(self) -> bool:
+        """Whether the study decides itself when to stop."""
+        return self.span is not None or self.width is not None
 
     @model_validator(mode="after")
     def _one_set_of_comparisons(self) -> Self:
@@ -254,6 +267,18 @@ class Space(Section):
         if len({f"{share:.12g}" for share in shares}) < len(shares):
             raise ValueError("a share is given twice")
         return shares
+
+    @property
+    def first_repeats(self) -> int:
+        """Those that every family gets. The width of an interval from only a few is itself mostly luck."""
+        if not self.confirm.settles:
+            return self.search.repeats
+        asked = self.search.repeats if self.search.repeats > 1 else min(REPEATS_TO_STOP_ON, self.search.max_repeats)
+        return max(asked, self.confirm.seeds)
+
+    @property
+    def most_repeats(self) -> int:
+        return max(self.first_repeats, self.search.max_repeats if self.confirm.settles else 0)
 
     def borrowed_at(self, arm: str) -> tuple[float, ...]:
         """The shares of an arm's budget at which other arms borrow its weights."""

@@ -16,7 +16,7 @@ from search_spaces.validate.widening import holds_all_of
 
 _FREE = (
     *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),
-    *("search.trials_per_arm", "search.repeats", "eval.test", "eval.probes"),
+    *("search.trials_per_arm", "search.repeats", "search.max_repeats", "eval.test", "eval.probes"),
 )
 _FREE_IN_AN_ARM = ("published", "train.backend")
 _CHANGES_NAMED = 3
@@ -75,7 +75,7 @@ def grow(stored: Stored, valid: ValidSpace, redo: Collection[str] = ()) -> Growt
     growth.space = _merged(before, new, arms)
     growth.changes = [*_in_words(before, growth)]
     removed = before.arms.keys() - new.arms.keys() or set(before.ladder) - set(new.ladder)
-    asked = [space.confirm.model_dump(exclude={"seeds"}) for space in (before, new)]
+    asked = [space.confirm.model_dump(exclude={"seeds", "span", "width"}) for space in (before, new)]
     growth.other_comparisons = bool(removed or growth.redone) or asked[0] != asked[1]
     return growth
 
@@ -193,7 +193,7 @@ def _merged(before: Space, new: Space, arms: dict[str, Arm]) -> Space:
     }
     update = {
         **{name: getattr(new, name) for name in ("question", "notes", "checkpoints", "ladder")},
-        "search": before.search.model_copy(update=search),
+        "search": before.search.model_copy(update=search | {"max_repeats": new.search.max_repeats}),
         "eval": before.eval.model_copy(update={"test": new.eval.test, "probes": new.eval.probes}),
         "confirm": new.confirm.model_copy(update={"seeds": max(before.confirm.seeds, new.confirm.seeds)}),
         "arms": arms,

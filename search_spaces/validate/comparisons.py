@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from search_spaces.errors import suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import reason, show
-from search_spaces.spec.ladder import Contender, arm_name, contenders, search_name
+from search_spaces.spec.ladder import Contender, arm_name, beyond_the_ladder, contenders, search_name
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import MAX_ARMS, Space
@@ -23,8 +23,9 @@ def checked_contenders(space: Space, tree: Node) -> dict[str, Contender]:
         found = contenders(space)
     except ValidationError as error:
         raise ladder.error(f"a share takes a budget past its limit: {reason(error)}.") from None
-    derived = [arm_name(family, share) for family in space.arms for share in space.ladder]
-    derived += [search_name(arm, search) for arm in found for search in range(1, space.search.repeats)]
+    shares = [*space.ladder, *(share for side in beyond_the_ladder(space) for share in side)]
+    derived = [arm_name(family, share) for family in space.arms for share in shares]
+    derived += [search_name(arm, search) for arm in found for search in range(1, space.most_repeats)]
     for name in derived:
         if name in space.arms:
             message = f"the ladder or a repeated search needs the name of the arm {name}. Rename that arm."
@@ -51,6 +52,11 @@ def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node)
     if confirm.target is not None and not space.ladder:
         message = "confirm.target is read off a ladder of budgets. Add one, as in 'ladder: [0.25, 0.5]'."
         raise tree.nearest(["confirm", "target"]).error(message)
+    if confirm.span is not None and confirm.target is None:
+        message = "confirm.span is that of a multiplier, which needs confirm.target and a ladder. Or set confirm.width."
+        raise tree.nearest(["confirm", "span"]).error(message)
+    if confirm.width is not None and confirm.width >= 2 * (high - low):
+        raise tree.nearest(["confirm", "width"]).error(f"confirm.width is {confirm.width:g}, and {extent}.")
 
 
 def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> None:

@@ -1,14 +1,20 @@
 """Reads a space, and refuses it if any part of it would not run as written."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
+from search_spaces.errors import BadInput
+from search_spaces.load.document import Node
 from search_spaces.load.merge import parse_setting
 from search_spaces.load.reader import LoadedSpace, Origin, load
 from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
+from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
 from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
@@ -35,6 +41,8 @@ class ValidSpace:
     objections: list[str]
     """Why a new study is refused. One that has begun goes on."""
     notices: list[str]
+    further_shares: list[float]
+    """Those beyond the ladder that a repeat may climb to."""
 
     @property
     def presentation(self) -> dict[str, list[str]]:
@@ -61,10 +69,8 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     tree = loaded.tree
     family_trees = tree.under("arms")
     arms = checked_contenders(space, tree)
-    by_arm = {
-        name: list_configs(name, each.arm, family_trees[each.family], loaded.files, len(arms))
-        for name, each in arms.items()
-    }
+    count = len(arms) + len(space.arms) * sum(map(len, beyond_the_ladder(space)))
+    by_arm = _configs_of(arms, loaded, count)
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
         return _validated(_following(loaded, by_family, conventions))
@@ -74,8 +80,7 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     for name, found in by_family.items():
         against += check_evaluation(space, name, found, tree)
         against += check_data(found, space.eval)
-    for name, found in by_arm.items():
-        check_stages(name, found, family_trees[arms[name].family].find(["stages"]) or tree)
+    _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_search(space, by_family, tree)
     check_donors(space, by_family, tree)
@@ -83,7 +88,32 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
     reasons = list(dict.fromkeys(map(str, against)))
     notices = list(_settings_left_behind(loaded, by_family))
-    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices)
+    further = dict(_beyond_the_ladder(loaded, count))
+    for at_a_share in further.values():
+        by_arm |= at_a_share
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further))
+
+
+def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> dict[str, ArmConfigs]:
+    """`count` is that of all the space's arms."""
+    trees = loaded.tree.under("arms")
+    return {name: list_configs(name, each.arm, trees[each.family], loaded.files, count) for name, each in arms.items()}
+
+
+def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], tree: Node) -> None:
+    for name, found in by_arm.items():
+        check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
+
+
+def _beyond_the_ladder(loaded: LoadedSpace, count: int) -> Iterator[tuple[float, dict[str, ArmConfigs]]]:
+    """Each share with its arms. The ladder extends only as far as every family can train."""
+    for side in beyond_the_ladder(loaded.space):
+        with suppress(BadInput, ValidationError):
+            for share in side:
+                arms = at_shares(loaded.space, [share])
+                by_arm = _configs_of(arms, loaded, count)
+                _check_stages_of(arms, by_arm, loaded.tree)
+                yield share, by_arm
 
 
 def _following(

@@ -14,7 +14,7 @@ from study.analysis.results import Results
 from study.analysis.statistics import clopper_pearson, units_needed, wilson
 from study.analysis.verdicts import planned_pairs
 from study.record.entries import Study, Trial
-from study.record.standings import searched_paths
+from study.record.schedule import searched_paths
 
 _TEST_ACCURACY = on_test(ACCURACY)
 _VALIDATION_ACCURACY = metric_name("val", ACCURACY)
@@ -82,9 +82,9 @@ def too_few_units(study: Study) -> list[str]:
     comparisons = len(planned_pairs(list(space.arms), space.confirm))
     key = "confirm.seeds"
     units = len(study.confirm_plan)
-    if space.search.repeats > 1 and any(map(searched_paths, space.arms.values())):
+    if space.confirm.settles or (space.search.repeats > 1 and any(map(searched_paths, space.arms.values()))):
         key = "search.repeats"
-        units = space.search.repeats
+        units = space.first_repeats
     if not comparisons or units >= units_needed(comparisons, look=2 if study.seeds_at_first_look else 1):
         return []
     advice = f"Set it to {units_needed(comparisons)} before the study's first results, "
@@ -142,9 +142,12 @@ def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
         yield Caveat("chosen_after_look", cause)
 
 
-def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]:
+def saturation(results: Results, arm: str, reference: str) -> Iterator[Caveat]:
     if _is_saturated(results, arm) and _is_saturated(results, reference):
         yield Caveat("saturated", f"{arm} against {reference}")
+
+
+def pair_caveats(results: Results, arm: str, reference: str) -> Iterator[Caveat]:
     if _sources(results, arm) & _sources(results, reference):
         yield Caveat("shared_donor", f"{arm} against {reference}")
     if results.study.question_changed:

@@ -1,20 +1,21 @@
 """A study's comparisons: those of scores at each budget, and those of what the target costs."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from statistics import fmean
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
-from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search
+from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search, saturation
 from study.analysis.results import Results
-from study.analysis.scaling import Cost, Multiplier, Point, cost_to_reach, multipliers
+from study.analysis.scaling import Cost, Multiplier, costs_by_family, multipliers
 from study.analysis.statistics import Estimate
 from study.analysis.verdicts import Pair, Verdict, verdicts
 from study.record.entries import Trial
 
+_GOOD_PART = 0.25
 _BUDGET_UNITS = {on_test(STEPS_TO_THRESHOLD): "steps", on_test(FLOPS_TO_THRESHOLD): "flops"}
 
 
@@ -38,8 +39,8 @@ class Findings:
 
     @cached_property
     def comparisons(self) -> list[Comparison]:
-        """Those at the full budget come first."""
-        shares = [1.0, *self.results.space.ladder]
+        """Those at the full budget come first. Where repeats climb, those at another budget are no fair sample."""
+        shares = [1.0, *([] if self._confirm.span else self.results.space.ladder)]
         return [self._comparison(verdict, share) for share in shares for verdict in self._verdicts_at(share)]
 
     @property
@@ -49,14 +50,7 @@ class Findings:
 
     @cached_property
     def costs(self) -> dict[str, list[Cost]]:
-        """What the target cost each family, in each repeat that has a score at every budget."""
-        target = self._confirm.target
-        if target is None:
-            return {}
-        return {
-            family: [cost_to_reach(target, curve, self._metric.measure) for curve in self._curves(family)]
-            for family in self.results.space.arms
-        }
+        return costs_by_family(self.results.study, self.results.trials)
 
     @cached_property
     def multipliers(self) -> list[Multiplier]:
@@ -69,6 +63,17 @@ class Findings:
 
         found = multipliers(self.costs, self._confirm, looks, obstacle)
         return [replace(row, searched_once=self._searched_once([row.family, row.reference])) for row in found]
+
+    def caveats_of(self, multiplier: Multiplier) -> list[Caveat]:
+        """Those of the budgets between which a good part of either family's costs lie."""
+        caveats: list[Caveat] = []
+        for family in (multiplier.family, multiplier.reference):
+            costs = self.costs[family]
+            uses = Counter(arm for cost in costs for arm in cost.arms[-2:])
+            for arm, count in uses.items():
+                if count >= _GOOD_PART * len(costs) and self._scored(arm):
+                    caveats += arm_caveats(self.results, arm)
+        return [*caveats, *pair_caveats(self.results, multiplier.family, multiplier.reference)]
 
     def _verdicts_at(self, share: float) -> list[Verdict]:
         def at_share(pair: Pair) -> Pair:
@@ -89,7 +94,7 @@ class Findings:
     def _comparison(self, verdict: Verdict, share: float) -> Comparison:
         arms = (verdict.arm, verdict.reference)
         caveats = [caveat for arm in arms for caveat in arm_caveats(self.results, arm)]
-        caveats += pair_caveats(self.results, *arms)
+        caveats += [*saturation(self.results, *arms), *pair_caveats(self.results, *arms)]
         once = self._searched_once(arms)
         return Comparison(replace(verdict, searched_once=once), share, "configurations" if once else "designs", caveats)
 
@@ -146,22 +151,6 @@ class Findings:
             reason = f"{ahead} has seeds that miss the threshold, and the smaller budget in {unit}"
             return replace(verdict, p=None, withheld=reason)
         return verdict
-
-    def _curves(self, family: str) -> list[list[Point]]:
-        by_share = [self.results.all_standings[arm_name(family, share)].units for share in self.results.shares]
-        everywhere = [unit for unit in by_share[0] if all(unit in units for units in by_share)]
-        curves = []
-        for unit in everywhere:
-            curve = []
-            for trials in (units[unit] for units in by_share):
-                values = [
-                    trial.scores[self._metric.name].value for trial in trials if self._metric.name in trial.scores
-                ]
-                if values:
-                    curve.append(Point(fmean(trial.budget_flops for trial in trials), fmean(values)))
-            if curve:
-                curves.append(curve)
-        return curves
 
 
 def _steps(trial: Trial) -> float:

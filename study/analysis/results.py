@@ -101,8 +101,8 @@ class Results:
 
     @property
     def shares(self) -> list[float]:
-        """Of the budget, from the smallest."""
-        return sorted([1.0, *self.space.ladder])
+        """Of the budget, from the smallest. One beyond the ladder counts once a repeat has gone there."""
+        return sorted({1.0, *self.space.ladder, *(row.share for row in self.all_standings.values() if row.planned)})
 
     @property
     def troubled(self) -> list[Trial]:

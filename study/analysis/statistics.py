@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv, stdtr, stdtrit
+from scipy.special import bdtr, betaincinv, stdtr, stdtrit
 
+from study.training.by_example import unpack
 from study.training.interface import Score
 from tasks.measures import Measure
 
 ALPHA = 0.05
-_FIRST_LOOK = 0.04
+FIRST_LOOK = 0.04
+_MOST_SKEW = 2  # an exponential distribution's
 _UNBOUNDED = (-math.inf, math.inf)
 _Z = 1.959963984540054
 
@@ -36,6 +38,22 @@ def clopper_pearson(successes: int, tries: int) -> Interval:
     return float(low), float(high)
 
 
+def standard_error(score: Score) -> float:
+    return score.deviation / math.sqrt(score.examples)
+
+
+def stacked(effects: Sequence[np.ndarray | None]) -> np.ndarray | None:
+    """[rows, examples], if all are known and are of as many examples."""
+    known = [own for own in effects if own is not None]
+    return np.stack(known) if len(known) == len(effects) and len(set(map(len, known))) == 1 else None
+
+
+def mean_effects(scores: Sequence[Score]) -> np.ndarray | None:
+    """What each test example adds to the scores' mean, if they have kept that."""
+    effects = stacked([unpack(score.by_example) if score.by_example else None for score in scores])
+    return None if effects is None else effects.mean(0, dtype=np.float64)
+
+
 @dataclass(frozen=True)
 class Estimate:
     values: tuple[float, ...]
@@ -44,11 +62,14 @@ class Estimate:
     """The interval that the finite test set alone would give."""
     limits: Interval = _UNBOUNDED
     """Those of the metric itself."""
+    effects: np.ndarray | None = field(default=None, compare=False)
+    """[units, examples]: each example's result less its unit's value, if that is known."""
 
     @classmethod
-    def exact(cls, values: Sequence[float], limits: Interval = _UNBOUNDED) -> "Estimate":
-        """Of values that no test set adds an error to."""
-        return cls(tuple(values), (fmean(values), fmean(values)), limits)
+    def with_error(cls, values: Sequence[float], error: float, effects: np.ndarray | None = None) -> "Estimate":
+        """`error` is the standard error that the test set gives their mean."""
+        mean = fmean(values)
+        return cls(tuple(values), (mean - _Z * error, mean + _Z * error), effects=effects)
 
     @classmethod
     def of(cls, measure: Measure, units: Sequence[Sequence[Score]]) -> "Estimate":
@@ -60,19 +81,20 @@ class Estimate:
         if not low <= min(values) <= max(values) <= high:  # as an accuracy in percent is not
             low, high = _UNBOUNDED
         if not measure.sampled:
-            return cls.exact(values, (low, high))
+            return cls(values, (mean, mean), (low, high))
         examples = min(score.examples for score in scores)
+        effects = stacked([mean_effects(unit) for unit in units])
         if (low, high) == (0, 1):
-            return cls(values, wilson(mean, examples), (low, high))
-        half = _Z * fmean(score.deviation for score in scores) / math.sqrt(examples)
+            return cls(values, wilson(mean, examples), (low, high), effects)
+        half = _Z * fmean(map(standard_error, scores))
         if math.isfinite(high - low):  # examples that all agree do not show that every other would
             half = max(half, wilson(0, examples)[1] * (high - low) / 2)
-        return cls(values, (mean - half, mean + half), (low, high))
+        return cls(values, (mean - half, mean + half), (low, high), effects)
 
     @classmethod
-    def ratio(cls, ratios: Sequence[float]) -> tuple[float, Interval | None]:
-        """Their geometric mean, and its interval."""
-        logs = cls.exact([math.log(ratio) for ratio in ratios])
+    def ratio(cls, ratios: Sequence[float], error: float) -> tuple[float, Interval | None]:
+        """Their geometric mean, and its interval. `error` is what the test set gives the logarithm."""
+        logs = cls.with_error([math.log(ratio) for ratio in ratios], error)
         interval = logs.interval
         return math.exp(logs.mean), (math.exp(interval[0]), math.exp(interval[1])) if interval else None
 
@@ -85,10 +107,26 @@ class Estimate:
         """At 95%: Student's over the units, and the test set's, added in squares. One unit gives none."""
         if len(self.values) < 2:
             return None
-        half = float(stdtrit(len(self.values) - 1, 1 - ALPHA / 2)) * math.sqrt(self.unit_variance)
-        low = self.mean - math.hypot(half, self.mean - self.sampling[0])
-        high = self.mean + math.hypot(half, self.sampling[1] - self.mean)
+        student = float(stdtrit(len(self.values) - 1, 1 - ALPHA / 2))
+        skew = self._likely_skew
+        allowance = abs(skew) * (2 * student**2 + 1) / (6 * math.sqrt(len(self.values)))  # Cornish and Fisher's
+        down, up = (math.sqrt(self.unit_variance) * (student + allowance * (skew * side > 0)) for side in (-1, 1))
+        low = self.mean - math.hypot(down, self.mean - self.sampling[0])
+        high = self.mean + math.hypot(up, self.sampling[1] - self.mean)
         return max(low, self.limits[0]), min(high, self.limits[1])
+
+    @property
+    def _likely_skew(self) -> float:
+        """Values near a limit have a long tail away from it, which a few units often fail to show.
+
+        This is twice the skew of a gamma distribution with their spread, as such units understate the spread too.
+        """
+        spread = math.sqrt(self.unit_variance * len(self.values))
+        if not spread:
+            return 0.0
+        pushes = (4 * spread / max(abs(self.mean - limit), spread) for limit in self.limits)
+        from_below, from_above = (min(_MOST_SKEW, push) for push in pushes)
+        return from_below - from_above
 
     @cached_property
     def unit_variance(self) -> float:
@@ -104,26 +142,41 @@ class Estimate:
 class Difference(NamedTuple):
     """One estimate's mean less another's, by Welch's method. Each needs two units."""
 
-    value: float
-    error: float
-    freedom: float
-    least_p: float
+    first: Estimate
+    second: Estimate
+    by_test_set: float
+    """Its variance from the finite test set."""
 
     @classmethod
     def between(cls, first: Estimate, second: Estimate) -> "Difference":
-        sides = (first, second)
-        counts = [len(side.values) for side in sides]
-        by_units = sum(side.unit_variance for side in sides)
-        by_test_set = sum(side.test_set_variance for side in sides)
-        # The test set's variance is known, but it must not pass for more units: only theirs gives the freedom.
-        freedom = float(min(counts) - 1)
-        if by_units > 0:
-            freedom = 1 / sum((side.unit_variance / by_units) ** 2 / (len(side.values) - 1) for side in sides)
-        return cls(first.mean - second.mean, math.sqrt(by_units + by_test_set), freedom, least_p(*counts))
+        return cls(first, second, _test_set_variance(first, second))
 
     @property
-    def interval(self) -> Interval:
-        half = float(stdtrit(self.freedom, 1 - ALPHA / 2)) * self.error
+    def value(self) -> float:
+        return self.first.mean - self.second.mean
+
+    @property
+    def by_units(self) -> float:
+        return self.first.unit_variance + self.second.unit_variance
+
+    @property
+    def error(self) -> float:
+        return math.sqrt(self.by_units + self.by_test_set)
+
+    @property
+    def freedom(self) -> float:
+        """The test set's variance is known, but it must not pass for more units: only theirs gives the freedom."""
+        sides = (self.first, self.second)
+        if not self.by_units:
+            return min(len(side.values) for side in sides) - 1
+        return 1 / sum((side.unit_variance / self.by_units) ** 2 / (len(side.values) - 1) for side in sides)
+
+    @property
+    def least_p(self) -> float:
+        return least_p(len(self.first.values), len(self.second.values))
+
+    def interval(self, alpha: float = ALPHA) -> Interval:
+        half = float(stdtrit(self.freedom, 1 - alpha / 2)) * self.error
         return self.value - half, self.value + half
 
     @property
@@ -135,10 +188,35 @@ class Difference(NamedTuple):
         """Of the two one-sided tests that it is at least this far from 0."""
         return max(self.least_p, self._chance_beyond(margin - abs(self.value)))
 
+    def p_typical_outside(self, margin: float) -> float:
+        """Of the sign tests that the typical runs, the medians, are at least this far apart.
+
+        A few runs can show that. They cannot show it of the means, which a rare failure moves.
+        """
+        p_values = []
+        for own, other in ((self.first, self.second), (self.second, self.first)):
+            outside = sum(abs(value - median(other.values)) >= margin for value in own.values)
+            p_values.append(float(bdtr(outside, len(own.values), 0.5)))
+        return max(p_values)
+
     def _chance_beyond(self, distance: float) -> float:
         if self.error == 0:
             return 0.0 if distance > 0 else 1.0
         return float(stdtr(self.freedom, -distance / self.error))
+
+
+def _test_set_variance(first: Estimate, second: Estimate) -> float:
+    """Of the difference. An example that is hard for both arms moves neither past the other."""
+    if first.effects is None or second.effects is None or first.effects.shape[1] != second.effects.shape[1]:
+        return first.test_set_variance + second.test_set_variance
+    examples = first.effects.shape[1]
+    between_examples = np.var(first.effects.mean(0) - second.effects.mean(0))
+    # Each run also has luck of its own on each example, which the variance over units has counted.
+    counted = sum(own.var(0, ddof=1).mean() / len(own) for own in (first.effects, second.effects))
+    extent = first.limits[1] - first.limits[0]
+    # Examples that all agree do not show that every other would.
+    least = (extent * wilson(0, examples)[1] / _Z) ** 2 / 2 if math.isfinite(extent) else 0
+    return max(least, float(between_examples - counted) / examples)
 
 
 def least_p(first_units: int, second_units: int) -> float:
@@ -152,7 +230,7 @@ def least_p(first_units: int, second_units: int) -> float:
 
 def look_factor(look: int) -> float:
     """What a p is multiplied by at this look, counted from 1. The looks share the 5% as 0.04, 0.005, 0.0025, ..."""
-    share = _FIRST_LOOK if look <= 1 else (ALPHA - _FIRST_LOOK) / 2 ** (look - 1)
+    share = FIRST_LOOK if look <= 1 else (ALPHA - FIRST_LOOK) / 2 ** (look - 1)
     return ALPHA / share
 
 

@@ -83,6 +83,8 @@ _SCALING_COLUMNS: dict[str, Any] = {
     "bound": pl.String,
     "p": pl.Float64,
     "finding": pl.String,
+    "repeats": pl.Int64,
+    "caveats": pl.String,
 }
 
 
@@ -152,11 +154,12 @@ def verdicts_table(results: Results) -> pl.DataFrame:
 def scaling_table(results: Results) -> pl.DataFrame:
     """A reference that is compared with no other has a row too, for its FLOPs."""
     findings = Findings(results)
-    rows = [vars(row) for row in findings.multipliers]
+    rows = [vars(row) | {"caveats": ";".join(codes(findings.caveats_of(row)))} for row in findings.multipliers]
     for family, costs in findings.costs.items():
         if costs and family not in {row["family"] for row in rows}:
             flops = geometric_mean(cost.flops for cost in costs)
             rows.append(vars(Multiplier(family, family, results.space.confirm.target or 0, flops, multiplier=1.0)))
+    rows = [{"caveats": ""} | row | {"repeats": len(findings.costs[row["family"]])} for row in rows]
     return pl.DataFrame(rows, schema=_SCALING_COLUMNS)
 
 

@@ -1,6 +1,8 @@
 """How long the arms take to reach `eval.threshold`, and whether they sit on a plateau before that."""
 
+import math
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import NamedTuple
 
 from search_spaces.spec.metrics import (
@@ -14,7 +16,7 @@ from search_spaces.spec.metrics import (
 from search_spaces.spec.schema import Threshold
 from study.analysis.results import Results
 from study.analysis.scaling import Bound
-from study.analysis.statistics import Estimate
+from study.analysis.statistics import Estimate, standard_error
 from study.record.entries import Trial
 
 # On a plateau the score is above the floor, and yet stays within the band.
@@ -97,7 +99,11 @@ def speed_up(baseline: list[Trial], trials: list[Trial], unit: str, with_donor: 
     pairs = zip(theirs, ours, strict=True)
     ratios = [_cost(other, unit, with_donor) / _cost(own, unit, with_donor) for other, own in pairs]
     bound: Bound = "at_least" if some_missed(theirs) else "at_most" if some_missed(ours) else None
-    return SpeedUp(*Estimate.ratio(ratios), bound)
+    errors = [
+        fmean(standard_error(trial.scores[_OWN_COST[unit]]) / _cost(trial, unit, with_donor) for trial in side)
+        for side in (theirs, ours)
+    ]
+    return SpeedUp(*Estimate.ratio(ratios, math.hypot(*errors)), bound)
 
 
 def starts_past_threshold(results: Results, threshold: Threshold, arm: str) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from search_spaces.spec.schema import Confirm
-from study.analysis.statistics import ALPHA, Difference, Estimate, holm, look_factor
+from study.analysis.statistics import ALPHA, FIRST_LOOK, Difference, Estimate, holm, look_factor
 
 Finding = Literal["better", "worse", "equivalent", "unclear", "none"]
 
@@ -30,7 +30,7 @@ class Verdict:
     low: float | None = None
     high: float | None = None
     equivalent_within: float | None = None
-    """The margin, if the arms were shown to be within it."""
+    """The margin, if the typical runs of the arms were shown to be within it."""
     searched_once: tuple[str, ...] = ()
     """The arms for which one search's winner stands, so that nothing is shown of their designs."""
 
@@ -51,6 +51,11 @@ class Verdict:
     @property
     def obstacle(self) -> str:
         return self.withheld or "a test needs two seeds of each, or two searches where they are repeated"
+
+
+def interval_alpha(confirm: Confirm) -> float:
+    """A study that stops once its intervals are narrow tends to stop on too narrow ones, so it starts from 96%."""
+    return FIRST_LOOK if confirm.settles else ALPHA
 
 
 def planned_pairs(arms: Sequence[str], confirm: Confirm) -> list[Pair]:
@@ -87,7 +92,10 @@ def verdicts(
         return dict(zip(tests, holm(p_values), strict=True))
 
     p_different = corrected(lambda test: test.p)
-    p_equivalent = corrected(lambda test: test.p_outside(confirm.margin) if confirm.margin else 1.0)
+    margin = confirm.margin
+    p_equivalent = corrected(
+        lambda test: max(test.p_outside(margin), test.p_typical_outside(margin)) if margin else 1.0
+    )
 
     def verdict(pair: Pair) -> Verdict:
         better = ranked.index(pair.arm) < ranked.index(pair.reference)
@@ -95,7 +103,9 @@ def verdicts(
             return Verdict(*pair, better, None, obstacle(pair))
         test = tests[pair]
         within = confirm.margin if p_equivalent[pair] < ALPHA else None
-        return Verdict(*pair, better, p_different[pair], "", test.value, *test.interval, within)
+        return Verdict(
+            *pair, better, p_different[pair], "", test.value, *test.interval(interval_alpha(confirm)), within
+        )
 
     if confirm.pairs or confirm.baseline is not None:
         return [verdict(pair) for pair in pairs]

@@ -12,6 +12,8 @@ from study.training.interface import Assignment, Score
 from tasks.measures import Measure
 
 Origin = Literal["random", "tpe", "grid", "start", "winner", "fixed"]
+Aim = Literal["span", "width"]
+"""What a repeat is for: to climb the ladder, or to run at the full budget."""
 Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
 
 
@@ -27,6 +29,7 @@ class Version(Entry):
     changes: list[str]
     after_a_look: bool
     """Whether test scores existed by then."""
+    further_shares: list[float] = []
 
 
 class Study(Entry):
@@ -50,6 +53,10 @@ class Study(Entry):
     """Whether the comparisons were changed after test scores existed."""
     confirm_searches: list[int] = []
     """The `confirm_plan` of the last launch."""
+    further_shares: list[float] = []
+    """Those beyond the ladder that a repeat may climb to."""
+    repeats: dict[Aim, dict[str, int]] = {}
+    """How many each family has been given, where that is more than its first: see `schedule.py`."""
     shipped_digest: str | None = None
     """That of the shipped space's file that it was begun with."""
     measures: dict[str, Measure] = {}
@@ -64,7 +71,7 @@ class Study(Entry):
 
     @property
     def contenders(self) -> dict[str, Contender]:
-        return contenders(self.space)
+        return contenders(self.space, self.further_shares)
 
     @property
     def versions(self) -> list[Space]:
@@ -73,13 +80,14 @@ class Study(Entry):
     @property
     def every_contender(self) -> dict[str, Contender]:
         """With those that were removed, as they last were."""
-        return {name: contender for space in self.versions for name, contender in contenders(space).items()}
+        earlier = [contenders(version.space, version.further_shares) for version in self.earlier]
+        return {name: contender for each in [*earlier, self.contenders] for name, contender in each.items()}
 
     @property
     def confirm_plan(self) -> list[int]:
         """The search that each confirm seed belongs to, in every arm. Each search has one, and none is ever moved."""
         plan = list(self.confirm_searches)
-        counts = [plan.count(search) for search in range(self.space.search.repeats)]
+        counts = [plan.count(search) for search in range(self.space.most_repeats)]
         while len(plan) < self.space.confirm.seeds or 0 in counts:
             plan.append(counts.index(min(counts)))
             counts[plan[-1]] += 1
@@ -117,7 +125,8 @@ class Study(Entry):
         )
         if trial.phase == "search":
             return replace(assignment, objective=space.objective.metric)
-        return replace(assignment, borrowed_at=space.borrowed_at(family), probed=family in space.eval.probes)
+        probed = family in space.eval.probes
+        return replace(assignment, borrowed_at=space.borrowed_at(family), probed=probed, compared=space.confirm.metric)
 
 
 class Launch(Entry):

@@ -8,15 +8,12 @@ from typing import Any
 
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.metrics import Metric
-from search_spaces.spec.paths import flatten, is_range, within
+from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import Arm
 from study.record.entries import Study, Trial
+from study.record.schedule import Schedule, searched_paths
 
 _MOST_OVERHEAD_SECONDS = 2.0  # a longer gap in a trial is an interruption
-
-
-def searched_paths(arm: Arm) -> list[str]:
-    return [path for path, value in flatten(arm.model_dump()).items() if is_range(value)]
 
 
 def chosen(trial: Trial, arm: Arm) -> dict[str, Any]:
@@ -66,7 +63,7 @@ def finalist(trials: Collection[Trial], study: Study) -> Trial | None:
     so the trial that got furthest stands for it.
     """
     best = winner(trials, study.objective)
-    if best or study.space.search.repeats == 1:
+    if best or study.space.first_repeats == 1:
         return best
     trained = [trial for trial in trials if trial.outcome in ("diverged", "pruned")]
     return max(trained, key=lambda trial: trial.progress, default=None)
@@ -87,11 +84,14 @@ class Standing:
     """Whether it is searched more than once."""
     share: float = 1.0
     """Of the full budget."""
+    sample: set[int] | None = None
+    """The numbers of the confirm trials that describe the arm, if any were chosen without regard to a score."""
 
     @property
     def scored(self) -> list[Trial]:
         """The confirm trials that count. A diverged one does, at its last finite weights."""
-        return [trial for trial in self.confirm if trial.scores and trial.finished]
+        in_the_sample = (trial for trial in self.confirm if self.sample is None or trial.number in self.sample)
+        return [trial for trial in in_the_sample if trial.scores and trial.finished]
 
     @property
     def units(self) -> dict[int, list[Trial]]:
@@ -126,22 +126,30 @@ class Standing:
         return sum(trial.outcome == outcome for trial in self.search + self.confirm)
 
 
-def standings(study: Study, trials: Iterable[Trial]) -> list[Standing]:
+def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
     """Of every arm, at every budget."""
     by_arm_and_phase = defaultdict(list)
     for trial in trials:
         if not trial.superseded:
             by_arm_and_phase[trial.arm, trial.phase].append(trial)
-    searched = {family for family, arm in study.space.arms.items() if searched_paths(arm)}
-    confirm_planned = len(study.confirm_plan)
+    schedule = Schedule(study, trials)
+    repeated = study.space.first_repeats > 1
     found = []
-    for arm, contender in study.contenders.items():
+    for arm, (family, share, _) in study.contenders.items():
         search = by_arm_and_phase[arm, "search"]
-        confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
-        repeats = study.space.search.repeats if contender.family in searched else 0
-        planned = sum(_planned_in_search(study, arm, number, search) for number in range(repeats))
-        best = winner(search, study.objective)
-        found.append(Standing(arm, search, confirm, planned, confirm_planned, best, repeats > 1, contender.share))
+        found.append(
+            Standing(
+                arm,
+                search,
+                confirm=sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number),
+                search_planned=sum(_planned_in_search(study, arm, number, search) for number in schedule.searches(arm)),
+                confirm_planned=len(schedule.seeds[arm]),
+                winner=winner(search, study.objective),
+                repeated=repeated and family in schedule.searched,
+                share=share,
+                sample=schedule.unselected.get(arm),
+            )
+        )
     return found
 
 

@@ -15,7 +15,8 @@ from typing import Any
 
 from search_spaces.spec.ladder import Contender, search_name
 from study.record.entries import Study, Trial
-from study.record.standings import finalist, searched_paths
+from study.record.schedule import searched_paths
+from study.record.standings import finalist
 
 Meanings = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
 """From entries of `eval.test` to what each metric is then a score of."""

@@ -71,7 +71,7 @@ def _sentence(claims: list[_Claim], opening: str = "") -> str:
     if not claims:
         return ""
     clauses = (f"there is {claim.text}" if claim.text.startswith("no ") else claim.text for claim in claims)
-    ours = "^(there is|the configuration found|what one search found) "
+    ours = "^(there is|a typical run of|the configuration found|what one search found) "
     return re.sub(ours, lambda words: words[0].capitalize(), f"{opening}{'; '.join(clauses)}.")
 
 
@@ -109,8 +109,8 @@ def _claims_about(reference: str, verdicts: list[Verdict]) -> Iterator[_Claim]:
     equivalent = [verdict for verdict in verdicts if verdict.finding == "equivalent"]
     if equivalent:
         names = listed(subject(verdict, verdict.arm) for verdict in equivalent)
-        verb = "is" if len(equivalent) == 1 else "are"
-        yield _Claim(f"{names} {verb} equivalent to {reference}, within {equivalent[0].equivalent_within:g}", True)
+        margin = equivalent[0].equivalent_within
+        yield _Claim(f"a typical run of {names} is equivalent to one of {reference}, within {margin:g}", True)
 
     unclear = [subject(verdict, verdict.arm) for verdict in verdicts if verdict.finding == "unclear"]
     if unclear:
@@ -143,7 +143,7 @@ def _settings_of(results: Results, arm: str) -> dict[str, Any]:
 
 def what_did_it(results: Results) -> str:
     """How the leader's configuration differs from that of the first arm that it is clearly ahead of."""
-    if not results.headline or results.space.search.repeats > 1:  # then each search has its own winner
+    if not results.headline or results.space.first_repeats > 1:  # then each search has its own winner
         return ""
     leader = results.headline[0].arm
     beaten = _first_beaten(results, leader)

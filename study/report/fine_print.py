@@ -14,7 +14,9 @@ from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.analysis.statistics import clopper_pearson
 from study.analysis.verdicts import Verdict
+from study.analysis.widths import asked_of, widths
 from study.record.entries import Trial
+from study.record.schedule import Schedule
 from study.record.standings import Standing
 from study.training.overlap import overlap
 
@@ -61,15 +63,28 @@ def _trained_on_the_test(results: Results, scored: dict[str, list[Trial]]) -> It
 
 
 def verdict_caveats(findings: Findings) -> list[str]:
-    """Those of the comparisons at the full budget, and of the directions that the study rests on."""
+    """Those of the multipliers, of the comparisons at the full budget, and of the directions that they rest on."""
     results = findings.results
     comparisons = [comparison for comparison in findings.comparisons if comparison.share == 1]
     texts = too_few_units(results.study)
-    texts += explain(caveat for comparison in comparisons for caveat in comparison.caveats)
+    texts += _unsettled(results)
+    of_multipliers = [caveat for multiplier in findings.multipliers for caveat in findings.caveats_of(multiplier)]
+    texts += explain([*of_multipliers, *(caveat for comparison in comparisons for caveat in comparison.caveats)])
     for verdict in findings.verdicts:
         if verdict.finding == "equivalent":
             texts += _limits_of_equivalence(results, verdict)
     return list(dict.fromkeys([*texts, *results.study.guesses(), *_undefined_objectives(results)]))
+
+
+def _unsettled(results: Results) -> Iterator[str]:
+    study = results.study
+    for aim, asked in asked_of(study).items() if results.snapshot.state == "finished" else ():
+        wide = [" against ".join(each.pair) for each in widths(study, results.trials, aim) if each.now > asked]
+        if wide:
+            yield (
+                f"The study stopped at search.max_repeats, before confirm.{aim} was reached for {listed(wide)}. "
+                "Raise that limit. If the test set's error is what remains, start anew with more eval.examples."
+            )
 
 
 def _undefined_objectives(results: Results) -> Iterator[str]:
@@ -87,7 +102,7 @@ def _limits_of_equivalence(results: Results, verdict: Verdict) -> list[str]:
     runs = min(len(results.standings[arm].units) for arm in (verdict.arm, verdict.reference))
     _, most_failing = clopper_pearson(0, runs)
     return [
-        f"Equivalence is of the runs that were seen: {runs} runs cannot exclude a design that fails in "
+        f"Equivalence is of the typical run: {runs} runs cannot exclude a design that fails in "
         f"{most_failing:.0%} of its runs. More seeds, or more search.repeats where there is a search, lower that."
     ]
 
@@ -106,10 +121,12 @@ def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterat
     if undefined:
         yield f"{results.metric} is undefined or not finite in every run of {listed(undefined)}."
 
-    seeds = len(results.study.confirm_plan)
-    short = [f"{arm} ({len(trials)})" for arm, trials in scored.items() if len(trials) < seeds]
+    seeds = {arm: len(results.standings[arm].sample or ()) for arm in scored}
+    short = [f"{arm} ({len(trials)} of {seeds[arm]})" for arm, trials in scored.items() if len(trials) < seeds[arm]]
+    climbs = Schedule(results.study, results.trials).climbs.values()
+    short += dict.fromkeys(climb.waits_at for own in climbs for climb in own if climb.waits_at)
     if short and state == "finished":
-        yield f"Fewer than {seeds} seeds, as a trial or its donor failed: {listed(short)}. A new launch tries again."
+        yield f"Fewer seeds than planned, as a trial or its donor failed: {listed(short)}. A new launch tries again."
 
 
 def _doubtful_scores(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:

@@ -15,7 +15,7 @@ def verdict_sentence(verdict: Verdict) -> str:
     arm = subject(verdict, verdict.arm)
     reference = subject(verdict, verdict.reference)
     if verdict.finding == "equivalent":
-        return f"{arm} and {reference} are equivalent, within {verdict.equivalent_within:g}"
+        return f"typical runs of {arm} and {reference} are equivalent, within {verdict.equivalent_within:g}"
     if not verdict.clear:
         return f"no clear difference between {arm} and {reference} ({_p_text(verdict.p)})"
     ahead, behind = (arm, reference) if verdict.better else (reference, arm)
@@ -34,7 +34,7 @@ def multiplier_sentence(row: Multiplier) -> str:
 
     def claim(cheaper: str, dearer: str, times: str) -> str:
         bound = "at least " if row.bound else ""
-        return f"{cheaper} reaches {row.target:g} on {bound}{times} times fewer FLOPs than {dearer} ({p})"
+        return f"{cheaper} first reaches {row.target:g} on {bound}{times} times fewer FLOPs than {dearer} ({p})"
 
     if row.finding == "better":
         return claim(family, reference, ratio)

@@ -2,16 +2,25 @@
 
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from search_spaces.spec.region import Point
 from search_spaces.spec.trial import TrialConfig
 from study.record.entries import Donor, Study, Trial
 from study.record.ledger import Ledger
+from study.record.schedule import Schedule
 from study.search.searches import ArmState
 from tasks.draws import key
 
 _FIRST_SEARCH_SEED = 2**30  # above every confirm seed
+
+
+class _Group(NamedTuple):
+    """One repeat of the arms at one budget."""
+
+    repeat: int
+    seeds: dict[ArmState, list[int]]
+    """The numbers of each arm's confirm trials."""
 
 
 class NewTrials:
@@ -21,22 +30,27 @@ class NewTrials:
         self.arms = arms
         self.ledger = ledger
         self._confirm_plan = study.confirm_plan
-        self._arms_by_share: dict[float, list[ArmState]] = defaultdict(list)
-        for name, contender in study.contenders.items():
-            self._arms_by_share[contender.share].append(arms[name])
+        self._open: list[_Group] = []
+
+    def follow(self, schedule: Schedule) -> None:
+        """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
+        contenders = self.study.contenders
+        places = {share: place for place, share in enumerate(dict.fromkeys(each.share for each in contenders.values()))}
+        groups: dict[tuple[int, int], dict[ArmState, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for name, numbers in schedule.seeds.items():
+            for number in sorted(numbers):
+                groups[self._confirm_plan[number], places[contenders[name].share]][self.arms[name]].append(number)
+        self._open = [_Group(repeat, groups[repeat, place]) for repeat, place in sorted(groups)]
 
     def any_left(self) -> bool:
-        if any(search.wants_proposals for arm in self.arms.values() for search in arm.searches):
-            return True
-        return any(self._open_seeds(arm, self.space.search.repeats) for arm in self.arms.values())
+        return any(self._proposing(group) or self._unconfirmed(group) for group in self._open)
 
     def next(self) -> Trial | None:
-        """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
-        for search in range(self.space.search.repeats):
-            for arms in self._arms_by_share.values():
-                trial = self._propose(arms, search) or self._confirm(arms, searches=search + 1)
-                if trial:
-                    return trial
+        for group in list(self._open):
+            if trial := self._propose(group) or self._confirm(group):
+                return trial
+            if all(arm.searched(group.repeat) for arm in group.seeds) and not self._unconfirmed(group):
+                self._open.remove(group)  # only a new schedule can give it work again
         return None
 
     def _donors(self, arm: ArmState, number: int) -> list[Donor] | None:
@@ -64,10 +78,13 @@ class NewTrials:
                 return self._donors(arm, number)
         return None
 
-    def _propose(self, arms: list[ArmState], repeat: int) -> Trial | None:
-        arms = [arm for arm in arms if arm.searches and arm.searches[repeat].wants_proposals]
-        for arm in sorted(arms, key=lambda arm: len(arm.searches[repeat].trials)):
-            search = arm.searches[repeat]
+    def _proposing(self, group: _Group) -> list[ArmState]:
+        return [arm for arm in group.seeds if arm.has_ranges and arm.search(group.repeat).wants_proposals]
+
+    def _propose(self, group: _Group) -> Trial | None:
+        repeat = group.repeat
+        for arm in sorted(self._proposing(group), key=lambda arm: len(arm.search(repeat).trials)):
+            search = arm.search(repeat)
             donors = self._donors_of_search(arm, repeat)
             if donors is None:
                 continue
@@ -93,26 +110,25 @@ class NewTrials:
             return trial
         return None
 
-    def _open_seeds(self, arm: ArmState, searches: int) -> list[int]:
-        """The numbers of the confirm trials that the arm lacks, and that its first searches have a finalist for."""
-        confirming = arm.confirming
-        return [
-            number
-            for number, search in enumerate(self._confirm_plan)
-            if search < searches and number not in confirming and (not arm.searches or arm.searches[search].finalist)
-        ]
+    def _unconfirmed(self, group: _Group) -> list[tuple[ArmState, int]]:
+        """The lacking confirm trials that a search has a finalist for. The arm with the fewest comes first."""
+        lacking = []
+        for arm in sorted(group.seeds, key=lambda arm: len(arm.confirm)):
+            if not arm.has_ranges or arm.search(group.repeat).finalist:
+                confirming = arm.confirming
+                lacking += [(arm, number) for number in group.seeds[arm] if number not in confirming]
+        return lacking
 
-    def _confirm(self, arms: list[ArmState], searches: int) -> Trial | None:
-        for arm in sorted(arms, key=lambda arm: len(arm.confirming)):
-            for number in self._open_seeds(arm, searches):
-                donors = self._donors(arm, number)
-                if donors is not None and arm.searched(self._confirm_plan[number]):
-                    return self._create_confirm(arm, number, donors)
+    def _confirm(self, group: _Group) -> Trial | None:
+        for arm, number in self._unconfirmed(group):
+            donors = self._donors(arm, number)
+            if donors is not None and arm.searched(group.repeat):
+                return self._create_confirm(arm, number, donors)
         return None
 
     def _create_confirm(self, arm: ArmState, number: int, donors: list[Donor]) -> Trial:
-        search = self._confirm_plan[number] if arm.searches else 0
-        finalist = arm.searches[search].finalist if arm.searches else None
+        search = self._confirm_plan[number] if arm.has_ranges else 0
+        finalist = arm.search(search).finalist if arm.has_ranges else None
         point = finalist.point if finalist else {}
         config = arm.region.config(point)
         added_after_a_look = number >= (self.study.seeds_at_first_look or len(self._confirm_plan))

@@ -6,6 +6,7 @@ All that it knows comes from the ledger, so a planner that takes over after a ki
 import math
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from statistics import mode
 
@@ -13,10 +14,11 @@ from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.plugins import used_in
 from search_spaces.spec.schema import Checkpoints
-from study.record.entries import Hardware, StoredCheckpoint, Trial
+from study.record.entries import Aim, Hardware, StoredCheckpoint, Study, Trial
 from study.record.errors import StudyFailed
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
+from study.record.schedule import Schedule, repeats_for
 from study.record.standings import standings, winner
 from study.record.storage import Storage
 from study.record.validity import review
@@ -31,8 +33,13 @@ _FAILURES_ALIKE = 3
 _ARMS_THAT_MUST_FAIL = 10
 
 
+NextRepeat = Callable[[Study, Collection[Trial], bool], tuple[Aim, str] | None]
+"""What one more repeat is needed for, and in which family. It is also told whether any trial is under way."""
+
+
 class Planner:
-    def __init__(self, ledger: Ledger, places: list[Storage]) -> None:
+    def __init__(self, ledger: Ledger, places: list[Storage], next_repeat: NextRepeat) -> None:
+        self._next_repeat = next_repeat
         self.ledger = ledger
         self.places = places
         self.study = ledger.study()
@@ -66,15 +73,26 @@ class Planner:
         self._plugins = used_in(self.space)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._new_trials = NewTrials(self.study, self.arms, ledger)
+        self._follow_the_schedule()
         for trial in current:
             self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
         unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
-        return unfinished or self._new_trials.any_left()
+        return (
+            unfinished
+            or self._new_trials.any_left()
+            or bool(self._next_repeat(self.study, self.trials.values(), False))
+        )
+
+    def arms_without_a_result(self) -> list[str]:
+        return [name for name, arm in self.arms.items() if self._schedule.seeds[name] and not arm.has_completed()]
 
     def trials_left(self) -> int:
+        """The most that can be under way at once is no more than this."""
         planned = sum(row.planned - row.done for row in standings(self.study, self.trials.values()))
+        if self.space.confirm.settles:
+            planned += len(self.space.arms) * self.space.most_repeats
         return math.ceil(planned) + len(self._waiting) + len(self._to_score)
 
     def fix_precision(self, suitable: str) -> str:
@@ -95,8 +113,12 @@ class Planner:
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
         trial = self._unfinished() or self._new_trials.next()
-        if trial is None:
-            return self._scoring_job()
+        if trial is None and (job := self._scoring_job()):
+            return job
+        while trial is None:
+            if not self._add_a_repeat():
+                return None
+            trial = self._new_trials.next()
         self.trials[trial.id] = trial
         trial.outcome = "running"
         trial.error = ""
@@ -104,6 +126,20 @@ class Planner:
         trial.code = code_version()
         self.ledger.put_trials(trial)
         return self._job(trial)
+
+    def _add_a_repeat(self) -> bool:
+        """Says whether one was needed."""
+        needed = self._next_repeat(self.study, self.trials.values(), bool(self.live))
+        if needed:
+            aim, family = needed
+            self.study.repeats.setdefault(aim, {})[family] = repeats_for(self.study, aim, family) + 1
+            self.ledger.put_study(self.study)
+            self._follow_the_schedule()
+        return bool(needed)
+
+    def _follow_the_schedule(self) -> None:
+        self._schedule = Schedule(self.study, self.trials.values())
+        self._new_trials.follow(self._schedule)
 
     def _scoring_job(self) -> Job | None:
         trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
@@ -178,6 +214,7 @@ class Planner:
             if was_there and trial.outcome == "failed":
                 self._failures = [failed for failed in self._failures if failed is not trial]
                 self.put_back(trial.id)
+        self._follow_the_schedule()
 
     def put_back(self, trial_id: str) -> None:
         """The trial is to go on with another worker."""
@@ -208,9 +245,10 @@ class Planner:
         trial.unscored = []
         trial.scored_again = True
         self.ledger.put_added_scores(trial, {name: score.value for name, score in scores.items()})
+        self._follow_the_schedule()
 
     def _search_of(self, trial: Trial) -> SearchState:
-        return self.arms[trial.arm].searches[trial.search]
+        return self.arms[trial.arm].search(trial.search)
 
     def _take_result(self, trial: Trial, result: Result) -> None:
         trial.steps = result.step
@@ -252,6 +290,8 @@ class Planner:
             self._update_winner(trial) if trial.phase == "search" and trial.finished and not trial.superseded else []
         )
         self.ledger.put_trials(trial, *affected, result=result, notable=notable)
+        if trial.scores and self.space.confirm.span:
+            self._follow_the_schedule()
         for changed in (trial, *affected):
             self._delete_unwanted_checkpoints(changed)
         # Retried trials come first, and their failing again says nothing of the rest.
@@ -276,6 +316,8 @@ class Planner:
             self.arms[borrower].rebuild_searches(self.trials.values())
         if exhausted != self.study.exhausted:
             self.ledger.put_study(self.study)
+        if changed:
+            self._follow_the_schedule()
         return changed
 
     def _delete_unwanted_checkpoints(self, trial: Trial) -> None:

@@ -1,6 +1,7 @@
 """What the planner knows of one arm: its searches, and its confirm trials."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 
 from search_spaces.spec.files import Files
@@ -48,17 +49,26 @@ class ArmState:
         self.region = Region(study.contenders[name].arm, files)
         self.confirm = [trial for trial in trials if trial.phase == "confirm"]
         self._ids = {trial.id for trial in trials}
-        self.searches: list[SearchState] = []
-        """An arm without ranges has none."""
         self.rebuild_searches(trials)
 
     def rebuild_searches(self, trials: Iterable[Trial]) -> None:
         """From those of the trials that are its own, and count."""
-        own = [trial for trial in trials if (trial.arm, trial.phase) == (self.name, "search") and not trial.superseded]
-        self.searches = [
-            SearchState(self.study, self.name, self.region, number, [each for each in own if each.search == number])
-            for number in range(self.study.space.search.repeats if self.region.ranges else 0)
-        ]
+        own = defaultdict(list)
+        for trial in trials:
+            if (trial.arm, trial.phase) == (self.name, "search") and not trial.superseded:
+                own[trial.search].append(trial)
+        self._searches = {
+            number: SearchState(self.study, self.name, self.region, number, own[number]) for number in own
+        }
+
+    @property
+    def has_ranges(self) -> bool:
+        return bool(self.region.ranges)
+
+    def search(self, number: int) -> SearchState:
+        if number not in self._searches:
+            self._searches[number] = SearchState(self.study, self.name, self.region, number, [])
+        return self._searches[number]
 
     @property
     def confirming(self) -> dict[int, Trial]:
@@ -66,7 +76,7 @@ class ArmState:
         return {trial.number: trial for trial in self.confirm if not trial.superseded}
 
     def searched(self, search: int) -> bool:
-        return not self.searches or self.searches[search].done
+        return not self.has_ranges or self.search(search).done
 
     def has_completed(self) -> bool:
         return any(trial.outcome == "completed" for trial in self.confirming.values())

@@ -18,6 +18,7 @@ from search_spaces.validate.widening import carried
 from study.analysis.formats import listed, plural
 from study.record.entries import Study, Trial, Version
 from study.record.folder import Snapshot
+from study.record.schedule import repeats_for
 from study.record.standings import standings
 from study.record.validity import follow_slices, review
 
@@ -85,14 +86,24 @@ def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool)
     study.presentation = stored.presentation | valid.presentation
     study.written = sorted({*stored.written, *valid.written})
     study.confirm_searches = stored.confirm_plan
+    study.further_shares = valid.further_shares
+    study.repeats = {
+        aim: {family: count for family, count in counts.items() if family not in growth.redone}
+        for aim, counts in stored.repeats.items()
+    }
+    if (
+        study.space.confirm.span and not stored.space.confirm.span
+    ):  # what has run at the full budget stays in its tables
+        study.repeats["width"] = {family: repeats_for(stored, "width", family) for family in stored.space.arms}
     if growth.changes:
         version = Version(space=stored.space, until=time.time(), changes=growth.changes, after_a_look=looked)
+        version.further_shares = stored.further_shares
         study.earlier = [*stored.earlier, version]
     reopened = {
         search_name(arm, search)
         for arm, contender in study.every_contender.items()
         if contender.family in {*growth.redone, *growth.widened}
-        for search in range(study.space.search.repeats)
+        for search in range(len(study.confirm_plan))
     }
     study.exhausted = [name for name in stored.exhausted if name not in reopened]
     if looked:

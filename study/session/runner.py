@@ -12,6 +12,7 @@ from search_spaces.spec import plugins
 from search_spaces.spec.files import Files
 from search_spaces.validate.space import ValidSpace
 from study.analysis.results import Results
+from study.analysis.widths import next_repeat
 from study.cluster.executor import Executor
 from study.cluster.request import Request, check_cluster_answers
 from study.cluster.stop import Stop
@@ -81,7 +82,7 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
         held.move_in(study)
         adopt(plan, valid, folder, ledger)
 
-        planner = Planner(ledger, folder.places(study))
+        planner = Planner(ledger, folder.places(study), next_repeat)
         ledger.put_launch(record)
         held.start_copying(is_urgent=lambda: bool(stop.signals))
         progress.begin(folder, planner.study, planner.trials.values())
@@ -149,7 +150,7 @@ class _Run:
         except StudyFailed as error:
             self._fail(str(error))
         record.ended = time.time()
-        empty = [arm.name for arm in self.planner.arms.values() if not arm.has_completed()]
+        empty = self.planner.arms_without_a_result()
         if record.state == "finished" and empty:
             self._fail(f"No trial completed in the arm {', '.join(empty)}.")
 

@@ -9,7 +9,7 @@ from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Space
 from study.record.entries import Study
 from study.record.names import mlflow_name
-from study.record.standings import searched_paths
+from study.record.schedule import searched_paths
 
 WINNERS = "study"  # Links that users have kept name this key.
 TRIALS = "trials"
@@ -112,7 +112,10 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
         "globalLineChartConfig": {"xAxisKey": "metric", "selectedXAxisMetricKey": "flops", "lineSmoothness": 0},
     }
     families = list(study.space.arms)
-    if view.key == WINNERS and len(families) * (1 + len(study.confirm_plan)) > _ROWS_ON_A_SCREEN:
+    if (
+        view.key == WINNERS
+        and len(families) * (1 + max(study.space.confirm.seeds, study.space.first_repeats)) > _ROWS_ON_A_SCREEN
+    ):
         state["groupsExpanded"] = {f"tag.family.{family}": False for family in families[:_MOST_GROUPS]}
     if view.charts:
         placed = {"metricSectionId": view.key, "deleted": False, "isGenerated": False}

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from models.loop import Run
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
 from search_spaces.spec.splits import Splits
+from study.training.by_example import pack
 from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
@@ -52,8 +53,13 @@ def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _pooled(part: Slice, batches: list[EvalBatch], by_batch: list[dict[str, Tensor]]) -> Scores:
-    """Each measure's score over all the batches. One that is not finite is left out."""
+def _pooled(
+    part: Slice, batches: list[EvalBatch], by_batch: list[dict[str, Tensor]], kept: Callable[[str], bool]
+) -> Scores:
+    """Each measure's score over all the batches. One that is not finite is left out.
+
+    `kept` says whether a measure's score is to keep each example's part.
+    """
     parts = defaultdict(list)
     trained_on = set()
     for examples, measures in zip(batches, by_batch, strict=True):
@@ -63,11 +69,12 @@ def _pooled(part: Slice, batches: list[EvalBatch], by_batch: list[dict[str, Tens
                 trained_on.add(measure)
     scores = {}
     for measure, own in parts.items():
-        values = torch.cat(own).double()
-        if measure != LOSS:  # a task leaves an example out with NaN, but a loss of NaN is a fault
-            values = values[~values.isnan()]
+        every = torch.cat(own).double()
+        # A task leaves an example out with NaN, but a loss of NaN is a fault.
+        values = every if measure == LOSS else every[~every.isnan()]
         if math.isfinite(values.mean()):
-            scores[measure] = replace(score_of(values), trained_on=measure in trained_on)
+            by_example = pack(every.numpy()) if kept(measure) else ""
+            scores[measure] = replace(score_of(values), trained_on=measure in trained_on, by_example=by_example)
     return scores
 
 
@@ -76,8 +83,9 @@ def _cost(part: Slice, measure: str, value: float) -> float:
 
 
 class Evaluator:
-    def __init__(self, backend: Backend, splits: Splits, state: TrialState | None = None) -> None:
-        """`state` tells the shortcuts of what the trial's donors trained on."""
+    def __init__(self, backend: Backend, splits: Splits, state: TrialState | None = None, compared: str = "") -> None:
+        """`state` tells the shortcuts of what the trial's donors trained on. `compared` is an assignment's."""
+        self._compared = compared
         self.backend = backend
         self.splits = splits
         self.config = splits.config
@@ -113,8 +121,12 @@ class Evaluator:
         self.backend.network.eval()
         by_batch = [self._measure(part, batch, split) for batch in batches]
         self.backend.network.train()
+
+        def is_compared(unroll_name: str, measure: str) -> bool:
+            return any(part.metric(split, measure, name) == self._compared for name in (unroll_name, BEST_UNROLLS))
+
         return {
-            name: _pooled(part, batches, [by_count[place] for by_count in by_batch])
+            name: _pooled(part, batches, [by_count[place] for by_count in by_batch], partial(is_compared, name))
             for place, name in enumerate(part.unroll_names)
         }
 

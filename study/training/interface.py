@@ -19,6 +19,8 @@ class Assignment:
     borrowed_at: tuple[float, ...] = ()
     """The shares of the budget at which other arms borrow this trial's weights."""
     probed: bool = False
+    compared: str = ""
+    """The test metric whose score keeps each example's part."""
     backend: str = ""
     """In place of the config's, which may be from an earlier launch. It can also name one fast path."""
     precision: str = "auto"
@@ -37,6 +39,8 @@ class Score:
     shortcut_name: str | None = None
     trained_on: bool = False
     """Whether the task's protocol has these examples in training too."""
+    by_example: str = field(default="", repr=False)
+    """Of the metric that verdicts rest on, in the form of `by_example.py`."""
 
     @classmethod
     def exact(cls, value: float) -> "Score":

@@ -1,6 +1,7 @@
 """What a confirm trial is asked on the test split. Each scorer is called at every evaluation, and adds its metrics."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,6 +16,7 @@ from search_spaces.spec.schema import Threshold
 from search_spaces.spec.slices import Slice, slices, slices_by_metric, stage_slices
 from search_spaces.spec.splits import Splits
 from study.training.backends import backend_for
+from study.training.by_example import telling_rise
 from study.training.checkpoint import Checkpoint, TrialState
 from study.training.continual import Entry, continual_scores
 from study.training.evaluation import Evaluator, Scores
@@ -60,7 +62,7 @@ def score_checkpoint(
     needed = {replace(by_metric[name], unrolls=()) for name in wanted}
     parts = [part for part in slices(config.task, evaluation, "test") if replace(part, unrolls=()) in needed]
     state = checkpoint.state
-    scores = Evaluator(backend, Splits(config, evaluation, files), state).scores(parts, "test")
+    scores = Evaluator(backend, Splits(config, evaluation, files), state, assignment.compared).scores(parts, "test")
     standing = by_metric.keys() - set(wanted)  # they stay as they are, though another back end rounds otherwise
     added = {name: score for name, score in scores.items() if name not in standing}
     return Result(state.step, state.flops, progress=1, scores=added)
@@ -82,6 +84,17 @@ def time_to(threshold: float, curve: Sequence[Sequence[float]]) -> tuple[float, 
     return None
 
 
+def _deviations_of_the_time(threshold: float, curve: Sequence[Sequence[float]], examples: int) -> tuple[float, float]:
+    """What the test set's luck does to the steps and the FLOPs: other examples would shift the whole curve.
+
+    So they are those of a share at the threshold, over the slope at which the curve crosses it.
+    """
+    before, after = next(pair for pair in itertools.pairwise([(0.0, 0.0, 0.0), *curve]) if pair[1][2] >= threshold)
+    of_the_score = math.sqrt(max(threshold * (1 - threshold), 1 / examples))
+    rise = telling_rise(after[2] - before[2], of_the_score / math.sqrt(examples))
+    return of_the_score * (after[0] - before[0]) / rise, of_the_score * (after[1] - before[1]) / rise
+
+
 def _time_to_threshold(
     evaluator: Evaluator, part: Slice, threshold: Threshold, state: TrialState, moment: Moment
 ) -> Scores:
@@ -93,10 +106,12 @@ def _time_to_threshold(
     # A run that never gets there counts as its whole budget. That is less than the truth, as threshold_reached says.
     whole = (evaluator.config.steps, evaluator.config.flops) if moment.diverged else (state.step, state.flops)
     reached = time_to(threshold.value, state.curve)
-    steps, flops = reached or whole
+    examples = scores[threshold.metric].examples if threshold.metric in scores else 1
+    deviations = _deviations_of_the_time(threshold.value, state.curve, examples) if reached else (0, 0)
+    steps, flops = (Score(time, examples, own) for time, own in zip(reached or whole, deviations, strict=True))
     return {
-        on_test(metrics.STEPS_TO_THRESHOLD): Score.exact(steps),
-        on_test(metrics.FLOPS_TO_THRESHOLD): Score.exact(flops),
+        on_test(metrics.STEPS_TO_THRESHOLD): steps,
+        on_test(metrics.FLOPS_TO_THRESHOLD): flops,
         on_test(metrics.THRESHOLD_REACHED): Score.exact(float(reached is not None)),
     }
 

@@ -65,7 +65,7 @@ class Trainer:
         self._loss_sum = torch.zeros((), device=device)  # since the last evaluation
         self._start_learning()
 
-        self.evaluator = Evaluator(self.backend, splits, self.state)
+        self.evaluator = Evaluator(self.backend, splits, self.state, assignment.compared)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
         self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence
 

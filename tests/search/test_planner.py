@@ -13,6 +13,7 @@ from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.validate.space import read_space
 from study.analysis.results import Results
+from study.analysis.widths import next_repeat
 from study.cluster.packing import Size, gpus_per_trial, heaviest_trials
 from study.cluster.request import Request
 from study.record.errors import StudyFailed
@@ -217,7 +218,7 @@ def test_trials_that_fail_again_do_not_stop_a_continued_study(tmp_path):
 def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
     folder = drive(write_space(tmp_path), tmp_path, kill_after=2)
     with folder.ledger() as ledger:
-        planner = Planner(ledger, folder.places(ledger.study()))
+        planner = Planner(ledger, folder.places(ledger.study()), next_repeat)
         for _ in range(3):
             job = planner.next_job()
             assert job.trial == "fixed-s000" and [checkpoint.step for checkpoint in job.checkpoints] == [2]
@@ -283,7 +284,7 @@ def test_a_study_keeps_the_precision_of_its_first_workers(tmp_path):
     folder = drive(write_space(tmp_path), tmp_path, kill_after=1)
     for suitable in ("bfloat16", "float32"):
         with folder.ledger() as ledger:
-            planner = Planner(ledger, folder.places(ledger.study()))
+            planner = Planner(ledger, folder.places(ledger.study()), next_repeat)
             assert planner.fix_precision(suitable) == "bfloat16"
             assert any("began in bfloat16" in notice for notice in planner.notices) == (suitable == "float32")
     drive(write_space(tmp_path, search={"trials_per_arm": 2}), tmp_path)
@@ -292,7 +293,7 @@ def test_a_study_keeps_the_precision_of_its_first_workers(tmp_path):
 
 def test_a_stored_study_keeps_the_precision_of_its_trials(stored):
     with stored.ledger() as ledger:
-        assert Planner(ledger, stored.places(ledger.study())).fix_precision("bfloat16") == "float32"
+        assert Planner(ledger, stored.places(ledger.study()), next_repeat).fix_precision("bfloat16") == "float32"
 
 
 def test_the_trials_that_are_measured_are_the_heaviest_and_need_no_donor():

@@ -1,0 +1,152 @@
+"""How wide a study's intervals are, which family's repeat would narrow them, and what narrower ones would cost.
+
+Nothing here looks at a difference or a p, so that when a study stops says nothing of what it finds.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping
+from statistics import fmean
+from typing import NamedTuple
+
+from search_spaces.spec.schema import MAX_SEEDS
+from study.analysis.scaling import costs_by_family, log_costs
+from study.analysis.statistics import FIRST_LOOK, Difference, Estimate
+from study.analysis.verdicts import Pair, interval_alpha, planned_pairs
+from study.record.entries import Aim, Study, Trial
+from study.record.schedule import repeats_for
+from study.record.standings import standings
+
+
+class Width(NamedTuple):
+    """That of one comparison's interval. A multiplier's is that of its logarithm."""
+
+    aim: Aim
+    pair: Pair
+    difference: Difference
+    now: float
+
+    @property
+    def units(self) -> dict[str, int]:
+        sides = (self.difference.first, self.difference.second)
+        return {family: len(side.values) for family, side in zip(self.pair, sides, strict=True)}
+
+    def with_units(self, units: Mapping[str, int]) -> float:
+        """The width to expect once the families have this many."""
+        sides = zip(self.units.items(), (self.difference.first, self.difference.second), strict=True)
+        by_units = sum(side.unit_variance * count / max(count, units[family]) for (family, count), side in sides)
+        error = self.difference.error
+        return error and self.now * math.sqrt(by_units + self.difference.by_test_set) / error
+
+
+def as_asked(aim: Aim, width: float) -> float:
+    """In the terms of `confirm.span` or `confirm.width`."""
+    return math.exp(width) if aim == "span" else width
+
+
+def asked_of(study: Study) -> dict[Aim, float]:
+    """The widths that the space asks for."""
+    confirm = study.space.confirm
+    asked: dict[Aim, float | None] = {"span": confirm.span and math.log(confirm.span), "width": confirm.width}
+    return {aim: width for aim, width in asked.items() if width}
+
+
+def widths(study: Study, trials: Collection[Trial], aim: Aim) -> list[Width]:
+    """Of the comparisons that have an interval."""
+    estimates = _estimates(study, trials, aim)
+    found = []
+    for pair in planned_pairs(list(study.space.arms), study.space.confirm):
+        if all(family in estimates and len(estimates[family].values) > 1 for family in pair):
+            difference = Difference.between(estimates[pair.arm], estimates[pair.reference])
+            low, high = difference.interval(interval_alpha(study.space.confirm))
+            found.append(Width(aim, pair, difference, high - low))
+    return found
+
+
+def _estimates(study: Study, trials: Collection[Trial], aim: Aim) -> dict[str, Estimate]:
+    if aim == "span":
+        return {family: log_costs(costs) for family, costs in costs_by_family(study, trials).items() if costs}
+    metric = study.verdict_metric
+    found = {}
+    for row in standings(study, trials):
+        if row.share == 1 and row.scored and all(metric.name in trial.scores for trial in row.scored):
+            units = [[trial.scores[metric.name] for trial in own] for own in row.units.values()]
+            found[row.arm] = Estimate.of(metric.measure, units)
+    return found
+
+
+def next_repeat(study: Study, trials: Collection[Trial], is_busy: bool) -> tuple[Aim, str] | None:
+    """The family that has spent least, among those in an interval that is too wide.
+
+    While the study `is_busy`, the repeats that are under way count as if they had ended like the others.
+    """
+    space = study.space
+    wanting: dict[tuple[Aim, str], float] = {}  # how many times more repeats it has begun than ended
+    for aim, asked in asked_of(study).items():
+        for width in widths(study, trials, aim):
+            begun = {family: repeats_for(study, aim, family) for family in width.pair}
+            if is_busy and min(width.units.values()) < space.first_repeats:
+                continue
+            if width.with_units(begun if is_busy else width.units) > asked:
+                open_families = (family for family in width.pair if begun[family] < space.most_repeats)
+                wanting |= {(aim, family): begun[family] / width.units[family] for family in open_families}
+    if not wanting:
+        return None
+    spent = _spent(study, trials)
+    return min(wanting, key=lambda need: spent[need[1]] * wanting[need])
+
+
+def _spent(study: Study, trials: Collection[Trial]) -> dict[str, float]:
+    """In FLOPs, by family."""
+    contenders = study.contenders
+    spent = dict.fromkeys(study.space.arms, 0.0)
+    for trial in trials:
+        if not trial.superseded and trial.arm in contenders:
+            spent[contenders[trial.arm].family] += trial.flops
+    return spent
+
+
+class Forecast(NamedTuple):
+    aim: Aim
+    asked: float
+    """As `confirm.span` or `confirm.width`."""
+    repeats: int
+    """Further ones, in all families together."""
+    most_repeats: int
+    """That one family would then have."""
+    seconds: float
+    """Of the workers' time."""
+
+
+def forecast(study: Study, trials: Collection[Trial], aim: Aim, asked: float) -> Forecast | None:
+    """What it would take to bring every interval to this width. None if the test set is too small for that."""
+    current = widths(study, trials, aim)
+    first_units = {family: count for width in current for family, count in width.units.items()}
+    seconds = _seconds_a_repeat(study, trials, aim)
+    units = dict(first_units)
+    stopping = [width._replace(now=_length(width.difference.interval(FIRST_LOOK))) for width in current]
+    while too_wide := [width for width in stopping if width.with_units(units) > asked]:
+        families = [family for width in too_wide for family in width.pair if units[family] < MAX_SEEDS]
+        if not families:
+            return None
+        units[min(families, key=lambda family: units[family] * seconds[family])] += 1
+    further = Counter(units) - Counter(first_units)
+    total = sum(count * seconds[family] for family, count in further.items())
+    return Forecast(aim, as_asked(aim, asked), further.total(), max(units.values(), default=0), total)
+
+
+def _length(interval: tuple[float, float]) -> float:
+    return interval[1] - interval[0]
+
+
+def _seconds_a_repeat(study: Study, trials: Collection[Trial], aim: Aim) -> dict[str, float]:
+    by_arm = {}
+    for row in standings(study, trials):
+        repeats = {trial.search if row.repeated else trial.number for trial in row.confirm}
+        by_arm[row.arm] = sum(trial.seconds for trial in row.search + row.confirm) / max(1, len(repeats))
+    if aim == "width":
+        return by_arm
+    costs = costs_by_family(study, trials)
+    return {
+        family: fmean(sum(by_arm[arm] for arm in cost.arms) for cost in own) for family, own in costs.items() if own
+    }

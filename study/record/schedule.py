@@ -1,0 +1,120 @@
+"""Which seeds each arm is to be confirmed on, and so which searches it is to run.
+
+Without `confirm.span`, that is fixed. With it, a repeat climbs the ladder, and its scores say where it goes next.
+So the ledger holds only how many repeats a family has been given.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import NamedTuple
+
+from search_spaces.spec.ladder import arm_name
+from search_spaces.spec.paths import flatten, is_range
+from search_spaces.spec.schema import Arm
+from study.record.entries import Aim, Study, Trial
+
+
+def searched_paths(arm: Arm) -> list[str]:
+    return [path for path, value in flatten(arm.model_dump()).items() if is_range(value)]
+
+
+def repeats_for(study: Study, aim: Aim, family: str) -> int:
+    """How many of a family's repeats climb (`span`), or run at the full budget whatever they score (`width`)."""
+    confirm = study.space.confirm
+    only_for_the_tables = aim == "width" and confirm.span and not confirm.width
+    first = confirm.seeds if only_for_the_tables else study.space.first_repeats
+    return max(first, study.repeats.get(aim, {}).get(family, 0))
+
+
+class Climb(NamedTuple):
+    rungs: dict[str, list[Trial]]
+    """The confirm trials of each arm at which the repeat has its score."""
+    waits_at: str | None
+    """The arm at which it needs one next. None once its cost is known."""
+
+
+class Schedule:
+    def __init__(self, study: Study, trials: Iterable[Trial]) -> None:
+        self._study = study
+        self._plan = study.confirm_plan
+        self._contenders = study.contenders
+        self._metric = study.verdict_metric
+        self.searched = {family for family, arm in study.space.arms.items() if searched_paths(arm)}
+        self._seeds_of_search = defaultdict(list)
+        for number, search in enumerate(self._plan):
+            self._seeds_of_search[search].append(number)
+
+        self.seeds: dict[str, set[int]] = {arm: set() for arm in self._contenders}
+        """The numbers of the confirm trials that each arm is to have."""
+        self._confirming: dict[tuple[str, int], Trial] = {}
+        for trial in trials:
+            if not trial.superseded and trial.arm in self.seeds:
+                self._note(trial)
+        self.unselected = self._unselected()
+        """Those that an arm gets whatever any trial scores, which makes them a fair sample."""
+        self.climbs: dict[str, list[Climb]] = {}
+        for arm, numbers in self.unselected.items():
+            self._add(arm, numbers)
+        if study.space.confirm.span:
+            self.climbs = {
+                family: [self._climb(family, repeat) for repeat in range(repeats_for(study, "span", family))]
+                for family in study.space.arms
+            }
+
+    def searches(self, arm: str) -> set[int]:
+        is_searched = self._contenders[arm].family in self.searched
+        return {self._plan[number] for number in self.seeds[arm] if is_searched}
+
+    def _note(self, trial: Trial) -> None:
+        """What was begun is finished."""
+        if trial.phase == "confirm":
+            self._confirming[trial.arm, trial.number] = trial
+            self._add(trial.arm, [trial.number])
+        else:
+            self._add(trial.arm, self._seeds_of_search[trial.search][:1])
+
+    def _add(self, arm: str, numbers: Iterable[int]) -> None:
+        """A borrower needs its donors' trials of the same seeds."""
+        if new := set(numbers) - self.seeds[arm]:
+            self.seeds[arm] |= new
+            for source in self._contenders[arm].arm.donors():
+                self._add(source.arm or "", new)
+
+    def _unselected(self) -> dict[str, set[int]]:
+        space = self._study.space
+        found = {}
+        for arm, (family, share, _) in self._contenders.items():
+            if share == 1:
+                repeats = repeats_for(self._study, "width", family)
+            elif space.confirm.span:
+                continue
+            else:
+                repeats = space.first_repeats
+            found[arm] = {number for number, search in enumerate(self._plan) if search < repeats}
+        return found
+
+    def _climb(self, family: str, repeat: int) -> Climb:
+        """Upwards until it reaches the target. If it does so at once, downwards until it does not."""
+        space = self._study.space
+        numbers = self._seeds_of_search[repeat] if family in self.searched else [repeat]
+        lowest = min([1.0, *space.ladder])
+        shares = sorted([1.0, *space.ladder, *self._study.further_shares])
+        place = shares.index(lowest)
+        direction = 0
+        rungs: dict[str, list[Trial]] = {}
+        while 0 <= place < len(shares):
+            arm = arm_name(family, shares[place])
+            self._add(arm, numbers)
+            trials = [self._confirming[arm, number] for number in numbers if (arm, number) in self._confirming]
+            values = [trial.scores[self._metric.name].value for trial in trials if self._metric.name in trial.scores]
+            if len(values) < len(numbers):
+                return Climb(rungs, waits_at=arm)
+            rungs[arm] = trials
+            reached = self._metric.cost(fmean(values)) <= self._metric.cost(space.confirm.target or 0)
+            onwards = -1 if reached else 1
+            if onwards == -direction:
+                break
+            direction = onwards
+            place += direction
+        return Climb(rungs, waits_at=None)
