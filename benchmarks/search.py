@@ -27,9 +27,9 @@ EVALUATIONS = 16
 RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]
 # Each pool's space, arm and size, and a budget at which some of its configurations learn and others do not.
 POOLS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
-    "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10}),
+    "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10, "model.depth": 1}),
     "fixed": ("iso_flop", "fixed", 120, {"budget.flops": 4e10}),
-    "aligned": ("iso_flop", "aligned", 120, {"budget.flops": 5e9}),
+    "aligned": ("iso_flop", "aligned", 120, {"budget.flops": 5e9, "model.depth": 1}),
     "frozen_context": ("length_generalization", "frozen_context", 24, {}),
 }
 
@@ -51,7 +51,7 @@ class Pool:
         settings = settings | {f"arms.{other}": None for other in api.load_space(space).arms if other != self.arm}
         settings |= {"asha": False, "ladder": [], "eval.times": EVALUATIONS, "eval.test": []}
         settings |= {"search": {"sampler": "random", "trials_per_arm": size, "repeats": 1}}
-        settings |= {"confirm": {"seeds": 1, "metric": None, "baseline": None, "target": None}}
+        settings |= {"confirm": {"seeds": 1, "metric": None, "baseline": None, "target": None, "span": None}}
         study = api.launch(api.load_space(space, settings=settings), out=out, name=f"{space}-{self.arm}-pool")
 
         results = Results(Folder(study.path))

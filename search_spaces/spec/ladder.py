@@ -11,7 +11,15 @@ _FURTHER_RUNGS = 3
 class Contender(NamedTuple):
     family: str
     share: float
-    arm: Arm
+    at_full_budget: Arm
+
+    @property
+    def arm(self) -> Arm:
+        return _at_share(self.at_full_budget, self.share)
+
+    @property
+    def donors(self) -> list[str]:
+        return [arm_name(source.arm or "", self.share) for source in self.at_full_budget.donors()]
 
 
 def arm_name(family: str, share: float) -> str:
@@ -39,9 +47,7 @@ def contenders(space: Space, further_shares: Iterable[float] = ()) -> dict[str, 
 
 def at_shares(space: Space, shares: Iterable[float]) -> dict[str, Contender]:
     return {
-        arm_name(family, share): Contender(family, share, _at_share(arm, share))
-        for share in shares
-        for family, arm in space.arms.items()
+        arm_name(family, share): Contender(family, share, arm) for share in shares for family, arm in space.arms.items()
     }
 
 

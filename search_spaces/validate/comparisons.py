@@ -19,8 +19,10 @@ def checked_contenders(space: Space, tree: Node) -> dict[str, Contender]:
     ladder = tree.nearest(["ladder"])
     if len(space.arms) * (1 + len(space.ladder)) > MAX_ARMS:
         raise ladder.error(f"with its ladder, the space has more arms than the limit of {MAX_ARMS:,}.")
+    found = contenders(space)
     try:
-        found = contenders(space)
+        for contender in found.values():
+            _ = contender.arm
     except ValidationError as error:
         raise ladder.error(f"a share takes a budget past its limit: {reason(error)}.") from None
     shares = [*space.ladder, *(share for side in beyond_the_ladder(space) for share in side)]

@@ -68,10 +68,16 @@ def cost_to_reach(target: float, curve: Sequence[Point], measure: Measure) -> Co
 
 
 def costs_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[Cost]]:
-    """What the target cost, in each repeat that has ended its climb, or has a score at every budget."""
     target = study.space.confirm.target
     if target is None:
         return {}
+    measure = study.verdict_metric.measure
+    curves = curves_by_family(study, trials)
+    return {family: [cost_to_reach(target, curve, measure) for curve in own] for family, own in curves.items()}
+
+
+def curves_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[list[Point]]]:
+    """Of each repeat that has ended its climb, or has a score at every budget."""
     metric = study.verdict_metric
 
     def point(arm: str, confirming: list[Trial]) -> Point | None:
@@ -85,7 +91,7 @@ def costs_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[C
     found = {}
     for family, repeats in _rungs(study, trials).items():
         curves = [list(filter(None, itertools.starmap(point, rungs.items()))) for rungs in repeats]
-        found[family] = [cost_to_reach(target, curve, metric.measure) for curve in curves if curve]
+        found[family] = [curve for curve in curves if curve]
     return found
 
 

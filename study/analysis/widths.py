@@ -53,7 +53,7 @@ def asked_of(study: Study) -> dict[Aim, float]:
 
 def widths(study: Study, trials: Collection[Trial], aim: Aim) -> list[Width]:
     """Of the comparisons that have an interval."""
-    estimates = _estimates(study, trials, aim)
+    estimates = estimates_for(aim, study, trials)
     found = []
     for pair in planned_pairs(list(study.space.arms), study.space.confirm):
         if all(family in estimates and len(estimates[family].values) > 1 for family in pair):
@@ -63,7 +63,8 @@ def widths(study: Study, trials: Collection[Trial], aim: Aim) -> list[Width]:
     return found
 
 
-def _estimates(study: Study, trials: Collection[Trial], aim: Aim) -> dict[str, Estimate]:
+def estimates_for(aim: Aim, study: Study, trials: Collection[Trial]) -> dict[str, Estimate]:
+    """Of each family's log cost, or of its score at the full budget."""
     if aim == "span":
         return {family: log_costs(costs) for family, costs in costs_by_family(study, trials).items() if costs}
     metric = study.verdict_metric
@@ -107,9 +108,6 @@ def _spent(study: Study, trials: Collection[Trial]) -> dict[str, float]:
 
 
 class Forecast(NamedTuple):
-    aim: Aim
-    asked: float
-    """As `confirm.span` or `confirm.width`."""
     repeats: int
     """Further ones, in all families together."""
     most_repeats: int
@@ -132,7 +130,7 @@ def forecast(study: Study, trials: Collection[Trial], aim: Aim, asked: float) ->
         units[min(families, key=lambda family: units[family] * seconds[family])] += 1
     further = Counter(units) - Counter(first_units)
     total = sum(count * seconds[family] for family, count in further.items())
-    return Forecast(aim, as_asked(aim, asked), further.total(), max(units.values(), default=0), total)
+    return Forecast(further.total(), max(units.values(), default=0), total)
 
 
 def _length(interval: tuple[float, float]) -> float:

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
 from study.report.fine_print import left_out, verdict_caveats
+from study.report.next_step import next_step
 from study.report.sentences import multiplier_sentence, verdict_sentence
 
 _MOST_FAILURES = 5
@@ -44,14 +46,15 @@ def _print_for_terminal(results: Results, report: Path) -> None:
     out = console()
     if results.headline:
         out.print(_arms_table(results), "")
-    if results.headline and results.space.ladder:
-        out.print(_ladder_table(results), "")
     findings = Findings(results)
+    if results.headline and results.space.ladder:
+        out.print(_crossings_table(findings) if results.space.confirm.span else _ladder_table(results), "")
     lines = [f"Verdict: {multiplier_sentence(multiplier)}." for multiplier in findings.multipliers]
     label = "At the full budget" if findings.multipliers else "Verdict"
     lines += [f"{label}: {verdict_sentence(verdict)}." for verdict in findings.verdicts]
     if findings.verdicts or results.headline:
         lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
+    lines += filter(None, [next_step(findings)])
     lines += _failure_lines(results)
     lines += _compute_lines(results)
     lines.append(f"Report: {shell_path(report)}")
@@ -78,6 +81,15 @@ def _ladder_table(results: Results) -> Table:
     for family in results.space.arms:
         summaries = [results.summary(arm_name(family, share), results.metric) for share in results.shares]
         rows.add_row(family, *(number(row.estimate.mean if row else None) for row in summaries))
+    return rows
+
+
+def _crossings_table(findings: Findings) -> Table:
+    results = findings.results
+    rows = table("repeats that end at the share", *(f"{share:g}" for share in results.shares))
+    for family, costs in findings.costs.items():
+        ends = Counter(cost.arms[-1] for cost in costs)
+        rows.add_row(family, *(str(ends[arm_name(family, share)] or "-") for share in results.shares))
     return rows
 
 

@@ -7,9 +7,11 @@ from search_spaces.load.messages import show
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.validate.arms import ArmConfigs
+from search_spaces.validate.space import ValidSpace
 from study.analysis.formats import duration, size
 from study.cli.terminal import console, table
 from study.record.entries import Study
+from study.record.schedule import most_work
 from study.record.standings import standings
 from study.session import outlook
 from study.session.growth import Plan
@@ -25,14 +27,14 @@ def _search_trials(space: Space, found: ArmConfigs) -> int:
     return min(space.search.trials_per_arm, outlook.distinct_configs(found) or space.search.trials_per_arm)
 
 
-def _arm_plan(study: Study, arm: Arm, found: ArmConfigs) -> dict[str, Any]:
+def _arm_plan(study: Study, arm: Arm, found: ArmConfigs, searches: int, confirms: int) -> dict[str, Any]:
     """The arm's entry in the JSON document. Each size is a pair: the least and the most."""
     return {
         "parameters": found.span("parameters"),
         "steps": found.span("steps"),
         "flops": found.span("flops"),
-        "search_trials": study.space.search.repeats * _search_trials(study.space, found),
-        "confirm_trials": len(study.confirm_plan),
+        "search_trials": searches * _search_trials(study.space, found),
+        "confirm_trials": confirms,
         "settings": flatten(arm.model_dump(exclude={"published"}, exclude_none=True)),
     }
 
@@ -44,8 +46,26 @@ def _trials_left(plan: Plan, plans: dict[str, dict[str, Any]]) -> dict[str, tupl
         searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
         to_search = max(0, plans[row.arm]["search_trials"] - searched)
         # A search that goes on may find a new winner, which is then confirmed on every seed.
-        left[row.arm] = (to_search, row.confirm_planned - (0 if to_search else confirmed))
+        left[row.arm] = (to_search, plans[row.arm]["confirm_trials"] - (0 if to_search else confirmed))
     return left
+
+
+def _timing(valid: ValidSpace, plan: Plan, left: dict[str, tuple[int, int]], options: Options) -> dict[str, float]:
+    """A study that decides when to stop gets two: for what it must do, and for all repeats up the whole ladder."""
+    from study.session.estimate import estimate
+
+    study = plan.study
+    if not study.space.confirm.settles:
+        [seconds], workers = estimate(valid, study, [left], options.request)
+        return {"seconds": seconds, "workers": workers}
+    least = {}
+    most = {}
+    for row in standings(study, plan.trials):
+        searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
+        least[row.arm] = (row.search_planned - searched, row.confirm_planned - confirmed)
+        most[row.arm] = least[row.arm] if row.share in study.further_shares else left[row.arm]
+    (seconds, most_seconds), workers = estimate(valid, study, [least, most], options.request)
+    return {"seconds": seconds, "most_seconds": most_seconds, "workers": workers}
 
 
 def _flops(plans: dict[str, dict[str, Any]], trials: dict[str, tuple[int, int]]) -> float:
@@ -91,28 +111,29 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     study.storage = storage.location if storage else study.storage
     store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
     notices += outlook.notices(plan, valid) + outlook.disk_notices(plan, valid, folder, store)
-    most_bytes = outlook.bytes_needed(plan, valid)
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders
-    plans = {name: _arm_plan(study, contenders[name].arm, found) for name, found in valid.configs_by_arm.items()}
+    plans = {
+        name: _arm_plan(study, contenders[name].arm, valid.configs_by_arm[name], *counts)
+        for name, counts in most_work(study, plan.trials).items()
+    }
     left = _trials_left(plan, plans)
     most_flops = _flops(plans, {name: (own["search_trials"], own["confirm_trials"]) for name, own in plans.items()})
+    most_bytes = outlook.bytes_needed(plan, valid, at_most=True)
     flops_left = _flops(plans, left)
 
-    timing: dict[str, float] = {}
-    if timed:
-        from study.session.estimate import estimate
-
-        seconds, workers = estimate(valid, study, left, options.request)
-        timing = {"seconds": seconds, "workers": workers}
+    timing = _timing(valid, plan, left, options) if timed else {}
 
     if as_json:
         growth = {"changes": plan.changes, **plan.counts(), "flops_to_train": flops_left}
         document = {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans}
         print(json.dumps(document | {"notices": notices, "growth": growth, "most_bytes": most_bytes}))
         return
-    _print_plans(plans, list(study.space.arms))
+    on_the_ladder = {name: own for name, own in plans.items() if contenders[name].share not in study.further_shares}
+    _print_plans(on_the_ladder, list(study.space.arms))
+    if study.space.confirm.settles:
+        notices.insert(0, _how_it_settles(study))
     out = console()
     for notice in notices:
         out.print(f"\n{notice}", soft_wrap=True)
@@ -121,5 +142,24 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
         f"\nAt most {amount} and {size(most_bytes)} of checkpoints, into {folder.path}. Nothing was started.",
         soft_wrap=True,
     )
-    if timed:
-        out.print(f"It takes about {duration(seconds)} on this machine, {workers} trials at a time.")
+    if timing:
+        seconds = duration(timing["seconds"])
+        time = (
+            f"between {seconds} and {duration(timing['most_seconds'])}"
+            if "most_seconds" in timing
+            else f"about {seconds}"
+        )
+        out.print(f"It takes {time} on this machine, {timing['workers']} trials at a time.")
+
+
+def _how_it_settles(study: Study) -> str:
+    space = study.space
+    text = (
+        f"These counts are the most. Each family gets {space.first_repeats} repeats, and up to {space.most_repeats} "
+        "while one of its intervals is too wide."
+    )
+    if study.further_shares:
+        shares = [1.0, *space.ladder, *study.further_shares]
+        text += " A repeat stops at the first budget that reaches the target, which may be "
+        text += f"from {min(shares):g} to {max(shares):g} times the full one."
+    return text

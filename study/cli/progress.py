@@ -1,7 +1,9 @@
 """A study's standing while it runs: a live table in a terminal or a notebook, and plain lines anywhere else."""
 
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -19,23 +21,47 @@ _LINE_SECONDS = 15
 _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
 
 
-def overall(rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
-    """One line: the work done, the compute spent and, if there are workers, the time left."""
+def sharpness(study: Study, trials: Collection[Trial]) -> list[dict[str, Any]]:
+    """Each interval's span or width, and the one that is asked for."""
+    if not study.space.confirm.settles:
+        return []
+    from study.analysis.widths import as_asked, asked_of, widths  # scipy is slow to import
+
+    return [
+        {**width.pair._asdict(), "aim": aim, "now": as_asked(aim, width.now), "asked": as_asked(aim, asked)}
+        for aim, asked in asked_of(study).items()
+        for width in widths(study, trials, aim)
+    ]
+
+
+def _sharpness_text(study: Study, trials: Collection[Trial]) -> str:
+    by_aim = defaultdict(list)
+    for row in sharpness(study, trials):
+        name = row["arm"] if study.space.confirm.baseline else f"{row['arm']} against {row['reference']}"
+        by_aim[f"{row['aim']} (asked: {row['asked']:g})"].append(f"{name} {row['now']:.3g}")
+    return "".join(f"; {aim}: {', '.join(texts)}" for aim, texts in by_aim.items())
+
+
+def overall(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
+    """One line: the work done, the compute spent, the time left if there are workers, and the intervals' widths."""
+    settles = study.space.confirm.settles
     planned = sum(row.planned for row in rows)
     ended = sum(trial.finished for row in rows for trial in row.search + row.confirm)
     line = f"{ended} of {planned} trials ended, {share_done(rows):.0%} of the work done"
+    if settles:
+        line = f"{ended} trials ended, of {planned} planned so far"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
     left = seconds_left(rows, workers) if workers else None
     if left:
-        line += f", about {duration(left)} left on {plural(workers, 'worker')}"
-    return line
+        line += f", {'at least' if settles else 'about'} {duration(left)} left on {plural(workers, 'worker')}"
+    return line + _sharpness_text(study, trials)
 
 
 def standings_table(study: Study, rows: list[Standing]) -> Table:
     objective = study.space.objective.metric
     metric = study.space.confirm.metric
     found = table("arm", "search", "stopped", "running", f"best {objective}", "confirm", metric, "trouble")
-    for row in rows:
+    for row in (row for row in rows if row.planned):
         found.add_row(
             row.arm,
             f"{sum(trial.finished for trial in row.search)}/{row.search_planned}" if row.search_planned else "-",
@@ -52,7 +78,7 @@ def standings_table(study: Study, rows: list[Standing]) -> Table:
 def overview(study: Study, trials: Collection[Trial], workers: int, notices: Sequence[str] = ()) -> Padding:
     """The standings and what to say below them, for a terminal or a notebook."""
     rows = standings(study, trials)
-    lines = [overall(rows, trials, workers), *notices]
+    lines = [overall(study, rows, trials, workers), *notices]
     return Padding(Group(standings_table(study, rows), "", *map(Text, lines)), 0, expand=False)
 
 
@@ -121,14 +147,14 @@ class Progress:
     def _print_line(self, workers: int) -> None:
         self._last_line_time = time.monotonic()
         rows = standings(self._study, self._trials)
-        line = overall(rows, self._trials, workers)
+        line = overall(self._study, rows, self._trials, workers)
         space = self._study.space
         at_full_budget = [row for row in rows if row.arm in space.arms]
         scores = [f"{row.arm} {number(row.mean(space.confirm.metric))}" for row in at_full_budget if row.scored]
         best = [f"{row.arm} {number(row.winner.objective)}" for row in at_full_budget if row.winner]
-        if scores:
+        if scores and not space.confirm.settles:
             line += f"; {space.confirm.metric} so far: {', '.join(scores)}"
-        elif best:
+        elif best and not scores:
             line += f"; best {space.objective.metric}: {', '.join(best)}"
         self._console.print(line, soft_wrap=True)
 

@@ -4,7 +4,7 @@ import json
 from argparse import Namespace
 from collections import Counter
 
-from study.cli.progress import overall, standings_table
+from study.cli.progress import overall, sharpness, standings_table
 from study.cli.terminal import console
 from study.record.folder import Folder
 from study.record.standings import seconds_left, share_done, standings
@@ -18,7 +18,9 @@ def run(arguments: Namespace) -> int:
     message = snapshot.launches[-1].message if snapshot.state == "failed" else ""
     if not arguments.json:
         heading = f"{study.name}: {snapshot.state}. {message}".strip()
-        console().print(f"{heading}\n", standings_table(study, rows), f"\n{overall(rows, snapshot.trials, workers)}")
+        console().print(
+            f"{heading}\n", standings_table(study, rows), f"\n{overall(study, rows, snapshot.trials, workers)}"
+        )
         return 0
     arms = {
         row.arm: {
@@ -29,6 +31,7 @@ def run(arguments: Namespace) -> int:
             "mean": row.mean(study.space.confirm.metric),
         }
         for row in rows
+        if row.planned
     }
     status = {
         "name": study.name,
@@ -38,6 +41,7 @@ def run(arguments: Namespace) -> int:
         "flops": sum(trial.flops for trial in snapshot.trials),
         "seconds_left": seconds_left(rows, workers) if workers else None,
         "arms": arms,
+        "intervals": sharpness(study, snapshot.trials),
     }
     print(json.dumps(status))
     return 0

@@ -78,8 +78,8 @@ class Schedule:
         """A borrower needs its donors' trials of the same seeds."""
         if new := set(numbers) - self.seeds[arm]:
             self.seeds[arm] |= new
-            for source in self._contenders[arm].arm.donors():
-                self._add(source.arm or "", new)
+            for donor in self._contenders[arm].donors:
+                self._add(donor, new)
 
     def _unselected(self) -> dict[str, set[int]]:
         space = self._study.space
@@ -118,3 +118,15 @@ class Schedule:
             direction = onwards
             place += direction
         return Climb(rungs, waits_at=None)
+
+
+def most_work(study: Study, trials: Iterable[Trial]) -> dict[str, tuple[int, int]]:
+    """The most searches and confirm trials that each arm can come to have."""
+    schedule = Schedule(study, trials)
+    confirm = study.space.confirm
+    most = {}
+    for arm, (family, share, _) in study.contenders.items():
+        most[arm] = (len(schedule.searches(arm)), len(schedule.seeds[arm]))
+        if confirm.span or (confirm.width and share == 1):
+            most[arm] = (study.space.most_repeats if family in schedule.searched else 0, len(study.confirm_plan))
+    return most

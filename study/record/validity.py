@@ -39,7 +39,7 @@ def review(study: Study, trials: Iterable[Trial], since: str | None = None) -> l
 
     changed: list[Trial] = []
     for arm in _donors_first(contenders, since):
-        is_searched = bool(searched_paths(contenders[arm].arm))
+        is_searched = bool(searched_paths(contenders[arm].at_full_budget))
         possible = list(filter(can_count, by_arm[arm]))
         searching = [trial for trial in possible if trial.phase == "search" and is_searched]
         confirming = _confirming(study, possible, searching if is_searched else None)
@@ -56,7 +56,7 @@ def review(study: Study, trials: Iterable[Trial], since: str | None = None) -> l
 
 def _donors_first(contenders: Mapping[str, Contender], since: str | None) -> list[str]:
     """All arms, or one and all that build on it."""
-    donors = {name: {source.arm or "" for source in each.arm.donors()} for name, each in contenders.items()}
+    donors = {name: set(each.donors) for name, each in contenders.items()}
     arms: list[str] = []
     for arm in graphlib.TopologicalSorter(donors).static_order():
         if since in (None, arm) or donors[arm].intersection(arms):

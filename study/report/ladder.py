@@ -5,15 +5,16 @@ from statistics import geometric_mean
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from study.analysis.caveats import codes, learned
 from study.analysis.costs import along_the_ladder, loss_by_size
 from study.analysis.findings import Findings
-from study.analysis.formats import number
+from study.analysis.formats import number, plural
 from study.analysis.results import Results
-from study.analysis.scaling import Cost, Multiplier
+from study.analysis.scaling import Cost, Multiplier, curves_by_family
 from study.report import style
 from study.report.section import Section, Table
 from study.report.sentences import bound_text, verdict_sentence
@@ -43,6 +44,8 @@ def scores_by_budget(results: Results) -> Section | None:
     scored = [family for family in _families(results) if along_the_ladder(results, family)]
     if not results.space.ladder or not scored:
         return None
+    if results.space.confirm.span:
+        return _climbs(Findings(results), scored)
     figure, [axes] = style.panels(1, 3.6)
     for family in scored:
         _draw_family(axes, results, family)
@@ -69,6 +72,40 @@ def scores_by_budget(results: Results) -> Section | None:
     return Section("ladder", "Score against training FLOPs", [note], figure, tables, leads=True)
 
 
+def _climbs(findings: Findings, families: list[str]) -> Section:
+    """A mean at one budget would be of the repeats that had failed below it, so each repeat is drawn by itself."""
+    results = findings.results
+    target = results.space.confirm.target or 0
+    figure, plots = style.panels(len(families), 2.6, columns=4, sharex=True, sharey=True)
+    curves = curves_by_family(results.study, results.trials)
+    for axes, family in zip(plots, families, strict=True):
+        color = style.look(results, family)["color"]
+        for curve in curves[family]:
+            flops, scores = zip(*sorted(point[:2] for point in curve), strict=True)
+            axes.plot(flops, scores, ".-", color=color, alpha=0.35, linewidth=0.8, markersize=3)
+        axes.axhline(target, color="black", linestyle=":", linewidth=1)
+        if costs := findings.costs[family]:
+            typical = geometric_mean(cost.flops for cost in costs)
+            axes.axvline(typical, color="black", linewidth=1.2)
+        axes.set(title=f"{style.label(family)}, {plural(len(costs), 'repeat')}")
+    style.log_scale(plots[0], "x")
+    plots[0].xaxis.set_major_locator(LogLocator(subs=(1,)))
+    figure.supylabel(results.metric, fontsize="medium")
+    for axes in plots:
+        axes.set_xlabel("training FLOPs")
+    keys = [
+        Line2D([], [], color=style.GREY, marker=".", label="one repeat"),
+        Line2D([], [], color="black", label="geometric mean of the costs"),
+    ]
+    style.legend(figure, results, [], *keys, _TARGET)
+    note = (
+        "A repeat is searched and trained anew at each budget, from the lowest up, until it first reaches the target. "
+        "Its cost is where it crosses the target, on straight lines in log FLOPs."
+    )
+    tables = [_cost_table(findings)] if findings.multipliers else []
+    return Section("ladder", "Score against training FLOPs", [note], figure, tables, leads=True)
+
+
 def _cost_text(costs: list[Cost]) -> str:
     outside = sum(cost.bound is not None for cost in costs)
     text = f"{geometric_mean(cost.flops for cost in costs):.1e}"
@@ -91,10 +128,11 @@ def _cost_table(findings: Findings) -> Table:
             _cost_text(findings.costs[row.reference]),
             _multiplier_text(row),
             row.finding,
+            ", ".join(codes(findings.caveats_of(row))),
         ]
         for row in findings.multipliers
     ]
-    header = ["family", "its FLOPs", "reference", "its FLOPs", "times cheaper [95%]", "finding"]
+    header = ["family", "its FLOPs", "reference", "its FLOPs", "times cheaper [95%]", "finding", "caveats"]
     return Table(header, rows, f"The cost of reaching {findings.results.space.confirm.target:g}")
 
 

@@ -15,11 +15,13 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from search_spaces.spec.trust import Untrusted
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.report import arms, ladder, latex, probes, search, stages, stopping, style, thresholds
 from study.report.answer import answer
 from study.report.by_task import SECTIONS
 from study.report.fine_print import caveats
+from study.report.next_step import next_step
 from study.report.section import Section
 
 _SCRIPT = files(__package__).joinpath("report.js").read_text(encoding="utf-8")
@@ -64,7 +66,7 @@ def render(results: Results) -> dict[str, bytes]:
         name=results.study.name,
         title=results.space.question,
         studies=[results],
-        opening=answer(results),
+        opening=[*answer(results), *filter(None, [next_step(Findings(results))])],
         notes=list(caveats(results)),
     )
 

@@ -114,9 +114,10 @@ class NewTrials:
         """The lacking confirm trials that a search has a finalist for. The arm with the fewest comes first."""
         lacking = []
         for arm in sorted(group.seeds, key=lambda arm: len(arm.confirm)):
-            if not arm.has_ranges or arm.search(group.repeat).finalist:
-                confirming = arm.confirming
-                lacking += [(arm, number) for number in group.seeds[arm] if number not in confirming]
+            confirming = arm.confirming
+            numbers = [number for number in group.seeds[arm] if number not in confirming]
+            if numbers and (not arm.has_ranges or arm.search(group.repeat).finalist):
+                lacking += [(arm, number) for number in numbers]
         return lacking
 
     def _confirm(self, group: _Group) -> Trial | None:

@@ -73,11 +73,12 @@ class Planner:
         self._plugins = used_in(self.space)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._new_trials = NewTrials(self.study, self.arms, ledger)
-        self._follow_the_schedule()
+        self._known_schedule: Schedule | None = None
         for trial in current:
             self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
+        self._schedule()
         unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
         return (
             unfinished
@@ -86,7 +87,7 @@ class Planner:
         )
 
     def arms_without_a_result(self) -> list[str]:
-        return [name for name, arm in self.arms.items() if self._schedule.seeds[name] and not arm.has_completed()]
+        return [name for name, arm in self.arms.items() if self._schedule().seeds[name] and not arm.has_completed()]
 
     def trials_left(self) -> int:
         """The most that can be under way at once is no more than this."""
@@ -112,13 +113,13 @@ class Planner:
 
     def next_job(self) -> Job | None:
         """None if all must wait, or all is done."""
-        trial = self._unfinished() or self._new_trials.next()
+        trial = self._unfinished() or self._new_trial()
         if trial is None and (job := self._scoring_job()):
             return job
         while trial is None:
             if not self._add_a_repeat():
                 return None
-            trial = self._new_trials.next()
+            trial = self._new_trial()
         self.trials[trial.id] = trial
         trial.outcome = "running"
         trial.error = ""
@@ -134,12 +135,19 @@ class Planner:
             aim, family = needed
             self.study.repeats.setdefault(aim, {})[family] = repeats_for(self.study, aim, family) + 1
             self.ledger.put_study(self.study)
-            self._follow_the_schedule()
+            self._known_schedule = None
         return bool(needed)
 
-    def _follow_the_schedule(self) -> None:
-        self._schedule = Schedule(self.study, self.trials.values())
-        self._new_trials.follow(self._schedule)
+    def _schedule(self) -> Schedule:
+        """Brings the new trials up to date with it."""
+        if self._known_schedule is None:
+            self._known_schedule = Schedule(self.study, self.trials.values())
+            self._new_trials.follow(self._known_schedule)
+        return self._known_schedule
+
+    def _new_trial(self) -> Trial | None:
+        self._schedule()
+        return self._new_trials.next()
 
     def _scoring_job(self) -> Job | None:
         trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
@@ -214,7 +222,7 @@ class Planner:
             if was_there and trial.outcome == "failed":
                 self._failures = [failed for failed in self._failures if failed is not trial]
                 self.put_back(trial.id)
-        self._follow_the_schedule()
+        self._known_schedule = None
 
     def put_back(self, trial_id: str) -> None:
         """The trial is to go on with another worker."""
@@ -245,7 +253,7 @@ class Planner:
         trial.unscored = []
         trial.scored_again = True
         self.ledger.put_added_scores(trial, {name: score.value for name, score in scores.items()})
-        self._follow_the_schedule()
+        self._known_schedule = None
 
     def _search_of(self, trial: Trial) -> SearchState:
         return self.arms[trial.arm].search(trial.search)
@@ -291,7 +299,7 @@ class Planner:
         )
         self.ledger.put_trials(trial, *affected, result=result, notable=notable)
         if trial.scores and self.space.confirm.span:
-            self._follow_the_schedule()
+            self._known_schedule = None
         for changed in (trial, *affected):
             self._delete_unwanted_checkpoints(changed)
         # Retried trials come first, and their failing again says nothing of the rest.
@@ -317,7 +325,7 @@ class Planner:
         if exhausted != self.study.exhausted:
             self.ledger.put_study(self.study)
         if changed:
-            self._follow_the_schedule()
+            self._known_schedule = None
         return changed
 
     def _delete_unwanted_checkpoints(self, trial: Trial) -> None:

@@ -2,8 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean, median
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -22,12 +24,26 @@ from study.training import device
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 
-_CONFIGS_TIMED = 12  # in all, though each arm gets one
+_CONFIGS_TIMED = 24  # in all, though each arm gets one
 _BYTES_A_PARAMETER = 20  # the weights, a copy, the gradients and two numbers of the optimizer
-_STEPS = 4
-_ROUNDS = 3
+_FIRST_STEPS = 6  # which trace the model, or record its graphs
+_SECONDS_TIMED = 0.1
 _SIMULATED_TRIALS = 2000
 _START_AND_END_SECONDS = 25
+_LAUNCHS_SECONDS_A_TRIAL = 0.1  # for Tune, Optuna, the ledger and MLflow, on cores that the workers would use
+
+Counts = Mapping[str, tuple[int, int]]
+"""Of each arm's search trials and confirm trials."""
+
+
+class _Seconds(NamedTuple):
+    """Those of one trial."""
+
+    start: float
+    training: float
+    """With its validations and checkpoints."""
+    testing: float
+    """What a confirm trial adds."""
 
 
 def _check_fits_in_memory(config: TrialConfig, on: torch.device) -> None:
@@ -38,10 +54,8 @@ def _check_fits_in_memory(config: TrialConfig, on: torch.device) -> None:
         raise MemoryError(f"{config.parameters:,} parameters need {size(needed)}, and {size(free)} are free")
 
 
-def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> tuple[float, float]:
-    """Those of training with its validations, and those that a confirm trial's tests add."""
+def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> _Seconds:
     _check_fits_in_memory(config, on)
-    trainer = Trainer(Assignment(config.without_donors().model_dump(), 0, valid.space.eval), on, valid.files)
 
     def clock() -> float:
         if on.type == "cuda":
@@ -53,17 +67,42 @@ def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> 
         work()
         return clock() - started
 
-    def seconds_a_flop() -> float:
-        flops = trainer.state.flops
-        taken = seconds(lambda: trainer.train_steps(_STEPS))
-        return taken / (trainer.state.flops - flops)
+    started = clock()
+    trainer = Trainer(Assignment(config.without_donors().model_dump(), 0, valid.space.eval), on, valid.files)
+    trainer.train_steps(_FIRST_STEPS)
+    start = clock() - started
 
-    seconds_a_flop()  # the first steps also make batches, and trace the model
-    training = config.flops * median(seconds_a_flop() for _ in range(_ROUNDS))
+    first_flops = trainer.state.flops
+    taken = 0.0
+    while taken < _SECONDS_TIMED:
+        taken += seconds(lambda: trainer.train_steps(trainer.state.step))
+    steps = taken * max(0, config.flops - first_flops) / (trainer.state.flops - first_flops)
+
     times = valid.space.eval.times
-    validation = times * seconds(trainer.validate)
+    trainer.validate()  # a worker makes the examples once
+    checkpoints = (1 + len(valid.space.asha.rungs() if valid.space.asha else [])) * seconds(
+        trainer.checkpoint().to_bytes
+    )
+    trainer.test(ended=True)
     testing = (times - 1) * seconds(lambda: trainer.test(ended=False)) + seconds(lambda: trainer.test(ended=True))
-    return training + validation, testing
+    return _Seconds(start, steps + times * seconds(trainer.validate) + checkpoints, testing)
+
+
+def crowding(workers: int) -> float:
+    """How many times longer work takes with so many cores busy, as two that the system counts may share one."""
+    square = torch.randn(256, 256)
+
+    def work(_: int) -> None:
+        for _ in range(150):
+            square @ square
+
+    def seconds(threads: int) -> float:
+        started = time.perf_counter()
+        list(pool.map(work, range(threads)))
+        return time.perf_counter() - started
+
+    with ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)) as pool:
+        return max(1.0, median(seconds(workers) / seconds(1) for _ in range(5)))
 
 
 def searched_share(asha: Asha | None, trials: int) -> float:
@@ -82,26 +121,36 @@ def searched_share(asha: Asha | None, trials: int) -> float:
     return asha.spare + (1 - asha.spare) * fmean(spent)
 
 
-def estimate(
-    valid: ValidSpace, study: Study, left: Mapping[str, tuple[int, int]], request: Request
-) -> tuple[float, int]:
-    """The seconds for the search and confirm trials that are `left` in each arm, and the workers that they assume."""
+def estimate(valid: ValidSpace, study: Study, plans: Sequence[Counts], request: Request) -> tuple[list[float], int]:
+    """The seconds for each plan, and the workers that they assume."""
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
     space = study.space
-    workers = local_workers(request, valid, sum(map(sum, left.values())))
-    total = 0.0
-    longest = 0.0
-    for name, found in valid.configs_by_arm.items():
-        searches, confirms = left[name]
-        if not searches + confirms:
-            continue
-        count = min(len(found.configs), max(1, _CONFIGS_TIMED // len(valid.configs_by_arm)))
-        try:
-            timed = [_trial_seconds(config, valid, on) for config in random.Random(0).sample(found.configs, count)]
-        except (MemoryError, RuntimeError) as error:  # the latter is how torch says that memory has run out
-            raise BadInput(f"--estimate cannot train {name} on this machine. {summarize(error)}") from None
-        training, testing = map(fmean, zip(*timed, strict=True))
-        total += training * searches * searched_share(space.asha, -(-searches // space.search.repeats))
-        total += (training + testing) * confirms
-        longest = max(longest, training + testing)
-    return _START_AND_END_SECONDS + max(longest, total / workers), workers
+    workers = local_workers(request, valid, max(sum(map(sum, counts.values())) for counts in plans))
+    slowing = 1.0 if request.address or on.type == "cuda" else crowding(workers)
+    arms = [name for name in valid.configs_by_arm if any(sum(counts[name]) for counts in plans)]
+    for name in arms[:1]:  # a process's first trial also loads the kernel and the examples
+        _arm_seconds(name, valid, on, count=1)
+    timed = {name: _arm_seconds(name, valid, on, max(1, _CONFIGS_TIMED // len(arms))) for name in arms}
+    share = searched_share(space.asha, space.search.trials_per_arm)
+
+    def seconds(counts: Counts) -> float:
+        total = 0.0
+        longest = 0.0
+        for name, (start, training, testing) in timed.items():
+            searches, confirms = counts[name]
+            total += (searches + confirms) * (start + _LAUNCHS_SECONDS_A_TRIAL)
+            total += searches * share * training + confirms * (training + testing)
+            longest = max(longest, start + training + testing if searches + confirms else 0)
+        return _START_AND_END_SECONDS + max(longest, slowing * total / workers)
+
+    return list(map(seconds, plans)), workers
+
+
+def _arm_seconds(name: str, valid: ValidSpace, on: torch.device, count: int) -> _Seconds:
+    configs = valid.configs_by_arm[name].configs
+    sample = random.Random(name).sample(configs, min(count, len(configs)))
+    try:
+        timed = [_trial_seconds(config, valid, on) for config in sample]
+    except (MemoryError, RuntimeError) as error:  # the latter is how torch says that memory has run out
+        raise BadInput(f"--estimate cannot train {name} on this machine. {summarize(error)}") from None
+    return _Seconds(*map(fmean, zip(*timed, strict=True)))

@@ -12,6 +12,7 @@ from study.analysis.caveats import too_few_units
 from study.analysis.formats import listed, size
 from study.record.entries import Study
 from study.record.folder import Folder
+from study.record.schedule import most_work
 from study.record.standings import standings
 from study.session.growth import Plan
 from study.tracking.store import Store
@@ -88,16 +89,21 @@ def _checkpoints_a_trial(space: Space, family: str) -> int:
     return max(1, len(space.arms[family].stages)) + len(space.asha.rungs() if space.asha else []) + lent
 
 
-def bytes_needed(plan: Plan, valid: ValidSpace) -> int:
-    """The most that the trials which are still to be trained can leave."""
+def bytes_needed(plan: Plan, valid: ValidSpace, at_most: bool = False) -> int:
+    """The most that the trials which are still to be trained can leave. `at_most` adds those that it may not need."""
     study = plan.study
     space = study.space
+    most = most_work(study, plan.trials)
     total = 0
     for row in standings(study, plan.trials):
-        searches = row.search_planned - sum(trial.kept for trial in row.search)
+        searches, confirms = most[row.arm]
+        search_trials = row.search_planned
+        if at_most and space.confirm.settles:
+            search_trials = searches * space.search.trials_per_arm
+        kept = search_trials - sum(trial.kept for trial in row.search)
         if space.checkpoints.keep == "winners":
-            searches = min(searches, space.search.repeats)
-        trials = searches + row.confirm_planned - sum(trial.kept for trial in row.confirm)
+            kept = min(kept, searches)
+        trials = kept + (confirms if at_most else row.confirm_planned) - sum(trial.kept for trial in row.confirm)
         largest = max(map(_checkpoint_bytes, valid.configs_by_arm[row.arm].configs))
         total += trials * _checkpoints_a_trial(space, study.family(row.arm)) * largest
     return total

@@ -221,7 +221,7 @@ def test_a_planted_multiplier_opens_the_report(tmp_path, capsys):
     confirm = {"seeds": 5, "baseline": "old", "target": 0.9}
     space = small_space(tmp_path, {"old": {}, "new": {}}, budget={"steps": 8}, ladder=[0.125, 0.5], confirm=confirm)
     folder = drive(space, tmp_path, tamper=planting(accuracy))
-    sentence = "new reaches 0.9 on 3.0 [2.4, 3.7] times fewer FLOPs than old (p = 0.002)."
+    sentence = "new first reaches 0.9 on 3.0 [2.4, 3.7] times fewer FLOPs than old (p = 0.002)."
     assert answer(Results(folder))[0] == sentence and sentence in command(capsys, "report", folder.path)[1]
     new, old = pl.read_csv(folder.path / "scaling.csv").iter_rows(named=True)
     assert (new["family"], new["reference"], new["bound"], old["family"]) == ("new", "old", None, "old")

@@ -1,5 +1,6 @@
 """Intervals and tests against scipy's and against cases worked by hand."""
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from study.analysis.scaling import Cost, Point, cost_to_reach, multipliers
 from study.analysis.statistics import Difference, Estimate, clopper_pearson, holm, look_factor, units_needed, wilson
 from study.analysis.verdicts import verdicts
 from study.report.sentences import multiplier_sentence, verdict_sentence
+from study.training.by_example import pack, unpack
 from study.training.interface import Score
 
 
@@ -21,10 +23,11 @@ def estimate(values, examples=10**12, measure="accuracy"):
 def test_the_interval_and_the_tests_are_scipys():
     first = [0.5, 0.55, 0.62, 0.48, 0.6]
     second = [0.7, 0.52, 0.6, 0.66]
-    assert estimate(first).interval == pytest.approx(tuple(stats.ttest_1samp(first, 0).confidence_interval()))
+    unbounded = Estimate.with_error(first, 0)
+    assert unbounded.interval == pytest.approx(tuple(stats.ttest_1samp(first, 0).confidence_interval()))
     ours = Difference.between(estimate(first), estimate(second))
     theirs = stats.ttest_ind(first, second, equal_var=False)
-    assert (ours.p, *ours.interval) == pytest.approx((theirs.pvalue, *theirs.confidence_interval()))
+    assert (ours.p, *ours.interval()) == pytest.approx((theirs.pvalue, *theirs.confidence_interval()))
     one_sided = stats.ttest_ind([value + 0.15 for value in first], second, equal_var=False, alternative="greater")
     assert ours.p_outside(0.15) == pytest.approx(one_sided.pvalue)
 
@@ -80,7 +83,9 @@ def test_perfect_seeds_still_have_an_interval_and_one_example_decides_nothing():
     assert estimate([1.0] * 5, 1024).interval == pytest.approx((0.99626, 1.0), abs=1e-5)
     arms = {"a": estimate([1.0] * 5, 1024), "b": estimate([1023 / 1024] * 5, 1024)}
     assert verdict_sentence(*verdicts(arms, Confirm(), False)).startswith("no clear difference")
-    assert verdict_sentence(*verdicts(arms, Confirm(margin=0.01), False)) == "b and a are equivalent, within 0.01"
+    assert verdict_sentence(*verdicts(arms, Confirm(margin=0.01), False)) == (
+        "typical runs of b and a are equivalent, within 0.01"
+    )
     assert verdicts(arms, Confirm(margin=0.002), False)[0].finding == "unclear"
 
 
@@ -123,7 +128,7 @@ def test_total_forgetting_on_every_seed_still_has_an_interval():
 def test_a_cost_is_read_off_the_ladder_in_log_flops(scores, cost):
     for measure, sign in (("accuracy", 1), ("loss", -1)):
         curve = [Point(flops, sign * score) for flops, score in zip((1, 100, 10_000), scores, strict=True)]
-        assert cost_to_reach(sign * 0.9, curve, BUILT_IN[measure]) == (pytest.approx(cost.flops), cost.bound)
+        assert cost_to_reach(sign * 0.9, curve, BUILT_IN[measure])[:2] == (pytest.approx(cost.flops), cost.bound)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +154,49 @@ def test_a_multiplier_is_a_bound_where_a_repeat_lies_outside_the_ladder(ours, th
         finding,
     )
     if bound is None:
-        assert multiplier_sentence(row) == "new reaches 0.9 on 10.0 [5.0, 20.0] times fewer FLOPs than old (p = 0.010)"
+        assert (
+            multiplier_sentence(row)
+            == "new first reaches 0.9 on 10.0 [5.0, 20.0] times fewer FLOPs than old (p = 0.010)"
+        )
         [reverse] = multipliers(costs, Confirm(baseline="new", target=0.9))
         assert (reverse.finding, multiplier_sentence(reverse)) == ("worse", multiplier_sentence(row))
+
+
+def scored(right):
+    return Score(right.mean(), len(right), right.std(), by_example=pack(right.astype(float)))
+
+
+def test_arms_are_paired_on_their_examples():
+    """`ahead` gets right what `behind` does, and 30 more of 1,000."""
+    hardness = np.arange(1000)
+    ahead, behind = (Estimate.of(BUILT_IN["accuracy"], [[scored(hardness < n)]] * 5) for n in (530, 500))
+    paired = Difference.between(ahead, behind)
+    assert paired.error == pytest.approx(((hardness < 530) & (hardness >= 500)).std() / 1000**0.5, rel=1e-4)
+    assert paired.p < 0.01
+    assert Difference.between(estimate([0.53] * 5, 1000), estimate([0.5] * 5, 1000)).p > 0.2
+
+
+def test_a_runs_own_luck_on_the_examples_is_counted_once():
+    generator = np.random.default_rng(0)
+    arms = [Estimate.of(BUILT_IN["accuracy"], [[scored(generator.random(4000) < 0.5)] for _ in range(3)]) for _ in "ab"]
+    assert Difference.between(*arms).by_test_set < 0.1 * (2 * 0.25 / 4000 / 3)
+
+
+@pytest.mark.parametrize("examples", [100, 20_000])
+def test_packed_examples_keep_the_variance_of_their_mean(examples):
+    values = np.random.default_rng(0).normal(3, 2, examples)
+    values[::4] = np.nan
+    effects = unpack(pack(values))
+    assert effects.var() / len(effects) == pytest.approx(np.nanvar(values) / (0.75 * examples), rel=0.1)
+
+
+def test_a_multiplier_counts_the_test_sets_error_however_many_repeats_it_has():
+    curve = [Point(1, 0.8, error=0.01), Point(2, 1.0, error=0.01)]
+    costs = dict.fromkeys("ab", [cost_to_reach(0.9, curve, BUILT_IN["accuracy"])] * 1000)
+    [row] = multipliers(costs, Confirm(baseline="a", target=0.9))
+    assert np.log(row.high) == pytest.approx(1.96 * 2**0.5 * 0.01 * np.log(2) / 0.2, rel=0.01)
+
+
+def test_arms_whose_means_agree_and_whose_typical_runs_do_not_are_not_equivalent():
+    arms = {"steady": estimate([0.8] * 400), "split": estimate([0.9, 0.9, 0.9, 0.5] * 100)}
+    assert verdicts(arms, Confirm(margin=0.05), False)[0].finding == "unclear"
