@@ -1,6 +1,6 @@
 question: On how many fewer training FLOPs does a looped transformer learn pointer chasing than a fixed-depth one?
 budget: {flops: 2.4e10}
-ladder: [0.125, 0.25, 0.5]
+ladder: [0.25, 0.5]
 
 task: {kind: pointer, states: 7, max_hops: 4}
 eval:
@@ -8,14 +8,14 @@ eval:
   # On one cycle through all states, stopping early is right only where the hop counts agree modulo the states.
   test: [{mapping: cycle, hops: [2, 4, 6, 8, 12], examples: 256}]
 model:
-  width: {int: [12, 24], step: 4}
+  width: {choice: [12, 16]}
   depth: {int: [1, 2]}
   mlp_ratio: 2
-  heads: {choice: [1, 2]}
+  heads: {choice: [2, 4]}
 train:
   optimizer: muon
-  batch_size: {choice: [16, 32]}
-  lr: {log_uniform: [4e-3, 2.5e-2]}
+  batch_size: 16
+  lr: {log_uniform: [6e-3, 2.5e-2]}
   dense_supervision: {choice: [false, true]}
 
 # All four have the same choices. They differ in whether the unrolls share their weights, and in whether their count
@@ -26,9 +26,9 @@ arms:
   looped:
     model: {loop: {kind: fixed, unrolls: {int: [2, 4]}}}
   aligned:
-    model: {loop: {kind: aligned, margin: {int: [0, 2]}}}
+    model: {loop: {kind: aligned, margin: {int: [0, 1]}}}
   aligned_untied:
-    model: {tied: false, loop: {kind: aligned, margin: {int: [0, 2]}}}
+    model: {tied: false, loop: {kind: aligned, margin: {int: [0, 1]}}}
 
 search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 1}
 confirm: {seeds: 4, metric: test/accuracy, baseline: fixed, target: 0.9, span: 2}

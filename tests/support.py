@@ -272,6 +272,14 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def artifacts_of(client, run, folder=None):
+    """The client's own listing fails on a server of MLflow 2."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    repository = get_artifact_repository(run.info.artifact_uri, tracking_uri=client.tracking_uri)
+    return [Path(file.path).name for file in repository.list_artifacts(folder)]
+
+
 def assert_mirrored(folder, uri=None, checkpoints=True):
     """The store holds exactly the ledger's trials, metrics and checkpoints. Returns its runs by trial."""
     client, snapshot = Store.choose(folder.path.parent, uri).client(), folder.snapshot()
@@ -300,7 +308,7 @@ def assert_mirrored(folder, uri=None, checkpoints=True):
             ]
             if not checkpoints:
                 continue
-            files = [Path(file.path).name for file in client.list_artifacts(run.info.run_id, "checkpoints")]
+            files = artifacts_of(client, run, "checkpoints")
             lasting = trial.checkpoints if trial.finished or snapshot.study.space.checkpoints.keep == "all" else []
             assert sorted(files) == [
                 Path(checkpoint.path).name for checkpoint in lasting if not checkpoint.for_recovery

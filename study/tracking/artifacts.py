@@ -42,7 +42,7 @@ class RunCheckpoints:
     def sizes(self) -> dict[str, int | None]:
         """Of those that the store holds, by name."""
         if self._sizes is None:
-            listed = self._client.list_artifacts(self._run, _FOLDER)
+            listed = self._repository().list_artifacts(_FOLDER)
             self._sizes = {Path(file.path).name: file.file_size for file in listed}
         return self._sizes
 
@@ -59,12 +59,15 @@ class RunCheckpoints:
             self.sizes[name] = len(data)
 
     def keep_only(self, checkpoints: list[StoredCheckpoint]) -> None:
+        for name in self.sizes.keys() - {Path(checkpoint.path).name for checkpoint in checkpoints}:
+            self._repository().delete_artifacts(f"{_FOLDER}/{name}")
+            del self.sizes[name]
+
+    def _repository(self) -> Any:
+        """The client cannot delete a file, and to list files it asks for logged models, which MLflow 2 lacks."""
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-        for name in self.sizes.keys() - {Path(checkpoint.path).name for checkpoint in checkpoints}:
-            repository = get_artifact_repository(self._uri, tracking_uri=self._client.tracking_uri)
-            repository.delete_artifacts(f"{_FOLDER}/{name}")
-            del self.sizes[name]
+        return get_artifact_repository(self._uri, tracking_uri=self._client.tracking_uri)
 
     def _put(self, name: str, data: bytes, checkpoint: StoredCheckpoint, places: list[Storage]) -> None:
         from mlflow.utils.file_utils import local_file_uri_to_path

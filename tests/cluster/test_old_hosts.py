@@ -4,10 +4,9 @@ import os
 import subprocess
 import sys
 
-import mlflow.pyfunc
 import pytest
 from clusters import Daemon, listening
-from support import ROOT, assert_mirrored, drive, free_port, study, substance, wait_for, write_space
+from support import ROOT, artifacts_of, assert_mirrored, drive, free_port, study, substance, wait_for, write_space
 
 from study.record.folder import Folder
 from study.tracking.store import Store
@@ -28,12 +27,13 @@ def test_a_study_runs_on_sqlite_3_26(tmp_path):
     space = write_space(tmp_path)
     flags = ("--out", tmp_path / "runs", "--storage", tmp_path / "storage", "--max-concurrent", "1")
     process = study("launch", "--space", space, *flags, env=env)
-    assert "warning" not in process.err
+    assert "MLflow requires SQLite >= 3.31" in process.err  # for a store of its own
     assert substance(Folder(tmp_path / "storage" / "tiny")) == substance(drive(space, tmp_path / "reference"))
+    study("sync", tmp_path / "runs" / "tiny")
     assert_mirrored(Folder(tmp_path / "runs" / "tiny"))
 
 
-def test_a_server_of_mlflow_2_gets_all_but_the_models_page(copied, tmp_path):
+def test_a_server_of_mlflow_2_gets_all_but_the_models_page(copied, tmp_path, monkeypatch):
     port = free_port()
     uri = f"http://127.0.0.1:{port}"
     programs = ROOT / ".services-old" / "mlflow" / "bin"
@@ -46,13 +46,12 @@ def test_a_server_of_mlflow_2_gets_all_but_the_models_page(copied, tmp_path):
             study("sync", copied.path, "--tracking-uri", uri)
         runs = assert_mirrored(copied, uri)
         client = Store.choose(tmp_path, uri).client()
-        parent = client.get_run(runs["looped-c0"].data.tags["mlflow.parentRunId"])
-        assert "report.html" in [file.path for file in client.list_artifacts(parent.info.run_id)]
+        parent = runs[None]
+        assert "report.html" in artifacts_of(client, parent)
         assert parent.data.tags["model.looped"] == f"runs:/{runs['looped-c0'].info.run_id}/model"
-        saved = client.download_artifacts(runs["looped-c0"].info.run_id, "model", tmp_path)
-        assert (
-            mlflow.pyfunc.load_model(saved).metadata.flavors["python_function"]["loader_module"]
-            == "study.record.pyfunc"
-        )
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+        load = "import mlflow, sys; print(mlflow.pyfunc.load_model(sys.argv[1]).loader_module)"
+        loaded = subprocess.check_output([sys.executable, "-c", load, parent.data.tags["model.looped"]], text=True)
+        assert loaded.strip() == "study.record.pyfunc"
     finally:
         server.kill()
