@@ -200,14 +200,14 @@ def main() -> None:
         for repeats, span in ((8, 1000), (8, 2), (64, 1000)):
             print(f"multipliers, from {repeats} repeats to a span of {span}:", multiplier_rates(repeats, span, studies))
     if arguments.only in (None, "differences"):
-        for kind in KINDS:
-            for repeats, width in ((8, 1.9), (8, 0.1), (64, 1.9)):
-                rates = difference_rates(kind, repeats, width, studies)
-                print(f"{kind}, from {repeats} repeats to a width of {width}:", rates, flush=True)
+        plans = [(kind, repeats, 1.9) for repeats in (8, 64) for kind in KINDS]  # any interval is that narrow
+        for kind, repeats, width in [*plans, ("normal", 8, 0.1), ("skewed", 8, 0.15)]:
+            rates = difference_rates(kind, repeats, width, studies)
+            print(f"{kind}, from {repeats} repeats to a width of {width}:", rates, flush=True)
     if arguments.only in (None, "arms"):
+        looked_at = [(3,), (5,), (3, 5, 8)]
         for kind in KINDS:
-            plans = [(3,), (5,), (3, 5, 8)]
-            false = max(finding_rate(kind, arms, looks, studies) for arms in (2, 3, 6) for looks in plans)
+            false = max(finding_rate(kind, arms, looks, studies) for arms in (2, 3, 6) for looks in looked_at)
             covered = ", ".join(f"{coverage(kind, count, 5 * studies):.1%} at {count}" for count in (5, 10, 30))
             print(f"{kind}, with searches added: false findings at most {false:.1%}; an arm's coverage {covered}")
 

@@ -1,7 +1,8 @@
 """Intervals and tests over independent units: an arm's searches if it has several, and else its seeds."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean, median
@@ -232,13 +233,21 @@ def look_factor(look: int) -> float:
     return ALPHA / share
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false claim is at most the level that they are compared with."""
+def holm(p_values: Sequence[float], groups: Sequence[Hashable] | None = None) -> list[float]:
+    """Adjusted so that the chance of any false claim is at most the level that they are compared with.
+
+    Of the hypotheses in one of the `groups`, only one can be true. So they count as one until all are rejected.
+    """
+    groups = groups or range(len(p_values))
     adjusted = [1.0] * len(p_values)
+    left = Counter(groups)
     highest = 0.0
-    for rank, index in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
-        highest = max(highest, min(1.0, (len(p_values) - rank) * p_values[index]))
+    for index in sorted(range(len(p_values)), key=p_values.__getitem__):
+        highest = max(highest, min(1.0, len(left) * p_values[index]))
         adjusted[index] = highest
+        left[groups[index]] -= 1
+        if not left[groups[index]]:
+            del left[groups[index]]
     return adjusted
 
 

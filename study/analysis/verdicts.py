@@ -87,24 +87,21 @@ def verdicts(
         if first and second and min(len(first.values), len(second.values)) > 1 and not obstacle(pair):
             tests[pair] = Difference.between(first, second)
 
-    def corrected(p_of: Callable[[Difference], float]) -> dict[Pair, float]:
-        p_values = [p_of(test) * look_factor(looks(pair)) for pair, test in tests.items()]
-        return dict(zip(tests, holm(p_values), strict=True))
-
-    p_different = corrected(lambda test: test.p)
-    margin = confirm.margin
-    p_equivalent = corrected(
-        lambda test: max(test.p_outside(margin), test.p_typical_outside(margin)) if margin else 1.0
-    )
+    raw = {(pair, "different"): test.p for pair, test in tests.items()}
+    if margin := confirm.margin:
+        for pair, test in tests.items():
+            raw[pair, "equivalent"] = max(test.p_outside(margin), test.p_typical_outside(margin))
+    after_looks = [p * look_factor(looks(pair)) for (pair, _), p in raw.items()]
+    corrected = dict(zip(raw, holm(after_looks, groups=[pair for pair, _ in raw]), strict=True))
 
     def verdict(pair: Pair) -> Verdict:
         better = ranked.index(pair.arm) < ranked.index(pair.reference)
         if pair not in tests:
             return Verdict(*pair, better, None, obstacle(pair))
         test = tests[pair]
-        within = confirm.margin if p_equivalent[pair] < ALPHA else None
+        within = confirm.margin if corrected.get((pair, "equivalent"), 1) < ALPHA else None
         return Verdict(
-            *pair, better, p_different[pair], "", test.value, *test.interval(interval_alpha(confirm)), within
+            *pair, better, corrected[pair, "different"], "", test.value, *test.interval(interval_alpha(confirm)), within
         )
 
     if confirm.pairs or confirm.baseline is not None:

@@ -60,7 +60,7 @@ class Replica:
             self.copy()
         self.lease.__exit__()
 
-    def start(self, is_urgent: Callable[[], bool]) -> None:
+    def start(self, is_urgent: Callable[[], bool] = lambda: False) -> None:
         """Makes the first copy before any trial starts. A launch that is refused before this has changed nothing.
 
         While it `is_urgent`, as after a signal that a kill may follow, each change is copied at once.
@@ -72,7 +72,8 @@ class Replica:
     def copy(self) -> None:
         try:
             with self._copying:
-                self._upload_if_changed()
+                if self.lease.renew():
+                    self._upload_if_changed()
             self.problem = ""
         except (OSError, BadInput) as error:
             self.problem = summarize(error)
@@ -127,7 +128,7 @@ class Replica:
     def _upload_if_changed(self) -> None:
         with self.folder.ledger() as ledger:
             changes = ledger.changes()
-            if changes != self._copied_changes and self.lease.renew():
+            if changes != self._copied_changes:
                 data = ledger.snapshot()
                 self.storage.write(LEDGER, data)
                 self._copied_changes = changes

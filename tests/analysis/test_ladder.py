@@ -35,7 +35,7 @@ def small_space(home, arms, **changes):
     return write_space(home, **{**SMALL, "arms": arms, "search": {"trials_per_arm": 2}, **changes})
 
 
-def planting(accuracy):
+def planting(accuracy, examples=10_000):
     """Gives each confirm trial the test accuracy `accuracy(arm, seed)`, where the best shortcut has 0.3."""
 
     def tamper(job, update):
@@ -43,7 +43,7 @@ def planting(accuracy):
             value = accuracy(job.trial.rpartition("-c")[0], job.assignment.seed)
             update.result.scores.pop("test/accuracy")
             if value is not None:
-                update.result.scores["test/accuracy"] = Score(value, 10_000, 0.5, 0.3, "guess")
+                update.result.scores["test/accuracy"] = Score(value, examples, 0.5, 0.3, "guess")
         return update
 
     return tamper
@@ -220,7 +220,7 @@ def test_a_planted_multiplier_opens_the_report(tmp_path, capsys):
 
     confirm = {"seeds": 5, "baseline": "old", "target": 0.9}
     space = small_space(tmp_path, {"old": {}, "new": {}}, budget={"steps": 8}, ladder=[0.125, 0.5], confirm=confirm)
-    folder = drive(space, tmp_path, tamper=planting(accuracy))
+    folder = drive(space, tmp_path, tamper=planting(accuracy, examples=10**12))
     sentence = "new first reaches 0.9 on 3.0 [2.4, 3.7] times fewer FLOPs than old (p = 0.002)."
     assert answer(Results(folder))[0] == sentence and sentence in command(capsys, "report", folder.path)[1]
     new, old = pl.read_csv(folder.path / "scaling.csv").iter_rows(named=True)

@@ -42,6 +42,7 @@ def test_the_intervals_of_a_proportion_are_scipys(examples, percent):
 
 def test_holm_and_the_looks():
     assert holm([0.04, 0.01, 0.03, 0.5]) == pytest.approx([0.09, 0.04, 0.09, 0.5])
+    assert holm([0.01, 0.9, 0.02, 0.9], groups="aabb") == pytest.approx([0.02, 1, 0.04, 1])
     assert [0.05 / look_factor(look) for look in (1, 2, 3, 4)] == pytest.approx([0.04, 0.005, 0.0025, 0.00125])
 
 

@@ -1,6 +1,8 @@
 import csv
 import html
+import math
 import re
+from dataclasses import replace
 
 import polars as pl
 import pytest
@@ -51,12 +53,16 @@ def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
 
 
 def test_a_small_loss_keeps_its_digits():
-    def shown(measure, *values):
-        return str(Summary("a", "test/x", measure, Estimate.exact(values, measure.bounds), len(values), None, None))
+    def shown(measure, *values, limits=(-math.inf, math.inf)):
+        return str(
+            Summary(
+                "a", "test/x", measure, replace(Estimate.with_error(values, 0), limits=limits), len(values), None, None
+            )
+        )
 
     assert shown(BUILT_IN["loss"], 4.1e-4, 4.2e-4, 4.3e-4) == "0.000420 [0.000395, 0.000445]"
     assert shown(BUILT_IN["loss"], 4.1e-7, 4.2e-7, 4.3e-7) == "4.20e-07 [3.95e-07, 4.45e-07]"
-    assert shown(BUILT_IN["accuracy"], 0.002, 0.004, 0.006) == "0.004 [0.000, 0.009]"
+    assert shown(BUILT_IN["accuracy"], 0.002, 0.004, 0.006, limits=(0, 1)) == "0.004 [0.000, 0.013]"
 
 
 def test_a_name_stays_text(tmp_path, capsys):

@@ -287,7 +287,7 @@ def test_a_study_keeps_the_precision_of_its_first_workers(tmp_path):
             planner = Planner(ledger, folder.places(ledger.study()), next_repeat)
             assert planner.fix_precision(suitable) == "bfloat16"
             assert any("began in bfloat16" in notice for notice in planner.notices) == (suitable == "float32")
-    drive(write_space(tmp_path, search={"trials_per_arm": 2}), tmp_path)
+    drive(write_space(tmp_path), tmp_path)
     assert {trial.precision for trial in trials_of(folder)} == {"bfloat16"}
 
 

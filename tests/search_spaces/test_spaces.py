@@ -66,7 +66,7 @@ def continued(stored, new, written):
         name: ArmConfigs(None, [Region(arm, Files()).config(first_point(arm))], True) for name, arm in new.arms.items()
     }
     points = {name: [first_point(arm)] for name, arm in stored.arms.items()}
-    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files(), [], [])).space
+    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files(), [], [], [])).space
 
 
 def first_point(arm):
@@ -441,22 +441,23 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
     now = [0.0]
 
     def taking(seconds, work):
-        def timed(*arguments, **options):
-            now[0] += seconds(**options)
-            return work(*arguments, **options)
+        def timed(trainer, *arguments, **options):
+            now[0] += seconds(*arguments, **options)
+            return work(trainer, *arguments, **options)
 
         return timed
 
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(estimate, "local_workers", lambda *_: workers)
-    monkeypatch.setattr(Trainer, "train_steps", taking(lambda: 4, Trainer.train_steps))
+    monkeypatch.setattr(estimate, "crowding", lambda _: 1.5)
+    monkeypatch.setattr(Trainer, "train_steps", taking(lambda count: count, Trainer.train_steps))
     monkeypatch.setattr(Trainer, "validate", taking(lambda: 10, Trainer.validate))
     monkeypatch.setattr(Trainer, "test", taking(lambda ended: 100 * ended, Trainer.test))
     space = write_space(tmp_path, arms={"a": {}, "b": {"budget": {"steps": 20}}}, asha=False)
     plan = command_json(capsys, "launch", "--space", space, "--dry-run", "--estimate", "--out", tmp_path)
 
-    trials = sum(7 * (steps + 4 * 10) + 2 * 100 for steps in (8, 20))  # 5 search and 2 confirm trials an arm
-    assert plan["seconds"] == pytest.approx(25 + trials / workers)
+    trials = sum(7 * (steps + 4 * 10 + 0.1) + 2 * 100 for steps in (8, 20))  # 5 search and 2 confirm trials an arm
+    assert plan["seconds"] == pytest.approx(25 + 1.5 * trials / workers)
 
 
 def test_the_manual_has_every_key():

@@ -247,10 +247,10 @@ def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, cap
 
 
 _MEASURED = """
-import resource, sys
+import re, sys
 from study.cli import main
 status = main(sys.argv[1:])
-print(status, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)
+print(status, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024)  # ru_maxrss counts the parent's
 """
 
 

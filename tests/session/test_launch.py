@@ -49,10 +49,10 @@ def test_a_launch_leaves_its_files_and_says_what_it_found(smoke):
         "report.html",
     }
     assert files <= {path.name for path in folder.path.iterdir()}
-    assert len(trials_of(folder)) == 48 and all(trial.finished for trial in trials_of(folder))
+    assert len(trials_of(folder)) == 64 and all(trial.finished for trial in trials_of(folder))
     assert all(words in process.out for words in ("test/accuracy", "best shortcut", "ASHA stopped", "study ui runs/"))
     assert all(
-        re.match(r"Starting|No finding is possible|\d+ of 48 trials|Writing", line) for line in process.err.splitlines()
+        re.match(r"Starting|No finding is possible|\d+ of 64 trials|Writing", line) for line in process.err.splitlines()
     ), process.err
 
 
@@ -60,7 +60,7 @@ def test_mlflow_holds_the_whole_study(smoke):
     folder = smoke[0]
     runs = assert_mirrored(folder)
     assert re.fullmatch(
-        r"looped-s001 unrolls=\d width=\d+ heads=\d batch_size=\d+ lr=\S+ dense\S+", runs["looped-s001"].info.run_name
+        r"looped-s001 unrolls=\d width=\d+ heads=\d depth=\d lr=\S+ dense\S+", runs["looped-s001"].info.run_name
     )
     tags = runs["fixed-c0"].data.tags
     assert tags["hardware.threads"] == "1" and tags["hardware.device"] and tags["code_version"].startswith("0.")

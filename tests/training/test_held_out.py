@@ -1,6 +1,7 @@
 """Nothing trains on a problem that is scored."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -258,7 +259,8 @@ def test_shorter_words_are_called_trained_on_and_stay_out_of_the_verdicts_metric
     space = space_of(tmp_path, task={"kind": "word_problem", "length": 4, "min_length": 2}, eval={"examples": 60})
     folder = drive(space, tmp_path)
     scores = trials_of(folder)[0].scores
-    assert scores["test/accuracy"] == scores["test/length_4/accuracy"] and scores["test/accuracy"].examples == 60
+    assert replace(scores["test/accuracy"], by_example="") == scores["test/length_4/accuracy"]
+    assert scores["test/accuracy"].examples == 60
     study = api.open_study(folder.path)
     assert set(study.summary().filter("trained_on")["metric"]) == {"test/length_2/accuracy", "test/length_3/accuracy"}
     assert {example["length"] for example in study.examples("main")["input"]} == {4}

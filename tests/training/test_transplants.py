@@ -259,7 +259,11 @@ def test_the_report_owns_up_to_a_failed_donor_and_to_its_cost(tmp_path):
         return Update(error="MemoryError") if job.trial == "scratch-c1" else update
 
     text = " ".join(caveats(Results(drive(space(tmp_path), tmp_path, tamper=fail))))
-    assert "Fewer than 2 seeds" in text and "both (1)" in text and "borrowed weights are outside the budget" in text
+    assert (
+        "Fewer seeds than planned" in text
+        and "both (1 of 2)" in text
+        and "borrowed weights are outside the budget" in text
+    )
 
 
 def test_a_speed_up_is_a_bound_where_a_run_never_got_there():
