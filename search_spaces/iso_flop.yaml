@@ -30,7 +30,7 @@ arms:
   aligned_untied:
     model: {tied: false, loop: {kind: aligned, margin: {int: [0, 1]}}}
 
-search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 1}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 11}
 confirm: {seeds: 4, metric: test/accuracy, baseline: fixed, target: 0.9, span: 2}
 
 scales:

@@ -155,20 +155,13 @@ class Difference(NamedTuple):
         return self.first.mean - self.second.mean
 
     @property
-    def by_units(self) -> float:
-        return self.first.unit_variance + self.second.unit_variance
-
-    @property
     def error(self) -> float:
-        return math.sqrt(self.by_units + self.by_test_set)
+        return math.sqrt(self.first.unit_variance + self.second.unit_variance + self.by_test_set)
 
     @property
     def freedom(self) -> float:
         """The test set's variance is known, but it must not pass for more units: only theirs gives the freedom."""
-        sides = (self.first, self.second)
-        if not self.by_units:
-            return min(len(side.values) for side in sides) - 1
-        return 1 / sum((side.unit_variance / self.by_units) ** 2 / (len(side.values) - 1) for side in sides)
+        return _freedom([(side.unit_variance, len(side.values)) for side in (self.first, self.second)])
 
     @property
     def least_p(self) -> float:
@@ -177,6 +170,13 @@ class Difference(NamedTuple):
     def interval(self, alpha: float = ALPHA) -> Interval:
         half = float(stdtrit(self.freedom, 1 - alpha / 2)) * self.error
         return self.value - half, self.value + half
+
+    def width_with(self, units: Sequence[int], alpha: float) -> float:
+        """That of the interval to expect if the two sides had this many units."""
+        sides = zip((self.first, self.second), units, strict=True)
+        parts = [(side.unit_variance * len(side.values) / count, count) for side, count in sides]
+        error = math.sqrt(sum(variance for variance, _ in parts) + self.by_test_set)
+        return 2 * float(stdtrit(_freedom(parts), 1 - alpha / 2)) * error
 
     @property
     def p(self) -> float:
@@ -202,6 +202,14 @@ class Difference(NamedTuple):
         if self.error == 0:
             return 0.0 if distance > 0 else 1.0
         return float(stdtr(self.freedom, -distance / self.error))
+
+
+def _freedom(parts: Sequence[tuple[float, int]]) -> float:
+    """Welch's, from the variance of each side's mean and its number of units."""
+    total = sum(variance for variance, _ in parts)
+    if not total:
+        return min(count for _, count in parts) - 1
+    return 1 / sum((variance / total) ** 2 / (count - 1) for variance, count in parts)
 
 
 def _test_set_variance(first: Estimate, second: Estimate) -> float:

@@ -21,7 +21,6 @@ from study.record.standings import standings
 class Width(NamedTuple):
     """That of one comparison's interval. A multiplier's is that of its logarithm."""
 
-    aim: Aim
     pair: Pair
     difference: Difference
     now: float
@@ -32,11 +31,9 @@ class Width(NamedTuple):
         return {family: len(side.values) for family, side in zip(self.pair, sides, strict=True)}
 
     def with_units(self, units: Mapping[str, int]) -> float:
-        """The width to expect once the families have this many."""
-        sides = zip(self.units.items(), (self.difference.first, self.difference.second), strict=True)
-        by_units = sum(side.unit_variance * count / max(count, units[family]) for (family, count), side in sides)
-        error = self.difference.error
-        return error and self.now * math.sqrt(by_units + self.difference.by_test_set) / error
+        """The width to expect in a study that settles, once the families have this many."""
+        counts = [max(count, units[family]) for family, count in self.units.items()]
+        return self.difference.width_with(counts, FIRST_LOOK)
 
 
 def as_asked(aim: Aim, width: float) -> float:
@@ -59,7 +56,7 @@ def widths(study: Study, trials: Collection[Trial], aim: Aim) -> list[Width]:
         if all(family in estimates and len(estimates[family].values) > 1 for family in pair):
             difference = Difference.between(estimates[pair.arm], estimates[pair.reference])
             low, high = difference.interval(interval_alpha(study.space.confirm))
-            found.append(Width(aim, pair, difference, high - low))
+            found.append(Width(pair, difference, high - low))
     return found
 
 
@@ -122,8 +119,7 @@ def forecast(study: Study, trials: Collection[Trial], aim: Aim, asked: float) ->
     first_units = {family: count for width in current for family, count in width.units.items()}
     seconds = _seconds_a_repeat(study, trials, aim)
     units = dict(first_units)
-    stopping = [width._replace(now=_length(width.difference.interval(FIRST_LOOK))) for width in current]
-    while too_wide := [width for width in stopping if width.with_units(units) > asked]:
+    while too_wide := [width for width in current if width.with_units(units) > asked]:
         families = [family for width in too_wide for family in width.pair if units[family] < MAX_SEEDS]
         if not families:
             return None
@@ -131,10 +127,6 @@ def forecast(study: Study, trials: Collection[Trial], aim: Aim, asked: float) ->
     further = Counter(units) - Counter(first_units)
     total = sum(count * seconds[family] for family, count in further.items())
     return Forecast(further.total(), max(units.values(), default=0), total)
-
-
-def _length(interval: tuple[float, float]) -> float:
-    return interval[1] - interval[0]
 
 
 def _seconds_a_repeat(study: Study, trials: Collection[Trial], aim: Aim) -> dict[str, float]:

@@ -9,6 +9,7 @@ from study.analysis.widths import as_asked, forecast, widths
 from study.record.entries import Aim
 
 _NARROWER = 0.75
+_WIDEST_SPAN = 3  # that is worth suggesting
 
 
 def next_step(findings: Findings) -> str:
@@ -22,6 +23,8 @@ def next_step(findings: Findings) -> str:
     if results.snapshot.state != "finished" or not current or rests_on_one_search or not has_a_verdict:
         return ""
     narrower = _NARROWER * max(width.now for width in current)
+    if aim == "span":
+        narrower = min(narrower, math.log(_WIDEST_SPAN))
     asked = float(f"{as_asked(aim, narrower):.2g}")
     if asked <= (1 if aim == "span" else 0):
         return ""

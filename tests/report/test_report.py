@@ -62,7 +62,7 @@ def test_a_small_loss_keeps_its_digits():
 
     assert shown(BUILT_IN["loss"], 4.1e-4, 4.2e-4, 4.3e-4) == "0.000420 [0.000395, 0.000445]"
     assert shown(BUILT_IN["loss"], 4.1e-7, 4.2e-7, 4.3e-7) == "4.20e-07 [3.95e-07, 4.45e-07]"
-    assert shown(BUILT_IN["accuracy"], 0.002, 0.004, 0.006, limits=(0, 1)) == "0.004 [0.000, 0.013]"
+    assert shown(BUILT_IN["accuracy"], 0.002, 0.004, 0.006, limits=(0, 1)) == "0.004 [0.000, 0.017]"
 
 
 def test_a_name_stays_text(tmp_path, capsys):

@@ -250,7 +250,8 @@ _MEASURED = """
 import re, sys
 from study.cli import main
 status = main(sys.argv[1:])
-print(status, int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) // 1024)  # ru_maxrss counts the parent's
+peak = re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())  # ru_maxrss would count the parent's
+print(status, int(peak[1]) // 1024)
 """
 
 
