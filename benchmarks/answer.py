@@ -19,8 +19,8 @@ from contextlib import chdir
 from pathlib import Path
 from typing import Any
 
+import optuna
 import torch
-from optuna.samplers import TPESampler
 from torch import Tensor, nn
 from watch import launch
 
@@ -139,7 +139,7 @@ def stock_repeat(valid: ValidSpace, family: str, seed: int, home: Path) -> None:
             region = valid.configs_by_arm[name].region
             written = flatten(region.arm.model_dump(include={"task", "model", "train", "budget"}, exclude_none=True))
             fixed = {path: value for path, value in written.items() if path not in region.ranges}
-            sampler = TPESampler(seed=seed, n_startup_trials=space.search.startup_trials)
+            sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=space.search.startup_trials)
             search = {
                 "search_alg": OptunaSearch(sampler=sampler),
                 "scheduler": ASHAScheduler(max_t=space.eval.times, reduction_factor=2),
@@ -157,6 +157,7 @@ def main() -> None:
     parser.add_argument("--out", help="keep our study here; the folder must not hold it yet")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     os.environ.update(QUIET_ENVIRONMENT, RAY_AIR_NEW_OUTPUT="0")
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         folder = Folder(Path(arguments.out or scratch, SPACE))

@@ -127,14 +127,20 @@ def rests_on_one_search(results: Results, arm: str) -> list[str]:
 
 def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     standing = results.all_standings[arm]
-    yield from (Caveat("one_search", family) for family in rests_on_one_search(results, arm))
-    yield from _range_edges(results, arm)
+    yield from search_caveats(results, arm)
     yield from _few_learned(results, arm)
     gains = [_late_gain(results, trial) for trial in standing.scored]
     if fmean(gains) > _GAIN:
         yield Caveat("still_rising", arm)
     if _is_split(results, arm):
         yield Caveat("split_seeds", arm)
+
+
+def search_caveats(results: Results, arm: str) -> Iterator[Caveat]:
+    """Those of how the arm's winners were found."""
+    standing = results.all_standings[arm]
+    yield from (Caveat("one_search", family) for family in rests_on_one_search(results, arm))
+    yield from _range_edges(results, arm)
     if any(
         trial.superseded and trial.redone_in is None and trial.scores and trial.arm == arm for trial in results.trials
     ):

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
-from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search, saturation
+from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search, saturation, search_caveats
 from study.analysis.results import Results
 from study.analysis.scaling import Cost, Multiplier, costs_by_family, multipliers
 from study.analysis.statistics import Estimate
@@ -65,14 +65,17 @@ class Findings:
         return [replace(row, searched_once=self._searched_once([row.family, row.reference])) for row in found]
 
     def caveats_of(self, multiplier: Multiplier) -> list[Caveat]:
-        """Those of the budgets between which a good part of either family's costs lie."""
+        """Those of the budgets between which a good part of either family's costs lie.
+
+        The runs at the lower one fall short of the target by design, so only what is said of its searches counts.
+        """
         caveats: list[Caveat] = []
         for family in (multiplier.family, multiplier.reference):
             costs = self.costs[family]
-            uses = Counter(arm for cost in costs for arm in cost.arms[-2:])
-            for arm, count in uses.items():
-                if count >= _GOOD_PART * len(costs) and self._scored(arm):
-                    caveats += arm_caveats(self.results, arm)
+            for ends, caveats_at in ((slice(-1, None), arm_caveats), (slice(-2, -1), search_caveats)):
+                for arm, count in Counter(arm for cost in costs for arm in cost.arms[ends]).items():
+                    if count >= _GOOD_PART * len(costs) and self._scored(arm):
+                        caveats += caveats_at(self.results, arm)
         return [*caveats, *pair_caveats(self.results, multiplier.family, multiplier.reference)]
 
     def _verdicts_at(self, share: float) -> list[Verdict]:

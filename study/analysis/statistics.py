@@ -17,6 +17,7 @@ from tasks.measures import Measure
 
 ALPHA = 0.05
 FIRST_LOOK = 0.04
+_MOST_SKEW = 2  # an exponential distribution's
 _UNBOUNDED = (-math.inf, math.inf)
 _Z = 1.959963984540054
 
@@ -124,7 +125,8 @@ class Estimate:
         spread = math.sqrt(self.unit_variance * len(self.values))
         if not spread:
             return 0.0
-        from_below, from_above = (4 * spread / max(abs(self.mean - limit), spread) for limit in self.limits)
+        pushes = (4 * spread / max(abs(self.mean - limit), spread) for limit in self.limits)
+        from_below, from_above = (min(_MOST_SKEW, push) for push in pushes)
         return from_below - from_above
 
     @cached_property
