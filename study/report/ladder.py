@@ -89,7 +89,7 @@ def _climbs(findings: Findings, families: list[str]) -> Section:
             axes.axvline(typical, color="black", linewidth=1.2)
         axes.set(title=f"{style.label(family)}, {plural(len(costs), 'repeat')}")
     style.log_scale(plots[0], "x")
-    plots[0].xaxis.set_major_locator(LogLocator(subs=(1,)))
+    plots[0].xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     figure.supylabel(results.metric, fontsize="medium")
     for axes in plots:
         axes.set_xlabel("training FLOPs")
