@@ -25,11 +25,15 @@ from study.search.sampler import Sampler
 
 EVALUATIONS = 16
 RULES = [(0.125, 2), (0.125, 4), (0.25, 2), (0.25, 4), (0.5, 2)]
+WIDER = {  # than the flagship's ranges, so that a search has something to find
+    "model": {"depth": 1, "width": {"int": [12, 24], "step": 4}, "heads": {"choice": [1, 2]}},
+    "train": {"batch_size": {"choice": [16, 32]}, "lr": {"log_uniform": [4e-3, 2.5e-2]}},
+}
 # Each pool's space, arm and size, and a budget at which some of its configurations learn and others do not.
 POOLS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
-    "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10, "model.depth": 1}),
-    "fixed": ("iso_flop", "fixed", 120, {"budget.flops": 4e10}),
-    "aligned": ("iso_flop", "aligned", 120, {"budget.flops": 5e9, "model.depth": 1}),
+    "looped": ("iso_flop", "looped", 120, {"budget.flops": 2e10, **WIDER}),
+    "fixed": ("iso_flop", "fixed", 120, {"budget.flops": 4e10, **WIDER}),
+    "aligned": ("iso_flop", "aligned", 120, {"budget.flops": 5e9, **WIDER}),
     "frozen_context": ("length_generalization", "frozen_context", 24, {}),
 }
 

@@ -63,4 +63,6 @@ scales:
     arms.looped.model.loop.unrolls: {int: [2, 8]}
     arms.aligned.model.loop.margin: {int: [0, 4]}
     arms.aligned_untied.model.loop.margin: {int: [0, 4]}
-    search: {trials_per_arm: 24, startup_trials: 8}
+    search: {trials_per_arm: 24, startup_trials: 8, repeats: 5}
+    confirm: {seeds: 5, span: null}
+    checkpoints: {keep: winners}
