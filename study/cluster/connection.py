@@ -1,5 +1,6 @@
 """Connects to Ray, a private one or the user's, and checks that it can run the study."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -55,7 +56,11 @@ def connect(request: Request) -> Iterator[None]:
         try:
             yield
         finally:
-            ray.shutdown()
+            gc.disable()  # Ray ends the process if another thread's collection frees a handle meanwhile
+            try:
+                ray.shutdown()
+            finally:
+                gc.enable()
     finally:
         if private:
             with suppress(subprocess.TimeoutExpired):

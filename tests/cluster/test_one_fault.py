@@ -206,3 +206,32 @@ def test_a_terminal_that_closes_stops_the_study_with_its_work_kept(tmp_path):
         process.kill()
     assert folder.snapshot().launches[0].state == "interrupted" and (folder.path / "report.html").exists()
     assert all(trial.checkpoints[-1].step == trial.steps for trial in trials_of(folder) if trial.steps)
+
+
+LITTERING = """
+import threading, time
+from study.cluster.connection import connect
+from study.cluster.request import Request
+
+def litter(cycles):
+    while cycles:
+        cycles.pop()
+        kept = [[] for _ in range(20_000)]  # which starts the collector
+        time.sleep(0.0005)
+
+with connect(Request()):
+    import gc, ray
+
+    gc.freeze()
+    gc.set_threshold(100, 1, 1)
+    cycles = [[ray.put(number)] for number in range(300)]
+    for cycle in cycles:
+        cycle.append(cycle)
+    threading.Thread(target=litter, args=[cycles], daemon=True).start()
+"""
+
+
+@pytest.mark.slow
+def test_a_thread_that_collects_garbage_while_ray_shuts_down_does_not_end_the_process():
+    """The mirror's thread does so, while Tune's handles are garbage."""
+    subprocess.run([sys.executable, "-c", LITTERING], check=True, timeout=200)

@@ -43,6 +43,7 @@ def planted(costs=COSTS, spread=0.0):
             luck = random.Random(f"{family} {job.assignment.seed}").gauss(0, spread)
             value = 0.9 + 0.01 * (math.log(float(share or 1) / costs[family]) + luck)
             update.result.scores["test/accuracy"] = Score(value, 10**10, 0.5, 0.3, "guess")
+            update.result.metrics["test/accuracy"] = value
         return update
 
     return tamper
