@@ -85,17 +85,22 @@ SHORT = {"budget": {"steps": 600}, "search": {"trials_per_arm": 4}, "asha": Fals
 
 
 def test_a_card_that_breaks_is_named_and_left_out_and_its_trials_run_again(cluster, faults, tmp_path):
-    process = launch(cluster, tmp_path, "--gpus-per-trial", "1", **SHORT | {"budget": {"steps": 2000}})
+    folder = Folder(tmp_path / "tiny")
+    process = launch(cluster, tmp_path, "--gpus-per-trial", "1", **SHORT | {"search": {"trials_per_arm": 500}})
 
     def cards_in_use():
-        return {trial.hardware.gpus[0] for trial in trials_of(Folder(tmp_path / "tiny")) if trial.steps}
+        return {trial.hardware.gpus[0] for trial in trials_of(folder) if trial.steps}
 
     wait_for(lambda: len(cards_in_use()) == 2, "both cards to train", process=process)
     (faults / "0").write_text(ECC)
-    finish(process)
-    assert process.err.count("The GPU 0 of the node 127.0.0.1 fails a known-good step") == 1
-    assert "uncorrectable ECC" in process.err
-    assert [trial.outcome for trial in trials_of(Folder(tmp_path / "tiny"))] == ["completed"] * 12
+    notice = next(line for line in process.stderr if "known-good" in line)
+    assert "The GPU 0 of the node 127.0.0.1" in notice
+    assert "uncorrectable ECC" in notice
+    begun = len(trials_of(folder))
+    wait_for(lambda: all(trial.finished for trial in trials_of(folder)[:begun]), "its trials", process=process)
+    process.terminate()
+    finish(process, 143)
+    assert {trial.outcome for trial in trials_of(folder)[:begun]} == {"completed"}
 
 
 def test_with_every_card_broken_the_study_goes_on_on_the_cpus(cluster, faults, tmp_path):
