@@ -21,12 +21,12 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))  # a bare GPU box has the checkout and no install
 
 from search_spaces.spec.bundle import add_plugin  # noqa: E402
-from search_spaces.spec.files import Files  # noqa: E402
 from search_spaces.spec.schema import Eval  # noqa: E402
 from study.training import device as devices  # noqa: E402
 from study.training.checkpoint import Checkpoint  # noqa: E402
 from study.training.interface import Assignment  # noqa: E402
 from study.training.trainer import Trainer  # noqa: E402
+from tasks.reading.files import Files  # noqa: E402
 
 SECONDS = 520
 STEP_TARGETS = {"laptop pointer": 5.0, "published pointer": 1.5}

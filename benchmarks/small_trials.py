@@ -37,11 +37,11 @@ def configs() -> list[dict[str, Any]]:
 
 def serve() -> None:
     """For each line that it reads, it trains all the trials and prints their steps a second."""
-    from search_spaces.spec.files import Files
     from search_spaces.spec.schema import Asha, Eval
     from study.training import device
     from study.training.interface import Assignment
     from study.training.trainer import Trainer
+    from tasks.reading.files import Files
 
     on = device.prepare(1, gpu=False)
     files = Files()

@@ -13,7 +13,6 @@ from typing import Any
 import polars as pl
 from torch import Tensor, nn
 
-from search_spaces.errors import BadInput
 from search_spaces.load.reader import Origin
 from search_spaces.spec.plugins import trust_all
 from search_spaces.spec.slices import slices
@@ -34,6 +33,7 @@ from study.session.options import Options
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
 from study.training.prediction import Predictor, Unrolled
+from tasks.errors import BadInput
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
-from tasks.rows import BadRow, Rows
+from tasks.reading.rows import BadRow, Rows
 from tasks.splits import fingerprints, split_by
 
 IGNORE = -100

@@ -17,7 +17,7 @@ from torch import Tensor
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY, accuracy_of
-from tasks.rows import Rows
+from tasks.reading.rows import Rows
 from tasks.splits import TEST, TRAIN, VAL
 
 _LARGEST = (2**63 - 2) // 3

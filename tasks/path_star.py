@@ -19,7 +19,7 @@ from tasks.base import IGNORE, Answers, Batch, Layout, Task, first_field
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
 from tasks.path_star_lines import parse_clean_lines, parse_line, path_to
-from tasks.rows import Rows
+from tasks.reading.rows import Rows
 
 NONE = -1
 """The node of an edge or a step that a shorter graph lacks."""

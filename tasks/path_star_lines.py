@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from tasks.rows import numbers_in
+from tasks.reading.rows import numbers_in
 
 _FORM = "a line is edges/root,goal=path, as in 4,9|7,2|7,4|2,5/7,9=7,4,9"
 _SIGNS_AS_SPACES = bytes.maketrans(b",|/=", b"    ")

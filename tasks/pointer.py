@@ -19,7 +19,7 @@ from torch import Tensor
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
-from tasks.rows import Rows
+from tasks.reading.rows import Rows
 from tasks.splits import fingerprints, split_by
 
 # Hop counts up to here have a token each, trained or not. Longer ones share the last, an untrained one.

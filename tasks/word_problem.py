@@ -18,7 +18,7 @@ from torch import Tensor
 from tasks.base import IGNORE, Answers, Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
-from tasks.rows import Rows, require
+from tasks.reading.rows import Rows, require
 from tasks.splits import TRAIN
 
 Group = Literal["z2", "z60", "a4z5", "a5", "s5"]

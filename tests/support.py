@@ -18,7 +18,6 @@ import pytest
 import torch
 import yaml
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
@@ -36,6 +35,7 @@ from study.tracking.store import Store, find_experiment
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.trainer import Trainer
 from tasks.draws import Draws
+from tasks.reading.files import Files
 
 ROOT = Path(__file__).resolve().parents[1]
 

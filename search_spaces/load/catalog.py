@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from search_spaces.errors import BadInput, suggest
+from tasks.errors import BadInput, suggest
 
 
 def shipped() -> dict[str, Path]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from search_spaces.errors import BadInput
+from tasks.errors import BadInput
 
 MAX_BYTES = 1_000_000
 MAX_NESTING = 32

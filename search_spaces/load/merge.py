@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import FILE_KEYS, Node, parse
 from search_spaces.spec.paths import is_range
 from search_spaces.spec.schema import MAX_ARMS, Arm
+from tasks.errors import BadInput, suggest
 
 ARM_KEYS = (*Arm.model_fields, "sweep")
 ONLY_ARM = "main"

@@ -7,12 +7,12 @@ from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
 from search_spaces.load.foreign_ranges import our_form
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
 from search_spaces.spec.trial import TrialConfig, config_class
+from tasks.errors import BadInput, suggest
 
 Location = Sequence[str | int]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load import document, merge
 from search_spaces.load.catalog import locate
 from search_spaces.load.document import Node
@@ -17,10 +16,11 @@ from search_spaces.load.messages import explain, show
 from search_spaces.load.text_settings import eval_with_text_restored, with_text_restored
 from search_spaces.spec.bundle import add_plugin
 from search_spaces.spec.examples import MAX_DATA_BYTES
-from search_spaces.spec.files import MAX_BYTES, Files
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Space
-from search_spaces.spec.text import decode, read_bytes
+from tasks.errors import BadInput, suggest
+from tasks.reading.files import MAX_BYTES, Files
+from tasks.reading.text import decode, read_bytes
 
 _SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
 

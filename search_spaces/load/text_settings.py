@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from search_spaces.load.document import Node
 from search_spaces.spec import plugins
-from search_spaces.spec.files import Files
+from tasks.reading.files import Files
 
 
 def _leaves(annotation: Any) -> set[Any]:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-from search_spaces.errors import BadInput
-from search_spaces.spec.files import MAX_BYTES, Files, base_name
-from search_spaces.spec.text import read_bytes
+from tasks.errors import BadInput
+from tasks.reading.files import MAX_BYTES, Files, base_name
+from tasks.reading.text import read_bytes
 
 MAX_FILES = 200
 _OURS = ("study", "search_spaces", "models", "tasks")

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from search_spaces.errors import BadInput
-from search_spaces.spec.files import Files, base_name
-from search_spaces.spec.text import line_reader
 from tasks.base import Task, rows_of
-from tasks.rows import Rows
-from tasks.tables import BadLine, Table
+from tasks.errors import BadInput
+from tasks.reading.files import Files, base_name
+from tasks.reading.rows import Rows
+from tasks.reading.tables import BadLine, Table
+from tasks.reading.text import line_reader
 
 MAX_DATA_BYTES = 10**9
 _NUMBERS_AT_ONCE = 2**17

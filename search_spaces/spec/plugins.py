@@ -11,14 +11,14 @@ from typing import Any
 
 from models.base import ModelConfig
 from models.catalog import MODELS
-from search_spaces.errors import BadInput
 from search_spaces.spec.bundle import module_name, sources_of
-from search_spaces.spec.files import Files, base_name
 from search_spaces.spec.importer import Importer
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.spec.trust import Untrusted, is_trusted, trust
 from tasks.base import Task
 from tasks.catalog import TASKS
+from tasks.errors import BadInput
+from tasks.reading.files import Files, base_name
 
 Kinds = Mapping[str, Mapping[str, Any]]
 """The classes of the `task` and the `model` settings, by section and then by kind."""

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from search_spaces.errors import suggest
 from search_spaces.spec.paths import RANGE_KINDS, flatten, is_range
+from tasks.errors import suggest
 
 _MOST_STEPS = 100_000
 _EDGE = 0.05  # of a continuous range

@@ -5,11 +5,11 @@ import random
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, is_range, nest, value_at
 from search_spaces.spec.ranges import Coordinate, Range
 from search_spaces.spec.schema import Arm
 from search_spaces.spec.trial import TrialConfig
+from tasks.reading.files import Files
 
 Point = dict[str, Coordinate]
 """A coordinate for each range, by path."""

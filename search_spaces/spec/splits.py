@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from search_spaces.spec.examples import examples_of, training_set
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from tasks.base import Task, rows_of
 from tasks.draws import Draws, Split, key
+from tasks.reading.files import Files
 from tasks.splits import SPLITS, TEST, TRAIN, VAL, fingerprints
 
 _CENSUS_SIZES = (96, 8192)  # the first shows of all but small tasks that no split is empty

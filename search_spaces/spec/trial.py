@@ -16,16 +16,16 @@ from pydantic_core import PydanticCustomError
 from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Run
-from search_spaces.errors import BadInput, suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.counted import counted_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
-from search_spaces.spec.files import Files
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
 from tasks.base import Batch, Layout, Task
 from tasks.draws import Draws
+from tasks.errors import BadInput, suggest
+from tasks.reading.files import Files
 
 T = TypeVar("T")
 FORMULA_TOLERANCE = 0.01

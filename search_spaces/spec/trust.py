@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from search_spaces.errors import BadInput
+from tasks.errors import BadInput
 
 
 class Untrusted(BadInput):

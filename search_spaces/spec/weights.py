@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.format_1 import record_shared_start
+from tasks.errors import BadInput
 
 FORMAT = 2
 

@@ -8,12 +8,12 @@ from pydantic import ValidationError
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, reason, schema_at, show
 from search_spaces.spec import plugins
-from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, is_range, nest, within
 from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Arm
 from search_spaces.spec.trial import TrialConfig
+from tasks.reading.files import Files
 
 _MOST_POINTS = 2000
 _FEWEST_POINTS = 100

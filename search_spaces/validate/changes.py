@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.spec import plugins
 from search_spaces.spec.bundle import sources_of
-from search_spaces.spec.files import Files
 from search_spaces.spec.paths import flatten, nest, within
 from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.validate.space import ValidSpace
 from search_spaces.validate.widening import holds_all_of
+from tasks.errors import BadInput, suggest
+from tasks.reading.files import Files
 
 _FREE = (
     *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from pydantic import ValidationError
 
-from search_spaces.errors import suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import reason, show
 from search_spaces.spec.ladder import Contender, arm_name, beyond_the_ladder, contenders, search_name
@@ -12,6 +11,7 @@ from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import MAX_ARMS, Space
 from search_spaces.validate.arms import ArmConfigs
+from tasks.errors import suggest
 from tasks.measures import Measure
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.examples import agrees_with_the_solver, training_set
-from search_spaces.spec.files import base_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices
 from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
+from tasks.errors import BadInput
+from tasks.reading.files import base_name
 
 
 def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, str]]:

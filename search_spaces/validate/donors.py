@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
-from search_spaces.spec.files import Files, base_name
 from search_spaces.spec.schema import Source, Space
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.weights import unpack
 from search_spaces.validate.arms import ArmConfigs
+from tasks.errors import BadInput, suggest
+from tasks.reading.files import Files, base_name
 
 _MODELS_EXAMINED = 32
 

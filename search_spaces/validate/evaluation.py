@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from models.catalog import EncoderDecoderConfig
 from models.encoder_decoder import side_run
 from models.loop import Run
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
 from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
@@ -20,6 +19,7 @@ from search_spaces.spec.slices import SliceOptions, continual_names, erasure_nam
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
+from tasks.errors import BadInput, suggest
 from tasks.measures import SUCCESS_RATE, Measure
 
 _TASKS_CHECKED = 16

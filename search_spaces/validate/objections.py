@@ -6,7 +6,6 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load.document import Node
 from search_spaces.load.messages import schema_at, show
 from search_spaces.load.reader import LoadedSpace
@@ -18,6 +17,7 @@ from search_spaces.spec.slices import SliceOptions
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.training import switches_off
+from tasks.errors import BadInput, suggest
 
 Path = tuple[str | int, ...]
 

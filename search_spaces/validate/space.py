@@ -8,12 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from search_spaces.errors import BadInput
 from search_spaces.load.document import Node
 from search_spaces.load.merge import parse_setting
 from search_spaces.load.reader import LoadedSpace, Origin, load
 from search_spaces.spec import plugins
-from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
@@ -23,7 +21,9 @@ from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.objections import objections
 from search_spaces.validate.training import check_effects, check_stages
+from tasks.errors import BadInput
 from tasks.measures import Measure
+from tasks.reading.files import Files
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from typing import Any
 import polars as pl
 
 from models.backend import Backend
-from search_spaces.errors import BadInput, suggest
 from search_spaces.spec.metrics import ACCURACY
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
@@ -14,6 +13,7 @@ from study.record.folder import Snapshot
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
 from study.training.stopping import Stopping
+from tasks.errors import BadInput, suggest
 
 
 def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, slice_name: str | None) -> pl.DataFrame:

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from search_spaces.errors import BadInput
 from study.cli.arguments import build_parser
 from study.record.errors import StudyFailed, redact, summarize
 from study.record.provenance import plain_environment, python_calling
+from tasks.errors import BadInput
 
 
 def _terminate(number: int, _: object) -> None:

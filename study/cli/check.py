@@ -5,17 +5,17 @@ from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
 
-from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.messages import reason
 from search_spaces.spec import plugins
 from search_spaces.spec.bundle import add_plugin
-from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.record.errors import summarize
 from study.record.storage import user_path
 from study.training import contract
+from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 
 def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:

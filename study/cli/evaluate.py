@@ -9,12 +9,10 @@ from dataclasses import replace
 
 from pydantic import ValidationError
 
-from search_spaces.errors import BadInput
 from search_spaces.load.document import Node
 from search_spaces.load.merge import Setting, merge, parse_setting
 from search_spaces.load.messages import explain
 from search_spaces.spec.examples import MAX_DATA_BYTES, agrees_with_the_solver
-from search_spaces.spec.files import base_name
 from search_spaces.spec.metrics import unroll_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
@@ -31,6 +29,8 @@ from study.training.eval_batches import levels_of
 from study.training.evaluation import Evaluator
 from study.training.interface import Score
 from study.training.overlap import overlap
+from tasks.errors import BadInput
+from tasks.reading.files import base_name
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 _SCORING_KEYS = {"examples", "seed", "task", "test"}

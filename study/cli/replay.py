@@ -5,13 +5,13 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
 from study.record.entries import Trial
 from study.record.folder import Folder, Snapshot, donor_reader
 from study.training import device
 from study.training.interface import Result
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
 
 
 def _trainer(folder: Folder, snapshot: Snapshot, trial: Trial) -> Trainer:

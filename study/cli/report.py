@@ -3,13 +3,13 @@
 import json
 from argparse import Namespace
 
-from search_spaces.errors import BadInput
 from study.analysis.results import Results
 from study.cli.outcome import document, print_results, shell_path
 from study.record.folder import Folder
 from study.record.storage import user_path, write_whole
 from study.report.comparison import compare
 from study.report.export import export
+from tasks.errors import BadInput
 
 
 def run(arguments: Namespace) -> int:

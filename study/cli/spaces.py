@@ -3,10 +3,10 @@
 import json
 from argparse import Namespace
 
-from search_spaces.errors import BadInput, suggest
 from search_spaces.load import document
 from search_spaces.load.catalog import shipped
 from study.cli.terminal import console, table
+from tasks.errors import BadInput, suggest
 
 
 def _print_space(name: str, as_json: bool) -> None:

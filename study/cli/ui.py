@@ -5,13 +5,13 @@ import signal
 from argparse import Namespace
 from contextlib import nullcontext
 
-from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
 from study.record.folder import LEDGER, Folder
 from study.record.standings import standings
 from study.tracking.store import Store, find_experiment
 from study.tracking.viewer import serve, writable
 from study.tracking.views import TRIALS, WINNERS, view_path
+from tasks.errors import BadInput
 
 
 def _folder(arguments: Namespace) -> Folder:

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 
 import torch
 
-from search_spaces.spec.files import Files, PlaceFailed
 from study.record.entries import Hardware, StoredCheckpoint
 from study.record.errors import redact, summarize
 from study.record.folder import donor_reader, read_checkpoint
@@ -19,6 +18,7 @@ from study.training.card import is_cudas
 from study.training.checkpoint import Checkpoint
 from study.training.scorers import score_checkpoint
 from study.training.trainer import Trainer
+from tasks.reading.files import Files, PlaceFailed
 
 # A worker is heard from at least this often, which bounds how long a study takes to wind down.
 _UPDATE_SECONDS = 2.0

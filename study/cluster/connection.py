@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, suppress
 from typing import Any
 
-from search_spaces.errors import BadInput
-from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from study.cluster import private_ray
 from study.cluster.request import Request, local_gpus
 from study.record.errors import StudyFailed, summarize
 from study.record.provenance import PACKAGES, ROOT
 from study.training.contract import batches_are_made_on_the_device_without_reading_it, problems
+from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment

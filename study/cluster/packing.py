@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study.cluster.private_ray import usable_cpus
 from study.cluster.request import Request, local_gpus
 from study.training.gpu_need import GpuNeed, measure_need
 from study.training.interface import Assignment
+from tasks.reading.files import Files
 
 _MOST_TRIALS = 8
 _MEMORY_MARGIN = 1.25  # for the test slices, and for configurations that were not measured

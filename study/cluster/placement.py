@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import ray
 from ray.tune import PlacementGroupFactory
 
-from search_spaces.errors import BadInput
 from search_spaces.validate.space import ValidSpace
 from study.cluster.nodes import NodeChecks
 from study.cluster.packing import Size, gpus_per_trial, heaviest_trials, measure_needs
@@ -21,6 +20,7 @@ from study.record.errors import StudyFailed
 from study.record.storage import Storage
 from study.training.card import Fault, cards_here
 from study.training.gpu_need import GpuNeed
+from tasks.errors import BadInput
 
 _MEASURE_SECONDS = 300
 _REFUSALS_THAT_END_A_WAIT = 3  # an autoscaler would go on starting more of the same

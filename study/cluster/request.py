@@ -13,10 +13,10 @@ from typing import Any
 import psutil
 import torch
 
-from search_spaces.errors import BadInput
 from study.cluster.private_ray import usable_cpus
 from study.cluster.watch import PATIENCE_SECONDS
 from study.training.device import why_no_gpu
+from tasks.errors import BadInput
 
 
 @dataclass(frozen=True)

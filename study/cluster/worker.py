@@ -10,12 +10,12 @@ import ray
 import torch
 from ray import tune
 
-from search_spaces.spec.files import Files
 from study.cluster.attempt import Attempt
 from study.cluster.private_ray import USER_HOME
 from study.record.entries import Hardware
 from study.search.messages import Job
 from study.training import card, device
+from tasks.reading.files import Files
 
 _SECONDS_BETWEEN_GREETINGS = 0.5
 

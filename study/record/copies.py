@@ -3,11 +3,11 @@
 import uuid
 from pathlib import Path
 
-from search_spaces.errors import BadInput
 from study.record.entries import Study
 from study.record.errors import summarize
 from study.record.folder import LEDGER, Folder
 from study.record.ledger import DamagedLedger, Ledger
+from tasks.errors import BadInput
 
 
 def _original(folder: Folder, study: Study) -> Path | None:

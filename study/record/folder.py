@@ -12,13 +12,13 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-from search_spaces.errors import BadInput, suggest
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Source
 from study.record import lease
 from study.record.entries import Donor, Launch, StoredCheckpoint, Study, Trial
 from study.record.ledger import History, Ledger
 from study.record.storage import Storage, user_path
+from tasks.errors import BadInput, suggest
+from tasks.reading.files import Files
 
 LEDGER = "ledger.db"
 _LOCK = ".lock"

@@ -5,7 +5,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
 
-from search_spaces.errors import BadInput
 from study.record.copies import settle
 from study.record.entries import Study
 from study.record.errors import StudyFailed, summarize
@@ -13,6 +12,7 @@ from study.record.folder import Folder
 from study.record.ledger import DamagedLedger, History, Ledger
 from study.record.replica import Replica
 from study.record.storage import Storage
+from tasks.errors import BadInput
 
 
 class Hold:

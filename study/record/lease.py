@@ -6,8 +6,8 @@ import uuid
 from contextlib import suppress
 from typing import Self
 
-from search_spaces.errors import BadInput
 from study.record.storage import Storage
+from tasks.errors import BadInput
 
 BEAT_SECONDS = 3.0
 SILENT_BEATS = 4

@@ -14,11 +14,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from search_spaces.errors import BadInput
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed
 from study.record.upgrade import upgrade_study, upgrade_trial
 from study.training.interface import Result
+from tasks.errors import BadInput
 
 FORMAT = 2
 

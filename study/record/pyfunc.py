@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from search_spaces.spec.files import Files
 from study.record.storage import Storage
 from study.training.checkpoint import Checkpoint
 from study.training.prediction import Predictor
+from tasks.reading.files import Files
 
 WEIGHTS = "checkpoint.safetensors"
 

@@ -8,12 +8,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Self
 
-from search_spaces.errors import BadInput
 from study.record import lease
 from study.record.errors import summarize
 from study.record.folder import LEDGER, Folder
 from study.record.ledger import DamagedLedger, History, Ledger
 from study.record.storage import Storage, write_whole
+from tasks.errors import BadInput
 
 _BYTES_AN_HOUR = 0.8e9
 _POLL_SECONDS = 0.1

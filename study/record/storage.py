@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
-from search_spaces.errors import BadInput
+from tasks.errors import BadInput
 
 SPACE = "space.yaml"
 """Every place of a study has this file."""

@@ -3,12 +3,12 @@
 import warnings
 from collections.abc import Sequence
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
 from study.record.standings import final_costs
 from study.search.quiet import import_quietly, optuna, quiet_study
 from study.search.sampler import Sampler
+from tasks.reading.files import Files
 
 _FEWEST_TRIALS = 6
 

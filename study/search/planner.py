@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from statistics import mode
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.plugins import used_in
 from search_spaces.spec.schema import Checkpoints
@@ -27,6 +26,7 @@ from study.search.new_trials import NewTrials
 from study.search.searches import ArmState, SearchState
 from study.training.interface import Result
 from tasks.draws import key
+from tasks.reading.files import Files
 
 _DEATHS_WITHOUT_PROGRESS = 3
 _FAILURES_ALIKE = 3

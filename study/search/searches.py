@@ -4,13 +4,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.region import Region
 from study.record.entries import Study, Trial
 from study.record.standings import finalist, winner
 from study.search.asha import Rungs
 from study.search.sampler import Sampler
+from tasks.reading.files import Files
 
 
 class SearchState:

@@ -16,7 +16,6 @@ from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from search_spaces.errors import BadInput
 from study.cluster.executor import on_ray
 from study.record.entries import Study, Trial
 from study.record.errors import StudyFailed, redact
@@ -24,6 +23,7 @@ from study.record.folder import Folder
 from study.record.provenance import plain_environment, python_calling
 from study.session import runner
 from study.session.options import Options
+from tasks.errors import BadInput
 
 
 def launch(options: Options, progress: runner.Progress) -> runner.Ending:

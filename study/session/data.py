@@ -4,9 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.examples import examples_of
-from search_spaces.spec.files import base_name
 from search_spaces.spec.schema import Eval, Source
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
@@ -18,6 +16,8 @@ from study.training.eval_batches import eval_batches, levels_of
 from study.training.overlap import overlap
 from tasks.base import Task
 from tasks.draws import Draws, Split
+from tasks.errors import BadInput
+from tasks.reading.files import base_name
 from tasks.splits import TEST, TRAIN, VAL
 
 SCORED: tuple[Split, ...] = ("val", "test")

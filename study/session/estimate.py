@@ -10,7 +10,6 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Asha
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
@@ -23,6 +22,7 @@ from study.search.asha import Rungs
 from study.training import device
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
 
 _CONFIGS_TIMED = 24  # in all, though each arm gets one
 _BYTES_A_PARAMETER = 20  # the weights, a copy, the gradients and two numbers of the optimizer

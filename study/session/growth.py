@@ -7,7 +7,6 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.ladder import search_name
 from search_spaces.spec.schema import Space
 from search_spaces.spec.slices import Slice, slices_by_metric
@@ -21,6 +20,7 @@ from study.record.folder import Snapshot
 from study.record.schedule import repeats_for
 from study.record.standings import standings
 from study.record.validity import follow_slices, review
+from tasks.reading.files import Files
 
 
 @dataclass(frozen=True)

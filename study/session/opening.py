@@ -7,7 +7,6 @@ import uuid
 from dataclasses import replace
 from typing import NamedTuple
 
-from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.merge import ARM_KEYS
 from search_spaces.spec.plugins import check_may_run, used_in
@@ -21,6 +20,7 @@ from study.record.storage import Storage
 from study.session.data import check_held_out, data_notes
 from study.session.growth import Plan, grown
 from study.session.options import Options
+from tasks.errors import BadInput
 
 
 def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, redo: tuple[str, ...] = ()) -> Plan:

@@ -5,7 +5,6 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from search_spaces.errors import BadInput
 from search_spaces.load.reader import Origin
 from search_spaces.validate.space import ValidSpace, read_space
 from study.cluster.request import Request, check_request
@@ -13,6 +12,7 @@ from study.record.errors import redact
 from study.record.folder import Folder
 from study.record.storage import Storage
 from study.tracking.store import Store
+from tasks.errors import BadInput
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Protocol
 
-from search_spaces.errors import BadInput
 from search_spaces.load.writer import to_yaml
 from search_spaces.spec import plugins
-from search_spaces.spec.files import Files
 from search_spaces.validate.space import ValidSpace
 from study.analysis.results import Results
 from study.analysis.widths import next_repeat
@@ -33,6 +31,8 @@ from study.session.options import Options
 from study.tracking.background import BackgroundMirror
 from study.tracking.mirror import RESULT_FILES
 from study.tracking.store import Store
+from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 _MIRROR_SECONDS_AFTER_SIGNAL = 30
 _TAKEN_OVER = "Another launch has taken this study over, so this one ends."

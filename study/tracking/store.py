@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock
 
-from search_spaces.errors import BadInput
 from study.record.entries import Launch, Study
 from study.record.errors import summarize
 from study.record.storage import user_path
 from study.tracking.address import HIDDEN, harmless, secrets_in
+from tasks.errors import BadInput
 
 QUIET_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from search_spaces.errors import BadInput
 from study.record.errors import StudyFailed
 from study.tracking.store import QUIET_ENVIRONMENT, Store
+from tasks.errors import BadInput
 
 _HOST = "127.0.0.1"
 _USUAL_PORT = 5000

@@ -9,7 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from search_spaces.spec.files import Files
 from study.record.entries import Trial
 from study.record.folder import read_checkpoint
 from study.record.names import mlflow_name
@@ -17,6 +16,7 @@ from study.record.provenance import PACKAGES
 from study.record.storage import Storage
 from study.tracking.artifacts import time_to_upload
 from study.tracking.store import TRIAL_TAG, every_page
+from tasks.reading.files import Files
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
 _IN_A_RUN = "model"

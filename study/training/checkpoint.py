@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.weights import Parts, pack, unpack
 from tasks.draws import key
+from tasks.reading.files import Files
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from search_spaces.spec.files import Files
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
+from tasks.reading.files import Files
 
 _WARM_STEPS = 12  # which record the graphs
 _TIMED_STEPS = 12

@@ -15,7 +15,6 @@ from models.backend import Backend
 from models.inspection import Patch, attention_before, open_loop, transformers_of
 from models.settings import BlockSettings
 from models.transformer import is_its_seams, runs_its_seams
-from search_spaces.errors import BadInput
 from search_spaces.load.messages import reason
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
@@ -23,6 +22,7 @@ from study.training.decoding import answer
 from study.training.stopping import Stopping, every_readout
 from tasks.base import Batch, Task
 from tasks.draws import Draws
+from tasks.errors import BadInput
 
 _UNROLLS = "unrolls"
 _MOST_UNROLLS = 100_000

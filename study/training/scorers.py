@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 
 from search_spaces.spec import metrics
-from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import on_test
 from search_spaces.spec.schema import Threshold
 from search_spaces.spec.slices import Slice, slices, slices_by_metric, stage_slices
@@ -22,6 +21,7 @@ from study.training.continual import Entry, continual_scores
 from study.training.evaluation import Evaluator, Scores
 from study.training.interface import Assignment, Result, Score
 from study.training.probes import Prober
+from tasks.reading.files import Files
 
 
 class Moment(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Source, Stage, share
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import Checkpoint, TrialState, build_model
 from tasks.draws import key
+from tasks.reading.files import Files
 
 ReadDonor = Callable[[Source], bytes]
 """Gives the checkpoint that another arm has for this trial."""

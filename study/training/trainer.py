@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from models.backend import Backend
-from search_spaces.spec.files import Files
 from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
 from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
@@ -26,6 +25,7 @@ from study.training.stages import ReadDonor, Stages
 from study.training.step import Updates
 from study.training.stream import Stream
 from study.training.timeline import Timeline
+from tasks.reading.files import Files
 
 # Clipping and layer norm keep most blow-ups finite, so a loss this many times that of guessing counts too.
 _DIVERGED = 100

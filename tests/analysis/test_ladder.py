@@ -9,7 +9,6 @@ import polars as pl
 import pytest
 from support import ROOT, assert_mirrored, command, command_json, drive, study, substance, trials_of, write_space
 
-from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.caveats import arm_caveats, learned
@@ -20,6 +19,7 @@ from study.report.fine_print import caveats
 from study.search.importance import importances
 from study.session.options import Options
 from study.training.interface import Score
+from tasks.errors import BadInput
 
 SMALL = {
     "budget": {"steps": 4},

@@ -6,11 +6,11 @@ import time
 import pytest
 from support import wait_for
 
-from search_spaces.errors import BadInput
 from study.record import lease, replica
 from study.record.folder import LEDGER, Folder
 from study.record.replica import Replica, seconds_between_copies
 from study.record.storage import SPACE, Storage
+from tasks.errors import BadInput
 
 LEASE = "lease"
 NEVER = 3600.0

@@ -7,8 +7,6 @@ import pytest
 from optuna.trial import TrialState
 from support import TINY, drive, substance, trials_of, write_space
 
-from search_spaces.errors import BadInput
-from search_spaces.spec.files import Files
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
 from search_spaces.validate.space import read_space
@@ -25,6 +23,8 @@ from study.search.messages import Update
 from study.search.planner import Planner
 from study.search.sampler import Sampler
 from study.training.gpu_need import GpuNeed
+from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 DISCRETE = {"model": {"width": 12, "heads": {"int": [1, 5]}}, "train": {"batch_size": 4}, "budget": {"steps": 2}}
 

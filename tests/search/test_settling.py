@@ -8,12 +8,12 @@ import polars as pl
 import pytest
 from support import assert_mirrored, command, command_json, drive, substance, trials_of, write_space
 
-from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.training.interface import Score
+from tasks.errors import BadInput
 
 SMALL = {
     "budget": {"steps": 64},

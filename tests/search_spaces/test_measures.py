@@ -5,11 +5,11 @@ import math
 import pytest
 from support import command, command_json, drive, trials_of
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import Metric
 from search_spaces.validate.space import read_space
 from study import api
 from study.plugin import Measure
+from tasks.errors import BadInput
 
 PLUGIN = """
 from typing import Literal, NamedTuple

@@ -11,21 +11,21 @@ from hypothesis import strategies as st
 from support import ROOT, command, command_json, write_space
 
 from models.catalog import TransformerConfig
-from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.load.json_schema import json_schema
 from search_spaces.load.writer import to_yaml
-from search_spaces.spec.files import Files
 from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
-from search_spaces.spec.text import decode
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.changes import Stored, grow
 from search_spaces.validate.space import ValidSpace, read_space
 from study.session import estimate
 from study.session.estimate import searched_share
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
+from tasks.reading.files import Files
+from tasks.reading.text import decode
 
 CLEAN = """\
 question: Why? Café

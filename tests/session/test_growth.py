@@ -22,12 +22,12 @@ from support import (
     write_space,
 )
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.paths import flatten, nest
 from study import api
 from study.analysis.results import Results
 from study.record.folder import Folder
 from study.report.fine_print import caveats
+from tasks.errors import BadInput
 
 START = {"search.trials_per_arm": 3, "model.heads": {"choice": [2, 4]}, "eval.times": 2, "eval.examples": 16}
 SEEDS = int(os.environ.get("STUDY_TEST_GROWTHS", "6"))

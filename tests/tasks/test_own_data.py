@@ -7,7 +7,6 @@ import torch
 import yaml
 from support import command_json, drive
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.examples import parse_examples
 from search_spaces.validate.space import read_space
 from study import api
@@ -17,6 +16,7 @@ from study.session.data import data_notes
 from tasks.base import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws
+from tasks.errors import BadInput
 from tasks.word_problem import elements
 
 

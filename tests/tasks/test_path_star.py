@@ -9,7 +9,6 @@ from support import command, command_json, drive, randomized, substance, write_s
 
 from models.backend import Backend
 from models.loss import Targets, weighted_loss
-from search_spaces.errors import BadInput
 from search_spaces.spec.examples import parse_examples
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
@@ -23,6 +22,7 @@ from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator, over_samples
 from study.training.stream import Stream
 from tasks.draws import Draws
+from tasks.errors import BadInput
 from tasks.path_star import NONE, PathStar
 
 SMALL = {"kind": "path_star", "degree": 2, "length": 3, "labels": 10}

@@ -5,10 +5,10 @@ import itertools
 import pytest
 from support import TINY, drive, trials_of, write_space
 
-from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.by_task.word_problem import longest_solved, positions_per_unroll
+from tasks.errors import BadInput
 from tasks.word_problem import elements
 
 

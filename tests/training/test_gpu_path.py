@@ -14,7 +14,6 @@ from models.backend import Backend
 from models.fast import compiled as compiling
 from models.fast.compiled import Compiled
 from models.fast.pruned import Pruned
-from search_spaces.spec.files import Files
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
@@ -26,6 +25,7 @@ from study.training.gpu_need import measure_need
 from study.training.interface import Assignment
 from study.training.step import Learner
 from study.training.trainer import Trainer
+from tasks.reading.files import Files
 
 POINTER = {"kind": "pointer", "states": 6, "max_hops": 3}
 CASES = {

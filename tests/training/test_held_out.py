@@ -8,7 +8,6 @@ import torch
 import yaml
 from support import command, drive, trials_of
 
-from search_spaces.errors import BadInput
 from search_spaces.load.catalog import shipped
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices, stage_slices
@@ -20,6 +19,7 @@ from study.training.eval_batches import eval_batches
 from study.training.queued import QueuedUpdates
 from study.training.step import Updates
 from study.training.stream import Stream
+from tasks.errors import BadInput
 
 # Its problems hold bits that the model is not shown, and the shortest have only two forms.
 PLUGIN = """

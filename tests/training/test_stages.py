@@ -4,7 +4,6 @@ import pytest
 import torch
 from support import drive, resumed_at_every_step, substance, trials_of, write_space
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Asha, Eval
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
@@ -16,6 +15,7 @@ from study.training.continual import Entry, continual_scores
 from study.training.interface import Assignment, Score
 from study.training.stream import Stream
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
 
 STAGES = [{"task": {"experiences": 0}}, {"task": {"experiences": 1}, "share": 2}, {"task": {"experiences": 2}}]
 

@@ -6,7 +6,6 @@ import torch
 from support import resumed_at_every_step
 
 from models.backend import Backend
-from search_spaces.errors import BadInput
 from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.schema import Asha, Eval, Train
 from search_spaces.spec.slices import metric_names, slices
@@ -17,6 +16,7 @@ from study.training.interface import Assignment
 from study.training.optimizer import Optimizer
 from study.training.trainer import Trainer
 from tasks.base import Batch
+from tasks.errors import BadInput
 
 LOOPS = [{"unrolls": 2}, {"kind": "dynamic", "min_unrolls": 1, "max_unrolls": 4}, {"kind": "aligned", "margin": 1}]
 EVALUATION = Eval(examples=30, times=4, test=[{"mapping": "cycle", "hops": 5, "unrolls": [1, 5]}])

@@ -11,7 +11,6 @@ from support import command_json, drive, resumed_at_every_step, substance, trial
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
@@ -26,6 +25,7 @@ from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
 from study.training.scorers import time_to
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
 
 MODEL = {"kind": "encoder_decoder", "width": 8, "heads": 2}
 TAKE = {"encoder": {"arm": "scratch"}, "decoder": {"arm": "scratch", "at": 0.3}}

@@ -9,12 +9,12 @@ import torch
 from support import ROOT, command, command_json, drive, study, substance, trials_of
 from test_plugin import PLUGIN, RELU, RELU_SPACE, SHARP, SPACE, example
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.schema import Eval
 from search_spaces.validate.space import read_space
 from study import api
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
+from tasks.errors import BadInput
 
 QUICK = ["arms.transformer=null", "budget.steps=8", "eval.examples=8", "confirm.seeds=1", "search.trials_per_arm=1"]
 FORMULAS = """

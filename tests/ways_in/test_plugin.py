@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 from support import ROOT, code_blocks, command, command_json, drive, study, substance
 
-from search_spaces.errors import BadInput
 from search_spaces.validate.space import read_space
 from study import api
+from tasks.errors import BadInput
 
 PLUGIN, SPACE, RELU, RELU_SPACE, SHARP = code_blocks("extending.md", "python|yaml")
 [NOTEBOOK] = code_blocks("python.md", "python")

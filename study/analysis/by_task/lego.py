@@ -9,7 +9,6 @@ from torch import Tensor
 
 from models.inspection import attention_maps
 from models.transformer import Transformer, runs_its_seams
-from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import (
     TASK_ACCURACY,
     on_test,
@@ -18,6 +17,7 @@ from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.training.eval_batches import eval_batches
+from tasks.errors import BadInput
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")
 _EXAMPLES = 64

@@ -7,7 +7,6 @@ from contextlib import suppress
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from search_spaces.errors import BadInput
 from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
 from search_spaces.spec.slices import within_samples
 from study.analysis.by_task.path_star import FIRST_STEP, LATER_STEPS, Graph, shows_clever_hans, written_paths
@@ -16,6 +15,7 @@ from study.analysis.results import Results
 from study.record.entries import Trial
 from study.report import style
 from study.report.section import Section, Table, summary_cell
+from tasks.errors import BadInput
 from tasks.path_star import NONE
 
 _WHOLE_PATH = on_test(ACCURACY)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import chardet
 
-from search_spaces.errors import BadInput
+from tasks.errors import BadInput
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _ODD_CHARACTERS = {"\xa0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}

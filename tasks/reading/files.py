@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any, Protocol, TypeVar
 
-from search_spaces.errors import BadInput
-from search_spaces.spec.text import read_bytes
+from tasks.errors import BadInput
+from tasks.reading.text import read_bytes
 
 MAX_BYTES = 2**31
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from tasks.rows import LINE, BadRow, Rows
+from tasks.reading.rows import LINE, BadRow, Rows
 
 _DELIMITERS = ("\t", ";", ",")  # a file with one of the first two may have commas in its cells
 _LINES_ABOVE_A_HEADING = 20

@@ -1,0 +1,1 @@
+"""The files that a space names: how a study keeps them, and how they become examples."""
