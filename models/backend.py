@@ -15,8 +15,8 @@ from models.base import Inputs
 from models.encoder_decoder import EncoderDecoder
 from models.halting import HaltingLoss
 from models.loop import Run
-from models.loss import Targets, weighted_loss
-from models.transformer import Transformer, is_its_seams
+from models.loss import Targets, logits_at_once, loss_in_blocks, weighted_loss
+from models.transformer import Transformer, ends_in_a_plain_head, is_its_seams
 
 
 class Examples(Inputs, Protocol):
@@ -89,6 +89,8 @@ class Backend:
                 logits = self._until_it_has_halted(inputs, run, aim)
             loss = aim(logits)
             run = run.ended_after(len(logits))
+        elif self._has_too_many_logits(aim):
+            loss = self._loss_in_blocks(inputs, run, aim)
         else:
             with self._autocast(run):
                 logits = self.forward(inputs, run)
@@ -96,6 +98,23 @@ class Backend:
         for module in self.with_a_loss:
             loss = loss + module.extra_loss()
         return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
+
+    def _has_too_many_logits(self, aim: Targets) -> bool:
+        network: Any = self.network
+        if not ends_in_a_plain_head(network):
+            return False
+        return bool(aim.by_readout.numel() * network.head.out_features > logits_at_once(self.device))
+
+    def _loss_in_blocks(self, inputs: Examples, run: Run, aim: Targets) -> Tensor:
+        network: Any = self.network
+
+        def head(states: Tensor) -> Tensor:
+            with self._autocast(run):
+                return network.head(states)
+
+        with self._autocast(run):
+            states = list(map(network.before_the_head, network.states_to_read(network.begin(inputs), run)))
+        return loss_in_blocks(head, network.head.out_features, torch.stack(states), aim)
 
     def _until_it_has_halted(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Tensor:
         """The logits of the unrolls that bear on the loss."""

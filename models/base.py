@@ -100,6 +100,10 @@ class ModelConfig(BaseModel):
         """What can be frozen, reset or borrowed: each part's name, with the network's modules that make it up."""
         return {}
 
+    def inseparable(self) -> set[str]:
+        """Parts that share weights."""
+        return set()
+
     def is_in(self, tensor: str, parts: Collection[str]) -> bool:
         """Whether the network's tensor of this name belongs to one of these parts."""
         modules = self.parts()

@@ -95,6 +95,14 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     def check_fits(self, sizes: Sizes) -> None:
         if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
             raise ValueError("frozen_context needs a task whose answers come all at once, after a context")
+        if self.tie_embeddings and (sizes.outputs != sizes.vocabulary or self.loop.halts):
+            raise ValueError(
+                f"tie_embeddings needs an output for each of the {sizes.vocabulary} tokens and no other, "
+                f"and the head has {sizes.outputs}{' and a gate' * self.loop.halts}"
+            )
+
+    def inseparable(self) -> set[str]:
+        return {"embeddings", "head"} if self.tie_embeddings else set()
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
         idle = super().idle_settings(sizes)

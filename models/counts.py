@@ -32,7 +32,7 @@ def count_parameters(
 
     looped = settings.depth * (1 if settings.tied else most_unrolls)
     total = (settings.stem + looped + settings.coda) * block + linear(width, sizes.outputs + gates)
-    total += sizes.vocabulary * embedding_width
+    total += 0 if settings.tie_embeddings else sizes.vocabulary * embedding_width
     total += norm(embedding_width if settings.norm == "post" else width)  # after the embeddings, or before the head
     if sizes.ordered and settings.positions == "learned":
         total += sizes.length * embedding_width

@@ -45,6 +45,7 @@ class TransformerSettings(BlockSettings):
     embedding_width: int | None = Field(
         None, ge=1, le=65_536, description="Embeddings of this size, projected to the width, as in ALBERT."
     )
+    tie_embeddings: bool = Field(False, description="The head shares its weights with the token embeddings.")
     unroll_embeddings: bool = Field(False, description="Add a learned vector for each unroll.")
     input_injection: bool | Literal["concat"] = Field(
         False, description="Add the loop's input to the state before each unroll, or map the two to one."
@@ -61,6 +62,8 @@ class TransformerSettings(BlockSettings):
             raise ValueError(
                 f"with initial_state {self.initial_state}, the loop needs input_injection to see its input"
             )
+        if self.tie_embeddings and self.embedding_width:
+            raise ValueError("tie_embeddings needs embeddings of the model's width, so leave embedding_width out")
         return self
 
 

@@ -117,6 +117,15 @@ class Transformer(Editable):
         self.head = nn.Linear(width, sizes.outputs + (gate_bias is not None)) if sizes.outputs else nn.Identity()
         if gate_bias is not None:
             nn.init.constant_(self.head.get_parameter("bias")[-1], gate_bias)
+        if settings.tie_embeddings:
+            self._tie_embeddings()
+
+    @torch.no_grad()
+    def _tie_embeddings(self) -> None:
+        """Rows of length one give logits of a usual size. Positions shrink alike, or they would drown the tokens."""
+        for table in filter(None, (self.tokens, self.positions)):
+            table.weight /= self.settings.width**0.5
+        self.head.weight = self.tokens.weight
 
     def forward(
         self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False, encoder_output: Tensor | None = None
@@ -126,11 +135,14 @@ class Transformer(Editable):
 
     def readouts(self, state: State, run: Run) -> Iterator[Tensor]:
         """The logits of each unroll that is read. The loop goes no further than they are asked for."""
+        return map(self.read, self.states_to_read(state, run))
+
+    def states_to_read(self, state: State, run: Run) -> Iterator[State]:
         for unroll in range(run.unrolls):
             with torch.set_grad_enabled(torch.is_grad_enabled() and unroll >= run.untrained):
                 state = self.step(state, unroll)
             if unroll >= run.unrolls - run.readouts:
-                yield self.read(state)
+                yield state
 
     def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> State:
         """The embeddings and the stem."""
@@ -158,7 +170,10 @@ class Transformer(Editable):
 
     def read(self, state: State) -> Tensor:
         """The coda and the head. Logits [examples, answers, outputs]."""
-        return self.head(self.head_norm(self.through(self.coda, state).x[:, state.answers]))
+        return self.head(self.before_the_head(state))
+
+    def before_the_head(self, state: State) -> Tensor:
+        return self.head_norm(self.through(self.coda, state).x[:, state.answers])
 
     def through(self, blocks: Iterable[Block], state: State) -> State:
         x = state.x
@@ -230,8 +245,15 @@ def is_its_seams(network: nn.Module) -> bool:
     return runs_its_seams(network) and not network._forward_hooks
 
 
+def ends_in_a_plain_head(network: nn.Module) -> bool:
+    """Whether its logits are just one linear layer's, on what `before_the_head` gives."""
+    if not is_its_seams(network) or getattr(type(network), "read", None) is not Transformer.read:
+        return False
+    return "read" not in vars(network) and type(network.head) is nn.Linear and not network.head._forward_hooks
+
+
 def runs_its_seams(network: nn.Module) -> bool:
     """The same, but a hook may change the logits afterwards."""
-    joins = ("forward", "readouts")
+    joins = ("forward", "readouts", "states_to_read")
     are_ours = all(getattr(type(network), name, None) is getattr(Transformer, name) for name in joins)
     return are_ours and not vars(network).keys() & joins and not network._forward_pre_hooks

@@ -13,7 +13,7 @@ from typing import Any
 import polars as pl
 from torch import Tensor, nn
 
-from search_spaces.load.reader import Origin
+from search_spaces.load.file_settings import Origin
 from search_spaces.spec.plugins import trust_all
 from search_spaces.spec.slices import slices
 from study import SHADOWED

@@ -6,23 +6,35 @@ from models.catalog import TransformerConfig
 from models.layers import Attention
 from models.loop import Loop
 from models.transformer import Transformer
-from tasks.base import IGNORE, Answers, Batch, Layout, Task
+from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Task
 from tasks.draws import Draws
+from tasks.errors import BadInput
 from tasks.measures import Measure
+from tasks.reading.data_file import DataFile
+from tasks.reading.examples import Examples
+from tasks.reading.rows import BadRow, Rows
+from tasks.reading.tables import Table
 
 __all__ = [
     "IGNORE",
     "Answers",
     "Attention",
+    "BadInput",
+    "BadRow",
     "Batch",
     "Block",
+    "DataFile",
     "Draws",
+    "Examples",
     "Inputs",
     "Layout",
     "Loop",
     "Measure",
     "ModelConfig",
+    "Ratio",
+    "Rows",
     "Sizes",
+    "Table",
     "Task",
     "Transformer",
     "TransformerConfig",

@@ -1,19 +1,27 @@
 """What the trainer needs from a problem."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, model_validator
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from tasks.draws import Draws
+from tasks.errors import BadInput
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
+from tasks.reading.content import Write
+from tasks.reading.data_file import Context, DataFile
+from tasks.reading.examples import Examples
+from tasks.reading.files import Files
 from tasks.reading.rows import BadRow, Rows
+from tasks.reading.tables import Table
 from tasks.splits import fingerprints, split_by
+
+T = TypeVar("T")
 
 IGNORE = -100
 """The target of a position that has no loss, or the token of a field that a position leaves empty."""
@@ -47,6 +55,10 @@ class Layout:
     """How many tokens take the position of an earlier one, through `Batch.positions`."""
     count_digits: int = 0
     """Further outputs, which a halting loop is taught to set to the binary digits of the steps that are left."""
+    grid: tuple[tuple[int, ...], ...] = ()
+    """For each coordinate, such as the row, its value from 0 at every position."""
+    vocabulary_id: str = ""
+    """Where files say what the tokens mean: a text that differs for other meanings."""
 
     @property
     def outputs(self) -> int:
@@ -119,7 +131,7 @@ def first_field(tokens: Tensor) -> Tensor:
 
 def rows_of(problems: Any, which: int | slice | Tensor) -> Any:
     """Some of a task's problems."""
-    return tree_map(lambda field: field[which], problems)
+    return tree_map(lambda part: part[which], problems)
 
 
 class Answers(NamedTuple):
@@ -127,10 +139,40 @@ class Answers(NamedTuple):
 
     tokens: Tensor  # [examples, answers]
     forced: Tensor | None = None  # the same given the true answers before each, where answers are fed back
+    losses: Tensor | None = None  # [examples, answers]: of each target, in nats, from a solver that gives chances
+
+
+class Ratio(NamedTuple):
+    """A measure that is one sum over all examples divided by another, as a mean over their tokens is."""
+
+    amounts: Tensor  # [examples]
+    counts: Tensor  # [examples]
+
+
+Scored = Mapping[str, Tensor | Ratio]
+"""What each example adds to each measure."""
+
+Shortcuts = Callable[[Any], dict[str, Answers]]
+"""From problems to the answers of solvers that do not do the task, by name."""
+
+
+def of_each_example(scored: Tensor | Ratio) -> Tensor:
+    return scored.amounts / scored.counts if isinstance(scored, Ratio) else scored
+
+
+@dataclass(frozen=True)
+class _Home:
+    """The study that a task belongs to. Two tasks differ in it only if they are built on different files."""
+
+    files: Files | None = field(default=None, compare=False)
+    training_file: str | None = None
+    outside_a_study: Files = field(default_factory=Files, compare=False)
 
 
 class Task(BaseModel):
     """A problem's settings, with its generator, exact solver, shortcuts and measures.
+
+    A task without `draw` has only the examples of files, and then needs neither `solve` nor `shortcuts`.
 
     `problems` is the task's own named tuple of tensors, with one example a row. `levels` is the range of
     difficulties in a batch: the steps of work that an example needs, such as its hops.
@@ -147,6 +189,43 @@ class Task(BaseModel):
 
     conventions: ClassVar[tuple[Mapping[str, Any], ...]] = ()
     """Other settings that a file's targets may follow. Where a space leaves them out, its files decide."""
+    has_identity: ClassVar[bool] = True
+    """False if its examples are overlapping cuts of a whole. `remarks` must then see that a test is unseen."""
+
+    _home: _Home = PrivateAttr(default_factory=_Home)
+
+    @model_validator(mode="after")
+    def _find_home(self, info: ValidationInfo) -> Self:
+        if isinstance(info.context, Context):
+            self._home = _Home(info.context.files, None if self.generates() else info.context.training_file)
+        return self
+
+    @classmethod
+    def generates(cls) -> bool:
+        return cls.draw is not Task.draw
+
+    @classmethod
+    def lacking(cls) -> list[str]:
+        """The methods that it needs beside those that it has."""
+        own = {name for name in vars(Task) if getattr(cls, name, None) is not getattr(Task, name, None)}
+        reads = own & {"read_line", "read_rows", "read_file"}
+        needed = set() if reads and not cls.generates() else {"draw", "solve", "shortcuts"}
+        return sorted(needed - own)
+
+    @property
+    def training_file(self) -> DataFile:
+        """`train.data`, for a task without `draw`. Its layout may depend on it."""
+        if self._home.training_file is None:
+            raise ValueError(f"the task {self.kind} has only the examples of a file. Name one in train.data")
+        return DataFile.among(self._home.files, self._home.training_file)
+
+    def once(self, about: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, once a process. `about` must say all that it depends on, such as settings and files."""
+        return (self._home.files or self._home.outside_a_study).once((type(self), about), make)
+
+    def kept(self, about: str, write: Write) -> memoryview:
+        """What `write` writes to a binary file, once a study. Workers map the study's copy into memory."""
+        return (self._home.files or self._home.outside_a_study).made(f"{self.kind} {about}", write)
 
     def __hash__(self) -> int:
         """Pydantic's own fails on a setting that is a list."""
@@ -155,7 +234,8 @@ class Task(BaseModel):
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """The task with other settings, validated."""
-        return self.model_validate({**self.model_dump(), **settings}) if settings else self
+        context = Context(self._home.files, self._home.training_file) if self._home.files else None
+        return self.model_validate({**self.model_dump(), **settings}, context=context) if settings else self
 
     def plain(self) -> Self:
         """The task with its default presentation."""
@@ -173,9 +253,18 @@ class Task(BaseModel):
         """The name of the slice that the examples of one difficulty make."""
         return f"level_{level}"
 
-    @abstractmethod
     def draw(self, draws: Draws, levels: range) -> Any:
-        """Problems, made by tensor operations on `draws.device`, without reading a tensor's value."""
+        """Problems, made by tensor operations on `draws.device`, without reading a tensor's value.
+
+        Without a generator they are rows of the training file, of any split, which only show what a problem is like.
+        """
+        examples = self.examples_in(self.training_file)
+        rows = examples.rows_by_level.get(levels.start, range(len(examples)))
+        return examples.at(rows.start + draws.integers(len(rows), 1)[:, 0])
+
+    def vary(self, problems: Any, draws: Draws) -> Any:
+        """Rows of the training file, each in one of the forms that ask the same."""
+        return problems
 
     @abstractmethod
     def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
@@ -188,9 +277,13 @@ class Task(BaseModel):
         """
         return self.encode(problems, layout, self.levels()).tokens - IGNORE
 
+    def kin(self, problems: Any, layout: Layout) -> Tensor:
+        """As `identity`, but equal wherever training on one problem gives the other away, as a symmetry does."""
+        return self.identity(problems, layout)
+
     def split_of(self, problems: Any, layout: Layout) -> Tensor:
         """[examples]: 0 for each problem that belongs to training, 1 to validation and 2 to the test."""
-        return split_by(fingerprints(self.identity(problems, layout)))
+        return split_by(fingerprints(self.kin(problems, layout)))
 
     def trained_on(self, level: int, trained: Layout) -> bool:
         """Whether the protocol scores problems of this difficulty that the model has been trained on."""
@@ -200,16 +293,24 @@ class Task(BaseModel):
         """A training batch with noise that no evaluation has. `draws` are new at every step."""
         return batch
 
-    @abstractmethod
     def solve(self, problem: Any) -> list[int]:
         """The targets of one problem, whose fields are plain Python, found without the generator's help."""
+        raise NotImplementedError
 
-    @abstractmethod
+    @classmethod
+    def has_a_solver(cls) -> bool:
+        return cls.solve is not Task.solve
+
     def shortcuts(self, problems: Any, levels: range, trained: Layout) -> dict[str, Answers]:
         """The answers of solvers that do not do the task, by name."""
+        return {}
 
-    def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
-        """A value per example for each `MEASURE` or `SLICE/MEASURE`; NaN leaves an example out.
+    def learned_shortcuts(self, training: Examples) -> Shortcuts:
+        """Further ones, which are first shown the part of the training file that the model trains on."""
+        return lambda problems: {}
+
+    def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> Scored:
+        """A value per example, or a `Ratio`, for each `MEASURE` or `SLICE/MEASURE`. NaN leaves an example out.
 
         It is called on a model's answers and on each shortcut's, for examples that are all of one difficulty.
         """
@@ -252,10 +353,32 @@ class Task(BaseModel):
         problems, levels = zip(*filter(None, examples), strict=True)
         return type(problems[0])(*map(torch.tensor, zip(*problems, strict=True))), torch.tensor(levels)
 
+    def read_file(self, file: DataFile) -> Examples:
+        """The same for a whole file, for a format that is neither a table nor a problem a line. Raises BadInput."""
+        reads_columns = bool(self.headings) and type(self).read_rows is not Task.read_rows
+        return Examples.of_table(Table.under(file, self.headings, reads_columns), self.read_rows)
+
+    def examples_in(self, file: DataFile) -> Examples:
+        """A file is read once for all tasks that read it alike."""
+        reader = self.plain()
+        unread = {setting for convention in self.conventions for setting in convention}
+
+        def read() -> Examples:
+            examples = reader.read_file(file)
+            if not len(examples):
+                raise BadInput(f"{file.name} has no examples.")
+            return examples
+
+        return self.once(("examples", file, self._home.training_file, reader.model_dump_json(exclude=unread)), read)
+
+    def remarks(self, training: Examples, scored: Examples) -> list[str]:
+        """What a user must know of scoring these after training on those. Raises BadInput if it must not be done."""
+        return []
+
     def agrees_with(self, problems: Any) -> bool:
         """Whether these problems of a file have the targets that the solver gives."""
         targets = self.encode(problems, self.layout(), self.levels()).targets
-        rows = zip(*(field.tolist() for field in problems), strict=True)
+        rows = zip(*(part.tolist() for part in problems), strict=True)
         solved = torch.tensor([self.solve(type(problems)(*row)) for row in rows])
         return bool(((targets == solved) | (targets == IGNORE)).all())
 
@@ -267,9 +390,17 @@ class Task(BaseModel):
         """A user's own example as a batch of one problem, with its difficulty."""
         raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")
 
+    def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> Any:
+        """What `predict` gives where an answer has no end, and else None.
+
+        `next_logits` takes some tokens [length], and gives the logits [classes] of the one after them.
+        """
+
     def check_fits(self, layout: Layout) -> None:
         """Raises ValueError if a model that was built for `layout` cannot be given these problems."""
         own = self.layout()
+        if own.vocabulary_id != layout.vocabulary_id:
+            raise ValueError("these problems have other tokens than the model is built for")
         for (name, value), (_, built) in zip((*own.fixed, *own.sizing), (*layout.fixed, *layout.sizing), strict=True):
             if value != built:
                 raise ValueError(
@@ -290,6 +421,10 @@ class Task(BaseModel):
     def slice_name(self, changes: Mapping[str, Any]) -> str:
         """The name of the slice that this task is, given the settings that make it one."""
         return ".".join(f"{name}_{value}".lower() for name, value in changes.items())
+
+    def about(self) -> str:
+        """What the model is to do, for the report: the end of a sentence "the task is to ..."."""
+        return ""
 
     def help_given(self) -> list[str]:
         """What the report must say that a model is told or taught, each as the end of a sentence "the model ..."."""

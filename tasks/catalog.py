@@ -5,6 +5,8 @@ from tasks.collatz import Collatz
 from tasks.lego import Lego
 from tasks.path_star import PathStar
 from tasks.pointer import Pointer
+from tasks.sequences import SequenceTable
+from tasks.text.task import Text
 from tasks.word_problem import WordProblem
 
 TASKS: dict[str, type[Task]] = {
@@ -13,4 +15,6 @@ TASKS: dict[str, type[Task]] = {
     "path_star": PathStar,
     "collatz": Collatz,
     "word_problem": WordProblem,
+    "text": Text,
+    "sequences": SequenceTable,
 }

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 ACCURACY = "accuracy"
+LOSS = "loss"
 
 
 def accuracy_of(slice_name: str) -> str:
@@ -19,6 +20,8 @@ class Measure:
     _: KW_ONLY
     sampled: bool = True
     """Whether it is a mean over examples, so that other examples would give another value."""
+    has_shortcuts: bool = False
+    """Whether shortcuts and unroll counts compete on it though it has no bounds. On one with bounds they always do."""
 
     def __post_init__(self) -> None:
         if self.better not in ("higher", "lower"):

@@ -1,7 +1,7 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
 It supports, on every device, the networks that `known.py` finds nothing strange in. One that has no graph gets only
-the pieces, and one that halts trains as the reference does.
+the pieces, and one that halts or has a large vocabulary trains as the reference does.
 """
 
 from collections import Counter
@@ -66,7 +66,7 @@ class Pruned(Backend):
     def _loss_and_gradients(
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
-        if isinstance(aim, HaltingLoss):
+        if isinstance(aim, HaltingLoss) or self._has_too_many_logits(aim):
             return super()._loss_and_gradients(parameters, inputs, run, aim)
         classes, weights = aim.spelled_out()
         losses = []

@@ -1,9 +1,7 @@
 """From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,27 +10,17 @@ from pydantic import ValidationError
 from search_spaces.load import document, merge
 from search_spaces.load.catalog import locate
 from search_spaces.load.document import Node
+from search_spaces.load.file_settings import FileFinder, Origin
 from search_spaces.load.messages import explain, show
 from search_spaces.load.text_settings import eval_with_text_restored, with_text_restored
-from search_spaces.spec.bundle import add_plugin
-from search_spaces.spec.examples import MAX_DATA_BYTES
 from search_spaces.spec.paths import flatten
-from search_spaces.spec.schema import Space
+from search_spaces.spec.schema import Arm, Space
 from tasks.errors import BadInput, suggest
-from tasks.reading.files import MAX_BYTES, Files
-from tasks.reading.text import decode, read_bytes
+from tasks.reading.content import read_bytes
+from tasks.reading.files import Files
+from tasks.reading.text import decode
 
 _SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Who asks for a space, and where."""
-
-    folder: Path = Path()
-    """The one that the paths in flags are relative to."""
-    names_the_file: bool = True
-    """Whether the user has named the space's file, and so allows the plug-in that it names to run."""
 
 
 @dataclass(frozen=True)
@@ -58,13 +46,14 @@ def load(source: str | Path, scale: str | None, settings: Sequence[merge.Setting
     objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
     tree = merge.without_pairs_of_removed_arms(tree, arms)
 
-    finder = _FileFinder(path.parent, origin)
-    arms = {name: finder.with_content_names(arm) for name, arm in arms.items()}
-    arms = {name: with_text_restored(arm, finder.files) for name, arm in arms.items()}
+    finder = FileFinder(path.parent, origin)
+    arms = {name: with_text_restored(finder.with_its_plugin(arm), finder.files) for name, arm in arms.items()}
+    arms = {name: finder.with_content_names(arm, Arm, [arm]) for name, arm in arms.items()}
     top_level = {key: node for key, node in tree.children.items() if key in Space.model_fields}
     if "eval" in top_level:
         top_level["eval"] = eval_with_text_restored(top_level["eval"], arms.values(), finder.files)
-        top_level["eval"] = finder.with_content_names(top_level["eval"], ("eval",))
+    for key in top_level.keys() & {"eval", "search"}:
+        top_level[key] = finder.with_content_names(top_level[key], Space.model_fields[key].annotation, [*arms.values()])
     by_arm = Node({**top_level, "arms": Node(arms, tree.where)}, tree.where)
 
     data = _in_long_form({"name": path.stem, **by_arm.plain()})
@@ -101,57 +90,6 @@ def _in_long_form(data: dict[str, Any]) -> dict[str, Any]:
     if isinstance(data.get("notes"), str):
         data["notes"] = [data["notes"]]
     return data
-
-
-class _FileFinder:
-    """Reads each file that an arm names. A path is relative to the space file, or to the shell in a flag."""
-
-    def __init__(self, home: Path, origin: Origin) -> None:
-        self.home = home
-        self.origin = origin
-        self.files = Files()
-        self._names: dict[tuple[Path, ...], str] = {}
-
-    def with_content_names(self, node: Node, path: tuple[str, ...] = ()) -> Node:
-        if path == ("plugin",) and isinstance(node.value, str | list):
-            return Node(self._plugin_name(node), node.where)
-        if isinstance(node.value, dict):
-            children = {key: self.with_content_names(child, (*path, key)) for key, child in node.value.items()}
-            return Node(children, node.where)
-        if isinstance(node.value, list):
-            return Node([self.with_content_names(child, path) for child in node.value], node.where)
-        if isinstance(node.value, str) and _names_a_file(path):
-            add = partial(self.files.add, most=MAX_BYTES if path[0] == "stages" else MAX_DATA_BYTES)
-            return Node(self._read(node, add, self._path(node)), node.where)
-        return node
-
-    def _plugin_name(self, node: Node) -> str:
-        named = node.value if isinstance(node.value, list) else [node]
-        if not named or not all(isinstance(each.value, str) for each in named):
-            raise node.error("plugin is a Python file, a list of them, or a folder.")
-        plugin = self._read(node, partial(add_plugin, self.files), *map(self._path, named))
-        if self.origin.names_the_file or node.where.startswith("--set"):
-            self.files.trusted.add(plugin)
-        return plugin
-
-    def _path(self, node: Node) -> Path:
-        home = self.origin.folder if node.where.startswith("--set") else self.home
-        return home / os.path.expanduser(node.value)  # noqa: PTH111 (pathlib raises on an unknown ~user)
-
-    def _read(self, node: Node, add: Callable[..., str], *paths: Path) -> str:
-        if paths not in self._names:
-            try:
-                self._names[paths] = add(*paths)
-            except BadInput as error:
-                raise node.error(str(error)) from None
-        return self._names[paths]
-
-
-def _names_a_file(path: tuple[str, ...]) -> bool:
-    match path:
-        case ("train", "data", *_) | ("stages", "borrow", _, "file") | ("eval", "val_data" | "test_data"):
-            return True
-    return False
 
 
 def _refuse_unknown(node: Node, valid: Sequence[str]) -> None:

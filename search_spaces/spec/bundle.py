@@ -10,10 +10,11 @@ from importlib.metadata import packages_distributions
 from pathlib import Path
 
 from tasks.errors import BadInput
-from tasks.reading.files import MAX_BYTES, Files, base_name
-from tasks.reading.text import read_bytes
+from tasks.reading.content import read_bytes
+from tasks.reading.files import Files, base_name
 
 MAX_FILES = 200
+_MOST_BYTES = 2**31
 _OURS = ("study", "search_spaces", "models", "tasks")
 
 
@@ -28,7 +29,7 @@ def add_plugin(files: Files, *paths: Path) -> str:
                 raise BadInput(f"{path} has more than {MAX_FILES} Python files. List those that the plug-in needs.")
     if not found:
         raise BadInput(f"{paths[0]} has no Python file.")
-    sources = {name: read_bytes(file, MAX_BYTES) for name, file in sorted(found.items())}
+    sources = {name: read_bytes(file, _MOST_BYTES) for name, file in sorted(found.items())}
     for name, file in found.items():
         _check_imports(file, sources[name], {module_name(each).partition(".")[0] for each in sources})
     if len(paths) == 1 and not paths[0].is_dir():

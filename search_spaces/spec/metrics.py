@@ -11,13 +11,13 @@ from typing import Self
 
 from search_spaces.spec.schema import Mode
 from tasks.measures import ACCURACY as ACCURACY
+from tasks.measures import LOSS as LOSS
 from tasks.measures import SUCCESS_RATE, Measure
 
 _AMOUNT = Measure("lower", (0, math.inf))
 _COST_OF_A_RUN = replace(_AMOUNT, sampled=False)
 _CHANGE_IN_ACCURACY = Measure("higher", (-1, 1))
 
-LOSS = "loss"
 REPEAT_RATE = "repeat_rate"
 UNROLLS = "unrolls"
 CAP_REACHED = "cap_reached"

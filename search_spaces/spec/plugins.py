@@ -5,7 +5,6 @@ import shlex
 import sys
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
-from inspect import isabstract
 from types import ModuleType
 from typing import Any
 
@@ -75,8 +74,8 @@ def kinds(plugin: str | None, files: Files) -> Kinds:
             if not isinstance(kind, str) or kind in found[section]:
                 example = 'kind: Literal["mine"] = "mine"'
                 raise BadInput(f"{name} needs a kind that no other has, as in '{example}'.")
-            if isabstract(defined):
-                raise BadInput(f"{name} lacks {', '.join(sorted(defined.__abstractmethods__))}.")
+            if lacking := sorted([*defined.__abstractmethods__, *(defined.lacking() if base is Task else [])]):
+                raise BadInput(f"{name} lacks {', '.join(lacking)}.")
             found[section][kind] = defined
     if found == SHIPPED:
         raise BadInput(f"{base_name(plugin)} defines no Task and no ModelConfig with a kind of its own.")

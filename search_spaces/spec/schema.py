@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from tasks.reading.data_file import DataFile
+
 MAX_ARMS = 1000
 MAX_TRIALS_PER_ARM = 100_000
 REPEATS_TO_STOP_ON = 8
@@ -70,8 +72,8 @@ class Eval(Section):
     test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
     threshold: Threshold | None = Field(None, description="A score whose time is measured in confirm trials.")
     probes: list[str] = Field([], description="The arms whose encoders are probed in their confirm trials.")
-    val_data: str | None = Field(None, description="A file of examples, in place of the default validation slice.")
-    test_data: str | None = Field(None, description="A file of examples, in place of the default test slice.")
+    val_data: DataFile | None = Field(None, description="A file of examples, in place of the default validation slice.")
+    test_data: DataFile | None = Field(None, description="A file of examples, in place of the default test slice.")
     splits: Literal["held_out", "streams"] = Field(
         "held_out", description="With streams, each split is only drawn apart, so training can meet a test example."
     )
@@ -94,7 +96,7 @@ class Train(Section):
     examples: int | None = Field(
         None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."
     )
-    data: str | None = Field(None, description="A file of examples to train on, in the task's format.")
+    data: DataFile | None = Field(None, description="A file of examples to train on, in the task's format.")
     replay: int = Field(
         0, ge=0, le=10**15, description="The replay buffer's size, in each stage that does not give its own."
     )
@@ -116,7 +118,7 @@ class Train(Section):
 class Source(Section):
     arm: str | None = Field(None, description="The donor: this arm's confirm trial with the same seed.")
     at: float = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
-    file: str | None = Field(None, description="A checkpoint's file instead.")
+    file: DataFile | None = Field(None, description="A checkpoint's file instead.")
 
     @model_validator(mode="after")
     def _one_donor(self) -> Self:

@@ -2,20 +2,25 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
+import torch
 from pydantic import BeforeValidator, ConfigDict, Field
 from torch import Tensor
 
 from models.halting import Exit
 from search_spaces.spec import metrics
+from search_spaces.spec.examples import Data, data_of
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
 from search_spaces.spec.trial import TrialConfig
 from tasks.base import IGNORE, Answers, Layout, Task
 from tasks.draws import Draws, Split
+from tasks.reading.data_file import DataFile
 
 MAX_SLICES = 1000
 BEST_UNROLLS = "best_unrolls"
@@ -43,6 +48,16 @@ class SliceOptions(Section):
     exit: dict[
         Literal["confidence", "kl"], Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)]
     ] = Field({}, description="Stop each answer once it is this sure, or changes by less than this.")
+    data: Annotated[list[DataFile], BeforeValidator(_listed)] = Field(
+        [], description="A file of examples for this slice alone. Several make a slice each."
+    )
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], task: Task) -> tuple["SliceOptions", dict[str, Any]]:
+        """An entry's options, and its task settings. A task may have a setting called data."""
+        own = cls.model_fields.keys() - ({"data"} & type(task).model_fields.keys())
+        options = cls.model_validate({name: value for name, value in entry.items() if name in own})
+        return options, {name: value for name, value in entry.items() if name not in own}
 
 
 def within_samples(samples: int) -> str:
@@ -65,9 +80,9 @@ class Slice:
     temperature: float | None = None
     samples: int = 1
     exit: Exit | None = None
-    data: str | None = None
+    data: Data | None = None
     """The file that its examples come from, if they are not generated."""
-    validation_data: str | None = None
+    validation_data: Data | None = None
     """The same of the examples on which its best unroll count is picked."""
 
     @property
@@ -81,10 +96,11 @@ class Slice:
         return metric_name(split, measure, self.name, inner_slice, unroll_name)
 
     def rates_answers(self, measure: str) -> bool:
-        """Whether the measure has a best and a worst value, so that shortcuts and unroll counts compete on it."""
+        """Whether shortcuts and unroll counts compete on the measure."""
         if metrics.measure_name(measure) in (metrics.REPEAT_RATE, metrics.CAP_REACHED):
             return False
-        return Metric.of(measure, self.task.measures()).measure.bounded
+        declared = Metric.of(measure, self.task.measures()).measure
+        return declared.bounded or declared.has_shortcuts
 
     def stops_by_itself(self, config: TrialConfig) -> bool:
         """A slice's own unroll counts override a gate, and are the caps of an exit."""
@@ -113,37 +129,51 @@ class Slice:
             if self.stops_by_itself(config):
                 found.update([metrics.CAP_REACHED, *self.unrolls_at(level)])
             found.update(loss_places(self.task, problems, targets))
-            found.update(self.task.score(problems, targets, Answers(targets), levels))
+            found.update(
+                self.task.score(problems, targets, Answers(targets, losses=torch.zeros(targets.shape)), levels)
+            )
         return found
 
 
-def expand(task: Task, entry: Mapping[str, Any], examples: int, layout: Layout) -> Iterator[Slice]:
+def expand(
+    task: Task, entry: Mapping[str, Any], examples: int, layout: Layout, split: Split = "test"
+) -> Iterator[Slice]:
     """The slices of one entry under `eval.val` or `eval.test`: one for each combination of its lists."""
-    options = SliceOptions.model_validate(entry)
-    lists = {name: _listed(value) for name, value in entry.items() if name not in SliceOptions.model_fields}
+    options, settings = SliceOptions.of(entry, task)
+    lists = {name: _listed(value) for name, value in settings.items()}
+    sources: list[Data | None] = [Data(str(file), split) for file in options.data]
+    sources = sources or [None]
     temperatures: list[float | None] = [*options.temperature] or [None]
     exits: list[Exit | None] = [Exit(kind, level) for kind, levels in options.exit.items() for level in levels]
     exits = exits if options.exit else [None]
-    count = math.prod(map(len, lists.values())) * len(temperatures) * len(exits)
+    count = math.prod(map(len, lists.values())) * len(temperatures) * len(exits) * len(sources)
     if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
     if "samples" in entry and not options.temperature:
         raise ValueError("samples has no effect without a temperature")
+    if options.data and options.examples:
+        raise ValueError("examples has no effect, as every example of a file is scored")
     if max(options.exit.get("confidence", [0])) > 1:
         raise ValueError("an exit's confidence is a chance, so it is at most 1")
 
     unrolls = tuple(sorted(set(options.unrolls)))
-    for values, temperature, exit in itertools.product(itertools.product(*lists.values()), temperatures, exits):
+    combinations = itertools.product(sources, itertools.product(*lists.values()), temperatures, exits)
+    for data, values, temperature, exit in combinations:
         sliced = task.changed(dict(zip(lists, values, strict=True)))
         sliced.check_fits(layout.stretched_for(sliced.layout()))  # `TrialConfig.check_takes` knows the model
-        name_parts = [sliced.slice_name({setting: getattr(sliced, setting) for setting in lists})]
+        name_parts = [re.sub(r"[^\w-]", "_", PurePosixPath(data.file).stem, flags=re.ASCII) if data else ""]
+        name_parts.append(sliced.slice_name({setting: _as_a_name(getattr(sliced, setting)) for setting in lists}))
         if temperature is not None:
             name_parts.append(f"temperature_{temperature:g}")
         if exit is not None:
             name_parts.append(f"exit_{exit.kind}_{exit.level:g}")
         name = options.name or ".".join(filter(None, name_parts))
-        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples, exit)
+        yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples, exit, data)
+
+
+def _as_a_name(value: Any) -> Any:
+    return PurePosixPath(value).stem if isinstance(value, DataFile) else value
 
 
 def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
@@ -151,24 +181,33 @@ def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
     layout = task.layout()
     pinned = task.changed(evaluation.task)
     added = evaluation.val if split == "val" else evaluation.test
-    parts = [part for entry in [{}, *added] for part in expand(pinned, entry, evaluation.examples, layout)]
+    parts = [part for entry in [{}, *added] for part in expand(pinned, entry, evaluation.examples, layout, split)]
     return [on_its_file(part, pinned, evaluation, split) for part in parts]
 
 
 def on_its_file(part: Slice, default: Task, evaluation: Eval, split: Split) -> Slice:
-    """A split's file serves every slice that asks the default slice's problems."""
-    if part.task != default:
+    """A split's file serves every slice that has none of its own, unless that asks other problems of a generator."""
+    if part.task != default and part.task.generates():
         return part
-    data = evaluation.val_data if split == "val" else evaluation.test_data
-    return replace(part, data=data, validation_data=evaluation.val_data)
+    data = part.data or data_of(part.task, split, evaluation)
+    return replace(part, data=data, validation_data=data_of(part.task, "val", evaluation))
+
+
+def slices_with_a_file(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
+    """Those that name one of their own."""
+    pinned = task.changed(evaluation.task)
+    entries = [entry for entry in (evaluation.val if split == "val" else evaluation.test) if "data" in entry]
+    parts = (part for entry in entries for part in expand(pinned, entry, evaluation.examples, task.layout(), split))
+    return [part for part in parts if part.data]
 
 
 def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice]:
     """A test slice for each stage's task, in the order of training. A trial of one stage has none."""
     if len(config.stages) < 2:
         return []
+    data = None if config.task.generates() else data_of(config.task, "test", evaluation)
     return [
-        Slice(f"stage_{number}", task.changed(evaluation.task), evaluation.examples)
+        Slice(f"stage_{number}", task.changed(evaluation.task), evaluation.examples, data=data)
         for number, task in enumerate(config.stage_tasks(seed))
     ]
 

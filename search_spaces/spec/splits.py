@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from search_spaces.spec.examples import examples_of, training_set
+from search_spaces.spec.examples import Data, data_of, examples_of, training_set
 from search_spaces.spec.schema import Eval
+from search_spaces.spec.slices import slices_with_a_file
 from search_spaces.spec.trial import TrialConfig
 from tasks.base import Task, rows_of
 from tasks.draws import Draws, Split, key
+from tasks.reading.examples import Examples
 from tasks.reading.files import Files
 from tasks.splits import SPLITS, TEST, TRAIN, VAL, fingerprints
 
@@ -56,16 +58,27 @@ class Splits:
         self.config = config
         self.evaluation = evaluation
         self.files = files or Files()
-        self.held_out = evaluation.splits == "held_out"
+        self.held_out = evaluation.splits == "held_out" and config.task.has_identity
         self._layout = config.task.plain().layout()
         self._trained = list(dict.fromkeys(task.plain() for task in config.stage_tasks()))
         self._scored = config.task.changed(evaluation.task).plain()
-        self.data = {TRAIN: config.train.data, VAL: evaluation.val_data, TEST: evaluation.test_data}
+        self.data = {
+            number: data_of(config.task, split, evaluation, config.train.data) for number, split in enumerate(SPLITS)
+        }
         """Each split's file, if it has one."""
-        self._key = (self.held_out, repr(self._layout), *self._trained, self._scored, *self.data.values())
+        self.every_file: dict[int, list[tuple[Task, Data]]] = {}
+        """The same with the slices' own files, each with the task that reads it."""
+        for number, data in self.data.items():
+            task = self._trained[0] if number == TRAIN else self._scored
+            parts = slices_with_a_file(config.task, evaluation, SPLITS[number]) if number != TRAIN else []
+            uses = [(task, data), *((part.task.plain(), part.data) for part in parts)]
+            self.every_file[number] = list(dict.fromkeys((task, data) for task, data in uses if data))
+        uses_by_split = map(tuple, self.every_file.values())
+        self._key = (self.held_out, repr(self._layout), *self._trained, self._scored, *uses_by_split)
 
     def fingerprints(self, task: Task, problems: Any) -> Tensor:
-        return fingerprints(task.plain().identity(problems, self._layout))
+        """Equal for problems of which one gives the other away."""
+        return fingerprints(task.plain().kin(problems, self._layout))
 
     def owners(self, task: Task, problems: Any) -> Tensor:
         """[examples]: TRAIN, VAL or TEST."""
@@ -75,7 +88,7 @@ class Splits:
         """Whether the task declares that problems of this difficulty are scored although they are trained on."""
         return self.held_out and task.trained_on(level, self.config.trained)
 
-    def is_unseen(self, task: Task, name: str, level: int) -> bool:
+    def is_unseen(self, task: Task, data: Data, level: int) -> bool:
         """Whether a file's problems are held out after all, as the training file has neither them nor harder ones."""
         training_file = self.data[TRAIN]
         if not training_file or level < self.config.trained.hardest:
@@ -83,7 +96,7 @@ class Splits:
         if level not in examples_of(self._trained[0], training_file, self.files).rows_by_level:
             return True
         trained = self.file_fingerprints(self._trained[0], training_file, level)
-        return not torch.isin(self.file_fingerprints(task, name, level), trained).any()
+        return not torch.isin(self.file_fingerprints(task, data, level), trained).any()
 
     def draw_for_training(self, task: Task, seed: int, numbers: Tensor, levels: range) -> Any:
         """Each example is the first of its own draws that belongs to training, so it is a function of its number."""
@@ -115,40 +128,51 @@ class Splits:
 
     def training_rows(self, task: Task, levels: range) -> Tensor | range:
         """Those of the training file at these difficulties, without the rows that a scored file has too."""
-        name = self.data[TRAIN] or ""
-        examples = training_set(task, name, self.files)
+        data = self.data[TRAIN]
+        assert data
+        examples = training_set(task, data, self.files)
         rows = range(examples.rows_by_level[levels[0]].start, examples.rows_by_level[levels[-1]].stop)
-        if not self.held_out or not (self.data[VAL] or self.data[TEST]):
+        if not self.held_out or not (self.every_file[VAL] or self.every_file[TEST]):
             return rows
 
         def kept() -> Tensor | range:
-            own = torch.cat([self._in_no_file(task, name, level, (VAL, TEST)) for level in levels])
+            own = torch.cat([self._in_no_file(task, data, level, (VAL, TEST)) for level in levels])
             return rows if own.all() else rows.start + own.nonzero()[:, 0]
 
-        return self._once(("training rows", task.plain(), levels), kept)
+        return self.once(("training rows", task.plain(), levels), kept)
 
-    def scored_rows(self, task: Task, name: str, level: int) -> Tensor:
-        """Those of a file at one difficulty: each problem once, and in validation none that the test file has too."""
-        rows = examples_of(task, name, self.files).rows_by_level[level]
+    def training_examples(self, task: Task) -> Examples:
+        """All those rows, as examples of their own."""
+        data = self.data[TRAIN]
+        assert data
+        examples = examples_of(task, data, self.files)
+
+        def is_kept(problems: Any, level: int) -> Tensor:
+            prints = self.fingerprints(task, problems)
+            return ~self.in_file(VAL, prints) & ~self.in_file(TEST, prints)
+
+        return examples.where(is_kept) if self.held_out else examples
+
+    def scored_rows(self, task: Task, data: Data, level: int) -> Tensor:
+        """Those of a file at one difficulty: each problem once, and in validation none that a test file has too."""
+        examples = examples_of(task, data, self.files)
+        rows = examples.rows_by_level[level]
         if not self.held_out:
             return torch.arange(rows.start, rows.stop)
 
         def kept() -> Tensor:
-            distinct = _first_of_each(self.file_fingerprints(task, name, level))
-            if name == self.data[VAL] and self.validates_apart:
-                distinct = distinct[self._in_no_file(task, name, level, (TEST,))[distinct]]
+            identities = (task.plain().identity(piece, self._layout) for piece in examples.pieces(level))
+            distinct = _first_of_each(torch.cat(list(map(fingerprints, identities))))
+            if self.gives_way_to_the_test(task, data):
+                distinct = distinct[self._in_no_file(task, data, level, (TEST,))[distinct]]
             return rows.start + distinct
 
-        return self._once(("scored rows", task.plain(), name, level), kept)
+        return self.once(("scored rows", task.plain(), data, level), kept)
 
-    @cached_property
-    def validates_apart(self) -> bool:
-        """False if the validation file has no problem that the test file lacks. It is then used whole."""
-        name = self.data[VAL]
-        if not name:
-            return True
-        levels = examples_of(self._scored, name, self.files).rows_by_level
-        return any(self._in_no_file(self._scored, name, level, (TEST,)).any() for level in levels)
+    def gives_way_to_the_test(self, task: Task, data: Data) -> bool:
+        """A validation file does, unless it has no problem that the test files lack. It is then used whole."""
+        levels = examples_of(task, data, self.files).rows_by_level
+        return data.split == "val" and any(self._in_no_file(task, data, level, (TEST,)).any() for level in levels)
 
     def scored_numbers(self, task: Task, split: Split, level: int, count: int) -> Tensor:
         """Those of up to `count` generated examples of one difficulty. They belong to the split, and all differ."""
@@ -157,7 +181,7 @@ class Splits:
         if not self.held_out:
             return _as_tensor(stream[:count])
         about = ("scored numbers", task.plain(), self.evaluation.seed, split, level, count)
-        return self._once(about, lambda: self._scored_numbers(task, split, level, stream, count))
+        return self.once(about, lambda: self._scored_numbers(task, split, level, stream, count))
 
     def _scored_numbers(self, task: Task, split: Split, level: int, stream: range, count: int) -> Tensor:
         def find(belongs: Callable[[Any], Tensor], most: int) -> Tensor:
@@ -193,36 +217,36 @@ class Splits:
             level not in trained.levels() or length > trained.layout().length for trained in self._trained
         )
 
-    def file_fingerprints(self, task: Task, name: str, level: int) -> Tensor:
+    def file_fingerprints(self, task: Task, data: Data, level: int) -> Tensor:
         """Those of a file's rows at one difficulty."""
 
         def of_every_row() -> Tensor:
-            pieces = examples_of(task, name, self.files).pieces(level)
+            pieces = examples_of(task, data, self.files).pieces(level)
             return torch.cat([self.fingerprints(task, piece) for piece in pieces])
 
-        return self.files.once(("fingerprints", repr(self._layout), task.plain(), name, level), of_every_row)
+        return self.files.once(("fingerprints", repr(self._layout), task.plain(), data, level), of_every_row)
 
     def in_file(self, split: int, prints: Tensor) -> Tensor:
-        """Whether the split's file has each of these problems, at a difficulty that is held out."""
-        name = self.data[split]
-        if not name:
-            return torch.zeros_like(prints, dtype=torch.bool)
+        """Whether one of the split's files has each of these problems, at a difficulty that is held out."""
 
         def members() -> _Set:
-            task = self._trained[0] if split == TRAIN else self._scored
-            levels = examples_of(task, name, self.files).rows_by_level
-            held = [self.file_fingerprints(task, name, level) for level in levels if not self.trained_on(task, level)]
+            held = [
+                self.file_fingerprints(task, data, level)
+                for task, data in self.every_file[split]
+                for level in examples_of(task, data, self.files).rows_by_level
+                if not self.trained_on(task, level)
+            ]
             return _Set(torch.cat([prints[:0], *held]))
 
-        return self._once(("file", split), members).holds(prints)
+        return self.once(("file", split), members).holds(prints)
 
-    def _in_no_file(self, task: Task, name: str, level: int, splits: tuple[int, ...]) -> Tensor:
-        prints = self.file_fingerprints(task, name, level)
+    def _in_no_file(self, task: Task, data: Data, level: int, splits: tuple[int, ...]) -> Tensor:
+        prints = self.file_fingerprints(task, data, level)
         return ~torch.stack([self.in_file(split, prints) for split in splits]).any(0)
 
     def _owners(self, task: Task, problems: Any, moved: dict[int, int]) -> Tensor:
         owners = task.plain().split_of(problems, self._layout)
-        if not moved and not any(self.data.values()):
+        if not moved and not any(self.every_file.values()):
             return owners
         prints = self.fingerprints(task, problems)
         for fingerprint, split in moved.items():
@@ -243,7 +267,7 @@ class Splits:
                         found |= self._one_to_spare(task, level, split, found)
             return found
 
-        return self._once(("moved",), moved)
+        return self.once(("moved",), moved) if self.config.task.generates() else {}
 
     def _empty_splits(self, task: Task, level: int, moved: dict[int, int]) -> Iterator[int]:
         """The most needed first."""
@@ -272,7 +296,8 @@ class Splits:
     def _rows_at_once(self) -> int:
         return max(64, _MOST_TOKENS_AT_ONCE // self._layout.length)
 
-    def _once(self, about: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+    def once(self, about: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        """Keeps what depends only on this and on the splits, for all of a worker's trials."""
         return self.files.once((*self._key, *about), make)
 
 

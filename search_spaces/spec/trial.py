@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import PydanticCustomError
+from torch.utils._pytree import tree_leaves
 
 from models.base import ModelConfig
 from models.catalog import MODELS
@@ -20,11 +21,12 @@ from search_spaces.spec import plugins
 from search_spaces.spec.counted import counted_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.passes import Pass, passes
-from search_spaces.spec.paths import flatten
+from search_spaces.spec.paths import flatten, value_at
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
 from tasks.base import Batch, Layout, Task
 from tasks.draws import Draws
 from tasks.errors import BadInput, suggest
+from tasks.reading.data_file import Context, DataFile
 from tasks.reading.files import Files
 
 T = TypeVar("T")
@@ -41,10 +43,19 @@ def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -
     return kinds[kind]
 
 
-def section_of(section: str, settings: dict[str, Any], plugin: str | None, files: Files) -> Any:
+def _context(settings: Mapping[str, Any], files: Files) -> Context:
+    return Context(files, value_at(settings, "train.data"))
+
+
+def _section(section: str, settings: dict[str, Any], plugin: str | None, context: Context) -> Any:
     """The task or the model of these settings. A plug-in runs only for a kind that is not shipped."""
-    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, files)
-    return config_class(section, settings, known).model_validate(settings)
+    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, context.files)
+    return config_class(section, settings, known).model_validate(settings, context=context)
+
+
+def task_of(settings: Mapping[str, Any], files: Files) -> Task:
+    """Of a trial's settings. It runs no plug-in that only the model needs."""
+    return _section("task", settings["task"], settings.get("plugin"), _context(settings, files))
 
 
 class TrialConfig(Section):
@@ -57,9 +68,9 @@ class TrialConfig(Section):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], files: Files) -> Self:
-        """`files` must hold the plug-in, if the settings name one."""
+        """`files` must hold those that the settings name."""
         try:
-            return cls.model_validate(settings, context=files)
+            return cls.model_validate(settings, context=_context(settings, files))
         except ValidationError as error:
             cause = error.errors()[0].get("ctx", {}).get("error")
             raise (cause if isinstance(cause, BadInput) else error) from None  # such as a plug-in that is lost
@@ -69,7 +80,7 @@ class TrialConfig(Section):
     def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, dict):
             return value
-        return section_of(str(info.field_name), value, info.data.get("plugin"), info.context or Files())
+        return _section(str(info.field_name), value, info.data.get("plugin"), info.context or Context(Files()))
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -100,6 +111,11 @@ class TrialConfig(Section):
         """One of the easiest training examples, to see what a batch holds."""
         levels = self.task.levels()[:1]
         return self.task.encode(self.task.draw(Draws.at(0, "train", 0, 1), levels), self.layout, levels)
+
+    def files_in_settings(self) -> list[DataFile]:
+        """Those of the task and the model."""
+        values = tree_leaves([dict(self.task), dict(self.model)])
+        return [value for value in values if isinstance(value, DataFile)]
 
     def check_takes(self, task: Task) -> None:
         """Raises ValueError if the model cannot be given this task's problems."""
@@ -135,6 +151,10 @@ class TrialConfig(Section):
                 raise ValueError(f"stage {number} names {part}, which is no part of the model. {hint}")
             if replaced.count(part) > 1:
                 raise ValueError(f"stage {number} gives {part} new weights twice")
+        together = self.model.inseparable()
+        for named in (stage.borrow, stage.rewind, stage.reset, stage.freeze):
+            if 0 < len(together.intersection(named)) < len(together):
+                raise ValueError(f"{' and '.join(sorted(together))} share weights, and stage {number} names only one")
         if parts and parts.keys() <= {*stage.freeze}:
             raise ValueError(f"stage {number} freezes every part, so nothing would train")
         for point in stage.rewind.values():
@@ -185,6 +205,10 @@ class TrialConfig(Section):
         if self.model.has_formula("parameters"):
             return self.model.parameters(self.layout)
         return counted_parameters(self.model, self.layout)
+
+    def scored_unrolls(self, difficulty: int) -> int:
+        """The count when the model is scored, or its cap if it picks its own."""
+        return self.model.loop.scored(difficulty)
 
     def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
         return passes(self.model, self.train, unrolls, self._readable, luck)

@@ -12,7 +12,8 @@ from search_spaces.spec.paths import flatten, is_range, nest, within
 from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Arm
-from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.trial import TrialConfig, task_of
+from tasks.errors import BadInput
 from tasks.reading.files import Files
 
 _MOST_POINTS = 2000
@@ -69,6 +70,8 @@ def list_configs(name: str, arm: Arm, tree: Node, files: Files, arm_count: int) 
             break
         try:
             configs.append(region.config(point))
+        except BadInput:  # a file's fault, which no other point would be without
+            raise
         except ValueError as error:
             # A value that is wrong by itself is a mistake. Values that are wrong together are just no point.
             if isinstance(error, ValidationError) and any(each["type"] != "value_error" for each in error.errors()):
@@ -122,14 +125,14 @@ def _check_stage_tasks(region: Region, tree: Node, known: plugins.Kinds) -> None
     schema = schema_at(TrialConfig, ["task"], tree, known)
     if schema is None:
         return
-    settings = region.settings(region.grid_point(0))["task"]
+    settings = region.settings(region.grid_point(0))
     for number, stage in enumerate(region.arm.stages):
         node = tree.nearest(["stages", number, "task"])
         for name, value in stage.task.items():
             if is_range(value) or name == "kind":
                 raise node.error(f"{name} can be neither a range nor another task in a stage. Give one value.")
         try:
-            schema.model_validate(settings | stage.task)
+            task_of(settings | {"task": settings["task"] | stage.task}, region.files)
         except ValidationError as error:
             wrong_settings = {each["loc"][0] for each in error.errors() if each["loc"]}
             if wrong_settings & stage.task.keys():

@@ -1,25 +1,56 @@
 """Reads the files of examples that a space names, and refuses one that contradicts the other examples."""
 
+import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
-from search_spaces.spec.examples import agrees_with_the_solver, training_set
+from search_spaces.spec.examples import SCORED, Data, agrees_with_the_solver, data_of, examples_of, training_set
 from search_spaces.spec.schema import Eval
-from search_spaces.spec.slices import slices
+from search_spaces.spec.slices import Slice, slices, slices_with_a_file
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
 from tasks.errors import BadInput
-from tasks.reading.files import base_name
+from tasks.reading.files import Files
 
 
-def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, str]]:
+def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
     """Each file, with each of the arm's tasks that reads it."""
-    scored = [name for name in (evaluation.val_data, evaluation.test_data) if name]
     uses = []
-    for config in found.configs:
-        uses += [(task, config.train.data) for task in config.stage_tasks()] if config.train.data else []
-        uses += [(config.task.changed(evaluation.task), name) for name in scored]
-    return list(dict.fromkeys(uses))
+    for config in _with_other_examples(found):
+        training = data_of(config.task, "train", evaluation, config.train.data)
+        uses += [(task, training) for task in config.stage_tasks()]
+        pinned = config.task.changed(evaluation.task)
+        for split in SCORED:
+            uses.append((pinned, data_of(pinned, split, evaluation)))
+            with suppress(ValueError):  # `check_evaluation` says what is wrong with a slice, and where
+                uses += [(part.task, part.data) for part in slices_with_a_file(config.task, evaluation, split)]
+    return list(dict.fromkeys((task, data) for task, data in uses if data))
+
+
+def _with_other_examples(found: ArmConfigs) -> list[TrialConfig]:
+    return list({(config.task, config.train.data): config for config in found.configs}.values())
+
+
+def check_lengths(found: ArmConfigs, evaluation: Eval) -> None:
+    unlike = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
+    for config, split in itertools.product(unlike.values(), SCORED):
+        for part in slices(config.task, evaluation, split):
+            check_length(part, config, found.region.files)
+
+
+def check_length(part: Slice, config: TrialConfig, files: Files) -> None:
+    """A slice's file may have longer examples than the model is built for, if the model takes any length."""
+    remedy = config.model.tied_to_length(config.layout)
+    if not part.data or not remedy or part.task.generates():  # a generator's settings say how long its problems are
+        return
+    batch = part.task.encode(examples_of(part.task, part.data, files).at(slice(1)), config.layout, part.task.levels())
+    if batch.positions is None and batch.tokens.shape[1] > config.layout.length:
+        raise BadInput(
+            f"{part.data.name} has examples of {batch.tokens.shape[1]} positions, "
+            f"and a model takes only the {config.layout.length} of its training, as {remedy}."
+        )
 
 
 def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> dict[str, Mapping[str, Any]]:
@@ -27,11 +58,11 @@ def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval)
     found: dict[str, Mapping[str, Any]] = {}
     for arm in by_arm.values():
         files = arm.region.files
-        for task, name in _uses(arm, evaluation):
+        for task, data in _uses(arm, evaluation):
             unwritten = [each for each in task.conventions if not each.keys() & arm.region.arm.task.keys()]
-            if unwritten and not agrees_with_the_solver(task, name, files):
+            if unwritten and not agrees_with_the_solver(task, data, files):
                 for convention in unwritten:
-                    if agrees_with_the_solver(task.changed(convention), name, files):
+                    if agrees_with_the_solver(task.changed(convention), data, files):
                         found[task.kind] = convention
     return found
 
@@ -39,16 +70,17 @@ def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval)
 def check_data(found: ArmConfigs, evaluation: Eval) -> Iterator[BadInput]:
     """Yields its objections."""
     files = found.region.files
-    for config in found.configs:
-        for task in config.stage_tasks() if config.train.data else ():
-            training_set(task, config.train.data or "", files)
+    for task, data in _uses(found, evaluation):
+        if data.split == "train":
+            training_set(task, data, files)
     all_are_files = all([evaluation.val_data, evaluation.test_data, *(each.train.data for each in found.configs)])
-    for task, name in _uses(found, evaluation):
-        if agrees_with_the_solver(task, name, files):
+    all_are_files |= not found.configs[0].task.generates()
+    for task, data in _uses(found, evaluation):
+        if agrees_with_the_solver(task, data, files):
             continue
-        opening = f"The targets in {base_name(name)} are not those of our solver"
+        opening = f"The targets in {data.name} are not those of our solver"
         for convention in _other_conventions(task):
-            if agrees_with_the_solver(task.changed(convention), name, files):
+            if agrees_with_the_solver(task.changed(convention), data, files):
                 settings = ", ".join(f"task.{setting}: {value}" for setting, value in convention.items())
                 error = BadInput(f"{opening}. They are with {settings}, which the space or its other files rule out.")
                 if not all_are_files:

@@ -29,8 +29,14 @@ def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
         with torch.device("meta"):
             weights = config.part(config.model.build(config.layout).state_dict(), part)
         settings = {f"model.{name}": getattr(config.model, name) for name in sorted(config.model.meaning)}
-        found.append(settings | {name: list(weight.shape) for name, weight in weights.items()})
+        found.append(settings | _of_the_weights(weights, config.layout.vocabulary_id))
     return found
+
+
+def _of_the_weights(weights: Mapping[str, torch.Tensor], vocabulary_id: str) -> Fit:
+    shapes = {name: list(weight.shape) for name, weight in weights.items()}
+    has_a_row_for_each_token = any(name.endswith(("tokens.weight", "head.weight")) for name in weights)
+    return shapes | ({"the vocabulary": vocabulary_id} if has_a_row_for_each_token and vocabulary_id else {})
 
 
 def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: Node) -> tuple[Fit, dict[str, Any]]:
@@ -44,8 +50,7 @@ def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: 
     fields = type(borrower.model).model_fields  # a setting that is newer than the file had its default there
     settings = {f"model.{key}": model.get(key, fields[key].default) for key in sorted(borrower.model.meaning)}
     weights = borrower.part(parts.get("model", {}), part)
-    shapes = {key: list(weight.shape) for key, weight in weights.items()}
-    return settings | shapes, config.get("task", {})
+    return settings | _of_the_weights(weights, header.get("vocabulary_id", "")), config.get("task", {})
 
 
 def _first_difference(ours: Fit, theirs: Fit) -> str | None:

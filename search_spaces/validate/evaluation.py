@@ -13,8 +13,9 @@ from models.encoder_decoder import side_run
 from models.loop import Run
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
+from search_spaces.spec.examples import Data
 from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
-from search_spaces.spec.schema import Eval, Space
+from search_spaces.spec.schema import Space
 from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, feature_names, metric_names
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
@@ -106,7 +107,8 @@ def _check_threshold(space: Space, config: TrialConfig, tree: Node) -> None:
         return
     path = "eval.threshold.metric"
     metric = space.eval.threshold.metric
-    _require_metric(path, metric, metric_names(config, Eval(task=space.eval.task), "test"), "the default slice", tree)
+    only_the_default = space.eval.model_copy(update={"test": [], "threshold": None})
+    _require_metric(path, metric, metric_names(config, only_the_default, "test"), "the default slice", tree)
     if Metric.of(metric, config.task.measures()).measure != SUCCESS_RATE:
         message = f"{path} is {metric}, but it should be an accuracy: from 0 to 1, and better when higher."
         raise tree.nearest(path.split(".")).error(message)
@@ -153,14 +155,14 @@ def _check_slices(space: Space, name: str, config: TrialConfig, tree: Node) -> N
     entries: list[tuple[list[Any], dict[str, Any]]] = [(["eval", "task"], {})]
     for split in ("val", "test"):
         entries += [(["eval", split, index], entry) for index, entry in enumerate(getattr(space.eval, split))]
-    named: dict[tuple[str, str], Task] = {}
+    named: dict[tuple[str, str], tuple[Task, Data | None]] = {}
     for location, entry in entries:
         node = tree.nearest(location)
         split = location[1]
         try:
             for part in expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()):
                 config.check_takes(part.task)
-                if named.setdefault((split, part.name), part.task) != part.task:
+                if named.setdefault((split, part.name), (part.task, part.data)) != (part.task, part.data):
                     raise ValueError(f"two slices are named {part.name}")
         except ValidationError as error:
             raise explain(error, type(task), node, also=list(SliceOptions.model_fields)) from None

@@ -97,7 +97,7 @@ def _booleans_in_an_arm(arm: Node, tree: Node, config: TrialConfig) -> Iterator[
         written = entry.plain() or {}
         settings = {name: _at(value, []) for name, value in written.items() if name in type(config.task).model_fields}
         try:
-            read = config.task.changed(settings).model_dump() | SliceOptions.model_validate(written).model_dump()
+            read = config.task.changed(settings).model_dump() | SliceOptions.of(written, config.task)[0].model_dump()
         except ValueError:  # it is valid only together with eval.task
             continue
         yield from _booleans_as_numbers(entry, read)

@@ -1,6 +1,6 @@
 """Reads a space, and refuses it if any part of it would not run as written."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,21 +9,22 @@ from typing import Any
 from pydantic import ValidationError
 
 from search_spaces.load.document import Node
+from search_spaces.load.file_settings import Origin
 from search_spaces.load.merge import parse_setting
-from search_spaces.load.reader import LoadedSpace, Origin, load
+from search_spaces.load.reader import LoadedSpace, load
 from search_spaces.spec import plugins
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
 from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
-from search_spaces.validate.data import check_data, conventions_of_the_files
+from search_spaces.validate.data import check_data, check_lengths, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.objections import objections
 from search_spaces.validate.training import check_effects, check_stages
 from tasks.errors import BadInput
 from tasks.measures import Measure
-from tasks.reading.files import Files
+from tasks.reading.files import Files, Place
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,18 @@ class ValidSpace:
 
 
 def read_space(
-    source: str | Path, scale: str | None = None, settings: Sequence[str] = (), origin: Origin | None = None
+    source: str | Path,
+    scale: str | None = None,
+    settings: Sequence[str] = (),
+    origin: Origin | None = None,
+    places_of: Callable[[str], Sequence[Place]] = lambda name: (),
 ) -> ValidSpace:
-    """Raises BadInput for anything that would not work."""
+    """Raises BadInput for anything that would not work.
+
+    `places_of` says where a space of this name has its study, whose tasks need then make no file again.
+    """
     loaded = load(source, scale, list(map(parse_setting, settings)), origin or Origin())
+    loaded.files.places = tuple(places_of(loaded.space.name))
     used = list(dict.fromkeys(arm.plugin for arm in loaded.space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
@@ -80,6 +89,7 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     for name, found in by_family.items():
         against += check_evaluation(space, name, found, tree)
         against += check_data(found, space.eval)
+        check_lengths(found, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_search(space, by_family, tree)

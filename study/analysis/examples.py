@@ -13,6 +13,7 @@ from study.record.folder import Snapshot
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
 from study.training.stopping import Stopping
+from tasks.base import of_each_example
 from tasks.errors import BadInput, suggest
 
 
@@ -27,14 +28,14 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
         if examples.apart if level is None else level != examples.levels.start:
             continue
         problems = examples.problems
-        count = unrolls or config.model.loop.scored(examples.levels.start)
+        count = unrolls or config.scored_unrolls(examples.levels.start)
         [answered] = answer(backend, config, examples.batch, (count,))
         fields = zip(*(field.tolist() for field in problems), strict=True)
         columns = {
             "input": [dict(zip(problems._fields, values, strict=True)) for values in fields],
             "target": part.task.decode(problems, examples.batch.targets),
             "answer": part.task.decode(problems, answered.answers.tokens),
-            "correct": (examples.score(part, answered.answers)[ACCURACY] == 1).tolist(),
+            "correct": (of_each_example(examples.score(part, answered.answers)[ACCURACY]) == 1).tolist(),
             "unrolls": answered.unrolls.tolist(),
             "slice": [part.name] * len(examples.numbers),
         }

@@ -13,7 +13,7 @@ from search_spaces.spec.paths import nest
 from search_spaces.spec.plugins import check_may_run, used_in
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
-from search_spaces.spec.trial import TrialConfig, section_of
+from search_spaces.spec.trial import TrialConfig, task_of
 from search_spaces.spec.trust import Untrusted
 from study.analysis.formats import form_for
 from study.analysis.statistics import Estimate
@@ -144,8 +144,7 @@ class Results:
         return slices(self._task_of(self.all_standings[arm].scored[0]), self.space.eval, "test")
 
     def _task_of(self, trial: Trial) -> Task:
-        """It runs no plug-in that only the model needs."""
-        return section_of("task", trial.config["task"], trial.config.get("plugin"), self.snapshot.files)
+        return task_of(trial.config, self.snapshot.files)
 
     def splits(self, trial: Trial) -> Splits:
         return Splits(self.config(trial), self.space.eval, self.snapshot.files)

@@ -12,12 +12,13 @@ from pydantic import ValidationError
 from search_spaces.load.document import Node
 from search_spaces.load.merge import Setting, merge, parse_setting
 from search_spaces.load.messages import explain
-from search_spaces.spec.examples import MAX_DATA_BYTES, agrees_with_the_solver
+from search_spaces.spec.examples import Data, agrees_with_the_solver, examples_of
 from search_spaces.spec.metrics import unroll_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.data import check_length
 from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
@@ -30,7 +31,7 @@ from study.training.evaluation import Evaluator
 from study.training.interface import Score
 from study.training.overlap import overlap
 from tasks.errors import BadInput
-from tasks.reading.files import base_name
+from tasks.splits import TRAIN
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 _SCORING_KEYS = {"examples", "seed", "task", "test"}
@@ -56,6 +57,9 @@ def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
             )
         else:
             entry = merge(entry, Node({path: node}, node.where))
+    for node in (entry.children.get("data"), *(found.children.get("data") for found in changes.walk())):
+        if node:
+            raise node.error("give a file with --data.")
     if entry.children and "test" in changes.children:
         raise changes.children["test"].error("the other flags make the slices, so this would change nothing.")
     return entry, changes
@@ -85,16 +89,21 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]
     return evaluation, parts
 
 
-def _check_file(part: Slice, splits: Splits, of_the_study: Eval, state: TrialState) -> None:
+def _check_file(part: Slice, data: Data, splits: Splits, of_the_study: Eval, state: TrialState) -> None:
     """A file that comes after training cannot be held out from it."""
-    name = part.data or ""
-    training_file = splits.config.train.data
-    trained_as_we_solve = not training_file or agrees_with_the_solver(splits.config.task, training_file, splits.files)
-    if trained_as_we_solve and not agrees_with_the_solver(part.task, name, splits.files):
-        raise BadInput(f"The targets in {base_name(name)} are not those of the task that this trial was trained on.")
-    found = overlap(Splits(splits.config, of_the_study, splits.files), state.seed, state.step, part, splits)
+    studys = Splits(splits.config, of_the_study, splits.files)
+    training = studys.data[TRAIN]
+    check_length(part, splits.config, splits.files)
+    trained_as_we_solve = not training or agrees_with_the_solver(splits.config.task, training, splits.files)
+    if trained_as_we_solve and not agrees_with_the_solver(part.task, data, splits.files):
+        raise BadInput(f"The targets in {data.name} are not those of the task that this trial was trained on.")
+    if training:
+        trained = examples_of(splits.config.task, training, splits.files)
+        for remark in part.task.remarks(trained, examples_of(part.task, data, splits.files)):
+            print(remark, file=sys.stderr)
+    found = overlap(studys, state.seed, state.step, part, splits)
     if found.shared:
-        print(f"This trial was trained on {found} in {base_name(name)}, so its scores flatter it.", file=sys.stderr)
+        print(f"This trial was trained on {found} in {data.name}, so its scores flatter it.", file=sys.stderr)
 
 
 def _without_unroll_count(metric: str, unrolls: int) -> str:
@@ -136,11 +145,11 @@ def run(arguments: Namespace) -> int:
         for _, path, node in settings:
             if path.removeprefix("eval.") == "examples":
                 raise node.error("every example of --data is scored, so this would change nothing.")
-        data = files.add(user_path(arguments.data), MAX_DATA_BYTES)
+        data = Data(files.add(user_path(arguments.data)), "test")
         parts = [replace(part, data=data) for part in (parts if settings else parts[:1])]
     splits = Splits(config, evaluation, files)
     if arguments.data:
-        _check_file(parts[0], splits, snapshot.study.space.eval, checkpoint.state)
+        _check_file(parts[0], data, splits, snapshot.study.space.eval, checkpoint.state)
     scores = Evaluator(backend, splits, checkpoint.state).scores(parts, "test")
     if not scores:
         raise BadInput("These settings leave no problem that is held out from training.")

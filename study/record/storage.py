@@ -1,15 +1,20 @@
 """A place for a study's files: a folder, or a prefix on S3."""
 
+import hashlib
 import os
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
+from filelock import FileLock
+
 from tasks.errors import BadInput
+from tasks.reading.content import SMALL, Content, content_of, pieces
 
 SPACE = "space.yaml"
 """Every place of a study has this file."""
@@ -27,13 +32,13 @@ def user_path(text: str | Path) -> Path:
         raise BadInput(f"{str(text)!r} is no usable path: {error}.") from None
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: Content | Iterable[bytes]) -> None:
     """Writes a file so that it is never seen, or left, half written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            file.writelines(pieces(data) if isinstance(data, Content) else data)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -105,18 +110,39 @@ class Storage:
         with system.open_input_file(key) as file:
             return bytes(file.read())
 
+    def content(self, path: str) -> Content:
+        """A large file on S3 is fetched once for all the processes of this machine, into the user's cache."""
+        system, key = self._object(path)
+        if not self.remote:
+            with Path(key).open("rb") as file:
+                return content_of(file)
+        found = system.get_file_info(key)
+        if not found.is_file or found.size <= SMALL:
+            return self.read(path)
+        from models.fast.kernel.build import cache_folder
+
+        version = hashlib.sha256(repr((self.location, path, found.size, found.mtime_ns)).encode()).hexdigest()
+        copy = cache_folder() / "files" / version[:32]
+        copy.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(f"{copy}.lock"):
+            if not copy.exists():
+                with system.open_input_stream(key, compression=None) as stream:
+                    write_whole(copy, iter(partial(stream.read, SMALL), b""))
+        return Storage(str(copy.parent)).content(copy.name)
+
     def find(self, path: str) -> bytes | None:
         try:
             return self.read(path)
         except FileNotFoundError:
             return None
 
-    def write(self, path: str, data: bytes) -> None:
+    def write(self, path: str, data: Content) -> None:
         if not self.remote:  # S3 itself shows an object whole or not at all
             return write_whole(Path(self.location, path), data)
         system, key = self._object(path)
         with system.open_output_stream(key, compression=None) as file:
-            file.write(data)
+            for piece in pieces(data):
+                file.write(piece)
 
     def exists(self, path: str) -> bool:
         system, key = self._object(path)
@@ -139,8 +165,11 @@ class Storage:
         """Copies the checkpoints, and the files that a space names, that it lacks."""
         for folder in ("files", "checkpoints"):
             for path in sorted(set(other.paths(folder)) - set(self.paths(folder))):
-                if (data := other.find(path)) is not None:
-                    self.write(path, data)
+                try:
+                    content = other.content(path)
+                except FileNotFoundError:
+                    continue
+                self.write(path, content)
 
     def delete(self, path: str) -> None:
         system, key = self._object(path)

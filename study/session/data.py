@@ -1,10 +1,10 @@
 """A study's examples, looked at before it starts: what is refused, and what a user must be told of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
-from search_spaces.spec.examples import examples_of
+from search_spaces.spec.examples import DATA_KEYS, SCORED, SPLIT_NAMES, Data, examples_of
 from search_spaces.spec.schema import Eval, Source
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
@@ -15,12 +15,10 @@ from study.training.checkpoint import Checkpoint
 from study.training.eval_batches import eval_batches, levels_of
 from study.training.overlap import overlap
 from tasks.base import Task
-from tasks.draws import Draws, Split
+from tasks.draws import Draws
 from tasks.errors import BadInput
 from tasks.reading.files import base_name
-from tasks.splits import TEST, TRAIN, VAL
-
-SCORED: tuple[Split, ...] = ("val", "test")
+from tasks.splits import SPLITS, TEST, TRAIN, VAL
 
 _MOST_DATA_SETS = 16  # of one arm
 
@@ -45,12 +43,13 @@ def check_held_out(valid: ValidSpace, evaluation: Eval) -> None:
         for splits in splits_of(family, valid, evaluation):
             _check_training(family, splits)
             _check_scoring(family, splits)
+            list(_remarks(splits))
             for source in sources:
                 _check_donor(family, splits, source, valid)
 
 
 def _files(splits: Splits, *which: int) -> str:
-    return listed(dict.fromkeys(base_name(name) for split in which if (name := splits.data[split])))
+    return listed(dict.fromkeys(data.name for split in which for _, data in splits.every_file[split]))
 
 
 def _check_training(family: str, splits: Splits) -> None:
@@ -104,6 +103,9 @@ def _seen_by_an_arm(donor: str, part: Slice, splits: Splits, valid: ValidSpace) 
 
 def _may_train_on(donor: Splits, part: Slice, splits: Splits) -> bool:
     trained: list[Task] = [task for task in donor.config.stage_tasks() if task.kind == part.task.kind]
+    if trained and not part.task.has_identity:
+        _remarks_on(part, donor)
+        return False
     for examples in eval_batches(part, splits, "test") if trained else ():
         level = examples.levels.start
         if examples.trained_on:
@@ -145,53 +147,80 @@ def _seen_by_a_checkpoint(name: str, part: Slice, splits: Splits) -> Iterator[st
         yield str(found)
 
 
-_NAMES = {TRAIN: "training", VAL: "validation", TEST: "test"}
-_KEYS = {TRAIN: "train.data", VAL: "eval.val_data", TEST: "eval.test_data"}
 _FEW = 0.9  # of the examples that are asked for
 
 
 def data_notes(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
     """`evaluation` is the study's, which may have begun with other defaults than the space has."""
     every = [splits for family in valid.space.arms for splits in splits_of(family, valid, evaluation)]
-    notes = [note for splits in every for notes_of in (_of_files, _few, _trained_on) for note in notes_of(splits)]
+    notes = [
+        note for splits in every for notes_of in (_of_files, _remarks, _few, _trained_on) for note in notes_of(splits)
+    ]
     yield from dict.fromkeys(notes)
     if evaluation.seed and not any(map(_seed_matters, every)):
         yield "eval.seed has no effect here: the validation and test examples are the same for every seed."
 
 
+def _remarks(splits: Splits) -> Iterator[str]:
+    for split in SCORED:
+        for part in slices(splits.config.task, splits.evaluation, split):
+            yield from _remarks_on(part, splits)
+
+
+def _remarks_on(part: Slice, trained: Splits) -> list[str]:
+    """The task's own. It raises BadInput if the slice must not be scored after this training."""
+    training = trained.data[TRAIN]
+    scored = part.data
+    if not training or not scored:
+        return []
+    task = trained.config.stage_tasks()[0]
+
+    def remarks() -> list[str]:
+        return task.remarks(examples_of(task, training, trained.files), examples_of(task, scored, trained.files))
+
+    return trained.once(("remarks", scored), remarks)
+
+
 def _of_files(splits: Splits) -> Iterator[str]:
-    generated = [split for split, name in splits.data.items() if not name]
-    if len(generated) == len(splits.data):
-        return
-    if generated:
-        names = listed(_NAMES[split] for split in generated)
-        keys = listed(_KEYS[split] for split in generated)
-        yield f"The {names} examples are generated. To read them from a file too, set {keys}."
-    for split, name in splits.data.items():
-        if name:
-            yield from _of_one_file(splits, split, name)
+    generated = [SPLITS[split] for split, data in splits.data.items() if not data]
+    if 0 < len(generated) < len(SPLITS):
+        names = listed(map(SPLIT_NAMES.get, generated))
+        yield f"The {names} examples are generated. To read them from a file too, set {listed(map(DATA_KEYS.get, generated))}."
+    training = splits.data[TRAIN]
+    if training and training.cut_off:
+        names = listed(map(SPLIT_NAMES.get, training.cut_off))
+        keys = listed(map(DATA_KEYS.get, training.cut_off))
+        yield f"The {names} examples are held out of {base_name(training.file)}. For files of your own, set {keys}."
+    for split, uses in splits.every_file.items() if splits.config.task.has_identity else ():
+        for task, data in uses:
+            yield from _of_one_file(splits, split, task, data)
 
 
-def _of_one_file(splits: Splits, split: int, name: str) -> Iterator[str]:
-    config = splits.config
-    task = config.stage_tasks()[0] if split == TRAIN else config.task.changed(splits.evaluation.task)
-    examples = examples_of(task, name, splits.files)
-    of_the_file = f"of the {len(examples):,} rows of {base_name(name)}"
-    later = [other for other in (VAL, TEST) if other > split and splits.data[other]]
+def _of_one_file(splits: Splits, split: int, task: Task, data: Data) -> Iterator[str]:
+    examples = examples_of(task, data, splits.files)
+    of_the_file = f"of the {len(examples):,} rows of {data.name}"
+    later = [other for other in (VAL, TEST) if other > split and splits.every_file[other]]
     if not later and split == TRAIN:
         return
-    prints = torch.cat([splits.file_fingerprints(task, name, level) for level in examples.rows_by_level])
+    prints = torch.cat([splits.file_fingerprints(task, data, level) for level in examples.rows_by_level])
 
     in_later_files = [splits.in_file(other, prints) for other in later]
+    left_out = 0
     if later and (shared := int(torch.stack(in_later_files).any(0).sum())):
-        names = " or ".join(_NAMES[other] for other, own in zip(later, in_later_files, strict=True) if own.any())
-        is_left_out = splits.held_out and (split == TRAIN or splits.validates_apart)
-        outcome = f"are left out of {_NAMES[split]}" if is_left_out else "so those are not held out"
+        names = " or ".join(
+            SPLIT_NAMES[SPLITS[other]] for other, own in zip(later, in_later_files, strict=True) if own.any()
+        )
+        is_left_out = splits.held_out and (split == TRAIN or splits.gives_way_to_the_test(task, data))
+        left_out = shared if is_left_out else 0
+        outcome = f"are left out of {SPLIT_NAMES[data.split]}" if is_left_out else "so those are not held out"
         yield f"{shared:,} {of_the_file} are also {names} examples, and {outcome}."
-    if splits.held_out and split != TRAIN and (repeats := len(prints) - len(prints.unique())):
+    if not splits.held_out or split == TRAIN:
+        return
+    scored = sum(len(splits.scored_rows(task, data, level)) for level in examples.rows_by_level)
+    if repeats := len(examples) - left_out - scored:
         yield f"{repeats:,} {of_the_file} repeat an earlier one, and are not scored again."
-    if splits.held_out and split != TRAIN and not splits.data[TRAIN] and splits.in_file(split, prints).any():
-        yield f"Training leaves out the problems of {base_name(name)}."
+    if not splits.data[TRAIN] and splits.in_file(split, prints).any():
+        yield f"Training leaves out the problems of {data.name}."
 
 
 def _name(part: Slice, split: str, *inner: str) -> str:
@@ -232,3 +261,34 @@ def _seed_matters(splits: Splits) -> bool:
             if part.temperature or (not part.data and not all(map(torch.equal, first, second))):
                 return True
     return False
+
+
+def check_other_slice_files(valid: ValidSpace, before: Eval, now: Eval, families: Iterable[str]) -> None:
+    """Training leaves out what a slice's file has. So one can come or go only if that changes no trial's examples."""
+    for family in families:
+        for old, new in zip(splits_of(family, valid, before), splits_of(family, valid, now), strict=True):
+            for having, lacking in ((new, old), (old, new)):
+                for task, data in (use for use in having.every_file[TEST] if use not in lacking.every_file[TEST]):
+                    if shared := _needed_apart_from_the_test(task, data, lacking):
+                        raise BadInput(
+                            f"Without {data.name} as a slice, {shared:,} of its problems belong to the training or the "
+                            f"validation of {family}. So that slice can be neither added to this study nor removed. "
+                            "Give the changed space a --name."
+                        )
+
+
+def _needed_apart_from_the_test(task: Task, data: Data, splits: Splits) -> int:
+    """How many of a file's problems belong to training or validation under these splits."""
+    if not splits.held_out:
+        return 0
+    examples = examples_of(task, data, splits.files)
+    count = 0
+    for level in examples.rows_by_level:
+        for problems in examples.pieces(level):
+            prints = splits.fingerprints(task, problems)
+            owners = splits.owners(task, problems)
+            is_drawn = level in splits.config.task.levels() and _fits(task, splits)
+            for split in (TRAIN, VAL):
+                in_use = splits.in_file(split, prints) | (is_drawn and not splits.data[split])
+                count += int(((owners == split) & in_use).sum())
+    return count

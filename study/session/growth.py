@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -20,6 +20,7 @@ from study.record.folder import Snapshot
 from study.record.schedule import repeats_for
 from study.record.standings import standings
 from study.record.validity import follow_slices, review
+from study.session.data import check_other_slice_files
 from tasks.reading.files import Files
 
 
@@ -62,6 +63,10 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
             points[family_of[trial.arm]].append(trial.point)
     growth = grow(Stored(stored.versions, stored.written, dict(points), snapshot.files), valid, redo)
 
+    with_trials = [family for family in points if family in growth.space.arms and family not in growth.redone]
+    if stored.space.eval.test != growth.space.eval.test:
+        with_all_files = replace(valid, files=valid.files.including(snapshot.files))
+        check_other_slice_files(with_all_files, stored.space.eval, growth.space.eval, with_trials)
     study = _grown_study(stored, growth, valid, looked=any(trial.scores or trial.unscored for trial in trials))
     for trial in trials:
         family = family_of[trial.arm]

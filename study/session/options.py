@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from search_spaces.load.reader import Origin
+from search_spaces.load.file_settings import Origin
 from search_spaces.validate.space import ValidSpace, read_space
 from study.cluster.request import Request, check_request
 from study.record.errors import redact
@@ -30,7 +30,14 @@ class Options:
     origin: Origin = field(default_factory=Origin)
 
     def read(self) -> ValidSpace:
-        return read_space(self.space, self.scale, self.settings, self.origin)
+        return read_space(self.space, self.scale, self.settings, self.origin, self._places)
+
+    def _places(self, space_name: str) -> list[Storage]:
+        try:
+            folder = self.folder(space_name)
+        except BadInput:  # the launch says so in its turn
+            return []
+        return [Storage(str(folder.path))] if os.access(folder.path / "files", os.R_OK | os.X_OK) else []
 
     def folder(self, space_name: str) -> Folder:
         name = self.name or "-".join(filter(None, [space_name, self.scale]))

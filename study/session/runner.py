@@ -112,9 +112,7 @@ def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None
     """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
     _trust_the_plugins(plan, valid.files.including(Files(*folder.places(plan.study))))
     for place in folder.places(plan.study):
-        for name in valid.files.names():
-            if place.find(name) != valid.files.read(name):
-                place.write(name, valid.files.read(name))
+        valid.files.keep_in(place)
     ledger.put_study(plan.study, *plan.changed)
     for place in folder.places(plan.study):
         place.write(SPACE, to_yaml(plan.study.space).encode())

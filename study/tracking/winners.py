@@ -3,12 +3,14 @@
 import re
 import shutil
 import tempfile
+from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from search_spaces.spec.trust import Untrusted
 from study.record.entries import Trial
 from study.record.folder import read_checkpoint
 from study.record.names import mlflow_name
@@ -24,16 +26,22 @@ _ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "sess
 
 
 def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
-    """It carries the code that it needs, and nothing in it is pickled."""
+    """It carries the code and the files that it needs, and nothing in it is pickled."""
     import mlflow.pyfunc
 
+    from search_spaces.spec.trial import TrialConfig
     from study.record import pyfunc  # these import torch, which most commands can do without
     from study.training.checkpoint import Checkpoint
 
     data = Storage(str(scratch / "trial"))
     data.write(pyfunc.WEIGHTS, checkpoint)
-    if plugin := Checkpoint.from_bytes(checkpoint).state.config.get("plugin"):
-        data.write(plugin, files.read(plugin))
+    settings = Checkpoint.from_bytes(checkpoint).state.config
+    if plugin := settings.get("plugin"):
+        files.content(plugin)
+    with suppress(Untrusted):
+        for file in TrialConfig.of(settings, files).files_in_settings():
+            file.content()
+    files.keep_in(data)  # just those that the model has needed, which a corpus is not
     unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", *_ABOVE_THE_MODEL)
     code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(

@@ -37,6 +37,8 @@ class TrialState:
     """The greatest difficulty that the trial or its donors train on."""
     splits: str = "held_out"
     """Its study's `eval.splits`."""
+    vocabulary_id: str = ""
+    """Its layout's, for a borrower in another study."""
 
 
 @dataclass(frozen=True)

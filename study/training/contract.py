@@ -17,7 +17,7 @@ from search_spaces.spec import plugins
 from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
-from tasks.base import IGNORE, Answers, Batch, Task, first_field, rows_of
+from tasks.base import IGNORE, Answers, Batch, Task, first_field, of_each_example, rows_of
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY
 
@@ -98,7 +98,8 @@ def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
     wrong = (batch.targets + 1) % task.layout().classes
     for name, tokens, expected in (("right", batch.targets, 1), ("wrong", wrong, 0)):
-        found = task.score(problems, batch.targets, Answers(tokens), task.levels())[ACCURACY].mean()
+        found = task.score(problems, batch.targets, Answers(tokens), task.levels())[ACCURACY]
+        found = of_each_example(found).mean()
         _require(found == expected, f"{name} answers have an accuracy of {found}")
 
 
@@ -164,12 +165,14 @@ def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
 
 
 TASK_CHECKS: list[Callable[[Task], None]] = [
+    a_batch_fits_the_layout,
+    right_answers_score_one_and_wrong_ones_zero,
+]
+GENERATOR_CHECKS: list[Callable[[Task], None]] = [
     targets_are_the_solvers,
     a_batch_depends_on_seed_split_and_step_alone,
     an_example_is_the_same_in_any_batch,
-    a_batch_fits_the_layout,
     a_batch_has_the_difficulty_asked_for,
-    right_answers_score_one_and_wrong_ones_zero,
     shortcuts_answer_in_the_targets_shape,
     batches_are_made_on_the_device_without_reading_it,
 ]
@@ -184,7 +187,8 @@ def problems(config: TrialConfig) -> dict[str, str | None]:
     """What each check finds, or None where it passes."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the errors that it also raises
     logger.disabled = True
-    subjects: list[tuple[Any, Any]] = [(check, config.task) for check in TASK_CHECKS]
+    of_the_task = [*TASK_CHECKS, *(GENERATOR_CHECKS if config.task.generates() else [])]
+    subjects: list[tuple[Any, Any]] = [(check, config.task) for check in of_the_task]
     subjects += [(check, config) for check in MODEL_CHECKS]
     return {check.__name__: _problem(check, subject, config.plugin) for check, subject in subjects}
 

@@ -1,6 +1,6 @@
 """A model's answers: read all at once, or written token by token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from models.backend import Backend
-from models.loss import cross_entropy
+from models.loss import cross_entropy, logits_at_once
 from search_spaces.spec.trial import TrialConfig
 from study.training.stopping import Stopping
 from tasks.base import IGNORE, Answers, Batch, Layout, first_field
@@ -18,6 +18,7 @@ Choose = Callable[[Tensor, int], Tensor]
 """From the logits [examples, classes] of the answer at a place to its tokens."""
 
 _TOKENS_AT_ONCE = 2**12  # on a CPU, which bounds the memory of keys and values
+_MOST_LOGITS_OF_A_RUN = 2**26
 
 
 def likeliest(logits: Tensor, _place: int = 0) -> Tensor:
@@ -30,19 +31,21 @@ def write(backend: Backend, layout: Layout, batch: Batch, unrolls: int, choose: 
     tokens = batch.tokens.clone(memory_format=torch.contiguous_format)
     fed_back = first_field(tokens)[:, tokens.shape[1] - batch.answers + 1 :]
     decode = backend.decoder(replace(batch, tokens=tokens), unrolls)
+    is_given = (batch.targets != IGNORE).cumsum(1) == 0  # a question may reach into the positions that are read
     chosen = []
     for place in range(batch.answers):
         chosen.append(choose(decode(place)[:, : layout.classes], place))
-        if layout.feeds_back:
-            fed_back[:, place : place + 1] = chosen[-1][:, None]
+        if layout.feeds_back and place < fed_back.shape[1]:
+            fed_back[:, place] = fed_back[:, place].where(is_given[:, place], chosen[-1])
     return torch.stack(chosen, dim=1)
 
 
-def _pieces(backend: Backend, batch: Batch) -> Iterator[tuple[slice, Batch]]:
+def _pieces(backend: Backend, layout: Layout, batch: Batch) -> Iterator[tuple[slice, Batch]]:
     examples, length = batch.tokens.shape[:2]
-    size = examples
+    size = logits_at_once(backend.device) // (batch.answers * layout.outputs)
     if backend.device.type == "cpu":
-        size = 1 << (max(1, _TOKENS_AT_ONCE // length).bit_length() - 1)  # a power of two fills whole vectors
+        size = min(size, _TOKENS_AT_ONCE // length)
+    size = 1 << (max(1, size).bit_length() - 1)  # a power of two fills whole vectors
     for start in range(0, examples, size):
         rows = slice(start, start + size)
         yield rows, batch.rows(rows).to(backend.device)
@@ -52,8 +55,7 @@ class Answered(NamedTuple):
     """All of it is on the CPU, with a row for each example."""
 
     answers: Answers
-    losses: Tensor
-    """Of each answer, given the true ones before it. It is 0 where there is no target."""
+    """Each one's loss is given the true answers before it, and is 0 where there is no target."""
     unrolls: Tensor
     """Those of the example's slowest answer, given the true answers before it."""
     capped: Tensor
@@ -66,14 +68,14 @@ def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[i
     one_run_serves_all = config.model.passes_through_shorter_runs and not isinstance(backend, Stopping)
     if len(unrolls) > 1 and (layout.feeds_back or not one_run_serves_all):
         return [answer(backend, config, batch, (count,))[0] for count in unrolls]
-    by_piece = [_read(backend, layout, piece, unrolls) for _, piece in _pieces(backend, batch)]
+    by_piece = [_read(backend, layout, piece, unrolls) for _, piece in _pieces(backend, layout, batch)]
     by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
     found = []
     for count, (tokens, losses, used, capped) in zip(unrolls, by_count, strict=True):
-        answers = Answers(tokens)
+        answers = Answers(tokens, losses=losses)
         if layout.feeds_back:
-            answers = Answers(_free_running(backend, layout, batch, count, tokens), forced=tokens)
-        found.append(Answered(answers, losses, used, capped))
+            answers = Answers(_free_running(backend, layout, batch, count, tokens), tokens, losses)
+        found.append(Answered(answers, used, capped))
     return found
 
 
@@ -82,18 +84,27 @@ def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ..
     counted = batch.targets != IGNORE
     if isinstance(backend, Stopping):
         stopped = backend.stopped(batch, unrolls[0])
-        logits = stopped.logits[None]
+        by_count: Iterable[Tensor] = [stopped.logits]
         used = (stopped.unrolls * counted).amax(dim=1)[None]
         capped = (counted & ~stopped.halted).any(dim=1)[None]
     else:
-        logits = backend.logits(batch, max(unrolls), every_unroll=len(unrolls) > 1)
-        if len(unrolls) > 1:
-            logits = logits[[count - 1 for count in unrolls]]
+        by_count = _logits_at(backend, layout, batch, unrolls)
         used = torch.tensor(unrolls)[:, None].expand(-1, len(counted))
         capped = torch.zeros_like(used, dtype=torch.bool)
-    logits = logits[..., : layout.classes]
-    losses = cross_entropy(logits, batch.targets.expand(len(unrolls), -1, -1))
-    return likeliest(logits), losses, used, capped
+    tokens = []
+    losses = []
+    for logits in by_count:
+        tokens.append(likeliest(logits[..., : layout.classes]))
+        losses.append(cross_entropy(logits[..., : layout.classes], batch.targets))
+    return torch.stack(tokens), torch.stack(losses), used, capped
+
+
+def _logits_at(backend: Backend, layout: Layout, batch: Batch, counts: tuple[int, ...]) -> Iterator[Tensor]:
+    """One run serves all the counts, unless the logits of its every unroll would be too many to hold."""
+    if len(counts) == 1 or max(counts) * batch.targets.numel() * layout.outputs > _MOST_LOGITS_OF_A_RUN:
+        return (backend.logits(batch, count)[0] for count in counts)
+    logits = backend.logits(batch, max(counts), every_unroll=True)
+    return (logits[count - 1] for count in counts)
 
 
 def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:
@@ -102,7 +113,8 @@ def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, 
     wrong = ((forced != batch.targets) & (batch.targets != IGNORE)).any(dim=1)
     if wrong.any():
         written = [
-            write(backend, layout, piece, unrolls, likeliest) for _, piece in _pieces(backend, batch.rows(wrong))
+            write(backend, layout, piece, unrolls, likeliest)
+            for _, piece in _pieces(backend, layout, batch.rows(wrong))
         ]
         tokens[wrong] = torch.cat(written).cpu()
     return tokens
@@ -111,7 +123,7 @@ def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, 
 def sample(backend: Backend, layout: Layout, batch: Batch, unrolls: int, temperature: float, noise: Tensor) -> Tensor:
     """Answers at a temperature, on the CPU. `noise` is uniform, with a number for each answer."""
     sampled = []
-    for rows, piece in _pieces(backend, batch):
+    for rows, piece in _pieces(backend, layout, batch):
         uniform = noise[rows].to(backend.device)
         if layout.feeds_back:
             sampled.append(write(backend, layout, piece, unrolls, partial(_draw_at, temperature, uniform)))

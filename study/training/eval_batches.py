@@ -1,6 +1,6 @@
 """The examples that a slice is scored on. They depend on no weights and no device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from search_spaces.spec.examples import examples_of
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
-from tasks.base import Answers, Batch, Layout, rows_of
+from tasks.base import Answers, Batch, Layout, Scored, rows_of
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024
@@ -37,10 +37,10 @@ class EvalBatch(NamedTuple):
     trained_on: bool
     apart: bool
 
-    def score(self, part: Slice, answers: Answers) -> dict[str, Tensor]:
+    def score(self, part: Slice, answers: Answers) -> Scored:
         return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
-    def counted(self, part: Slice, by_measure: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def counted(self, part: Slice, by_measure: Scored) -> Scored:
         """Of these examples' values, those that go into the slice's metrics."""
         own = f"{part.task.level_name(self.levels.start)}/" if self.apart else ""
         return {measure: values for measure, values in by_measure.items() if measure.startswith(own)}

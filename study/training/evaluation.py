@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,9 @@ from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
 from study.training.stopping import Stopping
-from tasks.base import IGNORE, Answers, Batch
+from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Scored, Task, of_each_example
 from tasks.draws import Draws, Split, key
+from tasks.splits import TRAIN
 
 _TOKENS_KEPT = 2**20  # of the examples that are not made again for each evaluation
 
@@ -53,29 +54,41 @@ def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _pooled(
-    part: Slice, batches: list[EvalBatch], by_batch: list[dict[str, Tensor]], kept: Callable[[str], bool]
-) -> Scores:
-    """Each measure's score over all the batches. One that is not finite is left out.
+class _Pool:
+    """What the examples of some batches add to each measure."""
 
-    `kept` says whether a measure's score is to keep each example's part.
-    """
-    parts = defaultdict(list)
-    trained_on = set()
-    for examples, measures in zip(batches, by_batch, strict=True):
-        for measure, values in examples.counted(part, measures).items():
-            parts[measure].append(values)
+    def __init__(self, part: Slice) -> None:
+        self._part = part
+        self._parts: dict[str, list[Any]] = defaultdict(list)
+        self._trained_on: set[str] = set()
+
+    def add(self, examples: EvalBatch, measures: Scored) -> None:
+        for measure, values in examples.counted(self._part, measures).items():
+            self._parts[measure].append(values)
             if examples.trained_on:
-                trained_on.add(measure)
-    scores = {}
-    for measure, own in parts.items():
-        every = torch.cat(own).double()
-        # A task leaves an example out with NaN, but a loss of NaN is a fault.
-        values = every if measure == LOSS else every[~every.isnan()]
-        if math.isfinite(values.mean()):
-            by_example = pack(every.numpy()) if kept(measure) else ""
-            scores[measure] = replace(score_of(values), trained_on=measure in trained_on, by_example=by_example)
-    return scores
+                self._trained_on.add(measure)
+
+    def scores(self, kept: Callable[[str], bool]) -> Scores:
+        """One that is not finite is left out. `kept` says whether a measure's score is to keep each example's part."""
+        scores = {}
+        for measure, own in self._parts.items():
+            is_a_ratio = isinstance(own[0], Ratio)
+            every = _as_values(own) if is_a_ratio else torch.cat(own).double()
+            # A task leaves an example out with NaN, but a loss of NaN is a fault.
+            values = every if measure == LOSS else every[~every.isnan()]
+            if math.isfinite(values.mean()):
+                by_example = pack(every.numpy()) if kept(measure) else ""
+                scores[measure] = replace(
+                    score_of(values), trained_on=measure in self._trained_on, by_example=by_example
+                )
+        return scores
+
+
+def _as_values(parts: list[Ratio]) -> Tensor:
+    """A value for each example. Their mean is the ratio, and they vary as it would with other examples."""
+    amounts, counts = (torch.cat(each).double() for each in zip(*parts, strict=True))
+    ratio = amounts.nansum() / counts[~amounts.isnan()].sum()
+    return ratio + (amounts - ratio * counts) / counts.mean()
 
 
 def _cost(part: Slice, measure: str, value: float) -> float:
@@ -101,11 +114,10 @@ class Evaluator:
         return found
 
     def _slice_scores(self, part: Slice, split: Split) -> Scores:
-        batches = self._batches(part, split)
-        by_unrolls = self.by_unrolls(part, batches, split)
+        by_unrolls = self.by_unrolls(part, self._batches(part, split), split)
         shortcuts = {}
         if split == "test":
-            shortcuts = self._best_shortcuts(part, batches)
+            shortcuts = self._best_shortcuts(part)
             if len(part.unrolls) > 1:
                 by_unrolls[BEST_UNROLLS] = self._at_best_unrolls(part, by_unrolls)
         found = {}
@@ -116,47 +128,53 @@ class Evaluator:
                 found[part.metric(split, measure, unroll_name)] = score
         return found
 
-    def by_unrolls(self, part: Slice, batches: list[EvalBatch], split: Split) -> dict[str, Scores]:
+    def by_unrolls(self, part: Slice, batches: Iterable[EvalBatch], split: Split) -> dict[str, Scores]:
         """The scores by measure, under each of the slice's `unroll_names`."""
+        pools = {name: _Pool(part) for name in part.unroll_names}
         self.backend.network.eval()
-        by_batch = [self._measure(part, batch, split) for batch in batches]
+        for examples in batches:
+            for pool, measures in zip(pools.values(), self._measure(part, examples, split), strict=True):
+                pool.add(examples, measures)
         self.backend.network.train()
 
         def is_compared(unroll_name: str, measure: str) -> bool:
             return any(part.metric(split, measure, name) == self._compared for name in (unroll_name, BEST_UNROLLS))
 
-        return {
-            name: _pooled(part, batches, [by_count[place] for by_count in by_batch], partial(is_compared, name))
-            for place, name in enumerate(part.unroll_names)
-        }
+        return {name: pool.scores(partial(is_compared, name)) for name, pool in pools.items()}
 
-    def _batches(self, part: Slice, split: Split) -> list[EvalBatch]:
+    def _batches(self, part: Slice, split: Split) -> Iterator[EvalBatch]:
+        """Those of a large split are never all in memory."""
         if (part, split) in self._kept:
-            return self._kept[part, split]
-        batches = list(eval_batches(part, self.splits, split))
-        tokens = sum(each.batch.tokens.numel() for each in batches)
+            yield from self._kept[part, split]
+            return
+        kept = []
+        tokens = 0
+        for examples in eval_batches(part, self.splits, split):
+            tokens += examples.batch.tokens.numel()
+            if self._kept_tokens + tokens <= _TOKENS_KEPT:
+                kept.append(examples)
+            yield examples
         if self._kept_tokens + tokens <= _TOKENS_KEPT:
-            self._kept[part, split] = batches
+            self._kept[part, split] = kept
             self._kept_tokens += tokens
-        return batches
 
-    def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[dict[str, Tensor]]:
+    def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[Scored]:
         """For each unroll count, each measure's value on each example."""
-        unrolls = part.unrolls or (self.config.model.loop.scored(examples.levels.start),)
+        unrolls = part.unrolls or (self.config.scored_unrolls(examples.levels.start),)
         stops = part.stops_by_itself(self.config)
         backend = Stopping(self.backend, self.config, part.exit) if stops else self.backend
         if part.temperature is not None:
             return [self._sampled(backend, part, examples, split, count) for count in unrolls]
         places = loss_places(part.task, examples.problems, examples.batch.targets)
-        found = []
+        found: list[Scored] = []
         for answered in answer(backend, self.config, examples.batch, unrolls):
-            measures = {name: (answered.losses * own).sum(1) / own.sum(1) for name, own in places.items()}
+            measures = {name: (own * answered.answers.losses).sum(1) / own.sum(1) for name, own in places.items()}
             if stops:
                 measures[CAP_REACHED] = answered.capped
                 measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)
             if part.has_inference_flops(self.config, split):
                 measures[INFERENCE_FLOPS] = self._inference_flops(examples.batch, answered.unrolls, stops)
-            found.append(measures | examples.score(part, answered.answers))
+            found.append({**measures, **examples.score(part, answered.answers)})
         return found
 
     def _inference_flops(self, batch: Batch, unrolls: Tensor, every_unroll: bool) -> Tensor:
@@ -183,26 +201,41 @@ class Evaluator:
             sample(backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
             for _ in range(part.samples)
         ]
-        right = torch.stack([examples.score(part, Answers(tokens))[ACCURACY] for tokens in written], dim=1)
+        right = torch.stack(
+            [of_each_example(examples.score(part, Answers(tokens))[ACCURACY]) for tokens in written], dim=1
+        )
         return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
 
-    def _best_shortcuts(self, part: Slice, batches: list[EvalBatch]) -> dict[str, Shortcut]:
-        trained = self.config.trained
-        if self.state and self.state.hardest > trained.hardest:
-            trained = replace(trained, hardest=self.state.hardest)
+    def _every_shortcut(self, part: Slice, trained: Layout) -> dict[str, list[Shortcut]]:
+        """By measure."""
+        learned = None
+        if self.splits.data[TRAIN] and type(part.task).learned_shortcuts is not Task.learned_shortcuts:
+            learned = part.task.learned_shortcuts(self.splits.training_examples(self.config.stage_tasks()[0]))
         # There can be one for each trained difficulty, so only their sums are kept.
         sums: dict[tuple[str, str], float] = defaultdict(float)
-        counts: dict[tuple[str, str], int] = defaultdict(int)
-        for examples in batches:
-            for name, answers in part.task.shortcuts(examples.problems, part.task.levels(), trained).items():
+        counts: dict[tuple[str, str], float] = defaultdict(float)
+        for examples in self._batches(part, "test"):
+            by_name = part.task.shortcuts(examples.problems, part.task.levels(), trained)
+            if learned:
+                by_name = by_name | learned(examples.problems)
+            for name, answers in by_name.items():
                 for measure, values in examples.counted(part, examples.score(part, answers)).items():
-                    sums[measure, name] += float(values.double().nansum())
-                    counts[measure, name] += int((~values.isnan()).sum())
+                    amounts, own_counts = values if isinstance(values, Ratio) else (values, torch.ones(len(values)))
+                    sums[measure, name] += float(amounts.double().nansum())
+                    counts[measure, name] += float(own_counts[~amounts.isnan()].double().sum())
 
         rivals = defaultdict(list)
         for (measure, name), total in sums.items():
             if counts[measure, name] and math.isfinite(total):
                 rivals[measure].append(Shortcut(total / counts[measure, name], name))
+        return dict(rivals)
+
+    def _best_shortcuts(self, part: Slice) -> dict[str, Shortcut]:
+        trained = self.config.trained
+        if self.state and self.state.hardest > trained.hardest:
+            trained = replace(trained, hardest=self.state.hardest)
+        about = ("shortcuts", replace(part, name="", unrolls=()), repr(trained), self.splits.evaluation.seed)
+        rivals = self.splits.once(about, partial(self._every_shortcut, part, trained))
         best = {}
         for measure in filter(part.rates_answers, rivals):
             costs = [_cost(part, measure, shortcut.value) for shortcut in rivals[measure]]

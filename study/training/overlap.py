@@ -32,6 +32,8 @@ class Overlap(NamedTuple):
 
 def overlap(trained: Splits, seed: int, steps: int, part: Slice, scored: Splits) -> Overlap:
     """How many examples of a test slice were among those of a trial's first steps. The slice may be another trial's."""
+    if not part.task.has_identity:
+        return Overlap(0, 0, at_least=False)
     held_out = [each for each in eval_batches(part, scored, "test") if not each.trained_on]
     if not held_out:
         return Overlap(0, 0, at_least=False)

@@ -2,7 +2,8 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
@@ -59,7 +60,10 @@ class _Group(NamedTuple):
 
 @dataclass(frozen=True)
 class Predictor:
-    """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count."""
+    """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count.
+
+    A text stands for a dict that has it as `input`.
+    """
 
     network: nn.Module
     config: TrialConfig
@@ -69,11 +73,31 @@ class Predictor:
     def predict(self, examples: Any) -> list[Any]:
         backend = Backend(self.network)
         found: dict[int, Any] = {}
-        for group in self._groups(examples):
+        others = {}
+        for row, record in enumerate(_records(examples)):
+            with _blaming(row):
+                found[row] = self._continuation(backend, _plain(record))
+            if found[row] is None:
+                others[row] = record
+        for group in self._groups(others):
             own = Stopping(backend, self.config) if group.picks_its_own else backend
             [answered] = answer(own, self.config, group.batch, (group.unrolls,))
             found |= dict(zip(group.rows, group.task.decode(group.problems, answered.answers.tokens), strict=True))
         return [found[row] for row in sorted(found)]
+
+    def _continuation(self, backend: Backend, record: Mapping[str, Any]) -> Any:
+        if _is_from_a_slice(record):
+            return None
+        unrolls = _checked_unrolls(record.get(_UNROLLS))
+        if self.config.model.loop.halts and not unrolls:
+            backend = Stopping(backend, self.config)
+        count = unrolls or self.config.scored_unrolls(self.config.layout.hardest)
+
+        def next_logits(tokens: Tensor) -> Tensor:
+            batch = Batch(tokens[None], tokens[None, -1:])
+            return backend.logits(batch, count)[0, 0, -1, : self.config.layout.classes]
+
+        return self.config.task.continuation(record, next_logits)
 
     @torch.no_grad()
     def logits(self, examples: Any, unrolls: int | None) -> Tensor:
@@ -126,7 +150,7 @@ class Predictor:
             count = _checked_unrolls(unrolls)
         except ValueError as error:
             raise BadInput(f"{error}.") from None
-        groups = self._groups(examples)
+        groups = self._groups(dict(enumerate(_records(examples))))
         if not groups:
             raise BadInput("There are no examples.")
         if len({group.batch.tokens.shape[1:] for group in groups}) > 1:
@@ -135,14 +159,12 @@ class Predictor:
             )
         return groups, count or max(group.unrolls for group in groups)
 
-    def _groups(self, examples: Any) -> list[_Group]:
+    def _groups(self, records: Mapping[int, Any]) -> list[_Group]:
+        """`records` are by row."""
         alike = defaultdict(list)
-        for row, record in enumerate(_records(examples)):
-            try:
-                task, problems, levels, unrolls = self._parse(record)
-            except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
-                cause = reason(error) if isinstance(error, ValueError) else error
-                raise BadInput(f"Example {row + 1}: {cause}.") from None
+        for row, record in records.items():
+            with _blaming(row):
+                task, problems, levels, unrolls = self._parse(_plain(record))
             alike[task, levels, unrolls, tuple(field.shape for field in problems)].append((row, problems))
 
         loop = self.config.model.loop
@@ -153,20 +175,13 @@ class Predictor:
                 problems = tree_map(lambda *fields: torch.cat(fields), *each)
                 batch = task.encode(problems, self.config.layout, levels)
                 _check_length(self.config, batch, rows[0])
-                count = unrolls or loop.scored(levels.start)
+                count = unrolls or self.config.scored_unrolls(levels.start)
                 groups.append(_Group(list(rows), task, problems, batch, count, loop.halts and not unrolls))
         return groups
 
-    def _parse(self, record: Any) -> _Example:
-        if not isinstance(record, Mapping):
-            raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
-        plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
-        # Other keys are let be, as a data frame may have more columns.
-        for name in plain:
-            if name != _UNROLLS and difflib.get_close_matches(str(name).lower(), [_UNROLLS], cutoff=0.8):
-                raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
+    def _parse(self, plain: Mapping[str, Any]) -> _Example:
         unrolls = _checked_unrolls(plain.get(_UNROLLS))
-        if "slice" in plain and isinstance(plain.get("input"), Mapping):
+        if _is_from_a_slice(plain):
             return _Example(*self._from_a_slice(plain["slice"], plain["input"]), unrolls)
         return _Example(self.config.task, *self.config.task.parse(plain, self.config.layout), unrolls)
 
@@ -182,6 +197,31 @@ class Predictor:
             raise ValueError("it has a number that the model has no token for")
         level = task.levels().start if batch.difficulty is None else int(batch.difficulty)
         return task, problems, range(level, level + 1)
+
+
+@contextmanager
+def _blaming(row: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
+        cause = reason(error) if isinstance(error, ValueError) else error
+        raise BadInput(f"Example {row + 1}: {str(cause).rstrip('.')}.") from None
+
+
+def _plain(record: Any) -> dict[str, Any]:
+    if isinstance(record, str):
+        return {"input": record}
+    if not isinstance(record, Mapping):
+        raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
+    # Other keys are let be, as a data frame may have more columns.
+    for name in record:
+        if name != _UNROLLS and difflib.get_close_matches(str(name).lower(), [_UNROLLS], cutoff=0.8):
+            raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
+    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
+
+
+def _is_from_a_slice(record: Mapping[str, Any]) -> bool:
+    return "slice" in record and isinstance(record.get("input"), Mapping)
 
 
 def _joined(groups: list[_Group], parts: Sequence[Tensor], dim: int) -> Tensor:

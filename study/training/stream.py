@@ -18,6 +18,7 @@ from search_spaces.spec.examples import training_set
 from search_spaces.spec.splits import Splits
 from tasks.base import Batch, Task
 from tasks.draws import Draws, key
+from tasks.splits import TRAIN
 
 # Making a small batch costs little but the calls, so those of many steps are made at once.
 _STEPS_AT_ONCE = 512
@@ -173,12 +174,14 @@ class Stream:
     def problems(self, stage: int, numbers: Tensor, levels: range) -> Any:
         """Those that these numbers stand for in a stage's task."""
         task = self.tasks[stage]
-        if not self.config.train.data:
+        data = self.splits.data[TRAIN]
+        if not data:
             return self.splits.draw_for_training(task, self._stage_seeds[stage], numbers, levels)
         rows = self.splits.training_rows(task, levels)
         places = numbers % len(rows)
-        examples = training_set(task, self.config.train.data, self.splits.files)
-        return examples.at(rows.start + places if isinstance(rows, range) else rows[places])
+        examples = training_set(task, data, self.splits.files)
+        problems = examples.at(rows.start + places if isinstance(rows, range) else rows[places])
+        return task.vary(problems, Draws(self._stage_seeds[stage], "train", numbers))
 
     def _encode(self, stage: int, numbers: Tensor, levels: range) -> Batch:
         task = self.tasks[stage]

@@ -49,7 +49,11 @@ class Trainer:
         self.config = config
         splits = Splits(config, assignment.evaluation, files)
         self.state = TrialState(
-            assignment.config, assignment.seed, hardest=config.trained.hardest, splits=assignment.evaluation.splits
+            assignment.config,
+            assignment.seed,
+            hardest=config.trained.hardest,
+            splits=assignment.evaluation.splits,
+            vocabulary_id=config.layout.vocabulary_id,
         )
         self.timeline = Timeline(config, assignment)
         self.stream = make_stream(splits, assignment.seed, device)

@@ -1,18 +1,23 @@
-"""The files that a space names: training data, weights and a plug-in.
+"""The files of a study: those that its space names, and those that its tasks make of them.
 
-Each is known by a name made from its content, `files/DIGEST/NAME`. A study keeps a copy under that name, so
-workers need no access to the original, and an edited file counts as a changed space.
+A named one is known by its content, as `files/DIGEST/NAME`. A study keeps a copy under that name, so workers need no
+access to the original, and an edited file counts as a changed space. A made one is known by what it is made of, as
+`files/made/DIGEST`, and ends in its own checksum.
 """
 
 import hashlib
+import os
 from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any, Protocol, TypeVar
+from typing import IO, Any, Protocol, TypeVar
 
 from tasks.errors import BadInput
-from tasks.reading.text import read_bytes
+from tasks.reading.content import Content, Write, content_of, digest, pieces_of_file, written_by
 
-MAX_BYTES = 2**31
+MAX_BYTES = 2**36
+
+_MADE = "files/made/"
+_CHECKSUM_BYTES = 32
 
 T = TypeVar("T")
 
@@ -32,11 +37,19 @@ class Place(Protocol):
     @property
     def location(self) -> str: ...
 
-    def read(self, path: str) -> bytes: ...
+    def content(self, path: str) -> Content: ...
+
+    def write(self, path: str, data: Content) -> None: ...
 
 
-def _content_name(data: bytes, base: str) -> str:
-    return f"files/{hashlib.sha256(data).hexdigest()[:16]}/{base}"
+def _content_name(content: Content, base: str) -> str:
+    return f"files/{digest(content).hex()[:16]}/{base}"
+
+
+def _is_undamaged(name: str, content: Content) -> bool:
+    if name.startswith(_MADE):
+        return digest(content, len(content) - _CHECKSUM_BYTES) == content[-_CHECKSUM_BYTES:]
+    return _content_name(content, base_name(name)) == name
 
 
 def base_name(name: str) -> str:
@@ -51,15 +64,20 @@ class Files:
         self.trusted = set(trusted)
         """The plug-ins that may run without a look at the user's settings, such as one that the user has just named."""
         self._made: dict[Hashable, Any] = {}
-        self._contents: dict[str, bytes] = {}
+        self._contents: dict[str, Content] = {}
 
-    def add(self, path: Path, most: int = MAX_BYTES) -> str:
+    def add(self, path: Path) -> str:
         """Reads a user's file, and returns the name that it has from now on."""
-        return self.add_content(read_bytes(path, most), path.name)
 
-    def add_content(self, data: bytes, base: str) -> str:
-        name = _content_name(data, base)
-        self._contents[name] = data
+        def copy(file: IO[bytes]) -> None:
+            for piece in pieces_of_file(path, MAX_BYTES):
+                file.write(piece)
+
+        return self.add_content(written_by(copy), path.name)
+
+    def add_content(self, content: Content, base: str) -> str:
+        name = _content_name(content, base)
+        self._contents[name] = content
         return name
 
     def including(self, other: "Files") -> "Files":
@@ -68,34 +86,57 @@ class Files:
         both._made = self._made
         return both
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_made": {}}  # it may hold a plug-in's classes, which another process lacks
-
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Keeps what is made of the study's examples, so that a worker reads a large file for one trial only."""
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]
 
-    def names(self) -> list[str]:
-        """Those that were added or read so far."""
-        return list(self._contents)
+    def made(self, about: str, write: Write) -> memoryview:
+        """What `write` writes, unless the study has it already. `about` must say all that it depends on."""
+        name = _MADE + hashlib.sha256(about.encode()).hexdigest()[:32]
 
-    def read(self, name: str) -> bytes:
+        def with_a_checksum(file: IO[bytes]) -> None:
+            write(file)
+            checksum = digest(content_of(file))
+            file.seek(0, os.SEEK_END)
+            file.write(checksum)
+
         if name not in self._contents:
-            self._contents[name] = self._undamaged_copy(name)
+            self._contents[name] = self._stored(name) or written_by(with_a_checksum)
+        return memoryview(self._contents[name])[:-_CHECKSUM_BYTES]
+
+    def content(self, name: str) -> Content:
+        if name not in self._contents:
+            content = self._stored(name)
+            if content is None:
+                raise BadInput(f"The study's copy of {base_name(name)} ({name}) is missing or damaged.")
+            self._contents[name] = content
         return self._contents[name]
 
-    def _undamaged_copy(self, name: str) -> bytes:
+    def read(self, name: str) -> bytes:
+        return self.content(name)[:]
+
+    def keep_in(self, place: Place) -> None:
+        """Writes all that were added, made or read so far, unless the place has them undamaged."""
+        for name in self._contents:
+            try:
+                stored = place.content(name)
+            except FileNotFoundError:
+                stored = None
+            if stored is None or not _is_undamaged(name, stored):
+                place.write(name, self._contents[name])
+
+    def _stored(self, name: str) -> Content | None:
         failure = None
         for place in self.places:
             try:
-                data = place.read(name)
+                content = place.content(name)
             except OSError as error:
                 failure = failure if isinstance(error, FileNotFoundError) else error
                 continue
-            if _content_name(data, base_name(name)) == name:
-                return data
+            if _is_undamaged(name, content):
+                return content
         if failure:
             raise PlaceFailed(failure)
-        raise BadInput(f"The study's copy of {base_name(name)} ({name}) is missing or damaged.")
+        return None

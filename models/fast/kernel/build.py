@@ -52,7 +52,7 @@ def library_or_advice() -> tuple[Library | None, str]:
 def load_library() -> Library:
     """Workers that start together may each compile, and a file appears in the cache whole or not at all."""
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    cached = _cache_folder() / f"kernel-{_digest(compiler)}.so"
+    cached = cache_folder() / f"kernel-{_digest(compiler)}.so"
     with suppress(OSError):  # it is not there yet, or it is damaged
         return Library(cached)
     with _build_folder(cached.parent) as folder:
@@ -69,7 +69,7 @@ def load_library() -> Library:
         return library
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
     return Path(home, "loopstudy")
 

@@ -44,7 +44,7 @@ def written_paths(results: Results, trial: Trial) -> list[Graph]:
     evaluation = results.space.eval
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
     *_, examples = eval_batches(part, results.splits(trial), "test")
-    unrolls = config.model.loop.scored(examples.levels.start)
+    unrolls = config.scored_unrolls(examples.levels.start)
     backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
     answers = answer(backend, config, examples.batch, (unrolls,))[0].answers
     right_paths = config.task.decode(examples.problems, examples.batch.targets)

@@ -1,0 +1,77 @@
+"""The content of a file of any size. A large one is mapped, so that all the processes of a machine share one copy."""
+
+import hashlib
+import mmap
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+
+from tasks.errors import BadInput
+
+Content = bytes | mmap.mmap
+Write = Callable[[IO[bytes]], object]
+
+SMALL = 2**24
+"""Up to this many bytes are simply held in memory."""
+_AT_ONCE = 2**20
+
+
+def content_of(file: IO[bytes]) -> Content:
+    """It outlasts the open file, which must not change."""
+    if file.seek(0, os.SEEK_END) <= SMALL:
+        file.seek(0)
+        return file.read()
+    file.flush()
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def written_by(write: Write) -> Content:
+    """A large one lies in a file without a name, which even a kill does not leave behind."""
+    with tempfile.SpooledTemporaryFile(SMALL) as file:
+        try:
+            write(file)
+            return content_of(file)
+        except OSError as error:
+            folder = tempfile.gettempdir()
+            raise BadInput(f"Cannot write a large file in {folder}: {error.strerror}. Set TMPDIR elsewhere.") from None
+
+
+def pieces(content: Content, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    """One pass through it, which leaves none of it in this process's memory."""
+    stop = len(content) if stop is None else stop
+    for first in range(start, stop, _AT_ONCE):
+        yield content[first : min(first + _AT_ONCE, stop)]
+        if isinstance(content, mmap.mmap):
+            content.madvise(mmap.MADV_DONTNEED)
+
+
+def digest(content: Content, stop: int | None = None) -> bytes:
+    found = hashlib.sha256()
+    for piece in pieces(content, stop=stop):
+        found.update(piece)
+    return found.digest()
+
+
+def pieces_of_file(path: Path, most: int) -> Iterator[bytes]:
+    """Of a user's file, which may be a pipe, whose size is not known."""
+    too_large = BadInput(f"{path} is larger than the limit of {most:,} bytes.")
+    size = 0
+    try:
+        if path.stat().st_size > most:
+            raise too_large
+        with path.open("rb") as file:
+            while piece := file.read(_AT_ONCE):
+                size += len(piece)
+                if size > most:
+                    raise too_large
+                yield piece
+    except BadInput:
+        raise
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+
+
+def read_bytes(path: Path, most: int) -> bytes:
+    return b"".join(pieces_of_file(path, most))

@@ -1,0 +1,75 @@
+"""The type of a setting that names a file. Nothing here imports torch."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic_core import core_schema
+
+from tasks.reading.content import Content
+from tasks.reading.files import Files, base_name
+from tasks.reading.text import decode, lines_of
+
+
+class Context(NamedTuple):
+    """What settings are validated with, so that they find their study's files."""
+
+    files: Files
+    training_file: str | None = None
+
+
+class DataFile(str):
+    """In a space it is a path. The file is then hashed, kept with the study and sent to its workers.
+
+    As a string it is the name of the study's copy, which differs for other contents. Outside a study it is a path.
+    """
+
+    _files: Files | None = None
+
+    @classmethod
+    def among(cls, files: Files | None, name: str) -> "DataFile":
+        file = cls(name)
+        file._files = files
+        return file
+
+    @classmethod
+    def locate(cls, path: Path, written: str) -> Path:
+        """Where the file is, from the setting as a path and as it was written. A subclass may look further."""
+        return path
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return base_name(self)
+
+    def content(self) -> Content:
+        """Its bytes, which are mapped into memory if there are many."""
+        if self._files is None:
+            own = Files()
+            return own.content(own.add(self.locate(Path(self), self)))
+        return self._files.content(self)
+
+    def read_bytes(self) -> bytes:
+        return self.content()[:]
+
+    def read_text(self) -> str:
+        """In whichever encoding it was saved, with plain line ends and spaces."""
+        return decode(self.content(), self.name)
+
+    def lines(self) -> Iterator[str]:
+        """The same, a line at a time."""
+        return lines_of(self.content(), self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process has files of its own."""
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: Any) -> "DataFile":
+        return self
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> core_schema.CoreSchema:
+        def bound(name: str, info: core_schema.ValidationInfo) -> DataFile:
+            return cls.among(info.context.files if isinstance(info.context, Context) else None, name)
+
+        return core_schema.with_info_after_validator_function(bound, core_schema.str_schema())
