@@ -216,7 +216,7 @@ class Task(BaseModel):
     def training_file(self) -> DataFile:
         """`train.data`, for a task without `draw`. Its layout may depend on it."""
         if self._home.training_file is None:
-            raise ValueError(f"the task {self.kind} has only the examples of a file. Name one in train.data")
+            raise BadInput(f"The task {self.kind} needs a file. Name it in train.data, or with --set train.data=FILE.")
         return DataFile.among(self._home.files, self._home.training_file)
 
     def once(self, about: Hashable, make: Callable[[], T]) -> T:
@@ -309,7 +309,7 @@ class Task(BaseModel):
         """Further ones, which are first shown the part of the training file that the model trains on."""
         return lambda problems: {}
 
-    def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> Scored:
+    def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         """A value per example, or a `Ratio`, for each `MEASURE` or `SLICE/MEASURE`. NaN leaves an example out.
 
         It is called on a model's answers and on each shortcut's, for examples that are all of one difficulty.

@@ -22,6 +22,8 @@ class Measure:
     """Whether it is a mean over examples, so that other examples would give another value."""
     has_shortcuts: bool = False
     """Whether shortcuts and unroll counts compete on it though it has no bounds. On one with bounds they always do."""
+    per_token: bool = False
+    """Whether it is a mean over tokens, so that models with other vocabularies cannot be compared on it."""
 
     def __post_init__(self) -> None:
         if self.better not in ("higher", "lower"):

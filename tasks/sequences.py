@@ -18,7 +18,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Scored, Shortcuts, Task
+from tasks.base import IGNORE, Answers, Batch, Layout, Shortcuts, Task
 from tasks.draws import key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY
@@ -163,7 +163,7 @@ class SequenceTable(Task):
     def identity(self, problems: Sequences, layout: Layout) -> Tensor:
         return _inputs(problems)
 
-    def score(self, problems: Sequences, targets: Tensor, answers: Answers, levels: range) -> Scored:
+    def score(self, problems: Sequences, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         right = ((answers.tokens == targets) & (targets != _UNKNOWN)) | (targets == IGNORE)
         return {ACCURACY: right.all(dim=1).float()}
 

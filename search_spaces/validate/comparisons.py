@@ -6,11 +6,14 @@ from pydantic import ValidationError
 
 from search_spaces.load.document import Node
 from search_spaces.load.messages import reason, show
+from search_spaces.spec.examples import data_of
 from search_spaces.spec.ladder import Contender, arm_name, beyond_the_ladder, contenders, search_name
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import MAX_ARMS, Space
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
+from tasks.draws import Split
 from tasks.errors import suggest
 from tasks.measures import Measure
 
@@ -78,3 +81,29 @@ def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) 
                 raise node.error(f"search.start gives {path}, which no arm searches. {hint}")
         if not any(region.locate(start) for region in regions.values()):
             raise node.error(f"search.start has {show(start)}, which lies outside the ranges of every arm.")
+
+
+def check_same_measuring(
+    space: Space, by_family: Mapping[str, ArmConfigs], measures: Mapping[str, Measure], tree: Node
+) -> None:
+    """A search compares the trials of one arm, and a verdict those of all."""
+    every = [config for found in by_family.values() for config in found.configs]
+    groups: list[tuple[str, str, Split, list[TrialConfig]]] = [("confirm.metric", space.confirm.metric, "test", every)]
+    groups += [("objective.metric", space.objective.metric, "val", found.configs) for found in by_family.values()]
+    for path, metric, split, configs in groups:
+        node = tree.nearest(path.split("."))
+        tasks = {config.task: config for config in configs}
+        if len({data.file for task in tasks if (data := data_of(task, split, space.eval))}) > 1:
+            raise node.error(
+                "these trials have different training files, so they would be scored on parts of different files. "
+                "Give eval.val_data and eval.test_data."
+            )
+        if (
+            Metric.of(metric, measures).measure.per_token
+            and len({each.layout.vocabulary_id for each in tasks.values()}) > 1
+        ):
+            others = [f"{split}/{name}" for name, measure in measures.items() if not measure.per_token]
+            raise node.error(
+                f"{path} is {metric}, a mean over tokens, and these trials have different tokens. "
+                f"Set it to {' or '.join(others) or 'a measure that does not depend on them'}."
+            )

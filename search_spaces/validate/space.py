@@ -16,7 +16,7 @@ from search_spaces.spec import plugins
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
-from search_spaces.validate.comparisons import check_comparisons, check_search, checked_contenders
+from search_spaces.validate.comparisons import check_comparisons, check_same_measuring, check_search, checked_contenders
 from search_spaces.validate.data import check_data, check_lengths, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
@@ -92,6 +92,7 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
         check_lengths(found, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
+    check_same_measuring(space, by_family, measures, tree)
     check_search(space, by_family, tree)
     check_donors(space, by_family, tree)
 

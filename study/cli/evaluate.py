@@ -57,9 +57,9 @@ def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
             )
         else:
             entry = merge(entry, Node({path: node}, node.where))
-    for node in (entry.children.get("data"), *(found.children.get("data") for found in changes.walk())):
-        if node:
-            raise node.error("give a file with --data.")
+    for found in (entry, *changes.walk()):
+        if "data" in found.children:
+            raise found.children["data"].error("give a file with --data.")
     if entry.children and "test" in changes.children:
         raise changes.children["test"].error("the other flags make the slices, so this would change nothing.")
     return entry, changes

@@ -1,6 +1,6 @@
 """A study's examples, looked at before it starts: what is refused, and what a user must be told of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -15,7 +15,7 @@ from study.training.checkpoint import Checkpoint
 from study.training.eval_batches import eval_batches, levels_of
 from study.training.overlap import overlap
 from tasks.base import Task
-from tasks.draws import Draws
+from tasks.draws import Draws, Split
 from tasks.errors import BadInput
 from tasks.reading.files import base_name
 from tasks.splits import SPLITS, TEST, TRAIN, VAL
@@ -181,15 +181,18 @@ def _remarks_on(part: Slice, trained: Splits) -> list[str]:
     return trained.once(("remarks", scored), remarks)
 
 
+def _names_and_keys(splits: Sequence[Split]) -> tuple[str, str]:
+    return listed(SPLIT_NAMES[split] for split in splits), listed(DATA_KEYS[split] for split in splits)
+
+
 def _of_files(splits: Splits) -> Iterator[str]:
     generated = [SPLITS[split] for split, data in splits.data.items() if not data]
     if 0 < len(generated) < len(SPLITS):
-        names = listed(map(SPLIT_NAMES.get, generated))
-        yield f"The {names} examples are generated. To read them from a file too, set {listed(map(DATA_KEYS.get, generated))}."
+        names, keys = _names_and_keys(generated)
+        yield f"The {names} examples are generated. To read them from a file too, set {keys}."
     training = splits.data[TRAIN]
     if training and training.cut_off:
-        names = listed(map(SPLIT_NAMES.get, training.cut_off))
-        keys = listed(map(DATA_KEYS.get, training.cut_off))
+        names, keys = _names_and_keys(training.cut_off)
         yield f"The {names} examples are held out of {base_name(training.file)}. For files of your own, set {keys}."
     for split, uses in splits.every_file.items() if splits.config.task.has_identity else ():
         for task, data in uses:

@@ -168,7 +168,8 @@ class Evaluator:
         places = loss_places(part.task, examples.problems, examples.batch.targets)
         found: list[Scored] = []
         for answered in answer(backend, self.config, examples.batch, unrolls):
-            measures = {name: (own * answered.answers.losses).sum(1) / own.sum(1) for name, own in places.items()}
+            losses: Any = answered.answers.losses
+            measures = {name: (losses * own).sum(1) / own.sum(1) for name, own in places.items()}
             if stops:
                 measures[CAP_REACHED] = answered.capped
                 measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)

@@ -6,6 +6,7 @@ target   o     b  e  ,
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Scored, Shortcuts, Task
+from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Shortcuts, Task
 from tasks.draws import key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY, LOSS, SUCCESS_RATE, Measure
@@ -99,7 +100,7 @@ class Text(Task):
     def learned_shortcuts(self, training: Any) -> Shortcuts:
         return Ngrams(training.tokens, self.layout().vocabulary)
 
-    def score(self, problems: Windows, targets: Tensor, answers: Answers, levels: range) -> Scored:
+    def score(self, problems: Windows, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         tokens = (targets != IGNORE).sum(1)
         scores = {ACCURACY: Ratio(((answers.tokens == targets) & (targets != IGNORE)).sum(1), tokens)}
         if answers.losses is not None:
@@ -109,7 +110,11 @@ class Text(Task):
         return scores
 
     def measures(self) -> dict[str, Measure]:
-        return {ACCURACY: SUCCESS_RATE, LOSS: _SURPRISE, BITS_PER_BYTE: _SURPRISE}
+        return {
+            ACCURACY: replace(SUCCESS_RATE, per_token=True),
+            LOSS: replace(_SURPRISE, per_token=True),
+            BITS_PER_BYTE: _SURPRISE,
+        }
 
     def remarks(self, training: Any, scored: Any) -> list[str]:
         remarks = []
