@@ -42,6 +42,23 @@ TRIALS: dict[str, dict[str, Any]] = {
     "collatz": {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder"}},
     "halting": {"task": POINTER, "model": {"loop": {"kind": "halting", "rule": "act", "max_unrolls": 4}}},
     "plug-in": {"plugin": "gated_update.py", "task": POINTER, "model": {"kind": "gated", "loop": {"unrolls": 4}}},
+    "text": {"task": {"kind": "text"}, "model": {"positions": "rotary", "tie_embeddings": True, "depth": 2}},
+    "50,000 words": {
+        "task": {"kind": "sequences"},
+        "model": {"loop": {"unrolls": 3}},
+        "train": {"dense_supervision": True, "batch_size": 256},
+    },
+    "segments": {
+        "task": {"kind": "sudoku", "size": 6},
+        "model": {
+            "mixer": "mlp",
+            "positions": "grid",
+            "update": "gate",
+            "input_injection": True,
+            "loop": {"unrolls": 2},
+        },
+        "train": {"segments": 4, "refill": True, "ema": 0.9},
+    },
     "compiled": {"task": POINTER, "model": {"loop": {"unrolls": 4}}},
 }
 
@@ -51,13 +68,24 @@ class Row(NamedTuple):
     finding: str
 
 
+def training_file(kind: str) -> str:
+    """Of a task that needs one."""
+    if kind == "sequences":
+        rows = (f"w{number} {number % 7}\t{'a b c d e f g ' * 2}"[: -1 - 2 * (number % 7)] for number in range(50_000))
+        return "\n".join(["input\ttarget", *rows])
+    return "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))) if kind == "text" else ""
+
+
 def short_trial(name: str, gpu: bool) -> Row:
     """As a worker would: one trial from start to end, and then a second, which is resumed from the first's middle.
 
     Both must be replayed as graphs, and learn. The CPU's reference must score the last weights alike.
     """
-    config = {**TRIALS[name], "train": {"optimizer": "muon", "lr": 5e-3}, "budget": {"steps": 300}}
     files = Files()
+    train_settings = {"optimizer": "muon", "lr": 5e-3, **TRIALS[name].get("train", {})}
+    config = {**TRIALS[name], "train": train_settings, "budget": {"steps": 300}}
+    if data := training_file(config["task"]["kind"]):
+        train_settings["data"] = files.add_content(data.encode(), "data")
     if "plugin" in config:
         config["plugin"] = add_plugin(files, ROOT / "examples" / config["plugin"])
         files.trusted.add(config["plugin"])

@@ -1,6 +1,6 @@
 """Checks our training step against the stock ones, and times them in turn. It uses a GPU if there is one.
 
-It needs neither Ray nor MLflow. The stock sides get a ready batch, while our time includes making it. The
+It needs neither Ray nor MLflow. The stock sides get a ready batch and carry no state, while our time includes both. The
 last ratio is the geometric mean over the laptop shapes.
 """
 
@@ -8,6 +8,9 @@ import argparse
 import importlib.util
 import json
 import os
+import random
+import re
+import string
 import sys
 import time
 from collections.abc import Callable
@@ -27,6 +30,7 @@ from study.training import device as devices
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from tasks.base import Batch
+from tasks.reading.files import Files
 
 SMALL = {"width": 64, "mlp_width": 128}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -46,6 +50,19 @@ SHAPES: dict[str, dict[str, Any]] = {
     "laptop collatz": {
         "task": {"kind": "collatz"},
         "model": {"kind": "encoder_decoder", "width": 32, "mlp_width": 64, "heads": 2},
+    },
+    "text": {
+        "task": {"kind": "text"},
+        "model": {"width": 48, "depth": 2, "mlp_ratio": 2, "heads": 2},
+        "train": {"batch_size": 16},
+    },
+    "sudoku": {
+        "task": {"kind": "sudoku", "size": 6},
+        "model": {
+            **{"width": 32, "mlp_ratio": 2, "mixer": "mlp", "loop": {"unrolls": 2}},
+            **{"initial_state": "zero", "input_injection": True, "unroll_norm": True},
+        },
+        "train": {"batch_size": 32, "segments": 8, "refill": True},
     },
 }
 SECONDS_A_TURN = 0.5
@@ -84,10 +101,10 @@ def disagreement(trainer: Trainer, batch: Batch) -> float:
     pairs = [(loss, expected.detach())]
     for mine, theirs in (
         ("tokens.weight", "tokens.weight"),
-        ("up.weight", "linear1.weight"),
+        (r"\d.up.weight", "linear1.weight"),
         ("out.weight", "out_proj.weight"),
     ):
-        found = [gradient for name, gradient in zip(ours, gradients, strict=True) if name.endswith(mine)]
+        found = [gradient for name, gradient in zip(ours, gradients, strict=True) if re.search(f"{mine}$", name)]
         pairs += zip(found, [p.grad for name, p in stock.named_parameters() if name.endswith(theirs)], strict=True)
     return max(float((ours - theirs).norm() / theirs.norm()) for ours, theirs in pairs)
 
@@ -130,7 +147,11 @@ def stock_steps(name: str, trainer: Trainer, batch: Batch, compiled: bool) -> di
 
 def measure(name: str, device: torch.device, rounds: int, compiled: bool, backend: str = "auto") -> dict[str, Any]:
     shape = {**SHAPES[name], "model": {**SHAPES[name]["model"], "zero_init": False}, "budget": {"steps": 10**6}}
-    trainer = Trainer(Assignment(shape, 0, Eval(), backend=backend), device)
+    files = Files()
+    if name == "text":  # any text takes as long, and this one has tiny Shakespeare's 65 characters
+        text = "".join(random.Random(0).choices(string.printable[:65], k=10**6))
+        shape["train"] = {**shape["train"], "data": files.add_content(text.encode(), "text.txt")}
+    trainer = Trainer(Assignment(shape, 0, Eval(), backend=backend), device, files)
     batch, unrolls = trainer.stream.draw(0, 0, 0, 0.0)
     error = disagreement(trainer, batch)
     if not error < (1e-3 if trainer.backend.precision == torch.float32 else 0.05):

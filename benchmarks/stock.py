@@ -1,13 +1,14 @@
 """The models that a researcher would write instead of ours, from torch's and Hugging Face's layers."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from models.block import Block
 from models.encoder_decoder import EncoderDecoder
-from models.layers import Attention
+from models.layers import Attention, PositionMLP
 from models.transformer import Transformer
 from search_spaces.spec.trial import TrialConfig
 
@@ -19,8 +20,21 @@ def _copy_attention(ours: Attention, theirs: nn.MultiheadAttention) -> None:
     theirs.out_proj.load_state_dict(ours.out.state_dict())
 
 
+class _MixerLayer(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.across = nn.Sequential(block.attention.up, nn.GELU(), block.attention.down)
+        self.norm1, self.norm2, self.linear1, self.linear2 = block.attention_norm, block.mlp_norm, block.up, block.down
+
+    def forward(self, x: Tensor, mask: None, is_causal: bool) -> Tensor:
+        x = x + self.across(self.norm1(x).transpose(1, 2)).transpose(1, 2)
+        return x + self.linear2(nn.functional.gelu(self.linear1(self.norm2(x))))
+
+
 def _layer(block: Block) -> nn.Module:
     block, cross = copy.deepcopy(block), hasattr(block, "cross")
+    if isinstance(block.attention, PositionMLP):
+        return _MixerLayer(block)
     kind = nn.TransformerDecoderLayer if cross else nn.TransformerEncoderLayer
     sizes = block.up.in_features, block.attention.heads, block.up.out_features
     layer = kind(
@@ -37,22 +51,26 @@ def _layer(block: Block) -> nn.Module:
 class _Stack(nn.Module):
     def __init__(self, ours: Transformer, unrolls: int) -> None:
         super().__init__()
-        self.unrolls, self.causal = unrolls, ours.looped[0].attention.causal
+        self.unrolls, self.causal = unrolls, getattr(ours.looped[0].attention, "causal", False)
         self.tokens, self.positions = copy.deepcopy((ours.tokens, ours.positions))
         self.layers = nn.ModuleList(map(_layer, ours.looped))
         self.head = copy.deepcopy(nn.Sequential(ours.head_norm, ours.head))
+        self.injects, self.unroll_norm = ours.initial_state is not None, copy.deepcopy(ours.unroll_norm)
 
     def forward(self, tokens: Tensor, answers: int, source: Tensor | None = None) -> Tensor:
         x = self.tokens(tokens) if tokens.dim() == 2 else self.tokens(tokens).sum(2)
         x = x + self.positions.weight if self.positions else x
         mask = x.new_full((x.shape[1], x.shape[1]), -torch.inf).triu(1) if self.causal else None
+        embedded, x = x, torch.zeros_like(x) if self.injects else x
         for _ in range(self.unrolls):
+            x = x + embedded if self.injects else x
             for layer in self.layers:
                 x = (
                     layer(x, mask, is_causal=self.causal)
                     if source is None
                     else layer(x, source, mask, tgt_is_causal=True)
                 )
+            x = self.unroll_norm(x)
         return self.head(x[:, -answers:])
 
 

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
+from models.carry import carry_of
 from models.encoder_decoder import EncoderDecoder
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets, logits_at_once, loss_in_blocks, weighted_loss
-from models.transformer import Transformer, ends_in_a_plain_head, is_its_seams
+from models.transformer import Transformer, ends_in_a_plain_head, is_its_seams, resumed
 
 
 class Examples(Inputs, Protocol):
@@ -89,19 +90,21 @@ class Backend:
                 logits = self._until_it_has_halted(inputs, run, aim)
             loss = aim(logits)
             run = run.ended_after(len(logits))
-        elif self._has_too_many_logits(aim):
+        elif self._has_too_many_logits(inputs, aim):
             loss = self._loss_in_blocks(inputs, run, aim)
         else:
             with self._autocast(run):
                 logits = self.forward(inputs, run)
             loss = weighted_loss(logits, *aim.spelled_out())
+            keep_last_readout(inputs, logits)
         for module in self.with_a_loss:
             loss = loss + module.extra_loss()
         return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
 
-    def _has_too_many_logits(self, aim: Targets) -> bool:
+    def _has_too_many_logits(self, inputs: Inputs, aim: Targets) -> bool:
         network: Any = self.network
-        if not ends_in_a_plain_head(network):
+        carry = carry_of(inputs)
+        if not ends_in_a_plain_head(network) or (carry and carry.logits is not None):
             return False
         return bool(aim.by_readout.numel() * network.head.out_features > logits_at_once(self.device))
 
@@ -113,7 +116,8 @@ class Backend:
                 return network.head(states)
 
         with self._autocast(run):
-            states = list(map(network.before_the_head, network.states_to_read(network.begin(inputs), run)))
+            begun = resumed(network.begin(inputs), inputs)
+            states = list(map(network.before_the_head, network.states_to_read(begun, run)))
         return loss_in_blocks(head, network.head.out_features, torch.stack(states), aim)
 
     def _until_it_has_halted(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Tensor:
@@ -140,6 +144,12 @@ def forward_of(network: nn.Module) -> Callable[[Inputs, Run], Tensor]:
     if isinstance(network, Transformer | EncoderDecoder):
         return network
     return lambda inputs, run: network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
+
+
+def keep_last_readout(inputs: Inputs, logits: Tensor) -> None:
+    carry = carry_of(inputs)
+    if carry and carry.logits is not None:
+        carry.logits.copy_(logits[-1].detach())
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:

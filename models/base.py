@@ -44,6 +44,10 @@ class Sizes(Protocol):
     def causal(self) -> bool:
         """Whether no position may see a later one."""
 
+    @property
+    def grid(self) -> tuple[tuple[int, ...], ...]:
+        """For each coordinate, its value from 0 at every position."""
+
 
 class Inputs(Protocol):
     """What a network is given: a task's batch."""
@@ -123,8 +127,15 @@ class ModelConfig(BaseModel):
         """Why the network takes no longer input than it was built for, with the remedy. Empty if it takes any."""
         return f"{self.kind} does not say in tied_to_length() that it takes others"
 
+    def check_takes_length(self, sizes: Sizes, length: int) -> None:
+        """Raises ValueError if it takes not even shorter inputs than it was built for, and these are such."""
+
     def check_fits(self, sizes: Sizes) -> None:
         """Raises ValueError if the network cannot be built for a task of these sizes."""
+
+    def check_takes_segments(self) -> None:
+        """Raises ValueError if its loop cannot go on from the state that an earlier step has left."""
+        raise ValueError(f"a model of kind {self.kind} has no one state to carry through train.segments")
 
     def most_unrolls(self, sizes: Sizes) -> int:
         """In training."""

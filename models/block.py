@@ -4,14 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from models.layers import Attention, Editable, KeysAndValues, make_norm
+from models.layers import Attention, Editable, KeysAndValues, make_norm, start_at_zero, through_mlp
 from models.settings import BlockSettings
 
 
 class Block(Editable):
     attention_class: type[Attention] = Attention
+    branch_scale = 1.0
 
     def __init__(self, settings: BlockSettings, causal: bool, cross: bool = False) -> None:
         super().__init__()
@@ -39,8 +39,7 @@ class Block(Editable):
 
         if settings.zero_init:  # the block then starts as the identity
             for output in outputs:
-                nn.init.zeros_(output.weight)
-                nn.init.zeros_(output.bias)
+                start_at_zero(output)
 
     def forward(
         self,
@@ -56,14 +55,12 @@ class Block(Editable):
         return self.after_mlp(self.residual(x, self.mlp_norm, self.mlp))
 
     def residual(self, x: Tensor, norm: nn.Module, sublayer: Callable[..., Tensor], *more: Any) -> Tensor:
-        if self.post_norm:
-            return norm(x + sublayer(x, *more))
-        return x + sublayer(norm(x), *more)
+        branch = sublayer(x if self.post_norm else norm(x), *more)
+        x = x + (branch if self.branch_scale == 1 else branch * self.branch_scale)
+        return norm(x) if self.post_norm else x
 
     def mlp(self, x: Tensor) -> Tensor:
-        if self.gate is not None:
-            return self.down(F.silu(self.gate(x)) * self.up(x))
-        return self.down(F.gelu(self.up(x), approximate=self.approximate))
+        return through_mlp(x, self)
 
     def as_context(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         """What this block's self-attention would see of x."""

@@ -20,7 +20,7 @@ from models.transformer import Transformer
 _TRANSFORMER_PARTS = {
     "embeddings": ("tokens", "positions", "embedding_norm", "projection"),
     "stem": ("stem",),
-    "looped": ("looped", "unrolls", "unroll_norm", "injection"),
+    "looped": ("looped", "unrolls", "unroll_norm", "injection", "update_gate"),
     "coda": ("coda",),
     "head": ("head_norm", "head"),
 }
@@ -52,7 +52,7 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
         return count == "parameters" and own.parameters.__module__ != __name__
 
     def tied_to_length(self, sizes: Sizes) -> str:
-        learned = sizes.ordered and self.positions == "learned"
+        learned = sizes.ordered and self.positions in ("learned", "grid")
         return "its positions are learned. Set model.positions to rotary, alibi or none" if learned else ""
 
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
@@ -69,6 +69,7 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
 class TransformerConfig(TransformerSettings, _OfOurBlocks):
     kind: Literal["transformer"] = "transformer"
 
+    meaning = _OfOurBlocks.meaning | {"update"}
     can_halt = True
     network_class: ClassVar[type[Transformer]] = Transformer
     block_class: ClassVar[type[Block]] = Block
@@ -95,10 +96,28 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     def check_fits(self, sizes: Sizes) -> None:
         if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
             raise ValueError("frozen_context needs a task whose answers come all at once, after a context")
+        if self.mixer == "mlp" and sizes.causal:
+            raise ValueError("mixer: mlp lets a position see later ones, and this task is written from left to right")
+        if self.positions == "grid" and not sizes.grid:
+            raise ValueError("positions: grid needs a task that gives its positions coordinates, as sudoku does")
         if self.tie_embeddings and (sizes.outputs != sizes.vocabulary or self.loop.halts):
             raise ValueError(
                 f"tie_embeddings needs an output for each of the {sizes.vocabulary} tokens and no other, "
                 f"and the head has {sizes.outputs}{' and a gate' * self.loop.halts}"
+            )
+
+    def check_takes_segments(self) -> None:
+        if not self.tied or self.unroll_embeddings:
+            raise ValueError(
+                "train.segments repeats one loop, so its unrolls can have neither blocks nor embeddings of their own. "
+                "For more blocks, raise model.depth"
+            )
+
+    def check_takes_length(self, sizes: Sizes, length: int) -> None:
+        if length != sizes.length and (self.mixer == "mlp" or self.positions == "grid"):
+            setting = "mixer: mlp" if self.mixer == "mlp" else "positions: grid"
+            raise ValueError(
+                f"these problems have {length} positions, and with {setting} a model takes just {sizes.length}"
             )
 
     def inseparable(self) -> set[str]:
@@ -108,6 +127,10 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
         idle = super().idle_settings(sizes)
         if self.most_unrolls(sizes) == 1 and self.input_injection != "concat" and self.initial_state == "input":
             idle["input_injection"] = "the model has one unroll"
+        if self.mixer == "mlp":
+            idle["heads"] = "the mixer is an MLP"
+        if self.update != "gate":
+            idle["update_bias"] = "the update has no gate"
         return idle
 
 
@@ -121,6 +144,7 @@ class _SideSizes:
     causal: bool
     hardest: int = 1
     stride: int = 1
+    grid: tuple[tuple[int, ...], ...] = ()
 
 
 class _Side(NamedTuple):
@@ -159,6 +183,8 @@ class EncoderDecoderConfig(_OfOurBlocks):
     def check_fits(self, sizes: Sizes) -> None:
         if not sizes.causal or sizes.answers >= sizes.length:
             raise ValueError("an encoder_decoder needs a task whose answer is written token by token, after a question")
+        if self.positions == "grid":
+            raise ValueError("an encoder_decoder has no positions: grid")
 
     def most_readouts(self, sizes: Sizes) -> int:
         return self._most_unrolls_of("decoder", sizes)

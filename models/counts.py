@@ -11,6 +11,7 @@ from typing import NamedTuple
 from models.base import Sizes
 from models.loop import Run
 from models.settings import TransformerSettings
+from models.transformer import position_rows
 
 
 def count_parameters(
@@ -27,15 +28,18 @@ def count_parameters(
 
     sublayer_norms = (2 if settings.norm == "sandwich" else 1) * norm(width)
     attention = 4 * linear(width, width) + sublayer_norms
-    mlp = _mlp_inputs(settings) * linear(width, settings.hidden) + linear(settings.hidden, width) + sublayer_norms
-    block = (2 if cross else 1) * attention + mlp
+
+    def mlp(size: int, hidden: int) -> int:
+        return _mlp_inputs(settings) * linear(size, hidden) + linear(hidden, size) + sublayer_norms
+
+    mixer = mlp(sizes.length, settings.mixer_hidden(sizes.length)) if settings.mixer == "mlp" else attention
+    block = mixer + cross * attention + mlp(width, settings.hidden)
 
     looped = settings.depth * (1 if settings.tied else most_unrolls)
     total = (settings.stem + looped + settings.coda) * block + linear(width, sizes.outputs + gates)
     total += 0 if settings.tie_embeddings else sizes.vocabulary * embedding_width
     total += norm(embedding_width if settings.norm == "post" else width)  # after the embeddings, or before the head
-    if sizes.ordered and settings.positions == "learned":
-        total += sizes.length * embedding_width
+    total += position_rows(settings, sizes) * embedding_width
     if settings.embedding_width:
         total += linear(embedding_width, width)
     if settings.unroll_embeddings:
@@ -43,6 +47,8 @@ def count_parameters(
     if settings.unroll_norm:
         total += norm(width)
     if settings.input_injection == "concat":
+        total += linear(2 * width, width)
+    if settings.update == "gate":
         total += linear(2 * width, width)
     return total
 
@@ -130,10 +136,12 @@ class _Blocks:
     def unroll(self, length: int, live: bool) -> int:
         """`live` is said of the state and the injected input together."""
         live = live or (self.train and self.settings.unroll_embeddings)
+        of_two_states = 2 * length * self.settings.width**2
+        gate = _product(of_two_states, self.output_live(live), self.train) if self.settings.update == "gate" else 0
         if self.settings.input_injection != "concat":
-            return self.in_a_row(self.settings.depth, length, live)
-        injection = _product(2 * length * self.settings.width**2, live, self.train)
-        return injection + self.in_a_row(self.settings.depth, length, live or self.train)
+            return gate + self.in_a_row(self.settings.depth, length, live)
+        injection = _product(of_two_states, live, self.train)
+        return gate + injection + self.in_a_row(self.settings.depth, length, live or self.train)
 
     def in_a_row(self, count: int, length: int, live: bool) -> int:
         return self._block(length, live) + (count - 1) * self._block(length, self.output_live(live))
@@ -146,7 +154,9 @@ class _Blocks:
         return live or self.train or self.encoded.live or self.context.live
 
     def _block(self, length: int, live: bool) -> int:
-        if self.context.length:
+        if self.settings.mixer == "mlp":
+            total = self._position_mlp(length, live)
+        elif self.context.length:
             total = self._attention(length, self.context.length, live, self.context.live)
         else:
             total = self._keys_and_values(length, live) + self._attention(length, length, live, live)
@@ -154,6 +164,11 @@ class _Blocks:
             total += self._attention(length, self.encoded.length, live or self.train, self.encoded.live)
         mlp = length * self.settings.width * self.settings.hidden
         return total + (_mlp_inputs(self.settings) + 1) * _product(mlp, self.output_live(live), self.train)
+
+    def _position_mlp(self, length: int, live: bool) -> int:
+        layer = self.settings.width * length * self.settings.mixer_hidden(length)
+        inwards = _mlp_inputs(self.settings) * _product(layer, self._normed_live(live), self.train)
+        return inwards + _product(layer, live or self.train, self.train)
 
     def _keys_and_values(self, keys: int, live: bool) -> int:
         return 2 * _product(keys * self.settings.width**2, self._normed_live(live), self.train)

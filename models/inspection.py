@@ -23,7 +23,7 @@ def transformers_of(network: nn.Module) -> list[nn.Module]:
 
 def _states(loop: Transformer, state: State, unrolls: int, patch: Patch) -> Iterator[State]:
     for unroll in range(unrolls):
-        state = loop.step(state, unroll)
+        state = loop.step_of_a_run(state, unroll)
         if unroll + 1 in patch:
             state = state._replace(x=patch[unroll + 1])
         yield state

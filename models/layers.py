@@ -49,6 +49,12 @@ def add_rows(x: Tensor, embedding: nn.Module, first: int, step: int) -> Tensor:
 
 
 @wrap_torch_function(_tensors)
+def add_rows_at(x: Tensor, embedding: nn.Module, rows: Tensor) -> Tensor:
+    """Adds the embedding of `rows[position]` at each position."""
+    return x + embedding(rows)
+
+
+@wrap_torch_function(_tensors)
 def attend(
     queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, causal: bool, apart: tuple[Tensor, Tensor] | None
 ) -> Tensor:
@@ -131,6 +137,35 @@ class Attention(Editable):
 
 
 _FUSED_METHODS = {"scores": Attention.scores, "weights": Attention.weights, "mix": Attention.mix}
+
+
+class PositionMLP(nn.Module):
+    """An MLP across positions, the same for each feature. It is called as attention is."""
+
+    def __init__(self, length: int, hidden: int, activation: str) -> None:
+        super().__init__()
+        self.approximate = "tanh" if activation == "gelu_tanh" else "none"
+        self.up = nn.Linear(length, hidden)
+        self.gate = nn.Linear(length, hidden) if activation == "swiglu" else None
+        self.down = nn.Linear(hidden, length)
+
+    def forward(self, x: Tensor, context: None = None, positions: Any = None) -> Tensor:
+        return through_mlp(x.mT, self).mT
+
+    def weights(self, x: Tensor, context: None = None, positions: Any = None) -> Tensor:
+        """It has no heads."""
+        return x.new_zeros(len(x), 0, x.shape[1], x.shape[1])
+
+
+def through_mlp(x: Tensor, layers: Any) -> Tensor:
+    if layers.gate is not None:
+        return layers.down(F.silu(layers.gate(x)) * layers.up(x))
+    return layers.down(F.gelu(layers.up(x), approximate=layers.approximate))
+
+
+def start_at_zero(layer: nn.Linear) -> None:
+    nn.init.zeros_(layer.weight)
+    nn.init.zeros_(layer.bias)
 
 
 def make_norm(settings: BlockSettings, width: int, eps: float | None = None) -> nn.Module:

@@ -19,14 +19,16 @@ class BlockSettings(BaseModel):
     activation: Literal["gelu", "gelu_tanh", "swiglu"] = Field(
         "gelu", description="Exact GELU, the approximation of ALBERT, or a gated MLP."
     )
-    positions: Literal["learned", "none", "rotary", "alibi"] = Field(
-        "learned", description="How the model sees order. All but the first take inputs of any length."
+    positions: Literal["learned", "none", "rotary", "alibi", "grid"] = Field(
+        "learned", description="How the model sees order. With learned or grid, it takes no longer inputs."
     )
     zero_init: bool = Field(True, description="Start each block's output projections at zero.")
     tied: bool = Field(True, description="All unrolls share their blocks; else each has blocks of its own.")
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
+        if getattr(self, "mixer", "attention") != "attention":
+            return self
         if self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide the width {self.width}")
         if self.positions == "rotary" and self.width // self.heads % 2:
@@ -52,19 +54,32 @@ class TransformerSettings(BlockSettings):
     )
     initial_state: Literal["input", "zero", "random"] = Field("input", description="The state that the loop starts in.")
     unroll_norm: bool = Field(False, description="Normalize the state after each unroll.")
+    mixer: Literal["attention", "mlp"] = Field("attention", description="What carries information across positions.")
+    update: Literal["replace", "gate", "scaled"] = Field(
+        "replace", description="Take an unroll's result, a learned share of it, or 1 / unrolls of each residual branch."
+    )
+    update_bias: float = Field(-2, ge=-100, le=100, description="The bias of the update's gate at the start.")
     frozen_context: bool = Field(
         False, description="Unrolls update only the answer's position, from keys and values computed once."
     )
 
     @model_validator(mode="after")
-    def _loop_sees_the_input(self) -> Self:
+    def _consistent(self) -> Self:
         if self.initial_state != "input" and not self.input_injection:
             raise ValueError(
                 f"with initial_state {self.initial_state}, the loop needs input_injection to see its input"
             )
+        if self.mixer == "mlp" and self.positions in ("rotary", "alibi"):
+            raise ValueError(f"{self.positions} positions act on attention, which mixer: mlp replaces")
+        if self.mixer == "mlp" and self.frozen_context:
+            raise ValueError("a frozen context is read by attention, which mixer: mlp replaces")
         if self.tie_embeddings and self.embedding_width:
             raise ValueError("tie_embeddings needs embeddings of the model's width, so leave embedding_width out")
         return self
+
+    def mixer_hidden(self, length: int) -> int:
+        """The MLP across positions is as many times wider than its input as the other one."""
+        return max(1, round(length * self.hidden / self.width))
 
 
 class SideSettings(BaseModel):

@@ -3,6 +3,7 @@
 Whatever runs the loop goes through `begin`, `step` and `read`. A fixed-depth model is a loop of one unroll.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,18 @@ from torch import Tensor, nn
 
 from models.base import Inputs, Sizes
 from models.block import Block
+from models.carry import Carry, carry_of
 from models.initial_state import InitialState
-from models.layers import Editable, KeysAndValues, add_rows, embed_fields, make_norm
+from models.layers import (
+    Editable,
+    KeysAndValues,
+    PositionMLP,
+    add_rows,
+    add_rows_at,
+    embed_fields,
+    make_norm,
+    start_at_zero,
+)
 from models.loop import Run
 from models.settings import TransformerSettings
 
@@ -67,9 +78,16 @@ class State(NamedTuple):
     """The blocks that led here from the state before."""
     memory: Any = None
     """For a subclass, which can carry anything in it from one unroll to the next."""
+    carry: Carry | None = None
+    """In training by segments: which examples start anew, and where the last state goes."""
+    in_a_later_segment: bool = False
+    """In scoring, where all go from one segment to the next together."""
 
 
 class Transformer(Editable):
+    in_segments = False
+    """Whether it is trained in segments of `most_unrolls`. Unrolls are then numbered within their segment."""
+
     def __init__(
         self,
         settings: TransformerSettings,
@@ -94,10 +112,16 @@ class Transformer(Editable):
         post_norm = settings.norm == "post"
 
         def blocks(count: int) -> Any:
-            return nn.ModuleList(block(settings, sizes.causal, cross) for _ in range(count))
+            made = [block(settings, sizes.causal, cross) for _ in range(count)]
+            for each in made if settings.mixer == "mlp" else ():
+                each.attention = _position_mlp(settings, sizes.length)
+            return nn.ModuleList(made)
 
         self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
-        self.positions = nn.Embedding(sizes.length, embedding_width) if settings.positions == "learned" else None
+        rows = position_rows(settings, sizes)
+        self.positions = nn.Embedding(rows, embedding_width) if rows else None
+        if settings.positions == "grid":
+            self.register_buffer("grid_rows", _grid_rows(sizes), persistent=False)
         self.embedding_norm = make_norm(settings, embedding_width) if post_norm else nn.Identity()
         self.projection = nn.Linear(embedding_width, width) if settings.embedding_width else nn.Identity()
         self.stem = blocks(settings.stem)
@@ -108,6 +132,12 @@ class Transformer(Editable):
             nn.init.zeros_(self.unrolls.weight)
         self.unroll_norm = make_norm(settings, width, eps=1e-5) if settings.unroll_norm else nn.Identity()
         self.injection = nn.Linear(2 * width, width) if settings.input_injection == "concat" else None
+        self.update_gate = nn.Linear(2 * width, width) if settings.update == "gate" else None
+        if self.update_gate is not None:
+            nn.init.zeros_(self.update_gate.weight)
+            nn.init.constant_(self.update_gate.bias, settings.update_bias)
+        for each in self.looped if settings.update == "scaled" else ():
+            each.branch_scale = 1 / most_unrolls
         self.initial_state = None
         if settings.initial_state != "input":
             self.initial_state = InitialState(width, settings.initial_state == "random", sizes.causal)
@@ -131,7 +161,8 @@ class Transformer(Editable):
         self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False, encoder_output: Tensor | None = None
     ) -> Tensor:
         """Logits [readouts, examples, answers, outputs]."""
-        return torch.stack(list(self.readouts(self.begin(inputs, encoder_output), Run.of(unrolls, every_unroll))))
+        state = resumed(self.begin(inputs, encoder_output), inputs)
+        return torch.stack(list(self.readouts(state, Run.of(unrolls, every_unroll))))
 
     def readouts(self, state: State, run: Run) -> Iterator[Tensor]:
         """The logits of each unroll that is read. The loop goes no further than they are asked for."""
@@ -140,9 +171,17 @@ class Transformer(Editable):
     def states_to_read(self, state: State, run: Run) -> Iterator[State]:
         for unroll in range(run.unrolls):
             with torch.set_grad_enabled(torch.is_grad_enabled() and unroll >= run.untrained):
-                state = self.step(state, unroll)
+                state = self.step_of_a_run(state, unroll)
+            if state.carry and unroll == run.unrolls - 1:
+                state.carry.keep(state.x, state.memory)
             if unroll >= run.unrolls - run.readouts:
                 yield state
+
+    def step_of_a_run(self, state: State, unroll: int) -> State:
+        """`unroll` counts on through the segments, and `step` gets the number that it would get in training."""
+        if not self.in_segments or unroll < self.most_unrolls:
+            return self.step(state, unroll)
+        return self.step(state._replace(in_a_later_segment=True), unroll % self.most_unrolls)
 
     def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> State:
         """The embeddings and the stem."""
@@ -160,9 +199,13 @@ class Transformer(Editable):
 
     def step(self, state: State, unroll: int) -> State:
         """One unroll. They count from 0."""
-        started = state._replace(x=self.start_unroll(state.x, state.input, unroll))
-        after = self.through(self.blocks_of(unroll), started)
-        return after._replace(x=self.unroll_norm(self.update(state.x, after.x, unroll)))
+        after = self.through(self.blocks_of(unroll), state._replace(x=self.start_unroll(state, unroll)))
+        return after._replace(x=self.unroll_norm(self.update(state.x, self.gated(state.x, after.x), unroll)))
+
+    def gated(self, old: Tensor, new: Tensor) -> Tensor:
+        if self.update_gate is None:
+            return new
+        return old + self.update_gate(torch.cat([old, new], dim=-1)).sigmoid() * (new - old)
 
     def update(self, old: Tensor, new: Tensor, unroll: int) -> Tensor:
         """The next residual stream, from the last one and from what the blocks have made of it."""
@@ -195,7 +238,10 @@ class Transformer(Editable):
     def embed(self, inputs: Inputs) -> Tensor:
         several_fields = inputs.tokens.dim() == 3
         x = embed_fields(inputs.tokens, self.tokens) if several_fields else self.tokens(inputs.tokens)
-        if self.positions is not None and inputs.positions is not None:
+        if self.positions is not None and self.settings.positions == "grid":
+            for rows in self.get_buffer("grid_rows"):
+                x = add_rows_at(x, self.positions, rows)
+        elif self.positions is not None and inputs.positions is not None:
             x = x + self.positions(inputs.positions)
         elif self.positions is not None:
             x = add_rows(x, self.positions, first=0, step=1)
@@ -208,18 +254,53 @@ class Transformer(Editable):
             return inputs.positions
         return torch.arange(inputs.tokens.shape[1], device=next(self.parameters()).device)[None]
 
-    def start_unroll(self, x: Tensor, loop_input: Tensor, unroll: int) -> Tensor:
+    def start_unroll(self, state: State, unroll: int) -> Tensor:
         """The state as the first looped block gets it."""
+        x = state.x
         if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
             x = add_rows(x, self.unrolls, first=min(unroll, self.most_unrolls - 1), step=0)
         if self.injection is not None:
-            return self.injection(torch.cat([x, loop_input], dim=-1)).type_as(x)
-        holds_the_input = unroll == 0 and self.initial_state is None
-        return x + loop_input if self.settings.input_injection and not holds_the_input else x
+            return self.injection(torch.cat([x, state.input], dim=-1)).type_as(x)
+        if not self.settings.input_injection:
+            return x
+        if unroll or state.in_a_later_segment or self.initial_state is not None:
+            return x + state.input
+        return state.carry.choose(x, x + state.input) if state.carry else x  # a state that begins is the input
 
     @property
     def blocks(self) -> Blocks:
         return Blocks(self.stem, self.looped, self.coda)
+
+
+def position_rows(settings: TransformerSettings, sizes: Sizes) -> int:
+    """Of the table of position embeddings."""
+    if not sizes.ordered or settings.positions not in ("learned", "grid"):
+        return 0
+    return sizes.length if settings.positions == "learned" else sum(1 + max(values) for values in sizes.grid)
+
+
+def _grid_rows(sizes: Sizes) -> Tensor:
+    """[coordinates, positions]. Each coordinate has rows of its own in the table."""
+    firsts = itertools.accumulate((1 + max(values) for values in sizes.grid), initial=0)
+    return torch.tensor(
+        [[first + value for value in values] for values, first in zip(sizes.grid, firsts, strict=False)]
+    )
+
+
+def _position_mlp(settings: TransformerSettings, length: int) -> Any:
+    mixer = PositionMLP(length, settings.mixer_hidden(length), settings.activation)
+    if settings.zero_init:
+        start_at_zero(mixer.down)
+    return mixer
+
+
+def resumed(state: State, inputs: Inputs) -> State:
+    """A loop that has begun, with the examples that are in a later segment where their last one ended."""
+    carry = carry_of(inputs)
+    if carry is None:
+        return state
+    x, memory = carry.resume(state.x, state.memory)
+    return state._replace(x=x, memory=memory, carry=carry)
 
 
 def _with_a_frozen_context(state: State) -> State:
@@ -254,6 +335,6 @@ def ends_in_a_plain_head(network: nn.Module) -> bool:
 
 def runs_its_seams(network: nn.Module) -> bool:
     """The same, but a hook may change the logits afterwards."""
-    joins = ("forward", "readouts", "states_to_read")
+    joins = ("forward", "readouts", "states_to_read", "step_of_a_run")
     are_ours = all(getattr(type(network), name, None) is getattr(Transformer, name) for name in joins)
     return are_ours and not vars(network).keys() & joins and not network._forward_pre_hooks

@@ -93,9 +93,9 @@ class Batch:
         if steps:
             batches = [replace(batch, trace=batch.targets_by_step(steps)) for batch in batches]
         if any(batch.weights is not None for batch in batches):
-            batches = [batch._with_weights() for batch in batches]
+            batches = [batch.with_weights() for batch in batches]
         joined = {}
-        for name in batches[0]._parts():
+        for name in batches[0].parts():
             joined[name] = torch.cat([getattr(batch, name) for batch in batches])
         return Batch(**joined)
 
@@ -110,17 +110,17 @@ class Batch:
         return torch.cat([early, final.expand(-1, -1, steps - early.shape[2])], dim=2)
 
     def to(self, device: torch.device) -> "Batch":
-        return replace(self, **{name: part.to(device) for name, part in self._parts().items()})
+        return replace(self, **{name: part.to(device) for name, part in self.parts().items()})
 
     def rows(self, which: slice | Tensor) -> "Batch":
-        return replace(self, **{name: part[which] for name, part in self._parts().items()})
+        return replace(self, **{name: part[which] for name, part in self.parts().items()})
 
-    def _with_weights(self) -> "Batch":
+    def with_weights(self) -> "Batch":
         if self.weights is not None:
             return self
         return replace(self, weights=torch.ones_like(self.targets, dtype=torch.get_default_dtype()))
 
-    def _parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if part is not None}
 
 

@@ -6,6 +6,7 @@ from tasks.lego import Lego
 from tasks.path_star import PathStar
 from tasks.pointer import Pointer
 from tasks.sequences import SequenceTable
+from tasks.sudoku.task import Sudoku
 from tasks.text.task import Text
 from tasks.word_problem import WordProblem
 
@@ -15,6 +16,7 @@ TASKS: dict[str, type[Task]] = {
     "path_star": PathStar,
     "collatz": Collatz,
     "word_problem": WordProblem,
+    "sudoku": Sudoku,
     "text": Text,
     "sequences": SequenceTable,
 }

@@ -35,6 +35,7 @@ from study.tracking.store import Store, find_experiment
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.trainer import Trainer
 from tasks.draws import Draws
+from tasks.reading.data_file import DataFile
 from tasks.reading.files import Files
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -78,6 +79,15 @@ def configure(dense=False, task=None, train=(), frozen=(), **model):
 def batch_of(config):
     levels = config.task.levels()
     return config.task.encode(config.task.draw(Draws.at(0, "train", 0, 6), levels), config.layout, levels)
+
+
+def data_file(content, name="file", files=None):
+    files = files or Files()
+    return DataFile.among(files, files.add_content(content.encode() if isinstance(content, str) else content, name))
+
+
+def parse_examples(task, content, name):
+    return task.examples_in(data_file(content, name))
 
 
 def randomized(config):

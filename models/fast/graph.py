@@ -47,6 +47,7 @@ class Graph:
     def pruned(self) -> "Graph":
         """Narrows each node, in place, to the positions that are read. That spares most of a last block."""
         needed = dict.fromkeys(self.readouts, self.answers)
+        needed |= {node: node.positions for node in self.nodes if node.operation.has_an_effect}
         for node in reversed(self.nodes):
             if node not in needed:
                 continue

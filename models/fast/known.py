@@ -14,12 +14,12 @@ from torch.nn.modules import module as every_module
 from models.block import Block
 from models.encoder_decoder import EncoderDecoder
 from models.initial_state import InitialState
-from models.layers import Attention, KeyProjection
+from models.layers import Attention, KeyProjection, PositionMLP
 from models.transformer import Transformer
 
 _NETWORKS = (Transformer, EncoderDecoder)
 _MODULES = (
-    *(*_NETWORKS, Block, Attention, KeyProjection, InitialState),
+    *(*_NETWORKS, Block, Attention, KeyProjection, PositionMLP, InitialState),
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.SiLU, nn.Identity, nn.ModuleList, nn.Sequential),
 )
 _SETTINGS = (type(None), bool, int, float, str, tuple, BaseModel)

@@ -20,7 +20,7 @@ _MOST_LANES = 16
 _FEWEST_LANES = 4
 
 Source = Literal["tokens", "positions", "hashes"]
-Activation = Literal["gelu", "gelu_tanh", "silu"]
+Activation = Literal["gelu", "gelu_tanh", "silu", "sigmoid"]
 
 
 class Shape(NamedTuple):
@@ -42,6 +42,7 @@ class Place(NamedTuple):
     positions: range
     indices: Callable[[Source], Tensor]
     """Gives the batch's, [examples, all positions, ...]."""
+    carry: Any = None
 
 
 class Operation(ABC):
@@ -49,6 +50,8 @@ class Operation(ABC):
     """Whether the kernel's output may lie where an input does, and an input's gradient where its own does."""
     reads_inputs_backwards: ClassVar[bool] = False
     """Whether the kernel's backward pass needs its inputs."""
+    has_an_effect: ClassVar[bool] = False
+    """Whether it is needed though nothing reads it."""
 
     @abstractmethod
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
@@ -103,22 +106,28 @@ class Embed(Operation):
 
 @dataclass(frozen=True, eq=False)
 class AddRows(Operation):
-    """Adds the row `first + step × position` of a table. The step is 0 or 1."""
+    """Adds the row `first + step × position` of a table, or the one that `lookup` has there. The step is 0 or 1."""
 
     table: Tensor
     first: int
     step: int
+    lookup: Tensor | None = None
 
     works_in_place = True
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return inputs[0] + self.table[_as_slice(place.positions, self.first) if self.step else self.first]
+        rows = _as_slice(place.positions, self.first) if self.step else self.first
+        return inputs[0] + (self.table[rows] if self.lookup is None else F.embedding(self.lookup[rows], self.table))
 
     def weight_and_bias(self) -> tuple[Tensor, None]:
         return self.table, None
 
     def fields(self, shape: Shape) -> dict[str, Any]:
-        return {"first_row": self.first, "row_step": self.step}
+        return {
+            "first_row": self.first,
+            "row_step": self.step,
+            "lookup": None if self.lookup is None else self.lookup.data_ptr(),
+        }
 
 
 class Add(Operation):
@@ -133,6 +142,55 @@ class Multiply(Operation):
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
         return inputs[0] * inputs[1]
+
+
+@dataclass(frozen=True)
+class Scale(Operation):
+    factor: float
+
+    works_in_place = True
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return inputs[0] * self.factor
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        return {"factor": self.factor}
+
+
+@dataclass(frozen=True)
+class Transpose(Operation):
+    """Its positions are the input's features, and its features the input's positions."""
+
+    of_the_input: range
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return inputs[0].mT[:, _as_slice(place.positions)]
+
+    def reads(self, positions: range, inputs: int) -> list[range]:
+        return [self.of_the_input]
+
+
+class Carried(Operation):
+    """The state that the last segment has left."""
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return place.carry.x
+
+
+class Choose(Operation):
+    """The first input for an example that starts anew, and else the second."""
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return place.carry.choose(*inputs)
+
+
+class Keep(Operation):
+    """Leaves its input for the next segment."""
+
+    has_an_effect = True
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return place.carry.x.copy_(inputs[0].detach())
 
 
 class Join(Operation):
@@ -195,6 +253,8 @@ class Activate(Operation):
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
         if self.function == "silu":
             return F.silu(inputs[0])
+        if self.function == "sigmoid":
+            return inputs[0].sigmoid()
         return F.gelu(inputs[0], approximate="tanh" if self.function == "gelu_tanh" else "none")
 
     def fields(self, shape: Shape) -> dict[str, Any]:
@@ -227,7 +287,7 @@ def _cosines_and_sines(position_bits: int, head_width: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Attend(Operation):
-    """Its inputs are the queries, the keys and the values. It is the only operation that mixes positions."""
+    """Its inputs are the queries, the keys and the values."""
 
     heads: int
     causal: bool

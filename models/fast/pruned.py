@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, new_positions
+from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, keep_last_readout, new_positions
 from models.base import Inputs
+from models.carry import carry_of
 from models.fast.graph import Graph, Node, overlap, rows_of
 from models.fast.operations import Place, Source
 from models.fast.tracing import Graphs, Signature
@@ -66,14 +67,16 @@ class Pruned(Backend):
     def _loss_and_gradients(
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
-        if isinstance(aim, HaltingLoss) or self._has_too_many_logits(aim):
+        if isinstance(aim, HaltingLoss) or self._has_too_many_logits(inputs, aim):
             return super()._loss_and_gradients(parameters, inputs, run, aim)
         classes, weights = aim.spelled_out()
         losses = []
         total: list[Tensor] = []
         for piece in self._pieces(inputs):
+            own = inputs.rows(piece)
             with self._autocast(run):
-                logits = self._forward(inputs.rows(piece), run)
+                logits = self._forward(own, run)
+            keep_last_readout(own, logits)
             loss = weighted_loss(logits, classes[:, piece], weights[:, piece])
             losses.append(loss.detach())
             gradients = gradients_of(loss, parameters)
@@ -119,4 +122,5 @@ def _compute(graph: Graph, node: Node, positions: range, values: Values, inputs:
         return graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
 
     reads = zip(node.inputs, node.reads(positions), strict=True)
-    return node.operation.in_torch(Place(positions, indices), [_read(values, source, read) for source, read in reads])
+    place = Place(positions, indices, carry_of(inputs))
+    return node.operation.in_torch(place, [_read(values, source, read) for source, read in reads])

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
+from models.carry import carry_of
 from models.fast import operations
 from models.fast.graph import Graph, Node
 from models.fast.operations import Operation, Source
@@ -35,10 +36,11 @@ class Signature(NamedTuple):
     own_positions: bool
     answers: int
     run: Run
+    carries: bool = False
 
     @classmethod
     def of(cls, inputs: Inputs, run: Run) -> "Signature":
-        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run)
+        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run, bool(carry_of(inputs)))
 
 
 class Graphs:
@@ -74,7 +76,9 @@ def trace(network: nn.Module, signature: Signature) -> Graph:
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
     positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
     try:
-        readouts = network(_Inputs(tokens, positions, signature.answers), signature.run)
+        readouts = network(
+            _Inputs(tokens, positions, signature.answers, _Carry() if signature.carries else None), signature.run
+        )
         nodes = [readout.node for readout in readouts]
     except Unsupported:
         raise
@@ -140,10 +144,24 @@ class _Indices(_StandIn):
         return len(self.shape)
 
 
+class _Carry:
+    """A network that a graph can hold has no memory."""
+
+    def choose(self, if_fresh: "_States", otherwise: "_States") -> "_States":
+        return if_fresh.then(operations.Choose(), otherwise)
+
+    def resume(self, x: "_States", memory: None) -> tuple["_States", None]:
+        return self.choose(x, x.recorder.record(operations.Carried(), [], x.node.features, x.positions)), None
+
+    def keep(self, x: "_States", memory: None) -> None:
+        x.then(operations.Keep())
+
+
 class _Inputs(NamedTuple):
     tokens: _Indices
     positions: _Indices | None
     answers: int
+    carry: _Carry | None
 
 
 @dataclass(frozen=True)
@@ -160,13 +178,26 @@ class _States(_StandIn):
     def __add__(self, other: Any) -> "_States":
         return self._feature_by_feature(operations.Add(), other)
 
+    def __sub__(self, other: Any) -> "_States":
+        return self + other * -1
+
     def __mul__(self, other: Any) -> "_States":
+        if isinstance(other, int | float):
+            return self.then(operations.Scale(other))
         return self._feature_by_feature(operations.Multiply(), other)
 
     def _feature_by_feature(self, operation: Operation, other: Any) -> "_States":
         alike = isinstance(other, _States) and other.node.features == self.node.features
         _require(alike, "a sum or a product of anything but two states of one width")
         return self.then(operation, other)
+
+    def sigmoid(self) -> "_States":
+        return self.then(operations.Activate("sigmoid"))
+
+    @property
+    def mT(self) -> "_States":
+        transpose = operations.Transpose(self.positions)
+        return self.recorder.record(transpose, [self], len(self.positions), range(self.node.features))
 
     def type_as(self, _: Any) -> "_States":
         return self
@@ -188,11 +219,23 @@ def _embed_fields(indices: _Indices, embedding: nn.Module) -> _States:
     return embedding(indices)
 
 
-def _add_rows(x: _States, embedding: nn.Module, first: int, step: int) -> _States:
+def _table_for(x: _States, embedding: nn.Module) -> Tensor:
     _require(type(embedding) is nn.Embedding, "positions or unrolls that no plain table embeds")
     _check_lookup(vars(embedding))
     table = embedding.get_parameter("weight")
     x.recorder.check(table, len(table), x.node.features)
+    return table
+
+
+def _add_rows_at(x: _States, embedding: nn.Module, rows: Tensor) -> _States:
+    table = _table_for(x, embedding)
+    fits = rows.shape == (len(x.positions),) and rows.is_contiguous() and x.positions.step == 1
+    _require(fits and 0 <= int(rows.min()) <= int(rows.max()) < len(table), "coordinates that do not fit its input")
+    return x.then(operations.AddRows(table, -x.positions.start, 1, rows))
+
+
+def _add_rows(x: _States, embedding: nn.Module, first: int, step: int) -> _States:
+    table = _table_for(x, embedding)
     _require(x.positions.step == 1 or not step, "positions with gaps")
     _require(first + step * (len(x.positions) - 1) < len(table), "more positions than their table has")
     return x.then(operations.AddRows(table, first - step * x.positions.start, step))
@@ -260,6 +303,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "embedding": _embedding,
     "embed_fields": _embed_fields,
     "add_rows": _add_rows,
+    "add_rows_at": _add_rows_at,
     "hashed_rows": _hashed_rows,
     "linear": _linear,
     "layer_norm": _layer_norm,

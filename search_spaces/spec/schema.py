@@ -90,6 +90,11 @@ class Train(Section):
     dense_supervision: bool = Field(False, description="A loss on every unroll, against the work done so far.")
     last_unrolls: int | None = Field(None, ge=1, le=4096, description="A loss on this many last unrolls.")
     progressive: float = Field(0.0, ge=0, le=1, description="The weight of the progressive loss.")
+    segments: int = Field(
+        1, ge=1, le=4096, description="The steps that an example stays for, each going on from the last one's state."
+    )
+    refill: bool = Field(False, description="An example that is solved leaves before its last segment.")
+    ema: float = Field(0.0, ge=0, lt=1, description="The decay of an average of the weights, which is what is scored.")
     curriculum: float = Field(
         0.0, ge=0, le=1, description="The share of each stage over which the greatest difficulty rises."
     )

@@ -102,10 +102,23 @@ class TrialConfig(Section):
             raise ValueError(f"a model of kind {self.model.kind} has no gate to halt by. A slice's exit needs none")
         if (loop.backprop or self.train.progressive) and not self.model.takes_runs:
             raise ValueError(f"a model of kind {self.model.kind} takes neither loop.backprop nor train.progressive")
+        if self.train.segments > 1:
+            self._check_segments()
         if self.layout.count_digits and not loop.halts:
             raise ValueError("a loss on the count needs a loop of kind halting")
         if self.taught_difficulty and len(self.task.levels()) > 1 and self.example().difficulty is None:
             raise ValueError(f"supervised halting needs Batch.difficulty, which {self.task.kind} does not give")
+
+    def _check_segments(self) -> None:
+        self.model.check_takes_segments()
+        reasons = {
+            "aligned": "the examples of a batch would need different counts",
+            "halting": "each decides when an example is done. train.refill lets solved ones go early",
+        }
+        if reason := reasons.get(self.model.loop.kind):
+            raise ValueError(f"train.segments does not go with a loop of kind {self.model.loop.kind}: {reason}")
+        if self.train.progressive:
+            raise ValueError("train.segments and train.progressive each say which state a step starts from: keep one")
 
     def example(self) -> Batch:
         """One of the easiest training examples, to see what a batch holds."""
@@ -120,6 +133,7 @@ class TrialConfig(Section):
     def check_takes(self, task: Task) -> None:
         """Raises ValueError if the model cannot be given this task's problems."""
         task.check_fits(self.layout.stretched_for(task.layout()))
+        self.model.check_takes_length(self.layout, task.layout().length)
         remedy = self.model.tied_to_length(self.layout)
         try:
             if remedy:
@@ -208,7 +222,7 @@ class TrialConfig(Section):
 
     def scored_unrolls(self, difficulty: int) -> int:
         """The count when the model is scored, or its cap if it picks its own."""
-        return self.model.loop.scored(difficulty)
+        return self.train.segments * self.model.loop.scored(difficulty)
 
     def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
         return passes(self.model, self.train, unrolls, self._readable, luck)
@@ -308,6 +322,10 @@ class TrialConfig(Section):
             idle |= dict.fromkeys(("train.dense_supervision", "train.last_unrolls"), "the model has one unroll")
         if self.model.most_unrolls(self._hardest) == 1:
             idle["train.progressive"] = "the model has one unroll"
+        if self.train.segments == 1:
+            idle["train.refill"] = "train.segments is 1, so every example leaves after one step"
+        else:
+            idle.pop("model.input_injection", None)
         if loop.halts:
             decided = ["last_unrolls", "progressive", *([] if loop.rule == "supervised" else ["dense_supervision"])]
             idle |= {f"train.{name}": f"the rule {loop.rule} says which unrolls have a loss" for name in decided}

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from models.backend import Backend
+from models.carry import Carry
 from models.fast.choice import choose_backend
 from models.fast.compiled import Compiled
 from models.fast.cuda_graphs import CudaGraphs
@@ -15,6 +16,7 @@ from models.fast.tracing import Signature
 from models.loop import Run
 from search_spaces.spec.trial import TrialConfig
 from study.training.optimizer import make_optimizer
+from study.training.segments import Resumed, new_carry
 from study.training.step import training_aim
 from tasks.base import Batch
 from tasks.draws import Draws
@@ -69,10 +71,22 @@ def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[
     optimizer = make_optimizer(backend, config.train)
     weights = list(optimizer.parameters.values())
     run = config.passes(unrolls)[-1].run
-    loss, gradients, _ = backend.differentiator(weights)(batch, run, training_aim(batch, config, run))
-    found = [logits, [loss], [gradient.clone() for gradient in gradients]]
+    carry = _in_mid_course(backend, config, batch) if config.train.segments > 1 else None
+    inputs = Resumed(**vars(batch), carry=carry)
+    loss, gradients, _ = backend.differentiator(weights)(inputs, run, training_aim(batch, config, run))
+    carried = [[tensor] for tensor in (carry.x, carry.logits) if tensor is not None] if carry else []
+    found = [logits, [loss], [gradient.clone() for gradient in gradients], *carried]
 
     # The first update has the size of the rate even where a gradient is mere rounding. So the weights stand for them.
     before = [weight.detach().clone() for weight in weights]
     optimizer.step([weight.clone() for weight in before], _RATE)
     return [*found, [weight.detach() - old for weight, old in zip(weights, before, strict=True)]]
+
+
+def _in_mid_course(backend: Backend, config: TrialConfig, batch: Batch) -> Carry:
+    """Every other example is in a later segment."""
+    carry = new_carry(backend, config, batch)
+    with torch.no_grad():
+        backend.forward(Resumed(**vars(batch), carry=carry), Run(1))
+    carry.fresh[::2] = False
+    return carry

@@ -20,6 +20,7 @@ from models.transformer import is_its_seams
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
+from study.training.device import first_line
 from study.training.step import RateOf, Updates
 from study.training.stream import Rows
 from tasks.base import Batch
@@ -97,7 +98,7 @@ class CapturedUpdates(Updates):
             self._rates[: len(rates)].copy_(torch.tensor(rates), non_blocking=True)
 
     def _works_for(self, batch: Batch, passes: list[Pass]) -> list[_Work]:
-        parts = {name: part for name, part in vars(batch).items() if part is not None}
+        parts = batch.parts()
         shape = tuple((name, part.shape, part.dtype) for name, part in parts.items())
         if shape not in self._batches:
             self._batches[shape] = replace(batch, **{name: part.contiguous().clone() for name, part in parts.items()})
@@ -149,7 +150,7 @@ class CapturedUpdates(Updates):
                     with self._undone():
                         work.replay = self._record(work.function)
         except RuntimeError as error:  # if the fault is the card's or the network's, the eager step raises it again
-            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            cause = first_line(error)[:200]
             raise Unfit(f"recording failed with: {cause}") from None
 
     def _prove(self, works: list[_Work], eagerly: Callable[[], object]) -> None:
@@ -169,7 +170,8 @@ class CapturedUpdates(Updates):
             step()
             # An update has the size of the rate even where a gradient is mere rounding, so only its size is compared.
             moved = torch.stack(torch._foreach_norm(torch._foreach_sub(weights, before))).norm()
-            buffers = [[buffer.float().clone()] for buffer in self.backend.network.buffers()]
+            carried = [tensor for tensor in self.learner.state().values() if tensor.is_floating_point()]
+            buffers = [[buffer.float().clone()] for buffer in (*self.backend.network.buffers(), *carried)]
             return [[self.loss_sum.clone()], [mean.clone() for mean in means], [moved], *buffers]
 
     @contextmanager
@@ -177,6 +179,7 @@ class CapturedUpdates(Updates):
         """Whatever steps are taken inside, the trial is afterwards as it was before."""
         network = self.backend.network
         tensors = [*network.parameters(), *network.buffers(), *self.optimizer.state.values(), self.loss_sum]
+        tensors += self.learner.state().values()
         kept = [tensor.detach().clone() for tensor in tensors]
         device = self.backend.device
         try:

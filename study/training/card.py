@@ -45,7 +45,7 @@ def known_good_step(on: torch.device) -> Fault | None:
     try:
         found = gradient(on)
     except RuntimeError as error:
-        text = str(error).strip().partition("\n")[0].rstrip(".")
+        text = device.first_line(error)
         return Fault(text, is_taken=bool(_TAKEN.search(text)))
     expected = gradient(torch.device("cpu"))
     return None if (found - expected).norm() <= 0.01 * expected.norm() else Fault("it multiplies matrices wrongly")

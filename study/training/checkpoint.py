@@ -74,4 +74,7 @@ def build_model(config: TrialConfig, seed: int) -> nn.Module:
         seed = key(seed, "borrower")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return config.model.build(config.layout)
+        network: Any = config.model.build(config.layout)
+    if config.train.segments > 1:
+        network.in_segments = True
+    return network

@@ -47,8 +47,13 @@ def why_no_gpu() -> str:
     try:
         torch.cuda.init()
     except RuntimeError as error:  # it names the cause, such as a driver that is too old
-        return str(error).strip().partition("\n")[0].rstrip(".")
+        return first_line(error)
     return "torch finds no card"
+
+
+def first_line(error: Exception) -> str:
+    """Of one of CUDA's, whose further lines are general advice."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def seed_noise(device: torch.device, seed: int) -> None:

@@ -1,4 +1,4 @@
-"""AdamW, and Muon on the hidden matrices.
+"""AdamW, Muon on the hidden matrices, and an average of the weights.
 
 These use torch's fused kernel through its functional interface: the classes in `torch.optim` import the
 compiler, which costs a worker seconds, and `torch.optim.Muon` works in bfloat16, which is slow on most CPUs.
@@ -6,7 +6,8 @@ compiler, which costs a worker seconds, and `torch.optim.Muon` works in bfloat16
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 # Times the root of a matrix's longer side, this gives Muon's update AdamW's size, so one range of rates serves both.
 _MUON_SCALE = 0.2
+_AVERAGED_STEPS = "averaged_steps"
 
 Rate = float | Tensor
 """A step that is recorded needs a tensor, as a number would be frozen."""
@@ -101,6 +103,10 @@ class Optimizer:
             else:
                 self.state[f"square.{name}"] = torch.zeros_like(parameter)
                 self.state[f"steps.{name}"] = parameter.new_zeros(())
+        if train.ema:
+            self.state |= {f"average.{name}": weight.detach().clone() for name, weight in self.parameters.items()}
+            self.state[_AVERAGED_STEPS] = torch.zeros((), dtype=torch.int64, device=next(model.parameters()).device)
+        self._is_swapped = False
         self.flops = sum(len(names) * _muon_flops(*shape) for shape, names in self._muon_groups.items())
         """The matrix products of one step. They are outside the budget."""
 
@@ -116,6 +122,38 @@ class Optimizer:
             self._adamw(self.hidden, by_name, lr, self.train.weight_decay)
         for names in self._muon_groups.values():
             self._muon(names, by_name, lr)
+        if self.train.ema:
+            self._average()
+
+    def _average(self) -> None:
+        """As Adam's means are, it is corrected for its start, so the untrained weights have no part in it."""
+        share = (1 - self.train.ema) / (1 - self.train.ema ** self.state[_AVERAGED_STEPS].add_(1).double())
+        changes = torch._foreach_sub(list(self.parameters.values()), self._averages())
+        torch._foreach_mul_(changes, share.float())
+        torch._foreach_add_(self._averages(), changes)
+
+    def _averages(self) -> list[Tensor]:
+        return [self.state[f"average.{name}"] for name in self.parameters]
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside it, the weights and their averages have changed places."""
+        if not self.train.ema or self._is_swapped:
+            yield
+            return
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for weight, average in zip(self.parameters.values(), self._averages(), strict=True):
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
+        self._is_swapped = not self._is_swapped
 
     def _adamw(self, names: list[str], gradients: dict[str, Tensor], lr: Rate, decay: float) -> None:
         state = [[self.state[f"{kind}.{name}"] for name in names] for kind in ("mean", "square", "steps")]
@@ -166,6 +204,8 @@ class KernelOptimizer(Optimizer):
                 newton_schulz=_NEWTON_SCHULZ,
                 muon_scale=_MUON_SCALE,
                 iterations=_ITERATIONS,
+                ema=self.train.ema,
+                averaged_steps=self.state[_AVERAGED_STEPS].data_ptr() if self.train.ema else None,
             )
         return self._update
 
@@ -176,6 +216,7 @@ class KernelOptimizer(Optimizer):
             mean=self.state[f"mean.{name}"],
             square=self.state.get(f"square.{name}"),
             steps=self.state.get(f"steps.{name}"),
+            average=self.state.get(f"average.{name}"),
             decay=self.train.weight_decay if name in self.hidden else 0.0,
         )
 

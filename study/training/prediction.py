@@ -243,6 +243,8 @@ def _checked_patch(patch: Patch, unrolls: int, shape: tuple[int, ...]) -> Patch:
 def _check_length(config: TrialConfig, batch: Batch, row: int) -> None:
     """A user's own model is left to judge for itself."""
     length = batch.tokens.shape[1]
+    with _blaming(row):
+        config.model.check_takes_length(config.layout, length)
     remedy = isinstance(config.model, BlockSettings) and config.model.tied_to_length(config.layout)
     if remedy and batch.positions is None and length > config.layout.length:
         built = config.layout.length

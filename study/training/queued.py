@@ -20,7 +20,7 @@ _SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
 
 def can_queue(backend: Backend, config: TrialConfig) -> bool:
     """The kernel must be able to take a whole step by itself."""
-    is_one_pass = not config.model.loop.halts and not config.train.progressive
+    is_one_pass = not config.model.loop.halts and not config.train.progressive and config.train.segments == 1
     return isinstance(backend, Kernel) and backend.threads == 1 and is_one_pass
 
 

@@ -1,6 +1,6 @@
 """One step: the forward and the backward pass on a batch, what they cost, and the update."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from models.backend import Backend
+from models.backend import Backend, Differentiated
 from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets
@@ -17,6 +17,7 @@ from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.device import seed_noise
 from study.training.optimizer import make_optimizer
+from study.training.segments import Places
 from study.training.stream import Rows
 from tasks.base import IGNORE, Batch
 from tasks.draws import key
@@ -58,12 +59,17 @@ def _up_to_the_halt(batch: Batch, unrolls: int, dense: bool) -> Tensor:
 class Learner:
     """Takes steps for the parameters that train in one stage."""
 
-    def __init__(self, backend: Backend, config: TrialConfig, stage: int) -> None:
+    def __init__(self, backend: Backend, config: TrialConfig, stage: int, seed: int = 0) -> None:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
         self._config = config
         self.differentiate = backend.differentiator(parameters)
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
+        self.places = Places(backend, config, seed) if config.train.segments > 1 else None
+
+    def state(self) -> Mapping[str, Tensor]:
+        """What it carries from one step to the next."""
+        return self.places.state() if self.places else {}
 
     def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
         return self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
@@ -83,15 +89,23 @@ class Learner:
 
     def to_the_cap(self, batch: Batch, run: Run, unrolls_needed: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The loss and gradients of one pass, which reads nothing back. A halting loop notes where it could end."""
-        aim = training_aim(batch, self._config, run)
-        if isinstance(aim, HaltingLoss):
-            aim = replace(aim, count_into=unrolls_needed)
-        loss, gradients, _ = self.differentiate(batch, run, aim)
+        loss, gradients, _ = self._differentiated(batch, run, unrolls_needed)
         return loss, gradients
 
     def _pass(self, batch: Batch, run: Run) -> Step:
-        loss, gradients, ran = self.differentiate(batch, run, training_aim(batch, self._config, run))
+        loss, gradients, ran = self._differentiated(batch, run)
         return Step(loss, gradients, self.flops(ran))
+
+    def _differentiated(self, batch: Batch, run: Run, unrolls_needed: Tensor | None = None) -> Differentiated:
+        if self.places:
+            batch = self.places.fill(batch, run.unrolls)
+        aim = training_aim(batch, self._config, run)
+        if isinstance(aim, HaltingLoss):
+            aim = replace(aim, count_into=unrolls_needed)
+        found = self.differentiate(batch, run, aim)
+        if self.places:
+            self.places.advance(run.unrolls)
+        return found
 
 
 class Updates:
@@ -99,7 +113,7 @@ class Updates:
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         self.backend = backend
-        self.learner = Learner(backend, config, state.stage)
+        self.learner = Learner(backend, config, state.stage, state.seed)
         self.optimizer = make_optimizer(backend, config.train)
         self.loss_sum = loss_sum
         self._state = state

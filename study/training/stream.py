@@ -201,7 +201,7 @@ class Stream:
         """How many unrolls get a loss, if that is known before the step and nothing changes the batch until then."""
         loop = self.config.model.loop
         stays_as_it_is = len(self.tasks) == 1 and not _disturbs(self.tasks[0])
-        is_known = self.config.dense and loop.kind in ("fixed", "aligned")
+        is_known = self.config.dense and loop.kind in ("fixed", "aligned") and self.config.train.segments == 1
         return loop.counts(levels.start)[-1] if is_known and stays_as_it_is else None
 
     def _disturb(self, stage: int, batch: Batch, step: int) -> Batch:

@@ -92,7 +92,8 @@ class Trainer:
                 self._issue_step()
             self.updates.finish()
             self.stages.take_snapshots(self.spent)
-        return self._evaluate(start)
+        with self.optimizer.averaged():
+            return self._evaluate(start)
 
     def train_steps(self, count: int = 1) -> None:
         """Only a loop that halts by ACT reads a value back from the device: how far it went."""
@@ -126,22 +127,27 @@ class Trainer:
         return Result(self.state.step, self.state.flops, self._progress(), self.timeline.stage_at(self.spent))
 
     def validate(self) -> dict[str, Score]:
-        return self.evaluator.scores(slices(self.config.task, self.assignment.evaluation, "val"), "val")
+        with self.optimizer.averaged():
+            return self.evaluator.scores(slices(self.config.task, self.assignment.evaluation, "val"), "val")
 
     def test(self, ended: bool, diverged: bool = False, stage_points: int = 1) -> dict[str, Score]:
         moment = Moment(self.timeline.tests_by(self.spent), ended, diverged, stage_points)
         scores: dict[str, Score] = {}
-        for scorer in self.scorers:
-            scores |= scorer(moment) | scores  # of two with one name, the first stays
+        with self.optimizer.averaged():
+            for scorer in self.scorers:
+                scores |= scorer(moment) | scores  # of two with one name, the first stays
         return scores
 
     def checkpoint(self) -> Checkpoint:
-        parts = {
-            "model": self.model.state_dict(),
-            "optimizer": self.optimizer.state,
-            "trainer": {"loss_sum": self._loss_sum},
-            "kept": self.stages.snapshots,
-        }
+        """Its model is the one that is scored. If that is an average, the optimizer's part has the other weights."""
+        with self.optimizer.averaged():
+            parts = {
+                "model": self._copy_weights(),
+                "optimizer": {name: tensor.clone() for name, tensor in self.optimizer.state.items()},
+                "trainer": {"loss_sum": self._loss_sum},
+                "kept": self.stages.snapshots,
+                "segments": dict(self.learner.state()),
+            }
         if self.state.step != self.state.evaluated_step:
             parts[_LAST_FINITE] = self._last_finite
         return Checkpoint(self.state, parts)
@@ -149,14 +155,17 @@ class Trainer:
     def restore(self, checkpoint: Checkpoint) -> None:
         parts = checkpoint.parts
         vars(self.state).update(copy.deepcopy(vars(checkpoint.state)))  # in place, as the stages and scorers share it
-        self.model.load_state_dict(parts["model"])
         self.stages.snapshots = parts.get("kept", {})
         self.stages.freeze(self.state.stage)
         self._start_learning()
-        for name, tensor in self.optimizer.state.items():
-            tensor.copy_(parts["optimizer"][name])
+        with self.optimizer.averaged():
+            self.model.load_state_dict(parts["model"])
+            for name, tensor in self.optimizer.state.items():
+                tensor.copy_(parts["optimizer"][name])
+            self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
+        if self.learner.places:
+            self.learner.places.restore(parts.get("segments", {}))
         self._loss_sum.copy_(parts["trainer"]["loss_sum"])
-        self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
 
     def _start_learning(self) -> None:
         """With the parameters that train now, and an optimizer that remembers nothing."""

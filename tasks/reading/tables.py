@@ -73,6 +73,10 @@ class Table:
         """For each name that the reader knows, the file's own name of that column, or its place from 1."""
         return cls(file, lambda top: _of_json(top, [columns]) or _by_columns(top, columns))
 
+    @property
+    def has_columns(self) -> bool:
+        return self._form is not _AS_LINES
+
     def read(self, reader: Callable[[Rows], object]) -> None:
         """Hands all rows to the reader. The first that it refuses with BadRow is told with its line."""
         records = self._records()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import randomized
 from torch.utils.flop_counter import FlopCounterMode
@@ -27,6 +27,7 @@ POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (
 LEGOS = [{"kind": "lego"}, {"kind": "lego", "encoding": "published", "variables": 3, "supervised": 2}]
 COUNTING = {"kind": "pointer", "states": 5, "max_hops": 7, "hop_digits": 3, "count_loss": True}
 WORDS = {"kind": "word_problem", "group": "z60", "length": 5, "min_length": 2}
+SUDOKU = {"kind": "sudoku", "size": 4}
 WRITTEN = [
     {"kind": "pointer", "states": 5, "max_hops": 3, "scratchpad": True},
     {"kind": "collatz", "largest": 3000},
@@ -46,7 +47,7 @@ def fast(request, library):
 
 
 @st.composite
-def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS), halting=True):
+def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS, SUDOKU, SUDOKU), halting=True):
     def one_of(*options):
         return draw(st.sampled_from(options))
 
@@ -77,12 +78,20 @@ def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS), halting=
         model["input_injection"] = one_of(False, True, "concat")
         model["initial_state"] = one_of("input", "zero", "random") if model["input_injection"] else "input"
         model["frozen_context"] = task in (*POINTERS, COUNTING) and draw(st.booleans())
+        model["update"] = one_of("replace", "replace", "gate", "scaled")
+        if task == SUDOKU:
+            model["positions"] = one_of("grid", model["positions"])
+        mixes = task in (*POINTERS, *LEGOS, SUDOKU) and model["positions"] not in ("rotary", "alibi")
+        model["mixer"] = one_of("attention", "mlp") if mixes and not model["frozen_context"] else "attention"
         frozen = draw(st.lists(st.sampled_from(["embeddings", "looped", "head"]), max_size=2, unique=True))
         if task == COUNTING or (halting and one_of(False, False, True)):
             loop |= {"kind": "halting", "rule": one_of("act", "ponder", "entropy", "supervised"), "max_unrolls": 4}
             loop["backprop"] = None if loop["rule"] == "act" else loop["backprop"]
     train = {"batch_size": one_of(1, 5, 16, 37), "dense_supervision": draw(st.booleans())}
     train |= {"last_unrolls": one_of(None, None, 2), "progressive": one_of(0, 0, 0.3, 1)}
+    can_carry = model["tied"] and not {"kind"} & {*model, *loop} and not model["unroll_embeddings"]
+    if can_carry and draw(st.booleans()):
+        train |= {"segments": 3, "refill": draw(st.booleans()), "progressive": 0}
     return TrialConfig(task=task, model=model, train=train, stages=[{"freeze": frozen}], budget={"steps": 1})
 
 
@@ -106,8 +115,13 @@ def network_of(config):
 
 def results(backend, config, batch):
     unrolls = config.model.most_unrolls(config.layout)
-    step = Learner(backend, config, 0).step(batch, unrolls, luck=config.parameters)
-    return [step.loss, backend.logits(batch, unrolls + 1, True), *step.gradients]
+    learner = Learner(backend, config, 0)
+    if learner.places:  # every other example goes on from a first step
+        learner.step(batch, unrolls)
+        learner.state()["fresh"].copy_(torch.arange(len(batch.tokens)) % 2)
+    step = learner.step(batch, unrolls, luck=config.parameters)
+    carried = [tensor for tensor in learner.state().values() if tensor.is_floating_point()]
+    return [step.loss, backend.logits(batch, unrolls + 1, True), *step.gradients, *carried]
 
 
 def assert_agrees(fast, network, config, batch):
@@ -139,6 +153,7 @@ def test_they_are_with_extreme_logits_attention_and_activations_too(fast, config
 
 @given(config=configs(POINTERS[2:]))
 def test_they_are_on_a_shorter_input_with_its_own_positions(fast, config):
+    assume(config.model.mixer == "attention")
     network = network_of(config)
     batch = batch_of(config, config.task.changed({"states": 5}))
     if config.model.positions in ("learned", "none"):

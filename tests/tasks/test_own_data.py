@@ -5,9 +5,8 @@ import functools
 import pytest
 import torch
 import yaml
-from support import command_json, drive
+from support import command_json, drive, parse_examples
 
-from search_spaces.spec.examples import parse_examples
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results

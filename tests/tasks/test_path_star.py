@@ -5,11 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
-from support import command, command_json, drive, randomized, substance, write_space
+from support import command, command_json, drive, parse_examples, randomized, substance, write_space
 
 from models.backend import Backend
 from models.loss import Targets, weighted_loss
-from search_spaces.spec.examples import parse_examples
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
 from search_spaces.spec.splits import Splits

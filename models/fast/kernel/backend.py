@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from models.backend import Backend, Decode, Differentiate, Differentiated, Examples, new_positions
 from models.base import Inputs
+from models.carry import carry_of
 from models.fast.graph import Graph
 from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import OUT_OF_RANGE, Call
@@ -188,6 +189,14 @@ def _target_fields(program: Program, inputs: Inputs, aim: Targets) -> tuple[dict
     return fields, (classes, weights)
 
 
+def _carry_fields(inputs: Inputs) -> dict[str, Any]:
+    """The kernel writes into these tensors, so it cannot take copies. The network itself gave them their shapes."""
+    carry = carry_of(inputs)
+    if carry is None:
+        return {}
+    return {"fresh": _address(carry.fresh), "carried": _address(carry.x), "last_logits": _address(carry.logits)}
+
+
 class KernelDifferentiator:
     """Its gradients are the same tensors at every step."""
 
@@ -210,7 +219,7 @@ class KernelDifferentiator:
             return self._with_the_loss_in_torch(inputs, run, aim)
         program = self._program(inputs, run)
         fields, _kept_alive = _target_fields(program, inputs, aim)
-        calls = self._both_passes(program, inputs, fields)
+        calls = self._both_passes(program, inputs, fields | _carry_fields(inputs))
         return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self.gradients, run)
 
     def prepare(self, inputs: Examples, run: Run, aim: Targets) -> Prepared:

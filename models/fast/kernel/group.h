@@ -36,6 +36,27 @@ struct Group {
   }
 };
 
+// From the group's vectors to an array that has `features` floats at offset(lane) for each example.
+template <class Offset>
+INLINE void hand_out(Group& group, const Vec* x, Index features, float* to, Offset offset) {
+  Vec* rows = group.scratch();
+  to_rows(x, features, rows);
+  for (int lane = 0; lane < group.real_lanes(); lane++) {
+    memcpy(to + offset(lane), rows + lane * vectors_for(features), sizeof(float) * features);
+  }
+}
+
+// The way back. Spare lanes get zeros.
+template <class Offset>
+INLINE void take_in(Group& group, const float* from, Offset offset, Index features, Vec* x) {
+  Vec* rows = group.scratch();
+  zero(rows, LANES * vectors_for(features));
+  for (int lane = 0; lane < group.real_lanes(); lane++) {
+    memcpy(rows + lane * vectors_for(features), from + offset(lane), sizeof(float) * features);
+  }
+  from_rows(rows, features, x);
+}
+
 INLINE bool wanted(const Sink& sink) { return sink.view.offset != ABSENT; }
 
 // sink = term(position, feature), or += that.

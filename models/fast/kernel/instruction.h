@@ -33,9 +33,10 @@ struct Instruction {
   Index weight_gradient, bias_gradient;  // offsets in the gradients, in floats
   Index variant;                         // which source an Embed reads, or which function an Activate is
   Index table_rows, first_row, row_step;
+  const int64_t* lookup;                 // an AddRows' rows of the table, if they are not in a row
   Index heads, keys, causal, alibi, first_key;
   Index readout, first_answer;
-  double eps;
+  double eps, factor;
 };
 
 // One call's batch, and the share of it that one thread works on.
@@ -52,6 +53,9 @@ struct Call {
   const int64_t* targets;  // [examples, answers, readouts]
   const float* weights;    // [examples, answers], or null
   Index readouts, ahead;
+  const bool* fresh;  // [examples]: in training by segments, whether each starts anew
+  float* carried;     // [examples, positions, features]: the state that goes from one segment to the next
+  float* last_logits;  // [examples, answers, outputs], or null
   float* gradients;
   Index gradient_count;
   double loss;

@@ -48,8 +48,9 @@ class Instruction(ctypes.Structure):
         ("input_gradients", Sink * 3),
         *_pointers("weight bias"),
         *_indices("weight_gradient bias_gradient variant table_rows first_row row_step"),
+        *_pointers("lookup"),
         *_indices("heads keys causal alibi first_key readout first_answer"),
-        *_doubles("eps"),
+        *_doubles("eps factor"),
     )
 
 
@@ -61,7 +62,7 @@ class Call(ctypes.Structure):
         *_indices("workspace_stride"),
         *_pointers("logits logit_gradients targets weights"),
         *_indices("readouts ahead"),
-        *_pointers("gradients"),
+        *_pointers("fresh carried last_logits gradients"),
         *_indices("gradient_count"),
         *_doubles("loss"),
         *_indices("out_of_range"),
@@ -72,7 +73,7 @@ STEP = np.dtype([("whole", np.uintp), ("first", np.int64), ("examples", np.int64
 
 
 class Slot(ctypes.Structure):
-    _fields_ = (*_pointers("weight gradient mean square steps"), *_indices("rows columns"), *_doubles("decay"))
+    _fields_ = (*_pointers("weight gradient mean square steps average"), *_indices("rows columns"), *_doubles("decay"))
 
 
 class Update(ctypes.Structure):
@@ -84,4 +85,6 @@ class Update(ctypes.Structure):
         ("newton_schulz", ctypes.c_double * 3),
         *_doubles("muon_scale"),
         *_indices("iterations"),
+        *_doubles("ema"),
+        *_pointers("averaged_steps"),
     )

@@ -85,6 +85,7 @@ APART void optimize(const Update* update) {
     const Slot& slot = update->slots[i];
     slot.square ? adamw(*update, slot, clipping) : muon(*update, slot, clipping);
   }
+  if (update->averaged_steps) average(*update);
 }
 
 // Says whether every token and target was in range. It stops at the first step where one is not.

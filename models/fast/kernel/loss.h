@@ -11,21 +11,18 @@ INLINE float target_weight(const Call& call, Index example, Index answer, Index 
 
 // Forwards it hands the logits out. Backwards it is the cross-entropy, or takes their gradients in.
 struct Readout {
-  static Index offset(const Group& group, const Instruction& op, int lane, Index p) {
+  static Index offset(const Group& group, const Instruction& op, Index readout, int lane, Index p) {
     const Call& call = group.call;
-    return ((op.readout * call.examples + group.example(lane)) * call.answers + op.first_answer + p) * op.features;
+    return ((readout * call.examples + group.example(lane)) * call.answers + op.first_answer + p) * op.features;
   }
 
   static void forward(Group& group, const Instruction& op) {
     const Call& call = group.call;
-    if (!call.logits) return;
-    Vec* rows = group.scratch();
-    for (Index p = 0; p < op.positions; p++) {
-      to_rows(group.at(op.inputs[0])[p], op.features, rows);
-      for (int lane = 0; lane < group.real_lanes(); lane++) {
-        memcpy(call.logits + offset(group, op, lane, p), rows + lane * vectors_for(op.features),
-               sizeof(float) * op.features);
-      }
+    float* logits = call.logits ? call.logits : op.readout == call.readouts - 1 ? call.last_logits : nullptr;
+    Index readout = call.logits ? op.readout : 0;
+    for (Index p = 0; logits && p < op.positions; p++) {
+      hand_out(group, group.at(op.inputs[0])[p], op.features, logits,
+               [&](int lane) { return offset(group, op, readout, lane, p); });
     }
   }
 
@@ -35,15 +32,9 @@ struct Readout {
 
   static void take_gradients(Group& group, const Instruction& op) {
     if (!wanted(op.input_gradients[0])) return;
-    Vec* rows = group.scratch();
-    Index row_vectors = vectors_for(op.features);
     for (Index p = 0; p < op.positions; p++) {
-      zero(rows, LANES * row_vectors);
-      for (int lane = 0; lane < group.real_lanes(); lane++) {
-        memcpy(rows + lane * row_vectors, group.call.logit_gradients + offset(group, op, lane, p),
-               sizeof(float) * op.features);
-      }
-      from_rows(rows, op.features, group.at(op.input_gradients[0].view)[p]);
+      take_in(group, group.call.logit_gradients, [&](int lane) { return offset(group, op, op.readout, lane, p); },
+              op.features, group.at(op.input_gradients[0].view)[p]);
     }
   }
 

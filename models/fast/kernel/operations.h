@@ -49,7 +49,8 @@ struct Embed {
 
 struct AddRows {
   static Index row_offset(const Instruction& op, Index p) {
-    return (op.first_row + op.row_step * (op.first_position + p * op.position_step)) * op.features;
+    Index row = op.first_row + op.row_step * (op.first_position + p * op.position_step);
+    return (op.lookup ? op.lookup[row] : row) * op.features;
   }
 
   static void forward(Group& group, const Instruction& op) {
@@ -97,6 +98,87 @@ struct Multiply {
     for (int i = 0; i < 2; i++) {
       Positions<Vec> other = group.at(op.inputs[1 - i]);
       send(group, op, op.input_gradients[i], [=](Index p, Index f) { return dy[p][f] * other[p][f]; });
+    }
+  }
+};
+
+struct Scale {
+  static void scale(Group& group, const Instruction& op, View from, const Sink& sink) {
+    Positions<Vec> x = group.at(from);
+    float factor = op.factor;
+    send(group, op, sink, [=](Index p, Index f) { return x[p][f] * factor; });
+  }
+
+  static void forward(Group& group, const Instruction& op) { scale(group, op, op.inputs[0], Sink{op.output}); }
+
+  static void backward(Group& group, const Instruction& op) {
+    scale(group, op, op.output_gradient, op.input_gradients[0]);
+  }
+};
+
+struct Transpose {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> x = group.at(op.inputs[0]);
+    Index first = op.first_position, step = op.position_step;
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return x[f][first + p * step]; });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    const Sink& sink = op.input_gradients[0];
+    if (!wanted(sink)) return;
+    Positions<Vec> dy = group.at(op.output_gradient), dx = group.at(sink.view);
+    bool leaves_gaps = op.positions < op.input_features, adds = sink.accumulate;
+    for (Index f = 0; f < op.features; f++) {
+      if (leaves_gaps && !adds) zero(dx[f], op.input_features);
+      Vec* to = dx[f] + op.first_position;
+      for (Index p = 0; p < op.positions; p++, to += op.position_step) *to = adds ? *to + dy[p][f] : dy[p][f];
+    }
+  }
+};
+
+// Where an example's position lies in the carried state.
+INLINE auto carried_offset(const Group& group, const Instruction& op, Index p) {
+  return [&group, &op, p](int lane) { return (group.example(lane) * op.positions + p) * op.features; };
+}
+
+struct Carried {
+  static void forward(Group& group, const Instruction& op) {
+    for (Index p = 0; p < op.positions; p++) {
+      take_in(group, group.call.carried, carried_offset(group, op, p), op.features, group.at(op.output)[p]);
+    }
+  }
+
+  static void backward(Group&, const Instruction&) {}
+};
+
+struct Keep {
+  static void forward(Group& group, const Instruction& op) {
+    for (Index p = 0; p < op.positions; p++) {
+      hand_out(group, group.at(op.inputs[0])[p], op.features, group.call.carried, carried_offset(group, op, p));
+    }
+  }
+
+  static void backward(Group&, const Instruction&) {}
+};
+
+struct Choose {
+  static Bits fresh_lanes(const Group& group) {
+    Bits fresh{};
+    for (int lane = 0; lane < LANES; lane++) fresh[lane] = group.call.fresh[group.example(lane)];
+    return fresh;
+  }
+
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> a = group.at(op.inputs[0]), b = group.at(op.inputs[1]);
+    Bits fresh = fresh_lanes(group);
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return fresh != 0 ? a[p][f] : b[p][f]; });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    Positions<Vec> dy = group.at(op.output_gradient);
+    Bits fresh = fresh_lanes(group);
+    for (int i = 0; i < 2; i++) {
+      send(group, op, op.input_gradients[i], [=](Index p, Index f) { return fresh != i ? dy[p][f] : Vec{}; });
     }
   }
 };
@@ -248,9 +330,9 @@ struct Norm {
   }
 };
 
-// x times a gate. It saves the slope at each x.
+// x times a gate, or a sigmoid, which is the gate alone. It saves the slope at each x.
 struct Activate {
-  enum { GELU, GELU_TANH, SILU };
+  enum { GELU, GELU_TANH, SILU, SIGMOID };
 
   struct Gate {
     Vec value, slope;
@@ -277,7 +359,7 @@ struct Activate {
     return {gate.value, gate.slope * (1.595769122f * (1.0f + 3 * 0.044715f * x * x))};
   }
 
-  template <Gate (*gate_at)(Vec)>
+  template <Gate (*gate_at)(Vec), bool TIMES_X = true>
   static void forward_with(Group& group, const Instruction& op) {
     Index features = op.features;
     Vec* slopes = group.saved(op);
@@ -287,8 +369,8 @@ struct Activate {
       for (Index f = 0; f < features; f++) {
         Vec x = inputs[f];
         Gate gate = gate_at(x);
-        y[f] = x * gate.value;
-        if (slopes) slopes[p * features + f] = gate.value + x * gate.slope;
+        y[f] = TIMES_X ? x * gate.value : gate.value;
+        if (slopes) slopes[p * features + f] = TIMES_X ? gate.value + x * gate.slope : gate.slope;
       }
     }
   }
@@ -297,6 +379,7 @@ struct Activate {
     if (op.variant == GELU) forward_with<exact>(group, op);
     if (op.variant == GELU_TANH) forward_with<with_tanh>(group, op);
     if (op.variant == SILU) forward_with<logistic>(group, op);
+    if (op.variant == SIGMOID) forward_with<logistic, false>(group, op);
   }
 
   static void backward(Group& group, const Instruction& op) {

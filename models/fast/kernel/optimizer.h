@@ -1,10 +1,10 @@
-// Clipping, AdamW and Muon, as study/training/optimizer.py defines them.
+// Clipping, AdamW, Muon and the average of the weights, as study/training/optimizer.py defines them.
 #pragma once
 #include "product.h"
 
 // One parameter. Muon updates it if it has no `square`.
 struct Slot {
-  float *weight, *gradient, *mean, *square, *steps;
+  float *weight, *gradient, *mean, *square, *steps, *average;
   Index rows, columns;
   double decay;
 };
@@ -17,6 +17,8 @@ struct Update {
   double beta1, beta2, eps;
   double momentum, newton_schulz[3], muon_scale;
   Index iterations;
+  double ema;
+  int64_t* averaged_steps;  // null if the weights have no average
 };
 
 inline double sum_of_squares(const float* x, Index count) {
@@ -104,5 +106,14 @@ inline void muon(const Update& update, const Slot& slot, float clipping) {
     for (Index c = 0; c < columns; c++) {
       weight[r * columns + c] = kept * weight[r * columns + c] - rate * result[r * row_stride + c * column_stride];
     }
+  }
+}
+
+inline void average(const Update& update) {
+  float share = (1 - update.ema) / (1 - std::pow(update.ema, double(++*update.averaged_steps)));
+  for (Index s = 0; s < update.slot_count; s++) {
+    const Slot& slot = update.slots[s];
+    float *__restrict average = slot.average, *__restrict weight = slot.weight;
+    for (Index i = 0, count = slot.rows * slot.columns; i < count; i++) average[i] += share * (weight[i] - average[i]);
   }
 }

@@ -23,6 +23,7 @@ class Parameter(NamedTuple):
     mean: Tensor
     square: Tensor | None
     steps: Tensor | None
+    average: Tensor | None
     decay: float
 
 

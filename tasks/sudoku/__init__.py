@@ -1,0 +1,1 @@
+"""Sudoku of size 4, 6 or 9."""
