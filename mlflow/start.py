@@ -8,6 +8,7 @@ import ipaddress
 import os
 import pwd
 import secrets
+import shlex
 import shutil
 import signal
 import socket
@@ -38,7 +39,9 @@ def read_settings(arguments: list[str]) -> argparse.Namespace:
     defaults["data"] = str(HERE / Path(defaults["data"]).expanduser())
     parser = argparse.ArgumentParser(description=__doc__, epilog="settings.toml explains each flag.")
     for name, value in defaults.items():
-        kind: dict[str, Any] = {"action": "store_true"} if isinstance(value, bool) else {"type": type(value)}
+        kind: dict[str, Any] = (
+            {"action": argparse.BooleanOptionalAction} if isinstance(value, bool) else {"type": type(value)}
+        )
         parser.add_argument(f"--{name.replace('_', '-')}", default=value, **kind)
     settings = parser.parse_args(arguments)
     settings.data = Path(settings.data).expanduser().resolve()
@@ -153,6 +156,8 @@ def server_command(settings: argparse.Namespace) -> list[str]:
 def main() -> int:
     settings = read_settings(sys.argv[1:])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         socket.create_server((settings.host, settings.port)).close()
         settings.data.mkdir(parents=True, exist_ok=True)
@@ -176,7 +181,9 @@ def main() -> int:
         address = f"http://{host}:{settings.port}"
         await_answer(address, server, log.name)
         if settings.auth:
-            print(f"Sign in as admin, with the password in {settings.data / 'admin-password'}")
+            password = shlex.quote(str(settings.data / "admin-password"))
+            print(f"Sign in as admin, with the password in {password}. For a launch:")
+            print(f'export MLFLOW_TRACKING_USERNAME=admin MLFLOW_TRACKING_PASSWORD="$(cat {password})"')
         print(f"Ready: export MLFLOW_TRACKING_URI={address}", flush=True)
         return server.wait()
     return 0

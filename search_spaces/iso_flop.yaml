@@ -22,12 +22,16 @@ train:
 # follows the hop count.
 arms:
   fixed:
+    about: a stack of separate blocks
     model: {tied: false, loop: {kind: fixed, unrolls: {int: [2, 4]}}}
   looped:
+    about: a loop of a set length
     model: {loop: {kind: fixed, unrolls: {int: [2, 4]}}}
   aligned:
+    about: a loop that is told the hop count
     model: {loop: {kind: aligned, margin: {int: [0, 1]}}}
   aligned_untied:
+    about: a stack that is told the hop count
     model: {tied: false, loop: {kind: aligned, margin: {int: [0, 1]}}}
 
 search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 11}

@@ -24,14 +24,17 @@ train:
 
 arms:
   stack:
+    about: a stack of separate blocks
     model: {depth: 2, tied: false}
   whole_loop:
+    about: a loop over all of its blocks
     model: {depth: 2}
   looped_middle:
+    about: a loop between blocks that run once
     model: {stem: 1, depth: 1, coda: 1}
 
 search: {trials_per_arm: 5, repeats: 5, seed: 29}
-asha: null # a wide model is behind early, and ahead at the end
+asha: false # a wide model is behind early, and ahead at the end
 confirm: {seeds: 5, metric: test/loss, baseline: stack, target: 1.85}
 
 scales:

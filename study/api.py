@@ -29,6 +29,7 @@ from study.record.folder import Folder
 from study.report.export import export
 from study.report.sentences import verdict_sentence
 from study.session import apart
+from study.session.exporting import exported_space
 from study.session.options import Options
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
@@ -134,11 +135,19 @@ class Study:
         return export(Results(self._folder))
 
     def load_model(self, trial: str, step: int | None = None) -> Model:
-        """`trial` is a trial's id, or an arm's name for its first confirm trial."""
+        """`trial` is a trial's id, or an arm's name for its winner."""
         snapshot = self._folder.snapshot()
         data = self._folder.checkpoint(snapshot.study, snapshot.trial(trial), step)
         network, config = Checkpoint.from_bytes(data).load_model(snapshot.files)
         return Model(Predictor(network, config, tuple(slices(config.task, snapshot.study.space.eval, "test"))))
+
+    def winners(self) -> dict[str, str]:
+        """The trial that each arm's name stands for."""
+        return {arm: row.winner.id for arm, row in Results(self._folder).all_standings.items() if row.winner}
+
+    def export(self, trial: str, weights: bool = False) -> str:
+        """A short space that trains just this trial's configuration. With `weights`, it starts from its checkpoint."""
+        return exported_space(self._folder, trial, weights).text
 
     def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
         """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""

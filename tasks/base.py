@@ -112,7 +112,7 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         return replace(self, **{name: part.to(device) for name, part in self.parts().items()})
 
-    def rows(self, which: slice | Tensor) -> "Batch":
+    def rows(self, which: slice | Tensor) -> Self:
         return replace(self, **{name: part[which] for name, part in self.parts().items()})
 
     def with_weights(self) -> "Batch":

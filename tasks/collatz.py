@@ -206,6 +206,9 @@ class Collatz(Task):
             raise ValueError(f"an example has n, a whole number from 1 to {self.largest}")
         return Integers(torch.tensor([n])), self.levels()
 
+    def about(self) -> str:
+        return f"write the next Collatz number of an integer, digit by digit in base {self.base}"
+
     def decode(self, problems: Integers, tokens: Tensor) -> list[Any]:
         """The integers that were written."""
         found = []

@@ -221,6 +221,9 @@ class Lego(Task):
             scores[accuracy_of(name)] = (counted & result_right).sum(1) / counted.sum(1)
         return scores
 
+    def about(self) -> str:
+        return f"work out a chain of {self.variables} variables, each of which is an operation on the one before"
+
     def continual_measures(self) -> dict[str, str]:
         measures = {"task_accuracy": accuracy_of(f"a{self.supervised}")}
         if self.supervised < self.variables:

@@ -260,6 +260,9 @@ class PathStar(Task):
         problem, level = self.read_line(record["line"], answered=False)
         return Stars(*(torch.tensor([field]) for field in problem)), range(level, level + 1)
 
+    def about(self) -> str:
+        return f"write the path to a goal, in a star of {self.degree} arms of {self.length} nodes"
+
     def decode(self, problems: Stars, tokens: Tensor) -> list[Any]:
         """Paths from the root, whichever way they were written."""
         rows = zip(self.turned(problems, tokens), problems.path, strict=True)

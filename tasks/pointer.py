@@ -223,6 +223,10 @@ class Pointer(Task):
         first = self.level_name(self.hops or 0) if "hops" in changes else changes.get("mapping", "")
         return ".".join(filter(None, [first, super().slice_name(rest)]))
 
+    def about(self) -> str:
+        hops = self.hops or f"up to {self.max_hops}"
+        return f"follow a table of {self.states} pointers for {hops} hops, and say where they end"
+
     def help_given(self) -> list[str]:
         given = []
         if self.scratchpad:

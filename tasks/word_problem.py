@@ -200,6 +200,9 @@ class WordProblem(Task):
             raise ValueError(f"an example has a word, a list of elements from 0 to {self.order - 1}")
         return self._solved(torch.tensor([word]), torch.tensor([len(word)])), range(len(word), len(word) + 1)
 
+    def about(self) -> str:
+        return f"give every running product of a word of up to {self.length} elements of the group {self.group.upper()}"
+
     def decode(self, problems: Words, tokens: Tensor) -> list[Any]:
         return [row[:length] for row, length in zip(tokens.tolist(), problems.length.tolist(), strict=True)]
 

@@ -31,7 +31,7 @@ _WORDS = {
     "~": None,
 }
 FILE_KEYS = ("plugin", "data", "val_data", "test_data", "file")
-_TEXT_KEYS = {"name", "question", "notes", "baseline", "pairs", "arm", "probes", *FILE_KEYS}
+_TEXT_KEYS = {"name", "question", "about", "notes", "baseline", "pairs", "arm", "probes", *FILE_KEYS}
 # In a list, YAML reads 0,001 as 0 and 1, and [0,5, 1,5] as four numbers.
 _DECIMAL_COMMA = re.compile(r"(?<![\w.])(\d+,0\d+)|\[\s*(\d+,\d+)(?:,\s+\d+,\d+)+\s*\]")
 

@@ -124,7 +124,7 @@ def parse_setting(text: str) -> Setting:
     where = f"--set {text}"
     key = reduce(_meaning, path.split("."), "")
     is_yaml = value[0] in "'\"" or value == "null" or (key == "plugin" and value[0] == "[")
-    if key in ("question", "name", "baseline", *FILE_KEYS) and not is_yaml:
+    if key in ("question", "about", "name", "baseline", *FILE_KEYS) and not is_yaml:
         return Setting(text, path, Node(value, where))
     return Setting(text, path, undot(parse(value, where, numbered=False), key))
 

@@ -78,6 +78,12 @@ class Eval(Section):
         "held_out", description="With streams, each split is only drawn apart, so training can meet a test example."
     )
 
+    def with_files(self) -> dict[str, Any]:
+        """The settings that say which files are scored."""
+        slices = {split: [entry for entry in getattr(self, split) if "data" in entry] for split in ("val", "test")}
+        files = self.model_dump(mode="json", include={"val_data", "test_data"}) | slices
+        return {name: value for name, value in files.items() if value}
+
 
 class Train(Section):
     batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
@@ -242,6 +248,7 @@ class Arm(Section):
     budget: Budget
     constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
     published: Published | None = None
+    about: str | None = Field(None, max_length=200, description="A plain phrase that says what it is, for the report.")
     plugin: str | None = Field(
         None, description="A Python file with tasks and models of your own, several, or a folder."
     )

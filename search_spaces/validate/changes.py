@@ -18,7 +18,7 @@ _FREE = (
     *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),
     *("search.trials_per_arm", "search.repeats", "search.max_repeats", "eval.test", "eval.probes"),
 )
-_FREE_IN_AN_ARM = ("published", "train.backend")
+_FREE_IN_AN_ARM = ("published", "about", "train.backend")
 _CHANGES_NAMED = 3
 
 
@@ -153,7 +153,7 @@ def _grown_arm(
             growth.widened[family] = regions
             return arm
     train = old.train | {"backend": arm.train["backend"]}
-    return old.model_copy(update={"published": arm.published, "train": train})
+    return old.model_copy(update={"published": arm.published, "about": arm.about, "train": train})
 
 
 def _with_the_defaults_of(old: Arm, arm: Arm, prefix: str, written: Collection[str]) -> Arm:

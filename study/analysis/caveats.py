@@ -46,10 +46,29 @@ _TEXTS = {
     "undeclared_direction": "{}",
 }
 
+_IN_BRIEF = {
+    "one_search": "one search",
+    "at_range_edge": "winners at a range's end",
+    "few_learned": "few runs learned",
+    "still_rising": "still rising",
+    "saturated": "both near the best score",
+    "split_seeds": "runs in two groups",
+    "shared_donor": "a shared donor",
+    "chosen_after_look": "chosen after a look",
+    "undeclared_direction": "direction guessed",
+}
+
+
+class RangeEdge(NamedTuple):
+    family: str
+    path: str
+    end: str
+
 
 class Caveat(NamedTuple):
     code: str
     subject: str
+    edge: RangeEdge | None = None
 
 
 class Learned(NamedTuple):
@@ -74,6 +93,10 @@ def explain(caveats: Iterable[Caveat]) -> list[str]:
 def codes(caveats: Iterable[Caveat]) -> list[str]:
     present = {caveat.code for caveat in caveats}
     return [code for code in _TEXTS if code in present]
+
+
+def in_brief(caveats: Iterable[Caveat]) -> str:
+    return "; ".join(_IN_BRIEF[code] for code in codes(caveats)) or "none"
 
 
 def too_few_units(study: Study) -> list[str]:
@@ -183,7 +206,7 @@ def _range_edges(results: Results, arm: str) -> Iterator[Caveat]:
         ends.update(sorted(at_an_end))
     for (path, end), count in ends.items():
         if 2 * count > len(winners):
-            yield Caveat("at_range_edge", f"the {end} {path} in {family}")
+            yield Caveat("at_range_edge", f"the {end} {path} in {family}", RangeEdge(family, path, end))
 
 
 def _untried_end(axis: Range, today: Range, won: Any, tried: list[Any]) -> str | None:

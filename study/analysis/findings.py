@@ -10,7 +10,7 @@ from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
 from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search, saturation, search_caveats
 from study.analysis.results import Results
-from study.analysis.scaling import Cost, Multiplier, costs_by_family, multipliers
+from study.analysis.scaling import Cost, Multiplier, costs_by_family, crossing_trials, multipliers
 from study.analysis.statistics import Estimate
 from study.analysis.verdicts import Pair, Verdict, verdicts
 from study.record.entries import Trial
@@ -63,6 +63,17 @@ class Findings:
 
         found = multipliers(self.costs, self._confirm, looks, obstacle)
         return [replace(row, searched_once=self._searched_once([row.family, row.reference])) for row in found]
+
+    @cached_property
+    def own_caveats(self) -> list[Caveat]:
+        """Those of the answer: of the multipliers, or without any, of the comparisons at the full budget."""
+        if self.multipliers:
+            return [caveat for multiplier in self.multipliers for caveat in self.caveats_of(multiplier)]
+        return [caveat for each in self.comparisons if each.share == 1 for caveat in each.caveats]
+
+    @cached_property
+    def crossings(self) -> dict[str, list[Trial]]:
+        return crossing_trials(self.results.study, self.results.trials)
 
     def caveats_of(self, multiplier: Multiplier) -> list[Caveat]:
         """Those of the budgets between which a good part of either family's costs lie.

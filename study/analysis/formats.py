@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+import re
 from collections.abc import Iterable
 
 _MOST_DECIMALS = 6
@@ -54,3 +55,8 @@ def size(count: float) -> str:
     """Of bytes."""
     unit, factor = next((each for each in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if count >= each[1]), ("kB", 1e3))
     return f"{count / factor:,.{0 if count >= 10 * factor else 1}f} {unit}"
+
+
+def flops(count: float) -> str:
+    """Such as `2.4e10`."""
+    return re.sub(r"(\.0)?e\+0?", "e", f"{count:.1e}")

@@ -26,6 +26,8 @@ from study.training.checkpoint import Checkpoint
 from tasks.base import Task
 from tasks.measures import Measure
 
+_SOLVED_WITHIN = 0.01
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -47,6 +49,14 @@ class Summary:
             return True
         worst = max(map(self.measure.cost, self.estimate.interval or self.estimate.sampling))
         return worst < self.measure.cost(self.shortcut)
+
+    @property
+    def can_be_judged(self) -> bool:
+        """A slice that a shortcut solves tells nothing of a model."""
+        if self.shortcut is None or not self.measure.bounded:
+            return True
+        low, high = self.measure.bounds
+        return abs(self.shortcut - min(low, high, key=self.measure.cost)) > _SOLVED_WITHIN * (high - low)
 
     def __str__(self) -> str:
         form = form_for(self.estimate.mean, self.measure.bounds)
@@ -116,20 +126,26 @@ class Results:
         return TrialConfig.of(trial.config, self.snapshot.files)
 
     def hardest_trained(self, arm: str) -> int:
-        return hardest_trained(self.standings[arm].scored[0], self.config)
+        return hardest_trained(self.winner(arm), self.config)
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """The metric by step."""
         return [(point.step, point.metrics[metric]) for point in self.curves[trial.id] if metric in point.metrics]
 
+    def winner(self, arm: str) -> Trial:
+        """Of an arm that has a score."""
+        trial = self.all_standings[arm].winner
+        assert trial
+        return trial
+
     def winners(self, kind: str) -> dict[str, Trial]:
-        """The first scored trial of each arm that has this kind of task."""
-        scored = {arm: row.scored[0] for arm, row in self.standings.items() if row.scored}
+        """That of each scored arm that has this kind of task."""
+        scored = {arm: self.winner(arm) for arm, row in self.standings.items() if row.scored}
         return {arm: trial for arm, trial in scored.items() if trial.settings["task.kind"] == kind}
 
     def problems(self, arm: str) -> dict[str, Any]:
         """The task settings that decide which problems a scored arm is asked."""
-        trial = self.all_standings[arm].scored[0]
+        trial = self.winner(arm)
         try:
             task = self._task_of(trial)
         except Untrusted:
@@ -141,7 +157,10 @@ class Results:
 
     def test_slices(self, arm: str) -> list[Slice]:
         """Of an arm that has a score."""
-        return slices(self._task_of(self.all_standings[arm].scored[0]), self.space.eval, "test")
+        return slices(self.task(arm), self.space.eval, "test")
+
+    def task(self, arm: str) -> Task:
+        return self._task_of(self.winner(arm))
 
     def _task_of(self, trial: Trial) -> Task:
         return task_of(trial.config, self.snapshot.files)

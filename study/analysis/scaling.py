@@ -95,6 +95,23 @@ def curves_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[
     return found
 
 
+def crossing_trials(study: Study, trials: Collection[Trial]) -> dict[str, list[Trial]]:
+    """For each family, the confirm trials at the budget at which each repeat first reaches the target."""
+    metric = study.verdict_metric
+    target = study.space.confirm.target
+
+    def reach(confirming: list[Trial]) -> bool:
+        values = [trial.scores[metric.name].value for trial in confirming if metric.name in trial.scores]
+        return target is not None and bool(values) and metric.cost(fmean(values)) <= metric.cost(target)
+
+    def first(rungs: dict[str, list[Trial]]) -> list[Trial]:
+        return min(filter(reach, rungs.values()), key=lambda confirming: confirming[0].budget_flops, default=[])
+
+    return {
+        family: [trial for own in repeats for trial in first(own)] for family, repeats in _rungs(study, trials).items()
+    }
+
+
 def _rungs(study: Study, trials: Collection[Trial]) -> dict[str, list[dict[str, list[Trial]]]]:
     """For each family and repeat, the confirm trials by arm."""
     if study.space.confirm.span:

@@ -12,7 +12,7 @@ from study.cluster.watch import PATIENCE_SECONDS
 _SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _POSITIONAL_HELP = {
     "study": "a study's folder",
-    "trial": "a trial's id, or an arm for its first confirm trial",
+    "trial": "a trial's id, or an arm for its winner",
 }
 
 
@@ -164,6 +164,9 @@ def build_parser() -> argparse.ArgumentParser:
     command("sync", "bring an MLflow store up to date with a study", "study", tracking=True)
     command("trust", "allow the plug-in of a study that you did not launch to run", "study")
     command("replay", "train one trial again in this process, and compare", "study", "trial")
+
+    export = command("export", "print a space that trains just one trial's configuration", "study", "trial")
+    export.add_argument("--weights", action="store_true", help="start from the trial's last checkpoint")
 
     evaluate = command("evaluate", "score a checkpoint on other settings, or on a file", "study", "trial")
     evaluate.add_argument(

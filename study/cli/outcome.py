@@ -1,7 +1,6 @@
 """A study's results on the terminal, and as JSON."""
 
 import json
-import os
 import shlex
 import shutil
 import sys
@@ -21,7 +20,7 @@ from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings, brief, chosen
 from study.report.fine_print import left_out, verdict_caveats
-from study.report.next_step import next_step
+from study.report.next_step import as_typed_here, next_step
 from study.report.sentences import multiplier_sentence, verdict_sentence
 
 _MOST_FAILURES = 5
@@ -29,8 +28,7 @@ _MOST_FAILURES = 5
 
 def shell_path(path: Path) -> str:
     """As a user would type it here."""
-    relative = os.path.relpath(path)
-    return shlex.quote(str(path) if relative.startswith(("..", "-")) else relative)
+    return shlex.quote(as_typed_here(path))
 
 
 def print_results(results: Results, report: Path, as_json: bool) -> None:
@@ -54,7 +52,8 @@ def _print_for_terminal(results: Results, report: Path) -> None:
     lines += [f"{label}: {verdict_sentence(verdict)}." for verdict in findings.verdicts]
     if findings.verdicts or results.headline:
         lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
-    lines += filter(None, [next_step(findings)])
+    step = next_step(findings)
+    lines += filter(None, [f"Next step: {step.advice}", step.command(f"  {python_command()}")])
     lines += _failure_lines(results)
     lines += _compute_lines(results)
     lines.append(f"Report: {shell_path(report)}")
@@ -66,12 +65,10 @@ def _arms_table(results: Results) -> Table:
     rows = table("arm", f"{results.metric} [95%]", "seeds", "learned [95%]", "best shortcut", "winner")
     for row in results.headline:
         shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
-        if not row.clears_shortcut:
-            shortcut += " (the interval is not above it)"
-        standing = results.standings[row.arm]
-        winner = brief(chosen(standing.scored[0], results.space.arms[row.arm])) or "-"
-        if standing.repeated:
-            winner = f"one for each of {len(standing.units)} searches"
+        if not row.clears_shortcut and row.can_be_judged:
+            shortcut += " (not clearly beaten)"
+        trial = results.winner(row.arm)
+        winner = f"{trial.id} {brief(chosen(trial, results.space.arms[row.arm]))}".strip()
         rows.add_row(row.arm, str(row), str(row.seeds), str(learned(results, row.arm) or "-"), shortcut, winner)
     return rows
 
@@ -125,7 +122,8 @@ def _arm_document(results: Results, row: Summary) -> dict[str, Any]:
         "shortcut": row.shortcut,
         "shortcut_name": row.shortcut_name,
         "clears_shortcut": row.clears_shortcut,
-        "settings": results.standings[row.arm].scored[0].settings,
+        "winner": results.winner(row.arm).id,
+        "settings": results.winner(row.arm).settings,
     }
 
 
@@ -135,6 +133,7 @@ def document(results: Results) -> dict[str, Any]:
     for row in results.headline:
         arms[row.arm] = _arm_document(results, row)
     stopped, saved, _ = asha_savings(results.trials)
+    step = next_step(Findings(results))
     return {
         "study": str(results.folder.path),
         "state": results.snapshot.state,
@@ -143,6 +142,7 @@ def document(results: Results) -> dict[str, Any]:
         "verdicts": [{**vars(verdict), "clear": verdict.clear} for verdict in Findings(results).verdicts],
         "comparisons": verdicts_table(results).to_dicts(),
         "scaling": scaling_table(results).to_dicts(),
+        "next_step": {"advice": step.advice, "command": step.command(python_command())},
         "asha": {"stopped": stopped, "saved_flops": saved},
         "report": str(results.folder.path / "report.html"),
     }

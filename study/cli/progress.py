@@ -67,7 +67,7 @@ def standings_table(study: Study, rows: list[Standing]) -> Table:
             f"{sum(trial.finished for trial in row.search)}/{row.search_planned}" if row.search_planned else "-",
             str(row.count("pruned")),
             str(row.count("running")),
-            number(row.winner.objective if row.winner else None),
+            number(row.best_search_trial.objective if row.best_search_trial else None),
             f"{sum(trial.finished for trial in row.confirm)}/{row.confirm_planned}",
             number(row.mean(metric)),
             ", ".join(f"{row.count(outcome)} {outcome}" for outcome in ("diverged", "failed") if row.count(outcome)),
@@ -151,7 +151,9 @@ class Progress:
         space = self._study.space
         at_full_budget = [row for row in rows if row.arm in space.arms]
         scores = [f"{row.arm} {number(row.mean(space.confirm.metric))}" for row in at_full_budget if row.scored]
-        best = [f"{row.arm} {number(row.winner.objective)}" for row in at_full_budget if row.winner]
+        best = [
+            f"{row.arm} {number(row.best_search_trial.objective)}" for row in at_full_budget if row.best_search_trial
+        ]
         if scores and not space.confirm.settles:
             line += f"; {space.confirm.metric} so far: {', '.join(scores)}"
         elif best and not scores:

@@ -27,7 +27,7 @@ def run(arguments: Namespace) -> int:
             "search": Counter(trial.outcome for trial in row.search),
             "confirm": Counter(trial.outcome for trial in row.confirm),
             "winner": row.winner.id if row.winner else None,
-            "objective": row.winner.objective if row.winner else None,
+            "objective": row.best_search_trial.objective if row.best_search_trial else None,
             "mean": row.mean(study.space.confirm.metric),
         }
         for row in rows

@@ -9,7 +9,7 @@ from study.record.errors import StudyFailed
 from study.record.folder import LEDGER, Folder
 from study.record.standings import standings
 from study.tracking.store import Store, find_experiment
-from study.tracking.viewer import serve, writable
+from study.tracking.viewer import Serving, serve, writable
 from study.tracking.views import TRIALS, WINNERS, view_path
 from tasks.errors import BadInput
 
@@ -38,11 +38,11 @@ def run(arguments: Namespace) -> int:
             raise StudyFailed(f"Cannot use {chosen.public}. {store.explain(error)}") from None
         if experiment is None:
             raise BadInput(f"{chosen.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
-        serving = nullcontext((store.public, None)) if store.served else serve(store, arguments.port)
+        serving = nullcontext(Serving(store.public)) if store.served else serve(store, arguments.port)
         signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a wait go on through Ctrl-C
-        with serving as (address, server):
-            link = f"{address.rstrip('/')}/{view_path(experiment, WINNERS if has_winners else TRIALS)}"
+        with serving as server:
+            link = server.link(view_path(experiment, WINNERS if has_winners else TRIALS))
             print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
-            if server:
-                raise StudyFailed(f"The MLflow server ended with status {server.wait()}.")
+            if server.process:
+                raise StudyFailed(f"The MLflow server ended with status {server.process.wait()}.")
     return 0

@@ -16,6 +16,7 @@ from search_spaces.spec.schema import Source
 from study.record import lease
 from study.record.entries import Donor, Launch, StoredCheckpoint, Study, Trial
 from study.record.ledger import History, Ledger
+from study.record.standings import standings
 from study.record.storage import Storage, user_path
 from tasks.errors import BadInput, suggest
 from tasks.reading.files import Files
@@ -70,10 +71,13 @@ class Snapshot:
         return self.launches[-1].state
 
     def trial(self, name: str) -> Trial:
-        """By its id. An arm's name means its first confirm trial."""
+        """By its id. An arm's name means its winner, and a removed arm's its first confirm trial."""
         by_name = {trial.id: trial for trial in self.trials}
+        for row in standings(self.study, self.trials):
+            if row.winner:
+                by_name.setdefault(row.arm, row.winner)
         for trial in sorted(self.trials, key=lambda trial: trial.number):
-            if trial.phase == "confirm" and not trial.superseded:
+            if trial.phase == "confirm" and not trial.superseded and trial.arm not in self.study.contenders:
                 by_name.setdefault(trial.arm, trial)
         if name in by_name:
             return by_name[name]

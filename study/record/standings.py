@@ -78,8 +78,10 @@ class Standing:
     """Those of the current winners, in the order of their seeds."""
     search_planned: int
     confirm_planned: int
+    best_search_trial: Trial | None
+    """Of all its searches."""
     winner: Trial | None
-    """The best of all its searches."""
+    """The first confirm trial of the search that was best on validation. The arm's name stands for it."""
     repeated: bool = False
     """Whether it is searched more than once."""
     share: float = 1.0
@@ -103,8 +105,8 @@ class Standing:
 
     @property
     def example(self) -> Trial | None:
-        """A trial with a winning configuration."""
-        return self.confirm[0] if self.confirm else self.winner
+        """A trial with the winning configuration."""
+        return self.winner or self.best_search_trial
 
     @property
     def planned(self) -> int:
@@ -137,20 +139,30 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
     found = []
     for arm, (family, share, _) in study.contenders.items():
         search = by_arm_and_phase[arm, "search"]
+        confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
         found.append(
             Standing(
                 arm,
                 search,
-                confirm=sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number),
+                confirm=confirm,
                 search_planned=sum(_planned_in_search(study, arm, number, search) for number in schedule.searches(arm)),
                 confirm_planned=len(schedule.seeds[arm]),
-                winner=winner(search, study.objective),
+                best_search_trial=winner(search, study.objective),
+                winner=_of_the_best_search(confirm, search, study),
                 repeated=repeated and family in schedule.searched,
                 share=share,
                 sample=schedule.unselected.get(arm),
             )
         )
     return found
+
+
+def _of_the_best_search(confirm: list[Trial], search: list[Trial], study: Study) -> Trial | None:
+    """Among the confirm trials that have been scored, if any has."""
+    candidates = [trial for trial in confirm if trial.scores] or confirm
+    confirmed = {trial.search for trial in candidates}
+    best = winner([trial for trial in search if trial.search in confirmed], study.objective)
+    return next((trial for trial in candidates if best is None or trial.search == best.search), None)
 
 
 def _planned_in_search(study: Study, arm: str, number: int, trials: list[Trial]) -> int:

@@ -134,7 +134,7 @@ def _first_beaten(results: Results, leader: str) -> str | None:
 
 def _settings_of(results: Results, arm: str) -> dict[str, Any]:
     """With the defaults of settings that are newer than its trials, if its configuration may be read."""
-    trial = results.standings[arm].scored[0]
+    trial = results.winner(arm)
     try:
         return results.config(trial).settings()
     except Untrusted:

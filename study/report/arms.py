@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from search_spaces.spec.metrics import is_in_a_series
 from search_spaces.spec.schema import Published
-from study.analysis.caveats import codes, learned
+from study.analysis.caveats import in_brief, learned
 from study.analysis.costs import mean_costs
 from study.analysis.findings import Comparison, Findings
 from study.analysis.formats import form_for, listed
@@ -28,6 +28,8 @@ def shortcut_text(row: Summary) -> str:
     if row.shortcut is None:
         return "-"
     text = f"{row.shortcut:.3f} {row.shortcut_name}"
+    if not row.can_be_judged:
+        return f"{text}, so it cannot be judged"
     return text if row.clears_shortcut else f"{text} ⚠ not cleared"
 
 
@@ -58,7 +60,7 @@ def scores(results: Results) -> Section | None:
         for row in results.headline
     ]
     header = ["arm", f"{results.metric} [95%]", "seeds", "runs that learned [95%]", "best shortcut"]
-    tables = [Table(header, table)]
+    tables = [Table(header, table, "The scores")]
     comparisons = [each for each in Findings(results).comparisons if each.share == 1]
     if comparisons:
         rows = [_comparison_row(each, results.study.verdict_metric.measure) for each in comparisons]
@@ -73,7 +75,7 @@ def _comparison_row(comparison: Comparison, measure: Measure) -> list[str]:
     if verdict.difference is not None:
         form = form_for(verdict.difference, measure.bounds)
         difference = f"{verdict.difference:{form}} [{verdict.low:{form}}, {verdict.high:{form}}]"
-    return [verdict_sentence(verdict), difference, comparison.scope, ", ".join(codes(comparison.caveats))]
+    return [verdict_sentence(verdict), difference, comparison.scope, in_brief(comparison.caveats)]
 
 
 def _method(results: Results) -> str:
@@ -117,7 +119,7 @@ def _cost_figure(results: Results) -> Figure:
         axes.set(xlim=(min(values) / 2.6, max(values) * 2.6), xlabel=name)
         style.log_scale(axes, "x")
     figure.supylabel(results.metric, fontsize="medium")
-    style.legend(figure, results, [row.arm for row in rows], *style.shortcut_key(results))
+    style.legend(figure, results, [row.arm for row in rows], style.INTERVAL, *style.shortcut_key(results))
     return figure
 
 
@@ -137,18 +139,17 @@ def _cost_table(results: Results) -> Table:
                 f"{costs['worker seconds']:.1f}",
             ]
         )
-    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's", "inference", "seconds"]
-    return Table(header, rows)
+    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's FLOPs", "inference FLOPs", "seconds"]
+    return Table(header, rows, "Size and compute")
 
 
 def _winners_table(results: Results) -> Table:
     rows = []
     for summary in results.headline:
-        by_search = {trial.search: trial for trial in results.standings[summary.arm].scored}
-        for search, trial in sorted(by_search.items()):
-            if settings := brief(chosen(trial, results.space.arms[summary.arm])):
-                rows.append([summary.arm, str(search), settings])
-    return Table(["arm", "search", "settings"], rows, "The winner of each search", folded=True)
+        trial = results.winner(summary.arm)
+        rows.append([summary.arm, trial.id, brief(chosen(trial, results.space.arms[summary.arm])) or "-"])
+    caption = "Each arm's winner: the first confirm trial of the search that was best on validation"
+    return Table(["arm", "trial", "searched settings"], rows, caption)
 
 
 class _Published(NamedTuple):

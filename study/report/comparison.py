@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from functools import partial
 
 from study.analysis.results import Results
 from study.report import style
 from study.report.answer import answer
 from study.report.arms import draw_scores, shortcut_text
 from study.report.fine_print import caveats
+from study.report.first_screen import FirstScreen
 from study.report.page import compose
 from study.report.section import Section, Table, summary_cell
 
 _MOST_METRICS = 40
+_BUDGET = "Each study at its own full budget."
 
 
 def _scores(studies: dict[str, Results]) -> Section | None:
@@ -30,8 +33,8 @@ def _scores(studies: dict[str, Results]) -> Section | None:
         for name, results in scored.items()
         for row in results.headline
     ]
-    table = Table(["study", "arm", "metric", "mean [95%]", "seeds", "best shortcut"], cells)
-    return Section("arms", "The arms", [], figure, [table])
+    table = Table(["study", "arm", "metric", "mean [95%]", "seeds", "best shortcut"], cells, "The scores")
+    return Section("arms", "The arms", [], figure, [table], budget=_BUDGET)
 
 
 def _shared_metrics(studies: dict[str, Results]) -> Section | None:
@@ -45,7 +48,7 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
             cells = [summary_cell(results, metric, arm) for results in studies.values()]
             rows.append([arm, *cells])
         tables.append(Table(["arm", *studies], rows, metric, folded=metric != first.metric))
-    return Section("metrics", "The metrics that all have", tables=tables) if tables else None
+    return Section("metrics", "The metrics that all have", tables=tables, budget=_BUDGET) if tables else None
 
 
 def _notes(studies: dict[str, Results]) -> list[str]:
@@ -62,13 +65,12 @@ def compare(results: Sequence[Results]) -> bytes:
     """The page. Studies are named by their folders, with as much of the path as tells them apart."""
     common = os.path.commonpath([each.folder.path.parent for each in results])
     studies = {str(each.folder.path.relative_to(common)): each for each in results}
-    files = compose(
-        make=lambda: [_scores(studies), _shared_metrics(studies)],
+    lead = "There is no verdict between studies: each chose its own budget, search and test set."
+    return compose(
+        [partial(_scores, studies), partial(_shared_metrics, studies)],
+        results,
         name=" · ".join(studies),
-        title=f"{len(studies)} studies side by side",
-        studies=results,
-        opening=["There is no verdict between studies: each chose its own budget, search and test set."]
-        + [f"{name}: {' '.join(answer(each))}" for name, each in studies.items()],
-        notes=_notes(studies),
+        question=f"{len(studies)} studies side by side",
+        first=FirstScreen(lead, [], "", [f"{name}: {' '.join(answer(each))}" for name, each in studies.items()]),
+        caveats=_notes(studies),
     )
-    return files["report.html"]

@@ -10,7 +10,7 @@ from study.analysis import difficulty
 from study.analysis.difficulty import Accuracies
 from study.analysis.results import Results
 from study.report import style
-from study.report.section import Section, Table
+from study.report.section import Section
 
 _TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
 
@@ -50,24 +50,9 @@ def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> 
     for axes, (variant, accuracies) in zip(plots, by_variant.items(), strict=True):
         _draw(axes, results, accuracies, trained)
         axes.set(title=variant, xlabel=axis.unit)
-    plots[0].set_ylabel("test accuracy")
-    style.legend(figure, results, arms, style.SHORTCUT, _TRAINED)
-    table = _extrapolation_table(by_variant, trained, axis.unit)
-    return Section(name, title, [note], figure, [table] if table.rows else [])
-
-
-def _extrapolation_table(by_variant: dict[str, Accuracies], trained: dict[str, int], unit: str) -> Table:
-    rows = []
-    for variant, accuracies in by_variant.items():
-        for level, by_arm in sorted(accuracies.items()):
-            untrained = [by_arm[arm] for arm, hardest in trained.items() if arm in by_arm and level > hardest]
-            if not untrained:
-                continue
-            best = max(untrained, key=lambda row: row.shortcut or 0)
-            shortcut = f"{best.shortcut or 0:.3f} {best.shortcut_name}"
-            above = "; ".join(f"{row.arm} {row}" for row in untrained if row.clears_shortcut)
-            rows.append([", ".join(filter(None, [variant, f"{level} {unit}"])), shortcut, above or "none"])
-    return Table(["slice", "best shortcut", "arms clearly above it"], rows, "Beyond the trained range")
+    figure.supylabel("test accuracy", fontsize="medium")
+    style.legend(figure, results, arms, style.INTERVAL, style.SHORTCUT, _TRAINED)
+    return Section(name, title, [note], figure)
 
 
 def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
@@ -85,7 +70,7 @@ def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: s
         axes.axhline(trained_rows - 0.5, color="white", linestyle=":")
         label = f"{style.label(arm)} ({variant})" if variant else style.label(arm)
         axes.set(title=label, xlabel="unrolls at inference", ylabel=axis.unit)
-    figure.colorbar(image, ax=plots, label="mean test accuracy", shrink=min(1.0, 2.4 / figure.get_figheight()))
+    style.color_bar(figure, image, "mean test accuracy")
     reading = (
         "What lies above the dotted line was not trained. "
         "Metrics named best_unrolls use the count that did best on the validation split."

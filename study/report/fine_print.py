@@ -32,7 +32,7 @@ def caveats(results: Results) -> Iterator[str]:
     yield from verdict_caveats(Findings(results))
     yield from _doubtful_scores(results, scored)
     if results.headline:
-        yield from _unequal_terms(results, {arm: trials[0] for arm, trials in scored.items()})
+        yield from _unequal_terms(results, {arm: results.winner(arm) for arm in scored})
     later = [change for version in results.study.earlier if version.after_a_look for change in version.changes]
     if later:
         yield f"After a first look at the test scores: {'; '.join(later)}."
@@ -68,8 +68,10 @@ def verdict_caveats(findings: Findings) -> list[str]:
     comparisons = [comparison for comparison in findings.comparisons if comparison.share == 1]
     texts = too_few_units(results.study)
     texts += _unsettled(results)
-    of_multipliers = [caveat for multiplier in findings.multipliers for caveat in findings.caveats_of(multiplier)]
-    texts += explain([*of_multipliers, *(caveat for comparison in comparisons for caveat in comparison.caveats)])
+    texts += explain(findings.own_caveats)
+    at_full_budget = [caveat for comparison in comparisons for caveat in comparison.caveats]
+    others = explain(caveat for caveat in at_full_budget if caveat not in findings.own_caveats)
+    texts += [f"At the full budget: {text}" for text in others]
     for verdict in findings.verdicts:
         if verdict.finding == "equivalent":
             texts += _limits_of_equivalence(results, verdict)
@@ -130,9 +132,12 @@ def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterat
 
 
 def _doubtful_scores(results: Results, scored: dict[str, list[Trial]]) -> Iterator[str]:
-    lucky = [row.arm for row in results.headline if not row.clears_shortcut]
+    lucky = [row.arm for row in results.headline if row.can_be_judged and not row.clears_shortcut]
     if lucky:
-        yield f"Not clearly above the best shortcut, and so no evidence of learning the task: {listed(lucky)}."
+        yield f"Not clearly better than the best shortcut, and so no evidence of learning the task: {listed(lucky)}."
+
+    if any(not row.can_be_judged for row in results.headline):
+        yield f"A shortcut solves the examples of {results.metric}, so it cannot show that a model does the task."
 
     counted = [trial for trials in scored.values() for trial in trials]
     if any(trial.late for trial in counted):

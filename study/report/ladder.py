@@ -9,17 +9,24 @@ from matplotlib.ticker import LogLocator
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import VALIDATION_LOSS
-from study.analysis.caveats import codes, learned
+from study.analysis.caveats import in_brief, learned
 from study.analysis.costs import along_the_ladder, loss_by_size
 from study.analysis.findings import Findings
-from study.analysis.formats import number, plural
+from study.analysis.formats import flops, number, plural
 from study.analysis.results import Results
-from study.analysis.scaling import Cost, Multiplier, curves_by_family
+from study.analysis.scaling import Bound, Cost, Multiplier, curves_by_family
 from study.report import style
 from study.report.section import Section, Table
 from study.report.sentences import bound_text, verdict_sentence
+from study.report.setting import EVERY_BUDGET, span_of
 
 _TARGET = Line2D([], [], color="black", linestyle=":", label="target")
+_TYPICAL_COST = Line2D([], [], color="black", marker="o", linestyle="", label="geometric mean")
+_COST_MARKS: dict[Bound, Line2D] = {
+    None: Line2D([], [], color="black", marker="|", linestyle="", label="one repeat"),
+    "at_least": Line2D([], [], color="black", marker=">", linestyle="", label="one that needs more"),
+    "at_most": Line2D([], [], color="black", marker="<", linestyle="", label="one that needs less"),
+}
 
 
 def _families(results: Results) -> list[str]:
@@ -29,15 +36,66 @@ def _families(results: Results) -> list[str]:
 def _draw_family(axes: Axes, results: Results, family: str) -> None:
     rungs = along_the_ladder(results, family)
     look = style.look(results, family)
-    flops = [amount for amount, _ in rungs]
+    amounts = [amount for amount, _ in rungs]
     means = [row.estimate.mean for _, row in rungs]
     intervals = [row.estimate.interval or (row.estimate.mean,) * 2 for _, row in rungs]
-    axes.plot(flops, means, **look)
+    axes.plot(amounts, means, **look)
     lows = [low for low, _ in intervals]
     highs = [high for _, high in intervals]
-    axes.fill_between(flops, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
+    axes.fill_between(amounts, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
     for amount, row in rungs:
         axes.plot([amount] * len(row.estimate.values), row.estimate.values, "_", color=look["color"], alpha=0.6)
+
+
+def costs(results: Results) -> Section | None:
+    """It shows just the numbers that the multipliers are ratios of."""
+    findings = Findings(results)
+    families = [family for family in _families(results) if findings.costs.get(family)]
+    if not families:
+        return None
+    figure, [axes] = style.panels(1, 0.5 + 0.5 * len(families))
+    for y, family in enumerate(families):
+        own = findings.costs[family]
+        look = style.look(results, family)
+        for cost in own:
+            axes.plot(
+                cost.flops,
+                y + 0.22,
+                str(_COST_MARKS[cost.bound].get_marker()),
+                color=look["color"],
+                markersize=5,
+                alpha=0.7,
+            )
+        typical = geometric_mean(cost.flops for cost in own)
+        axes.plot(typical, y - 0.08, **look)
+        axes.annotate(flops(typical), (typical, y - 0.08), (6, 0), textcoords="offset points", va="center")
+    axes.set_yticks(range(len(families)), map(style.label, families))
+    least, most = axes.dataLim.intervalx
+    target = results.space.confirm.target
+    axes.set(
+        ylim=(len(families) - 0.5, -0.5), xlim=(least / 1.2, most * 1.6), xlabel=f"training FLOPs to reach {target:g}"
+    )
+    style.log_scale(axes, "x")
+    bounds = dict.fromkeys(cost.bound for family in families for cost in findings.costs[family])
+    style.legend(figure, results, [], _TYPICAL_COST, *(_COST_MARKS[bound] for bound in bounds))
+    note = (
+        f"A repeat's cost is where its best {results.metric} so far reaches {target:g}, on a straight line "
+        "in log FLOPs between two budgets. A multiplier is the ratio of two geometric means."
+    )
+    tables = [_cost_table(findings)] if findings.multipliers else []
+    return Section(
+        "costs", f"The cost of reaching {target:g}", [note], figure, tables, leads=True, budget=_budgets(findings)
+    )
+
+
+def _budgets(findings: Findings) -> str:
+    results = findings.results
+    spent = [trial.budget_flops for row in results.all_standings.values() for trial in row.scored]
+    counts = [len(own) for own in findings.costs.values() if own] or [
+        len(row.units) for row in results.standings.values()
+    ]
+    budgets = f"{flops(min(spent))} to {flops(max(spent))}"
+    return f"At budgets from {budgets} training FLOPs, with {span_of(counts, 'repeat')} of each family."
 
 
 def scores_by_budget(results: Results) -> Section | None:
@@ -49,7 +107,7 @@ def scores_by_budget(results: Results) -> Section | None:
     figure, [axes] = style.panels(1, 3.6)
     for family in scored:
         _draw_family(axes, results, family)
-    keys = [Line2D([], [], color="black", marker="_", linestyle="", label="one repeat")]
+    keys = [Line2D([], [], color="black", marker="_", linestyle="", label="one repeat"), style.BAND]
     shortcuts = [
         row.shortcut for family in scored for _, row in along_the_ladder(results, family) if row.shortcut is not None
     ]
@@ -64,12 +122,12 @@ def scores_by_budget(results: Results) -> Section | None:
     style.legend(figure, results, scored, *keys)
 
     note = "Each family is trained anew at each budget, and searched anew if it has ranges. A band is a 95% interval."
-    if results.space.confirm.target is not None:
-        note += " A repeat's cost is where its best score so far reaches the target, on straight lines in log FLOPs."
     findings = Findings(results)
-    tables = [_cost_table(findings)] if findings.multipliers else []
-    tables += [_score_table(results, scored), _verdict_table(findings)]
-    return Section("ladder", "Score against training FLOPs", [note], figure, tables, leads=True)
+    tables = [_score_table(results, scored), _verdict_table(findings)]
+    leads = not any(findings.costs.values())
+    return Section(
+        "ladder", "Score against training FLOPs", [note], figure, tables, leads=leads, budget=_budgets(findings)
+    )
 
 
 def _climbs(findings: Findings, families: list[str]) -> Section:
@@ -81,13 +139,13 @@ def _climbs(findings: Findings, families: list[str]) -> Section:
     for axes, family in zip(plots, families, strict=True):
         color = style.look(results, family)["color"]
         for curve in curves[family]:
-            flops, scores = zip(*sorted(point[:2] for point in curve), strict=True)
-            axes.plot(flops, scores, ".-", color=color, alpha=0.35, linewidth=0.8, markersize=3)
+            amounts, scores = zip(*sorted(point[:2] for point in curve), strict=True)
+            axes.plot(amounts, scores, ".-", color=color, alpha=0.35, linewidth=0.8, markersize=3)
         axes.axhline(target, color="black", linestyle=":", linewidth=1)
-        if costs := findings.costs[family]:
-            typical = geometric_mean(cost.flops for cost in costs)
+        if own := findings.costs[family]:
+            typical = geometric_mean(cost.flops for cost in own)
             axes.axvline(typical, color="black", linewidth=1.2)
-        axes.set(title=f"{style.label(family)}, {plural(len(costs), 'repeat')}")
+        axes.set(title=f"{style.label(family)}, {plural(len(own), 'repeat')}")
     style.log_scale(plots[0], "x")
     plots[0].xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     figure.supylabel(results.metric, fontsize="medium")
@@ -102,13 +160,12 @@ def _climbs(findings: Findings, families: list[str]) -> Section:
         "A repeat is searched and trained anew at each budget, from the lowest up, until it first reaches the target. "
         "Its cost is where it crosses the target, on straight lines in log FLOPs."
     )
-    tables = [_cost_table(findings)] if findings.multipliers else []
-    return Section("ladder", "Score against training FLOPs", [note], figure, tables, leads=True)
+    return Section("ladder", "Score against training FLOPs", [note], figure, budget=_budgets(findings))
 
 
 def _cost_text(costs: list[Cost]) -> str:
     outside = sum(cost.bound is not None for cost in costs)
-    text = f"{geometric_mean(cost.flops for cost in costs):.1e}"
+    text = flops(geometric_mean(cost.flops for cost in costs))
     return f"{text} ({outside} of {len(costs)} outside the ladder)" if outside else text
 
 
@@ -123,24 +180,24 @@ def _cost_table(findings: Findings) -> Table:
     rows = [
         [
             row.family,
-            _cost_text(findings.costs[row.family]),
-            row.reference,
-            _cost_text(findings.costs[row.reference]),
             _multiplier_text(row),
+            row.reference,
             row.finding,
-            ", ".join(codes(findings.caveats_of(row))),
+            _cost_text(findings.costs[row.family]),
+            _cost_text(findings.costs[row.reference]),
+            in_brief(findings.caveats_of(row)),
         ]
         for row in findings.multipliers
     ]
-    header = ["family", "its FLOPs", "reference", "its FLOPs", "times cheaper [95%]", "finding", "caveats"]
-    return Table(header, rows, f"The cost of reaching {findings.results.space.confirm.target:g}")
+    header = ["family", "times fewer FLOPs [95%]", "than", "finding", "its FLOPs", "the other's", "caveats"]
+    return Table(header, rows, "The multipliers")
 
 
 def _score_table(results: Results, families: list[str]) -> Table:
     rows = []
     for family in families:
-        for flops, row in along_the_ladder(results, family):
-            rows.append([family, f"{flops:.1e}", str(row), str(learned(results, row.arm) or "-")])
+        for amount, row in along_the_ladder(results, family):
+            rows.append([family, flops(amount), str(row), str(learned(results, row.arm) or "-")])
     header = ["family", "FLOPs", f"{results.metric} [95%]", "runs that learned [95%]"]
     return Table(header, rows, "The scores", folded=True)
 
@@ -152,7 +209,7 @@ def _verdict_table(findings: Findings) -> Table:
             f"{each.share:g}",
             verdict_sentence(each.verdict),
             number(each.verdict.difference),
-            ", ".join(codes(each.caveats)),
+            in_brief(each.caveats),
         ]
         for each in comparisons
     ]
@@ -182,4 +239,4 @@ def profiles(results: Results) -> Section | None:
         "Each point is the lowest validation loss of the search trials of that size that trained to the end. Their "
         "other settings differ, and a size with more trials has more chances, so read the curves as rough."
     )
-    return Section("profiles", "Loss against size at each budget", [note], figure)
+    return Section("profiles", "Loss against size at each budget", [note], figure, budget=EVERY_BUDGET)

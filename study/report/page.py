@@ -1,41 +1,42 @@
-"""The report: one page that needs nothing else, and its figures as files."""
+"""The report: one page that needs nothing else, and its figures and tables as files for a paper."""
 
 import base64
 import hashlib
 import io
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
+from functools import cache, partial
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
-import matplotlib.style
 from matplotlib.figure import Figure
 
 from search_spaces.spec.trust import Untrusted
+from study.analysis.caveats import explain
 from study.analysis.findings import Findings
 from study.analysis.results import Results
-from study.report import arms, ladder, latex, probes, search, stages, stopping, style, thresholds
-from study.report.answer import answer
+from study.report import arms, ladder, latex, probes, search, setting, slices, stages, stopping, style, thresholds
 from study.report.by_task import SECTIONS
 from study.report.fine_print import caveats
+from study.report.first_screen import first_screen
 from study.report.next_step import next_step
 from study.report.section import Section
 
 _SCRIPT = files(__package__).joinpath("report.js").read_text(encoding="utf-8")
 
-Make = Callable[[], Iterable[Section | list[Section] | None]]
-"""Draws the sections, in the style that is in force."""
+Make = Callable[[], Section | list[Section] | None]
+"""Draws some sections, in the style that is in force."""
 
 
-def _saved(figure: Figure, form: str) -> bytes:
-    undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format=form, metadata=undated[form])
-    figure.set_layout_engine("none")  # Laying it out is most of the work, and once is enough.
-    return buffer.getvalue()
+class _Drawn(NamedTuple):
+    section: Section
+    wide: bytes
+    """Its figure for a screen, as SVG. It is empty if there is none."""
+    sheets: dict[str, dict[str, bytes]]
+    """The same for a column, by the name of each file and then by its format."""
 
 
 def render(results: Results) -> dict[str, bytes]:
@@ -43,8 +44,11 @@ def render(results: Results) -> dict[str, bytes]:
     task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
     task_makers = [maker for kind in task_kinds for maker in SECTIONS.get(kind, [])]
     makers = [
+        ladder.costs,
         ladder.scores_by_budget,
         arms.scores,
+        slices.by_slice,
+        slices.by_unrolls,
         ladder.profiles,
         arms.published,
         stages.metrics,
@@ -61,14 +65,31 @@ def render(results: Results) -> dict[str, bytes]:
         search.failures,
         search.rerun,
     ]
-    return compose(
-        make=lambda: (_unless_untrusted(maker, results) for maker in makers),
+    drawn = [each for maker in makers for each in _draw(partial(_unless_untrusted, maker, results))]
+    full_budget = setting.full_budget_sentence(results)
+    drawn = [each._replace(section=replace(each.section, budget=each.section.budget or full_budget)) for each in drawn]
+    findings = Findings(results)
+    task = " ".join(filter(None, [setting.task_sentence(results), setting.score_sentence(results)]))
+    for_a_paper = _for_a_paper(drawn, " ".join(filter(None, [task, setting.arms_sentence(results)])))
+    own_caveats = explain(findings.own_caveats)
+    page = _page(
+        drawn,
+        [results],
         name=results.study.name,
-        title=results.space.question,
-        studies=[results],
-        opening=[*answer(results), *filter(None, [next_step(Findings(results))])],
-        notes=list(caveats(results)),
+        question=results.space.question,
+        task=task,
+        first=first_screen(findings),
+        next_step=next_step(findings),
+        own_caveats=own_caveats,
+        caveats=[text for text in caveats(results) if text not in own_caveats],
+        files={name: list(files) for name, files in for_a_paper.items()},
     )
+    return {**{path: data for files in for_a_paper.values() for path, data in files.items()}, "report.html": page}
+
+
+def compose(makers: Sequence[Make], studies: Sequence[Results], **content: Any) -> bytes:
+    """A page that has no files beside it. `content` is what the template needs."""
+    return _page([each for make in makers for each in _draw(make)], studies, files={}, **content)
 
 
 def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Section | list[Section] | None:
@@ -78,24 +99,55 @@ def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Sect
     return None
 
 
-def _flattened(made: Iterable[Section | list[Section] | None]) -> list[Section]:
-    sections = []
-    for item in made:
-        if isinstance(item, list):
-            sections.extend(item)
-        elif item is not None:
-            sections.append(item)
-    return sections
+def _made(make: Make, inches: float, sheet: int = 0) -> list[Section]:
+    with style.drawing(inches, sheet):
+        made = make()
+    return made if isinstance(made, list) else [made] if made else []
 
 
-def _drawn(make: Make, inches: float, forms: Sequence[str]) -> tuple[list[Section], dict[str, bytes]]:
-    """The sections, and their figures by file name."""
-    with matplotlib.style.context(["default", style.settings_for(inches)]), warnings.catch_warnings():
-        # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        sections = _flattened(make())
-        figures = {section.name: section.figure for section in sections if section.figure}
-        return sections, {f"{name}.{form}": _saved(figures[name], form) for name in figures for form in forms}
+def _saved(figure: Figure, inches: float, *forms: str) -> dict[str, bytes]:
+    undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
+    saved = {}
+    with style.drawing(inches):
+        style.fit_text(figure)
+        for form in forms:
+            buffer = io.BytesIO()
+            figure.savefig(buffer, format=form, metadata=undated[form])
+            figure.set_layout_engine("none")  # Laying it out is most of the work, and once is enough.
+            saved[form] = buffer.getvalue()
+    return saved
+
+
+def _draw(make: Make) -> Iterator[_Drawn]:
+    in_a_column = cache(partial(_made, make, style.COLUMN_INCHES))
+    for place, section in enumerate(_made(make, style.PAGE_INCHES)):
+        if section.figure is None:
+            yield _Drawn(section, b"", {})
+            continue
+        sheets = {}
+        for sheet in range(getattr(in_a_column(0)[place].figure, "sheets", 1)):
+            figure: Any = in_a_column(sheet)[place].figure
+            sheets[f"{section.name}-{sheet + 1}" if sheet else section.name] = _saved(
+                figure, style.COLUMN_INCHES, "svg", "pdf"
+            )
+        yield _Drawn(section, _saved(section.figure, style.PAGE_INCHES, "svg")["svg"], sheets)
+
+
+def _for_a_paper(drawn: list[_Drawn], background: str) -> dict[str, dict[str, bytes]]:
+    """Each section's files by path. `background` is what every caption ends with."""
+    found = {}
+    for section, _, sheets in drawn:
+        files = {f"figures/{name}.{form}": data for name, forms in sheets.items() for form, data in forms.items()}
+        ending = [*section.paragraphs, section.budget, background]
+        if sheets:
+            caption = " ".join([f"{section.title}.", *ending])
+            files[f"figures/{section.name}.tex"] = latex.figure(section.name, caption, list(sheets)).encode()
+        shown = [table for table in section.tables if table.header and table.rows and not table.folded]
+        for number, table in enumerate(shown, start=1):
+            name = section.name if number == 1 else f"{section.name}_{number}"
+            files[f"tables/{name}.tex"] = latex.table(name, " ".join([f"{table.caption}.", *ending]), table).encode()
+        found[section.name] = files
+    return found
 
 
 def _last_activity(studies: Sequence[Results]) -> date:
@@ -105,41 +157,24 @@ def _last_activity(studies: Sequence[Results]) -> date:
     return date.fromtimestamp(max(times))
 
 
-def compose(
-    make: Make,
-    name: str,
-    title: str,
-    studies: Sequence[Results],
-    opening: list[str],
-    notes: list[str],
-) -> dict[str, bytes]:
-    """A page, its figures and its tables. The first paragraph of `opening` stands above the first figure."""
-    sections, figures = _drawn(make, style.PAGE_INCHES, ("svg", "pdf"))
-    _, phone_figures = _drawn(make, style.PHONE_INCHES, ("svg",))
+def _page(drawn: list[_Drawn], studies: Sequence[Results], **content: Any) -> bytes:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("study.report", "."),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    findings = [finding for section in sections for finding in section.findings]
     page = templates.get_template("report.html.jinja").render(
-        name=name,
-        question=title,
         date=_last_activity(studies).isoformat(),
-        answer=[*opening, *findings],
-        caveats=notes,
-        sections=sections,
-        image=lambda name: _data_uri(figures[f"{name}.svg"]),
-        phone_image=lambda name: _data_uri(phone_figures[f"{name}.svg"]),
+        sections=[each.section for each in drawn],
+        findings=[finding for each in drawn for finding in each.section.findings],
+        wide={each.section.name: _data_uri(each.wide) for each in drawn},
+        narrow={each.section.name: [_data_uri(forms["svg"]) for forms in each.sheets.values()] for each in drawn},
         script=_SCRIPT,
         script_digest=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
+        **content,
     )
-    return {
-        **{f"figures/{name}": data for name, data in figures.items()},
-        **{f"tables/{name}": text.encode() for name, text in latex.files(sections).items()},
-        "report.html": page.encode(),
-    }
+    return page.encode()
 
 
 def _data_uri(svg: bytes) -> str:

@@ -68,12 +68,12 @@ def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figu
         style.band(axes, curves(on_test(ACCURACY)), color="black", linewidth=1)
         axes.set(xlabel="step", ylim=(-0.03, 1.03))
         style.log_scale(axes, "x")
-    plots[0].set_ylabel("test accuracy")
+    figure.supylabel("test accuracy", fontsize="medium")
 
     keys = [Line2D([], [], label=name, **style.nth_look(index)) for index, name in enumerate([*features, *erased])]
     keys.append(Line2D([], [], color="black", label="output"))
     keys.append(Line2D([], [], color=style.GREY, linestyle="--", label="untrained encoder"))
-    style.legend(figure, results, [], *keys)
+    style.legend(figure, results, [], *keys, style.SEEDS_BAND)
     return figure
 
 

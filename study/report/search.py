@@ -9,13 +9,15 @@ from matplotlib.lines import Line2D
 from search_spaces.load.messages import show
 from search_spaces.load.writer import to_yaml
 from search_spaces.spec.schema import Asha
-from study.analysis.formats import duration, listed, number, plural
+from study.analysis.findings import Findings
+from study.analysis.formats import duration, flops, listed, number, plural
 from study.analysis.results import Results
 from study.record.entries import Hardware, Trial
 from study.record.standings import Standing, asha_savings, chosen, final_costs, winner
 from study.report import style
 from study.report.answer import what_did_it
 from study.report.section import Section, Table
+from study.report.setting import EVERY_BUDGET
 from study.search.importance import importances
 
 _MOST_CURVES = 60
@@ -35,12 +37,12 @@ def _draw_curve(axes: Axes, results: Results, trial: Trial) -> list[float]:
     evaluations = [point for point in results.curves[trial.id] if metric in point.metrics]
     if not evaluations:
         return []
-    flops = [point.flops for point in evaluations]
+    spent = [point.flops for point in evaluations]
     values = [point.metrics[metric] for point in evaluations]
     color = style.look(results, trial.arm)["color"] if trial.phase == "confirm" else _SEARCH_COLOR
-    axes.plot(flops, values, ".-", color=color, linewidth=1, markersize=2)
+    axes.plot(spent, values, ".-", color=color, linewidth=1, markersize=2)
     if trial.outcome in _END_MARKERS:
-        axes.plot(flops[-1], values[-1], _END_MARKERS[trial.outcome], color="black", markersize=5, zorder=3)
+        axes.plot(spent[-1], values[-1], _END_MARKERS[trial.outcome], color="black", markersize=5, zorder=3)
     return values
 
 
@@ -63,7 +65,7 @@ def curves(results: Results) -> Section | None:
     figure.supylabel(results.space.objective.metric, fontsize="medium")
 
     note = "Each colored line is a confirm trial: one seed of the arm, trained to the end."
-    keys = []
+    keys = [Line2D([], [], color=style.look(results, rows[0].arm)["color"], label="confirm trial, in its arm's color")]
     if any(row.search for row in rows):
         keys.append(Line2D([], [], color=_SEARCH_COLOR, label="search trial"))
     stopped, saved, share = asha_savings(results.trials)
@@ -72,8 +74,7 @@ def curves(results: Results) -> Section | None:
         keys.append(_end_key("pruned", "stopped by ASHA"))
     if any(row.count("diverged") for row in rows):
         keys.append(_end_key("diverged", "diverged after this"))
-    if keys:
-        style.legend(figure, results, [], *keys)
+    style.legend(figure, results, [], *keys)
     return Section("curves", "Learning curves", [note], figure)
 
 
@@ -91,7 +92,11 @@ def _spared_table(results: Results, asha: Asha, trials: list[Trial]) -> Table:
         share_of_budget = f"{float(asha.rungs()[rung]):.0%}"
         objectives = [number(trial.rungs[rung]), number(trial.objective)]
         rows.append([trial.id, share_of_budget, *objectives, _rank_in_arm(results, trial)])
-    return Table(["trial", "would have stopped at", "objective then", "at the end", "rank in its arm"], rows)
+    return Table(
+        ["trial", "would have stopped at", "objective then", "at the end", "rank in its arm"],
+        rows,
+        "The trials that were spared",
+    )
 
 
 def _rivals(results: Results, trial: Trial) -> list[Trial]:
@@ -114,7 +119,7 @@ def spared(results: Results) -> Section | None:
         findings.append(
             f"ASHA would have stopped the winner {listed(won)}: set asha.first_rung later, or asha to false."
         )
-    return Section("spared", "A check on early stopping", [note], tables=tables, findings=findings)
+    return Section("spared", "A check on early stopping", [note], tables=tables, findings=findings, budget=EVERY_BUDGET)
 
 
 def _by_value(results: Results, row: Standing, path: str) -> str:
@@ -135,21 +140,45 @@ def _by_value(results: Results, row: Standing, path: str) -> str:
     return " · ".join(parts)
 
 
-def _settings_table(results: Results, row: Standing, best: Trial) -> Table:
+def _winning_values(winners: list[Trial], path: str) -> str:
+    values = [trial.settings.get(path) for trial in winners]
+    numbers = [value for value in values if isinstance(value, float)]
+    if len(numbers) == len(values) and len(set(values)) > 1:
+        return f"{min(numbers):.3g} to {max(numbers):.3g}"
+    counts = Counter(f"{value:.3g}" if isinstance(value, float) else show(value) for value in values)
+    return " · ".join(f"{value} ({count})" if len(values) > 1 else value for value, count in counts.most_common())
+
+
+def _settings_table(results: Results, row: Standing) -> Table:
     shares = importances(results.study, row.arm, row.search, results.snapshot.files)
-    values = chosen(best, results.space.arms[row.arm])
+    searches = {trial.search for trial in row.search}
+    by_search = ([trial for trial in row.search if trial.search == search] for search in searches)
+    winners = list(filter(None, (winner(trials, results.study.objective) for trials in by_search)))
+    paths = chosen(winners[0], results.contenders[row.arm].arm)
     cells = []
-    for path in sorted(values, key=lambda path: -shares.get(path, 0)):
+    for path in sorted(paths, key=lambda path: -shares.get(path, 0)):
         importance = f"{shares[path]:.0%}" if path in shares else "-"
-        value = f"{values[path]:.3g}" if isinstance(values[path], float) else show(values[path])
-        cells.append([path, importance, value, _by_value(results, row, path)])
-    header = ["setting", "importance", "winner", f"best {results.space.objective.metric} at each value (trials)"]
-    return Table(header, cells, f"{row.arm}: {len(row.search)} search trials")
+        cells.append([path, _winning_values(winners, path), importance, _by_value(results, row, path)])
+    header = [
+        "setting",
+        "winning values (searches)",
+        "importance",
+        f"best {results.space.objective.metric} at each value (trials)",
+    ]
+    family = results.contenders[row.arm].family
+    return Table(header, cells, f"{family} at {flops(winners[0].budget_flops)} FLOPs: {len(row.search)} search trials")
+
+
+def _at_the_answers_budget(findings: Findings, family: str) -> Standing:
+    """The one at which most of its repeats first reach the target, or else the full one."""
+    arms = Counter(trial.arm for trial in findings.crossings.get(family, []) if findings.multipliers)
+    return findings.results.all_standings[max(arms, key=arms.__getitem__, default=family)]
 
 
 def settings(results: Results) -> Section | None:
-    rows = list(results.standings.values())[: style.MOST_ARMS]
-    tables = [_settings_table(results, row, row.winner) for row in rows if row.winner]
+    findings = Findings(results)
+    rows = [_at_the_answers_budget(findings, family) for family in results.space.arms][: style.MOST_ARMS]
+    tables = [_settings_table(results, row) for row in rows if row.best_search_trial]
     notes = []
     if difference := what_did_it(results):
         notes.append(difference)
@@ -158,7 +187,8 @@ def settings(results: Results) -> Section | None:
             "Importance is Optuna's PED-ANOVA on the ranks of the search trials. These have one seed each and vary "
             "several settings at once, so take the tables as leads. To get a verdict on a setting, sweep it."
         )
-    return Section("settings", "Which settings mattered", notes, tables=tables) if notes else None
+    budget = "At the budget at which most of a family's repeats first reach the target." if findings.multipliers else ""
+    return Section("settings", "Which settings mattered", notes, tables=tables, budget=budget) if notes else None
 
 
 def failures(results: Results) -> Section:
@@ -176,8 +206,8 @@ def failures(results: Results) -> Section:
     for trial in results.troubled[:_MOST_FAILURES]:
         cause = trial.cause or "the loss blew up"
         rows.append([trial.id, trial.outcome, f"{trial.steps:,}", cause])
-    tables = [Table(["trial", "outcome", "step", "cause"], rows)] if rows else []
-    return Section("failures", "What failed", notes, tables=tables)
+    tables = [Table(["trial", "outcome", "step", "cause"], rows, "The trials that failed or diverged")] if rows else []
+    return Section("failures", "What failed", notes, tables=tables, budget=EVERY_BUDGET)
 
 
 def _hardware_text(hardware: Hardware) -> str:
@@ -201,4 +231,11 @@ def rerun(results: Results) -> Section:
         "run python -m study.launch --space FOLDER/space.yaml --name again. "
         "A trial repeats exactly on the same kind of CPU; a whole search repeats with --max-concurrent 1."
     )
-    return Section("rerun", "How to run it again", [note], tables=[Table([], facts)], code=to_yaml(results.space))
+    return Section(
+        "rerun",
+        "How to run it again",
+        [note],
+        tables=[Table([], facts, "")],
+        code=to_yaml(results.space),
+        budget=EVERY_BUDGET,
+    )

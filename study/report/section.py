@@ -1,6 +1,7 @@
 """A part of the report."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
@@ -11,8 +12,16 @@ from study.analysis.results import Results
 class Table:
     header: list[str]
     rows: list[list[str]]
-    caption: str = ""
+    caption: str
     folded: bool = False
+
+
+class Sample(NamedTuple):
+    """A model's text."""
+
+    writer: str
+    prompt: str
+    written: str
 
 
 @dataclass(frozen=True)
@@ -28,6 +37,9 @@ class Section:
     """What belongs in the answer at the top of the page."""
     leads: bool = False
     """Whether its figure stands at the top too, beside the answer."""
+    samples: list[Sample] = field(default_factory=list)
+    budget: str = ""
+    """What its numbers are of, as a sentence. If it is empty, they are of the confirm trials at the full budget."""
 
 
 def summary_cell(results: Results, metric: str, arm: str) -> str:

@@ -17,9 +17,9 @@ def verdict_sentence(verdict: Verdict) -> str:
     if verdict.finding == "equivalent":
         return f"typical runs of {arm} and {reference} are equivalent, within {verdict.equivalent_within:g}"
     if not verdict.clear:
-        return f"no clear difference between {arm} and {reference} ({_p_text(verdict.p)})"
+        return f"no clear difference between {arm} and {reference} ({p_text(verdict.p)})"
     ahead, behind = (arm, reference) if verdict.better else (reference, arm)
-    return f"{ahead} beats {behind} ({_p_text(verdict.p)})"
+    return f"{ahead} beats {behind} ({p_text(verdict.p)})"
 
 
 def multiplier_sentence(row: Multiplier) -> str:
@@ -29,8 +29,8 @@ def multiplier_sentence(row: Multiplier) -> str:
         f"what one search found for {name}" if name in row.searched_once else name
         for name in (row.family, row.reference)
     )
-    ratio = _ratio_text(row.multiplier, row.low, row.high)
-    p = _p_text(row.p)
+    ratio = ratio_text(row.multiplier, row.low, row.high)
+    p = p_text(row.p)
 
     def claim(cheaper: str, dearer: str, times: str) -> str:
         bound = "at least " if row.bound else ""
@@ -39,7 +39,7 @@ def multiplier_sentence(row: Multiplier) -> str:
     if row.finding == "better":
         return claim(family, reference, ratio)
     if row.finding == "worse":
-        return claim(reference, family, _ratio_text(1 / row.multiplier, 1 / row.high, 1 / row.low))
+        return claim(reference, family, ratio_text(1 / row.multiplier, 1 / row.high, 1 / row.low))
     opening = f"no clear difference in what {row.family} and {row.reference} need to reach {row.target:g}"
     if row.bound == "unknown":
         return f"{opening}: the ladder is too short to tell"
@@ -51,11 +51,11 @@ def bound_text(bound: Bound) -> str:
     return {"at_least": "at least ", "at_most": "at most ", "unknown": "⚠ roughly ", None: ""}[bound]
 
 
-def _p_text(p: float) -> str:
+def p_text(p: float) -> str:
     return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
 
 
-def _ratio_text(ratio: float, low: float, high: float) -> str:
+def ratio_text(ratio: float, low: float, high: float) -> str:
     def digits(value: float) -> str:
         return f"{value:.2f}" if value < 1 else f"{value:.1f}"
 

@@ -16,6 +16,8 @@ from study.analysis.results import Results
 from study.report import style
 from study.report.section import Section, Table, summary_cell
 
+_STAGE_END = Line2D([], [], color="black", linestyle=":", label="a stage's end")
+
 
 def continual(results: Results) -> list[str]:
     """The tasks' own continual measures, and those that follow from them."""
@@ -51,7 +53,7 @@ def curves(results: Results) -> Section | None:
                 axes.axvline(before.step, color="black", linestyle=":", linewidth=1)
         axes.set(title=style.label(arm), xlabel="step", xlim=(0, None), ylim=(-0.03, 1.03))
     figure.supylabel("task accuracy on the test split", fontsize="medium")
-    style.legend(figure, results, [], *keys.values())
+    style.legend(figure, results, [], *keys.values(), style.SEEDS_BAND, _STAGE_END)
     note = "Each line is the mean over seeds, in a band from the lowest seed to the highest. Dotted lines end a stage."
     return Section("stages", "Learning and forgetting", [note], figure)
 
@@ -62,7 +64,7 @@ def _continual_table(results: Results, arms: list[str]) -> Table:
     for arm in arms:
         cells = [summary_cell(results, on_test(measure), arm) for measure in measures]
         rows.append([arm, *cells])
-    return Table(["arm", *(measure.replace("_", " ") for measure in measures)], rows)
+    return Table(["arm", *(measure.replace("_", " ") for measure in measures)], rows, "The continual metrics [95%]")
 
 
 def _stage_by_stage_table(results: Results, arm: str) -> Table:

@@ -13,6 +13,7 @@ from study.report import style
 from study.report.section import Section, Table
 
 _DIAGONAL = Line2D([], [], color=style.GREY, linestyle=":", label="as many unrolls as the difficulty")
+_EXIT = Line2D([], [], color="black", marker="o", markerfacecolor="white", linewidth=1, label="with an exit")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _Scored:
 
 def _each_slice(results: Results) -> Iterator[_Scored]:
     for row in results.headline[: style.MOST_ARMS]:
-        config = results.config(results.standings[row.arm].scored[0])
+        config = results.config(results.winner(row.arm))
         for part in slices(config.task, results.space.eval, "test"):
             yield from (_Scored(results, row.arm, part, cap_name) for cap_name in part.unroll_names)
 
@@ -48,7 +49,7 @@ def sections(results: Results) -> list[Section]:
 
 
 def _can_run_several(each: _Scored) -> bool:
-    config = each.results.config(each.results.standings[each.arm].scored[0])
+    config = each.results.config(each.results.winner(each.arm))
     return max(config.model.most_unrolls(config.layout), *each.part.unrolls, 1) > 1
 
 
@@ -98,7 +99,7 @@ def _inference(results: Results, every: list[_Scored]) -> Section:
     least, most = axes.dataLim.intervalx  # with room on both sides, a difference of 1% does not fill the plot
     axes.set(xlabel="FLOPs of one example's forward pass", ylabel="test accuracy", xlim=(least / 1.5, most * 1.5))
     style.log_scale(axes, "x")
-    style.legend(figure, results, list(by_arm))
+    style.legend(figure, results, list(by_arm), _EXIT)
     note = (
         "On the problems of the default test slice. A filled mark is the model as it was trained, and open ones are "
         "exits. A model that picks its count is charged for reading its answer after each unroll."

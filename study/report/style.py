@@ -2,14 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
+import matplotlib.style
 import numpy as np
 from matplotlib import rcParams
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from study.analysis.results import Results, Summary
@@ -19,9 +26,11 @@ _MARKERS = "osD^vP<X>"
 GREY = "#777777"
 TRAINED_COLOR = "#e3eef7"
 PAGE_INCHES = 9.0
-PHONE_INCHES = 4.0
+COLUMN_INCHES = 3.25
+"""Of a paper with two columns. A phone gets these figures too."""
+_PLOTS_ON_A_SHEET = 8
+_LOWER_IN_A_COLUMN = 0.62
 MOST_ARMS = 30
-_CHARACTERS_AN_INCH = 12
 
 _SETTINGS: dict[Any, Any] = {
     "font.size": 9.5,
@@ -38,6 +47,18 @@ _SETTINGS: dict[Any, Any] = {
     "svg.hashsalt": "study",
     "pdf.fonttype": 42,
 }
+_IN_A_COLUMN = {
+    "font.size": 7.2,
+    "axes.titlesize": 7.2,
+    "lines.markersize": 4,
+    "lines.linewidth": 1.1,
+    "legend.columnspacing": 1,
+}
+_SHEET: ContextVar[int] = ContextVar("sheet", default=0)
+
+INTERVAL = Line2D([], [], color="black", marker="|", markersize=10, linestyle="", label="95% interval")
+BAND = Patch(color=GREY, alpha=0.2, linewidth=0, label="95% interval")
+SEEDS_BAND = Patch(color=GREY, alpha=0.2, linewidth=0, label="lowest to highest seed")
 SHORTCUT = Line2D([], [], color=GREY, linestyle="--", label="best shortcut")
 SCORE_KEYS = (
     Line2D([], [], color="black", marker="o", label="mean and 95% interval"),
@@ -57,32 +78,95 @@ def label(name: str) -> str:
     return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
-def settings_for(inches: float) -> dict[Any, Any]:
-    """Those of figures that are this wide."""
-    return _SETTINGS | {"figure.figsize": (inches, inches)}
+@contextmanager
+def drawing(inches: float, sheet: int = 0) -> Iterator[None]:
+    """Figures are then this wide. In a column, one of many plots takes several sheets, and only this one is drawn."""
+    settings = _SETTINGS | {"figure.figsize": (inches, inches)} | (_IN_A_COLUMN if inches < PAGE_INCHES else {})
+    token = _SHEET.set(sheet)
+    with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
+        # The browser draws the page's text with its own fonts, so a glyph that matplotlib lacks does no harm.
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        try:
+            yield
+        finally:
+            _SHEET.reset(token)
 
 
-def panels(count: int, height: float, columns: int = 3, **sharing: bool) -> tuple[Figure, list[Axes]]:
-    """A figure of the page's width with this many plots, each `height` inches high. A phone stacks them."""
+class Sheet(Figure):
+    sheets = 1
+    """How many its plots take."""
+
+
+def small() -> float:
+    """A font size for marks in a plot."""
+    return float(min(8, rcParams["font.size"]))
+
+
+def _characters_an_inch() -> float:
+    return float(114 / rcParams["font.size"])
+
+
+def panels(
+    count: int, height: float, columns: int = 3, share_a_column: bool = True, sharex: bool = False, sharey: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """A figure with this many plots, each `height` inches high at the page's width."""
     width = rcParams["figure.figsize"][0]
-    columns = max(1, int(columns * width / PAGE_INCHES))
-    rows = math.ceil(count / columns)
-    columns = math.ceil(count / rows)
-    figure = Figure((width, rows * height + 0.4), layout="constrained")
-    grid = list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)  # type: ignore[call-overload]
-    for spare in grid[count:]:
-        spare.set_visible(False)
-    return figure, grid[:count]
+    shown = range(count)
+    sheets = 1
+    if width < PAGE_INCHES:
+        columns = 2 if share_a_column and count > 2 else 1
+        height = min(height, max(1.35, height * _LOWER_IN_A_COLUMN)) if count > 1 else 0.3 + height * _LOWER_IN_A_COLUMN
+        height = min(height, 1.6) if columns == 2 else height
+        size = min(_PLOTS_ON_A_SHEET, columns * max(1, int(6.5 / height)))
+        sheets = math.ceil(count / size)
+        shown = shown[size * _SHEET.get() :][:size] or shown[:size]
+    rows = math.ceil(len(shown) / columns)
+    columns = math.ceil(len(shown) / rows)
+    figure = Sheet((width, rows * height + 0.4), layout="constrained")
+    figure.sheets = sheets
+    grid = figure.add_gridspec(rows, columns)
+    elsewhere = Figure()
+    plots: list[Axes] = []
+    for number in range(count):
+        sharing = {name: plots[0] for name, shares in (("sharex", sharex), ("sharey", sharey)) if shares and plots}
+        if number not in shown:
+            plots.append(elsewhere.add_subplot(**sharing))
+            continue
+        plots.append(figure.add_subplot(grid[shown.index(number)], **sharing))
+        plots[-1].tick_params(labelleft=not sharey or shown.index(number) % columns == 0)
+    return figure, plots
+
+
+def fit_text(figure: Figure) -> None:
+    """Breaks the titles and labels that are wider than their plot, and thins out the ticks of narrow ones."""
+    for axes in figure.axes:
+        place = axes.get_subplotspec()
+        columns = place.get_geometry()[1] if place else 1
+        inches = (figure.get_figwidth() - 0.7) / columns
+        for text in (axes.title, axes.xaxis.label):
+            lines = (textwrap.fill(line, int(inches * _characters_an_inch())) for line in text.get_text().split("\n"))
+            text.set_text("\n".join(lines))
+        ticks = axes.get_xticklabels()
+        if sum(len(tick.get_text()) + 1 for tick in ticks) > inches * _characters_an_inch() and place:
+            axes.tick_params(axis="x", labelrotation=90)
+
+
+def color_bar(figure: Figure, image: Any, label: str) -> None:
+    scale = ScalarMappable(image.norm, image.cmap)
+    figure.colorbar(
+        scale, ax=figure.axes, label=label, location="top", shrink=min(1.0, 3 / figure.get_figwidth()), aspect=30
+    )
+    figure.set_figheight(figure.get_figheight() + 0.5)
 
 
 def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
     handles = [Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms]
     handles.extend(more)
     labels = [str(handle.get_label()) for handle in handles]
-    column_width = max(map(len, labels)) + 8  # in characters
-    columns = max(1, min(len(handles), int(_CHARACTERS_AN_INCH * figure.get_figwidth()) // column_width))
+    column_width = max(map(len, labels)) + 6  # in characters
+    columns = max(1, min(len(handles), int(1.1 * _characters_an_inch() * figure.get_figwidth()) // column_width))
     further_rows = math.ceil(len(handles) / columns) - 1
-    figure.set_figheight(figure.get_figheight() + 0.2 * further_rows)
+    figure.set_figheight(figure.get_figheight() + rcParams["font.size"] / 48 * further_rows)
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
@@ -155,4 +239,4 @@ def _write_numbers(axes: Axes, grid: Any, middle: float) -> None:
     for (y, x), value in np.ndenumerate(grid):
         text = "" if np.isnan(value) else f"{value:.2f}"
         color = "white" if value < middle else "black"
-        axes.text(x, y, text, ha="center", va="center", color=color, fontsize=8)
+        axes.text(x, y, text, ha="center", va="center", color=color, fontsize=small())

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from search_spaces.spec.metrics import (
     STEPS_TO_THRESHOLD,
@@ -75,6 +76,12 @@ def _figure(results: Results, threshold: Threshold, arms: list[str], baseline: s
         axes.axhline(threshold.value, color="black", linestyle=":", linewidth=1)
         axes.set(title=style.label(arm), xlabel="step", xlim=(0, None), ylim=(-0.03, 1.03))
     figure.supylabel(threshold.metric, fontsize="medium")
+    keys = [
+        Line2D([], [], color=style.look(results, arms[-1])["color"], label="the arm's mean, in its color"),
+        style.SEEDS_BAND,
+    ]
+    keys += [Line2D([], [], color=style.GREY, label=style.label(baseline))] if baseline else []
+    style.legend(figure, results, [], *keys, Line2D([], [], color="black", linestyle=":", label="threshold"))
     return figure
 
 
@@ -88,7 +95,11 @@ def _times_table(results: Results, threshold: Threshold, arms: list[str]) -> Tab
             steps = f"at least {steps}"
         plateaus = f"{seeds_with_plateau(results, threshold, arm)} of {len(trials)}"
         rows.append([arm, reached, steps, plateaus, summary_cell(results, threshold.metric, arm)])
-    return Table(["arm", "seeds that got there", "steps [95%]", "seeds with a plateau", "score at the end"], rows)
+    return Table(
+        ["arm", "seeds that got there", "steps [95%]", "seeds with a plateau", "score at the end"],
+        rows,
+        f"The time to reach {threshold.value:g}",
+    )
 
 
 def _has_donors(results: Results) -> bool:

@@ -139,10 +139,14 @@ def _seen_by_a_checkpoint(name: str, part: Slice, splits: Splits) -> Iterator[st
         config = TrialConfig.of(state.config, splits.files)
         if config.task.kind != part.task.kind:
             return
-        theirs = Splits(config, Eval.model_validate({"splits": state.splits}), splits.files)
+        theirs = Splits(config, Eval.model_validate({"splits": state.splits, **state.scored_files}), splits.files)
         found = overlap(theirs, state.seed, state.step, part, splits)
+        if training := theirs.data[TRAIN]:
+            examples_of(config.task, training, splits.files)
     except ValueError:
         return
+    if not part.task.has_identity:
+        _remarks_on(part, theirs)
     if found.shared:
         yield str(found)
 

@@ -120,7 +120,7 @@ class Mirror:
         trials = self.ledger.trials()
         for trial_id in self._runs.keys() - {trial.id for trial in trials}:  # from a ledger that was lost
             self.client.delete_run(self._runs.pop(trial_id).id)
-        self._send_winners(study, trials)
+        self._send_winners(study, trials, state)
         for path in (self.folder.path / name for name in RESULT_FILES):
             if path.exists():
                 with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
@@ -131,26 +131,29 @@ class Mirror:
         ended = max([study.created, *(trial.ended or trial.created for trial in trials)])
         self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
 
-    def _send_winners(self, study: Study, trials: list[Trial]) -> None:
+    def _send_winners(self, study: Study, trials: list[Trial], state: str) -> None:
         """Each arm's model, and its mean score as a metric of the parent."""
         from mlflow.entities import Metric, RunTag
 
         metric = study.space.confirm.metric
-        with_a_score = (row for row in standings(study, trials) if row.mean(metric) is not None)
-        rows = [row for row in with_a_score if row.scored[0].id in self._runs]
+        rows = [row for row in standings(study, trials) if row.mean(metric) is not None]
+        # A model is never deleted, so none is logged while a search of its arm may still end with a better one.
+        settled = [row for row in rows if state in ("finished", "failed") or row.done >= row.planned]
+        by_arm = {row.arm: row.winner for row in settled if row.winner and row.winner.id in self._runs}
         winners = Winners(self.client, self.experiment, self.folder.places(study))
-        winners.keep_only({self._runs[row.scored[0].id].id for row in rows})
+        winners.mark({self._runs[row.winner.id].id for row in rows if row.winner and row.winner.id in self._runs})
         metrics = []
         tags = []
         for row in rows:
-            name = file_name(row.arm)
-            first = row.scored[0]
             ended = int(1000 * max(trial.ended or 0 for trial in row.scored))
-            metrics.append(Metric(mlflow_name(f"{name}/{metric}"), row.mean(metric), ended, len(row.scored)))
-            settings = chosen(first, self._contenders[row.arm].arm)
-            with self._item(first.id, "model"):
-                if uri := winners.log(first, self._runs[first.id].id, settings, metric):
-                    tags.append(RunTag(f"model.{name}", uri))
+            metrics.append(
+                Metric(mlflow_name(f"{file_name(row.arm)}/{metric}"), row.mean(metric), ended, len(row.scored))
+            )
+        for arm, trial in by_arm.items():
+            settings = chosen(trial, self._contenders[arm].arm)
+            with self._item(trial.id, "model"):
+                if uri := winners.log(trial, self._runs[trial.id].id, settings, metric):
+                    tags.append(RunTag(f"model.{file_name(arm)}", uri))
         for start in range(0, len(metrics), 100):
             self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
 

@@ -1,19 +1,23 @@
 """MLflow's UI on a store that has no server of its own."""
 
 import os
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from study.record.errors import StudyFailed
+from study.record.provenance import python_calling
+from study.tracking import private_server
+from study.tracking.private_server import TOKEN_VARIABLE
 from study.tracking.store import QUIET_ENVIRONMENT, Store
 from tasks.errors import BadInput
 
@@ -45,15 +49,28 @@ def _free_port(wanted: int | None) -> int:
     raise BadInput(f"The port {wanted} is taken. Choose another --port.")
 
 
+class Serving(NamedTuple):
+    address: str
+    token: str = ""
+    process: "subprocess.Popen[bytes] | None" = None
+
+    def link(self, path: str) -> str:
+        return f"{self.address.rstrip('/')}/{f'?token={self.token}' if self.token else ''}{path}"
+
+
 @contextmanager
-def serve(store: Store, port: int | None) -> Iterator[tuple[str, "subprocess.Popen[bytes]"]]:
-    """Yields the address once the server answers. One worker and no job runner keep it small."""
+def serve(store: Store, port: int | None) -> Iterator[Serving]:
+    """Yields once the server answers."""
     port = _free_port(port)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
-    environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": store.uri}
+    token = secrets.token_urlsafe(24)
+    environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": store.uri, TOKEN_VARIABLE: token}
+    command = python_calling(private_server.__name__, "module.main(sys.argv[2], int(sys.argv[3]), sys.argv[4])")
+    command += [_HOST, str(port), (store.home / "artifacts").as_uri()]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        server = subprocess.Popen(command, env=environment, cwd=scratch, stdout=log, stderr=log, process_group=0)
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(
+            command, env=environment, cwd="/", stdin=subprocess.PIPE, stdout=log, stderr=log, process_group=0
+        )
         try:
             deadline = time.monotonic() + _START_SECONDS
             while True:
@@ -64,8 +81,8 @@ def serve(store: Store, port: int | None) -> Iterator[tuple[str, "subprocess.Pop
                     last_line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
                     raise StudyFailed(f"MLflow's server did not start. {store.explain(OSError(last_line))}")
                 time.sleep(0.2)
-            yield f"http://{_HOST}:{port}", server
+            yield Serving(f"http://{_HOST}:{port}", token, server)
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGTERM)
-            server.wait()
+                os.killpg(server.pid, signal.SIGKILL)
+            server.communicate()

@@ -20,6 +20,7 @@ _MOST_SENTENCE_CHARACTERS = 600
 _MOST_SENTENCES = 4
 _MOST_GROUPS = 50
 _ROWS_ON_A_SCREEN = 14
+_PIXELS_OF_A_METRIC = 215  # MLflow shows every digit, and then the exponent
 _COUNTED = "tags.budget_share = '1' and tags.superseded = 'false' and tags.removed = 'false'"
 
 
@@ -105,6 +106,7 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
         "searchFilter": view.filter,
         "selectedColumns": columns,
         "columnOrder": columns,
+        "columnWidths": dict.fromkeys(columns[: len(metrics)], _PIXELS_OF_A_METRIC),
         # Without groups, the table hides the trials under their parent.
         "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "family"}]},
         "useGroupedValuesInCharts": False,
@@ -130,6 +132,7 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
 
 
 def save_views(client: Any, experiment: str, study: Study) -> None:
+    client.set_experiment_tag(experiment, "mlflow.experimentKind", "custom_model_development")  # or else it is GenAI
     for view in _views(study):
         saved = {"name": view.name, "createdAt": int(1000 * study.created), "state": json.dumps(_state(study, view))}
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{view.key}", json.dumps(saved))

@@ -22,6 +22,7 @@ from tasks.reading.files import Files
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
 _IN_A_RUN = "model"
+_WINNER_TAG = "winner"
 _ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
 
 
@@ -71,11 +72,14 @@ class Winners:
             logged = []
         self._logged = [model for model in logged if TRIAL_TAG in model.tags]
 
-    def keep_only(self, run_ids: set[str]) -> None:
-        """Removes the models of earlier winners, and any whose upload was cut short."""
+    def mark(self, run_ids: set[str]) -> None:
+        """Tags the models of these runs as the winners. The others stay, as someone may have their URI."""
         for model in list(self._logged):
-            if model.source_run_id not in run_ids or model.status != "READY":
+            is_a_winner = str(model.source_run_id in run_ids).lower()
+            if model.status != "READY":  # its upload was cut short
                 self._remove(model)
+            elif model.tags.get(_WINNER_TAG) != is_a_winner:
+                self._client.set_logged_model_tags(model.model_id, {_WINNER_TAG: is_a_winner})
 
     def log(self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str | None:
         """Returns the model's URI, or None if the trial's weights are gone."""
@@ -106,7 +110,8 @@ class Winners:
         client = self._client
         name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
-        model = client.create_logged_model(self._experiment, name, run_id, {TRIAL_TAG: trial.id}, params)
+        tags = {TRIAL_TAG: trial.id, _WINNER_TAG: "true"}
+        model = client.create_logged_model(self._experiment, name, run_id, tags, params)
         client.log_model_artifacts(model.model_id, str(saved))
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         if score := trial.scores.get(metric):

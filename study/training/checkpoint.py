@@ -39,6 +39,8 @@ class TrialState:
     """Its study's `eval.splits`."""
     vocabulary_id: str = ""
     """Its layout's, for a borrower in another study."""
+    scored_files: dict[str, Any] = field(default_factory=dict)
+    """The settings of `eval` that name files, which it has not trained on. They are for such a borrower too."""
 
 
 @dataclass(frozen=True)

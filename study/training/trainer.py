@@ -54,6 +54,7 @@ class Trainer:
             hardest=config.trained.hardest,
             splits=assignment.evaluation.splits,
             vocabulary_id=config.layout.vocabulary_id,
+            scored_files=assignment.evaluation.with_files(),
         )
         self.timeline = Timeline(config, assignment)
         self.stream = make_stream(splits, assignment.seed, device)

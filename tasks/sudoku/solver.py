@@ -43,7 +43,8 @@ def solutions(board: Board, puzzle: Sequence[int]) -> Iterator[list[int]]:
         if not open_needs:
             yield list(grid)
             return
-        for move in sorted(min(open_needs.values(), key=len)):
+        fewest = min(open_needs.values(), key=len)
+        for move in sorted(fewest):
             grid[move[0]] = move[1]
             closed = make(move)
             yield from search()

@@ -60,7 +60,7 @@ def _figure(results: Results, series: Series, bases: list[int]) -> Figure:
     axes.axhline(best_shortcut, color=style.GREY, linestyle="--")
     axes.set_xticks(range(len(bases)), map(str, bases))
     axes.set(xlabel="base", ylabel="test accuracy", ylim=(-0.03, 1.03))
-    style.legend(figure, results, [], *keys, style.SHORTCUT)
+    style.legend(figure, results, [], *keys, style.INTERVAL, style.SHORTCUT)
     return figure
 
 
@@ -71,4 +71,4 @@ def _table(results: Results, series: Series, bases: list[int]) -> Table:
             if base in arms:
                 cells = [summary_cell(results, metric, arms[base]) for metric in _COLUMNS.values()]
                 rows.append([str(base), name, *cells])
-    return Table(["base", "encoding", *_COLUMNS], rows)
+    return Table(["base", "encoding", *_COLUMNS], rows, "Test accuracy [95%] on all, even and odd integers")

@@ -48,7 +48,7 @@ def by_variable(results: Results) -> Section | None:
     axes.axvspan(0.5, supervised + 0.5, color=style.TRAINED_COLOR, zorder=0)
     axes.set_xticks(list(shortcuts), [f"a{place}" for place in shortcuts])
     axes.set(xlabel="variable", ylabel="test accuracy", xlim=(0.5, len(shortcuts) + 0.5), ylim=(-0.03, 1.03))
-    style.legend(figure, results, list(arms), style.SHORTCUT, _SUPERVISED)
+    style.legend(figure, results, list(arms), style.INTERVAL, style.SHORTCUT, _SUPERVISED)
     note = (
         "At the end of training, on chains from all experiences, so a model that has forgotten some scores low. "
         "The parity of all the operations gives a flip-flop's last variable without following the chain."
@@ -74,7 +74,9 @@ def by_operation(results: Results) -> Section | None:
         "has no clause that counts, and its reflection is scored only in the seeds that learned it last."
     )
     header = ["arm", *operations.values()]
-    return Section("operations", "Failures by operation", [note], tables=[Table(header, rows)])
+    return Section(
+        "operations", "Failures by operation", [note], tables=[Table(header, rows, "Test accuracy [95%] by operation")]
+    )
 
 
 def _draw_shape_grid(axes: Axes, results: Results, arms: dict[Shape, str], measure: str) -> None:
@@ -99,8 +101,8 @@ def layers_by_heads(results: Results) -> Section | None:
         words = textwrap.fill(measure.replace("_", " "), width=14)
         axes.set(title=f"{kind}\n{words}", xlabel="heads", ylabel="layers")
     note = (
-        "Means over seeds; brighter is better. A tied model's layers are the unrolls of its block. "
-        "Of several arms with one shape, the first is shown."
+        "Each cell has its mean over seeds, and brighter is better. "
+        "A tied model's layers are the unrolls of its block. Of several arms with one shape, the first is shown."
     )
     return Section("shapes", "Layers against heads", [note], figure)
 
@@ -118,7 +120,7 @@ def attention(results: Results) -> list[Section]:
 
     first_seeds = {arm: seeds[0] for arm, seeds in by_arm.items()}
     example_note = (
-        "One test chain at the end of the first stage, as the mean over heads, from 0 (dark) to 1 (bright). Clauses "
+        "One test chain at the end of the first stage, as the mean over heads. Clauses "
         "are in the chain's order, and a row attends to the columns. Following the chain shows under the diagonal."
     )
     weights_note = (
@@ -137,15 +139,18 @@ def _example_figure(by_arm: dict[str, Attention]) -> Figure:
     """One row of panels for each arm, and one column for each layer."""
     deepest = max(len(seed.example) for seed in by_arm.values())
     layers = min(_MOST_LAYERS, deepest)
-    figure, plots = style.panels(layers * len(by_arm), 0.45 + style.PAGE_INCHES / max(5, layers), columns=layers)
+    figure, plots = style.panels(layers * len(by_arm), 0.6 + style.PAGE_INCHES / max(5, layers), columns=layers)
     for axes, (arm, layer) in zip(plots, itertools.product(by_arm, range(layers)), strict=True):
         maps = by_arm[arm].example  # [layers, clauses, clauses]
         if layer >= len(maps):
             axes.set_visible(False)
             continue
         clauses = range(1, maps.shape[1] + 1)
-        style.heat_map(axes, maps[layer].numpy(), clauses, clauses, (0, 1))
-        axes.set(title=f"layer {layer + 1}", ylabel=style.label(arm) if layer == 0 else "", aspect="equal")
+        image = style.heat_map(axes, maps[layer].numpy(), clauses, clauses, (0, 1))
+        axes.set(title=f"{style.label(arm)}\nlayer {layer + 1}", aspect="equal")
+    figure.supxlabel("clause attended to", fontsize="medium")
+    figure.supylabel("clause that attends", fontsize="medium")
+    style.color_bar(figure, image, "attention weight")
     return figure
 
 
@@ -156,8 +161,9 @@ def _weights_figure(by_arm: dict[str, Attention]) -> Figure:
         grid = by_arm[arm].weights[TARGETS.index(target)]  # [layers, heads]
         layers = range(1, grid.shape[0] + 1)
         heads = range(1, grid.shape[1] + 1)
-        style.heat_map(axes, grid.numpy(), layers, heads, (0, 1), numbers=grid.numel() <= _MOST_NUMBERED_CELLS)
+        image = style.heat_map(axes, grid.numpy(), layers, heads, (0, 1), numbers=grid.numel() <= _MOST_NUMBERED_CELLS)
         axes.set(title=f"{style.label(arm)}\n{target}", xlabel="head", ylabel="layer")
+    style.color_bar(figure, image, "attention weight")
     return figure
 
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
 
 from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
 from search_spaces.spec.slices import within_samples
@@ -21,6 +23,7 @@ from tasks.path_star import NONE
 _WHOLE_PATH = on_test(ACCURACY)
 _MOST_GRAPHS = 6
 _MOST_EDGES = 60
+_FILLS = {"root": "#dddddd", "goal": "#F0E442"}
 
 
 def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
@@ -36,8 +39,8 @@ def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
         style.dodged(axes, rows, index, len(winners), style.look(results, arm))
     axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
     axes.set_xticks(list(shortcuts), ["root", "first step", *map(str, range(2, len(shortcuts)))])
-    axes.set(xlabel="position on the path", ylabel="test accuracy, given the true prefix", ylim=(-0.03, 1.03))
-    style.legend(figure, results, list(winners), style.SHORTCUT)
+    axes.set(xlabel="position on the path", ylabel="test accuracy,\ngiven the true prefix", ylim=(-0.03, 1.03))
+    style.legend(figure, results, list(winners), style.INTERVAL, style.SHORTCUT)
     return figure
 
 
@@ -51,7 +54,9 @@ def by_position(results: Results) -> Section | None:
         cells = [summary_cell(results, metric, arm) for metric in (_WHOLE_PATH, FIRST_STEP, LATER_STEPS)]
         pattern = "⚠ Clever Hans" if arm in clever_hans else ""
         rows.append([arm, *cells, pattern])
-    table = Table(["arm", "whole path", "first step", "later steps", "pattern"], rows)
+    table = Table(
+        ["arm", "whole path", "first step", "later steps", "pattern"], rows, "Test accuracy [95%] by part of the path"
+    )
     note = (
         "The whole path and the first step off the root are scored as the model writes freely. The later steps, and "
         "each position in the figure, are scored given the true nodes before it in the order of writing."
@@ -86,7 +91,12 @@ def by_temperature(results: Results) -> Section | None:
         "Picking an arm at random also finds the path within a few samples, so a score shows more than luck only above "
         "that. The last column is the share of an example's wrong paths, after the first, that it had written before."
     )
-    return Section("temperatures", "Sampling at a temperature", [note], tables=[Table(header, rows)])
+    return Section(
+        "temperatures",
+        "Sampling at a temperature",
+        [note],
+        tables=[Table(header, rows, "Test accuracy [95%] of sampled paths")],
+    )
 
 
 def _star_layout(edges: list[list[int]], root: int, length: int) -> dict[int, tuple[float, float]]:
@@ -116,10 +126,10 @@ def _draw(axes: Axes, graph: Graph, color: str) -> None:
         if start in places and end in places:  # The model may write a node that the graph lacks.
             axes.annotate("", places[end], places[start], arrowprops=arrow)
 
-    fills = {root: "#dddddd", goal: "#F0E442"}
+    fills = {root: _FILLS["root"], goal: _FILLS["goal"]}
     for node, (x, y) in places.items():
         circle = {"boxstyle": "circle", "fc": fills.get(node, "white"), "ec": style.GREY}
-        axes.text(x, y, str(node), ha="center", va="center", fontsize=8, bbox=circle)
+        axes.text(x, y, str(node), ha="center", va="center", fontsize=style.small(), bbox=circle)
     radius = len(graph.right_path) - 0.5
     axes.set(xlim=(-radius, radius), ylim=(-radius, radius))
     axes.axis("off")
@@ -145,15 +155,17 @@ def example(results: Results) -> Section | None:
     *_, of_last_arm = by_arm.values()
     first_unsolved = next((index for index, graph in enumerate(of_last_arm) if not graph.solved), 0)
     flat = all(winners[arm].config["task"]["degree"] == 2 for arm in by_arm)
-    figure, plots = style.panels(len(by_arm), 1.3 if flat else 3.0)
+    figure, plots = style.panels(len(by_arm), 1.3 if flat else 3.0, share_a_column=False)
     for axes, (arm, graphs) in zip(plots, by_arm.items(), strict=True):
         graph = graphs[first_unsolved % len(graphs)]
         _draw(axes, graph, style.look(results, arm)["color"])
         path = " ".join(map(str, graph.model_path))
         outcome = "right" if graph.solved else "wrong"
         axes.set_title(f"{style.label(arm)}\n{path} ({outcome})")
+    keys = [Patch(facecolor=fill, edgecolor=style.GREY, label=name) for name, fill in _FILLS.items()]
+    style.legend(figure, results, [], *keys, Line2D([], [], color="black", marker=">", label="the model's path"))
     note = (
         "The first test graph that the last of these arms gets wrong, if there is one among the first few, with the "
-        "path that each arm's first seed writes. The root is grey and the goal yellow."
+        "path that each arm's winner writes."
     )
     return Section("graph", "One graph", [note], figure)

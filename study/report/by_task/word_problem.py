@@ -27,7 +27,7 @@ def length_by_unrolls(results: Results) -> Section | None:
         return None
     rows = []
     for (arm, _), cells in grids(results, _LENGTH.task, _LENGTH.variant).items():
-        config = results.config(results.standings[arm].scored[0])
+        config = results.config(results.winner(arm))
         unrolls = config.model.most_unrolls(config.layout)
         longest = longest_solved(cells)
         speed = positions_per_unroll(longest, unrolls)
@@ -36,4 +36,6 @@ def length_by_unrolls(results: Results) -> Section | None:
             expected = config.trained.hardest / unrolls
             rows.append([arm, f"{speed:.2f}", f"{expected:.2f}", f"{longest[best]} at {best} unrolls"])
     header = ["arm", "positions solved per unroll", "trained length / unrolls", "longest solved"]
-    return replace(section, tables=[Table(header, rows)] if rows else [])
+    return replace(
+        section, tables=[Table(header, rows, "Speeds of the mean over seeds, with no interval")] if rows else []
+    )

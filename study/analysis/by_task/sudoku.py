@@ -1,0 +1,42 @@
+"""One test puzzle, as a trial fills it in unroll by unroll."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from models.backend import Backend
+from study.analysis.results import Results
+from study.record.entries import Trial
+from study.training.eval_batches import eval_batches
+from study.training.stopping import every_readout
+from tasks.base import rows_of
+
+_CANDIDATES = 32
+_MOST_UNROLLS = 128
+
+
+class Solving(NamedTuple):
+    givens: Tensor  # [cells]
+    solution: Tensor  # [cells]
+    grids: Tensor  # [unrolls, cells]: up to the first that is right, if one is
+    box_rows: int
+
+
+def solving(results: Results, trial: Trial) -> Solving:
+    """Of the first few puzzles, the one that it solves last. If it solves none, the first."""
+    network, config = results.load_model(trial)
+    task: Any = results.test_slices(trial.arm)[0].task
+    examples = next(eval_batches(results.test_slices(trial.arm)[0], results.splits(trial), "test"))
+    puzzles = rows_of(examples.problems, slice(_CANDIDATES))
+    unrolls = min(_MOST_UNROLLS, config.scored_unrolls(1))
+    logits = every_readout(Backend(network), config, examples.batch.rows(slice(_CANDIDATES)), unrolls)
+    grids = 1 + logits[..., : config.layout.classes].argmax(-1)  # [unrolls, examples, cells]
+    right = (grids == puzzles.solution).all(2)
+    needed = (1 + right.int().argmax(0)) * right.any(0)
+    chosen = int(needed.argmax())
+    return Solving(
+        puzzles.givens[chosen],
+        puzzles.solution[chosen],
+        grids[: int(needed[chosen]) or None, chosen],
+        task.board.box_rows,
+    )
