@@ -111,7 +111,7 @@ def test_the_splits_share_no_puzzle_under_any_symmetry(size):
 
 
 def test_the_symmetries_are_the_whole_group():
-    grid = torch.tensor([[1] + [0] * 4 + [2, 0, 3] + [0] * 8]).expand(60_000, -1)
+    grid = torch.tensor([[1, 0, 0, 0, 0, 2, 0, 3, 1, 1, 1, 0, 0, 0, 0, 0]]).expand(60_000, -1)
     [images] = Board(4).under_a_symmetry(Draws.at(0, "train", 0, len(grid)), grid)
     assert len(images.unique(dim=0)) == 128 * 24
 

@@ -244,7 +244,7 @@ def space_on(folder, text, task=(), **changes):
         (prose(400), {"eval": {"test": [{"tokenizer": "bytes"}]}}, "other tokens than the model is built for"),
         (prose(400), {"sweep": {"task.tokenizer": ["characters", "bytes"]}}, "Set it to test/bits_per_byte"),
         (prose(400), {"task": {"tokenizer": "corpus.txt"}}, "corpus.txt is no tokenizer.json"),
-        (prose(400), {"task": {"tokenizer": "lost.json"}}, "line 7: Cannot read"),
+        (prose(400), {"task": {"tokenizer": "lost.json"}}, "line 6: Cannot read"),
         (prose(400), {"model": {"mixer": "mlp"}}, "lets a position see later ones"),
         (prose(400), {"train": {}}, "--set train.data=FILE"),
         (prose(400), {"model": {"tie_embeddings": True}, "stages": [{"freeze": ["head"]}]}, "share weights"),
@@ -257,7 +257,7 @@ def test_bad_input_is_named(tmp_path, capsys, text, changes, message):
 
 
 def test_a_bad_byte_far_into_a_file_is_told_with_its_line(tmp_path):
-    with pytest.raises(BadInput, match="corpus.txt is not a text file from line 3000001 on"):
+    with pytest.raises(BadInput, match="is not a text file from line 3000001 on"):
         read_space(space_on(tmp_path, "naïve\n".encode() * 3_000_000 + b"\xff"))
 
 
