@@ -34,7 +34,6 @@ arms:
     model: {stem: 1, depth: 1, coda: 1}
 
 search: {trials_per_arm: 5, repeats: 5, seed: 29}
-asha: false # a wide model is behind early, and ahead at the end
 confirm: {seeds: 5, metric: test/loss, baseline: stack, target: 1.85}
 
 scales:

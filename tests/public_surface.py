@@ -20,18 +20,25 @@ from study.cli.arguments import build_parser
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_surface.txt"
 # Users get these from the library, and never make one.
-NOT_CONSTRUCTED = {"Model", "Space", "Sizes", "Inputs", "BadInput", "StudyFailed", "Transformer"}
+NOT_CONSTRUCTED = {"Model", "Space", "Sizes", "Inputs", "BadInput", "StudyFailed", "Transformer", "Rows", "BadRow", "Table"}
 # Of our own model's classes, only what the manual names is promised.
 DOCUMENTED = {
     "Attention": {"scores", "mix"},
     "Block": {"attention_class", "mlp"},
     "Loop": set(),
+    "DataFile": {"name", "read_bytes", "read_text", "lines"},
+    "Examples": {"of_table", "at"},
+    "Rows": set(),
+    "Table": {"with_columns"},
     "Transformer": {"blocks", "begin", "step", "update", "read"},
     "TransformerConfig": {"block_class", "network_class", "build"},
 }
 INTERNAL = {
     "ModelConfig": {
         "can_halt",
+        "check_takes_length",
+        "check_takes_segments",
+        "inseparable",
         "has_formula",
         "inference_flops",
         "is_in",
@@ -39,6 +46,8 @@ INTERNAL = {
         "run_flops",
         "takes_runs",
     },
+    "Task": {"examples_in", "generates", "has_a_solver", "lacking"},
+    "Batch": {"parts", "with_weights"},
     "Layout": {"sizing", "stretched_for"},
 }
 
@@ -60,7 +69,7 @@ def arguments(owner, function):
 def members(owner, cls):
     if issubclass(cls, BaseModel):
         yield from (f"{owner}.{name}" for name in cls.model_fields)
-    elif cls.__name__ not in NOT_CONSTRUCTED:
+    elif cls.__name__ not in NOT_CONSTRUCTED and not issubclass(cls, str):
         yield from arguments(owner, cls)
     if dataclasses.is_dataclass(cls):
         yield from (f"{owner}.{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))

@@ -57,7 +57,10 @@ def first_screen(findings: Findings) -> FirstScreen:
             Line(family, arm.about or "", ", ".join(texts), any(clear for name, _, clear in claims if name == family))
         )
     further = [text for text in paragraphs if text.startswith("At ")] + paragraphs[-1:] * bool(results.headline)
-    return FirstScreen(lead, lines, _certainty(findings), list(dict.fromkeys(further)))
+    certainty = _certainty(findings)
+    if findings.multipliers and any(row.clear for row in findings.verdicts) and not any(line.is_a_finding for line in lines):
+        certainty += f" {further.pop(0)}"  # the only finding there is
+    return FirstScreen(lead, lines, certainty, list(dict.fromkeys(further)))
 
 
 def _cost(findings: Findings, family: str) -> str:

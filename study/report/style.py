@@ -146,7 +146,8 @@ def fit_text(figure: Figure) -> None:
         for text in (axes.title, axes.xaxis.label):
             lines = (textwrap.fill(line, int(inches * _characters_an_inch())) for line in text.get_text().split("\n"))
             text.set_text("\n".join(lines))
-        ticks = axes.get_xticklabels()
+        low, high = sorted(axes.get_xlim())
+        ticks = [tick for tick in axes.get_xticklabels() if low <= tick.get_position()[0] <= high]
         if sum(len(tick.get_text()) + 1 for tick in ticks) > inches * _characters_an_inch() and place:
             axes.tick_params(axis="x", labelrotation=90)
 
@@ -212,7 +213,7 @@ def log_scale(axes: Axes, axis: str) -> None:
     ticks = axes.xaxis if axis == "x" else axes.yaxis
     low, high = ticks.get_view_interval()
     ticks.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
-    ticks.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:g}")))
+    ticks.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}")))
     ticks.set_minor_formatter(NullFormatter())
 
 

@@ -19,7 +19,7 @@ def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -
     Trials are taken by rank, as a stopped one has no final score: by how far they got, then by their objective.
     """
     judged = [trial for trial in trials if trial.outcome in ("completed", "pruned", "diverged")]
-    region = Region(study.space.arms[arm], files)
+    region = Region(study.contenders[arm].arm, files)
     if len(judged) < _FEWEST_TRIALS or len(region.ranges) < 2:
         return {}
     costs = final_costs(judged, study.objective)
