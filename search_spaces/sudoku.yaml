@@ -81,3 +81,36 @@ scales:
         model: {loop: {unrolls: 2, backprop: 1}}
         train: {segments: 8, refill: true}
     confirm: {baseline: refill}
+  long:
+    question: Does a loop that was trained in segments solve more of 9×9 Sudoku when it runs for longer?
+    notes: The design was chosen on the validation split, at a tenth of the budget.
+    budget: {flops: 5e13}
+    ladder: []
+    task: {size: 9}
+    eval: {times: 8, test: [{unrolls: [16, 32, 128, 512]}]}
+    model: {width: 48}
+    train: {batch_size: 32, lr: 6e-3}
+    arms:
+      untied: null
+      tied: null
+      dense: null
+      segments: null
+      refill: {model: {loop: {unrolls: 8, backprop: 4}}, train: {segments: 6}}
+    search: {repeats: 1, max_repeats: null}
+    confirm: {target: null, span: null}
+  paper: # the Tiny Recursive Model's size and budget
+    notes: Each design is compared with the one before it.
+    budget: {flops: 2.4e18}
+    ladder: [0.01, 0.1]
+    task: {size: 9}
+    eval: {examples: 4096, times: 10, test: [{unrolls: [42, 336, 1344]}]}
+    model: {width: 512, depth: 2, mlp_ratio: 3, activation: swiglu, normalizer: rms, norm: post, unroll_norm: false}
+    train: {optimizer: adamw, batch_size: 768, schedule: constant, ema: 0.999, lr: {log_uniform: [3e-5, 3e-4]}}
+    arms.untied.model.loop: {unrolls: 7}
+    arms.tied.model.loop: {unrolls: 21}
+    arms.dense.model.loop: {unrolls: 21}
+    arms.segments: {about: a loop that takes a step every 21 unrolls, model: {loop: {unrolls: 21, backprop: 7}}, train: {segments: 16}}
+    arms.refill: {model: {loop: {unrolls: 21, backprop: 7}}, train: {segments: 16}}
+    search: {repeats: 5, max_repeats: null}
+    confirm: {seeds: 5, span: null}
+    checkpoints: {keep: winners}

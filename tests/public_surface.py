@@ -3,6 +3,8 @@
 `python tests/public_surface.py` adds today's lines to `fixtures/public_surface.txt`. It never takes one out.
 """
 
+from support import what_it_needs
+from search_spaces.validate.space import read_space
 import argparse
 import dataclasses
 import inspect
@@ -131,7 +133,8 @@ def shipped_names():
     for name, path in shipped().items():
         for scale in [None, *yaml.safe_load(path.read_text())["scales"]]:
             yield f"{name} has the scale {scale}"
-            yield from (f"{name} at {scale} has the arm {arm}" for arm in api.load_space(name, scale=scale).arms)
+            arms = read_space(name, scale, what_it_needs(name)).space.arms
+            yield from (f"{name} at {scale} has the arm {arm}" for arm in arms)
 
 
 def surface():

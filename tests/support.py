@@ -55,6 +55,12 @@ TINY = {
 }
 
 
+def what_it_needs(name):
+    """The settings without which a shipped space does not load, or would load a tokenizer from the network."""
+    corpus = ROOT / "tests" / "fixtures" / "public_surface.txt"
+    return [f"train.data={corpus}", "task.tokenizer=characters", "task.held_out=0.1"] if name == "looped_lm" else []
+
+
 def write_space(folder, name="tiny", **changes):
     path = Path(folder) / f"{name}.yaml"
     path.write_text(yaml.safe_dump({**TINY, **changes}, sort_keys=False, allow_unicode=True), encoding="utf-8")

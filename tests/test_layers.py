@@ -35,6 +35,7 @@ OWNERS = {
     "jinja2": "study.report",
 }
 BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "chardet"}
+EXTRAS = {"tokenizers", "huggingface_hub"}  # imported only for a space that names a tokenizer
 
 
 def module_name(path):
@@ -69,7 +70,7 @@ def test_imports_point_downwards(own):
     assert found and {layer(module) for module in found} - {None} <= allowed
     libraries = {module.partition(".")[0] for module in found if not layer(module)} - sys.stdlib_module_names
     assert all(OWNERS.get(library, own) == own for library in libraries)
-    assert libraries <= BARE or LAYERS.index(own) > LAYERS.index("study.training")
+    assert libraries <= BARE | EXTRAS or LAYERS.index(own) > LAYERS.index("study.training")
 
 
 def test_the_top_of_the_package_holds_only_the_ways_in():

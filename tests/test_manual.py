@@ -31,7 +31,7 @@ def test_every_link_leads_somewhere():
 def test_every_command_has_flags_that_exist():
     text = "\n".join(page.read_text(encoding="utf-8").replace("\\\n", "") for page in PAGES)
     program = r"(?:^ *|`)(?:python -m study[. ]|study )"
-    lines = re.findall(program + r"((?:launch|ui|report|evaluate|replay) [^`#\n]*)", text, re.MULTILINE)
+    lines = re.findall(program + r"((?:launch|ui|report|evaluate|replay|export) [^`#\n]*)", text, re.MULTILINE)
     assert len(lines) > 15
     for line in lines:
         assert build_parser().parse_args(shlex.split(line))
@@ -48,3 +48,8 @@ def test_the_first_pages_study_grows_by_an_arm(tmp_path, capsys):
     after = trials_of(drive(space, tmp_path, small))
     assert after[: len(before)] == before
     assert {trial.arm.partition("-")[0] for trial in after[len(before) :]} == {"looped"}
+
+
+def test_the_manual_is_short():
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 20_000

@@ -1,5 +1,6 @@
 """Copies, lost and damaged files, stores that lack something, and the disk."""
 
+from support import what_it_needs
 import re
 import shutil
 import sqlite3
@@ -212,5 +213,6 @@ def test_a_launch_warns_of_a_disk_that_is_too_small(tmp_path):
 
 @pytest.mark.parametrize("name", shipped())
 def test_no_paper_scale_needs_more_than_80_gb(name, capsys, tmp_path):
-    plan = command_json(capsys, "launch", "--space", name, "--scale", "paper", "--out", tmp_path, "--dry-run")
+    flags = ["--scale", "paper", "--out", tmp_path, *(f"--set={setting}" for setting in what_it_needs(name))]
+    plan = command_json(capsys, "launch", "--space", name, *flags, "--dry-run")
     assert plan["most_bytes"] < 80e9

@@ -1,3 +1,4 @@
+from support import what_it_needs
 import csv
 import html
 import math
@@ -129,13 +130,15 @@ EXPECTED = {
     "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],
     "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
     "collatz_bases": ["Accuracy by base"],
+    "looped_lm": ["a stack of separate blocks"],
+    "sudoku": ["a loop with a loss on each unroll"],
 }
 
 
 @pytest.mark.parametrize("name", shipped())
 @pytest.mark.slow
 def test_a_shipped_space_runs_at_smoke_scale(tmp_path, name):
-    folder = drive(name, tmp_path, scale="smoke")
+    folder = drive(name, tmp_path, what_it_needs(name), scale="smoke")
     results, text = Results(folder), page(folder)
     assert {row.arm for row in results.headline} == results.space.arms.keys()
     assert {trial.outcome for trial in results.trials} <= {"completed", "pruned"}

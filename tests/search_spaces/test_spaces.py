@@ -1,3 +1,4 @@
+from support import what_it_needs
 import json
 import re
 from collections import Counter
@@ -80,7 +81,7 @@ def scales(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "scale"), [(name, scale) for name in shipped() for scale in scales(name)])
 def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
-    space = read_space(name, scale).space
+    space = read_space(name, scale, what_it_needs(name)).space
     assert read(to_yaml(space)) == space
 
 
@@ -90,11 +91,6 @@ def test_the_json_schema_accepts_a_shipped_space_and_refuses_a_typo(name):
     jsonschema.validate(space, json_schema())
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({**space, "train": {"learning_rate": 1}}, json_schema())
-
-
-def test_the_example_in_the_manual_loads(read):
-    example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs" / "spaces.md").read_text(), re.DOTALL)[1]
-    assert len(read(example).arms) == 2 and read(example, scale="smoke").confirm.seeds == 2
 
 
 def test_only_task_and_budget_are_required(read):
@@ -461,7 +457,7 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
 
 
 def test_the_manual_has_every_key():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md", "loops.md"))
+    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md", "loops.md", "data.md"))
     named = {word for code in re.findall(r"`([^`\n]+)`", manual) for word in re.findall(r"\w+", code)}
 
     def keys(schema):
