@@ -3,8 +3,6 @@
 `python tests/public_surface.py` adds today's lines to `fixtures/public_surface.txt`. It never takes one out.
 """
 
-from support import what_it_needs
-from search_spaces.validate.space import read_space
 import argparse
 import dataclasses
 import inspect
@@ -14,15 +12,28 @@ from pathlib import Path
 
 import yaml
 from pydantic import BaseModel
+from support import what_it_needs
 
 from search_spaces.load.catalog import shipped
 from search_spaces.load.json_schema import json_schema
+from search_spaces.validate.space import read_space
 from study import api, plugin
 from study.cli.arguments import build_parser
 
 PROMISES = Path(__file__).parent / "fixtures" / "public_surface.txt"
 # Users get these from the library, and never make one.
-NOT_CONSTRUCTED = {"Model", "Space", "Sizes", "Inputs", "BadInput", "StudyFailed", "Transformer", "Rows", "BadRow", "Table"}
+NOT_CONSTRUCTED = {
+    "Model",
+    "Space",
+    "Sizes",
+    "Inputs",
+    "BadInput",
+    "StudyFailed",
+    "Transformer",
+    "Rows",
+    "BadRow",
+    "Table",
+}
 # Of our own model's classes, only what the manual names is promised.
 DOCUMENTED = {
     "Attention": {"scores", "mix"},

@@ -58,7 +58,11 @@ def first_screen(findings: Findings) -> FirstScreen:
         )
     further = [text for text in paragraphs if text.startswith("At ")] + paragraphs[-1:] * bool(results.headline)
     certainty = _certainty(findings)
-    if findings.multipliers and any(row.clear for row in findings.verdicts) and not any(line.is_a_finding for line in lines):
+    if (
+        findings.multipliers
+        and any(row.clear for row in findings.verdicts)
+        and not any(line.is_a_finding for line in lines)
+    ):
         certainty += f" {further.pop(0)}"  # the only finding there is
     return FirstScreen(lead, lines, certainty, list(dict.fromkeys(further)))
 

@@ -134,7 +134,8 @@ def test_an_upload_that_is_refused_costs_only_itself_and_a_slow_one_nothing(tmp_
             return 413 if len(uploads) == 1 else None
 
     (tmp_path / "server").mkdir()
-    with serve(Store.local(tmp_path / "server"), 0) as (address, _), proxy(address, interfere) as uri:
+    with serve(Store.local(tmp_path / "server"), 0) as server, proxy(server.address, interfere) as uri:
+        monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", server.token)
         status, _, err = command(capsys, "sync", folder.path, "--tracking-uri", uri)
         assert status == 1 and "lacks the checkpoint step-000000002.safetensors of fixed-s000 (" in err and "413" in err
         assert "more" not in err and len(uploads) == 12

@@ -72,7 +72,7 @@ class Tracking:
         self.uri = f"http://127.0.0.1:{self.port}"
 
     def start(self):
-        self.server = team_server(self.data, self.port, "--auth", "--artifacts", "s3://team/artifacts")
+        self.server = team_server(self.data, self.port, "--artifacts", "s3://team/artifacts")
         self.server.await_text("Ready")
 
 
@@ -91,10 +91,12 @@ def tracking(s3):
             tracking.server.stop()
 
 
-def test_a_server_that_is_open_to_others_has_authentication():
+def test_only_a_server_on_the_loopback_can_go_without_authentication():
     read_settings = runpy.run_path(str(ROOT / "mlflow" / "start.py"))["read_settings"]
-    assert (read_settings([]).host, read_settings([]).auth) == ("127.0.0.1", False)
-    assert read_settings(["--host", "0.0.0.0"]).auth and read_settings(["--allowed-hosts", "mlflow.test"]).auth
+    assert (read_settings([]).host, read_settings([]).auth) == ("127.0.0.1", True)
+    assert not read_settings(["--no-auth"]).auth
+    for opened in (["--host", "0.0.0.0"], ["--allowed-hosts", "mlflow.test"]):
+        assert read_settings(["--no-auth", *opened]).auth
 
 
 def test_the_server_turns_strangers_away(tracking):

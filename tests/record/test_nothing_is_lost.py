@@ -1,6 +1,5 @@
 """Copies, lost and damaged files, stores that lack something, and the disk."""
 
-from support import what_it_needs
 import re
 import shutil
 import sqlite3
@@ -8,7 +7,17 @@ import subprocess
 from contextlib import closing
 
 import pytest
-from support import assert_mirrored, command, command_json, drive, study, substance, trials_of, write_space
+from support import (
+    assert_mirrored,
+    command,
+    command_json,
+    drive,
+    study,
+    substance,
+    trials_of,
+    what_it_needs,
+    write_space,
+)
 
 from search_spaces.load.catalog import shipped
 from study.record.folder import Folder

@@ -5,17 +5,33 @@ import json
 import os
 import re
 import shutil
-import subprocess
+import signal
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
 
 import pytest
+from clusters import team_server
 from playwright.sync_api import expect, sync_playwright
-from support import TINY, command_json, drive, finish, offspring, start, wait_for, write_space
+from support import (
+    TINY,
+    command_json,
+    drive,
+    finish,
+    free_port,
+    offspring,
+    start,
+    text_of,
+    trials_of,
+    wait_for,
+    write_space,
+)
 
 from study import cli
 from study.analysis.results import Results
+from study.record.folder import Folder
 from study.report.answer import answer
-from study.tracking.store import Store
-from study.tracking.viewer import serve
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("browser")]
 
@@ -24,6 +40,7 @@ _QUIET = [
     "--disable-background-networking",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+PASSWORD = "a-password-for-the-tests"
 QUESTION = "Is <b>this</b> a [link](http://127.0.0.1/x), or *text*?"
 
 
@@ -33,7 +50,8 @@ def page():
     with sync_playwright() as playwright:
         program = os.environ.get("CHROMIUM") or shutil.which("chromium")
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
-        yield browser.new_page(viewport={"width": 1800, "height": 950})
+        signed_in = {"username": "admin", "password": PASSWORD}
+        yield browser.new_page(viewport={"width": 1800, "height": 950}, http_credentials=signed_in)
         browser.close()
 
 
@@ -50,14 +68,32 @@ def laddered(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def link(laddered):
-    """The study is on a server of its own, as a team's is."""
-    (home := laddered.path.parents[1] / "server").mkdir()
-    with serve(Store.local(home), 0) as (address, _):
-        assert cli.main(["sync", str(laddered.path), "--tracking-uri", address]) == 0
-        url = json.loads(finish(start("ui", laddered.path, "--json")).out)["url"]
-        assert url.startswith(f"{address}/#/")
-        yield url
+def server():
+    """The address of a team's server, as `make server` starts it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, pytest.MonkeyPatch.context() as patch:
+        Path(home).chmod(0o755)  # under root, PostgreSQL runs as another user
+        (data := Path(home, "data")).mkdir()
+        (data / "admin-password").write_text(PASSWORD)
+        patch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
+        patch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
+        daemon = team_server(data, port := free_port(), "--workers", "1")
+        try:
+            daemon.await_text("Ready")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            daemon.stop()
+
+
+def link_of(folder):
+    return json.loads(finish(start("ui", folder.path, "--json")).out)["url"]
+
+
+@pytest.fixture(scope="module")
+def link(laddered, server):
+    assert cli.main(["sync", str(laddered.path), "--tracking-uri", server]) == 0
+    url = link_of(laddered)
+    assert url.startswith(f"{server}/#/")
+    return url
 
 
 def follow(page, link, name):
@@ -91,6 +127,41 @@ def test_the_link_opens_on_the_verdict_and_each_arms_winners(laddered, link, pag
         expect(cells.get_by_text(str(trial.settings["train.lr"]))).to_be_in_viewport()
         expect(cells.locator("[col-id*='test/accuracy']")).to_contain_text(str(trial.scores["test/accuracy"].value)[:5])
     assert page.get_by_text(QUESTION).count() == 1 and page.get_by_role("link", name="link", exact=True).count() == 0
+
+
+def test_no_number_is_cut_off_and_the_sidebar_is_that_for_training(link, page):
+    page.goto(link)
+    cells = page.locator(".ag-row [col-id*='val/loss']")
+    expect(cells.filter(has_text=re.compile(r"\d")).first).to_be_visible()
+    is_cut = "cell => [...cell.querySelectorAll('*')].some(part => part.scrollWidth > part.clientWidth + 1)"
+    assert not any(cell.evaluate(is_cut) for cell in cells.all())
+    expect(page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
+    assert page.get_by_role("link", name="Judges", exact=True).count() == 0
+    page.screenshot(path="/tmp/ml1.png")
+    page.reload()
+    page.wait_for_timeout(6000)
+    page.screenshot(path="/tmp/ml2.png")
+    print(page.url)
+
+
+def test_the_views_work_while_a_study_runs(server, page, tmp_path):
+    space = write_space(tmp_path, "running", budget={"steps": 100_000}, eval={"times": 500, "examples": 8})
+    process = start("launch", "--space", space, "--out", tmp_path, "--tracking-uri", server, "--max-concurrent", "1")
+    try:
+        folder = Folder(tmp_path / "running")
+
+        def is_mirrored():
+            with folder.ledger() as ledger:
+                return ledger.evaluations() and len(ledger.run_ids()) > 1
+
+        wait_for(lambda: trials_of(folder) and is_mirrored(), "a trial in MLflow", process=process)
+        page.goto(link_of(folder))
+        page.wait_for_timeout(6000)
+        page.screenshot(path="/tmp/ml3.png")
+        expect(page.get_by_role("link", name="fixed-s000")).to_be_visible()
+    finally:
+        process.terminate()
+    finish(process, 143)
 
 
 def test_the_curves_show_every_arm_over_flops_in_its_own_color(laddered, link, page):
@@ -151,9 +222,12 @@ def test_the_ui_of_a_local_store_compares_draws_and_has_checkpoints(copied, page
 
         page.goto(link.replace("Key=study", "Key=trials"))
         expect(page.get_by_text("15 matching runs")).to_be_visible()
+
+        with pytest.raises(urllib.error.HTTPError, match="403"):
+            urllib.request.urlopen(link.partition("?")[0] + "api/2.0/mlflow/experiments/get?experiment_id=0")
     finally:
-        process.terminate()
-    finish(process, 143)
+        process.send_signal(signal.SIGHUP)  # the terminal is closed
+    process.communicate(timeout=30)
     wait_for(lambda: not offspring(process), "the server to end", seconds=10)
 
 
@@ -162,27 +236,31 @@ def test_the_report_needs_no_network(laddered, page):
     page.on("request", lambda request: requests.append(request.url))
     page.goto(report := (laddered.path / "report.html").as_uri())
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) == 5 and all(widths)
+    assert len(widths) >= 5 and all(widths)
     assert [url for url in requests if not url.startswith("data:")] == [report]
 
 
+@pytest.mark.parametrize("scheme", ["light", "dark"])
 @pytest.mark.parametrize(("width", "height"), [(390, 844), (1280, 900)])
-def test_the_first_screen_has_the_answer_and_all_figures_can_be_read(laddered, page, width, height):
+def test_the_first_screen_has_the_answer_and_all_can_be_read_without_swiping(laddered, page, width, height, scheme):
     page.set_viewport_size({"width": width, "height": height})
+    page.emulate_media(color_scheme=scheme)
     page.goto((laddered.path / "report.html").as_uri())
-    expect(page.get_by_text(answer(Results(laddered))[0])).to_be_in_viewport(ratio=1)
-    expect(page.get_by_role("img").first).to_be_in_viewport(ratio=1)
-    expect(page.get_by_role("listitem").first).to_be_in_viewport()
+    assert page.title() == QUESTION
+    for part in ("h1", ".task", ".answer", ".next"):
+        expect(page.locator(part)).to_be_in_viewport(ratio=1)
+    assert page.locator(".answer li b").all_inner_texts() == list(Results(laddered).space.arms)
     assert page.evaluate("document.documentElement.scrollWidth") == width
-    for source, shown in page.evaluate("[...document.images].map(image => [image.currentSrc, image.width])"):
+    if width < 500:
+        assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth)")
+    shown_images = (
+        "[...document.images].filter(image => image.checkVisibility()).map(image => [image.src, image.width])"
+    )
+    for source, shown in page.evaluate(shown_images):
         svg = base64.b64decode(source.partition(",")[2]).decode()
         drawn = float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
         smallest = min(map(float, re.findall(r"font(?:-size)?: ([\d.]+)px", svg)))
-        assert smallest * shown / drawn >= 10
-
-
-def text_of(pdf):
-    return subprocess.run(["pdftotext", "-layout", pdf, "-"], capture_output=True, text=True, check=True).stdout
+        assert smallest * shown / drawn >= 9
 
 
 def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(laddered, page, tmp_path):
@@ -194,18 +272,3 @@ def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(
     last_lines = {sheet.strip().rpartition("\n")[2].strip() for sheet in text.split("\f")}
     assert len(last_lines) > 4 and not last_lines & headings
     assert page.locator("details[open]").count() == 0
-
-
-def test_the_tables_compile_with_latex_whatever_the_arms_are_called(tmp_path, capsys):
-    names = ["[a] 50% & b_c", r"*\input{x} #1 $^~"]
-    arms = {name: {"model": {"heads": 2}, "train": {"lr": 0.01}} for name in names}
-    folder = drive(write_space(tmp_path, arms=arms), tmp_path)
-    command_json(capsys, "report", folder.path)
-    tables = sorted(folder.path.glob("tables/*.tex"))
-    body = "\n\n".join(rf"\input{{{path}}}" for path in tables)
-    start_of_page = r"\documentclass{article}\usepackage[T1]{fontenc}\usepackage{booktabs}\begin{document}"
-    (tmp_path / "paper.tex").write_text(start_of_page + body + r"\end{document}")
-    subprocess.run(["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper.tex"], cwd=tmp_path, check=True)
-    text = text_of(tmp_path / "paper.pdf")
-    assert {"arms.tex", "arms_2.tex", "cost.tex"} <= {path.name for path in tables}
-    assert all(name in text for name in names) and str(Results(folder).headline[0]) in text

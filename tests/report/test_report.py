@@ -1,4 +1,3 @@
-from support import what_it_needs
 import csv
 import html
 import math
@@ -7,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 import pytest
-from support import command, command_json, drive, trials_of, write_space
+from support import command, command_json, drive, trials_of, what_it_needs, write_space
 
 from search_spaces.load.catalog import shipped
 from search_spaces.spec.metrics import BUILT_IN

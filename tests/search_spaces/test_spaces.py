@@ -1,4 +1,3 @@
-from support import what_it_needs
 import json
 import re
 from collections import Counter
@@ -9,7 +8,7 @@ import pytest
 import yaml
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import ROOT, command, command_json, write_space
+from support import ROOT, command, command_json, what_it_needs, write_space
 
 from models.catalog import TransformerConfig
 from search_spaces.load.catalog import shipped

@@ -20,6 +20,8 @@ EXAMPLES = [
     {"kind": "pointer", "max_hops": 3, "hop_digits": 2, "scratchpad": True},
     *({"kind": "word_problem", "group": group, "length": 7} for group in ("z2", "z60", "a4z5", "a5", "s5")),
     {"kind": "word_problem", "length": 12, "min_length": 1},
+    {"kind": "sudoku", "size": 6, "puzzles": 64},
+    {"kind": "sudoku", "givens": 60, "puzzles": 64},
     {"kind": "lego"},
     {"kind": "lego", "group": "z2", "variables": 12, "supervised": 6, "names": 26, "encoding": "published"},
     {"kind": "lego", "experiences": [0, 2], "shared_element": True, "mixed": True},
@@ -32,15 +34,18 @@ EXAMPLES = [
 ]
 
 
+CHECKS = [*contract.TASK_CHECKS, *contract.GENERATOR_CHECKS]
+
+
 def name(value):
     return "-".join(map(str, value.values())) if isinstance(value, dict) else value.__name__
 
 
 def test_every_task_has_an_example():
-    assert {example["kind"] for example in EXAMPLES} == TASKS.keys()
+    assert TASKS.keys() - {example["kind"] for example in EXAMPLES} == {"text", "sequences"}  # checked with their files
 
 
-@pytest.mark.parametrize("check", contract.TASK_CHECKS, ids=name)
+@pytest.mark.parametrize("check", CHECKS, ids=name)
 @pytest.mark.parametrize("settings", EXAMPLES, ids=name)
 def test_a_task_keeps_the_contract(settings, check):
     check(TASKS[settings["kind"]](**settings))
@@ -76,7 +81,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("check", contract.TASK_CHECKS, ids=name)
+@pytest.mark.parametrize("check", CHECKS, ids=name)
 def test_each_check_finds_its_fault(check):
     with pytest.raises(contract.Broken):
         check(type("Faulty", (Pointer,), {"__module__": __name__, **FAULTS[check.__name__]})())

@@ -24,6 +24,7 @@ TASKS = {
     "path_star": ({"kind": "path_star", "mask": 0.5, "hard_weight": 2, "future_tokens": 2}, {}),
     "collatz": ({"kind": "collatz"}, {"kind": "encoder_decoder", "decoder": {"depth": 1}, "encoder": {"depth": 1}}),
     "word_problem": ({"kind": "word_problem"}, {}),
+    "sudoku": ({"kind": "sudoku", "size": 6, "puzzles": 32}, {"mixer": "mlp", "positions": "grid"}),
 }
 LOOPS = {
     "aligned": ({"loop": {"kind": "aligned"}}, {"dense_supervision": True}),
@@ -32,6 +33,9 @@ LOOPS = {
     "truncated": ({"loop": {"unrolls": 3, "backprop": 1}, "input_injection": True}, {}),
     "progressive": ({"loop": {"unrolls": 2}, "input_injection": True}, {"progressive": 0.3}),
     "frozen_context": ({"frozen_context": True, "positions": "rotary", "loop": {"unrolls": 2}}, {}),
+    "segments": ({"loop": {"unrolls": 2}, "input_injection": True}, {"segments": 3, "ema": 0.9}),
+    "refill": ({"loop": {"unrolls": 2}, "input_injection": True, "update": "gate"}, {"segments": 3, "refill": True}),
+    "scaled": ({"loop": {"unrolls": 2}, "update": "scaled"}, {}),
     "random_start": ({"initial_state": "random", "input_injection": "concat", "loop": {"unrolls": 2}}, {}),
     **{
         rule: ({"loop": {"kind": "halting", "rule": rule, "max_unrolls": 6}}, {})
