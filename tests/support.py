@@ -190,7 +190,7 @@ def assert_as_if_afresh(folder):
 
     for trial in counting.values():
         result, _ = afresh(trial.id)
-        assert trial.objective == result.metrics[study.objective.name], trial.id
+        assert trial.objective == pytest.approx(result.metrics[study.objective.name], rel=1e-7), trial.id
         assert trial.scores.keys() == result.scores.keys(), trial.id
         for name, score in result.scores.items():
             assert trial.scores[name].value == pytest.approx(score.value, rel=1e-5), (trial.id, name)

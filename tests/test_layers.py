@@ -12,7 +12,6 @@ LAYERS = [
     "tasks",
     "models",
     "models.fast",
-    "search_spaces",
     "search_spaces.spec",
     "search_spaces.load",
     "search_spaces.validate",

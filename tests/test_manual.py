@@ -31,7 +31,7 @@ def test_every_link_leads_somewhere():
 def test_every_command_has_flags_that_exist():
     text = "\n".join(page.read_text(encoding="utf-8").replace("\\\n", "") for page in PAGES)
     program = r"(?:^ *|`)(?:python -m study[. ]|study )"
-    lines = re.findall(program + r"((?:launch|ui|report|evaluate|replay|export) [^`#\n]*)", text, re.MULTILINE)
+    lines = re.findall(program + r"((?:launch|ui|report|evaluate|replay|export) [^`#>\n]*)", text, re.MULTILINE)
     assert len(lines) > 15
     for line in lines:
         assert build_parser().parse_args(shlex.split(line))

@@ -21,10 +21,10 @@ def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
     for config in _with_other_examples(found):
         training = data_of(config.task, "train", evaluation, config.train.data)
         uses += [(task, training) for task in config.stage_tasks()]
-        pinned = config.task.changed(evaluation.task)
         for split in SCORED:
-            uses.append((pinned, data_of(pinned, split, evaluation)))
-            with suppress(ValueError):  # `check_evaluation` says what is wrong with a slice, and where
+            with suppress(ValueError):  # `check_evaluation` says what is wrong with a setting, and where
+                pinned = config.task.changed(evaluation.task)
+                uses.append((pinned, data_of(pinned, split, evaluation)))
                 uses += [(part.task, part.data) for part in slices_with_a_file(config.task, evaluation, split)]
     return list(dict.fromkeys((task, data) for task, data in uses if data))
 

@@ -112,7 +112,8 @@ def shortcuts_answer_in_the_targets_shape(task: Task) -> None:
 
 
 def batches_are_made_on_the_device_without_reading_it(task: Task) -> None:
-    with FakeTensorMode():  # it raises on a read, and on tensors from two devices
+    _draw(task, size=1)  # what a task makes once, such as a pool of problems, may be made on the CPU
+    with FakeTensorMode(allow_non_fake_inputs=True):  # it raises on a read, and on tensors from two devices
         draws = Draws.at(0, "train", step=3, size=8, device="meta")
         problems = task.draw(draws, task.levels())
         batch = task.encode(problems, task.layout(), task.levels())

@@ -130,7 +130,7 @@ def test_an_arm_that_learns_its_range_and_always_fails_beyond_it_is_not_called_u
     evaluation = {**SMALL["eval"], "test": [{"hops": 9}]}
     space = small_space(tmp_path, {arm: {} for arm in trained}, eval=evaluation, confirm={"seeds": 3, "metric": metric})
     results = Results(drive(space, tmp_path, tamper=scores))
-    subjects = [subject for arm in trained for code, subject in arm_caveats(results, arm) if code == "few_learned"]
+    subjects = [each.subject for arm in trained for each in arm_caveats(results, arm) if each.code == "few_learned"]
     assert subjects == ["1 of 3 runs of lucky", "0 of 3 runs of untrained"]
     assert learned(results, "steady") == (0, 3)
 

@@ -46,10 +46,11 @@ def test_the_tables_hold_the_ledger(copied, capsys):
 
 def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
     text = page(copied)
-    assert not re.search(r"""(src|href)=["'](?!data:|#)|<link""", text)
-    assert "There is no clear difference between" in text and " beats " not in text
+    assert not re.search(r"""(src|href)=["'](?!data:|#|figures/|tables/)|<link""", text)
+    assert all((copied.path / path).exists() for path in re.findall(r'href="([^#"]+)"', text))
+    assert "not clearly different from fixed" in text and " beats " not in text and "better than fixed" not in text
     assert "Not clearly above the best shortcut" in text and "through its unroll count" in text
-    assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf"}
+    assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf", "arms.tex"}
 
 
 def test_a_small_loss_keeps_its_digits():

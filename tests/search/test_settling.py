@@ -12,6 +12,7 @@ from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.findings import Findings
 from study.analysis.results import Results
+from study.analysis.widths import forecast, widths
 from study.training.interface import Score
 from tasks.errors import BadInput
 
@@ -136,19 +137,21 @@ def test_a_study_that_is_killed_again_and_again_ends_as_an_unbroken_one(tmp_path
     assert scaling(folder)["new"]["repeats"] > 3
 
 
-def test_a_span_continues_a_finished_study_as_a_further_look_and_the_forecast_is_near(tmp_path, capsys):
+def test_a_span_continues_a_finished_study_as_a_further_look_and_the_forecast_is_near(tmp_path):
     scores = planted(spread=0.3)
     folder = drive(space(tmp_path, {"span": None, "seeds": 8}, search={"repeats": 8}), tmp_path, tamper=scores)
     before = trials_of(folder)
-    advice = command(capsys, "report", folder.path)[1].partition("A span of ")[2].splitlines()[0]
-    flag = advice.partition("--set ")[2].split()[0]
+    results = Results(folder)
+    narrower = 0.75 * max(width.now for width in widths(results.study, results.trials, "span"))
+    cost = forecast(results.study, results.trials, "span", narrower)
+    flag = f"confirm.span={math.exp(narrower)}"
     drive(space(tmp_path, {"span": None, "seeds": 8}, search={"repeats": 8}), tmp_path, [flag], tamper=scores)
     assert trials_of(folder)[: len(before)] == before
     row = scaling(folder)["new"]
     assert row["high"] / row["low"] <= float(flag.partition("=")[2])
     assert "chosen_after_look" not in row["caveats"]
     added = sum(row["repeats"] for row in scaling(folder).values()) - 16
-    assert added == pytest.approx(int(advice.partition("about ")[2].split()[0]), rel=0.6)
+    assert added == pytest.approx(cost.repeats, rel=0.6)
 
     [multiplier] = Findings(Results(folder)).multipliers
     for launch in folder.snapshot().launches[:1]:

@@ -203,7 +203,7 @@ def test_a_winning_default_is_shown(tmp_path, capsys):
     model = {"width": 32, "mlp_width": {"choice": [None]}}
     folder = drive(write_space(tmp_path, task=task, model=model, train={}, arms=None, eval={"examples": 8}), tmp_path)
     assert "mlp_width=null" in command(capsys, "report", folder.path)[1]
-    assert '<td class="short ">model.mlp_width</td>' in (folder.path / "report.html").read_text()
+    assert ">model.mlp_width</td>" in (folder.path / "report.html").read_text()
     command_json(capsys, "sync", folder.path)
     assert assert_mirrored(folder)["main-c0"].data.params["model.mlp_width"] == "null"
 

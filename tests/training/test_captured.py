@@ -151,12 +151,10 @@ def test_a_trial_that_replays_ends_exactly_as_one_that_is_resumed_at_every_step(
 
 def test_a_step_moves_no_tensor_that_a_graph_knows():
     def addresses():
-        return [tensor.data_ptr() for part in ("model", "optimizer", "trainer") for tensor in parts()[part].values()]
+        tensors = [*run.model.parameters(), *run.optimizer.state.values(), run.updates.loss_sum]
+        return [tensor.data_ptr() for tensor in tensors]
 
-    def parts():
-        return run.checkpoint().parts
-
-    run = trainer(stages=[], train={"optimizer": "muon"})
+    run = trainer(stages=[], train={"optimizer": "muon", "ema": 0.9})
     before = addresses()
     curve(run)
     assert addresses() == before

@@ -16,7 +16,7 @@ CASES = {
     **{
         name: {"model": model, "train": train}
         for name, (model, train) in LOOPS.items()
-        if name != "progressive" and model["loop"].get("kind") != "halting"
+        if not train.keys() & {"progressive", "segments"} and model["loop"].get("kind") != "halting"
     },
     "scratchpad": {"task": {**POINTER, "scratchpad": True}},
     "curriculum": {"model": {"loop": {"kind": "aligned"}}, "train": {"curriculum": 0.5}},

@@ -10,7 +10,8 @@ from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.results import Results
-from study.report.by_task.pointer import by_hops
+from study.analysis.slices import scores_by_slice
+from study.report.slices import by_slice
 from study.training.continual import Entry, continual_scores
 from study.training.interface import Assignment, Score
 from study.training.stream import Stream
@@ -145,13 +146,17 @@ def test_a_model_that_is_slower_throughout_gains_forward_transfer_and_no_log_rat
     assert slow["forward_transfer"] == pytest.approx(4 * quick["forward_transfer"])
 
 
+def beyond_training(results, arm):
+    return [name for name, scores in scores_by_slice(results).items() if arm in scores.untrained_in]
+
+
 def test_hops_that_a_donor_trained_on_are_inside_the_trained_range(tmp_path):
     evaluation = {"examples": 16, "task": {"max_hops": 1}, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
     arms = {"donor": {"task": {"max_hops": 4}}, "borrower": {"stages": [{"borrow": {"looped": {"arm": "donor"}}}]}}
     path = write_space(tmp_path, **HOPS, model={"width": 8}, train={}, arms=arms, eval=evaluation)
     results = Results(drive(path, tmp_path))
     assert results.summaries["test/cycle_hops_12/accuracy"]["borrower"].shortcut_name == "stop_after_4"
-    assert [row[0] for row in by_hops(results).tables[0].rows] == ["cycle, 12 hops"]
+    assert beyond_training(results, "borrower") == ["cycle_hops_12"]
 
 
 def staged_space(folder, **changes):
@@ -200,7 +205,7 @@ def test_batches_made_ahead_are_those_made_one_by_one(task, examples):
         model = {"loop": {"kind": "aligned"}}
         config = TrialConfig(task=task, model=model, train=train, stages=[{}] * 3, budget={"steps": 20})
         stream = Stream(Splits(config, Eval()), 3, torch.device("cpu"), **options)
-        return [stream.draw(2, 4, step, 1.0)[0]._parts() for step in range(7, 35)]
+        return [stream.draw(2, 4, step, 1.0)[0].parts() for step in range(7, 35)]
 
     torch.testing.assert_close(batches(), batches(steps_at_once=1))
 
@@ -220,7 +225,8 @@ def test_shortcuts_and_the_report_know_the_hardest_stage(tmp_path):
     evaluation = {"examples": 16, "test": [{"mapping": "cycle", "hops": [3, 12]}]}
     settings = {"model": {"width": 8}, "train": {}, "arms": {"a": {}}, "stages": [{}, {"task": {"max_hops": 4}}]}
     results = Results(drive(write_space(tmp_path, **HOPS, **settings, eval=evaluation), tmp_path))
-    assert by_hops(results).tables[0].rows == [["cycle, 12 hops", "1.000 stop_after_4", "none"]]
+    assert beyond_training(results, "a") == ["cycle_hops_12"]
+    assert by_slice(results).tables[0].rows[-1][-1] == "1.000 stop_after_4, so it cannot be judged"
 
 
 def test_a_diverged_trial_does_not_pass_for_one_that_forgets_nothing(tmp_path):
