@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -48,14 +49,28 @@ FILES: dict[str, tuple[dict[str, Any], str, Callable[[Any], str]]] = {
     "collatz": ({"largest": 10**12}, "n,target\n", lambda row: f"{row.n},{3 * row.n + 1 if row.n % 2 else row.n // 2}"),
     "word_problem": ({}, "seed,input,target\n", lambda word: f"7,{spaced(word.elements)},{spaced(word.products)}"),
 }
+WITHOUT_A_GENERATOR = {"text": ({"tokenizer": "bytes"}, ""), "sequences": ({}, "input,target\n")}
 
 
-def write_space(kind: str, size: int, folder: Path) -> Path:
+def reversals() -> str:
+    luck = random.Random(0)
+    rows = ([f"w{luck.randrange(1000)}" for _ in range(luck.randint(3, 12))] for _ in range(DIFFERENT_ROWS))
+    return "".join(f"{' '.join(row)},{' '.join(reversed(row))}\n" for row in rows)
+
+
+def sample(kind: str) -> tuple[dict[str, Any], str, str]:
+    """A task's settings, a file's heading, and lines to repeat under it."""
+    if kind in WITHOUT_A_GENERATOR:
+        return (*WITHOUT_A_GENERATOR[kind], reversals())
     settings, heading, line = FILES[kind]
     task = TASKS[kind].model_validate(settings)
     problems = task.draw(Draws.at(0, "train", 0, DIFFERENT_ROWS), task.levels())
     rows = zip(*(field.tolist() for field in problems), strict=True)
-    text = "".join(f"{line(type(problems)(*row))}\n" for row in rows)
+    return settings, heading, "".join(f"{line(type(problems)(*row))}\n" for row in rows)
+
+
+def write_space(kind: str, size: int, folder: Path) -> Path:
+    settings, heading, text = sample(kind)
     with (folder / "train.txt").open("w") as file:
         file.writelines([heading, *[text] * (size // len(text))])
     space = {"budget": {"steps": 1}, "task": {"kind": kind, **settings}, "train": {"data": "train.txt"}}
@@ -66,7 +81,7 @@ def write_space(kind: str, size: int, folder: Path) -> Path:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=200)
-    parser.add_argument("tasks", nargs="*", default=list(FILES))
+    parser.add_argument("tasks", nargs="*", default=[*FILES, *WITHOUT_A_GENERATOR])
     arguments = parser.parse_args()
     for kind in arguments.tasks:
         with tempfile.TemporaryDirectory() as folder:

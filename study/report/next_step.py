@@ -42,10 +42,12 @@ def next_step(findings: Findings) -> NextStep:
     """The first thing that stands between the study and a settled answer."""
     steps: list[Callable[[Findings], NextStep | None]] = [
         _finish,
+        _more_runs,
         _other_budgets,
         _more_searches,
         _wider_range,
         _narrower,
+        _longer_training,
     ]
     return next(filter(None, (step(findings) for step in steps)), NextStep("None is needed: the answer is settled."))
 
@@ -96,6 +98,20 @@ def _finish(findings: Findings) -> NextStep | None:
     return _launch(results, advice, seconds_left(list(results.all_standings.values()), workers=1))
 
 
+def _more_runs(findings: Findings) -> NextStep | None:
+    results = findings.results
+    return _with_more_runs(results) if len(results.space.arms) > 1 and too_few_units(results.study) else None
+
+
+def _with_more_runs(results: Results) -> NextStep:
+    planned = len(results.study.confirm_plan)
+    seeds = max(_REPEATS + 1, 2 * planned)
+    is_repeated = any(row.repeated for row in results.standings.values())
+    so_far = sum(trial.seconds for trial in results.trials if trial.phase == "confirm" or is_repeated)
+    settings = {"search.repeats" if is_repeated else "confirm.seeds": seeds}
+    return _launch(results, "Add runs, as these are too few for any finding", so_far * (seeds / planned - 1), settings)
+
+
 def _other_budgets(findings: Findings) -> NextStep | None:
     results = findings.results
     target = results.space.confirm.target
@@ -126,6 +142,14 @@ def _with_a_share(results: Results, advice: str, share: float) -> NextStep:
             share * _seconds_of(results, [row.arm]) * max(1, space.first_repeats / repeats if row.repeated else 1)
         )
     return _launch(results, advice, seconds, {"ladder": sorted({*space.ladder, share})})
+
+
+def _longer_training(findings: Findings) -> NextStep | None:
+    results = findings.results
+    is_rising = any(caveat.code == "still_rising" for caveat in findings.own_caveats)
+    if not is_rising or findings.multipliers or results.shares[-1] > 1:
+        return None
+    return _with_a_share(results, "Raise the budget, as arms were still improving", _FURTHER)
 
 
 def _more_searches(findings: Findings) -> NextStep | None:
@@ -189,14 +213,8 @@ def _narrower(findings: Findings) -> NextStep | None:
     current = widths(study, results.trials, aim)
     if len(study.space.arms) == 1:
         return NextStep("None is needed for one arm. To get a verdict, add another to the space, and launch it again.")
-    if too_few_units(study) or not current:
-        seeds = max(_REPEATS + 1, 2 * len(study.confirm_plan))
-        key = "search.repeats" if any(row.repeated for row in results.standings.values()) else "confirm.seeds"
-        confirming = sum(
-            trial.seconds for trial in results.trials if trial.phase == "confirm" or key == "search.repeats"
-        )
-        seconds = confirming * (seeds / len(study.confirm_plan) - 1)
-        return _launch(results, "Add runs, as these are too few for any finding", seconds, {key: seeds})
+    if not current:
+        return _with_more_runs(results)
     if all(row.p is None for row in rows):
         return NextStep("No further run would give a verdict. The answer says what stands in its way.")
     widest = max(width.now for width in current)

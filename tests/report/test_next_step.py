@@ -39,7 +39,7 @@ def step_of(folder):
     ("changes", "options", "advice"),
     [
         ({"confirm": {"seeds": 4}}, {"kill_after": 3}, "Finish"),
-        ({"confirm": {"seeds": 1}}, {"tamper": scoring(clearly_apart)}, "Add runs"),
+        ({"confirm": {"seeds": 1}}, {}, "Add runs"),
         ({"confirm": {"seeds": 5}}, {"tamper": scoring(alike)}, "Narrow the intervals"),
         ({"confirm": {"seeds": 4, "target": 0.99}, "ladder": [0.5]}, {}, "Raise the budget"),
     ],

@@ -49,7 +49,7 @@ def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
     assert not re.search(r"""(src|href)=["'](?!data:|#|figures/|tables/)|<link""", text)
     assert all((copied.path / path).exists() for path in re.findall(r'href="([^#"]+)"', text))
     assert "not clearly different from fixed" in text and " beats " not in text and "better than fixed" not in text
-    assert "Not clearly above the best shortcut" in text and "through its unroll count" in text
+    assert "Not clearly better than the best shortcut" in text and "through its unroll count" in text
     assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf", "arms.tex"}
 
 
