@@ -82,7 +82,7 @@ scales:
         train: {segments: 8, refill: true}
     confirm: {baseline: refill}
   long:
-    question: Does a loop that was trained in segments solve more of 9×9 Sudoku when it runs for longer?
+    question: How many 9×9 Sudokus does a loop solve that was trained in segments?
     notes: The design was chosen on the validation split, at a tenth of the budget.
     budget: {flops: 5e13}
     ladder: []
