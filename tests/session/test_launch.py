@@ -13,6 +13,7 @@ import sys
 import pytest
 import torch
 from support import (
+    TINY,
     assert_mirrored,
     await_end,
     command,
@@ -133,7 +134,9 @@ def work_done(folder):
 def test_signals_and_kills_lose_nothing(tmp_path):
     """One study through three signals, a dead worker and SIGKILLs, against one that was never disturbed."""
     size = {**SLOW, "search": {**SLOW["search"], "trials_per_arm": 4 + KILLS // 2}}
-    space, generator = write_space(tmp_path, **size), random.Random(0)
+    in_segments = {"model": {"input_injection": True}, "train": {"segments": 7, "refill": True, "ema": 0.9}}
+    arms = {"carried": in_segments, "looped": TINY["arms"]["looped"]}
+    space, generator = write_space(tmp_path, **size, arms=arms), random.Random(0)
     reference = drive(space, tmp_path / "reference")
     out = "~/my runs/ünï/" + "deep/" * 40
     folder = Folder(tmp_path / out[2:] / "tiny")
