@@ -61,7 +61,7 @@ scales:
     search: {trials_per_arm: 2, repeats: 1}
     confirm: {seeds: 2, span: null}
   ablations: # those of the Tiny Recursive Model, arXiv 2510.04871
-    question: Which of the Tiny Recursive Model's choices save FLOPs on Sudoku?
+    question: Which of the Tiny Recursive Model's choices help on Sudoku, at equal FLOPs?
     notes: Each design differs from refill in one choice.
     arms:
       untied: null
@@ -80,7 +80,9 @@ scales:
         about: with a gradient through the last unroll alone
         model: {loop: {unrolls: 2, backprop: 1}}
         train: {segments: 8, refill: true}
-    confirm: {baseline: refill}
+    ladder: [] # one_step would climb it in vain
+    search: {repeats: 5, max_repeats: null, seed: 31}
+    confirm: {seeds: 5, baseline: refill, target: null, span: null}
   long:
     question: How many 9×9 Sudokus does a loop solve that was trained in segments?
     notes: The design was chosen on the validation split, at a tenth of the budget.

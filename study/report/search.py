@@ -28,7 +28,7 @@ _END_MARKERS = {"pruned": "x", "diverged": "^"}
 
 
 def _has_curves(results: Results, row: Standing) -> bool:
-    return any(results.curves[trial.id] for trial in row.search + row.confirm)
+    return any(len(results.curves[trial.id]) > 1 for trial in row.search + row.confirm)
 
 
 def _draw_curve(axes: Axes, results: Results, trial: Trial) -> list[float]:

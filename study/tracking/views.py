@@ -106,7 +106,7 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
         "searchFilter": view.filter,
         "selectedColumns": columns,
         "columnOrder": columns,
-        "columnWidths": dict.fromkeys(columns[: len(metrics)], _PIXELS_OF_A_METRIC),
+        "columnWidths": dict.fromkeys([*columns[: len(metrics)], "params.`train.lr`"], _PIXELS_OF_A_METRIC),
         # Without groups, the table hides the trials under their parent.
         "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "family"}]},
         "useGroupedValuesInCharts": False,

@@ -137,11 +137,6 @@ def test_no_number_is_cut_off_and_the_sidebar_is_that_for_training(link, page):
     assert not any(cell.evaluate(is_cut) for cell in cells.all())
     expect(page.get_by_role("link", name="Runs", exact=True)).to_be_visible()
     assert page.get_by_role("link", name="Judges", exact=True).count() == 0
-    page.screenshot(path="/tmp/ml1.png")
-    page.reload()
-    page.wait_for_timeout(6000)
-    page.screenshot(path="/tmp/ml2.png")
-    print(page.url)
 
 
 def test_the_views_work_while_a_study_runs(server, page, tmp_path):
@@ -156,8 +151,6 @@ def test_the_views_work_while_a_study_runs(server, page, tmp_path):
 
         wait_for(lambda: trials_of(folder) and is_mirrored(), "a trial in MLflow", process=process)
         page.goto(link_of(folder))
-        page.wait_for_timeout(6000)
-        page.screenshot(path="/tmp/ml3.png")
         expect(page.get_by_role("link", name="fixed-s000")).to_be_visible()
     finally:
         process.terminate()
@@ -202,7 +195,8 @@ def test_the_reports_links_work_among_the_artifacts(link, page):
 
 def test_the_ui_of_a_local_store_compares_draws_and_has_checkpoints(copied, page, capsys):
     command_json(capsys, "sync", copied.path)
-    process = start("ui", "--port", "0", "--json", cwd=copied.path.parents[1])
+    as_in_a_terminal = ["env", "--default-signal=HUP"]  # the tests may run under nohup
+    process = start("ui", "--port", "0", "--json", cwd=copied.path.parents[1], prefix=as_in_a_terminal)
     try:
         page.goto(link := json.loads(process.stdout.readline())["url"])
         for trial in ("looped-c1", "fixed-c1"):
