@@ -345,9 +345,9 @@ def test_gpt2s_vocabulary_trains_and_scores_with_dense_supervision_in_little_mem
         "print(trials_of(drive(*sys.argv[1:]))[0].scores['test/loss'].value); "
         "print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
     )
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "HF_HUB_OFFLINE": "0"}
     printed = subprocess.run(
-        [sys.executable, "-c", script, space, tmp_path], env=environment, capture_output=True, check=True
+        [sys.executable, "-c", script, space, tmp_path], env=environment, stdout=subprocess.PIPE, check=True
     )
     loss, kilobytes = map(float, printed.stdout.split())
     assert 9 < loss < 13 and kilobytes < 1_300_000
