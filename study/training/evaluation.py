@@ -215,7 +215,9 @@ class Evaluator:
         # There can be one for each trained difficulty, so only their sums are kept.
         sums: dict[tuple[str, str], float] = defaultdict(float)
         counts: dict[tuple[str, str], float] = defaultdict(float)
-        for examples in self._batches(part, "test"):
+
+        def add(examples: EvalBatch) -> None:
+            """In a function, so that one batch's answers are freed before the next batch is made."""
             by_name = part.task.shortcuts(examples.problems, part.task.levels(), trained)
             if learned:
                 by_name = by_name | learned(examples.problems)
@@ -225,6 +227,8 @@ class Evaluator:
                     sums[measure, name] += float(amounts.double().nansum())
                     counts[measure, name] += float(own_counts[~amounts.isnan()].double().sum())
 
+        for examples in self._batches(part, "test"):
+            add(examples)
         rivals = defaultdict(list)
         for (measure, name), total in sums.items():
             if counts[measure, name] and math.isfinite(total):

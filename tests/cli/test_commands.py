@@ -148,7 +148,7 @@ def test_a_later_sync_leaves_the_duration_and_the_models_as_they_were(copied, ca
     assert ended == int(1000 * max(trial.ended for trial in trials_of(copied)))
     assert [name for name, _ in models] == ["fixed", "looped"] and synced() == (ended, models)
     drive(copied.path / "space.yaml", copied.path.parent, ["arms.fixed=null"])
-    assert synced()[1] == models[1:]
+    assert synced()[1] == models  # no model is ever deleted
 
 
 @pytest.mark.slow

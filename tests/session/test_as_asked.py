@@ -225,7 +225,7 @@ def test_a_private_ray_keeps_to_the_cpus_that_it_may_use_and_to_a_folder_that_is
 
 
 @pytest.mark.slow
-def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, capsys):
+def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, capsys, monkeypatch):
     if subprocess.run(["sh", "-c", "unshare -rm true"], capture_output=True).returncode:
         pytest.skip("needs to mount a folder read-only")
     command_json(capsys, "sync", copied.path)
@@ -239,7 +239,8 @@ def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, cap
 
     process = start("ui", copied.path, "--json", "--port", "0", prefix=prefix)
     try:
-        address = json.loads(process.stdout.readline())["url"].partition("/#")[0]
+        address, _, token = json.loads(process.stdout.readline())["url"].partition("#")[0].partition("/?token=")
+        monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", token)
         assert len(assert_mirrored(copied, address)) == 15
     finally:
         process.send_signal(signal.SIGINT)
