@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
+from clusters import Daemon
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric
@@ -23,6 +24,7 @@ from support import (
     command_json,
     drive,
     finish,
+    free_port,
     start,
     substance,
     trials_of,
@@ -35,8 +37,6 @@ from study.analysis.results import Results
 from study.record.folder import Folder
 from study.record.names import mlflow_name
 from study.report.fine_print import caveats
-from study.tracking.store import Store
-from study.tracking.viewer import serve
 
 PLUGIN = """
 from typing import Literal
@@ -89,6 +89,19 @@ def test_an_undefined_objective_is_no_divergence_and_an_odd_name_reaches_mlflow(
 
 
 @contextmanager
+def plain_server(home):
+    """MLflow's own, through which artifacts pass."""
+    home.mkdir()
+    words = [sys.executable, "-m", "mlflow", "server", "--port", port := free_port(), "--workers", "1"]
+    server = Daemon([*words, "--backend-store-uri", f"sqlite:///{home}/mlflow.db"], home / "log", cwd=home)
+    try:
+        server.await_text("Application startup complete")
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+
+
+@contextmanager
 def proxy(target, interfere):
     """`interfere` sees each request's method and path, and can give a status in place of the server's answer."""
 
@@ -133,9 +146,7 @@ def test_an_upload_that_is_refused_costs_only_itself_and_a_slow_one_nothing(tmp_
             time.sleep(6 if len(uploads) == 2 else 0)
             return 413 if len(uploads) == 1 else None
 
-    (tmp_path / "server").mkdir()
-    with serve(Store.local(tmp_path / "server"), 0) as server, proxy(server.address, interfere) as uri:
-        monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", server.token)
+    with plain_server(tmp_path / "server") as address, proxy(address, interfere) as uri:
         status, _, err = command(capsys, "sync", folder.path, "--tracking-uri", uri)
         assert status == 1 and "lacks the checkpoint step-000000002.safetensors of fixed-s000 (" in err and "413" in err
         assert "more" not in err and len(uploads) == 12
