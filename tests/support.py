@@ -163,7 +163,7 @@ def substance(folder):
         return trials, [(e.trial, e.step, e.stage, e.flops, e.metrics) for e in ledger.evaluations()]
 
 
-def assert_as_if_afresh(folder):
+def assert_as_if_afresh(folder, rounding=0):
     """Each trial that counts has the scores that its point and seed give in the last space, with new donors."""
     snapshot = folder.snapshot()
     study = snapshot.study
@@ -190,7 +190,7 @@ def assert_as_if_afresh(folder):
 
     for trial in counting.values():
         result, _ = afresh(trial.id)
-        assert trial.objective == pytest.approx(result.metrics[study.objective.name], rel=1e-7), trial.id
+        assert trial.objective == pytest.approx(result.metrics[study.objective.name], rel=rounding, abs=0), trial.id
         assert trial.scores.keys() == result.scores.keys(), trial.id
         for name, score in result.scores.items():
             assert trial.scores[name].value == pytest.approx(score.value, rel=1e-5), (trial.id, name)

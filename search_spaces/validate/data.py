@@ -70,12 +70,13 @@ def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval)
 def check_data(found: ArmConfigs, evaluation: Eval) -> Iterator[BadInput]:
     """Yields its objections."""
     files = found.region.files
-    for task, data in _uses(found, evaluation):
+    uses = _uses(found, evaluation)
+    for task, data in uses:
         if data.split == "train":
             training_set(task, data, files)
     all_are_files = all([evaluation.val_data, evaluation.test_data, *(each.train.data for each in found.configs)])
     all_are_files |= not found.configs[0].task.generates()
-    for task, data in _uses(found, evaluation):
+    for task, data in uses:
         if agrees_with_the_solver(task, data, files):
             continue
         opening = f"The targets in {data.name} are not those of our solver"

@@ -138,7 +138,7 @@ def panels(
 
 
 def fit_text(figure: Figure) -> None:
-    """Breaks the titles and labels that are wider than their plot, and thins out the ticks of narrow ones."""
+    """Breaks the titles and labels that are wider than their plot, and turns tick labels that would overlap."""
     for axes in figure.axes:
         place = axes.get_subplotspec()
         columns = place.get_geometry()[1] if place else 1

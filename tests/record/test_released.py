@@ -170,4 +170,4 @@ def test_the_scores_that_a_release_left_stale_are_made_again_at_the_next_launch(
     other = folder.snapshot().trial("other")
     assert other.scores["test/accuracy"] == before["other-c0"]["test/accuracy"]
     assert other.scores["test/sampled/repeat_rate"].value < before["other-c0"]["test/sampled/repeat_rate"].value
-    assert_as_if_afresh(folder)
+    assert_as_if_afresh(folder, rounding=1e-7)  # the release summed its losses in another order

@@ -254,7 +254,7 @@ def test_the_first_screen_has_the_answer_and_all_can_be_read_without_swiping(lad
         svg = base64.b64decode(source.partition(",")[2]).decode()
         drawn = float(re.search(r'viewBox="0 0 ([\d.]+)', svg)[1])
         smallest = min(map(float, re.findall(r"font(?:-size)?: ([\d.]+)px", svg)))
-        assert smallest * shown / drawn >= 9
+        assert smallest * shown / drawn >= 10
 
 
 def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(laddered, page, tmp_path):

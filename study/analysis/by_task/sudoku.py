@@ -25,8 +25,9 @@ class Solving(NamedTuple):
 def solving(results: Results, trial: Trial) -> Solving:
     """Of the first few puzzles, the one that it solves last. If it solves none, the first."""
     network, config = results.load_model(trial)
-    task: Any = results.test_slices(trial.arm)[0].task
-    examples = next(eval_batches(results.test_slices(trial.arm)[0], results.splits(trial), "test"))
+    part = results.test_slices(trial.arm)[0]
+    task: Any = part.task
+    examples = next(eval_batches(part, results.splits(trial), "test"))
     puzzles = rows_of(examples.problems, slice(_CANDIDATES))
     unrolls = min(_MOST_UNROLLS, config.scored_unrolls(1))
     logits = every_readout(Backend(network), config, examples.batch.rows(slice(_CANDIDATES)), unrolls)
