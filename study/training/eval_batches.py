@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from tasks.base import Answers, Batch, Layout, Scored, rows_of
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024
-_MOST_TRACE_STEPS = 2**20
+_MOST_TRACE_STEPS = 2**17
 
 
 class Level(NamedTuple):
@@ -80,10 +81,15 @@ def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatc
 
 
 def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch:
-    """Scoring reads no trace. That has a target for each step of work, so the batch is made in pieces."""
+    """Scoring reads no trace. That has a target for each step of work, so the batch is made in pieces.
+
+    Each is joined at once: small tensors left between the freed traces would keep that memory from being used again.
+    """
     rows = max(1, _MOST_TRACE_STEPS // (max(1, levels.start) * part.task.layout().answers))
-    pieces = []
-    for first in range(0, len(problems[0]), rows):
+
+    def piece(first: int) -> Batch:
         batch = part.task.encode(rows_of(problems, slice(first, first + rows)), layout, levels)
-        pieces.append(replace(batch, trace=None, targets=batch.targets.clone()))  # they may be a view of the trace
-    return Batch.join(pieces)
+        return replace(batch, trace=None, targets=batch.targets.clone())  # they may be a view of the trace
+
+    pieces = map(piece, range(0, len(problems[0]), rows))
+    return reduce(lambda so_far, more: Batch.join([so_far, more]), pieces)

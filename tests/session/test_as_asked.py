@@ -270,8 +270,13 @@ def megabytes(*arguments):
 
 @pytest.mark.slow
 def test_the_memory_of_scoring_does_not_grow_with_the_hops(finished):
-    flags = ("evaluate", finished.path, "fixed", "--set", "eval.examples=10240", "--set")
-    assert megabytes(*flags, "task.hops=10100") < megabytes(*flags, "task.hops=10") + 100
+    def peak(examples, hops):
+        settings = ("--set", f"eval.examples={examples}", "--set", f"task.hops={hops}")
+        return megabytes("evaluate", finished.path, "fixed", *settings)
+
+    allowed = peak(10240, 10) + 100
+    assert peak(10240, 10_100) < allowed
+    assert peak(2048, 100_000) < allowed
 
 
 def test_the_dry_run_makes_few_calls_for_each_hop_count(tmp_path):
