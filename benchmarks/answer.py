@@ -37,7 +37,7 @@ from study.cluster.request import Request
 from study.record.folder import Folder
 from study.tracking.store import QUIET_ENVIRONMENT
 from study.training.optimizer import Optimizer, learning_rate
-from tasks.base import Batch
+from tasks.batch import Batch
 from tasks.draws import Draws, Split
 
 SPACE = "iso_flop"

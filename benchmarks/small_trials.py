@@ -39,18 +39,17 @@ def serve() -> None:
     """For each line that it reads, it trains all the trials and prints their steps a second."""
     from search_spaces.spec.schema import Asha, Eval
     from study.training import device
+    from study.training import trainer as training  # it has Files in either checkout, wherever that is defined
     from study.training.interface import Assignment
-    from study.training.trainer import Trainer
-    from tasks.reading.files import Files
 
     on = device.prepare(1, gpu=False)
-    files = Files()
+    files = training.Files()
     gc.freeze()  # as in a worker
     for _ in sys.stdin:
         started = time.perf_counter()
         steps = 0
         for config in configs():
-            trainer = Trainer(Assignment(config, 0, Eval(times=4), Asha(), objective="val/loss"), on, files)
+            trainer = training.Trainer(Assignment(config, 0, Eval(times=4), Asha(), objective="val/loss"), on, files)
             for result in trainer.run():
                 if result.needs_checkpoint:
                     trainer.checkpoint().to_bytes()

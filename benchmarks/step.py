@@ -29,7 +29,7 @@ from search_spaces.spec.schema import Eval
 from study.training import device as devices
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
-from tasks.base import Batch
+from tasks.batch import Batch
 from tasks.reading.files import Files
 
 SMALL = {"width": 64, "mlp_width": 128}

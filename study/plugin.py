@@ -6,7 +6,9 @@ from models.catalog import TransformerConfig
 from models.layers import Attention
 from models.loop import Loop
 from models.transformer import Transformer
-from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Task
+from tasks.answers import Answers, Ratio
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.errors import BadInput
 from tasks.measures import Measure

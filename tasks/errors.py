@@ -14,3 +14,8 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6):
         return f"Did you mean {nearest[0]}?"
     return f"Choose from: {', '.join(names[:30])}{', ...' if len(names) > 30 else ''}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error as the cause in one of our sentences. Its further lines are usually general advice."""
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -14,7 +14,9 @@ import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Task
+from tasks.answers import Answers
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
 from tasks.reading.rows import Rows, require

@@ -15,7 +15,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Task, first_field
+from tasks.answers import Answers
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout, first_field
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
 from tasks.path_star_lines import parse_clean_lines, parse_line, path_to

@@ -18,7 +18,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Shortcuts, Task
+from tasks.answers import Answers, Shortcuts
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY

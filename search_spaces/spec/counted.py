@@ -10,7 +10,7 @@ from models.backend import forward_of
 from models.base import ModelConfig
 from models.counter import flops_of
 from models.loop import Run
-from tasks.base import Batch, Layout
+from tasks.batch import Batch, Layout
 
 
 class _Subject:

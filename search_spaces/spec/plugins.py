@@ -16,7 +16,7 @@ from search_spaces.spec.schema import Arm, Space
 from search_spaces.spec.trust import Untrusted, is_trusted, trust
 from tasks.base import Task
 from tasks.catalog import TASKS
-from tasks.errors import BadInput
+from tasks.errors import BadInput, first_line
 from tasks.reading.files import Files, base_name
 
 Kinds = Mapping[str, Mapping[str, Any]]
@@ -131,7 +131,7 @@ def blame(error: BaseException, plugin: str | None) -> BadInput | None:
     own = [(path.removeprefix(f"{plugin}/"), line) for path, line in places if path.startswith(f"{plugin}/")]
     if not own:
         return None
-    cause = error.msg if isinstance(error, SyntaxError) else _first_line(error)
+    cause = error.msg if isinstance(error, SyntaxError) else first_line(error)
     return BadInput(f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}: {cause}")
 
 
@@ -145,9 +145,5 @@ def explain(error: Exception, used: Sequence[str]) -> Exception:
     names = " or ".join(map(base_name, used))
     return BadInput(
         f"A method in {names} returns something of the wrong type or shape "
-        f"({type(error).__name__}: {_first_line(error)}). 'study check' on that file says more."
+        f"({type(error).__name__}: {first_line(error)}). 'study check' on that file says more."
     )
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0]

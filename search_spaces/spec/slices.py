@@ -18,7 +18,9 @@ from search_spaces.spec.examples import Data, data_of
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import IGNORE, Answers, Layout, Task
+from tasks.answers import Answers
+from tasks.base import Task
+from tasks.batch import IGNORE, Layout
 from tasks.draws import Draws, Split
 from tasks.reading.data_file import DataFile
 

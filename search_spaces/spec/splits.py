@@ -21,7 +21,8 @@ from search_spaces.spec.examples import Data, data_of, examples_of, training_set
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices_with_a_file
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import Task, rows_of
+from tasks.base import Task
+from tasks.batch import rows_of
 from tasks.draws import Draws, Split, key
 from tasks.reading.examples import Examples
 from tasks.reading.files import Files

@@ -23,7 +23,8 @@ from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten, value_at
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
-from tasks.base import Batch, Layout, Task
+from tasks.base import Task
+from tasks.batch import Batch, Layout
 from tasks.draws import Draws
 from tasks.errors import BadInput, suggest
 from tasks.reading.data_file import Context, DataFile
@@ -237,6 +238,11 @@ class TrialConfig(Section):
         """The same, as a trial pays them."""
         size = self.train.batch_size
         return size * self._if_true(self.run_flops(run, stage) // size, self.example, run, self.frozen(stage))
+
+    def why_too_long(self, batch: Batch) -> str:
+        """Why the model cannot take a batch that is longer than those it trains on, with the remedy. Else empty."""
+        is_longer = batch.positions is None and batch.tokens.shape[1] > self.layout.length
+        return self.model.tied_to_length(self.layout) if is_longer else ""
 
     def inference_flops(self, like: Batch, run: Run) -> int:
         """Those of one example with the shapes of these."""

@@ -42,11 +42,10 @@ def check_lengths(found: ArmConfigs, evaluation: Eval) -> None:
 
 def check_length(part: Slice, config: TrialConfig, files: Files) -> None:
     """A slice's file may have longer examples than the model is built for, if the model takes any length."""
-    remedy = config.model.tied_to_length(config.layout)
-    if not part.data or not remedy or part.task.generates():  # a generator's settings say how long its problems are
+    if not part.data or part.task.generates():  # a generator's settings say how long its problems are
         return
     batch = part.task.encode(examples_of(part.task, part.data, files).at(slice(1)), config.layout, part.task.levels())
-    if batch.positions is None and batch.tokens.shape[1] > config.layout.length:
+    if remedy := config.why_too_long(batch):
         raise BadInput(
             f"{part.data.name} has examples of {batch.tokens.shape[1]} positions, "
             f"and a model takes only the {config.layout.length} of its training, as {remedy}."

@@ -13,7 +13,7 @@ from study.record.folder import Snapshot
 from study.training.decoding import answer
 from study.training.eval_batches import eval_batches
 from study.training.stopping import Stopping
-from tasks.base import of_each_example
+from tasks.answers import of_each_example
 from tasks.errors import BadInput, suggest
 
 

@@ -11,6 +11,7 @@ from study.cluster.request import Request
 from study.cluster.stop import Stop
 from study.cluster.watch import Watch
 from study.search.planner import Planner
+from tasks.reading.files import Files
 
 Tick = Callable[[int, list[str]], None]
 """Is called about once a second, with the number of workers and with what the user should know just now."""
@@ -26,7 +27,8 @@ def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, ti
 
         cluster = stack.enter_context(closing(Cluster(request, valid, planner.places[-1], planner.trials_left())))
         cluster.await_checks(stop)
-        for arm in check_contract(_untried_plugins(planner, valid), valid.files):
+        stored = Files(planner.places[-1], trusted=planner.plugins)
+        for arm in check_contract(_untried_plugins(planner, valid), stored):
             if cluster.placement.gpus:
                 planner.notices.add(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
         watch = Watch(request.patience)

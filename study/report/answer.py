@@ -28,10 +28,9 @@ def answer(results: Results) -> list[str]:
             return [f"There is no answer: {results.metric} is undefined or not finite in every run."]
         where = " at the full budget" if results.space.ladder else ""
         return [f"There is no answer yet: no arm has finished a confirm trial{where}."]
-    at_full_budget = list(_claims(findings.verdicts))
     costs = [_Claim(multiplier_sentence(row), row.finding in ("better", "worse")) for row in findings.multipliers]
     target = results.space.confirm.target or 0
-    leading = costs or at_full_budget
+    leading = costs or list(_claims(findings.verdicts))
     found = [claim for claim in leading if claim.is_finding]
     paragraphs = [
         _sentence(found, opening="" if costs else f"On {results.metric}, "),
@@ -39,12 +38,17 @@ def answer(results: Results) -> list[str]:
     ]
     if len(costs) > 1 and not found:
         paragraphs.insert(0, f"No comparison finds a clear difference in the FLOPs needed to reach {target:g}.")
-    if costs and at_full_budget:
-        paragraphs.append(_sentence(at_full_budget, opening="At the full budget, "))
-    if not costs:
-        paragraphs += _at_other_budgets(findings)
-    if results.headline:
-        paragraphs.append(_leader_score(results))
+    return [paragraph for paragraph in paragraphs if paragraph] + beside_the_answer(findings)
+
+
+def beside_the_answer(findings: Findings) -> list[str]:
+    """What was found at the budgets that the answer is not about, and then the leader's score."""
+    if findings.multipliers:
+        paragraphs = [_sentence(list(_claims(findings.verdicts)), opening="At the full budget, ")]
+    else:
+        paragraphs = list(_at_other_budgets(findings))
+    if findings.results.headline:
+        paragraphs.append(_leader_score(findings.results))
     return [paragraph for paragraph in paragraphs if paragraph]
 
 
@@ -82,9 +86,12 @@ def _leader_score(results: Results) -> str:
         seeds += f" from {len(leader.estimate.values)} independent searches"
     opening = "has the best mean" if len(results.headline) > 1 else "scores a mean"
     text = f"{leader.arm} {opening} {results.metric}: {leader} over {seeds}."
-    if leader.shortcut is not None:
-        text += f" The best shortcut, {leader.shortcut_name}, scores {leader.shortcut:.3f}."
-    return text
+    if leader.shortcut is None:
+        return text
+    shortcut = f"the best shortcut, {leader.shortcut_name}, which scores {leader.shortcut:.3f}"
+    if not leader.can_be_judged:
+        return f"{text} That cannot be judged beside {shortcut}."
+    return f"{text} That is {'' if leader.clears_shortcut else 'not '}clearly better than {shortcut}."
 
 
 def _claims(verdicts: list[Verdict]) -> Iterator[_Claim]:

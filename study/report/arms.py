@@ -17,7 +17,7 @@ from study.analysis.results import Results, Summary
 from study.record.entries import Trial
 from study.record.standings import brief, chosen
 from study.report import style
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section, Table, shortcut_cell, summary_cell
 from study.report.sentences import verdict_sentence
 from tasks.measures import Measure
 
@@ -25,12 +25,8 @@ _SAME_SIZE = 0.05
 
 
 def shortcut_text(row: Summary) -> str:
-    if row.shortcut is None:
-        return "-"
-    text = f"{row.shortcut:.3f} {row.shortcut_name}"
-    if not row.can_be_judged:
-        return f"{text}, so it cannot be judged"
-    return text if row.clears_shortcut else f"{text} ⚠ not cleared"
+    falls_short = row.can_be_judged and not row.clears_shortcut
+    return f"{shortcut_cell(row)} ⚠ not cleared" if falls_short else shortcut_cell(row)
 
 
 def draw_scores(axes: Axes, results: Results) -> None:

@@ -7,7 +7,7 @@ from study.analysis.findings import Findings
 from study.analysis.formats import flops, form_for, listed
 from study.analysis.scaling import Bound, Multiplier
 from study.analysis.verdicts import Verdict
-from study.report.answer import answer
+from study.report.answer import answer, beside_the_answer
 from study.report.sentences import bound_text, p_text, ratio_text
 from study.report.setting import full_budget, span_of
 
@@ -56,7 +56,7 @@ def first_screen(findings: Findings) -> FirstScreen:
         lines.append(
             Line(family, arm.about or "", ", ".join(texts), any(clear for name, _, clear in claims if name == family))
         )
-    further = [text for text in paragraphs if text.startswith("At ")] + paragraphs[-1:] * bool(results.headline)
+    further = beside_the_answer(findings)
     certainty = _certainty(findings)
     if (
         findings.multipliers
@@ -64,7 +64,7 @@ def first_screen(findings: Findings) -> FirstScreen:
         and not any(line.is_a_finding for line in lines)
     ):
         certainty += f" {further.pop(0)}"  # the only finding there is
-    return FirstScreen(lead, lines, certainty, list(dict.fromkeys(further)))
+    return FirstScreen(lead, lines, certainty, further)
 
 
 def _cost(findings: Findings, family: str) -> str:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from study.analysis.results import Results
+from study.analysis.results import Results, Summary
 
 
 @dataclass(frozen=True)
@@ -46,3 +46,10 @@ def summary_cell(results: Results, metric: str, arm: str) -> str:
     """The arm's mean and interval, or a dash if it has no such metric."""
     summary = results.summaries.get(metric, {}).get(arm)
     return str(summary) if summary else "-"
+
+
+def shortcut_cell(row: Summary) -> str:
+    if row.shortcut is None:
+        return "-"
+    text = f"{row.shortcut:.3f} {row.shortcut_name}"
+    return text if row.can_be_judged else f"{text}, so it cannot be judged"

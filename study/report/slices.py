@@ -8,7 +8,7 @@ from study.analysis.formats import flops, listed, number
 from study.analysis.results import Results, Summary
 from study.analysis.slices import ByUnrolls, SliceScores, main_measure, scores_by_slice, scores_by_unrolls
 from study.report import style
-from study.report.section import Section, Table
+from study.report.section import Section, Table, shortcut_cell
 
 _DEFAULT = "as trained"
 
@@ -19,13 +19,12 @@ def _cell(row: Summary | None) -> str:
     return f"{row} ✓" if row.shortcut is not None and row.clears_shortcut else str(row)
 
 
-def _shortcut_cell(scores: SliceScores) -> str:
+def _best_shortcut_cell(scores: SliceScores) -> str:
     rows = [row for row in scores.by_arm.values() if row.shortcut is not None]
     if not rows:
         return "-"
     best = min(rows, key=lambda row: row.measure.cost(row.shortcut or 0))
-    text = f"{best.shortcut:.3f} {best.shortcut_name}"
-    return text if scores.can_be_judged else f"{text}, so it cannot be judged"
+    return shortcut_cell(best)
 
 
 def by_slice(results: Results) -> Section | None:
@@ -34,7 +33,7 @@ def by_slice(results: Results) -> Section | None:
         return None
     arms = [arm for arm in results.space.arms if any(arm in scores.by_arm for scores in slices.values())]
     rows = [
-        [name or _DEFAULT, *(_cell(scores.by_arm.get(arm)) for arm in arms), _shortcut_cell(scores)]
+        [name or _DEFAULT, *(_cell(scores.by_arm.get(arm)) for arm in arms), _best_shortcut_cell(scores)]
         for name, scores in slices.items()
     ]
     tables = [Table(["slice", *arms, "best shortcut"], rows, f"Test {main_measure(results)} [95%] on each slice")]

@@ -30,10 +30,14 @@ class NewTrials:
         self.arms = arms
         self.ledger = ledger
         self._confirm_plan = study.confirm_plan
+        self._followed: Schedule | None = None
         self._open: list[_Group] = []
 
-    def follow(self, schedule: Schedule) -> None:
+    def _follow(self, schedule: Schedule) -> None:
         """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
+        if schedule is self._followed:
+            return
+        self._followed = schedule
         contenders = self.study.contenders
         places = {share: place for place, share in enumerate(dict.fromkeys(each.share for each in contenders.values()))}
         groups: dict[tuple[int, int], dict[ArmState, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -42,10 +46,12 @@ class NewTrials:
                 groups[self._confirm_plan[number], places[contenders[name].share]][self.arms[name]].append(number)
         self._open = [_Group(repeat, groups[repeat, place]) for repeat, place in sorted(groups)]
 
-    def any_left(self) -> bool:
+    def any_left(self, schedule: Schedule) -> bool:
+        self._follow(schedule)
         return any(self._proposing(group) or self._unconfirmed(group) for group in self._open)
 
-    def next(self) -> Trial | None:
+    def next(self, schedule: Schedule) -> Trial | None:
+        self._follow(schedule)
         for group in list(self._open):
             if trial := self._propose(group) or self._confirm(group):
                 return trial

@@ -70,7 +70,7 @@ class Planner:
         for trial in self.trials.values():
             by_arm[trial.arm].append(trial)
         files = Files(*places)
-        self._plugins = used_in(self.space)
+        self.plugins = used_in(self.space)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._new_trials = NewTrials(self.study, self.arms, ledger)
         self._known_schedule: Schedule | None = None
@@ -78,11 +78,10 @@ class Planner:
             self._delete_unwanted_checkpoints(trial)
 
     def has_work(self) -> bool:
-        self._schedule()
         unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
         return (
             unfinished
-            or self._new_trials.any_left()
+            or self._new_trials.any_left(self._schedule())
             or bool(self._next_repeat(self.study, self.trials.values(), False))
         )
 
@@ -139,15 +138,12 @@ class Planner:
         return bool(needed)
 
     def _schedule(self) -> Schedule:
-        """Brings the new trials up to date with it."""
         if self._known_schedule is None:
             self._known_schedule = Schedule(self.study, self.trials.values())
-            self._new_trials.follow(self._known_schedule)
         return self._known_schedule
 
     def _new_trial(self) -> Trial | None:
-        self._schedule()
-        return self._new_trials.next()
+        return self._new_trials.next(self._schedule())
 
     def _scoring_job(self) -> Job | None:
         trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
@@ -163,7 +159,7 @@ class Planner:
             self.space.checkpoints.every_seconds,
             trial.donors,
             trial.unscored,
-            self._plugins,
+            self.plugins,
         )
 
     def record(self, trial_id: str, update: Update) -> bool:

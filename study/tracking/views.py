@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from search_spaces.spec.paths import flatten
+from search_spaces.spec.paths import flatten, is_range
 from search_spaces.spec.schema import Space
 from study.record.entries import Study
 from study.record.names import mlflow_name
@@ -20,7 +20,7 @@ _MOST_SENTENCE_CHARACTERS = 600
 _MOST_SENTENCES = 4
 _MOST_GROUPS = 50
 _ROWS_ON_A_SCREEN = 14
-_PIXELS_OF_A_METRIC = 215  # MLflow shows every digit, and then the exponent
+_PIXELS_OF_A_LONG_NUMBER = 215  # MLflow shows every digit, and then the exponent
 _COUNTED = "tags.budget_share = '1' and tags.superseded = 'false' and tags.removed = 'false'"
 
 
@@ -43,6 +43,12 @@ def view_path(experiment: str, key: str, on_charts: bool = False) -> str:
 def _searched(space: Space) -> list[str]:
     paths = (path for arm in space.arms.values() for path in searched_paths(arm))
     return list(dict.fromkeys(paths))[:_MOST_SETTINGS]
+
+
+def _drawn_at_any_value(space: Space) -> set[str]:
+    """The settings whose ranges are not of whole numbers or choices."""
+    settings = [each for arm in space.arms.values() for each in flatten(arm.model_dump()).items()]
+    return {path for path, value in settings if is_range(value) and value.keys() & {"uniform", "log_uniform"}}
 
 
 def _telling_settings(space: Space) -> list[str]:
@@ -96,17 +102,16 @@ def _views(study: Study) -> Iterator[_View]:
 
 def _state(study: Study, view: _View) -> dict[str, Any]:
     metrics = (study.verdict_metric.name, study.objective.name)
-    columns = [
-        *(f"metrics.`{mlflow_name(name)}`" for name in metrics),
-        *(f"params.`{mlflow_name(path)}`" for path in (*_telling_settings(study.space), "parameters")),
-        "tags.`outcome`",
-    ]
+    scores = [f"metrics.`{mlflow_name(name)}`" for name in metrics]
+    settings = {path: f"params.`{mlflow_name(path)}`" for path in (*_telling_settings(study.space), "parameters")}
+    columns = [*scores, *settings.values(), "tags.`outcome`"]
+    long_numbers = [*scores, *(column for path, column in settings.items() if path in _drawn_at_any_value(study.space))]
     state = {
         **view.order,
         "searchFilter": view.filter,
         "selectedColumns": columns,
         "columnOrder": columns,
-        "columnWidths": dict.fromkeys([*columns[: len(metrics)], "params.`train.lr`"], _PIXELS_OF_A_METRIC),
+        "columnWidths": dict.fromkeys(long_numbers, _PIXELS_OF_A_LONG_NUMBER),
         # Without groups, the table hides the trials under their parent.
         "groupBy": {"aggregateFunction": "average", "groupByKeys": [{"mode": "tag", "groupByData": "family"}]},
         "useGroupedValuesInCharts": False,

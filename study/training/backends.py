@@ -18,7 +18,7 @@ from search_spaces.spec.trial import TrialConfig
 from study.training.optimizer import make_optimizer
 from study.training.segments import Resumed, new_carry
 from study.training.step import training_aim
-from tasks.base import Batch
+from tasks.batch import Batch
 from tasks.draws import Draws
 
 _EXAMPLES_ON_A_CPU = 5

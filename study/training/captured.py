@@ -20,10 +20,10 @@ from models.transformer import is_its_seams
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
-from study.training.device import first_line
 from study.training.step import RateOf, Updates
 from study.training.stream import Rows
-from tasks.base import Batch
+from tasks.batch import Batch
+from tasks.errors import first_line
 
 NAME = "captured"
 _RUNS_BEFORE_RECORDING = 2  # a graph costs several eager steps, which a rare kind of pass would not repay

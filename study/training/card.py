@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from study.training import device
+from tasks.errors import first_line
 
 _OF_CUDA = re.compile(r"CUDA|cuDNN|CUBLAS")
 _TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED")
@@ -45,7 +46,7 @@ def known_good_step(on: torch.device) -> Fault | None:
     try:
         found = gradient(on)
     except RuntimeError as error:
-        text = device.first_line(error)
+        text = first_line(error)
         return Fault(text, is_taken=bool(_TAKEN.search(text)))
     expected = gradient(torch.device("cpu"))
     return None if (found - expected).norm() <= 0.01 * expected.norm() else Fault("it multiplies matrices wrongly")

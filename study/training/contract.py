@@ -17,7 +17,9 @@ from search_spaces.spec import plugins
 from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
 from study.training.step import Learner
-from tasks.base import IGNORE, Answers, Batch, Task, first_field, of_each_example, rows_of
+from tasks.answers import Answers, of_each_example
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, first_field, rows_of
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY
 

@@ -12,7 +12,8 @@ from models.backend import Backend
 from models.loss import cross_entropy, logits_at_once
 from search_spaces.spec.trial import TrialConfig
 from study.training.stopping import Stopping
-from tasks.base import IGNORE, Answers, Batch, Layout, first_field
+from tasks.answers import Answers
+from tasks.batch import IGNORE, Batch, Layout, first_field
 
 Choose = Callable[[Tensor, int], Tensor]
 """From the logits [examples, classes] of the answer at a place to its tokens."""

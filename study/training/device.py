@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from tasks.errors import first_line
+
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -49,11 +51,6 @@ def why_no_gpu() -> str:
     except RuntimeError as error:  # it names the cause, such as a driver that is too old
         return first_line(error)
     return "torch finds no card"
-
-
-def first_line(error: Exception) -> str:
-    """Of one of CUDA's, whose further lines are general advice."""
-    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def seed_noise(device: torch.device, seed: int) -> None:

@@ -10,7 +10,8 @@ from torch import Tensor
 from search_spaces.spec.examples import examples_of
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
-from tasks.base import Answers, Batch, Layout, Scored, rows_of
+from tasks.answers import Answers, Scored
+from tasks.batch import Batch, Layout, rows_of
 from tasks.draws import Draws, Split
 
 _MOST_ROWS = 1024

@@ -21,7 +21,9 @@ from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
 from study.training.stopping import Stopping
-from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Scored, Task, of_each_example
+from tasks.answers import Answers, Ratio, Scored, of_each_example
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws, Split, key
 from tasks.splits import TRAIN
 

@@ -21,7 +21,8 @@ from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
 from study.training.decoding import answer
 from study.training.stopping import Stopping, every_readout
-from tasks.base import Batch, Task
+from tasks.base import Task
+from tasks.batch import Batch
 from tasks.draws import Draws
 from tasks.errors import BadInput
 
@@ -245,8 +246,7 @@ def _check_length(config: TrialConfig, batch: Batch, row: int) -> None:
     length = batch.tokens.shape[1]
     with _blaming(row):
         config.model.check_takes_length(config.layout, length)
-    remedy = isinstance(config.model, BlockSettings) and config.model.tied_to_length(config.layout)
-    if remedy and batch.positions is None and length > config.layout.length:
+    if isinstance(config.model, BlockSettings) and (remedy := config.why_too_long(batch)):
         built = config.layout.length
         raise BadInput(f"Example {row + 1} has a length of {length}, and the model is built for {built}, as {remedy}.")
 

@@ -15,7 +15,7 @@ from models.backend import Backend
 from models.carry import Carry
 from models.loop import Run
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import IGNORE, Batch
+from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, key
 
 # Knuth's generator. Its highest bit is a fair coin.

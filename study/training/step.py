@@ -19,7 +19,7 @@ from study.training.device import seed_noise
 from study.training.optimizer import make_optimizer
 from study.training.segments import Places
 from study.training.stream import Rows
-from tasks.base import IGNORE, Batch
+from tasks.batch import IGNORE, Batch
 from tasks.draws import key
 
 RateOf = Callable[[int], float]

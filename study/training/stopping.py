@@ -6,7 +6,7 @@ from torch import Tensor
 from models.backend import Backend, Decode
 from models.halting import Exit, Stopped, stop
 from search_spaces.spec.trial import TrialConfig
-from tasks.base import Batch
+from tasks.batch import Batch
 
 _GROWTH = 4
 

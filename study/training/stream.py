@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_map
 from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.examples import training_set
 from search_spaces.spec.splits import Splits
-from tasks.base import Batch, Task
+from tasks.base import Task
+from tasks.batch import Batch
 from tasks.draws import Draws, key
 from tasks.splits import TRAIN
 

@@ -66,11 +66,6 @@ class Files:
         self._made: dict[Hashable, Any] = {}
         self._contents: dict[str, Content] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        """What was made here can hold a plug-in's classes, which another process has yet to load."""
-        contents = {name: content[:] for name, content in self._contents.items()}  # a mapped file cannot travel
-        return {**vars(self), "_made": {}, "_contents": contents}
-
     def add(self, path: Path) -> str:
         """Reads a user's file, and returns the name that it has from now on."""
 

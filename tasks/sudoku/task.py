@@ -13,7 +13,9 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from tasks.base import Answers, Batch, Layout, Ratio, Task
+from tasks.answers import Answers, Ratio
+from tasks.base import Task
+from tasks.batch import Batch, Layout
 from tasks.draws import Draws, key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY, accuracy_of

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tasks.base import IGNORE
+from tasks.batch import IGNORE
 from tasks.draws import Split
 from tasks.errors import BadInput
 from tasks.reading.data_file import DataFile

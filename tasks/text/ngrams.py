@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from tasks.base import IGNORE, Answers
+from tasks.answers import Answers
+from tasks.batch import IGNORE
 from tasks.text.corpus import Windows
 
 _NAMES = ("single_tokens", "pairs", "triples")

@@ -15,7 +15,9 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from tasks.base import IGNORE, Answers, Batch, Layout, Ratio, Shortcuts, Task
+from tasks.answers import Answers, Ratio, Shortcuts
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY, LOSS, SUCCESS_RATE, Measure

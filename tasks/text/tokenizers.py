@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tasks.errors import BadInput
+from tasks.errors import BadInput, first_line
 from tasks.reading.data_file import DataFile
 
 _CODE_POINTS = 0x110000
@@ -82,10 +82,9 @@ class TokenizerFile(DataFile):
         try:
             return Path(hf_hub_download(written, "tokenizer.json"))
         except Exception as error:  # its errors and those of its HTTP client share no base class
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
             raise BadInput(
                 f"{written} is neither characters, bytes nor a file, and the Hugging Face Hub gives no tokenizer.json "
-                f"for it: {cause}."
+                f"for it: {first_line(error)}."
             ) from None
 
 

@@ -18,7 +18,7 @@ from study.training.evaluation import Evaluator
 from study.training.prediction import Predictor
 from study.training.step import Learner
 from study.training.stopping import Stopping
-from tasks.base import IGNORE
+from tasks.batch import IGNORE
 from tasks.draws import Draws
 
 COUNTING = {"kind": "pointer", "states": 7, "max_hops": 7, "hop_digits": 3, "count_loss": True}

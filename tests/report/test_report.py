@@ -178,3 +178,22 @@ def test_the_answer_opens_with_one_sentence(tmp_path, lead, opening):
 
     space = write_space(tmp_path, search={"trials_per_arm": 1}, confirm={"seeds": 3, "baseline": "fixed"})
     assert answer(Results(drive(space, tmp_path, tamper=favor_looped)))[0] == opening
+
+
+@pytest.mark.parametrize(
+    "value, shortcut, said",
+    [
+        (0.9, 0.3, "is clearly better than"),
+        (0.3, 0.3, "is not clearly better than"),
+        (0.9, 1, "cannot be judged beside"),
+    ],
+)
+def test_the_answer_of_one_arm_says_whether_it_clears_the_shortcut(tmp_path, value, shortcut, said):
+    def score(job, update):
+        if update.result and update.result.scores:
+            update.result.scores["test/accuracy"] = Score(value, 1000, 0.3, shortcut=shortcut, shortcut_name="guess")
+        return update
+
+    space = write_space(tmp_path, model={"width": 8}, train={}, arms={"only": {}})
+    [text] = answer(Results(drive(space, tmp_path, tamper=score)))
+    assert text.endswith(f"That {said} the best shortcut, guess, which scores {shortcut:.3f}.")

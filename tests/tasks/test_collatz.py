@@ -10,7 +10,7 @@ from study.training.eval_batches import eval_batches
 from study.training.interface import Assignment
 from study.training.probes import Labelled, Prober, probe
 from study.training.trainer import Trainer
-from tasks.base import IGNORE
+from tasks.batch import IGNORE
 from tasks.collatz import Collatz, Integers
 from tasks.draws import Draws
 

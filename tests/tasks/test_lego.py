@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy.stats import chi2_contingency, chisquare
 
 from study.analysis.by_task.lego import similarity, weights
-from tasks.base import Answers
+from tasks.answers import Answers
 from tasks.draws import Draws
 from tasks.lego import CORNERS, Chains, Lego, multiply, values
 

@@ -12,7 +12,7 @@ from study import api
 from study.analysis.results import Results
 from study.report.fine_print import caveats
 from study.session.data import data_notes
-from tasks.base import IGNORE
+from tasks.batch import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws
 from tasks.errors import BadInput

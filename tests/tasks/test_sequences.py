@@ -19,7 +19,7 @@ from study.training import contract
 from study.training.interface import Assignment
 from study.training.prediction import Predictor
 from study.training.trainer import Trainer
-from tasks.base import Answers
+from tasks.answers import Answers
 from tasks.errors import BadInput
 from tasks.reading.files import Files
 from tasks.splits import TRAIN

@@ -11,7 +11,7 @@ from study.analysis.results import Results
 from study.api import open_study
 from study.report.export import export
 from study.training.trainer import Trainer
-from tasks.base import Answers, of_each_example
+from tasks.answers import Answers, of_each_example
 from tasks.draws import Draws
 from tasks.errors import BadInput
 from tasks.sudoku.board import Board

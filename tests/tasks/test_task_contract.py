@@ -7,7 +7,7 @@ import torch
 
 from search_spaces.spec.trial import TrialConfig
 from study.training import contract
-from tasks.base import Answers
+from tasks.answers import Answers
 from tasks.catalog import TASKS
 from tasks.pointer import Pointer
 

@@ -15,7 +15,7 @@ from study.training.evaluation import Evaluator
 from study.training.interface import Assignment
 from study.training.optimizer import Optimizer
 from study.training.trainer import Trainer
-from tasks.base import Batch
+from tasks.batch import Batch
 from tasks.errors import BadInput
 
 LOOPS = [{"unrolls": 2}, {"kind": "dynamic", "min_unrolls": 1, "max_unrolls": 4}, {"kind": "aligned", "margin": 1}]

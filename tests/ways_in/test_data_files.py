@@ -1,9 +1,10 @@
 """A plug-in that reads files."""
 
 import itertools
+import json
 
 import pytest
-from support import ROOT, command, command_json, drive, trials_of, write_space
+from support import ROOT, command, command_json, drive, study, trials_of, write_space
 
 from study.record.storage import Storage
 from study.tracking.store import Store
@@ -62,3 +63,12 @@ def test_a_large_file_is_mapped_from_the_studys_copy(tmp_path):
     of_a_worker = Files(place)
     assert not isinstance(of_a_worker.content(name), bytes) and of_a_worker.read(name) == content
     assert of_a_worker.made("its end", lambda out: pytest.fail("made again")) == content[5:]
+
+
+@pytest.mark.slow
+def test_workers_check_and_train_a_task_whose_setting_names_a_large_file(tmp_path):
+    (tmp_path / "words.txt").write_text("one two three four five six" + " " * 2 * SMALL)
+    task = {"kind": "first_in_order", "words": "words.txt"}
+    space = write_space(tmp_path, **SHARED, task=task, train={}, eval={"examples": 8, "times": 1})
+    result = json.loads(study("launch", "--space", space, "--json", cwd=tmp_path).out)
+    assert result["state"] == "finished" and result["arms"]["only"]["shortcut_name"] == "first_word"

@@ -9,7 +9,7 @@ from study.analysis.results import Results
 from study.record.entries import Trial
 from study.training.eval_batches import eval_batches
 from study.training.stopping import every_readout
-from tasks.base import rows_of
+from tasks.batch import rows_of
 
 _CANDIDATES = 32
 _MOST_UNROLLS = 128
