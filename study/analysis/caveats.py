@@ -148,15 +148,20 @@ def rests_on_one_search(results: Results, arm: str) -> list[str]:
     return [results.contenders[row.arm].family for row in sources if row.search and not row.repeated]
 
 
+def _in_words(results: Results, arm: str) -> str:
+    family, share, _ = results.contenders[arm]
+    return family if share == 1 else f"{family} at {share:g} times the budget"
+
+
 def arm_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     standing = results.all_standings[arm]
     yield from search_caveats(results, arm)
     yield from _few_learned(results, arm)
     gains = [_late_gain(results, trial) for trial in standing.scored]
     if fmean(gains) > _GAIN:
-        yield Caveat("still_rising", arm)
+        yield Caveat("still_rising", _in_words(results, arm))
     if _is_split(results, arm):
-        yield Caveat("split_seeds", arm)
+        yield Caveat("split_seeds", _in_words(results, arm))
 
 
 def search_caveats(results: Results, arm: str) -> Iterator[Caveat]:
@@ -167,7 +172,8 @@ def search_caveats(results: Results, arm: str) -> Iterator[Caveat]:
     if any(
         trial.superseded and trial.redone_in is None and trial.scores and trial.arm == arm for trial in results.trials
     ):
-        cause = f"the search of {arm} went on and found a new winner" if standing.search else f"{arm} got a new donor"
+        name = _in_words(results, arm)
+        cause = f"the search of {name} went on and found a new winner" if standing.search else f"{name} got a new donor"
         yield Caveat("chosen_after_look", cause)
 
 
@@ -226,7 +232,7 @@ def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:
     if runs and not runs.learners:  # To learn the trained range and always fail beyond it is a result, and no luck.
         runs = _learned_by(results, arm, _TEST_ACCURACY) or runs
     if runs and 2 * runs.learners < runs.runs:
-        yield Caveat("few_learned", f"{runs.learners} of {runs.runs} runs of {arm}")
+        yield Caveat("few_learned", f"{runs.learners} of {runs.runs} runs of {_in_words(results, arm)}")
         return
     standing = results.all_standings[arm]
     accuracy = results.summary(arm, _TEST_ACCURACY)
@@ -236,7 +242,7 @@ def _few_learned(results: Results, arm: str) -> Iterator[Caveat]:
     count = sum(_is_above(value, results.space.eval.examples, accuracy.shortcut) for value in last_values)
     searches = len({trial.search for trial in standing.search})
     if count < min(_LEARNERS_A_SEARCH * searches, len(standing.search)):
-        yield Caveat("few_learned", f"{count} of {len(standing.search)} search trials of {arm}")
+        yield Caveat("few_learned", f"{count} of {len(standing.search)} search trials of {_in_words(results, arm)}")
 
 
 def _late_gain(results: Results, trial: Trial) -> float:

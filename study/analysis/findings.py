@@ -79,6 +79,7 @@ class Findings:
         """Those of the budgets between which a good part of either family's costs lie.
 
         The runs at the lower one fall short of the target by design, so only what is said of its searches counts.
+        That scores still rise after they have reached the target changes no cost.
         """
         caveats: list[Caveat] = []
         for family in (multiplier.family, multiplier.reference):
@@ -87,6 +88,7 @@ class Findings:
                 for arm, count in Counter(arm for cost in costs for arm in cost.arms[ends]).items():
                     if count >= _GOOD_PART * len(costs) and self._scored(arm):
                         caveats += caveats_at(self.results, arm)
+        caveats = [caveat for caveat in caveats if caveat.code != "still_rising"]
         return [*caveats, *pair_caveats(self.results, multiplier.family, multiplier.reference)]
 
     def _verdicts_at(self, share: float) -> list[Verdict]:

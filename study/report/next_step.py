@@ -147,7 +147,7 @@ def _with_a_share(results: Results, advice: str, share: float) -> NextStep:
 def _longer_training(findings: Findings) -> NextStep | None:
     results = findings.results
     is_rising = any(caveat.code == "still_rising" for caveat in findings.own_caveats)
-    if not is_rising or findings.multipliers or results.shares[-1] > 1:
+    if not is_rising or results.shares[-1] > 1:
         return None
     return _with_a_share(results, "Raise the budget, as arms were still improving", _FURTHER)
 
@@ -181,7 +181,7 @@ def _wider_range(findings: Findings) -> NextStep | None:
 
 
 def _widened(results: Results, edge: RangeEdge) -> dict[str, Any] | None:
-    """The range with room beyond that end, if a winner can be built there."""
+    """The range with room beyond that end, if a winner can be built there and is still of the arm's design."""
     arm = results.space.arms[edge.family]
     region = Region(arm, results.snapshot.files)
     axis = region.ranges[edge.path]
@@ -197,12 +197,16 @@ def _widened(results: Results, edge: RangeEdge) -> dict[str, Any] | None:
     winner = results.standings[edge.family].example
     try:
         Range.parse(written)
-        if winner:
-            settings = nest(flatten(region.settings(winner.point)) | {edge.path: new})
-            TrialConfig.of(settings, results.snapshot.files)
+        if winner is None:
+            return written
+        settings = flatten(region.settings(winner.point))
+        now, there = (
+            TrialConfig.of(nest(each), results.snapshot.files) for each in (settings, settings | {edge.path: new})
+        )
     except ValueError:
         return None
-    return written
+    switched_on = {path for path, value in now.settings().items() if value is True and path not in region.ranges}
+    return None if switched_on & there.idle_settings().keys() else written  # as `tied` is idle at one unroll
 
 
 def _narrower(findings: Findings) -> NextStep | None:

@@ -245,8 +245,7 @@ def test_the_first_screen_has_the_answer_and_all_can_be_read_without_swiping(lad
         expect(page.locator(part)).to_be_in_viewport(ratio=1)
     assert page.locator(".answer li strong").all_inner_texts() == list(Results(laddered).space.arms)
     assert page.evaluate("document.documentElement.scrollWidth") == width
-    if width < 500:
-        assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth)")
+    assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth)")
     shown_images = (
         "[...document.images].filter(image => image.checkVisibility()).map(image => [image.src, image.width])"
     )

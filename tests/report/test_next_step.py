@@ -59,3 +59,21 @@ def test_the_command_trains_more_and_keeps_what_there_is(tmp_path, capsys, chang
 def test_a_clear_answer_needs_none(tmp_path):
     step = step_of(drive(write_space(tmp_path, **PLAIN, confirm={"seeds": 5}), tmp_path, tamper=scoring(clearly_apart)))
     assert step.advice.startswith("None is needed") and not step.command()
+
+
+def test_a_range_is_widened_but_no_loop_is_made_a_single_pass(tmp_path, capsys):
+    def fewer_unrolls_are_better(job, update):
+        if update.result and "val/loss" in update.result.metrics:
+            update.result.metrics["val/loss"] = float(job.assignment.config["model"]["loop"]["unrolls"])
+        return scoring(clearly_apart)(job, update)
+
+    loop = {"unrolls": {"int": [2, 4]}}
+    arms = {"fixed": {"model": {"loop": loop, "tied": False}}, "looped": {"model": {"loop": loop}}}
+    space = write_space(tmp_path, **PLAIN | {"arms": arms}, search={"trials_per_arm": 3, "repeats": 4})
+    folder = drive(space, tmp_path, tamper=fewer_unrolls_are_better)
+    assert {caveat.edge.family for caveat in Findings(Results(folder)).own_caveats if caveat.edge} == set(arms)
+    step = step_of(folder)
+    assert [word for word in step.arguments if word.startswith("arms.")] == [
+        "arms.fixed.model.loop.unrolls={int: [1, 4]}"
+    ]
+    command_json(capsys, "launch", *step.arguments, "--dry-run")
