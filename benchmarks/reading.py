@@ -72,7 +72,7 @@ def sample(kind: str) -> tuple[dict[str, Any], str, str]:
 def write_space(kind: str, size: int, folder: Path) -> Path:
     settings, heading, text = sample(kind)
     with (folder / "train.txt").open("w") as file:
-        file.writelines([heading, *[text] * (size // len(text))])
+        file.writelines([heading, *[text] * max(1, size // len(text))])
     space = {"budget": {"steps": 1}, "task": {"kind": kind, **settings}, "train": {"data": "train.txt"}}
     (folder / "space.json").write_text(json.dumps(space))
     return folder / "space.json"
