@@ -15,8 +15,10 @@ from pydantic import BaseModel
 from support import what_it_needs
 
 from search_spaces.load.catalog import shipped
+from search_spaces.load.file_settings import Origin
 from search_spaces.load.json_schema import json_schema
-from search_spaces.validate.space import read_space
+from search_spaces.load.merge import parse_setting
+from search_spaces.load.reader import load
 from study import api, plugin
 from study.cli.arguments import build_parser
 
@@ -144,7 +146,7 @@ def shipped_names():
     for name, path in shipped().items():
         for scale in [None, *yaml.safe_load(path.read_text())["scales"]]:
             yield f"{name} has the scale {scale}"
-            arms = read_space(name, scale, what_it_needs(name)).space.arms
+            arms = load(name, scale, list(map(parse_setting, what_it_needs(name))), Origin()).space.arms
             yield from (f"{name} at {scale} has the arm {arm}" for arm in arms)
 
 

@@ -66,6 +66,10 @@ class Schedule:
         is_searched = self._contenders[arm].family in self.searched
         return {self._plan[number] for number in self.seeds[arm] if is_searched}
 
+    def is_in_the_sample(self, trial: Trial) -> bool:
+        """Of a confirm trial. One that a climb has added is not, if its arm has any that no score has led to."""
+        return trial.arm not in self.unselected or trial.number in self.unselected[trial.arm]
+
     def _note(self, trial: Trial) -> None:
         """What was begun is finished."""
         if trial.phase == "confirm":

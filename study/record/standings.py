@@ -76,24 +76,23 @@ class Standing:
     """Those of all its searches."""
     confirm: list[Trial]
     """Those of the current winners, in the order of their seeds."""
+    sample: list[Trial]
+    """Those of them that describe the arm."""
     search_planned: int
     confirm_planned: int
     best_search_trial: Trial | None
     """Of all its searches."""
     winner: Trial | None
-    """The first confirm trial of the search that was best on validation. The arm's name stands for it."""
+    """Of the sample, the first trial of the search that was best on validation. The arm's name stands for it."""
     repeated: bool = False
     """Whether it is searched more than once."""
     share: float = 1.0
     """Of the full budget."""
-    sample: set[int] | None = None
-    """The numbers of the confirm trials that describe the arm, if any were chosen without regard to a score."""
 
     @property
     def scored(self) -> list[Trial]:
         """The confirm trials that count. A diverged one does, at its last finite weights."""
-        in_the_sample = (trial for trial in self.confirm if self.sample is None or trial.number in self.sample)
-        return [trial for trial in in_the_sample if trial.scores and trial.finished]
+        return [trial for trial in self.sample if trial.scores and trial.finished]
 
     @property
     def units(self) -> dict[int, list[Trial]]:
@@ -140,6 +139,7 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
     for arm, (family, share, _) in study.contenders.items():
         search = by_arm_and_phase[arm, "search"]
         confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
+        in_the_sample = [trial for trial in confirm if schedule.is_in_the_sample(trial)]
         found.append(
             Standing(
                 arm,
@@ -148,10 +148,10 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
                 search_planned=sum(_planned_in_search(study, arm, number, search) for number in schedule.searches(arm)),
                 confirm_planned=len(schedule.seeds[arm]),
                 best_search_trial=winner(search, study.objective),
-                winner=_of_the_best_search(confirm, search, study),
+                winner=_of_the_best_search(in_the_sample, search, study),
                 repeated=repeated and family in schedule.searched,
                 share=share,
-                sample=schedule.unselected.get(arm),
+                sample=in_the_sample,
             )
         )
     return found

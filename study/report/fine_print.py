@@ -123,10 +123,10 @@ def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterat
     if undefined:
         yield f"{results.metric} is undefined or not finite in every run of {listed(undefined)}."
 
-    seeds = {arm: len(results.standings[arm].sample or ()) for arm in scored}
+    schedule = Schedule(results.study, results.trials)
+    seeds = {arm: len(schedule.unselected[arm]) for arm in scored}
     short = [f"{arm} ({len(trials)} of {seeds[arm]})" for arm, trials in scored.items() if len(trials) < seeds[arm]]
-    climbs = Schedule(results.study, results.trials).climbs.values()
-    short += dict.fromkeys(climb.waits_at for own in climbs for climb in own if climb.waits_at)
+    short += dict.fromkeys(climb.waits_at for own in schedule.climbs.values() for climb in own if climb.waits_at)
     if short and state == "finished":
         yield f"Fewer seeds than planned, as a trial or its donor failed: {listed(short)}. A new launch tries again."
 

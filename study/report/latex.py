@@ -134,6 +134,6 @@ def table(name: str, caption: str, content: Table) -> str:
     for number, tabulars in enumerate(floats):
         label = f"tab:{name}{f'-{number + 1}' if number else ''}"
         written += [r"\begin{table}", _caption(f"Continued. {caption}" if number else caption, label)]
-        written += [rf"\scriptsize\setlength{{\tabcolsep}}{{{_GAP / 2 / (_COLUMN + 0.5):.4f}\linewidth}}"]
+        written += [rf"\smallskip\scriptsize\setlength{{\tabcolsep}}{{{_GAP / 2 / (_COLUMN + 0.5):.4f}\linewidth}}"]
         written += ["\n\\par\\smallskip\n".join(tabulars), r"\end{table}"]
     return "\n".join(written) + "\n"

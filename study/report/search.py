@@ -60,6 +60,7 @@ def curves(results: Results) -> Section | None:
         for trial in [*row.search[-_MOST_CURVES:], *row.confirm[:_MOST_CURVES]]:
             drawn += _draw_curve(axes, results, trial)
         axes.set(title=style.label(row.arm), xlabel="training FLOPs", xlim=(0, None))
+        axes.xaxis.set_major_formatter(style.short_numbers())
     if results.study.objective.measure.better == "lower" and drawn and 0 < 20 * min(drawn) < max(drawn):
         style.log_scale(plots[0], "y")
     figure.supylabel(results.space.objective.metric, fontsize="medium")

@@ -207,13 +207,18 @@ def band(axes: Axes, seeds: Sequence[Sequence[tuple[float, float]]], **look: Any
     axes.fill_between(steps, values.min(1), values.max(1), color=look["color"], alpha=0.15, linewidth=0)
 
 
+def short_numbers() -> FuncFormatter:
+    """Each tick has its own exponent, as in 2e10. A shared one at the axis's end would run into its label."""
+    return FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}"))
+
+
 def log_scale(axes: Axes, axis: str) -> None:
     """With plain numbers as ticks, as the usual ones need math text."""
     axes.set(**{f"{axis}scale": "log"})
     ticks = axes.xaxis if axis == "x" else axes.yaxis
     low, high = ticks.get_view_interval()
     ticks.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
-    ticks.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}")))
+    ticks.set_major_formatter(short_numbers())
     ticks.set_minor_formatter(NullFormatter())
 
 

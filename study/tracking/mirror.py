@@ -15,6 +15,7 @@ from study.record.entries import Study, Trial
 from study.record.folder import Folder
 from study.record.ledger import Ledger
 from study.record.names import file_name, mlflow_name
+from study.record.schedule import Schedule
 from study.record.standings import brief, chosen, standings
 from study.tracking.artifacts import RunCheckpoints, time_to_upload
 from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, claim_experiment, every_page
@@ -56,6 +57,8 @@ class _Run:
     """That of the trial as the store holds it whole."""
     step: int | None = -1
     """The last one whose metrics the store holds; None until it is asked."""
+    in_sample: str = ""
+    """Its tag, which can change while the trial does not."""
 
 
 class Mirror:
@@ -107,11 +110,13 @@ class Mirror:
                 self._take_over()
             self._left_out.clear()
         trials = self.ledger.trials(-1 if again else self._cursor)
+        schedule = Schedule(self.ledger.study(), trials=())
         for trial in trials:
             run = self._runs.get(trial.id)
-            if run is None or run.revision != trial.revision or check:
+            in_sample = str(trial.phase == "confirm" and schedule.is_in_the_sample(trial)).lower()
+            if run is None or run.revision != trial.revision or run.in_sample != in_sample or check:
                 with self._item(trial.id, "run"):
-                    self._send(trial, run or self._create_run(trial))
+                    self._send(trial, run or self._create_run(trial), in_sample)
         self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
 
     def close(self, state: str, answer: Sequence[str] = ()) -> None:
@@ -184,7 +189,9 @@ class Mirror:
             has_its_tags = tags.get(_PARENT_TAG) == self.parent and _COLOR_TAG in tags
             revision = int(tags.get(_REVISION_TAG, 0)) if has_its_tags else 0
             checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
-            self._runs[tags[TRIAL_TAG]] = _Run(run.info.run_id, tags["config_id"], checkpoints, revision, None)
+            self._runs[tags[TRIAL_TAG]] = _Run(
+                run.info.run_id, tags["config_id"], checkpoints, revision, None, tags.get("in_sample", "")
+            )
         self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
 
     def _create_parent(self) -> str:
@@ -221,7 +228,7 @@ class Mirror:
             _COLOR_TAG: nth_color(self._families.index(contender.family)),
         }
 
-    def _send(self, trial: Trial, run: _Run) -> None:
+    def _send(self, trial: Trial, run: _Run, in_sample: str) -> None:
         from mlflow.entities import Param, RunTag
 
         if run.config_id != trial.config_id:  # the lost ledger had proposed something else under this id
@@ -247,6 +254,7 @@ class Mirror:
             "outcome": trial.outcome,
             "superseded": str(trial.superseded).lower(),
             "removed": str(trial.arm not in self._current).lower(),
+            "in_sample": in_sample,
             "error": trial.error[-4000:],
             "code_version": trial.code,
             "backend": trial.backend,
@@ -255,6 +263,7 @@ class Mirror:
         }
         is_whole = all(owner != trial.id for owner, _ in self._left_out)
         run.revision = trial.revision if is_whole else 0
+        run.in_sample = in_sample
         tags[_REVISION_TAG] = str(run.revision)  # last, as it says that all the rest has arrived
         self.client.log_batch(run.id, tags=[RunTag(name, str(value)) for name, value in tags.items()])
 

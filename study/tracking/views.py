@@ -88,7 +88,7 @@ def _views(study: Study) -> Iterator[_View]:
     objective = mlflow_name(study.objective.name)
     by_score = _by(study.verdict_metric.name, study.verdict_metric.measure.better)
     by_objective = _by(study.objective.name, study.objective.measure.better)
-    confirmed = f"tags.phase = 'confirm' and {_COUNTED}"
+    confirmed = f"tags.in_sample = 'true' and {_COUNTED}"
     yield _View(WINNERS, "Winners", confirmed, by_score)
     curves = [_over_flops(metric) for metric in dict.fromkeys([objective, "val/accuracy"])]
     yield _View("curves", "Curves", confirmed, by_score, curves)

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from support import command_json, drive, text_of, what_it_needs, write_space
 
+from search_spaces.load.catalog import shipped
 from study.analysis.results import Results
 
 pytestmark = pytest.mark.services
@@ -51,9 +52,26 @@ def test_whatever_the_arms_are_called(tmp_path, capsys):
     assert all(name in text for name in names) and str(Results(folder).headline[0]) in text
 
 
-@pytest.mark.parametrize(
-    "name", ["iso_flop", "looped_lm", "sudoku", "recurrent_depth", "continual_lego", "path_star", "collatz_transplant"]
-)
-def test_a_shipped_study(name, tmp_path, capsys):
+EXPECTED = {
+    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Loss against size"],
+    "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
+    "length_generalization": ["undertrained"],
+    "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],
+    "lego_shapes": ["Layers against heads"],
+    "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],
+    "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
+    "collatz_bases": ["Accuracy by base"],
+    "looped_lm": ["a stack of separate blocks"],
+    "sudoku": ["a loop with a loss on each unroll"],
+}
+
+
+@pytest.mark.parametrize("name", shipped())
+def test_a_shipped_space_runs_at_smoke_scale_and_gives_its_report_and_a_paper(name, tmp_path, capsys):
     folder = drive(name, tmp_path, what_it_needs(name), scale="smoke")
+    results = Results(folder)
+    assert {row.arm for row in results.headline} == results.space.arms.keys()
+    assert {trial.outcome for trial in results.trials} <= {"completed", "pruned"}
     assert "Figure 1:" in paper_of(folder, capsys)
+    page = (folder.path / "report.html").read_text(encoding="utf-8")
+    assert all(words in page for words in EXPECTED.get(name, []))

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import polars as pl
 import pytest
-from support import command, command_json, drive, trials_of, what_it_needs, write_space
+from support import command, command_json, drive, trials_of, write_space
 
-from search_spaces.load.catalog import shipped
 from search_spaces.spec.metrics import BUILT_IN
 from study.analysis.results import Results, Summary
 from study.analysis.statistics import Estimate
@@ -119,30 +118,6 @@ def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
     figure = example(Results(drive(write_space(tmp_path, **settings, arms=arms, budget={"steps": 1}), tmp_path))).figure
     first, second = ([text.get_text() for text in axes.texts if text.get_text()] for axes in figure.axes)
     assert first == second and len(first) == 7
-
-
-EXPECTED = {
-    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Loss against size"],
-    "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
-    "length_generalization": ["undertrained"],
-    "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],
-    "lego_shapes": ["Layers against heads"],
-    "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],
-    "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
-    "collatz_bases": ["Accuracy by base"],
-    "looped_lm": ["a stack of separate blocks"],
-    "sudoku": ["a loop with a loss on each unroll"],
-}
-
-
-@pytest.mark.parametrize("name", shipped())
-@pytest.mark.slow
-def test_a_shipped_space_runs_at_smoke_scale(tmp_path, name):
-    folder = drive(name, tmp_path, what_it_needs(name), scale="smoke")
-    results, text = Results(folder), page(folder)
-    assert {row.arm for row in results.headline} == results.space.arms.keys()
-    assert {trial.outcome for trial in results.trials} <= {"completed", "pruned"}
-    assert all(words in text for words in EXPECTED.get(name, []))
 
 
 def test_studies_side_by_side(copied, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Studies that run until their intervals are as narrow as asked. Training is real, and the scores are planted."""
 
+import json
 import math
 import random
 from collections import Counter
@@ -13,6 +14,7 @@ from study import api
 from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.analysis.widths import forecast, widths
+from study.tracking.store import Store
 from study.training.interface import Score
 from tasks.errors import BadInput
 
@@ -158,6 +160,25 @@ def test_a_span_continues_a_finished_study_as_a_further_look_and_the_forecast_is
         with folder.ledger() as ledger:
             ledger.put_launch(launch.model_copy(update={"state": "interrupted"}))
     assert multiplier.p == pytest.approx(8 * Findings(Results(folder)).multipliers[0].p)
+
+
+@pytest.mark.slow
+def test_mlflows_winners_are_the_runs_behind_the_mean_and_not_those_that_only_climbed_there(tmp_path, capsys):
+    def in_the_view(folder):
+        command_json(capsys, "sync", folder.path)
+        client = Store.local(tmp_path).client()
+        experiment = client.get_experiment_by_name("tiny")
+        [view] = [
+            json.loads(json.loads(text)["state"]) for key, text in experiment.tags.items() if key.endswith(".study")
+        ]
+        runs = client.search_runs([experiment.experiment_id], f"{view['searchFilter']} and tags.family = 'old'")
+        return sorted(run.data.tags["trial"] for run in runs)
+
+    scores = planted({"old": 0.8, "new": 0.18})
+    folder = drive(space(tmp_path), tmp_path, tamper=scores)
+    assert visited(folder, "old", seed=2)[-1] == 1
+    assert in_the_view(folder) == ["old-c0", "old-c1"]
+    assert in_the_view(drive(space(tmp_path, {"seeds": 3}), tmp_path, tamper=scores)) == ["old-c0", "old-c1", "old-c2"]
 
 
 def test_a_borrower_takes_its_donor_up_the_ladder_with_it(tmp_path):

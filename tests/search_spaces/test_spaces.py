@@ -88,12 +88,13 @@ def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, sc
     assert read(text) == space
 
 
-@pytest.mark.parametrize("name", shipped())
-def test_the_json_schema_accepts_a_shipped_space_and_refuses_a_typo(name):
-    space = yaml.safe_load(shipped()[name].read_text())
-    jsonschema.validate(space, json_schema())
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({**space, "train": {"learning_rate": 1}}, json_schema())
+def test_the_json_schema_accepts_every_shipped_space_and_refuses_a_typo():
+    kind = jsonschema.validators.validator_for(schema := json_schema())
+    kind.check_schema(schema)
+    for path in shipped().values():
+        space = yaml.safe_load(path.read_text())
+        kind(schema).validate(space)
+        assert not kind(schema).is_valid({**space, "train": {"learning_rate": 1}})
 
 
 def test_only_task_and_budget_are_required(read):
