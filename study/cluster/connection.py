@@ -89,7 +89,6 @@ def _contract_problems(by_arm: dict[str, dict[str, Any]], files: Files) -> dict[
 def check_contract(by_arm: Mapping[str, TrialConfig], files: Files) -> list[str]:
     """Has a worker test a user's tasks and models, as it may lack a library that they import.
 
-    `files` travel to it, so they must hold no more than the place where the study is stored.
     Returns the arms whose task may not work on a GPU.
     """
     import ray

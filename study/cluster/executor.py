@@ -25,9 +25,10 @@ def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, ti
         from study.cluster.placement import Cluster  # Ray reads its environment on import, so not before now
         from study.cluster.tune import run_trials
 
-        cluster = stack.enter_context(closing(Cluster(request, valid, planner.places[-1], planner.trials_left())))
+        storage = planner.places[-1]
+        stored = Files(storage, trusted=planner.plugins)  # for nodes: the launch's own hold what cannot travel
+        cluster = stack.enter_context(closing(Cluster(request, valid, storage, stored, planner.trials_left())))
         cluster.await_checks(stop)
-        stored = Files(planner.places[-1], trusted=planner.plugins)
         for arm in check_contract(_untried_plugins(planner, valid), stored):
             if cluster.placement.gpus:
                 planner.notices.add(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")

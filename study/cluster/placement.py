@@ -21,6 +21,7 @@ from study.record.storage import Storage
 from study.training.card import Fault, cards_here
 from study.training.gpu_need import GpuNeed
 from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 _MEASURE_SECONDS = 300
 _REFUSALS_THAT_END_A_WAIT = 3  # an autoscaler would go on starting more of the same
@@ -60,11 +61,12 @@ class _Node(NamedTuple):
 
 
 class Cluster:
-    def __init__(self, request: Request, valid: ValidSpace, storage: Storage, trials_left: int) -> None:
+    def __init__(self, request: Request, valid: ValidSpace, storage: Storage, files: Files, trials_left: int) -> None:
         self.request = request
         self.notices: set[str] = set()
         self.placement = Placement(request.cpus or 1, request.gpus or 0)
         self._valid = valid
+        self._files = files
         self._trials_left = trials_left
         self._checks = NodeChecks(storage)
         self._nodes: list[_Node] = []  # those that live, and were not refused
@@ -205,7 +207,7 @@ class Cluster:
         by_kind = {tuple(node.kinds): node.id for node in self._checked() if self._usable(node).gpus}
         trials = heaviest_trials(self._valid)
         calls = [
-            measure.options(label_selector={"ray.io/node-id": node_id}).remote(trials, self._valid.files)
+            measure.options(label_selector={"ray.io/node-id": node_id}).remote(trials, self._files)
             for node_id in by_kind.values()
         ]
         try:

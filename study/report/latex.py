@@ -22,7 +22,7 @@ _ESCAPES = {
     "…": r"\dots{}",
 }
 _PLAIN = re.compile("[ -~×·À-ÏÑ-ÖØ-Ýß-ïñ-öø-ý]")  # what pdflatex can set with any font encoding
-_WIDE = re.compile(r"[A-Zmw%#&@<>✓]")
+_WIDE = re.compile(r"[A-Zmw%#&@<>_✓]")
 _PIECES = re.compile(r"[^\s_/=-]*[_/=-]*\s*")
 # Widths are in digits of 7 pt, of which a column of 3.2 inches holds this many.
 _COLUMN = 57
@@ -46,7 +46,7 @@ def escaped(text: str, width: float = _WIDEST_CELL) -> str:
     for piece in filter(None, _PIECES.findall(text)):
         characters = [f"{{[U+{ord(each):04X}]}}" if _is_foreign(each) else _ESCAPES.get(each, each) for each in piece]
         written = (r"\allowbreak{}" if _width(piece.strip()) > width else "").join(characters)
-        may_break = piece[-1] in "_/=" and len(text) > width
+        may_break = piece[-1] in "_/=" and _width(text) > width
         pieces.append(written + r"\allowbreak{}" * may_break)
     return "".join(pieces)
 

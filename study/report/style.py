@@ -30,6 +30,7 @@ COLUMN_INCHES = 3.25
 """Of a paper with two columns. A phone gets these figures too."""
 _PLOTS_ON_A_SHEET = 8
 _LOWER_IN_A_COLUMN = 0.62
+_MOST_INCHES_HIGH = 5.5  # of a sheet's plots, which leaves room on a page for their key and caption
 MOST_ARMS = 30
 
 _SETTINGS: dict[Any, Any] = {
@@ -116,8 +117,8 @@ def panels(
     if width < PAGE_INCHES:
         columns = 2 if share_a_column and count > 2 else 1
         height = min(height, max(1.35, height * _LOWER_IN_A_COLUMN)) if count > 1 else 0.3 + height * _LOWER_IN_A_COLUMN
-        height = min(height, 1.6) if columns == 2 else height
-        size = min(_PLOTS_ON_A_SHEET, columns * max(1, int(6.5 / height)))
+        height = min(height, 1.6 if columns == 2 else _MOST_INCHES_HIGH)
+        size = min(_PLOTS_ON_A_SHEET, columns * max(1, int(_MOST_INCHES_HIGH / height)))
         sheets = math.ceil(count / size)
         shown = shown[size * _SHEET.get() :][:size] or shown[:size]
     rows = math.ceil(len(shown) / columns)

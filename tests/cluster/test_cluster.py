@@ -5,10 +5,11 @@ from collections import Counter
 import pytest
 import torch
 from clusters import CAN_HIDE, RayCluster, stand_in_cards
-from support import finish, offspring, start, trials_of, wait_for, write_space
+from support import ROOT, finish, offspring, start, trials_of, wait_for, write_space
 
 from study.cluster.nodes import CHECK_SECONDS
 from study.record.folder import Folder
+from tasks.reading.content import SMALL
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("clusters")]
 
@@ -57,7 +58,6 @@ def placed(process, home, count):
 @pytest.mark.parametrize(
     ("flags", "cards", "threads"),
     [
-        (["--cpus-per-trial", "2"], {("0",): 2, ("1",): 2}, 2),
         (["--gpus-per-trial", "0.25", "--max-concurrent", "2"], {("0",): 1, ("1",): 1}, 1),
         (["--gpus-per-trial", "0.5"], {("0",): 2, ("1",): 2}, 1),
         (["--gpus-per-trial", "2", "--cpus-per-trial", "2"], {("0", "1"): 1}, 2),
@@ -67,6 +67,18 @@ def test_trials_are_packed_and_placed_as_asked(cluster, tmp_path, flags, cards, 
     hardware = placed(launch(cluster, tmp_path, *flags), tmp_path, sum(cards.values()))
     assert Counter(tuple(sorted(own.gpus)) for own in hardware) == cards
     assert {own.threads for own in hardware} == {threads} and len({own.node for own in hardware}) == 1
+
+
+def test_trials_share_a_card_as_measured_also_with_a_plugin_and_a_large_file(cluster, tmp_path):
+    (tmp_path / "words.txt").write_text("one two three four five six" + " " * SMALL)
+    own = {
+        "plugin": str(ROOT / "examples" / "word_list.py"),
+        "task": {"kind": "first_in_order", "words": "words.txt"},
+        "eval": {"examples": 8},
+    }
+    hardware = placed(launch(cluster, tmp_path, "--cpus-per-trial", "2", **own), tmp_path, 4)
+    assert Counter(tuple(each.gpus) for each in hardware) == {("0",): 2, ("1",): 2}
+    assert {each.threads for each in hardware} == {2}
 
 
 def test_a_request_that_no_node_meets_is_an_error(cluster, tmp_path):
@@ -157,7 +169,7 @@ def test_it_can_wait_for_a_node(cluster, faults, tmp_path):
 
 @pytest.mark.skipif(not CAN_HIDE, reason="needs to hide a folder from a node")
 def test_a_node_that_joins_late_without_the_folder_is_left_out(tmp_path):
-    space = write_space(tmp_path, budget={"steps": 3000}, search={"trials_per_arm": 8})
+    space = write_space(tmp_path, budget={"steps": 1000}, search={"trials_per_arm": 500})
     (out := tmp_path / "runs").mkdir()
     folder = Folder(out / "tiny")
     with RayCluster() as cluster:
@@ -165,9 +177,13 @@ def test_a_node_that_joins_late_without_the_folder_is_left_out(tmp_path):
         process = start("launch", "--space", space, "--out", out, "--address", cluster.address, env=cluster.env)
         wait_for(lambda: any(trial.steps for trial in trials_of(folder)), "a step", process=process)
         cluster.add(cpus=1, hidden=[out])
-        finish(process)
-    assert "cannot use" in process.err and "The study goes on without it" in process.err
-    trials = trials_of(folder)
+        notice = next(line for line in process.stderr if "The study goes on without it" in line)
+        begun = len(trials_of(folder))
+        wait_for(lambda: sum(trial.finished for trial in trials_of(folder)) > begun, "more trials", process=process)
+        process.terminate()
+        finish(process, 143)
+    assert "cannot use" in notice
+    trials = trials_of(folder)[: begun + 1]
     assert {trial.outcome for trial in trials} <= {"completed", "pruned"}
     assert len({trial.hardware.node for trial in trials}) == 1
     assert all((folder.path / stored.path).exists() for trial in trials for stored in trial.checkpoints)
