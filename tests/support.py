@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import re
 import socket
 import subprocess
@@ -287,9 +288,15 @@ def text_of(pdf):
     return subprocess.run(["pdftotext", "-layout", pdf, "-"], capture_output=True, text=True, check=True).stdout
 
 
+_PORTS = iter(random.Random().sample(range(20_000, 32_000), 12_000))  # below those that the system gives out
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Never the same twice, as a server may not have taken the last one yet."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def artifacts_of(client, run, folder=None):
