@@ -110,6 +110,8 @@ class Mirror:
                 self._take_over()
             self._left_out.clear()
         trials = self.ledger.trials(-1 if again else self._cursor)
+        if not trials:
+            return
         schedule = Schedule(self.ledger.study(), trials=())
         for trial in trials:
             run = self._runs.get(trial.id)

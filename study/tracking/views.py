@@ -105,7 +105,8 @@ def _state(study: Study, view: _View) -> dict[str, Any]:
     scores = [f"metrics.`{mlflow_name(name)}`" for name in metrics]
     settings = {path: f"params.`{mlflow_name(path)}`" for path in (*_telling_settings(study.space), "parameters")}
     columns = [*scores, *settings.values(), "tags.`outcome`"]
-    long_numbers = [*scores, *(column for path, column in settings.items() if path in _drawn_at_any_value(study.space))]
+    drawn = _drawn_at_any_value(study.space)
+    long_numbers = [*scores, *(column for path, column in settings.items() if path in drawn)]
     state = {
         **view.order,
         "searchFilter": view.filter,
