@@ -86,14 +86,14 @@ class Backend:
         self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
     ) -> Differentiated:
         if isinstance(aim, HaltingLoss):
-            with self._autocast(run):
+            with self._autocast():
                 logits = self._until_it_has_halted(inputs, run, aim)
             loss = aim(logits)
             run = run.ended_after(len(logits))
         elif self._has_too_many_logits(inputs, aim):
             loss = self._loss_in_blocks(inputs, run, aim)
         else:
-            with self._autocast(run):
+            with self._autocast():
                 logits = self.forward(inputs, run)
             loss = weighted_loss(logits, *aim.spelled_out())
             keep_last_readout(inputs, logits)
@@ -112,10 +112,10 @@ class Backend:
         network: Any = self.network
 
         def head(states: Tensor) -> Tensor:
-            with self._autocast(run):
+            with self._autocast():
                 return network.head(states)
 
-        with self._autocast(run):
+        with self._autocast():
             begun = resumed(network.begin(inputs), inputs)
             states = list(map(network.before_the_head, network.states_to_read(begun, run)))
         return loss_in_blocks(head, network.head.out_features, torch.stack(states), aim)
@@ -132,11 +132,11 @@ class Backend:
                 break
         return torch.stack(logits)
 
-    def _autocast(self, run: Run) -> AbstractContextManager[Any]:
+    def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
             return nullcontext()
-        # Older torch keeps a weight's cast from an unroll without gradients, and the later unrolls then give it none.
-        return torch.autocast(self.device.type, self.precision, cache_enabled=not run.untrained)
+        # With the cache, all unrolls would share one cast of a weight, and sum its gradients in that precision.
+        return torch.autocast(self.device.type, self.precision, cache_enabled=False)
 
 
 def forward_of(network: nn.Module) -> Callable[[Inputs, Run], Tensor]:

@@ -34,7 +34,7 @@ arms:
     about: a stack that is told the hop count
     model: {tied: false, loop: {kind: aligned, margin: {int: [0, 1]}}}
 
-search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 11}
+search: {trials_per_arm: 8, startup_trials: 5, repeats: 8, seed: 41}
 confirm: {seeds: 4, metric: test/accuracy, baseline: fixed, target: 0.9, span: 2}
 
 scales:

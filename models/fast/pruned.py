@@ -74,7 +74,7 @@ class Pruned(Backend):
         total: list[Tensor] = []
         for piece in self._pieces(inputs):
             own = inputs.rows(piece)
-            with self._autocast(run):
+            with self._autocast():
                 logits = self._forward(own, run)
             keep_last_readout(own, logits)
             loss = weighted_loss(logits, classes[:, piece], weights[:, piece])

@@ -1,15 +1,19 @@
-"""A user's model that has only a `build` method gets its sizes from the network that this builds."""
+"""Sizes that are counted in the network that a model's `build` method gives, where no formula has them."""
 
 from collections.abc import Collection
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from models.backend import forward_of
 from models.base import ModelConfig
+from models.catalog import MODELS
 from models.counter import flops_of
 from models.loop import Run
+from models.muon import hidden_matrices, muon_flops
 from tasks.batch import Batch, Layout
 
 
@@ -63,6 +67,33 @@ def _flops(
     finally:
         for parameter in held:
             parameter.requires_grad_(True)
+
+
+@lru_cache(maxsize=4096)
+def _muon_flops_by_matrix(subject: _Subject) -> dict[str, int]:
+    if subject.model.kind in MODELS:
+        with torch.device("meta"), _WithoutInitialValues():  # only a user's `build` may need real tensors
+            network = subject.model.build(subject.layout)
+    else:
+        network = _network(subject)
+    matrices = {name: network.get_parameter(name) for name in hidden_matrices(network)}
+    return {name: muon_flops(matrix.shape) for name, matrix in matrices.items() if matrix.requires_grad}
+
+
+class _WithoutInitialValues(TorchFunctionMode):
+    """Skips what changes a tensor in place. On the meta device that has no effect, and imports the compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.__name__.endswith("_") and not func.__name__.endswith("__"):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs)
+
+
+def counted_muon_flops(model: ModelConfig, layout: Layout, frozen: Collection[str]) -> int:
+    """FLOPs of one step of Muon, which leaves out the `frozen` parts."""
+    by_matrix = _muon_flops_by_matrix(_Subject(model, layout))
+    return sum(flops for name, flops in by_matrix.items() if not frozen or not model.is_in(name, frozen))
 
 
 def counted_parameters(model: ModelConfig, layout: Layout) -> int:

@@ -88,6 +88,7 @@ class Eval(Section):
 class Train(Section):
     batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
     optimizer: Literal["adamw", "muon"] = Field("adamw", description="Muon leaves all but hidden matrices to AdamW.")
+    charge_optimizer: bool = Field(True, description="The optimizer's matrix products count as training FLOPs.")
     lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
     schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="Its course after warm-up.")
     warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")

@@ -18,8 +18,9 @@ from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Run
 from search_spaces.spec import plugins
-from search_spaces.spec.counted import counted_flops, counted_parameters
+from search_spaces.spec.counted import counted_flops, counted_muon_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
+from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten, value_at
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
@@ -32,6 +33,7 @@ from tasks.reading.files import Files
 
 T = TypeVar("T")
 FORMULA_TOLERANCE = 0.01
+_NO_PART_OF_TRAINING = ("train.backend", "task.unchecked")  # every back end computes the same thing
 
 
 def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
@@ -259,13 +261,20 @@ class TrialConfig(Section):
         return said if abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
 
     def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
-        """Those of a training step, unless it halts early."""
+        """FLOPs of a training step's forward and backward passes, unless it halts early."""
         return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, luck))
 
+    def update_flops(self, stage: int = 0) -> int:
+        """FLOPs that a step is charged for its optimizer. AdamW has no matrix products."""
+        if not self.train.charge_optimizer or self.train.optimizer != "muon":
+            return 0
+        return counted_muon_flops(self.model, self.layout, self.frozen(stage))
+
     def costliest_step(self) -> int:
-        """Its FLOPs."""
+        """The most FLOPs that one step can be charged."""
         unrolls = self.model.most_unrolls(self.trained)
-        return max(self.step_flops(unrolls, stage) for stage in range(len(self.stage_ends)))
+        stages = range(len(self.stage_ends))
+        return max(self.step_flops(unrolls, stage) + self.update_flops(stage) for stage in stages)
 
     @cached_property
     def _readable(self) -> bool:
@@ -317,7 +326,7 @@ class TrialConfig(Section):
         for stage, task in enumerate(self.stage_tasks()):
             run_flops = cache(partial(self.run_flops, stage=stage))
             for part, cost in mean_costs(self.model.loop, self.train, task.levels(), self.passes, run_flops):
-                yield float(part * (bounds[stage + 1] - bounds[stage])), cost
+                yield float(part * (bounds[stage + 1] - bounds[stage])), cost + self.update_flops(stage)
 
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""
@@ -358,8 +367,13 @@ class TrialConfig(Section):
         """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
         kinds = {"task.kind": self.task.kind, "model.kind": self.model.kind}
         changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
-        telling = {path: changed[path] for path in self.settings() if path in changed}
-        telling.pop("train.backend", None)  # every back end computes the same thing
-        if self.borrows and not telling.pop("train.shared_start", False):  # an id without it is of a shared start
-            telling["train.shared_start"] = False
+        settings = self.settings()
+        telling = {path: changed[path] for path in settings if path in changed and path not in UNNAMED_IN_IDS}
+        for path, unnamed in UNNAMED_IN_IDS.items():
+            if settings.get(path, unnamed) != unnamed:
+                telling[path] = settings[path]
+        if not any(map(self.update_flops, range(len(self.stage_ends)))):
+            telling.pop("train.charge_optimizer", None)
+        for path in _NO_PART_OF_TRAINING:
+            telling.pop(path, None)
         return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:12]

@@ -11,10 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from search_spaces.spec.format_1 import record_shared_start
+from search_spaces.spec.former_defaults import record_defaults_of_format_2, record_shared_start
 from tasks.errors import BadInput
 
-FORMAT = 2
+FORMAT = 3
 
 Parts = dict[str, dict[str, Tensor]]
 
@@ -48,8 +48,10 @@ def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
         raise BadInput(f"{source} is not a study's checkpoint, or it is damaged: {error}") from None
     if version > FORMAT:
         raise BadInput(f"{source} has checkpoint format {version}, and this version reads up to {FORMAT}. Upgrade it.")
-    if version == 1:
+    if version <= 1:
         _upgrade_format_1(header)
+    if version <= 2:
+        record_defaults_of_format_2(header.get("config", {}))
     parts: Parts = {}
     for path, tensor in tensors.items():
         part, _, name = path.partition(".")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -13,6 +13,7 @@ from search_spaces.load.file_settings import Origin
 from search_spaces.load.merge import parse_setting
 from search_spaces.load.reader import LoadedSpace, load
 from search_spaces.spec import plugins
+from search_spaces.spec.former_defaults import Defaults
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
@@ -44,6 +45,8 @@ class ValidSpace:
     notices: list[str]
     further_shares: list[float]
     """Those beyond the ladder that a repeat may climb to."""
+    defaults: Defaults
+    """Those of the study that it continues."""
 
     @property
     def presentation(self) -> dict[str, list[str]]:
@@ -51,29 +54,45 @@ class ValidSpace:
         return {task.kind: sorted(task.presentation) for task in tasks}
 
 
+class Begun(NamedTuple):
+    """What a space takes over from the study that it continues."""
+
+    places: Sequence[Place] = ()
+    """Where the study is stored, so that its tasks need make no file again."""
+    defaults: Defaults = Defaults()
+
+
 def read_space(
     source: str | Path,
     scale: str | None = None,
     settings: Sequence[str] = (),
     origin: Origin | None = None,
-    places_of: Callable[[str], Sequence[Place]] = lambda name: (),
+    begun_as: Callable[[str], Begun] = lambda name: Begun(),
 ) -> ValidSpace:
     """Raises BadInput for anything that would not work.
 
-    `places_of` says where a space of this name has its study, whose tasks need then make no file again.
+    `begun_as` is given the space's name.
     """
     loaded = load(source, scale, list(map(parse_setting, settings)), origin or Origin())
-    loaded.files.places = tuple(places_of(loaded.space.name))
+    begun = begun_as(loaded.space.name)
+    loaded.files.places = tuple(begun.places)
     used = list(dict.fromkeys(arm.plugin for arm in loaded.space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
     try:
-        return _validated(loaded)
+        return _validated(_with_defaults(loaded, begun.defaults), begun.defaults)
     except Exception as error:  # the checks run the plug-ins' code
         raise plugins.explain(error, used) from None
 
 
-def _validated(loaded: LoadedSpace) -> ValidSpace:
+def _with_defaults(loaded: LoadedSpace, defaults: Defaults) -> LoadedSpace:
+    arms = {
+        name: arm.model_copy(update=defaults.filled_in(arm.task, arm.train)) for name, arm in loaded.space.arms.items()
+    }
+    return replace(loaded, space=loaded.space.model_copy(update={"arms": arms}))
+
+
+def _validated(loaded: LoadedSpace, defaults: Defaults) -> ValidSpace:
     space = loaded.space
     tree = loaded.tree
     family_trees = tree.under("arms")
@@ -82,7 +101,7 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     by_arm = _configs_of(arms, loaded, count)
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
-        return _validated(_following(loaded, by_family, conventions))
+        return _validated(_following(loaded, by_family, conventions), defaults)
     check_effects(by_family, family_trees)
     measures = task_measures(by_family, tree)
     against = list(objections(loaded, arms, by_arm))
@@ -102,7 +121,9 @@ def _validated(loaded: LoadedSpace) -> ValidSpace:
     further = dict(_beyond_the_ladder(loaded, count))
     for at_a_share in further.values():
         by_arm |= at_a_share
-    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further))
+    return ValidSpace(
+        resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further), defaults
+    )
 
 
 def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> dict[str, ArmConfigs]:

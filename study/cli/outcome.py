@@ -101,9 +101,11 @@ def _compute_lines(results: Results) -> Iterator[str]:
         stopped, saved, share = asha_savings(trials)
         yield f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search."
     flops = sum(trial.flops for trial in trials)
-    optimizer_flops = sum(trial.optimizer_flops for trial in trials)
+    charged = sum(trial.optimizer_flops for trial in trials if trial.pays_for_its_optimizer)
+    uncharged = sum(trial.optimizer_flops for trial in trials) - charged
     seconds = sum(trial.seconds for trial in trials)
-    extra = f", and {optimizer_flops:.2e} in the optimizer," if optimizer_flops else ""
+    extra = f", {charged / flops:.0%} of them in the optimizer," if charged else ""
+    extra += f" and the optimizer {uncharged:.2e} outside the budget," if uncharged else ""
     yield f"Training spent {flops:.2e} FLOPs{extra} in {duration(seconds)} of worker time."
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from search_spaces.spec.former_defaults import Defaults
 from search_spaces.spec.ladder import Contender, contenders
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.schema import Space
@@ -40,6 +41,8 @@ class Study(Entry):
     space: Space
     written: list[str]
     """The paths in the space that were set, as opposed to defaults."""
+    defaults: Defaults = Defaults()
+    """Those that it began with and that have changed since. An arm that it gains gets them too, to be comparable."""
     home: str | None = None
     """The folder in which it was last launched."""
     storage: str | None = None
@@ -231,6 +234,11 @@ class Trial(Entry):
     @property
     def finished(self) -> bool:
         return self.outcome in ("completed", "pruned", "diverged", "failed")
+
+    @property
+    def pays_for_its_optimizer(self) -> bool:
+        """Whether `optimizer_flops` is a part of `flops`."""
+        return bool(self.settings["train.charge_optimizer"])
 
     @property
     def cause(self) -> str:

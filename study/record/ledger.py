@@ -20,7 +20,7 @@ from study.record.upgrade import upgrade_study, upgrade_trial
 from study.training.interface import Result
 from tasks.errors import BadInput
 
-FORMAT = 2
+FORMAT = 3
 
 T = TypeVar("T")
 
@@ -102,20 +102,24 @@ class Ledger:
         """How many writes it has had."""
         return self._one("SELECT changes FROM study", int)
 
+    def has_trials(self) -> bool:
+        return self._one("SELECT count(*) FROM trials", bool)
+
     def launches(self) -> list[Launch]:
         return self._rows("SELECT entry FROM launches ORDER BY rowid", Launch.model_validate_json)
 
     def trials(self, after_revision: int = -1) -> list[Trial]:
         """In the order of their creation."""
         query = "SELECT entry FROM trials WHERE revision > ? ORDER BY +rowid"  # with the +, the index is still used
-        if self._format() == FORMAT:
+        version = self._format()
+        if version == FORMAT:
             return self._rows(query, Trial.model_validate_json, after_revision)
         study = self._study_json()
         last_metrics = {evaluation.trial: evaluation.metrics for evaluation in self.evaluations()}
 
         def upgraded(entry: str) -> Trial:
             trial = json.loads(entry)
-            upgrade_trial(trial, study, last_metrics.get(trial["id"], {}))
+            upgrade_trial(trial, version, study, last_metrics.get(trial["id"], {}))
             return Trial.model_validate(trial)
 
         return self._rows(query, upgraded, after_revision)
@@ -190,11 +194,11 @@ class Ledger:
         return self._one("PRAGMA user_version", int)
 
     def _study_json(self) -> dict[str, Any]:
-        is_older = self._format() < FORMAT
+        version = self._format()
         study: dict[str, Any] = self._one("SELECT entry FROM study", json.loads)
-        if is_older:
+        if version < FORMAT:
             with _reading(self.path):
-                upgrade_study(study)
+                upgrade_study(study, version)
         return study
 
     def _rows(self, query: str, read: Callable[..., T], *values: Any) -> list[T]:

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from search_spaces.spec.format_1 import record_shared_start
+from search_spaces.spec.former_defaults import OF_FORMAT_2, record_defaults_of_format_2, record_shared_start
 from search_spaces.spec.metrics import INFERENCE_FLOPS, VALIDATION_LOSS, on_test
+from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Eval
 from study.record.entries import Trial
 
@@ -19,15 +20,27 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 
 
-def upgrade_study(study: Json) -> None:
-    """A study goes on as it began: with splits that are only streams, and with borrowers that share a start."""
+def upgrade_study(study: Json, version: int) -> None:
+    """A study goes on as it began: with the defaults of the format `version` in which it was stored."""
     for space in _versions(study):
-        space.setdefault("eval", {}).setdefault("splits", "streams")
+        if version == 1:
+            space.setdefault("eval", {}).setdefault("splits", "streams")
         for arm in space["arms"].values():
-            record_shared_start(arm)
+            if version == 1:
+                record_shared_start(arm)
+            record_defaults_of_format_2(arm)
+    study["defaults"] = OF_FORMAT_2.model_dump()
 
 
-def upgrade_trial(trial: Json, study: Json, last_metrics: dict[str, float]) -> None:
+def upgrade_trial(trial: Json, version: int, study: Json, last_metrics: dict[str, float]) -> None:
+    if version == 1:
+        _upgrade_trial_of_format_1(trial, study, last_metrics)
+    stored = flatten(trial["config"])
+    record_defaults_of_format_2(trial["config"])
+    trial["settings"] |= {path: value for path, value in flatten(trial["config"]).items() if path not in stored}
+
+
+def _upgrade_trial_of_format_1(trial: Json, study: Json, last_metrics: dict[str, float]) -> None:
     trial["donors"] = trial.pop("loans", [])
     for checkpoint in [*trial["checkpoints"], *(donor["checkpoint"] for donor in trial["donors"])]:
         checkpoint["borrowed_at"] = checkpoint.pop("lends", [])

@@ -130,13 +130,18 @@ def _cost_table(results: Results) -> Table:
                 f"{costs['parameters']:,.0f}",
                 f"{fmean(trial.steps for trial in trials):,.0f}",
                 f"{fmean(trial.flops for trial in trials):.2e}",
-                f"{fmean(trial.optimizer_flops for trial in trials):.1e}",
+                _optimizer_share(trials),
                 f"{costs['inference FLOPs']:.1e}",
                 f"{costs['worker seconds']:.1f}",
             ]
         )
-    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's FLOPs", "inference FLOPs", "seconds"]
+    header = ["arm", "parameters", "steps", "FLOPs", "optimizer's share", "inference FLOPs", "seconds"]
     return Table(header, rows, "Size and compute")
+
+
+def _optimizer_share(trials: list[Trial]) -> str:
+    share = sum(trial.optimizer_flops for trial in trials) / sum(trial.flops for trial in trials)
+    return f"{share:.0%}" if not share or trials[0].pays_for_its_optimizer else f"{share:.0%} on top"
 
 
 def _winners_table(results: Results) -> Table:

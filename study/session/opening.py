@@ -27,7 +27,7 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     """It writes nothing. `digest` is that of a shipped space's file."""
     check_redo(redo, valid.space)
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
-    fresh |= {"presentation": valid.presentation, "further_shares": valid.further_shares}
+    fresh |= {"presentation": valid.presentation, "further_shares": valid.further_shares, "defaults": valid.defaults}
     if not folder.ledger_path.exists():
         _refuse_to_overwrite(folder)
         plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))

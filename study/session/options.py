@@ -2,11 +2,12 @@
 
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from search_spaces.load.file_settings import Origin
-from search_spaces.validate.space import ValidSpace, read_space
+from search_spaces.validate.space import Begun, ValidSpace, read_space
 from study.cluster.request import Request, check_request
 from study.record.errors import redact
 from study.record.folder import Folder
@@ -30,14 +31,19 @@ class Options:
     origin: Origin = field(default_factory=Origin)
 
     def read(self) -> ValidSpace:
-        return read_space(self.space, self.scale, self.settings, self.origin, self._places)
+        return read_space(self.space, self.scale, self.settings, self.origin, self._begun)
 
-    def _places(self, space_name: str) -> list[Storage]:
-        try:
+    def _begun(self, space_name: str) -> Begun:
+        """A bad name or a damaged ledger is left for the launch to report in its turn."""
+        begun = Begun()
+        with suppress(BadInput):
             folder = self.folder(space_name)
-        except BadInput:  # the launch says so in its turn
-            return []
-        return [Storage(str(folder.path))] if os.access(folder.path / "files", os.R_OK | os.X_OK) else []
+            if os.access(folder.path / "files", os.R_OK | os.X_OK):
+                begun = begun._replace(places=[Storage(str(folder.path))])
+            with folder.ledger() as ledger:
+                if ledger.has_trials():
+                    begun = begun._replace(defaults=ledger.study().defaults)
+        return begun
 
     def folder(self, space_name: str) -> Folder:
         name = self.name or "-".join(filter(None, [space_name, self.scale]))

@@ -16,6 +16,7 @@ from torch.optim.adamw import adamw
 from models.backend import Backend
 from models.fast.kernel.backend import Kernel
 from models.fast.kernel.optimizer import KernelUpdate, Parameter
+from models.muon import NEWTON_SCHULZ_ITERATIONS, hidden_matrices, muon_flops
 from search_spaces.spec.schema import Train
 
 _BETA1 = 0.9
@@ -23,7 +24,6 @@ _BETA2 = 0.99
 _EPS = 1e-8
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
 # Times the root of a matrix's longer side, this gives Muon's update AdamW's size, so one range of rates serves both.
 _MUON_SCALE = 0.2
 _AVERAGED_STEPS = "averaged_steps"
@@ -49,7 +49,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     a, b, c = _NEWTON_SCHULZ
     x = (matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
     tall = x.shape[1] > x.shape[2]
-    for _ in range(_ITERATIONS):
+    for _ in range(NEWTON_SCHULZ_ITERATIONS):
         gram = torch.bmm(x.mT, x) if tall else torch.bmm(x, x.mT)  # the smaller of the two
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, x, factor, beta=a) if tall else torch.baddbmm(x, factor, x, beta=a)
@@ -68,22 +68,6 @@ def adamw_step(
     )  # fmt: skip
 
 
-def _hidden_matrices(model: nn.Module) -> list[str]:
-    """Every layer's matrices that are called a weight, but those of embeddings and of a layer called head."""
-    names = []
-    for name, parameter in model.named_parameters():
-        # A parametrization keeps what it computes a weight from under LAYER.parametrizations.weight.
-        path, computed, own_name = name.partition(".parametrizations.")
-        if not computed:
-            path, _, own_name = name.rpartition(".")
-        is_hidden = not isinstance(model.get_submodule(path), nn.Embedding | nn.EmbeddingBag)
-        is_hidden &= path.rpartition(".")[2] != "head"
-        is_a_matrix = parameter.dim() == 2 and not (computed and 1 in parameter.shape)
-        if is_hidden and is_a_matrix and "weight" in own_name:
-            names.append(name)
-    return names
-
-
 class Optimizer:
     """Updates the parameters that require gradients. `state` holds all that it remembers."""
 
@@ -91,7 +75,7 @@ class Optimizer:
         self.train = train
         self.precision = precision
         self.parameters: dict[str, Tensor] = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.hidden = [name for name in _hidden_matrices(model) if name in self.parameters]
+        self.hidden = [name for name in hidden_matrices(model) if name in self.parameters]
         """The matrices that decay, and that Muon updates."""
         self._others = [name for name in self.parameters if name not in self.hidden]
         self._muon_groups: dict[tuple[int, ...], list[str]] = defaultdict(list)  # by shape, updated as one batch
@@ -107,8 +91,8 @@ class Optimizer:
             self.state |= {f"average.{name}": weight.detach().clone() for name, weight in self.parameters.items()}
             self.state[_AVERAGED_STEPS] = torch.zeros((), dtype=torch.int64, device=next(model.parameters()).device)
         self._is_swapped = False
-        self.flops = sum(len(names) * _muon_flops(*shape) for shape, names in self._muon_groups.items())
-        """The matrix products of one step. They are outside the budget."""
+        self.flops = sum(len(names) * muon_flops(shape) for shape, names in self._muon_groups.items())
+        """FLOPs of the matrix products of one step."""
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], lr: Rate) -> None:
@@ -174,11 +158,6 @@ class Optimizer:
             torch._foreach_add_(weights, directions.unbind(), alpha=-lr * scale)
 
 
-def _muon_flops(rows: int, columns: int) -> int:
-    short, long = sorted((rows, columns))
-    return _ITERATIONS * 2 * short**2 * (2 * long + short)
-
-
 class KernelOptimizer(Optimizer):
     """The same step on the same state, as one call of the CPU kernel."""
 
@@ -203,7 +182,7 @@ class KernelOptimizer(Optimizer):
                 momentum=_MOMENTUM,
                 newton_schulz=_NEWTON_SCHULZ,
                 muon_scale=_MUON_SCALE,
-                iterations=_ITERATIONS,
+                iterations=NEWTON_SCHULZ_ITERATIONS,
                 ema=self.train.ema,
                 averaged_steps=self.state[_AVERAGED_STEPS].data_ptr() if self.train.ema else None,
             )

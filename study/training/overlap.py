@@ -56,6 +56,7 @@ def _requests(stream: Stream, steps: int) -> Iterator[Request]:
     config = stream.config
     timeline = Timeline(config, Assignment({}, stream.seed, stream.splits.evaluation))
     flops = cache(config.run_flops)
+    update_flops = cache(config.update_flops)
     spent = 0
     stage = 0
     stage_start = 0
@@ -71,3 +72,4 @@ def _requests(stream: Stream, steps: int) -> Iterator[Request]:
         else:
             unrolls = stream.unrolls(requests[0].levels, step, progress)
             spent += sum(flops(each.run, stage) for each in config.passes(unrolls, key(stream.seed, "network", step)))
+            spent += update_flops(stage)

@@ -107,12 +107,14 @@ class Trainer:
         spent = self.spent
         before = self.timeline.stage_progress(state.stage, spent)
         rows, unrolls = self.stream.rows(state.stage, state.stage_start, state.step, before)
+        for_the_update = self.optimizer.flops if self.config.train.charge_optimizer else 0
 
         def rate_of(flops: int) -> float:
-            after = self.timeline.stage_progress(state.stage, spent + (1 if self.config.budget.steps else flops))
+            cost = 1 if self.config.budget.steps else flops + for_the_update
+            after = self.timeline.stage_progress(state.stage, spent + cost)
             return learning_rate(self.config.train, before, after)
 
-        state.flops += self.updates.take(rows, unrolls, rate_of)
+        state.flops += self.updates.take(rows, unrolls, rate_of) + for_the_update
         state.step += 1
         state.optimizer_flops += self.optimizer.flops
 
