@@ -3,12 +3,15 @@
 import argparse
 import json
 import random
+import string
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tasks.catalog import TASKS
 from tasks.draws import Draws
@@ -16,13 +19,11 @@ from tasks.draws import Draws
 READ = """
 import resource, sys, time
 from search_spaces.validate.space import read_space
-from study.session.data import data_notes
-from study.session.data import check_held_out
+from study.record.folder import Folder
+from study.session.opening import plan_launch
 peak = lambda: 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 before, started = peak(), time.perf_counter()
-valid = read_space(sys.argv[1])
-check_held_out(valid, valid.space.eval)
-list(data_notes(valid, valid.space.eval))
+plan_launch(read_space(sys.argv[1]), Folder(sys.argv[1] + ".study"))
 print(time.perf_counter() - started, peak() - before)
 """
 DIFFERENT_ROWS = 50_000
@@ -49,7 +50,7 @@ FILES: dict[str, tuple[dict[str, Any], str, Callable[[Any], str]]] = {
     "collatz": ({"largest": 10**12}, "n,target\n", lambda row: f"{row.n},{3 * row.n + 1 if row.n % 2 else row.n // 2}"),
     "word_problem": ({}, "seed,input,target\n", lambda word: f"7,{spaced(word.elements)},{spaced(word.products)}"),
 }
-WITHOUT_A_GENERATOR = {"text": ({"tokenizer": "bytes"}, ""), "sequences": ({}, "input,target\n")}
+TERMS = "Every document of this collection begins with the same terms of use, as real ones do.\n" * 4
 
 
 def reversals() -> str:
@@ -60,8 +61,8 @@ def reversals() -> str:
 
 def sample(kind: str) -> tuple[dict[str, Any], str, str]:
     """A task's settings, a file's heading, and lines to repeat under it."""
-    if kind in WITHOUT_A_GENERATOR:
-        return (*WITHOUT_A_GENERATOR[kind], reversals())
+    if kind == "sequences":
+        return {}, "input,target\n", reversals()
     settings, heading, line = FILES[kind]
     task = TASKS[kind].model_validate(settings)
     problems = task.draw(Draws.at(0, "train", 0, DIFFERENT_ROWS), task.levels())
@@ -69,10 +70,22 @@ def sample(kind: str) -> tuple[dict[str, Any], str, str]:
     return settings, heading, "".join(f"{line(type(problems)(*row))}\n" for row in rows)
 
 
+def documents(size: int) -> Iterator[str]:
+    """Of 20 kB each: the same terms, and then lines of random words."""
+    generator = np.random.default_rng(0)
+    characters = np.frombuffer(f"{string.ascii_lowercase * 2}{' ' * 11}\n".encode(), np.uint8)
+    for _ in range(size // 20_000):
+        yield TERMS + characters[generator.integers(len(characters), size=20_000 - len(TERMS))].tobytes().decode()
+
+
 def write_space(kind: str, size: int, folder: Path) -> Path:
-    settings, heading, text = sample(kind)
     with (folder / "train.txt").open("w") as file:
-        file.writelines([heading, *[text] * max(1, size // len(text))])
+        if kind == "text":
+            settings = {"tokenizer": "bytes"}
+            file.writelines(documents(size))
+        else:
+            settings, heading, text = sample(kind)
+            file.writelines([heading, *[text] * max(1, size // len(text))])
     space = {"budget": {"steps": 1}, "task": {"kind": kind, **settings}, "train": {"data": "train.txt"}}
     (folder / "space.json").write_text(json.dumps(space))
     return folder / "space.json"
@@ -81,7 +94,7 @@ def write_space(kind: str, size: int, folder: Path) -> Path:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=200)
-    parser.add_argument("tasks", nargs="*", default=[*FILES, *WITHOUT_A_GENERATOR])
+    parser.add_argument("tasks", nargs="*", default=[*FILES, "text", "sequences"])
     arguments = parser.parse_args()
     for kind in arguments.tasks:
         with tempfile.TemporaryDirectory() as folder:

@@ -49,13 +49,15 @@ class Task(BaseModel):
 
     presentation: ClassVar[frozenset[str]] = frozenset()
     """Settings that change how a problem is shown, and not which problems are asked."""
+    splitting: ClassVar[frozenset[str]] = frozenset()
+    """Settings that say what is held out. All arms, stages and slices of a study must share them."""
     headings: ClassVar[tuple[str, ...]] = ()
     """Those that a CSV file of its examples can have, as `a,b,c`. Under one, `read_line` gets just those columns."""
 
     conventions: ClassVar[tuple[Mapping[str, Any], ...]] = ()
     """Other settings that a file's targets may follow. Where a space leaves them out, its files decide."""
     has_identity: ClassVar[bool] = True
-    """False if its examples are overlapping cuts of a whole. `remarks` must then see that a test is unseen."""
+    """False if its examples are overlapping cuts of a whole. `apart_from` then keeps a test unseen."""
 
     _home: _Home = PrivateAttr(default_factory=_Home)
 
@@ -84,13 +86,17 @@ class Task(BaseModel):
             raise BadInput(f"The task {self.kind} needs a file. Name it in train.data, or with --set train.data=FILE.")
         return DataFile.among(self._home.files, self._home.training_file)
 
+    @property
+    def study_files(self) -> Files:
+        return self._home.files or self._home.outside_a_study
+
     def once(self, about: Hashable, make: Callable[[], T]) -> T:
         """What `make` gives, once a process. `about` must say all that it depends on, such as settings and files."""
-        return (self._home.files or self._home.outside_a_study).once((type(self), about), make)
+        return self.study_files.once((type(self), about), make)
 
     def kept(self, about: str, write: Write) -> memoryview:
         """What `write` writes to a binary file, once a study. Workers map the study's copy into memory."""
-        return (self._home.files or self._home.outside_a_study).made(f"{self.kind} {about}", write)
+        return self.study_files.made(f"{self.kind} {about}", write)
 
     def __hash__(self) -> int:
         """Pydantic's own fails on a setting that is a list."""
@@ -239,6 +245,18 @@ class Task(BaseModel):
     def remarks(self, training: Examples, scored: Examples) -> list[str]:
         """What a user must know of scoring these after training on those. Raises BadInput if it must not be done."""
         return []
+
+    def apart_from(self, scored: Examples, other: Examples) -> Examples:
+        """For a task without `has_identity`: what is left of the scored examples without all that the others have."""
+        return scored
+
+    def scores_copies(self) -> bool:
+        """Whether what `apart_from` would take away is only counted, and is scored all the same."""
+        return False
+
+    def unmeasured(self, scored: Examples) -> dict[str, str]:
+        """The measures that `score` does not give on these examples, each with a sentence that says why."""
+        return {}
 
     def agrees_with(self, problems: Any) -> bool:
         """Whether these problems of a file have the targets that the solver gives."""

@@ -61,7 +61,7 @@ INTERNAL = {
         "run_flops",
         "takes_runs",
     },
-    "Task": {"examples_in", "generates", "has_a_solver", "lacking"},
+    "Task": {"examples_in", "generates", "has_a_solver", "lacking", "scores_copies", "study_files"},
     "Batch": {"parts", "with_weights"},
     "Layout": {"sizing", "stretched_for"},
 }

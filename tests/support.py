@@ -21,7 +21,6 @@ import yaml
 
 from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
-from search_spaces.validate.space import read_space
 from study import cli
 from study.analysis.widths import next_repeat
 from study.cluster.attempt import Attempt
@@ -30,6 +29,7 @@ from study.record.folder import Folder
 from study.record.names import mlflow_name
 from study.record.standings import finalist, standings
 from study.search.planner import Planner
+from study.session.options import Options
 from study.session.runner import adopt, open_study
 from study.tracking.mirror import STATUS
 from study.tracking.store import Store, find_experiment
@@ -145,7 +145,8 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
     """
     folder = Folder(Path(out) / name)
     folder.path.mkdir(parents=True, exist_ok=True)
-    ledger, plan = open_study(folder, reading := read_space(space, scale, settings), redo=redo)
+    reading = Options(space, scale, tuple(settings), out, name).read()
+    ledger, plan = open_study(folder, reading, redo=redo)
     with closing(ledger), suppress(Killed):
         plan.study.home = str(folder.path)
         adopt(plan, reading, folder, ledger)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from models.halting import Exit
 from search_spaces.spec import metrics
-from search_spaces.spec.examples import Data, data_of
+from search_spaces.spec.examples import Data, data_of, examples_of
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
 from search_spaces.spec.trial import TrialConfig
@@ -134,6 +134,8 @@ class Slice:
             found.update(
                 self.task.score(problems, targets, Answers(targets, losses=torch.zeros(targets.shape)), levels)
             )
+        if self.data:
+            found -= self.task.unmeasured(examples_of(self.task, self.data, self.task.study_files)).keys()
         return found
 
 

@@ -9,7 +9,7 @@ All of this reads values, so it runs on the CPU, and a GPU never has to answer.
 
 import itertools
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -154,9 +154,43 @@ class Splits:
 
         return examples.where(is_kept) if self.held_out else examples
 
+    def scored_examples(self, task: Task, data: Data) -> Examples:
+        """A scored file's examples. Where those are cuts of a whole, they are cut from what no other split has."""
+        if task.scores_copies() or self.evaluation.splits == "streams":
+            return examples_of(task, data, self.files)
+        return self.unseen(task, data)
+
+    def unseen(self, task: Task, data: Data) -> Examples:
+        """What the task leaves of a scored file, apart from training, and for validation apart from the test."""
+        gives_way = not task.has_identity and self.gives_way_to_the_test(task, data)
+        return self._apart_from_the_test(task, data) if gives_way else self.apart_from_training(task, data)
+
+    def apart_from_training(self, task: Task, data: Data) -> Examples:
+        examples = examples_of(task, data, self.files)
+        training = self.data[TRAIN]
+        if not training:
+            return examples
+        trained = examples_of(self._trained[0], training, self.files)
+        return self.once(("apart from training", task.plain(), data), lambda: task.apart_from(examples, trained))
+
+    def _apart_from_the_test(self, task: Task, data: Data) -> Examples:
+        def apart() -> Examples:
+            tests = (examples_of(*use, self.files) for use in self.every_file[TEST])
+            return reduce(task.apart_from, tests, self.apart_from_training(task, data))
+
+        return self.once(("apart from the test", task.plain(), data), apart)
+
+    def can_hold(self, task: Task) -> bool:
+        """Whether a task's problems can be among this trial's at all."""
+        try:
+            task.plain().check_fits(self._layout)
+        except ValueError:
+            return False
+        return True
+
     def scored_rows(self, task: Task, data: Data, level: int) -> Tensor:
         """Those of a file at one difficulty: each problem once, and in validation none that a test file has too."""
-        examples = examples_of(task, data, self.files)
+        examples = self.scored_examples(task, data)
         rows = examples.rows_by_level[level]
         if not self.held_out:
             return torch.arange(rows.start, rows.stop)
@@ -171,9 +205,16 @@ class Splits:
         return self.once(("scored rows", task.plain(), data, level), kept)
 
     def gives_way_to_the_test(self, task: Task, data: Data) -> bool:
-        """A validation file does, unless it has no problem that the test files lack. It is then used whole."""
+        """A validation file does, unless it is the test: it has no other problem, or most of its text is the test's.
+
+        It is then used whole.
+        """
+        if data.split != "val":
+            return False
+        if not task.has_identity:
+            return 2 * self._apart_from_the_test(task, data).size >= self.apart_from_training(task, data).size
         levels = examples_of(task, data, self.files).rows_by_level
-        return data.split == "val" and any(self._in_no_file(task, data, level, (TEST,)).any() for level in levels)
+        return any(self._in_no_file(task, data, level, (TEST,)).any() for level in levels)
 
     def scored_numbers(self, task: Task, split: Split, level: int, count: int) -> Tensor:
         """Those of up to `count` generated examples of one difficulty. They belong to the split, and all differ."""

@@ -1,10 +1,11 @@
 """Reads the files of examples that a space names, and refuses one that contradicts the other examples."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from search_spaces.load.messages import show
 from search_spaces.spec.examples import SCORED, Data, agrees_with_the_solver, data_of, examples_of, training_set
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, slices, slices_with_a_file
@@ -13,6 +14,11 @@ from search_spaces.validate.arms import ArmConfigs
 from tasks.base import Task
 from tasks.errors import BadInput
 from tasks.reading.files import Files
+
+ONE_SPLIT = (
+    "It says what is held out, so with two values one trial would be scored on what another trains on, or on its own "
+    "training. Give it one value, under task."
+)
 
 
 def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
@@ -31,6 +37,27 @@ def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
 
 def _with_other_examples(found: ArmConfigs) -> list[TrialConfig]:
     return list({(config.task, config.train.data): config for config in found.configs}.values())
+
+
+def check_one_split(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> Iterator[BadInput]:
+    """Yields an objection if the study's arms, stages and slices do not all hold the same out."""
+    configs = [config for found in by_arm.values() for config in _with_other_examples(found) if config.task.splitting]
+    tasks = [task for config in configs for task in (config.task, *config.stage_tasks())]
+    for config, split in itertools.product(configs, SCORED):
+        tasks += [part.task for part in slices(config.task, evaluation, split)]
+    if why := why_not_one_split(tasks):
+        yield BadInput(why)
+
+
+def why_not_one_split(tasks: Iterable[Task]) -> str:
+    firsts: dict[tuple[str, str], Any] = {}
+    for task in tasks:
+        for setting in sorted(task.splitting):
+            value = getattr(task, setting)
+            first = firsts.setdefault((task.kind, setting), value)
+            if value != first:
+                return f"task.{setting} is both {show(first)} and {show(value)}. {ONE_SPLIT}"
+    return ""
 
 
 def check_lengths(found: ArmConfigs, evaluation: Eval) -> None:

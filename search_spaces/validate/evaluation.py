@@ -13,13 +13,24 @@ from models.encoder_decoder import side_run
 from models.loop import Run
 from search_spaces.load.document import Node
 from search_spaces.load.messages import explain, show
-from search_spaces.spec.examples import Data
+from search_spaces.spec.examples import Data, examples_of
 from search_spaces.spec.metrics import BUILT_IN, PROBE_KINDS, REPEAT_RATE, Metric, measure_name, probe_metric
 from search_spaces.spec.schema import Space
-from search_spaces.spec.slices import SliceOptions, continual_names, erasure_names, expand, feature_names, metric_names
+from search_spaces.spec.slices import (
+    BEST_UNROLLS,
+    SliceOptions,
+    continual_names,
+    erasure_names,
+    expand,
+    feature_names,
+    metric_names,
+    slices,
+)
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
+from search_spaces.validate.data import ONE_SPLIT
 from tasks.base import Task
+from tasks.draws import Split
 from tasks.errors import BadInput, suggest
 from tasks.measures import SUCCESS_RATE, Measure
 
@@ -49,6 +60,7 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
     unlike = list(by_what_it_takes.values())
     for config in [*unlike[:_TASKS_CHECKED], *unlike[_TASKS_CHECKED:][-1:]]:
         _check_slices(space, name, config, tree)
+        _check_measured_on_the_files(space, config, tree)
     # Where only some of an arm's loops halt, only what the others measure too can be named.
     config = min(found.configs, key=lambda each: each.model.loop.halts)
     _check_objective(space, name, config, tree)
@@ -60,6 +72,19 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
     _check_threshold(space, config, tree)
     _check_declared(name, tasks[0], set(map(measure_name, test_metrics)), tree)
     return list(_misspelled_published(space, name, test_metrics, tree))
+
+
+def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) -> None:
+    named: list[tuple[str, str, Split]] = [
+        ("objective.metric", space.objective.metric, "val"),
+        ("confirm.metric", space.confirm.metric, "test"),
+    ]
+    for path, metric, split in named:
+        for part in slices(config.task, space.eval, split):
+            examples = examples_of(part.task, part.data, part.task.study_files) if part.data else None
+            for measure, why in part.task.unmeasured(examples).items() if examples else ():
+                if metric in (part.metric(split, measure, name) for name in (*part.unroll_names, BEST_UNROLLS)):
+                    raise tree.nearest(path.split(".")).error(f"{path} is {metric}. {why}")
 
 
 def _misspelled_published(space: Space, name: str, measured: Collection[str], tree: Node) -> Iterator[BadInput]:
@@ -133,6 +158,8 @@ def _check_same_problems(space: Space, name: str, found: ArmConfigs, tasks: list
     for path in found.region.ranges:
         section, setting = path.split(".")[:2]
         if section == "task" and setting not in free:
+            if setting in tasks[0].splitting:
+                raise tree.nearest(["arms", name, *path.split(".")]).error(f"{path} is a range. {ONE_SPLIT}")
             raise tree.nearest(["arms", name, *path.split(".")]).error(
                 f"{path} is a range, so trials would be scored on different problems. "
                 f"Pin it, as in 'eval: {{task: {{{setting}: {show(_value_to_pin(tasks, setting))}}}}}'."

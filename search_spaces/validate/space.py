@@ -18,7 +18,7 @@ from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
 from search_spaces.validate.comparisons import check_comparisons, check_same_measuring, check_search, checked_contenders
-from search_spaces.validate.data import check_data, check_lengths, conventions_of_the_files
+from search_spaces.validate.data import check_data, check_lengths, check_one_split, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.objections import objections
@@ -41,7 +41,7 @@ class ValidSpace:
     files: Files
     """Those that the space names, and its study keeps a copy of."""
     objections: list[str]
-    """Why a new study is refused. One that has begun goes on."""
+    """Why a new study is refused. One that an earlier release began goes on."""
     notices: list[str]
     further_shares: list[float]
     """Those beyond the ladder that a repeat may climb to."""
@@ -109,6 +109,7 @@ def _validated(loaded: LoadedSpace, defaults: Defaults) -> ValidSpace:
         against += check_evaluation(space, name, found, tree)
         against += check_data(found, space.eval)
         check_lengths(found, space.eval)
+    against += check_one_split(by_family, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_same_measuring(space, by_family, measures, tree)

@@ -12,17 +12,19 @@ from pydantic import ValidationError
 from search_spaces.load.document import Node
 from search_spaces.load.merge import Setting, merge, parse_setting
 from search_spaces.load.messages import explain
-from search_spaces.spec.examples import Data, agrees_with_the_solver, examples_of
+from search_spaces.spec.examples import Data, agrees_with_the_solver
 from search_spaces.spec.metrics import unroll_name
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, SliceOptions, expand, on_its_file, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
-from search_spaces.validate.data import check_length
+from search_spaces.validate.data import check_length, why_not_one_split
 from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.record.storage import user_path
+from study.session.data import remarks_on
+from study.session.leaks import mostly_trained_on
 from study.training import device
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint, TrialState
@@ -97,10 +99,10 @@ def _check_file(part: Slice, data: Data, splits: Splits, of_the_study: Eval, sta
     trained_as_we_solve = not training or agrees_with_the_solver(splits.config.task, training, splits.files)
     if trained_as_we_solve and not agrees_with_the_solver(part.task, data, splits.files):
         raise BadInput(f"The targets in {data.name} are not those of the task that this trial was trained on.")
-    if training:
-        trained = examples_of(splits.config.task, training, splits.files)
-        for remark in part.task.remarks(trained, examples_of(part.task, data, splits.files)):
-            print(remark, file=sys.stderr)
+    for why in mostly_trained_on(splits, part.task, data):
+        raise BadInput(why)
+    for remark in remarks_on(splits, part.task, data):
+        print(remark, file=sys.stderr)
     found = overlap(studys, state.seed, state.step, part, splits)
     if found.shared:
         print(f"This trial was trained on {found} in {data.name}, so its scores flatter it.", file=sys.stderr)
@@ -139,6 +141,8 @@ def run(arguments: Namespace) -> int:
     torch_device = device.prepare(min(threads, os.cpu_count() or 1), gpu=True)
     model, config = checkpoint.load_model(snapshot.files, torch_device)
     evaluation, parts = requested(config, snapshot.study.space.eval, settings)
+    if settings and (why := why_not_one_split([config.task, *(part.task for part in parts)])):
+        raise BadInput(why)
     backend = backend_for(model, config, trial.backend or "auto")
     files = snapshot.files
     if arguments.data:

@@ -30,6 +30,7 @@ def upgrade_study(study: Json, version: int) -> None:
                 record_shared_start(arm)
             record_defaults_of_format_2(arm)
     study["defaults"] = OF_FORMAT_2.model_dump()
+    study["overrules_objections"] = True
 
 
 def upgrade_trial(trial: Json, version: int, study: Json, last_metrics: dict[str, float]) -> None:

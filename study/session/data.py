@@ -5,15 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from search_spaces.spec.examples import DATA_KEYS, SCORED, SPLIT_NAMES, Data, examples_of
-from search_spaces.spec.schema import Eval, Source
+from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
-from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
 from study.analysis.formats import listed
-from study.training.checkpoint import Checkpoint
-from study.training.eval_batches import eval_batches, levels_of
-from study.training.overlap import overlap
+from study.training.eval_batches import levels_of
 from tasks.base import Task
 from tasks.draws import Draws, Split
 from tasks.errors import BadInput
@@ -34,21 +31,17 @@ def splits_of(family: str, valid: ValidSpace, evaluation: Eval) -> list[Splits]:
     return [Splits(config, evaluation, valid.files) for config in some]
 
 
-def check_held_out(valid: ValidSpace, evaluation: Eval) -> None:
+def check_enough_is_left(valid: ValidSpace, evaluation: Eval) -> None:
     """`evaluation` is the study's, which may have begun with other defaults than the space has."""
     if evaluation.splits != "held_out":
         return
-    for family, arm in valid.space.arms.items():
-        sources = [source for stage in arm.stages for source in stage.borrow.values()]
+    for family in valid.space.arms:
         for splits in splits_of(family, valid, evaluation):
             _check_training(family, splits)
             _check_scoring(family, splits)
-            list(_remarks(splits))
-            for source in sources:
-                _check_donor(family, splits, source, valid)
 
 
-def _files(splits: Splits, *which: int) -> str:
+def files_of(splits: Splits, *which: int) -> str:
     return listed(dict.fromkeys(data.name for split in which for _, data in splits.every_file[split]))
 
 
@@ -63,7 +56,7 @@ def _check_training(family: str, splits: Splits) -> None:
                 of_level = f" of difficulty {level}" if len(task.levels()) > 1 else ""
                 raise BadInput(
                     f"The arm {family} has nothing left to train on: every problem{of_level} that it could use is in "
-                    f"{_files(splits, VAL, TEST)}, and so is scored. Keep only a part of the problems there."
+                    f"{files_of(splits, VAL, TEST)}, and so is scored. Keep only a part of the problems there."
                 )
 
 
@@ -72,83 +65,11 @@ def _check_scoring(family: str, splits: Splits) -> None:
         for part in slices(splits.config.task, splits.evaluation, split):
             if not levels_of(part, splits, split):
                 name = "/".join(filter(None, [split, part.name]))
-                cause = f"every problem is in {files}" if (files := _files(splits, TRAIN, VAL, TEST)) else ""
+                cause = f"every problem is in {files}" if (files := files_of(splits, TRAIN, VAL, TEST)) else ""
                 raise BadInput(
                     f"The arm {family} has no problem to hold out for {name}: {cause or 'the task has too few'}. "
                     "Make the task larger, or give each split a file of its own."
                 )
-
-
-def _check_donor(family: str, splits: Splits, source: Source, valid: ValidSpace) -> None:
-    for part in slices(splits.config.task, splits.evaluation, "test"):
-        if source.arm:
-            seen = _seen_by_an_arm(source.arm, part, splits, valid)
-        else:
-            seen = _seen_by_a_checkpoint(source.file or "", part, splits)
-        for how_many in seen:
-            donor = f"the arm {source.arm}" if source.arm else base_name(source.file or "")
-            raise BadInput(
-                f"The arm {family} borrows from {donor}, which trains on {how_many} that it is scored on. "
-                "Train the donor in this study, on the same problems."
-            )
-
-
-def _seen_by_an_arm(donor: str, part: Slice, splits: Splits, valid: ValidSpace) -> Iterator[str]:
-    for theirs in splits_of(donor, valid, splits.evaluation):
-        if _may_train_on(theirs, part, splits):
-            yield "test examples"
-    for source in valid.space.arms[donor].donors():  # its weights hold what its own donors were taught
-        yield from _seen_by_an_arm(source.arm or "", part, splits, valid)
-
-
-def _may_train_on(donor: Splits, part: Slice, splits: Splits) -> bool:
-    trained: list[Task] = [task for task in donor.config.stage_tasks() if task.kind == part.task.kind]
-    if trained and not part.task.has_identity:
-        _remarks_on(part, donor)
-        return False
-    for examples in eval_batches(part, splits, "test") if trained else ():
-        level = examples.levels.start
-        if examples.trained_on:
-            continue
-        if any(donor.trained_on(task, level) for task in trained):
-            return True
-        if any(level in task.levels() for task in trained) and _fits(part.task, donor):
-            if donor.data[TRAIN]:
-                seen = donor.in_file(TRAIN, donor.fingerprints(part.task, examples.problems))
-                seen &= donor.owners(part.task, examples.problems) == TRAIN
-            else:
-                seen = donor.owners(part.task, examples.problems) == TRAIN
-            if torch.any(seen):
-                return True
-    return False
-
-
-def _fits(task: Task, donor: Splits) -> bool:
-    """Whether its problems can be among the donor's at all."""
-    try:
-        task.plain().check_fits(donor.config.task.plain().layout())
-    except ValueError:
-        return False
-    return True
-
-
-def _seen_by_a_checkpoint(name: str, part: Slice, splits: Splits) -> Iterator[str]:
-    """Nothing can be said of one whose plug-in or training file this study lacks."""
-    state = Checkpoint.from_bytes(splits.files.read(name)).state
-    try:
-        config = TrialConfig.of(state.config, splits.files)
-        if config.task.kind != part.task.kind:
-            return
-        theirs = Splits(config, Eval.model_validate({"splits": state.splits, **state.scored_files}), splits.files)
-        found = overlap(theirs, state.seed, state.step, part, splits)
-        if training := theirs.data[TRAIN]:
-            examples_of(config.task, training, splits.files)
-    except ValueError:
-        return
-    if not part.task.has_identity:
-        _remarks_on(part, theirs)
-    if found.shared:
-        yield str(found)
 
 
 _FEW = 0.9  # of the examples that are asked for
@@ -166,23 +87,38 @@ def data_notes(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
 
 
 def _remarks(splits: Splits) -> Iterator[str]:
-    for split in SCORED:
-        for part in slices(splits.config.task, splits.evaluation, split):
-            yield from _remarks_on(part, splits)
+    for task, data in [*splits.every_file[VAL], *splits.every_file[TEST]]:
+        yield from remarks_on(splits, task, data)
 
 
-def _remarks_on(part: Slice, trained: Splits) -> list[str]:
-    """The task's own. It raises BadInput if the slice must not be scored after this training."""
-    training = trained.data[TRAIN]
-    scored = part.data
-    if not training or not scored:
+def remarks_on(splits: Splits, task: Task, data: Data) -> list[str]:
+    """What a user must know of scoring a file. The task may also refuse that, with BadInput."""
+    training = splits.data[TRAIN]
+    if not training:
         return []
-    task = trained.config.stage_tasks()[0]
+    trained = splits.config.stage_tasks()[0]
 
     def remarks() -> list[str]:
-        return task.remarks(examples_of(task, training, trained.files), examples_of(task, scored, trained.files))
+        own = task.remarks(examples_of(trained, training, splits.files), splits.scored_examples(task, data))
+        return [*_of_copies(splits, task, data), *own]
 
-    return trained.once(("remarks", scored), remarks)
+    return splits.once(("remarks", task, data), remarks)
+
+
+def _of_copies(splits: Splits, task: Task, data: Data) -> Iterator[str]:
+    if task.has_identity:
+        return
+    whole = examples_of(task, data, splits.files)
+    apart_from_training = splits.apart_from_training(task, data)
+    is_whole = splits.scored_examples(task, data) is whole
+    outcome = "and are scored all the same" if is_whole else "and are left out of scoring"
+    of_the_file = f"of the {whole.size:,} {whole.unit} of {data.name}"
+    if copies := whole.size - apart_from_training.size:
+        yield f"{copies:,} {of_the_file} are also in the training text, {outcome}."
+    if data.split == "val" and not splits.gives_way_to_the_test(task, data):
+        yield f"Most {of_the_file} are also in the test, so those are not held out."
+    elif copies := apart_from_training.size - splits.unseen(task, data).size:
+        yield f"{copies:,} {of_the_file} are also in the test, {outcome}."
 
 
 def _names_and_keys(splits: Sequence[Split]) -> tuple[str, str]:
@@ -277,8 +213,9 @@ def check_other_slice_files(valid: ValidSpace, before: Eval, now: Eval, families
             for having, lacking in ((new, old), (old, new)):
                 for task, data in (use for use in having.every_file[TEST] if use not in lacking.every_file[TEST]):
                     if shared := _needed_apart_from_the_test(task, data, lacking):
+                        unit = "problems" if task.has_identity else examples_of(task, data, valid.files).unit
                         raise BadInput(
-                            f"Without {data.name} as a slice, {shared:,} of its problems belong to the training or the "
+                            f"Without {data.name} as a slice, {shared:,} of its {unit} belong to the training or the "
                             f"validation of {family}. So that slice can be neither added to this study nor removed. "
                             "Give the changed space a --name."
                         )
@@ -286,15 +223,17 @@ def check_other_slice_files(valid: ValidSpace, before: Eval, now: Eval, families
 
 def _needed_apart_from_the_test(task: Task, data: Data, splits: Splits) -> int:
     """How many of a file's problems belong to training or validation under these splits."""
-    if not splits.held_out:
-        return 0
     examples = examples_of(task, data, splits.files)
+    if not splits.held_out:
+        validation = [splits.scored_examples(*use) for use in splits.every_file[VAL]]
+        is_scored_whole = task.scores_copies() or splits.evaluation.splits == "streams"
+        return 0 if is_scored_whole else sum(own.size - task.apart_from(own, examples).size for own in validation)
     count = 0
     for level in examples.rows_by_level:
         for problems in examples.pieces(level):
             prints = splits.fingerprints(task, problems)
             owners = splits.owners(task, problems)
-            is_drawn = level in splits.config.task.levels() and _fits(task, splits)
+            is_drawn = level in splits.config.task.levels() and splits.can_hold(task)
             for split in (TRAIN, VAL):
                 in_use = splits.in_file(split, prints) | (is_drawn and not splits.data[split])
                 count += int(((owners == split) & in_use).sum())

@@ -4,6 +4,7 @@ import hashlib
 import shlex
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ from study.record.errors import redact
 from study.record.folder import LEDGER, Folder, Snapshot
 from study.record.ledger import DamagedLedger
 from study.record.storage import Storage
-from study.session.data import check_held_out, data_notes
+from study.session.data import check_enough_is_left, data_notes
 from study.session.growth import Plan, grown
+from study.session.leaks import leaks
 from study.session.options import Options
 from tasks.errors import BadInput
 
@@ -34,14 +36,21 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     elif (snapshot := folder.snapshot(running=False)).trials:
         plan = grown(snapshot, valid, redo)
     else:  # nothing has been done that a changed space could contradict
-        plan = Plan(snapshot.study.model_copy(update=fresh))
-    if valid.objections and not plan.trials:
-        raise BadInput(valid.objections[0])
-    plan.notices.extend(f"A new study would be refused for this: {objection}" for objection in valid.objections)
+        plan = Plan(snapshot.study.model_copy(update=fresh | {"overrules_objections": False}))
+    _refuse_or_note(valid.objections, plan)
     evaluation = plan.study.space.eval
-    check_held_out(valid, evaluation)
+    _refuse_or_note(leaks(valid, evaluation), plan)
+    check_enough_is_left(valid, evaluation)
     plan.study.data_notes = list(data_notes(valid, evaluation))
     return plan
+
+
+def _refuse_or_note(objections: Iterable[str], plan: Plan) -> None:
+    for objection in objections:
+        if not plan.study.overrules_objections:
+            raise BadInput(objection)
+        if (notice := f"A new study would be refused for this: {objection}") not in plan.notices:
+            plan.notices.append(notice)
 
 
 def _refuse_to_overwrite(folder: Folder) -> None:

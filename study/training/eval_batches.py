@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from search_spaces.spec.examples import examples_of
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
 from tasks.answers import Answers, Scored
@@ -51,7 +50,7 @@ class EvalBatch(NamedTuple):
 def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
     """A slice's examples: those of its file, or else generated ones, spread evenly over its difficulties."""
     task = part.task
-    every = list(examples_of(task, part.data, splits.files).rows_by_level if part.data else task.levels())
+    every = list(splits.scored_examples(task, part.data).rows_by_level if part.data else task.levels())
     held_out = [level for level in every if not splits.trained_on(task, level)]
     found = []
     for level in every:
@@ -74,7 +73,7 @@ def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatc
         one_level = range(level, level + 1)
         for numbers in all_numbers.split(_MOST_ROWS):
             if part.data:
-                problems = examples_of(part.task, part.data, splits.files).at(numbers)
+                problems = splits.scored_examples(part.task, part.data).at(numbers)
             else:
                 problems = part.task.draw(Draws(splits.evaluation.seed, split, numbers), one_level)
             batch = _encoded(part, problems, splits.config.layout, one_level)

@@ -43,8 +43,13 @@ def pieces(content: Content, start: int = 0, stop: int | None = None) -> Iterato
     stop = len(content) if stop is None else stop
     for first in range(start, stop, _AT_ONCE):
         yield content[first : min(first + _AT_ONCE, stop)]
-        if isinstance(content, mmap.mmap):
-            content.madvise(mmap.MADV_DONTNEED)
+        release(content)
+
+
+def release(content: Content) -> None:
+    """Takes what has been read of a mapped file out of this process's memory."""
+    if isinstance(content, mmap.mmap):
+        content.madvise(mmap.MADV_DONTNEED)
 
 
 def digest(content: Content, stop: int | None = None) -> bytes:

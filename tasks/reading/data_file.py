@@ -42,6 +42,11 @@ class DataFile(str):
         """For messages."""
         return base_name(self)
 
+    @property
+    def digest(self) -> str:
+        """The same for a study's files with the same content. Outside a study it is the path."""
+        return self.rpartition("/")[0] if self._files else str(self)
+
     def content(self) -> Content:
         """Its bytes, which are mapped into memory if there are many."""
         if self._files is None:

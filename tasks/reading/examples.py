@@ -27,6 +27,9 @@ class Examples:
     Rows of different lengths are filled up with zeros.
     """
 
+    unit = "rows"
+    """What `size` counts."""
+
     def __init__(self, pieces: Iterable[Piece], source: str) -> None:
         """`source` names the file in messages."""
         self.source = source
@@ -58,6 +61,10 @@ class Examples:
 
     def __len__(self) -> int:
         return sum(map(len, self.rows_by_level.values()))
+
+    @property
+    def size(self) -> int:
+        return len(self)
 
     def at(self, rows: slice | Tensor) -> Any:
         return self._kind(*(_widened(field[rows]) for field in self._fields))

@@ -63,6 +63,8 @@ class Files:
         self.places = places
         self.trusted = set(trusted)
         """The plug-ins that may run without a look at the user's settings, such as one that the user has just named."""
+        self.origins: dict[str, Path] = {}
+        """Where the user has each file that was added."""
         self._made: dict[Hashable, Any] = {}
         self._contents: dict[str, Content] = {}
 
@@ -73,7 +75,9 @@ class Files:
             for piece in pieces_of_file(path, MAX_BYTES):
                 file.write(piece)
 
-        return self.add_content(written_by(copy), path.name)
+        name = self.add_content(written_by(copy), path.name)
+        self.origins[name] = path
+        return name
 
     def add_content(self, content: Content, base: str) -> str:
         name = _content_name(content, base)
@@ -83,6 +87,7 @@ class Files:
     def including(self, other: "Files") -> "Files":
         both = Files(*self.places, *other.places, trusted=self.trusted | other.trusted)
         both._contents = self._contents | other._contents
+        both.origins = self.origins | other.origins
         both._made = self._made
         return both
 

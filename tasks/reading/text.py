@@ -1,52 +1,73 @@
 """Reads a text file however an editor saved it."""
 
 import codecs
+import collections
 import io
+import itertools
 from collections.abc import Iterator
 
 import chardet
 
 from tasks.errors import BadInput
-from tasks.reading.content import SMALL, Content, pieces
+from tasks.reading.content import Content, pieces, written_by
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_BYTES_TRIED = 2**24
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _ODD_CHARACTERS = {"\xa0": " ", "\u202f": " ", "\ufeff": "", "\u200b": "", "\x1a": ""}
 
 
-class Decoder:
-    """Goes through a file once. Its first 16 MB tell the encoding."""
+def _encoding_of(content: Content, source: str) -> str:
+    candidates = _UNICODE if _is_mostly_utf8(content) else (*_UNICODE, "cp1252")
+    start = content[:_BYTES_TRIED]
+    found = chardet.detect(start, max_bytes=_BYTES_TRIED + 1, include_encodings=candidates, no_match_encoding="utf-8")
+    if found["encoding"] is None:
+        raise BadInput(f"{source} is not a text file, or it is cut short. Save it as UTF-8.")
+    return found["encoding"]
 
-    def __init__(self, content: Content, source: str) -> None:
-        """`source` names the file in messages."""
-        self._content = content
-        self._source = source
-        self._place = 0
-        self._line = 1
-        encoding = chardet.detect(content[:SMALL], max_bytes=SMALL + 1, include_encodings=_ENCODINGS)["encoding"]
-        if encoding is None:
-            raise BadInput(f"{source} is not a text file, or it is cut short. Save it as UTF-8.")
-        self._decoder = codecs.getincrementaldecoder(encoding)()
 
-    def up_to(self, stop: int) -> Iterator[str]:
-        """The text as it is written, in pieces, from where the last call ended to this byte."""
-        for piece in pieces(self._content, self._place, stop):
-            self._place += len(piece)
-            try:
-                text = self._decoder.decode(piece, final=self._place == len(self._content))
-            except UnicodeError as error:
-                line = self._line + piece.count(b"\n", 0, getattr(error, "start", 0))
-                raise BadInput(
-                    f"{self._source} is not a text file from line {line} on, or it is cut short. Save it as UTF-8."
-                ) from None
-            self._line += text.count("\n")
-            yield text
+def _is_mostly_utf8(content: Content) -> bool:
+    """Windows-1252 decodes nearly any bytes, so it would also be taken for UTF-8 with a stray one."""
+    balance = 0
+    for piece in itertools.filterfalse(bytes.isascii, pieces(content)):
+        text = piece.decode(errors="ignore")
+        accents = len(text) - len(text.encode("ascii", "ignore"))
+        balance += accents - (len(piece) - len(text.encode()))
+    return balance >= 0
+
+
+def _decoded(content: Content, source: str, encoding: str) -> Iterator[str]:
+    """The text as it is written, in pieces."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    place = 0
+    line = 1
+    for piece in pieces(content):
+        place += len(piece)
+        try:
+            text = decoder.decode(piece, final=place == len(content))
+        except UnicodeError as error:
+            line += piece.count(b"\n", 0, getattr(error, "start", 0))
+            raise BadInput(
+                f"{source} is not a text file from line {line} on, or it is cut short. Save it as UTF-8."
+            ) from None
+        line += text.count("\n")
+        yield text
+
+
+def as_utf8(content: Content, source: str) -> Content:
+    """The text as it is written. Only a file in another encoding is copied."""
+    encoding = _encoding_of(content, source)
+    texts = _decoded(content, source, encoding)
+    if encoding != "utf-8":
+        return written_by(lambda out: out.writelines(map(str.encode, texts)))
+    collections.deque(texts, maxlen=0)  # reading it finds a bad byte
+    return content
 
 
 def lines_of(content: Content, source: str) -> Iterator[str]:
     """With plain ends and spaces."""
     ends = io.IncrementalNewlineDecoder(None, translate=True)
     begun: list[str] = []
-    for text in Decoder(content, source).up_to(len(content)):
+    for text in _decoded(content, source, _encoding_of(content, source)):
         for odd, plain in _ODD_CHARACTERS.items():
             text = text.replace(odd, plain)
         whole, end, rest = ends.decode(text).rpartition("\n")

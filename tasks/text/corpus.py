@@ -1,124 +1,102 @@
-"""A text file as tokens, and the windows on them that are a split's examples."""
+"""Stretches of a text file as tokens, in the form in which a study keeps them."""
 
+import itertools
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import IO, Any, NamedTuple
+from functools import cached_property
+from typing import IO, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from tasks.batch import IGNORE
-from tasks.draws import Split
-from tasks.errors import BadInput
-from tasks.reading.data_file import DataFile
-from tasks.reading.examples import Examples
-from tasks.reading.text import Decoder
+from tasks.reading.content import Content
+from tasks.text.spans import Stretch, merged, pieces_of
 from tasks.text.tokenizers import Tokenizer
 
 _SIZE_BYTES = 8
-_CHARACTERS_TRIED = 4096
+_PARTS = range(3)
 
 
-class Windows(NamedTuple):
-    tokens: Tensor  # [examples, context + 1], with IGNORE after the text's end
-    bytes_a_token: Tensor  # [examples]: the mean of their split
+def write_tokens(
+    text: Content, stretches: Iterable[Stretch], tokenizer: Tokenizer, may_be_scored: range, out: IO[bytes]
+) -> None:
+    """The tokens of the stretches in a row, then what is known of them as JSON, and then the size of that JSON.
 
-
-def write_tokens(file: DataFile, tokenizer: Tokenizer, held_out: float, out: IO[bytes]) -> None:
-    """The tokens of three parts in a row, then what is known of them as JSON, and then that text's size.
-
-    The last two parts are each the share `held_out` of the file's bytes, so they are the same text for any tokenizer.
+    Of the parts that `may_be_scored`, it also finds out whether the tokens give the text back.
     """
-    content = file.content()
-    decoder = Decoder(content, file.name)
     kind = np.min_scalar_type(tokenizer.size - 1)
-    parts = []
-    start = ""
-
-    def counted(pieces: Iterable[str], part: dict[str, Any]) -> Iterator[str]:
-        nonlocal start
-        for piece in pieces:
-            start = start or piece[:_CHARACTERS_TRIED]
-            part["bytes"] += len(piece.encode())
-            yield piece
-
-    for stop in (int((1 - 2 * held_out) * len(content)), int((1 - held_out) * len(content)), len(content)):
-        part: dict[str, Any] = {"bytes": 0}
-        counts = np.zeros(tokenizer.size, np.int64)
-        for tokens in tokenizer.encode(counted(decoder.up_to(stop), part)):
-            counts += np.bincount(tokens, minlength=tokenizer.size)
+    counts = np.zeros((len(_PARTS), tokenizer.size), np.int64)
+    lossy_parts = set()
+    rows = []
+    for span, part in stretches:
+        count = 0
+        for written, tokens in tokenizer.encode(piece.decode() for piece in pieces_of(text, span)):
+            np.add.at(counts[part], tokens, 1)
             out.write(tokens.astype(kind).tobytes())
-        parts.append(part | {"counts": counts.tolist()})
-    is_lossless = tokenizer.decode(np.concatenate(list(tokenizer.encode([start]))).tolist()) == start
-    facts = json.dumps({"type": kind.str, "parts": parts, "is_lossless": is_lossless}).encode()
+            count += len(tokens)
+            if part in may_be_scored and part not in lossy_parts and not tokenizer.gives_back(written, tokens):
+                lossy_parts.add(part)
+        rows.append([span.start, span.stop, part, count])
+    parts = [{"counts": counts[part].tolist(), "is_lossless": part not in lossy_parts} for part in _PARTS]
+    facts = json.dumps({"type": kind.str, "parts": parts, "stretches": rows}).encode()
     out.write(facts + len(facts).to_bytes(_SIZE_BYTES, "little"))
+
+
+def _upgrade_format_2(facts: dict[str, Any]) -> None:
+    """There each part was one stretch, and only the text's start was tried for losses."""
+    edges = [0, *itertools.accumulate(part["bytes"] for part in facts["parts"])]
+    facts["stretches"] = [[*edges[part : part + 2], part, sum(facts["parts"][part]["counts"])] for part in _PARTS]
+    for part in facts["parts"]:
+        part["is_lossless"] = facts["is_lossless"]
 
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """Some of those parts."""
+    """The stretches that belong to some of the parts."""
 
     written: memoryview
     facts: dict[str, Any]
-    parts: range = range(3)
+    parts: range = _PARTS
 
     @classmethod
     def read(cls, written: memoryview) -> "Corpus":
         size = int.from_bytes(written[-_SIZE_BYTES:], "little")
-        return cls(written, json.loads(bytes(written[-_SIZE_BYTES - size : -_SIZE_BYTES])))
+        facts = json.loads(bytes(written[-_SIZE_BYTES - size : -_SIZE_BYTES]))
+        if "stretches" not in facts:
+            _upgrade_format_2(facts)
+        return cls(written, facts)
 
-    def counts(self, parts: range | None = None) -> np.ndarray:
+    def counts(self) -> np.ndarray:
         """How often each token occurs."""
-        every = np.array([part["counts"] for part in self.facts["parts"]])
-        return every[self.parts if parts is None else parts].sum(0)
+        return np.sum([self.facts["parts"][part]["counts"] for part in self.parts], axis=0)
 
     @property
-    def size_in_bytes(self) -> int:
-        return sum(self.facts["parts"][part]["bytes"] for part in self.parts)
+    def is_lossless(self) -> bool:
+        return all(self.facts["parts"][part]["is_lossless"] for part in self.parts)
 
-    def tokens(self) -> np.ndarray:
-        """They lie in the file, and are no copy."""
-        kind = np.dtype(self.facts["type"])
-        before = int(self.counts(range(self.parts.start)).sum())
-        return np.frombuffer(self.written, kind, int(self.counts().sum()), before * kind.itemsize)
+    @cached_property
+    def spans(self) -> list[range]:
+        """Its bytes in the text."""
+        return merged(range(start, stop) for start, stop, part, _ in self.facts["stretches"] if part in self.parts)
 
-    def has(self, tokens: np.ndarray) -> bool:
-        """Whether these occur in it, in a row."""
-        own = self.tokens()
-        first = int(self.counts(range(self.parts.start)).sum()) * own.itemsize
-        content: Any = self.written.obj
-        return bool(content.find(tokens.tobytes(), first, first + own.nbytes) >= 0)
+    @cached_property
+    def every_token(self) -> np.ndarray:
+        """Those of the other parts too. They lie in the study's file, and are no copy."""
+        return np.frombuffer(self.written, self.facts["type"], sum(row[-1] for row in self.facts["stretches"]))
 
+    @cached_property
+    def runs(self) -> list[range]:
+        """For each of the spans, the places of its tokens in `every_token`."""
+        runs: list[range] = []
+        place = 0
+        last_stop = None
+        for start, stop, part, count in self.facts["stretches"]:
+            if part in self.parts:
+                runs.append(range(runs.pop().start if start == last_stop else place, place + count))
+                last_stop = stop
+            place += count
+        return runs
 
-class TextExamples(Examples):
-    """Training has a window at every token. Scored windows do not overlap, so each token is predicted once."""
-
-    def __init__(self, corpus: Corpus, context: int, source: str, split: Split = "test") -> None:
-        self.corpus = corpus
-        self.source = source
-        self._context = context
-        self.tokens = corpus.tokens()
-        self._bytes_a_token = corpus.size_in_bytes / max(1, len(self.tokens))
-        self._stride = 1 if split == "train" else context
-        count = len(self.tokens) - context if split == "train" else -(-(len(self.tokens) - 1) // context)
-        self.rows_by_level = {1: range(count)} if count > 0 else {}
-
-    def at(self, rows: slice | Tensor) -> Windows:
-        numbers = np.arange(*rows.indices(len(self))) if isinstance(rows, slice) else rows.numpy()
-        places = self._stride * numbers[:, None] + np.arange(self._context + 1)
-        tokens = self.tokens.take(places, mode="clip").astype(np.int64)
-        tokens[places >= len(self.tokens)] = IGNORE
-        return Windows(torch.from_numpy(tokens), torch.full([len(tokens)], self._bytes_a_token, dtype=torch.float64))
-
-    def portion(self, split: Split, cut_off: tuple[Split, ...], split_of: Callable[[Any], Tensor]) -> "TextExamples":
-        first_cut = 3 - len(cut_off)
-        parts = range(first_cut, 3)[cut_off.index(split) :][:1] if split in cut_off else range(first_cut)
-        own = TextExamples(Corpus(self.corpus.written, self.corpus.facts, parts), self._context, self.source, split)
-        if split == "train" and not len(own):
-            raise BadInput(
-                f"{self.source} has {len(own.tokens):,} tokens to train on, and task.context is {self._context:,}. "
-                "Give a longer text, or a shorter context."
-            )
-        return own
+    def tokens(self) -> list[np.ndarray]:
+        """The tokens of each span."""
+        return [self.every_token[run.start : run.stop] for run in self.runs]

@@ -5,7 +5,7 @@ import torch
 
 from tasks.answers import Answers
 from tasks.batch import IGNORE
-from tasks.text.corpus import Windows
+from tasks.text.windows import Windows
 
 _NAMES = ("single_tokens", "pairs", "triples")
 _MOST_TOKENS = 2**22
@@ -46,14 +46,18 @@ class _Counts:
 
 
 class Ngrams:
-    def __init__(self, tokens: np.ndarray, size: int) -> None:
-        stretches = [tokens]
-        if len(tokens) > _MOST_TOKENS:
-            stretches = [part[: _MOST_TOKENS // _STRETCHES] for part in np.array_split(tokens, _STRETCHES)]
-        counted = np.stack(stretches).astype(np.int64)
+    def __init__(self, runs: list[np.ndarray], size: int) -> None:
+        """No pair or triple reaches from one run of tokens into the next."""
+        if sum(map(len, runs)) > _MOST_TOKENS:
+            stretches = [stretch for run in runs for stretch in np.array_split(run, -(-_STRETCHES // len(runs)))]
+            runs = [stretch[: _MOST_TOKENS // len(stretches)] for stretch in stretches]
+        rows = [run.astype(np.int64)[None] for run in runs]
+        tokens = np.hstack(rows)
         self._size = size
-        lengths = range(min(len(_NAMES), counted.shape[1]))
-        self._counts = [_Counts(_contexts(counted, before, size), counted, size) for before in lengths]
+        self._counts = [
+            _Counts(np.hstack([_contexts(row, before, size) for row in rows]), tokens, size)
+            for before in range(min(len(_NAMES), max(map(len, runs))))
+        ]
 
     def __call__(self, windows: Windows) -> dict[str, Answers]:
         """Like the model, they see nothing before a window."""

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 import numpy as np
 import torch
@@ -19,20 +19,22 @@ from tasks.answers import Answers, Ratio, Shortcuts
 from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import key
-from tasks.errors import BadInput
 from tasks.measures import ACCURACY, LOSS, SUCCESS_RATE, Measure
+from tasks.reading.content import Content
 from tasks.reading.data_file import DataFile
 from tasks.reading.examples import Examples
-from tasks.reading.text import Decoder
-from tasks.text.corpus import Corpus, TextExamples, Windows, write_tokens
+from tasks.reading.text import as_utf8
+from tasks.text.copies import Excerpt, copied
+from tasks.text.corpus import Corpus, write_tokens
+from tasks.text.letters import Letters
 from tasks.text.ngrams import Ngrams
+from tasks.text.spans import HeldOutAt, Stretch, pieces_of, stretches_of, without
 from tasks.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer, TokenizerFile, alphabet_of
+from tasks.text.windows import TextExamples, Windows
 
 BITS_PER_BYTE = "bits_per_byte"
 
 _SURPRISE = Measure("lower", (0, math.inf), has_shortcuts=True)
-_PASSAGES = 16  # of a scored text, which are looked for in the training text
-_BYTES_A_PASSAGE = 400
 
 
 class _Request(BaseModel):
@@ -49,11 +51,14 @@ class Text(Task):
     tokenizer: Literal["characters", "bytes"] | TokenizerFile = Field(
         "characters", description="Or a tokenizer of Hugging Face's: its name on the Hub, or its file."
     )
-    held_out: float = Field(
-        0.05, gt=0, le=0.25, description="The share of train.data, at its end, for each split that has no file."
+    held_out: float = Field(0.05, gt=0, le=0.25, description="The share of train.data for each split that has no file.")
+    held_out_at: HeldOutAt = Field("blocks", description="That share is blocks spread through the file, or its end.")
+    unchecked: bool = Field(
+        False, description="Passages that training has too are scored, and a lossy tokenizer gets bits_per_byte."
     )
 
     presentation = frozenset({"context", "tokenizer"})
+    splitting = frozenset({"held_out", "held_out_at", "unchecked"})
     has_identity = False
 
     def plain(self) -> "Text":
@@ -78,8 +83,8 @@ class Text(Task):
 
     def _alphabet(self) -> str:
         def find() -> bytes:
-            content = self.training_file.content()
-            return alphabet_of(Decoder(content, self.training_file.name).up_to(len(content))).encode()
+            text = self._text_of(self.training_file)
+            return alphabet_of(map(bytes.decode, pieces_of(text, range(len(text))))).encode()
 
         return str(self.kept(self._made_of, lambda out: out.write(find())), "utf-8")
 
@@ -91,16 +96,62 @@ class Text(Task):
 
         return self.once(("tokenizer", self._made_of), make)
 
+    def _text_of(self, file: DataFile) -> Content:
+        return self.once(("text", file.digest), lambda: as_utf8(file.content(), file.name))
+
     def read_file(self, file: DataFile) -> Examples:
+        def write(out: IO[bytes]) -> None:
+            text = self._text_of(file)
+            if file == self.training_file:
+                write_tokens(
+                    text, stretches_of(text, self.held_out, self.held_out_at), self._tokenizer(), range(1, 3), out
+                )
+            else:
+                write_tokens(text, [Stretch(range(len(text)), 0)], self._tokenizer(), range(1), out)
+
         about = f"tokens of {file} by {self._made_of}, with {self.held_out} held out"
-        written = self.kept(about, lambda out: write_tokens(file, self._tokenizer(), self.held_out, out))
-        return TextExamples(Corpus.read(written), self.context, file.name)
+        if self.held_out_at == "blocks" or not self.unchecked:  # stored studies have the shorter name
+            about += f" of {self.training_file} at {self.held_out_at}"
+        return TextExamples(file, Corpus.read(self.kept(about, write)), self.context, self._has_bits_per_byte)
+
+    def _has_bits_per_byte(self, corpus: Corpus) -> bool:
+        return corpus.is_lossless or self.unchecked
+
+    def scores_copies(self) -> bool:
+        return self.unchecked
+
+    def apart_from(self, scored: Any, other: Any) -> Examples:
+        """What is left is tokenized anew, so that every tokenizer is scored on the same bytes."""
+        left = without(scored.corpus.spans, self._copied(scored, other))
+        if left == scored.corpus.spans:
+            return scored
+
+        def write(out: IO[bytes]) -> None:
+            stretches = (Stretch(span, 0) for span in left)
+            write_tokens(self._text_of(scored.file), stretches, self._tokenizer(), range(0), out)
+
+        written = self.kept(f"tokens of {scored.file} by {self._made_of} in {left}", write)
+        has_bits_per_byte = self._has_bits_per_byte(scored.corpus)
+        return replace(scored, corpus=Corpus.read(written), has_bits_per_byte=lambda _: has_bits_per_byte)
+
+    def _copied(self, scored: TextExamples, other: TextExamples) -> list[range]:
+        def excerpt(examples: TextExamples) -> Excerpt:
+            letters = self.once(("letters", examples.file.digest), lambda: Letters(self._text_of(examples.file)))
+            return Excerpt(letters, examples.corpus.spans)
+
+        def write(out: IO[bytes]) -> None:
+            spans = copied(excerpt(scored), excerpt(other))
+            out.write(np.array([(span.start, span.stop) for span in spans], "<i8").tobytes())
+
+        about = f"copies in {scored.corpus.spans} of {scored.file} from {other.corpus.spans} of {other.file}"
+        edges = np.frombuffer(self.kept(about, write), "<i8").reshape(-1, 2)
+        return [range(start, stop) for start, stop in edges.tolist()]
 
     def encode(self, problems: Windows, layout: Layout, levels: range) -> Batch:
         return Batch(problems.tokens[:, :-1].clamp(min=0), problems.tokens[:, 1:])
 
     def learned_shortcuts(self, training: Any) -> Shortcuts:
-        return Ngrams(training.tokens, self.layout().vocabulary)
+        return Ngrams(training.corpus.tokens(), self.layout().vocabulary)
 
     def score(self, problems: Windows, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         tokens = (targets != IGNORE).sum(1)
@@ -108,7 +159,8 @@ class Text(Task):
         if answers.losses is not None:
             nats = answers.losses.double().sum(1)
             scores[LOSS] = Ratio(nats, tokens)
-            scores[BITS_PER_BYTE] = Ratio(nats / math.log(2), tokens * problems.bytes_a_token)
+            if not problems.bytes_a_token.isnan().any():
+                scores[BITS_PER_BYTE] = Ratio(nats / math.log(2), tokens * problems.bytes_a_token)
         return scores
 
     def measures(self) -> dict[str, Measure]:
@@ -120,22 +172,23 @@ class Text(Task):
 
     def remarks(self, training: Any, scored: Any) -> list[str]:
         remarks = []
-        is_a_file_of_its_own = len(scored.corpus.parts) == 3
-        name = scored.source if is_a_file_of_its_own else f"a held-out part of {scored.source}"
-        if is_a_file_of_its_own or scored.corpus.written.obj is not training.corpus.written.obj:
-            remarks += _on_shared_passages(training, scored)
+        name = f"a held-out part of {scored.source}" if scored.file == training.file else scored.source
         if unseen := int(scored.corpus.counts()[training.corpus.counts() == 0].sum()):
             unit = "tokens" if isinstance(self.tokenizer, TokenizerFile) else self.tokenizer
             remarks.append(
-                f"{unseen:,} of the {len(scored.tokens):,} {unit} of {name} never occur in training. "
+                f"{unseen:,} of the {scored.token_count:,} {unit} of {name} never occur in training. "
                 "They are scored like any other."
             )
-        if not training.corpus.facts["is_lossless"]:
-            remarks.append(
-                f"The tokenizer does not give {training.source} back as it is written, "
-                f"so its {BITS_PER_BYTE} is lower than it should be beside another tokenizer's."
-            )
-        return remarks
+        if self.unchecked and not scored.corpus.is_lossless:
+            remarks.append(f"The tokenizer does not give all of {name} back, so its {BITS_PER_BYTE} is too low.")
+        return [*remarks, *self.unmeasured(scored).values()]
+
+    def unmeasured(self, scored: Any) -> dict[str, str]:
+        if scored.has_bits_per_byte(scored.corpus):
+            return {}
+        tokenizer = self.tokenizer.name if isinstance(self.tokenizer, TokenizerFile) else self.tokenizer
+        cause = f"The tokenizer {tokenizer} does not give all the scored text of {scored.source} back"
+        return {BITS_PER_BYTE: f"{cause}, so it has no {BITS_PER_BYTE}. The tokenizer bytes loses nothing."}
 
     def decode(self, problems: Windows, tokens: Tensor) -> list[Any]:
         rows = zip(tokens, problems.tokens[:, 1:] != IGNORE, strict=True)
@@ -143,10 +196,11 @@ class Text(Task):
 
     def _prompt(self, record: Mapping[str, Any]) -> list[int]:
         prompt = record.get("prompt", record.get("input"))
-        tokens = np.concatenate(list(self._tokenizer().encode([prompt]))).tolist() if isinstance(prompt, str) else []
+        encoded = self._tokenizer().encode([prompt] if isinstance(prompt, str) else [])
+        tokens = [token for _, own in encoded for token in own.tolist()]
         if not tokens:
             raise ValueError("an example has a prompt, which is a text of at least one token")
-        return list(tokens)
+        return tokens
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Windows, range]:
         """The end of the prompt. Its last token's target is not known, and stands as 0."""
@@ -167,15 +221,3 @@ class Text(Task):
     def about(self) -> str:
         unit = "token" if isinstance(self.tokenizer, TokenizerFile) else self.tokenizer.removesuffix("s")
         return f"predict the next {unit} of {self.training_file.name}, from up to {self.context:,} before it"
-
-
-def _on_shared_passages(training: TextExamples, scored: TextExamples) -> list[str]:
-    """A licence or a refrain may well be in both. More than a quarter of the passages means that the text is."""
-    length = math.ceil(_BYTES_A_PASSAGE * len(scored.tokens) / scored.corpus.size_in_bytes)
-    count = max(1, min(_PASSAGES, len(scored.tokens) // length))
-    starts = np.linspace(0, max(0, len(scored.tokens) - length), count + 2).astype(int)[1:-1]
-    shared = sum(training.corpus.has(scored.tokens[start : start + length]) for start in starts)
-    finding = f"{shared} of {count} passages that were tried from {scored.source} are also in {training.source}"
-    if shared > count / 4:
-        raise BadInput(f"{finding}, so it would be trained on. Take it out of the training text.")
-    return [f"{finding}, which flatters its scores."] if shared else []

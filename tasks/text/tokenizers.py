@@ -16,15 +16,20 @@ _START_OF_A_SPACE = re.compile(r"(?<=\S) ")
 _HUB_NAME = re.compile(r"(?!.*\.json$)\w[\w.-]*(/\w[\w.-]*)?")
 _NEEDS_THE_EXTRA = "A tokenizer of Hugging Face's needs an extra: pip install 'loopstudy[tokenizers]'."
 
+Encoded = tuple[str, np.ndarray]
+
 
 class Tokenizer(Protocol):
     @property
     def size(self) -> int: ...
 
-    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        """The tokens of the text that these make in a row."""
+    def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
+        """The text that these pieces make in a row, cut anew, with the tokens of each piece."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
+
+    def gives_back(self, text: str, tokens: np.ndarray) -> bool:
+        """Whether nothing of the text is lost in its tokens."""
 
 
 def _code_points(text: str) -> np.ndarray:
@@ -47,8 +52,11 @@ class Characters:
         self._tokens = np.full(_CODE_POINTS, len(alphabet), np.int32)
         self._tokens[_code_points(alphabet)] = np.arange(len(alphabet))
 
-    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        return (self._tokens[_code_points(piece)] for piece in pieces)
+    def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
+        return ((piece, self._tokens[_code_points(piece)]) for piece in pieces)
+
+    def gives_back(self, text: str, tokens: np.ndarray) -> bool:
+        return self.size - 1 not in tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
         return "".join(self._characters[token] for token in tokens)
@@ -59,8 +67,11 @@ class Bytes:
 
     size = 256
 
-    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
-        return (np.frombuffer(piece.encode(errors="replace"), np.uint8) for piece in pieces)
+    def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
+        return ((piece, np.frombuffer(piece.encode(errors="replace"), np.uint8)) for piece in pieces)
+
+    def gives_back(self, text: str, tokens: np.ndarray) -> bool:
+        return True
 
     def decode(self, tokens: Sequence[int]) -> str:
         return bytes(tokens).decode(errors="replace")
@@ -99,20 +110,37 @@ class Pretrained:
             self._tokenizer: Any = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise BadInput(f"{file.name} is no tokenizer.json of Hugging Face's: {error}.") from None
-        self._tokenizer.no_truncation()  # a model's file may ask for both
+        self._name = file.name
+        self._tokenizer.no_truncation()  # a model's file may ask for both, and for dropout
         self._tokenizer.no_padding()
+        if getattr(self._tokenizer.model, "dropout", None):
+            self._tokenizer.model.dropout = None
         self.size: int = 1 + max(self._tokenizer.get_vocab().values(), default=0)
+        normalizer = self._tokenizer.normalizer
+        self._prepends_a_space = normalizer is not None and normalizer.normalize_str("a") == "▁a"  # as Llama 2's
 
-    def encode(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+    def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
         begun = ""
+        is_the_start = True
         for piece in pieces:
             *whole, begun = _cut_between_words(begun + piece)
-            yield from self._tokens(whole)
-        yield from self._tokens([begun])
+            yield from self._encoded(whole, is_the_start)
+            is_the_start = is_the_start and not whole
+        yield from self._encoded([begun], is_the_start)
 
-    def _tokens(self, texts: list[str]) -> Iterator[np.ndarray]:
-        for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False):
-            yield np.array(encoding.ids, np.int64)
+    def _encoded(self, texts: list[str], is_the_start: bool) -> Iterator[Encoded]:
+        given = texts
+        if self._prepends_a_space:  # within a text, that space stands for the one at which it was cut
+            given = [*texts[:is_the_start], *(text.removeprefix(" ") for text in texts[is_the_start:])]
+        try:
+            encodings = self._tokenizer.encode_batch_fast(given, add_special_tokens=False)
+        except Exception as error:  # the library raises nothing narrower
+            raise BadInput(f"The tokenizer {self._name} cannot encode the text: {first_line(error)}.") from None
+        return zip(texts, (np.array(encoding.ids, np.int64) for encoding in encodings), strict=True)
+
+    def gives_back(self, text: str, tokens: np.ndarray) -> bool:
+        """Many tokenizers add a space before a text, or take one away."""
+        return self.decode(tokens.tolist()).lstrip(" ") == text.lstrip(" ")
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(list(tokens), skip_special_tokens=False))

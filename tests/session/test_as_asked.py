@@ -146,9 +146,12 @@ def test_dense_supervision_has_its_effect_in_a_later_stage(tmp_path):
 
 
 @pytest.mark.usefixtures("without_ray")
-def test_a_study_that_has_begun_with_such_a_setting_goes_on(tmp_path, capsys):
-    drive(write_space(tmp_path, confirm={"seeds": 1}), tmp_path, kill_after=3)
+def test_a_study_that_an_earlier_release_began_with_such_a_setting_goes_on(tmp_path, capsys):
+    folder = drive(write_space(tmp_path, confirm={"seeds": 1}), tmp_path, kill_after=3)
     space = write_space(tmp_path, confirm={"seeds": True})
+    assert command(capsys, "launch", "--space", space, "--out", tmp_path)[0] == 2
+    with folder.ledger() as ledger:
+        ledger.put_study(ledger.study().model_copy(update={"overrules_objections": True}))
     status, _, err = command(capsys, "launch", "--space", space, "--out", tmp_path)
     assert status == 0 and "A new study would be refused for this" in err
     assert command(capsys, "launch", "--space", space, "--out", tmp_path, "--name", "new")[0] == 2

@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, command, command_json, drive, randomized, resumed_at_every_step, trials_of, write_space
@@ -47,7 +48,7 @@ def prose(words, seed=0):
 def config_of(text, files, model=(), train=(), **task):
     content = text if isinstance(text, bytes) else text.encode()
     settings = {
-        "task": {"kind": "text", "context": 8, **task},
+        "task": {"kind": "text", "context": 8, "held_out_at": "end", **task},
         "model": {"width": 16, "heads": 2, **dict(model)},
         "train": {"data": files.add_content(content, "corpus.txt"), "batch_size": 4, **dict(train)},
         "budget": {"steps": 4},
@@ -61,7 +62,8 @@ def trainer_of(config, files, **evaluation):
 
 def tokens_by_split(config, files, **evaluation):
     splits = Splits(config, Eval(**evaluation), files)
-    return [torch.tensor(examples_of(config.task, data, files).tokens.astype(int)) for data in splits.data.values()]
+    corpora = [examples_of(config.task, data, files).corpus for data in splits.data.values()]
+    return [torch.tensor(np.concatenate(corpus.tokens()).astype(int)) for corpus in corpora]
 
 
 def written(config, tokens):
@@ -100,7 +102,7 @@ def test_a_long_text_has_the_tokens_that_one_call_would_give(bpe):
     whole.no_padding()
     pieces = (text[start : start + 50_001] for start in range(0, len(text), 50_001))
     ours = Pretrained(TokenizerFile(bpe)).encode(pieces)
-    assert list(itertools.chain.from_iterable(ours)) == whole.encode(text).ids
+    assert [token for _, tokens in ours for token in tokens] == whole.encode(text).ids
 
 
 def test_a_split_with_a_file_leaves_its_twentieth_to_training():
@@ -236,10 +238,10 @@ def space_on(folder, text, task=(), **changes):
     ("text", "changes", "message"),
     [
         ("", {}, "corpus.txt has no examples"),
-        ("too short", {}, "corpus.txt has 8 tokens to train on, and task.context is 8"),
+        (prose(20), {"task": {"context": 99}}, "tokens in a row to train on, and task.context is 99"),
         ("twenty characters ..", {}, "the validation part of corpus.txt is empty"),
         (random.Random(0).randbytes(4000), {}, "corpus.txt is not a text file"),
-        (prose(400), {"eval": {"test_data": "corpus.txt"}}, "also in corpus.txt, so it would be trained on"),
+        (prose(400), {"eval": {"test_data": "corpus.txt"}}, "also in the training part of corpus.txt, so most"),
         (prose(400), {"eval": {"test": [{"context": 16}]}}, "positions are learned"),
         (prose(400), {"eval": {"test": [{"tokenizer": "bytes"}]}}, "other tokens than the model is built for"),
         (prose(400), {"sweep": {"task.tokenizer": ["characters", "bytes"]}}, "Set it to test/bits_per_byte"),
@@ -266,15 +268,49 @@ def test_characters_that_training_never_saw_are_scored_and_counted(tmp_path, cap
     space = space_on(tmp_path, prose(400), eval={"test": [{"data": "other.txt"}]})
     notices = command_json(capsys, "launch", "--dry-run", "--space", space)["notices"]
     assert any(notice.startswith("3 of the 13 characters of other.txt never occur in training") for notice in notices)
-    assert math.isfinite(trials_of(drive(space, tmp_path))[0].scores["test/other/bits_per_byte"].value)
+    assert math.isfinite(trials_of(drive(space, tmp_path))[0].scores["test/other/loss"].value)
 
 
-def test_a_tokenizer_that_loses_text_is_pointed_out(tmp_path, capsys, bpe):
+@pytest.mark.parametrize("metric", ["test/loss", "test/bits_per_byte"])
+def test_a_tokenizer_that_loses_any_scored_text_has_no_bits_per_byte(tmp_path, capsys, bpe, metric):
     lossy = Tokenizer.from_file(str(bpe))
     lossy.normalizer = normalizers.Lowercase()
     lossy.save(str(tmp_path / "lower.json"))
-    space = space_on(tmp_path, prose(400).upper(), {"tokenizer": "lower.json"})
-    assert "lower than it should be" in str(command_json(capsys, "launch", "--dry-run", "--space", space)["notices"])
+    task = {"tokenizer": "lower.json", "held_out_at": "end"}
+    space = space_on(tmp_path, prose(40_000) + " Q", task, confirm={"seeds": 1, "metric": metric})
+    status, out, error = command(capsys, "launch", "--dry-run", "--space", space)
+    assert status == (0 if metric == "test/loss" else 2)
+    assert "lower.json does not give all the scored text of corpus.txt back" in out + error
+    if status == 0:
+        assert "test/bits_per_byte" not in trials_of(drive(space, tmp_path))[0].scores
+
+
+def test_a_tokenizers_dropout_is_switched_off(tmp_path, bpe):
+    tokenizer = Tokenizer.from_file(str(bpe))
+    tokenizer.model.dropout = 0.5
+    tokenizer.save(str(tmp_path / "dropout.json"))
+    with_it, without = (Pretrained(TokenizerFile(path)) for path in (tmp_path / "dropout.json", bpe))
+    assert next(with_it.encode([prose(200)]))[1].tolist() == next(without.encode([prose(200)]))[1].tolist()
+
+
+def test_a_tokenizer_that_prepends_a_space_does_so_once(tmp_path):
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate("▁ab")}, []))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    ours = Pretrained(TokenizerFile(tmp_path / "tokenizer.json"))
+    text = "ab ba " * 20_000
+    encoded = list(ours.encode([text[:70_000], text[70_000:]]))
+    assert [token for _, tokens in encoded for token in tokens] == tokenizer.encode(text).ids
+    assert all(itertools.starmap(ours.gives_back, encoded))
+
+
+def test_a_word_list_without_an_unknown_token_is_refused(tmp_path):
+    tokenizer = Tokenizer(models.WordLevel({"the": 0}))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "words.json"))
+    with pytest.raises(BadInput, match=r"words\.json cannot encode the text"):
+        read_space(space_on(tmp_path, prose(400), {"tokenizer": "words.json"}))
 
 
 def test_a_study_keeps_its_tokenizer_and_its_winner_goes_on_from_a_prompt(tmp_path, bpe):
@@ -316,7 +352,7 @@ def test_damaged_tokens_are_made_again(tmp_path, capsys):
 
 
 def test_embeddings_of_other_characters_cannot_be_borrowed(tmp_path):
-    (tmp_path / "other.txt").write_text(prose(400).replace("w", "W"), encoding="utf-8")
+    (tmp_path / "other.txt").write_text(prose(400) + "W", encoding="utf-8")
     borrower = {"train": {"data": "other.txt"}, "stages": [{"borrow": {"embeddings": {"arm": "donor"}}}]}
     (tmp_path / "held.txt").write_text(prose(50, seed=1), encoding="utf-8")
     evaluation = {"val_data": "held.txt", "test_data": "held.txt"}

@@ -1,0 +1,157 @@
+"""Whether a study would train or pick on what it scores: through its files, its arms or its donors."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from search_spaces.spec.examples import Data, examples_of
+from search_spaces.spec.schema import Eval, Source, Space
+from search_spaces.spec.slices import BEST_UNROLLS, Slice, slices
+from search_spaces.spec.splits import Splits
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.validate.space import ValidSpace
+from study.record.folder import LEDGER
+from study.record.schedule import searched_paths
+from study.record.storage import Storage
+from study.session.data import files_of, splits_of
+from study.training.checkpoint import Checkpoint
+from study.training.eval_batches import eval_batches
+from study.training.overlap import overlap
+from tasks.base import Task
+from tasks.reading.files import Files, base_name
+from tasks.splits import TEST, TRAIN, VAL
+
+
+def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
+    """Reasons to refuse the study. `evaluation` is the study's, which may have begun with other defaults."""
+    if evaluation.splits != "held_out":
+        return
+    by_family = {family: splits_of(family, valid, evaluation) for family in valid.space.arms}
+    for family, every in by_family.items():
+        sources = [source for stage in valid.space.arms[family].stages for source in stage.borrow.values()]
+        for splits in every:
+            for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+                yield from mostly_trained_on(splits, task, data)
+            if _picks_on_validation(valid.space, family):
+                yield from _validation_is_the_test(splits)
+            for source in dict.fromkeys(sources):
+                yield from _of_a_donor(family, splits, source, valid)
+    yield from _scored_on_other_text(by_family)
+
+
+def mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:
+    whole = examples_of(task, data, splits.files)
+    trained_on = whole.size - splits.apart_from_training(task, data).size
+    if 2 * trained_on > whole.size:
+        yield (
+            f"{trained_on:,} of the {whole.size:,} {whole.unit} of {data.name} are also in {files_of(splits, TRAIN)}, "
+            "so most of it would be trained on. Take the copies out of the training text."
+        )
+
+
+def _picks_on_validation(space: Space, family: str) -> bool:
+    return bool(searched_paths(space.arms[family])) or BEST_UNROLLS in space.confirm.metric
+
+
+def _validation_is_the_test(splits: Splits) -> Iterator[str]:
+    for task, data in splits.every_file[VAL]:
+        if not splits.gives_way_to_the_test(task, data):
+            yield (
+                f"The validation examples of {data.name} are those of the test, {files_of(splits, TEST)}, so the study "
+                "would pick on its test. Give validation other examples, or leave its file out."
+            )
+
+
+def _scored_on_other_text(by_family: dict[str, list[Splits]]) -> Iterator[str]:
+    """Where examples are cuts of a whole, scoring gives way to training. That must leave the same for all trials."""
+    sizes: dict[Data, tuple[str, Splits, Task]] = {}
+    for family, every in by_family.items():
+        for splits in every:
+            for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+                other_family, other, other_task = sizes.setdefault(data, (family, splits, task))
+                if splits.data[TRAIN] == other.data[TRAIN]:
+                    continue
+                if _copies_in(other, task, data, splits) or _copies_in(splits, other_task, data, other):
+                    yield (
+                        f"{files_of(other, TRAIN)} of the arm {other_family} and {files_of(splits, TRAIN)} of the arm "
+                        f"{family} share different passages with {data.name}, so the two would be scored on "
+                        "different text. Take those passages out of the scored file."
+                    )
+
+
+def _copies_in(trained: Splits, task: Task, data: Data, splits: Splits) -> int:
+    """How much of what `splits` scores of a file is also in another trial's training, where the task can tell."""
+    training = trained.data[TRAIN]
+    theirs = trained.config.stage_tasks()[0]
+    if task.has_identity or not training or type(theirs) is not type(task):
+        return 0
+    scored = splits.unseen(task, data)
+    return scored.size - task.apart_from(scored, examples_of(theirs, training, trained.files)).size
+
+
+def _of_a_donor(family: str, splits: Splits, source: Source, valid: ValidSpace) -> Iterator[str]:
+    for part in slices(splits.config.task, splits.evaluation, "test"):
+        if source.arm:
+            seen = _seen_by_an_arm(source.arm, part, splits, valid)
+        else:
+            seen = _seen_by_a_checkpoint(source.file or "", part, splits)
+        for how_many in seen:
+            donor = f"the arm {source.arm}" if source.arm else base_name(source.file or "")
+            yield (
+                f"The arm {family} borrows from {donor}, which trains on {how_many} that it is scored on. "
+                "Train the donor in this study, on the same problems."
+            )
+
+
+def _seen_as_copies(donor: Splits, part: Slice, splits: Splits) -> Iterator[str]:
+    if part.data and (count := _copies_in(donor, part.task, part.data, splits)):
+        yield f"{count:,} {examples_of(part.task, part.data, splits.files).unit} of {part.data.name}"
+
+
+def _seen_by_an_arm(donor: str, part: Slice, splits: Splits, valid: ValidSpace) -> Iterator[str]:
+    for theirs in splits_of(donor, valid, splits.evaluation):
+        yield from _seen_as_copies(theirs, part, splits)
+        if part.task.has_identity and _may_train_on(theirs, part, splits):
+            yield "test examples"
+    for source in valid.space.arms[donor].donors():  # its weights hold what its own donors were taught
+        yield from _seen_by_an_arm(source.arm or "", part, splits, valid)
+
+
+def _may_train_on(donor: Splits, part: Slice, splits: Splits) -> bool:
+    trained: list[Task] = [task for task in donor.config.stage_tasks() if task.kind == part.task.kind]
+    for examples in eval_batches(part, splits, "test") if trained else ():
+        level = examples.levels.start
+        if examples.trained_on:
+            continue
+        if any(donor.trained_on(task, level) for task in trained):
+            return True
+        if any(level in task.levels() for task in trained) and donor.can_hold(part.task):
+            seen = donor.owners(part.task, examples.problems) == TRAIN
+            if donor.data[TRAIN]:
+                seen &= donor.in_file(TRAIN, donor.fingerprints(part.task, examples.problems))
+            if torch.any(seen):
+                return True
+    return False
+
+
+def _seen_by_a_checkpoint(name: str, part: Slice, splits: Splits) -> Iterator[str]:
+    """Nothing can be said of one whose plug-in or training file is neither in this study nor in its own."""
+    state = Checkpoint.from_bytes(splits.files.read(name)).state
+    files = _with_the_donors_own(name, splits.files)
+    with suppress(ValueError):
+        config = TrialConfig.of(state.config, files)
+        if config.task.kind != part.task.kind:
+            return
+        theirs = Splits(config, Eval.model_validate({"splits": state.splits, **state.scored_files}), files)
+        yield from _seen_as_copies(theirs, part, splits)
+        found = overlap(theirs, state.seed, state.step, part, splits)
+        if found.shared:
+            yield str(found)
+
+
+def _with_the_donors_own(checkpoint: str, files: Files) -> Files:
+    """This study's files, and those of the study in whose folder the checkpoint lies. The latter are not kept."""
+    folders = files.origins[checkpoint].resolve().parents if checkpoint in files.origins else ()
+    places = [Storage(str(folder)) for folder in folders if (folder / LEDGER).is_file()]
+    return files.including(Files(*places[:1]))
