@@ -41,7 +41,11 @@ TRIALS: dict[str, dict[str, Any]] = {
     "path_star": {"task": {"kind": "path_star", "encoding": "compact", "labels": 12}, "model": {"depth": 2}},
     "collatz": {"task": {"kind": "collatz"}, "model": {"kind": "encoder_decoder"}},
     "halting": {"task": POINTER, "model": {"loop": {"kind": "halting", "rule": "act", "max_unrolls": 4}}},
-    "plug-in": {"plugin": "gated_update.py", "task": POINTER, "model": {"kind": "gated", "loop": {"unrolls": 4}}},
+    "plug-in": {
+        "plugin": "examples/gated_update.py",
+        "task": POINTER,
+        "model": {"kind": "gated", "loop": {"unrolls": 4}},
+    },
     "text": {"task": {"kind": "text"}, "model": {"positions": "rotary", "tie_embeddings": True, "depth": 2}},
     "50,000 words": {
         "task": {"kind": "sequences"},
@@ -58,6 +62,12 @@ TRIALS: dict[str, dict[str, Any]] = {
             "loop": {"unrolls": 2},
         },
         "train": {"segments": 4, "refill": True, "ema": 0.9},
+    },
+    "long context": {"task": {"kind": "text", "context": 1024}, "model": {}, "train": {"batch_size": 4}},
+    "extra loss": {
+        "plugin": "benchmarks/gpu_plugins.py",
+        "task": POINTER,
+        "model": {"kind": "keeping", "loop": {"unrolls": 2}},
     },
     "compiled": {"task": POINTER, "model": {"loop": {"unrolls": 4}}},
 }
@@ -79,7 +89,7 @@ def training_file(kind: str) -> str:
 def short_trial(name: str, gpu: bool) -> Row:
     """As a worker would: one trial from start to end, and then a second, which is resumed from the first's middle.
 
-    Both must be replayed as graphs, and learn. The CPU's reference must score the last weights alike.
+    Both must be replayed as graphs, learn, and end exactly alike. The CPU's reference must give the same score.
     """
     files = Files()
     train_settings = {"optimizer": "muon", "lr": 5e-3, **TRIALS[name].get("train", {})}
@@ -87,7 +97,7 @@ def short_trial(name: str, gpu: bool) -> Row:
     if data := training_file(config["task"]["kind"]):
         train_settings["data"] = files.add_content(data.encode(), "data")
     if "plugin" in config:
-        config["plugin"] = add_plugin(files, ROOT / "examples" / config["plugin"])
+        config["plugin"] = add_plugin(files, ROOT / config["plugin"])
         files.trusted.add(config["plugin"])
     assignment = Assignment(config, 0, Eval(examples=256, times=4), backend="compiled" if name == "compiled" else "")
     on = devices.prepare(1, gpu)
@@ -120,7 +130,8 @@ def short_trial(name: str, gpu: bool) -> Row:
     learned = max(losses[-1], resumed_losses[-1]) < 0.8 * losses[0]
     resume = "exact" if resumed[-1] == checkpoints[-1] else f"{abs(resumed_losses[-1] - losses[-1]):.0e} apart"
     finding = f"val/loss {losses[0]:.2f} to {losses[-1]:.2f}, {from_the_cpu:.0e} from the CPU; resume {resume}"
-    return Row(learned and from_the_cpu < 1e-3 and first == second == expected, f"{finding}; {first}, then {second}")
+    is_right = learned and from_the_cpu < 1e-3 and resume == "exact"
+    return Row(is_right and first == second == expected, f"{finding}; {first}, then {second}")
 
 
 def read_tests(last_line: str, status: int, gpu: bool) -> Row:

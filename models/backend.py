@@ -57,6 +57,7 @@ class Backend:
         """Why training is slower than it could be, if a user can change that."""
         self.recorder: Callable[[], Record] | None = None
         """If it is set, training steps are recorded and replayed."""
+        self.capture_failed = False
         self.with_a_loss: list[Any] = [module for module in network.modules() if hasattr(module, "extra_loss")]
         """A user's modules that add a term to the training loss, from their last forward pass."""
 

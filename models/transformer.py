@@ -161,7 +161,8 @@ class Transformer(Editable):
         self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False, encoder_output: Tensor | None = None
     ) -> Tensor:
         """Logits [readouts, examples, answers, outputs]."""
-        state = resumed(self.begin(inputs, encoder_output), inputs)
+        begun = self.begin(inputs) if encoder_output is None else self.begin(inputs, encoder_output)
+        state = resumed(begun, inputs)
         return torch.stack(list(self.readouts(state, Run.of(unrolls, every_unroll))))
 
     def readouts(self, state: State, run: Run) -> Iterator[Tensor]:

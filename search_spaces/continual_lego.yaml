@@ -1,7 +1,7 @@
 question: Over three experiences in turn, does a tied transformer generalize, transfer and remember better than an untied one?
 notes:
   - &source After Redman, Johnson and Robinson, arXiv 2605.05495. The experiences, the metrics and the training recipe are our reconstruction.
-  - tied and untied differ only in sharing one block, so their FLOPs are equal. untied_narrow has the parameters of tied.
+  - tied and untied differ only in sharing one block, so their FLOPs differ only in the optimizer. untied_narrow has the parameters of tied.
 budget: {steps: 1650}
 
 task: {kind: lego, group: d3, variables: 6, supervised: 4, names: 10, encoding: compact}

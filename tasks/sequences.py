@@ -10,7 +10,7 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, Annotated, Any, Literal, NamedTuple, Self
 
@@ -88,6 +88,24 @@ def _targets(problems: Sequences) -> Tensor:
 
 def _filled_up(tokens: Tensor, length: int) -> Tensor:
     return torch.nn.functional.pad(tokens, (0, max(0, length - tokens.shape[1])))
+
+
+def _on_unseen_tokens(seen: Tensor, scored: Examples) -> Iterator[str]:
+    """A row cannot be right if training never sees a token of its target, or sees none of its input."""
+    with_one = 0
+    hopeless = 0
+    for problems in scored.pieces(1):
+        inputs = _inputs(problems).clamp(min=-1)
+        has_a_new_target = (~seen[_targets(problems).clamp(min=-1)]).any(1)
+        with_one += int((has_a_new_target | (~seen[inputs]).any(1)).sum())
+        hopeless += int((has_a_new_target | (~seen[inputs] | (inputs == _PAD)).all(1)).sum())
+    if hopeless == len(scored):
+        raise BadInput(
+            f"No scored row of {scored.source} can be right: training sees no token of its input, or not all of its "
+            "target. Tokens need spaces between them, as in '1 2 + 3 4'."
+        )
+    if with_one:
+        yield f"{with_one:,} of {len(scored):,} scored rows of {scored.source} have a token that training never sees."
 
 
 class SequenceTable(Task):
@@ -190,13 +208,20 @@ class SequenceTable(Task):
 
     def remarks(self, training: Examples, scored: Examples) -> list[str]:
         seen = torch.zeros(len(self._vocabulary().words) + 1, dtype=torch.bool)  # the last stands for all others
+        positions = 0
         for problems in training.pieces(1):
             seen[problems.tokens] = True
+            positions += int((problems.tokens != _PAD).sum()) - len(problems.tokens)  # an end is only a target
         seen[_PAD] = True
-        count = sum(int((~seen[each.tokens.clamp(min=-1)]).any(1).sum()) for each in scored.pieces(1))
-        if not count:
-            return []
-        return [f"{count:,} of {len(scored):,} scored rows of {scored.source} have a token that training never sees."]
+        return [*self._on_padding(training, positions / len(training)), *_on_unseen_tokens(seen, scored)]
+
+    def _on_padding(self, training: Examples, mean_length: float) -> Iterator[str]:
+        length = self._vocabulary().length
+        if mean_length < length:
+            yield (
+                f"{1 - mean_length / length:.1%} of what training pays for is padding. Every row of {training.source} "
+                f"takes the {length:,} positions of the longest, and needs {mean_length:,.1f} on average."
+            )
 
     def decode(self, problems: Sequences, tokens: Tensor) -> list[Any]:
         words = self._vocabulary().words

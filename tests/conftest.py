@@ -1,4 +1,5 @@
 import os
+import pickle
 import shutil
 
 import pytest
@@ -7,8 +8,8 @@ from hypothesis import settings
 from support import ROOT, drive, study, train_here, write_space
 
 from study.cluster import executor
+from study.cluster.plugin_checks import check_plugins
 from study.record.folder import Folder
-from study.report import export
 from study.tracking.store import QUIET_ENVIRONMENT
 from study.training import device
 
@@ -81,6 +82,13 @@ def stored(tmp_path):
 
 @pytest.fixture
 def without_ray(monkeypatch):
-    """A launch in this process is the real one, but trains its trials itself, and draws no report."""
-    monkeypatch.setattr(executor, "on_ray", lambda planner, *_: train_here(planner))
-    monkeypatch.setattr(export, "render", lambda results: {"report.html": b"a report"})
+    """A launch in this process is the real one, but does itself what it would send to Ray's nodes."""
+
+    def here(function, *arguments):
+        return function(*pickle.loads(pickle.dumps(arguments)))
+
+    def execute(planner, request, valid, stop, tick):
+        check_plugins(planner, valid, here)
+        return train_here(planner)
+
+    monkeypatch.setattr(executor, "on_ray", execute)

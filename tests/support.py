@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pickle
 import random
 import re
 import socket
@@ -126,11 +127,15 @@ class Killed(Exception):
 def train_here(planner, kill_after=None, tamper=None, patient=False):
     hardware, updates = Hardware(device="cpu", threads=1, torch=str(torch.__version__)), 0
     while job := planner.next_job():
+        job = pickle.loads(pickle.dumps(job))
         attempt = Attempt(job, torch.device("cpu"), hardware, Files(job.storage, trusted=job.plugins))
         while True:
             update = attempt.advance()
             if (updates := updates + 1) == kill_after:
                 raise Killed
+            if update.capture_failed:
+                planner.go_on_without_graphs(job.trial, update)
+                break
             if patient and update.storage_error:
                 continue
             if not planner.record(job.trial, tamper(job, update) if tamper else update):

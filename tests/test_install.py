@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+import venv
 import zipfile
 
 import polars as pl
 import pytest
-from support import ROOT
+import torch
+from support import ROOT, write_space
 
 from study.record.provenance import PACKAGES
 
@@ -35,3 +37,23 @@ def test_the_wheel_holds_every_file_and_runs_from_an_empty_folder(tmp_path):
     (report := empty / "runs" / "path_star-smoke" / "report.html").unlink()
     subprocess.run([site / "bin" / "study", "report", report.parent], **options)
     assert "One graph" in report.read_text() and "+git." not in report.read_text()  # so it was not the checkout
+
+
+def test_the_newest_versions_that_the_ranges_allow_launch_a_plugin_on_a_table_and_tokenize_a_text(tmp_path):
+    """Without constraints.txt. Only torch is pinned, as its usual build would bring 3 GB of CUDA."""
+    venv.create(tmp_path / "venv", with_pip=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    pinned = f"torch=={torch.__version__.partition('+')[0]}"
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--no-compile", pinned, f"{ROOT}[tokenizers]"], check=True
+    )
+
+    (tmp_path / "rows.csv").write_text("input,target\n" + "".join(f"{n // 10} {n % 10},{n % 3}\n" for n in range(99)))
+    table = {"task": {"kind": "sequences"}, "model": {"kind": "gated", "width": 8}, "train": {"data": "rows.csv"}}
+    space = write_space(tmp_path, **table, plugin=str(ROOT / "examples" / "gated_update.py"), arms=None, eval={})
+    subprocess.run([python, "-m", "study.launch", "--space", space], cwd=tmp_path, check=True)
+    assert set(pl.read_parquet(tmp_path / "runs" / "tiny" / "trials.parquet")["outcome"]) == {"completed"}
+
+    text = ["--set", f"train.data={ROOT / 'docs' / 'results.md'}", "--set", "task.tokenizer=openai-community/gpt2"]
+    dry_run = [python, "-m", "study.launch", "--space", "looped_lm", *text, "--dry-run"]
+    subprocess.run(dry_run, cwd=tmp_path, env=os.environ | {"HF_HUB_OFFLINE": "0"}, check=True)

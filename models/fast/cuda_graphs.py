@@ -9,6 +9,10 @@ from functools import cache
 import torch
 
 
+class CaptureFailed(RuntimeError):
+    """A capture broke off half-way. That can spoil CUDA's generator for the rest of the process."""
+
+
 class CudaGraphs:
     """Its graphs share their memory, so a function must leave its results in tensors that were made before."""
 
@@ -17,32 +21,33 @@ class CudaGraphs:
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with _on_the_side() as stream:
-            work()  # libraries set themselves up for each stream
-            with _waiting_is_an_error():  # a capture that fails half-way can spoil CUDA's generator
-                work()
+        with _waiting_is_an_error():  # a rehearsal finds most of what would break a capture off
+            work()
+        try:
             # Ray's threads may call CUDA meanwhile.
-            with _no_collection(), torch.cuda.graph(graph, self._pool, stream, capture_error_mode="thread_local"):
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, self._pool, _side_stream(), capture_error_mode="thread_local"),
+            ):
                 work()
+        except RuntimeError as error:
+            raise CaptureFailed(str(error)) from None
         return graph.replay
+
+
+def leave_the_default_stream() -> None:
+    """All later work of this thread runs on the stream that is captured.
+
+    The default stream cannot be captured, and an eager step on it would leave nodes of autograd that spoil a capture.
+    """
+    _side_stream().wait_stream(torch.cuda.current_stream())
+    torch.cuda.set_stream(_side_stream())
 
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
     """A process has only one, as cuBLAS keeps a workspace for each that it has seen."""
     return torch.cuda.Stream()
-
-
-@contextmanager
-def _on_the_side() -> Iterator[torch.cuda.Stream]:
-    """The default stream cannot be captured."""
-    stream = _side_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    try:
-        with torch.cuda.stream(stream):
-            yield stream
-    finally:
-        torch.cuda.current_stream().wait_stream(stream)
 
 
 @contextmanager

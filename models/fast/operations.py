@@ -298,6 +298,8 @@ class Attend(Operation):
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
         queries, keys, values = (split_heads(x, self.heads) for x in inputs)
+        if self.causal and not self.alibi and place.positions == self.keys:  # a mask would rule Flash attention out
+            return join_heads(F.scaled_dot_product_attention(queries, keys, values, is_causal=True))
         asking = _as_tensor(place.positions, keys.device)
         seen = _as_tensor(self.keys, keys.device)
         mask = alibi(asking, seen, self.heads).type_as(queries) if self.alibi else None

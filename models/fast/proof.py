@@ -64,5 +64,10 @@ def _agree(found: list[Tensor], expected: list[Tensor], tolerance: float) -> boo
     if not expected:
         return True
     sizes = torch.stack(torch._foreach_norm(expected))
+    if sizes.isinf().any():  # as in a mask. Both must have the same infinities, and the rest is compared
+        is_the_same = [right.isinf() & (own == right) for own, right in zip(found, expected, strict=True)]
+        found = [own.masked_fill(same, 0) for own, same in zip(found, is_the_same, strict=True)]
+        expected = [right.masked_fill(same, 0) for right, same in zip(expected, is_the_same, strict=True)]
+        sizes = torch.stack(torch._foreach_norm(expected))
     errors = torch.stack(torch._foreach_norm(torch._foreach_sub(found, expected)))
-    return bool((errors <= tolerance * (sizes + _FLOOR * sizes.max())).all())
+    return bool((errors.isfinite() & (errors <= tolerance * (sizes + _FLOOR * sizes.max()))).all())

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -78,6 +78,9 @@ class FileFinder:
         self.home = home
         self.origin = origin
         self.files = Files()
+        if (home / "ledger.db").exists():  # whoever made that study wrote the space, and chose its plug-in
+            self.origin = replace(origin, names_the_file=False)
+            self.files.study = str(home)
         self._names: dict[tuple[Path, ...], str] = {}
 
     def with_its_plugin(self, arm: Node) -> Node:

@@ -35,7 +35,7 @@ class _Subject:
 @lru_cache(maxsize=1)
 def _network(subject: _Subject) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
-        return subject.model.build(subject.layout)
+        return subject.model.build(subject.layout).train()
 
 
 @lru_cache(maxsize=4096)

@@ -31,13 +31,17 @@ def search_name(arm: str, search: int) -> str:
     return f"{arm}-r{search}" if search else arm
 
 
-def beyond_the_ladder(space: Space) -> list[list[float]]:
-    """The shares that a climbing repeat may go on to, the nearest first: those below the ladder, and those above."""
+def beyond_the_ladder(space: Space, earlier: Iterable[float] = ()) -> list[list[float]]:
+    """The shares that a climbing repeat may go on to, in lists of which each share needs those before it.
+
+    The first two lists lead down from the ladder and up from it. Each share that it could `earlier` go to stands alone.
+    """
     if space.confirm.span is None:
         return []
     shares = [1.0, *space.ladder]
     factors = [2**steps for steps in range(1, _FURTHER_RUNGS + 1)]
-    return [[min(shares) / factor for factor in factors], [max(shares) * factor for factor in factors]]
+    sides = [[min(shares) / factor for factor in factors], [max(shares) * factor for factor in factors]]
+    return [*sides, *([share] for share in sorted(set(earlier).difference(shares, *sides)))]
 
 
 def contenders(space: Space, further_shares: Iterable[float] = ()) -> dict[str, Contender]:

@@ -54,10 +54,9 @@ def check_may_run(plugin: str, files: Files) -> None:
     sources = sources_of(plugin, files)
     if is_trusted(sources) or any(sources.items() <= sources_of(named, files).items() for named in files.trusted):
         return
-    study = files.places[0].location if files.places else "STUDY"
     raise Untrusted(
         f"This needs the study's plug-in, {plugin}, which is code that would run as you. "
-        f"If you have read it or trust its author, allow it once: study trust {shlex.quote(study)}"
+        f"If you have read it or trust its author, allow it once: study trust {shlex.quote(files.study)}"
     )
 
 

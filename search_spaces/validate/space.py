@@ -1,8 +1,8 @@
 """Reads a space, and refuses it if any part of it would not run as written."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from search_spaces.validate.comparisons import check_comparisons, check_same_mea
 from search_spaces.validate.data import check_data, check_lengths, check_one_split, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
+from search_spaces.validate.looping import check_unrolls_matter
 from search_spaces.validate.objections import objections
 from search_spaces.validate.training import check_effects, check_stages
 from tasks.errors import BadInput
@@ -45,7 +46,7 @@ class ValidSpace:
     notices: list[str]
     further_shares: list[float]
     """Those beyond the ladder that a repeat may climb to."""
-    defaults: Defaults
+    defaults: Defaults = field(default_factory=Defaults)
     """Those of the study that it continues."""
 
     @property
@@ -60,6 +61,8 @@ class Begun(NamedTuple):
     places: Sequence[Place] = ()
     """Where the study is stored, so that its tasks need make no file again."""
     defaults: Defaults = Defaults()
+    further_shares: Collection[float] = ()
+    """Those that its repeats could climb to. They stay, or what was trained there would be set aside."""
 
 
 def read_space(
@@ -80,7 +83,7 @@ def read_space(
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
     try:
-        return _validated(_with_defaults(loaded, begun.defaults), begun.defaults)
+        return _validated(_with_defaults(loaded, begun.defaults), begun)
     except Exception as error:  # the checks run the plug-ins' code
         raise plugins.explain(error, used) from None
 
@@ -92,16 +95,17 @@ def _with_defaults(loaded: LoadedSpace, defaults: Defaults) -> LoadedSpace:
     return replace(loaded, space=loaded.space.model_copy(update={"arms": arms}))
 
 
-def _validated(loaded: LoadedSpace, defaults: Defaults) -> ValidSpace:
+def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     space = loaded.space
     tree = loaded.tree
     family_trees = tree.under("arms")
     arms = checked_contenders(space, tree)
-    count = len(arms) + len(space.arms) * sum(map(len, beyond_the_ladder(space)))
+    beyond = beyond_the_ladder(space, begun.further_shares)
+    count = len(arms) + len(space.arms) * sum(map(len, beyond))
     by_arm = _configs_of(arms, loaded, count)
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
-        return _validated(_following(loaded, by_family, conventions), defaults)
+        return _validated(_following(loaded, by_family, conventions), begun)
     check_effects(by_family, family_trees)
     measures = task_measures(by_family, tree)
     against = list(objections(loaded, arms, by_arm))
@@ -109,6 +113,7 @@ def _validated(loaded: LoadedSpace, defaults: Defaults) -> ValidSpace:
         against += check_evaluation(space, name, found, tree)
         against += check_data(found, space.eval)
         check_lengths(found, space.eval)
+        against += check_unrolls_matter(name, found, space.eval, tree)
     against += check_one_split(by_family, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
@@ -119,11 +124,11 @@ def _validated(loaded: LoadedSpace, defaults: Defaults) -> ValidSpace:
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
     reasons = list(dict.fromkeys(map(str, against)))
     notices = list(_settings_left_behind(loaded, by_family))
-    further = dict(_beyond_the_ladder(loaded, count))
+    further = dict(_beyond_the_ladder(beyond, loaded, count))
     for at_a_share in further.values():
         by_arm |= at_a_share
     return ValidSpace(
-        resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further), defaults
+        resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further), begun.defaults
     )
 
 
@@ -138,9 +143,11 @@ def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], 
         check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
 
 
-def _beyond_the_ladder(loaded: LoadedSpace, count: int) -> Iterator[tuple[float, dict[str, ArmConfigs]]]:
+def _beyond_the_ladder(
+    beyond: list[list[float]], loaded: LoadedSpace, count: int
+) -> Iterator[tuple[float, dict[str, ArmConfigs]]]:
     """Each share with its arms. The ladder extends only as far as every family can train."""
-    for side in beyond_the_ladder(loaded.space):
+    for side in beyond:
         with suppress(BadInput, ValidationError):
             for share in side:
                 arms = at_shares(loaded.space, [share])

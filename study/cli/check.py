@@ -43,8 +43,10 @@ def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
     """What to check, by the name of a plug-in's task or model, or by the name of a space's arm."""
     if source.endswith(".py") or (source not in shipped() and Path(source).is_dir()):
         return dict(_of_plugin(user_path(source)))
-    arms = read_space(source, scale).configs_by_arm
-    return {arm: found.configs[0] for arm, found in arms.items()}
+    valid = read_space(source, scale)
+    for objection in valid.objections:
+        raise BadInput(objection)
+    return {arm: found.configs[0] for arm, found in valid.configs_by_arm.items()}
 
 
 def _print_problems(name: str, problems: dict[str, str | None]) -> None:

@@ -71,20 +71,20 @@ class Attempt:
         if self._trainer is None:
             self._trainer = self._resume(update)
         trainer = self._trainer
-        if self.pausing:
-            update.result = trainer.position()
-            update.paused = True
-        else:
-            update.result = trainer.advance(lambda: time.monotonic() > deadline)
+        try:
+            update.paused = self.pausing
+            update.result = trainer.position() if self.pausing else trainer.advance(lambda: time.monotonic() > deadline)
+        finally:
+            update.capture_failed = trainer.backend.capture_failed
+            if trainer.backend.notice:
+                update.notices.append(trainer.backend.notice)
         update.optimizer_flops = trainer.state.optimizer_flops
         update.backend = trainer.updates.backend_name
         update.precision = str(trainer.backend.precision).removeprefix("torch.")
-        if trainer.backend.notice:
-            update.notices.append(trainer.backend.notice)
 
         overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
         wanted = update.result.needs_checkpoint or overdue or self.pausing
-        if wanted and trainer.state.step > self._saved_step:
+        if wanted and trainer.state.step > self._saved_step and not update.capture_failed:
             self._unsaved = update
 
     def _score(self, update: Update) -> None:

@@ -1,22 +1,19 @@
-"""Connects to Ray, a private one or the user's, and checks that it can run the study."""
+"""Connects to Ray: a private one, or the user's."""
 
 import gc
 import ipaddress
 import logging
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from typing import Any
 
-from search_spaces.spec.trial import TrialConfig
 from study.cluster import private_ray
 from study.cluster.request import Request, local_gpus
 from study.record.errors import StudyFailed, summarize
 from study.record.provenance import PACKAGES, ROOT
-from study.training.contract import batches_are_made_on_the_device_without_reading_it, problems
 from tasks.errors import BadInput
-from tasks.reading.files import Files
 
 _ENVIRONMENT = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would build the workers a second environment
@@ -81,28 +78,11 @@ def _shipped_code() -> dict[str, Any]:
     return {"py_modules": [str(package) for package in PACKAGES]}
 
 
-def _contract_problems(by_arm: dict[str, dict[str, Any]], files: Files) -> dict[str, dict[str, str | None]]:
-    """Runs on a node."""
-    return {arm: problems(TrialConfig.of(config, files)) for arm, config in by_arm.items()}
-
-
-def check_contract(by_arm: Mapping[str, TrialConfig], files: Files) -> list[str]:
-    """Has a worker test a user's tasks and models, as it may lack a library that they import.
-
-    Returns the arms whose task may not work on a GPU.
-    """
+def on_a_node(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that runs a plug-in, in a process of its own."""
     import ray
 
-    if not by_arm:
-        return []
-    check = ray.remote(num_cpus=0, max_calls=1, max_retries=0)(_contract_problems)
     try:
-        found = ray.get(check.remote({arm: config.model_dump() for arm, config in by_arm.items()}, files))
+        return ray.get(ray.remote(num_cpus=0, max_calls=1, max_retries=0)(function).remote(*arguments))
     except ray.exceptions.RayError as error:
         raise BadInput(f"A worker cannot run the plug-in: {summarize(getattr(error, 'cause', error))}") from None
-    for_a_gpu = batches_are_made_on_the_device_without_reading_it.__name__
-    for arm, by_check in found.items():
-        for name, problem in by_check.items():
-            if problem and name != for_a_gpu:
-                raise BadInput(f"The arm {arm} fails the check that {name.replace('_', ' ')}: {problem}.")
-    return [arm for arm, by_check in found.items() if by_check[for_a_gpu]]

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from search_spaces.spec import plugins
-from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace
-from study.cluster.connection import check_contract, connect
+from study.cluster.connection import connect, on_a_node
+from study.cluster.plugin_checks import check_plugins
 from study.cluster.request import Request
 from study.cluster.stop import Stop
 from study.cluster.watch import Watch
 from study.search.planner import Planner
-from tasks.reading.files import Files
 
 Tick = Callable[[int, list[str]], None]
 """Is called about once a second, with the number of workers and with what the user should know just now."""
@@ -26,10 +24,11 @@ def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, ti
         from study.cluster.tune import run_trials
 
         storage = planner.places[-1]
-        stored = Files(storage, trusted=planner.plugins)  # for nodes: the launch's own hold what cannot travel
-        cluster = stack.enter_context(closing(Cluster(request, valid, storage, stored, planner.trials_left())))
+        cluster = stack.enter_context(
+            closing(Cluster(request, valid, storage, planner.stored_files(), planner.trials_left()))
+        )
         cluster.await_checks(stop)
-        for arm in check_contract(_untried_plugins(planner, valid), stored):
+        for arm in check_plugins(planner, valid, on_a_node):
             if cluster.placement.gpus:
                 planner.notices.add(f"The task of {arm} may fail on a GPU, or be slow there. 'study check' says why.")
         watch = Watch(request.patience)
@@ -43,11 +42,3 @@ def on_ray(planner: Planner, request: Request, valid: ValidSpace, stop: Stop, ti
             tick(workers, notices)
 
         return run_trials(planner, cluster, stop, watch, on_tick)
-
-
-def _untried_plugins(planner: Planner, valid: ValidSpace) -> dict[str, TrialConfig]:
-    """A configuration of each arm that has a user's task or model, and has not begun."""
-    study = planner.study
-    begun = {study.family(trial.arm) for trial in planner.trials.values() if not trial.superseded}
-    families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]
-    return {family: valid.configs_by_arm[family].configs[0] for family in families}

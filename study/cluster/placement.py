@@ -13,6 +13,7 @@ from ray.tune import PlacementGroupFactory
 from search_spaces.validate.space import ValidSpace
 from study.cluster.nodes import NodeChecks
 from study.cluster.packing import Size, gpus_per_trial, heaviest_trials, measure_needs
+from study.cluster.private_ray import DIED
 from study.cluster.request import Request
 from study.cluster.stop import Stop
 from study.record.entries import Hardware
@@ -101,6 +102,8 @@ class Cluster:
         """A node that joins later and fails its check is left out."""
         with suppress(OSError):  # the storage fails, which the trials report
             self._follow_nodes()
+        if not self._nodes and not self.request.address:
+            raise StudyFailed(DIED)
         refusals = list(self._checks.refused.values())
         if self.capacity() or self._checks.running or not refusals:
             self._served_at = time.monotonic()

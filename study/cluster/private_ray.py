@@ -20,6 +20,10 @@ from pathlib import Path
 
 import psutil
 
+from tasks.errors import BadInput
+
+_LEAST_SCRATCH_BYTES = 20 * 10**6  # for its logs and sockets, and Tune's record
+DIED = "The launch's own Ray has died, perhaps for lack of memory or of room in TMPDIR."
 USER_HOME = "STUDY_USER_HOME"
 LOOPBACK_ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
@@ -34,9 +38,13 @@ def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
     os.environ.update(LOOPBACK_ENVIRONMENT, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     # Ray's sockets lie in here, and a socket's path has at most 107 bytes.
     usual = tempfile.gettempdir()
-    home = Path(tempfile.mkdtemp(prefix="study-", dir=usual if len(usual) <= 18 and _is_one_word(usual) else "/tmp"))
+    scratch = usual if len(usual) <= 18 and _is_one_word(usual) else "/tmp"
+    for folder in (usual, scratch):
+        _check_has_room(folder)
+    home = Path(tempfile.mkdtemp(prefix="study-", dir=scratch))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    paths = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    own_paths = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    paths = os.pathsep.join([str(code), *map(os.path.abspath, own_paths)])  # Ray runs in another folder
     environment = {**os.environ, "HOME": str(home), USER_HOME: str(Path.home()), "PYTHONPATH": paths}
     environment.setdefault("PYTHONUSERBASE", site.getuserbase())
     environment.pop("RAY_ADDRESS", None)
@@ -46,6 +54,14 @@ def start(gpus: int, code: Path) -> "subprocess.Popen[str]":
             env=environment, cwd=home, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log,
             start_new_session=True,  # Ctrl-C is for the launch, which needs Ray to wind down
         )  # fmt: skip
+
+
+def _check_has_room(folder: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < _LEAST_SCRATCH_BYTES:
+        raise BadInput(
+            f"{folder} is full: Ray needs {_LEAST_SCRATCH_BYTES // 10**6} MB there, and {free / 10**6:.1f} are free. "
+            "Free some space, or set TMPDIR to a short path elsewhere."
+        )
 
 
 def _is_one_word(path: str) -> bool:

@@ -42,17 +42,24 @@ def _running_ray() -> str | None:
     return str(ray.get_runtime_context().gcs_address) if ray and ray.is_initialized() else None
 
 
-def _of_symmetric_run() -> str | None:
-    """`ray symmetric-run` starts a cluster for the command that it runs, and tells that command nothing."""
+def symmetric_run() -> psutil.Process | None:
+    """The `ray symmetric-run` that has started this process. It passes on neither its address nor any signal."""
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
-            words = parent.cmdline()
-            if "symmetric-run" in words and "--" in words:
-                parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-                parser.add_argument("--address")
-                address: str | None = parser.parse_known_args(words[: words.index("--")])[0].address
-                return address
+            if {"symmetric-run", "--"} <= set(parent.cmdline()):
+                return parent
     return None
+
+
+def _of_symmetric_run() -> str | None:
+    parent = symmetric_run()
+    if parent is None:
+        return None
+    words = parent.cmdline()
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--address")
+    address: str | None = parser.parse_known_args(words[: words.index("--")])[0].address
+    return address
 
 
 def local_gpus(request: Request) -> int:

@@ -9,17 +9,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import psutil
+
 
 class Stop:
     """The first signal, or the time limit, lets trials write a checkpoint. A second signal does not wait."""
 
-    def __init__(self, time_limit: float | None = None) -> None:
+    def __init__(self, time_limit: float | None = None, parent: psutil.Process | None = None) -> None:
+        """`parent` is one that passes no signal on, so its end stands for the SIGTERM that it got."""
+        self._parent = parent
         self.signals: list[int] = []
         self._deadline = time.monotonic() + time_limit if time_limit else None
         self._since: float | None = None
 
     @property
     def requested(self) -> bool:
+        if self._parent and not self.signals and _has_ended(self._parent):
+            self.signals.append(signal.SIGTERM)
         out_of_time = self._deadline is not None and time.monotonic() > self._deadline
         if self._since is None and (self.signals or out_of_time):
             self._since = time.monotonic()
@@ -56,6 +62,13 @@ class Stop:
             self.signals.append(number)
         if self._since is None:
             self._since = time.monotonic()
+
+
+def _has_ended(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
 
 
 def _leave_the_terminal() -> None:

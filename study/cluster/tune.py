@@ -116,6 +116,10 @@ class _Driver:
         worker = update.worker
         trial_id = self.jobs[tune_id]
         self.watch.heard(trial_id)
+        if update.capture_failed:
+            self.planner.go_on_without_graphs(self._release(tune_id), update)
+            ray.kill(worker)
+            return True
         if update.error_is_cudas:  # the next process on that card shows whether the card is to blame
             self.planner.lost(self._release(tune_id), update.error, update.hardware)
             ray.kill(worker)

@@ -42,6 +42,8 @@ class Update:
     """Why the trial failed."""
     error_is_cudas: bool = False
     """If so, the card may be to blame, and not the trial."""
+    capture_failed: bool = False
+    """If so, the worker's process can no longer be trusted on its card."""
     storage_error: str = ""
     """Why the trial cannot go on for now."""
     disk_is_full: bool = False

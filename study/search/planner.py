@@ -8,6 +8,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from statistics import mode
 
 from search_spaces.spec.metrics import VALIDATION_LOSS
@@ -52,6 +53,7 @@ class Planner:
         """What the workers have to tell the user."""
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
+        self._never_captured: set[str] = set()  # families
         self._deaths: Counter[str] = Counter()
         self._failures: list[Trial] = []
 
@@ -94,6 +96,10 @@ class Planner:
         if self.space.confirm.settles:
             planned += len(self.space.arms) * self.space.most_repeats
         return math.ceil(planned) + len(self._waiting) + len(self._to_score)
+
+    def stored_files(self) -> Files:
+        """The study's files as a node reads them. The launch's own hold what cannot travel."""
+        return Files(self.places[-1], trusted=self.plugins)
 
     def fix_precision(self, suitable: str) -> str:
         """What `auto` stands for in the study: what its trials have had, or else what suits its first workers."""
@@ -151,9 +157,12 @@ class Planner:
 
     def _job(self, trial: Trial) -> Job:
         self.live.add(trial.id)
+        assignment = self.study.assignment(trial)
+        if self.study.family(trial.arm) in self._never_captured:
+            assignment = replace(assignment, backend="torch")
         return Job(
             trial.id,
-            self.study.assignment(trial),
+            assignment,
             self.places[-1],
             list(trial.checkpoints),
             self.space.checkpoints.every_seconds,
@@ -209,6 +218,12 @@ class Planner:
             trial.outcome = "failed"
             trial.error = f"Its worker was lost {_DEATHS_WITHOUT_PROGRESS} times. {cause}"
             self._write(trial)
+
+    def go_on_without_graphs(self, trial_id: str, update: Update) -> None:
+        """A failed capture has spoiled the trial's worker. From now on its family's steps are taken eagerly."""
+        self.notices.update(update.notices)
+        self._never_captured.add(self.study.family(self.trials[trial_id].arm))
+        self.put_back(trial_id)
 
     def acquit(self, bad: Hardware) -> None:
         """What failed on this card was no fault of the trials', and they run again."""

@@ -1,6 +1,7 @@
 """A study's examples, looked at before it starts: what is refused, and what a user must be told of them."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -88,7 +89,8 @@ def data_notes(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
 
 def _remarks(splits: Splits) -> Iterator[str]:
     for task, data in [*splits.every_file[VAL], *splits.every_file[TEST]]:
-        yield from remarks_on(splits, task, data)
+        with suppress(BadInput):  # it is one of the study's objections
+            yield from remarks_on(splits, task, data)
 
 
 def remarks_on(splits: Splits, task: Task, data: Data) -> list[str]:

@@ -1,6 +1,6 @@
 """Whether a study would train or pick on what it scores: through its files, its arms or its donors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import torch
@@ -14,20 +14,22 @@ from search_spaces.validate.space import ValidSpace
 from study.record.folder import LEDGER
 from study.record.schedule import searched_paths
 from study.record.storage import Storage
-from study.session.data import files_of, splits_of
+from study.session.data import files_of, remarks_on, splits_of
 from study.training.checkpoint import Checkpoint
 from study.training.eval_batches import eval_batches
 from study.training.overlap import overlap
 from tasks.base import Task
+from tasks.errors import BadInput
 from tasks.reading.files import Files, base_name
 from tasks.splits import TEST, TRAIN, VAL
 
 
 def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
     """Reasons to refuse the study. `evaluation` is the study's, which may have begun with other defaults."""
+    by_family = {family: splits_of(family, valid, evaluation) for family in valid.space.arms}
+    yield from _of_the_task(splits for every in by_family.values() for splits in every)
     if evaluation.splits != "held_out":
         return
-    by_family = {family: splits_of(family, valid, evaluation) for family in valid.space.arms}
     for family, every in by_family.items():
         sources = [source for stage in valid.space.arms[family].stages for source in stage.borrow.values()]
         for splits in every:
@@ -38,6 +40,16 @@ def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
             for source in dict.fromkeys(sources):
                 yield from _of_a_donor(family, splits, source, valid)
     yield from _scored_on_other_text(by_family)
+
+
+def _of_the_task(every: Iterable[Splits]) -> Iterator[str]:
+    """What a task itself refuses to score after its training."""
+    for splits in every:
+        for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+            try:
+                remarks_on(splits, task, data)
+            except BadInput as error:
+                yield str(error)
 
 
 def mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:

@@ -42,7 +42,11 @@ class Options:
                 begun = begun._replace(places=[Storage(str(folder.path))])
             with folder.ledger() as ledger:
                 if ledger.has_trials():
-                    begun = begun._replace(defaults=ledger.study().defaults)
+                    study = ledger.study()
+                    further = study.further_shares + [
+                        share for version in study.earlier for share in version.further_shares
+                    ]
+                    begun = begun._replace(defaults=study.defaults, further_shares=further)
         return begun
 
     def folder(self, space_name: str) -> Folder:

@@ -74,12 +74,27 @@ def _cut_grids(study: Study, valid: ValidSpace) -> Iterator[str]:
 
 
 _HEADER_BYTES = 30_000
+_COUNTS_BYTES = 32  # of an example's segments and unrolls so far
 
 
 def _checkpoint_bytes(config: TrialConfig) -> int:
-    """In float32: the weights, two numbers of the optimizer's for each, and the weights that a stage rewinds to."""
+    """The most that one can have, with four bytes a number."""
+    model = config.model
+    weights = config.parameters
+    if getattr(model, "tie_embeddings", False):  # the table is stored under both of its names
+        weights += config.layout.vocabulary * getattr(model, "width", 0)
     rewinds = {at for stage in config.stages for at in stage.rewind.values()}
-    return _HEADER_BYTES + 4 * config.parameters * (3 + len(rewinds))
+    numbers = weights * (1 + len(rewinds)) + config.parameters * (2 + bool(config.train.ema))  # with the optimizer's
+    return _HEADER_BYTES + 4 * numbers + (_segment_bytes(config) if config.train.segments > 1 else 0)
+
+
+def _segment_bytes(config: TrialConfig) -> int:
+    """Each example of the batch is stored with its state, and with a target for each unroll."""
+    example = config.example()
+    targets_by_unroll = example.targets.nbytes * config.scored_unrolls(config.layout.hardest) * config.dense
+    state = 4 * config.layout.length * getattr(config.model, "width", 0)
+    one = sum(part.nbytes for part in example.parts().values()) + targets_by_unroll + state + _COUNTS_BYTES
+    return config.train.batch_size * one
 
 
 def _checkpoints_a_trial(space: Space, family: str) -> int:

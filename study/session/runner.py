@@ -12,7 +12,7 @@ from search_spaces.validate.space import ValidSpace
 from study.analysis.results import Results
 from study.analysis.widths import next_repeat
 from study.cluster.executor import Executor
-from study.cluster.request import Request, check_cluster_answers
+from study.cluster.request import Request, check_cluster_answers, symmetric_run
 from study.cluster.stop import Stop
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed, summarize
@@ -57,7 +57,7 @@ class Ending:
 
 def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
-    stop = Stop(options.time_limit)
+    stop = Stop(options.time_limit, symmetric_run())
     record = Launch(started=time.time(), command=options.command(), code=code_version())
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)

@@ -10,7 +10,7 @@ from models.backend import Backend
 from models.carry import Carry
 from models.fast.choice import choose_backend
 from models.fast.compiled import Compiled
-from models.fast.cuda_graphs import CudaGraphs
+from models.fast.cuda_graphs import CudaGraphs, leave_the_default_stream
 from models.fast.pruned import Pruned
 from models.fast.tracing import Signature
 from models.loop import Run
@@ -32,10 +32,13 @@ _FLOPS_THAT_REPAY_COMPILING = 1e16
 
 def training_backend(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype) -> Backend:
     """On a card, its steps are captured, unless the reference or `torch` is asked for by name."""
+    is_captured = next(model.parameters()).is_cuda and wanted not in (Backend.name, Pruned.name)
+    if is_captured:
+        leave_the_default_stream()
     backend = backend_for(
         model, config, Compiled.name if wanted == "auto" and repays_compiling(config) else wanted, precision
     )
-    if backend.device.type == "cuda" and wanted not in (Backend.name, Pruned.name):
+    if is_captured:
         backend.recorder = CudaGraphs
     return backend
 

@@ -4,6 +4,7 @@ A graph repeats the same operations on the same addresses, and a Python number i
 rate are copied into tensors that stay, and each kind of pass has a graph of its own.
 """
 
+import gc
 import random
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -15,11 +16,13 @@ from torch import Tensor, nn
 
 from models.backend import Backend
 from models.fast.compiled import Compiled
+from models.fast.cuda_graphs import CaptureFailed
 from models.fast.proof import agree
 from models.transformer import is_its_seams
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
+from study.training.device import free_memory
 from study.training.step import RateOf, Updates
 from study.training.stream import Rows
 from tasks.batch import Batch
@@ -28,10 +31,6 @@ from tasks.errors import first_line
 NAME = "captured"
 _RUNS_BEFORE_RECORDING = 2  # a graph costs several eager steps, which a rare kind of pass would not repay
 _MOST_GRAPHS = 256
-
-
-class Unfit(Exception):
-    """Says what keeps a trial's step from being replayed."""
 
 
 @dataclass
@@ -52,6 +51,9 @@ class CapturedUpdates(Updates):
         assert backend.recorder
         self._record = backend.recorder()
         self.replays = 0
+        """How many steps were replayed whole."""
+        self._graphs = 0
+        self._changes_the_host = False
         self._ends_early = config.model.loop.halts and config.model.loop.rule == "act"
         self._batches: dict[Hashable, Batch] = {}
         self._works: dict[Hashable, _Work] = {}
@@ -75,13 +77,16 @@ class CapturedUpdates(Updates):
         costs = self._costs(passes)
         self._set_rates([rate_of(cost) for cost in costs])
         works = self._works_for(rows.batch(), passes)
-        try:
-            self._get_ready(works, eagerly)
-        except Unfit as why:
-            self._give_way(str(why))
+        if why_not := self._get_ready(works, eagerly):
+            works.clear()  # the eager step may need the memory of their graphs
+            self._give_way(why_not)
             return eagerly()
+        self.replays += all(work.proven for work in works)
         for work in works:
             self._run(work)
+        if self._changes_the_host:
+            works.clear()
+            self._give_way("a step changes something in Python, such as a counter or a generator")
         return costs[int(self._unrolls_needed) if self._ends_early else 0]
 
     def _costs(self, passes: list[Pass]) -> list[int]:
@@ -129,37 +134,51 @@ class CapturedUpdates(Updates):
     def _run(self, work: _Work) -> None:
         if work.replay and work.proven:
             work.replay()
-            self.replays += 1
             return
         before = _held_by_the_host(self.backend.network)
         work.function()
         if work.runs and before != _held_by_the_host(self.backend.network):  # a first run may fill caches
-            self._give_way("a step changes something in Python, such as a counter or a generator")
+            self._changes_the_host = True
         work.runs += 1
 
-    def _get_ready(self, works: list[_Work], eagerly: Callable[[], object]) -> None:
-        """Records the graphs that are due. Each is proved on a later step than its own, where a frozen value shows."""
+    def _get_ready(self, works: list[_Work], eagerly: Callable[[], object]) -> str:
+        """Records the graphs that are due. Each is proved on a later step than its own, where a frozen value shows.
+
+        Returns why the step cannot be replayed, or else nothing.
+        """
         due = [work for work in works if not work.proven and work.runs >= _RUNS_BEFORE_RECORDING]
         try:
             if unproven := [work for work in due if work.replay]:
-                self._prove(works, eagerly)
+                if not self._replays_as(works, eagerly):
+                    return "a replay does not give the eager step's results"
                 for work in unproven:
                     work.proven = True
             for work in due:
-                if not work.replay and sum(bool(each.replay) for each in self._works.values()) < _MOST_GRAPHS:
-                    with self._undone():
-                        work.replay = self._record(work.function)
+                if not work.replay and self._graphs < _MOST_GRAPHS:
+                    self._record_graph(work)
         except RuntimeError as error:  # if the fault is the card's or the network's, the eager step raises it again
-            cause = first_line(error)[:200]
-            raise Unfit(f"recording failed with: {cause}") from None
+            return f"recording failed with: {first_line(error)[:200]}"
+        return ""
 
-    def _prove(self, works: list[_Work], eagerly: Callable[[], object]) -> None:
+    def _record_graph(self, work: _Work) -> None:
+        if not self._graphs:
+            # An earlier stage's or trial's graphs lie in reference cycles. Freeing one later would also free the
+            # workspace of cuBLAS that this one uses.
+            gc.collect()
+        with self._undone():
+            try:
+                work.replay = self._record(work.function)
+            except CaptureFailed:
+                self.backend.capture_failed = True
+                raise
+        self._graphs += 1
+
+    def _replays_as(self, works: list[_Work], eagerly: Callable[[], object]) -> bool:
         def replayed() -> None:
             for work in works:
                 (work.replay or work.function)()
 
-        if not agree(self._effects_of(replayed), self._effects_of(eagerly), self.backend.precision):
-            raise Unfit("a replay does not give the eager step's results")
+        return agree(self._effects_of(replayed), self._effects_of(eagerly), self.backend.precision)
 
     def _effects_of(self, step: Callable[[], object]) -> list[list[Tensor]]:
         weights = [weight.detach() for weight in self.optimizer.parameters.values()]
@@ -192,6 +211,9 @@ class CapturedUpdates(Updates):
 
     def _give_way(self, why: str) -> None:
         self._works.clear()
+        self._batches.clear()
+        self._first_pass.clear()
+        free_memory(self.backend.device)
         self.backend.recorder = None
         notice = f"A network's step cannot run as a CUDA graph, and is several times slower, as {why}."
         self.backend.notice = f"{self.backend.notice} {notice}".strip()

@@ -8,7 +8,7 @@ import torch
 from study.training import device
 from tasks.errors import first_line
 
-_OF_CUDA = re.compile(r"CUDA|cuDNN|CUBLAS")
+_OF_CUDA = re.compile(r"CUDA|cuDNN|CUBLAS|outside graph capture")
 _TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED")
 
 

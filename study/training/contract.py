@@ -138,13 +138,14 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     model = build_model(config, 0)
     backend = Backend(model)
     backend.with_a_loss = []  # a loss is not charged
-    as_one_stage = config.model_copy(update={"stages": []})
+    as_one_stage = config.model_copy(update={"stages": [], "train": config.train.model_copy(update={"batch_size": 2})})
     learner = Learner(backend, as_one_stage, stage=0)
-    learner.step(batch, unrolls)  # the first step also counts them, to charge them
+    learner.step(batch, unrolls)  # with segments, the first step has a further pass
     with counting_flops() as counter:
-        learner.step(batch, unrolls)
+        for own in learner.passes(unrolls):
+            learner.to_the_cap(batch, own.run, torch.zeros(1, dtype=torch.long))
     counted = counter.get_total_flops() / len(batch.tokens)
-    said = as_one_stage.step_flops(unrolls) // config.train.batch_size
+    said = as_one_stage.step_flops(unrolls) // len(batch.tokens)
     problem = f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}. Without flops(), they are counted"
     _require(abs(said - counted) <= FORMULA_TOLERANCE * counted, problem)
 

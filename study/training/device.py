@@ -6,11 +6,15 @@ import os
 import platform
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
 from tasks.errors import first_line
+
+T = TypeVar("T")
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -32,10 +36,35 @@ def prepare(threads: int, gpu: bool) -> torch.device:
 
 
 def _ask_for_exact_repeats() -> None:
-    """An operation that has no deterministic form still runs."""
+    """An operation that has no deterministic form still runs. `Exactly` asks for more."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it adds a kernel to most
+
+
+class Exactly:
+    """Takes training's passes with deterministic forms only, until an operation turns out to have none.
+
+    Fused attention has such a form, but torch takes it only where it would refuse any operation without one.
+    """
+
+    def __init__(self) -> None:
+        self.is_possible = True
+
+    def __call__(self, passes: Callable[[], T], undo: Callable[[], None]) -> T:
+        if not self.is_possible or not torch.is_deterministic_algorithms_warn_only_enabled():
+            return passes()
+        torch.use_deterministic_algorithms(True)
+        try:
+            return passes()
+        except RuntimeError as error:
+            if "does not have a deterministic implementation" not in str(error):
+                raise
+            self.is_possible = False
+        finally:
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        undo()
+        return passes()
 
 
 def why_no_gpu() -> str:

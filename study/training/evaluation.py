@@ -133,11 +133,12 @@ class Evaluator:
     def by_unrolls(self, part: Slice, batches: Iterable[EvalBatch], split: Split) -> dict[str, Scores]:
         """The scores by measure, under each of the slice's `unroll_names`."""
         pools = {name: _Pool(part) for name in part.unroll_names}
+        was_training = self.backend.network.training
         self.backend.network.eval()
         for examples in batches:
             for pool, measures in zip(pools.values(), self._measure(part, examples, split), strict=True):
                 pool.add(examples, measures)
-        self.backend.network.train()
+        self.backend.network.train(was_training)
 
         def is_compared(unroll_name: str, measure: str) -> bool:
             return any(part.metric(split, measure, name) == self._compared for name in (unroll_name, BEST_UNROLLS))

@@ -1,17 +1,20 @@
 """Measures what a trial needs of a card, by training it for a few steps. This has never run on a GPU."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from study.training.captured import CapturedUpdates
+from study.training.device import free_memory
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 from tasks.reading.files import Files
 
-_WARM_STEPS = 12  # which record the graphs
 _TIMED_STEPS = 12
+_MOST_ROUNDS = 100  # of that many steps
 
 
 class GpuNeed(NamedTuple):
@@ -22,8 +25,23 @@ class GpuNeed(NamedTuple):
     """The share of a step's time in which the card works. For the rest, it waits for the host."""
 
 
+def settled_seconds(trainer: Trainer, train: Callable[[int], float]) -> float:
+    """What `train` says of some steps that are all replayed. Each unroll count has a graph to record before that."""
+    train(_TIMED_STEPS)
+    for _ in range(_MOST_ROUNDS):
+        updates = trainer.updates
+        if not isinstance(updates, CapturedUpdates) or not trainer.backend.recorder:
+            return train(_TIMED_STEPS)
+        replays_before = updates.replays
+        seconds = train(_TIMED_STEPS)
+        if updates.replays - replays_before == _TIMED_STEPS:
+            break
+    return seconds
+
+
 def measure_need(assignment: Assignment, files: Files) -> GpuNeed:
     device = torch.device("cuda")
+    free_memory(device)
     torch.cuda.reset_peak_memory_stats(device)
     trainer = Trainer(assignment, device, files)
 
@@ -33,8 +51,7 @@ def measure_need(assignment: Assignment, files: Files) -> GpuNeed:
         torch.cuda.synchronize(device)
         return time.perf_counter() - started
 
-    train(_WARM_STEPS)
-    seconds = train(_TIMED_STEPS)
+    seconds = settled_seconds(trainer, train)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:  # it slows the host, so it is not what is timed
         train(_TIMED_STEPS)
     busy_seconds = sum(event.self_device_time_total for event in profiler.key_averages()) / 1e6

@@ -15,7 +15,7 @@ from models.loss import Targets
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
-from study.training.device import seed_noise
+from study.training.device import Exactly, seed_noise
 from study.training.optimizer import make_optimizer
 from study.training.segments import Places
 from study.training.stream import Rows
@@ -63,6 +63,8 @@ class Learner:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
         self._config = config
         self.differentiate = backend.differentiator(parameters)
+        self._exactly = Exactly()
+        self._forget_gradients = backend.network.zero_grad
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
         self.places = Places(backend, config, seed) if config.train.segments > 1 else None
@@ -102,7 +104,7 @@ class Learner:
         aim = training_aim(batch, self._config, run)
         if isinstance(aim, HaltingLoss):
             aim = replace(aim, count_into=unrolls_needed)
-        found = self.differentiate(batch, run, aim)
+        found = self._exactly(partial(self.differentiate, batch, run, aim), undo=self._forget_gradients)
         if self.places:
             self.places.advance(run.unrolls)
         return found

@@ -61,6 +61,8 @@ class Files:
 
     def __init__(self, *places: Place, trusted: Iterable[str] = ()) -> None:
         self.places = places
+        self.study = places[0].location if places else "STUDY"
+        """Its folder, for messages."""
         self.trusted = set(trusted)
         """The plug-ins that may run without a look at the user's settings, such as one that the user has just named."""
         self.origins: dict[str, Path] = {}

@@ -21,6 +21,11 @@ class BadRow(ValueError):
         self.row = row
 
 
+class BadLine(ValueError):
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(f"line {line}: {cause}")
+
+
 class Numbers(NamedTuple):
     values: Tensor  # those of all cells, one after another
     counts: Tensor  # [rows]

@@ -1,4 +1,4 @@
-"""A data file's lines as rows, a few thousand at a time: CSV, TSV, JSON Lines, or just lines."""
+"""A data file's lines as rows, a few thousand at a time: CSV, TSV, JSON, marked pairs, or just lines."""
 
 import csv
 import itertools
@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 
 from tasks.errors import BadInput, suggest
 from tasks.reading.data_file import DataFile
-from tasks.reading.rows import LINE, BadRow, Rows
+from tasks.reading.json_rows import rows_of_an_array, rows_of_lines, starts_an_array
+from tasks.reading.rows import LINE, BadLine, BadRow, Rows
 
 MAX_TABLE_BYTES = 10**9
 
 _DELIMITERS = ("\t", ";", ",")  # a file with one of the first two may have commas in its cells
 _LINES_ABOVE_A_HEADING = 20
 _CHARACTERS_AT_ONCE = 2**20
+_MARKED_PAIR = re.compile(r"\s*IN:(.*?)(?<!\S)OUT:(.*)", re.DOTALL)
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 Record = tuple[str, ...]  # lists in their millions would keep the garbage collector busy
@@ -24,9 +26,19 @@ Split = Callable[[Iterable[str]], Iterator[list[str]]]
 """From lines to the cells of each row."""
 
 
-class _BadLine(ValueError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
+class _Numbered:
+    """Rows that know the line at which they start, as several may share one."""
+
+    def __init__(self, rows: Iterator[tuple[int, list[str]]]) -> None:
+        self._rows = rows
+        self.line = 0
+
+    def __iter__(self) -> "_Numbered":
+        return self
+
+    def __next__(self) -> list[str]:
+        self.line, cells = next(self._rows)
+        return cells
 
 
 class _Form(NamedTuple):
@@ -40,6 +52,8 @@ class _Form(NamedTuple):
     heading: Record | None = None
     titles: int = 0
     """The lines above the heading."""
+    row_length: int = 0
+    """Of a usual row in characters, where the lines do not show it."""
 
 
 class Table:
@@ -51,9 +65,10 @@ class Table:
         top = list(itertools.islice(file.lines(), _LINES_ABOVE_A_HEADING))
         try:
             self._form = find_form(top)
-        except _BadLine as error:
+        except BadLine as error:
             raise BadInput(f"{file.name}, {error}.") from None
-        self._rows_at_once = max(1, min(8192, _CHARACTERS_AT_ONCE // max(map(len, top), default=1)))
+        longest = self._form.row_length or max(map(len, top), default=1)
+        self._rows_at_once = max(1, min(8192, _CHARACTERS_AT_ONCE // longest))
 
     @classmethod
     def under(cls, file: DataFile, headings: Sequence[str], needs_columns: bool) -> "Table":
@@ -71,7 +86,7 @@ class Table:
     @classmethod
     def with_columns(cls, file: DataFile, columns: Mapping[str, str | int]) -> "Table":
         """For each name that the reader knows, the file's own name of that column, or its place from 1."""
-        return cls(file, lambda top: _of_json(top, [columns]) or _by_columns(top, columns))
+        return cls(file, lambda top: _of_json(top, [columns]) or _of_pairs(top, columns) or _by_columns(top, columns))
 
     @property
     def has_columns(self) -> bool:
@@ -92,7 +107,7 @@ class Table:
         except csv.Error as error:
             cause = f"its quotes do not pair up, or it is no table ({error})"
             raise BadInput(f"{self.file.name}, line {self._line_of(None)}: {cause}.") from None
-        except _BadLine as error:
+        except BadLine as error:
             raise BadInput(f"{self.file.name}, {error}.") from None
 
     def _records(self) -> Iterator[list[str]]:
@@ -130,9 +145,9 @@ class Table:
             for count, cells in enumerate(records, 1):
                 rows += len(self._filled([tuple(cells)]))
                 if rows - 1 == row:
-                    break
+                    return getattr(records, "line", line)
                 line = self._form.titles + 1 + getattr(records, "line_num", count)
-        except (csv.Error, _BadLine):
+        except (csv.Error, BadLine):
             pass
         return line
 
@@ -171,13 +186,40 @@ def _of_json(top: list[str], choices: Sequence[Mapping[str, str | int]]) -> _For
     number, line = _first_filled(top)
     if not choices or not re.match(r'\s*(\{\s*"|[\[{]\s*$|\[\s*[{\["])', line):
         return None
-    keys = _json_row(number, line)
+    is_an_array = starts_an_array(top[number - 1 :])
+
+    def rows(lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
+        return rows_of_an_array(lines) if is_an_array else rows_of_lines(lines)
+
+    try:
+        keys = next((_json_row(*each) for each in rows(top)), {})
+    except BadLine:
+        if not is_an_array:
+            raise
+        keys = {}  # the first row is longer than these lines
     fitting = [columns for columns in choices if all(_key(column) in keys for column in columns.values())]
     columns = max(fitting, key=len, default=choices[0])
 
     def split(lines: Iterable[str]) -> Iterator[list[str]]:
+        return _Numbered(
+            (number, _json_cells(number, _json_row(number, row), columns.values())) for number, row in rows(lines)
+        )
+
+    places = {name: place for place, name in enumerate(columns)}
+    return _Form(split, places, len(columns), row_length=len(str(keys)) if is_an_array else 0)
+
+
+def _of_pairs(top: list[str], columns: Mapping[str, str | int]) -> _Form | None:
+    """Lines such as `IN: jump twice OUT: JUMP JUMP`, as SCAN has them."""
+    if len(columns) != 2 or not _MARKED_PAIR.match(_first_filled(top)[1]):
+        return None
+
+    def split(lines: Iterable[str]) -> Iterator[list[str]]:
         for number, line in enumerate(lines, 1):
-            yield _json_cells(number, _json_row(number, line), columns.values()) if line.strip() else []
+            pair = _MARKED_PAIR.match(line)
+            if line.strip() and not pair:
+                raise BadLine(number, f"{line.strip()[:60]!r} should be IN: … OUT: …, as the first line is")
+            yield list(pair.groups()) if pair else []
 
     return _Form(split, {name: place for place, name in enumerate(columns)}, len(columns))
 
@@ -186,28 +228,24 @@ def _key(column: str | int) -> str | int:
     return column.strip().lower() if isinstance(column, str) else column
 
 
-def _json_row(number: int, line: str) -> dict[str | int, Any]:
-    """By key, or by place from 1. Numbers stay as they are written."""
-    try:
-        row = json.loads(line, parse_int=str, parse_float=str)
-    except (ValueError, RecursionError):
-        row = None
+def _json_row(number: int, row: Any) -> dict[str | int, Any]:
+    """By key, or by place from 1."""
     if isinstance(row, dict):
         return {_key(key): value for key, value in row.items()}
     if isinstance(row, list) and not any(isinstance(value, dict) for value in row):
         return dict(enumerate(row, 1))
-    raise _BadLine(number, f"{line.strip()[:60]!r} is no row of JSON Lines, which has one whole object on each line")
+    raise BadLine(number, f"{json.dumps(row)[:60]} is no row, which is one object, or a list of cells")
 
 
 def _json_cells(number: int, row: dict[str | int, Any], columns: Iterable[str | int]) -> list[str]:
     cells = []
     for column in columns:
         if _key(column) not in row:
-            raise _BadLine(number, f"it has no {column}. {suggest(str(column), map(str, row)).rstrip('.')}")
+            raise BadLine(number, f"it has no {column}. {suggest(str(column), map(str, row)).rstrip('.')}")
         value = row[_key(column)]
         parts = value if isinstance(value, list) else [] if value is None else [value]
         if any(isinstance(part, dict | list) for part in parts):
-            raise _BadLine(number, f"{column} should be a text, or a list of words or numbers")
+            raise BadLine(number, f"{column} should be a text, or a list of words or numbers")
         cells.append(" ".join(part if isinstance(part, str) else json.dumps(part) for part in parts))
     return cells
 
@@ -223,7 +261,7 @@ def _by_columns(top: list[str], columns: Mapping[str, str | int]) -> _Form:
         return form._replace(places={name: form.places[key] for name, key in zip(columns, keys, strict=True)})
     cells = max((_cells(line, delimiter) for delimiter in _DELIMITERS), key=len)
     missing = next(key for key in keys if key not in map(_key, cells))
-    raise _BadLine(
+    raise BadLine(
         number,
         f"it has no column {missing}, but {' | '.join(cells)[:120]}. Name the columns in task.columns, "
         "or give their places where there is no heading, as in [1, 2]",
@@ -237,9 +275,7 @@ def _by_places(lines: list[str], number: int, places: dict[str, int]) -> _Form:
     counts = {delimiter: [len(_cells(line, delimiter)) for line in filled] for delimiter in "\t,;"}
     enough = [delimiter for delimiter, own in counts.items() if own[0] >= needed]
     if not enough:
-        raise _BadLine(
-            number, f"{lines[0].strip()[:60]!r} has no column {needed}. Tabs, commas or semicolons part them"
-        )
+        raise BadLine(number, f"{lines[0].strip()[:60]!r} has no column {needed}. Tabs, commas or semicolons part them")
     delimiter = next((each for each in enough if each == "\t" or len(set(counts[each])) == 1), enough[0])
     cells = _cells(lines[0], delimiter)
     is_a_heading = all(_key(cells[place]) == name for name, place in places.items())
@@ -275,6 +311,6 @@ def _by_first_row(lines: Iterable[str], headings: list[list[str]]) -> _Form | No
     columns = next((heading for heading in headings if len(heading) == len(cells)), None)
     if columns is None or any(map(str.isalpha, line)):
         forms = " or ".join(",".join(heading) for heading in headings)
-        raise _BadLine(number, f"{line.strip()[:60]!r} should be {forms}, in whole numbers with spaces between them")
+        raise BadLine(number, f"{line.strip()[:60]!r} should be {forms}, in whole numbers with spaces between them")
     columns = max((heading for heading in headings if heading[: len(columns)] == columns), key=len)
     return _Form(partial(_split, delimiter), {name: place for place, name in enumerate(columns)}, len(columns))

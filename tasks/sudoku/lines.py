@@ -51,7 +51,7 @@ def _read_lines(file: DataFile, size: int, take: Take) -> None:
     for number, line in enumerate(file.lines(), 1):
         start = start if rows else number
         cells = _DECORATION.sub("", line)
-        first, *others = _CELLS.findall(line) or [""]
+        first, *others = _CELLS.findall(_without_an_id(line, size)) or [""]
         try:
             if _CELLS.fullmatch(cells) and len(cells) == size:
                 rows.append(cells)
@@ -68,6 +68,12 @@ def _read_lines(file: DataFile, size: int, take: Take) -> None:
             raise BadInput(f"{file.name}, line {start}: {error}.") from None
     if rows:
         raise BadInput(f"{file.name}, line {start}: its grid ends after {len(rows)} of {size} rows.")
+
+
+def _without_an_id(line: str, size: int) -> str:
+    """An id is a first word that a whole puzzle follows. One of about a puzzle's length is a puzzle with a slip."""
+    named = re.match(rf"\s*([\w-]+)[\s,;:|]+(?=[0-9.]{{{size**2}}}(?![0-9.]))", line)
+    return line[named.end() :] if named and abs(len(named[1]) - size**2) > size // 2 else line
 
 
 def _is_a_title(line: str) -> bool:

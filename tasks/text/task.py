@@ -135,15 +135,19 @@ class Text(Task):
         return replace(scored, corpus=Corpus.read(written), has_bits_per_byte=lambda _: has_bits_per_byte)
 
     def _copied(self, scored: TextExamples, other: TextExamples) -> list[range]:
-        def excerpt(examples: TextExamples) -> Excerpt:
-            letters = self.once(("letters", examples.file.digest), lambda: Letters(self._text_of(examples.file)))
-            return Excerpt(letters, examples.corpus.spans)
+        spans = scored.corpus.spans
+        if other.split == "train" and scored.corpus.written.obj is other.corpus.written.obj:
+            held_out = replace(scored.corpus, parts=range(other.corpus.parts.stop, 3)).spans
+            spans = spans if without(spans, held_out) else held_out  # one pass then serves validation and the test
+
+        def excerpt(file: DataFile, spans: list[range]) -> Excerpt:
+            return Excerpt(self.once(("letters", file.digest), lambda: Letters(self._text_of(file))), spans)
 
         def write(out: IO[bytes]) -> None:
-            spans = copied(excerpt(scored), excerpt(other))
-            out.write(np.array([(span.start, span.stop) for span in spans], "<i8").tobytes())
+            found = copied(excerpt(scored.file, spans), excerpt(other.file, other.corpus.spans))
+            out.write(np.array([(span.start, span.stop) for span in found], "<i8").tobytes())
 
-        about = f"copies in {scored.corpus.spans} of {scored.file} from {other.corpus.spans} of {other.file}"
+        about = f"copies in {spans} of {scored.file} from {other.corpus.spans} of {other.file}"
         edges = np.frombuffer(self.kept(about, write), "<i8").reshape(-1, 2)
         return [range(start, stop) for start, stop in edges.tolist()]
 

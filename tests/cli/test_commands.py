@@ -215,10 +215,13 @@ def test_a_study_of_format_1_opens_whole(stored, capsys):
     expected = ROOT / "tests" / "fixtures" / "format_1"
     for name in ("trials", "metrics"):
         then, now = (
-            pl.read_parquet(home / f"{name}.parquet").drop("mlflow_run_id", strict=False)
+            pl.read_parquet(home / f"{name}.parquet").drop("mlflow_run_id", "config", strict=False)
             for home in (expected, stored.path)
         )
         assert now.select(then.columns).equals(then)
+    configs = [pl.read_parquet(home / "trials.parquet")["config"] for home in (expected, stored.path)]
+    for then, now in zip(*(map(json.loads, each) for each in configs), strict=True):
+        assert now == then | {"train": then["train"] | {"charge_optimizer": False}}
     recorded = {name: score.value for name, score in stored.snapshot().trial("fixed").scores.items()}
     scored = command_json(capsys, "evaluate", stored.path, "fixed")["metrics"]
     assert {name: scored[name] for name in recorded} == pytest.approx(recorded, abs=1e-4)

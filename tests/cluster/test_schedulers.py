@@ -64,14 +64,19 @@ def test_the_slurm_script_uses_every_node_and_checkpoints_at_the_warning(machine
     assert [trial.checkpoints[-1].step - trial.steps for trial in trials_of(folder)] == [0, 0]
 
 
-def test_under_symmetric_run_the_launch_joins_that_cluster(machine, tmp_path):
+def test_under_symmetric_run_the_launch_joins_that_cluster_and_checkpoints_at_a_signal(machine, tmp_path):
     port = free_port()
     command = ["ray", "symmetric-run", f"--address=127.0.0.1:{port}", "--min-nodes=2", "--num-cpus=1", "--"]
     command += ["python", "-m", "study.launch", "--space", write_space(tmp_path, **ENDLESS)]
     head = machine(*command)
     wait_for(lambda: "Head node started" in head.log.read_text(), "the head")
     machine(*command, STAND_IN_WORKER_NODE="1")
-    await_two_nodes(head, Folder(tmp_path / "runs" / "tiny"))
+    folder = Folder(tmp_path / "runs" / "tiny")
+    await_two_nodes(head, folder)
+    head.process.send_signal(signal.SIGUSR1)  # which it does not pass on
+    wait_for(lambda: not folder.running(), "the launch to end")
+    assert folder.snapshot().launches[-1].state == "interrupted"
+    assert [trial.checkpoints[-1].step - trial.steps for trial in trials_of(folder)] == [0, 0]
 
 
 def test_a_job_that_is_stopped_leaves_its_record_in_the_storage(tmp_path):

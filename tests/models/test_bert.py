@@ -83,7 +83,7 @@ def test_the_pairs_are_equal_where_they_should_be(scale):
     tied, untied, narrow = (
         read_space("continual_lego", scale).configs_by_arm[a].configs[0] for a in ("tied", "untied", "untied_narrow")
     )
-    assert tied.flops == untied.flops
+    assert tied.step_flops(tied.model.loop.unrolls) == untied.step_flops(1)
     assert {path for path, value in tied.settings().items() if untied.settings().get(path, value) != value} == {
         "model.depth",
         "model.loop.unrolls",

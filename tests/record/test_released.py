@@ -2,6 +2,7 @@
 
 `fixtures/released` holds studies that versions 0.1.0 and 0.2.0 left unfinished. Beside each are its initial weights
 and logits for every trial, its summary, and the metrics that it had once it had continued the study to its end.
+`text` is of format 2, with a tokenizer that has dropout and a text whose end repeats its start.
 `stale` was grown under 0.2.0, which left it scores that its last space does not give.
 """
 
@@ -171,3 +172,28 @@ def test_the_scores_that_a_release_left_stale_are_made_again_at_the_next_launch(
     assert other.scores["test/accuracy"] == before["other-c0"]["test/accuracy"]
     assert other.scores["test/sampled/repeat_rate"].value < before["other-c0"]["test/sampled/repeat_rate"].value
     assert_as_if_afresh(folder, rounding=1e-7)  # the release summed its losses in another order
+
+
+def test_a_stored_text_study_goes_on_with_its_end_its_tokens_its_ids_and_a_free_optimizer(tmp_path):
+    folder = copy_of("text", tmp_path)
+    snapshot = folder.snapshot()
+    assert [TrialConfig.of(trial.config, snapshot.files).id for trial in snapshot.trials] == [
+        trial.config_id for trial in snapshot.trials
+    ]
+    assert api.open_study(folder.path).load_model("stack").predict([{"prompt": "the", "tokens": 3}])
+    drive(folder.path / "space.yaml", tmp_path, name="text")
+    order = ["trial", "step", "metric"]
+    expected = pl.read_parquet(folder.path / "finished_metrics.parquet").sort(order)
+    polars.testing.assert_frame_equal(api.open_study(folder.path).metrics().sort(order), expected, abs_tol=1e-4)
+    assert "and are scored all the same" in str(folder.snapshot().study.data_notes)
+
+
+def test_an_arm_that_a_stored_study_gains_has_the_defaults_that_the_study_began_with(tmp_path):
+    folder = copy_of("text", tmp_path)
+    space = yaml.safe_load((folder.path / "space.yaml").read_text())
+    space["arms"]["newer"] = copy.deepcopy(space["arms"]["stack"])
+    (folder.path / "grown.yaml").write_text(yaml.safe_dump(space))
+    drive(folder.path / "grown.yaml", tmp_path, name="text")
+    paths = ("train.charge_optimizer", "task.held_out_at", "task.unchecked")
+    assert {tuple(map(trial.settings.get, paths)) for trial in trials_of(folder)} == {(False, "end", True)}
+    assert folder.snapshot().trial("newer").scores == folder.snapshot().trial("stack").scores

@@ -348,7 +348,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, variant):
 def test_a_short_file_is_decoded_in_each_encoding(question, encoding):
     text = f"question: Is {question} so?\ntask: {{kind: pointer}}\nbudget: {{steps: 3}}\n"
     data = text.encode(encoding)
-    assume(encoding != "cp1252" or text.isascii() or "\ufffd" in data.decode(errors="replace"))  # or it is UTF-8 too
+    accents = [character for character in data.decode(errors="replace") if not character.isascii()]
+    assume(encoding != "cp1252" or 2 * accents.count("\ufffd") > len(accents))  # or it is mostly UTF-8 too
     assert decode(data, "file") == text
 
 

@@ -290,3 +290,13 @@ def test_the_dry_run_makes_few_calls_for_each_hop_count(tmp_path):
 
     assert calls(640) < 10 * calls(64)
     assert megabytes("launch", "--space", write_space(tmp_path), "--set", "task.max_hops=4096", "--dry-run") < 1000
+
+
+@pytest.mark.parametrize("train", [{"ema": 0.9}, {"segments": 4, "batch_size": 256, "dense_supervision": True}])
+def test_the_dry_runs_bound_on_the_disk_holds(tmp_path, capsys, train):
+    model = {"width": 64, "loop": {"unrolls": 2}}
+    settings = {"model": model, "train": train, "arms": None, "asha": False, "confirm": {"seeds": 1}}
+    space = write_space(tmp_path, **settings, budget={"steps": 2})
+    bound = command_json(capsys, "launch", "--dry-run", "--space", space)["most_bytes"]
+    [trial] = trials_of(drive(space, tmp_path))
+    assert 0.8 * bound < sum(checkpoint.size for checkpoint in trial.checkpoints) <= bound

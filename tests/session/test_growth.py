@@ -358,3 +358,19 @@ def test_after_any_edits_each_score_that_counts_is_what_the_last_space_gives_afr
             study.launch(redo=tuple(re.findall(r"--redo (\w+)", str(refusal))))
     study.launch()
     assert_as_if_afresh(study.folder)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, SEEDS))])
+def test_a_share_that_is_added_sets_nothing_aside_that_repeats_have_climbed_to(tmp_path, capsys, seed):
+    generator = random.Random(seed)
+    start = {"model.heads": 2, "train.lr": 1e-2, "arms.looped.model.loop.margin": 0, "budget.steps": 2, "ladder": [0.5]}
+    start |= {"confirm.target": 0.99, "confirm.span": 3, "search.repeats": 2, "search.max_repeats": 2}
+    study = Growing(tmp_path, **start).edit({})
+    study.launch()
+    assert "fixed-budget_8" in {trial.arm for trial in trials_of(study.folder)}
+    for share in generator.sample([0.75, 1.5, 3, 4, 9], 2):
+        kept = len(trials_of(study.folder))
+        growth = study.edit({"ladder": [*study.settings["ladder"], share]}).preview(capsys)["growth"]
+        assert (growth["kept"], growth["set_aside"]) == (kept, 0)
+        study.launch()
+    assert_as_if_afresh(study.folder)

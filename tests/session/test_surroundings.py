@@ -12,7 +12,21 @@ from contextlib import closing
 from types import MappingProxyType
 
 import pytest
-from support import ROOT, assert_mirrored, command, drive, study, substance, write_space
+from support import (
+    ROOT,
+    assert_mirrored,
+    await_end,
+    command,
+    drive,
+    finish,
+    offspring,
+    start,
+    study,
+    substance,
+    trials_of,
+    wait_for,
+    write_space,
+)
 
 from study import api
 from study.record.folder import Folder
@@ -134,3 +148,37 @@ def test_trials_get_a_new_parent_run_if_theirs_was_deleted(copied, capsys):
     after = assert_mirrored(copied)
     changed = [trial for trial, run in after.items() if run.info.run_id != before[trial].info.run_id]
     assert changed == [None]
+
+
+@pytest.mark.slow
+def test_a_plugin_trains_on_a_text_with_a_library_from_a_relative_pythonpath(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "own_library.py").touch()
+    (tmp_path / "gated.py").write_text((ROOT / "examples" / "gated_update.py").read_text() + "import own_library\n")
+    settings = {"task": {"kind": "text"}, "model": {"kind": "gated", "width": 8}, "eval": {"times": 1}}
+    write_space(tmp_path, **ONE_TRIAL | settings | {"train": {"data": str(ROOT / "LICENSE")}}, plugin="gated.py")
+    study("launch", "--space", "tiny.yaml", cwd=tmp_path, env={"PYTHONPATH": "lib"})
+    assert [trial.outcome for trial in trials_of(Folder(tmp_path / "runs" / "tiny"))] == ["completed"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["raylet", "gcs_server"])
+def test_a_launch_ends_when_its_own_ray_dies(tmp_path, victim):
+    space = write_space(tmp_path, **ONE_TRIAL, budget={"steps": 10**7})
+    process = start("launch", "--space", space, cwd=tmp_path)
+    folder = Folder(tmp_path / "runs" / "tiny")
+    wait_for(lambda: any(trial.steps for trial in trials_of(folder)), "a step", process=process)
+    [own] = [each for each in offspring(process) if each.name() == victim]
+    own.kill()
+    assert "own Ray has died" in finish(process, status=1, timeout=120).err
+    assert folder.snapshot().state == "failed"
+    await_end(process)
+
+
+@pytest.mark.slow
+def test_a_full_tmpdir_is_named(tmp_path):
+    (tmp_path / "scratch").mkdir()
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=64k none "$TMPDIR" && exec "$@"', "-"]
+    environment = {"TMPDIR": str(tmp_path / "scratch")}
+    process = study("launch", "--space", write_space(tmp_path), cwd=tmp_path, env=environment, prefix=mount, status=2)
+    assert f"{tmp_path / 'scratch'} is full" in process.err

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import yaml
-from support import command_json, drive, parse_examples
+from support import command_json, data_file, drive, parse_examples
 
 from search_spaces.validate.space import read_space
 from study import api
@@ -195,3 +195,15 @@ def test_words_in_another_numbering_keep_their_targets_and_do_not_mix_with_gener
         drive(space_with(tmp_path, "word_problem", files, test=[{"length": 3}]), tmp_path)
     folder = drive(space_with(tmp_path, "word_problem", files), tmp_path, ["budget.steps=60"])
     assert folder.snapshot().trial("main").scores["test/accuracy"].value == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_first_accent_far_into_a_file_is_read_right(encoding):
+    text = "plain English words\n" * 900_000 + "naïve café\n"
+    assert data_file(text.encode(encoding)).read_text()[-11:] == "naïve café\n"
+
+
+@pytest.mark.parametrize("before", ["", "plain words\n" * 2000, "naïve\n" * 2000], ids=["first", "sparse", "dense"])
+def test_a_stray_byte_does_not_garble_utf_8(before):
+    with pytest.raises(BadInput, match=f"from line {before.count(chr(10)) + 1} on"):
+        data_file(before.encode() + b"it\x92s a " + "café\n".encode()).read_text()

@@ -100,7 +100,7 @@ def test_every_form_reads_alike(form):
         ('input,target\na,b\n"c,d\n', {}, "line 3: its quotes do not pair up"),
         ('{"input": "a", "target": "b"}\n{"input": "c", "targt": "d"}', {}, "line 2: it has no target. Did you mean"),
         ('{"input": "a", "target": "b"}\n{"input": "c",\n', {}, "line 2: .* no row of JSON Lines"),
-        ('[\n{"input": "a", "target": "b"}\n]', {}, "line 1: .* no row of JSON Lines"),
+        ('[\n{"input": "a", "target": "b"},\n7\n]', {}, "line 3: .* is no row"),
         ('{"input": {"a": 1}, "target": "b"}', {}, "line 1: input should be a text"),
         ("input,target\n" + "a " * 20_000 + ",b", {}, "line 2: it has 20,001 tokens"),
         (random.Random(0).randbytes(4000), {}, "rows.txt is not a text file"),
@@ -247,3 +247,63 @@ def test_longer_inputs_are_answered_where_positions_allow_it():
     learned = config_of(table(reversals([2])), Files())
     with pytest.raises(BadInput, match="positions are learned"):
         Predictor(randomized(learned), learned).predict(["a b c d e a b"])
+
+
+PAIRS = [(f"say {word} {count}", " ".join([word.upper()] * count)) for word in ("red", "naïve") for count in (1, 2, 3)]
+OBJECTS = [{"input": question, "target": answer} for question, answer in PAIRS]
+
+
+@pytest.mark.parametrize(
+    ("text", "task"),
+    [
+        ("".join(f"IN: {question} OUT: {answer}\r\n\n" for question, answer in PAIRS), {}),
+        (json.dumps(OBJECTS), {}),
+        (json.dumps(OBJECTS, indent=2), {}),
+        ("[\n" + ",\n".join(map(json.dumps, OBJECTS)) + "\n]\n", {}),
+        (
+            json.dumps(
+                [{key: [*value.split(), *[""] * 30] for key, value in row.items()} for row in OBJECTS], indent=1
+            ),
+            {},
+        ),
+        (json.dumps(PAIRS), {"columns": [1, 2]}),
+        ("\n".join(json.dumps([question.split(), answer.split()]) for question, answer in PAIRS), {"columns": [1, 2]}),
+    ],
+)
+def test_published_forms_read_as_a_plain_table_does(text, task):
+    def problems(text, **task):
+        files = Files()
+        train = {"data": files.add_content(text.encode(), "rows")}
+        settings = {"task": {"kind": "sequences", **task}, "model": {}, "train": train, "budget": {"steps": 1}}
+        own = TrialConfig.of(settings, files).task
+        return own.examples_in(own.training_file).at(slice(None)).tokens
+
+    assert torch.equal(problems(text, **task), problems("\n".join(map(",".join, [("input", "target"), *PAIRS]))))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("IN: a OUT: b\nIN: c\n", "line 2: 'IN: c' should be IN: … OUT: …"),
+        (json.dumps([*OBJECTS, {"input": "a", "target": ""}], indent=1), "line 26: its target is empty"),
+        (json.dumps(OBJECTS, indent=1)[:-30], "line 22: a JSON array should go on with a whole row"),
+        (json.dumps(OBJECTS)[:-1], "not with the file's end"),
+        ("input,target\n" + "".join(f"{n}+{n % 7},{n + n % 7}\n" for n in range(99)), "Tokens need spaces between"),
+    ],
+)
+def test_a_table_that_cannot_be_read_or_answered_is_refused(tmp_path, capsys, text, message):
+    (tmp_path / "rows").write_text(text)
+    space = write_space(tmp_path, task={"kind": "sequences"}, train={"data": "rows"}, eval={}, arms=None)
+    status, _, error = command(capsys, "launch", "--dry-run", "--space", space)
+    assert status == 2
+    assert message in error
+
+
+def test_the_dry_run_gives_the_share_of_padding(tmp_path, capsys):
+    rows = [f"{number // 10} {number % 10},a\n" for number in range(99)]
+    (tmp_path / "rows").write_text("".join(["input,target\n", *rows, f"{'1 ' * 102},a\n"]))
+    (tmp_path / "held").write_text("input,target\n1 2 3,a\n")
+    evaluation = {"val_data": "held", "test_data": "held"}
+    settings = {"task": {"kind": "sequences"}, "model": {}, "train": {"data": "rows"}, "eval": evaluation, "arms": None}
+    notices = command_json(capsys, "launch", "--dry-run", "--space", write_space(tmp_path, **settings))["notices"]
+    assert f"{1 - 5 / 104:.1%} of what training pays for is padding" in str(notices)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from support import command_json, data_file, drive, trials_of, write_space
+from support import command_json, data_file, drive, parse_examples, trials_of, write_space
 
 from study.analysis.results import Results
 from study.api import open_study
@@ -195,3 +195,9 @@ def test_a_study_trains_on_a_files_symmetries_and_on_none_of_a_scored_puzzles(tm
     assert len(answer) == 36
     page = export(Results(folder)).read_text(encoding="utf-8")
     assert "One grid, unroll by unroll" in page and "runs that collapse" in page
+
+
+@pytest.mark.parametrize("line", ["534d6d6f19bc {} 2.5", "0000183b305c,{},1.2", "17 {}"])
+def test_a_puzzle_can_stand_between_its_id_and_its_rating(line):
+    examples = parse_examples(Sudoku(size=4), line.format("1.3..4.2..4..3.1"), "bank.txt")
+    assert examples.at(slice(1)).givens.tolist() == [[1, 0, 3, 0, 0, 4, 0, 2, 0, 0, 4, 0, 0, 3, 0, 1]]

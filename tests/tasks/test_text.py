@@ -362,7 +362,7 @@ def test_embeddings_of_other_characters_cannot_be_borrowed(tmp_path):
         "confirm": {"metric": "test/bits_per_byte"},
     }
     with pytest.raises(BadInput, match="does not fit: the vocabulary is"):
-        read_space(space_on(tmp_path, prose(400), **changes))
+        read_space(space_on(tmp_path, prose(400) + "Q", **changes))
 
 
 @pytest.mark.services

@@ -80,12 +80,16 @@ def test_no_copied_token_is_scored(seed):
         for name in ["train", "train", *generator.choices(list(pieces), k=4)]:
             copy = "".join(passage) if generator.random() < 0.4 else disguised(generator, passage)
             pieces[name].insert(generator.randrange(len(pieces[name])), copy)
-        pieces["train"].insert(0, "".join(passage))
-    text = "".join(pieces.pop("train"))
-    padding = text_of(9000, seed + 100)  # so that the first block, and the end, come after the originals
-    first = len("".join(line for passage in originals for line in passage))
-    splits = splits_on(text[:first] + padding + text[first:], task, **{k: "".join(v) for k, v in pieces.items()})
-    assert spans_of(splits, TRAIN)[0].stop >= first
+    texts = {name: "".join(own) for name, own in pieces.items()}
+    text = texts.pop("train").encode() + text_of(1500, seed + 100).encode()
+    twins = "".join(["\n", *itertools.chain(*originals)]).encode()
+    size = len(text) + len(twins)
+    trained = [
+        span for span, part in spans.stretches_of(bytes(size), task["held_out"], task["held_out_at"]) if not part
+    ]
+    place = text.index(b"\n", max(trained, key=len).start + 4)
+    splits = splits_on((text[:place] + twins + text[place:]).decode(), task, **texts)
+    assert any(place in span and place + len(twins) in span for span in spans_of(splits, TRAIN))
     for split in ("val", "test"):
         scored = scored_bytes(splits, split)
         assert scored

@@ -1,19 +1,25 @@
 """The step that a card would replay. On a CPU, a tape of torch's operations stands in for a CUDA graph."""
 
+import gc
 import random
+import weakref
+from functools import partial
 
 import pytest
 import torch
-from support import resumed_at_every_step
+from support import drive, resumed_at_every_step, trials_of, write_space
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.backend import Backend
+from models.fast.cuda_graphs import CaptureFailed
+from models.fast.proof import agree
 from models.fast.pruned import Pruned
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import repays_compiling
+from study.training.gpu_need import settled_seconds
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 
@@ -244,3 +250,75 @@ def test_a_step_that_cannot_be_replayed_gives_way_with_a_notice_and_the_eager_nu
 @pytest.mark.parametrize(("budget", "compiled"), [({"flops": 1e12}, False), ({"steps": 10**6}, True)])
 def test_only_a_long_trial_is_compiled(budget, compiled):
     assert repays_compiling(TrialConfig(task=POINTER, model={}, budget=budget)) == compiled
+
+
+def test_a_buffer_that_holds_infinities_is_no_reason_to_give_up():
+    run = trainer(edit=lambda network: network.register_buffer("mask", torch.full([3, 3], -torch.inf).triu(1)))
+    run.train_steps(8)
+    assert (run.updates.replays > 0, run.backend.notice) == (True, "")
+    assert not agree([[torch.tensor([1.0, 0])]], [[torch.tensor([1, -torch.inf])]], torch.float32)
+
+
+def test_the_graphs_of_an_earlier_stage_are_freed_before_any_is_recorded():
+    graphs = weakref.WeakSet()
+    alive_at_recording = []
+
+    def noting(work):
+        alive_at_recording.append(len(graphs))
+        graphs.add(graph := record(work).__self__)
+        return graph.replay
+
+    run = trainer()
+    run.backend.recorder = lambda: noting
+    run.restore(run.checkpoint())
+    gc.disable()
+    try:
+        list(run.run())
+    finally:
+        gc.enable()
+    assert alive_at_recording == [0, 0]
+
+
+def test_the_eager_step_after_a_failed_recording_finds_its_memory_free():
+    held = weakref.WeakSet()
+
+    def failing(work):
+        held.add(activations := torch.zeros(1))
+        raise CaptureFailed(f"out of memory beside {activations}")
+
+    run = trainer(backend=Backend)
+    run.backend.recorder = lambda: failing
+    run.restore(run.checkpoint())
+    alive_in_a_step = []
+    run.model.head.register_forward_hook(lambda *_: alive_in_a_step.append(len(held)))
+    run.train_steps(4)
+    assert alive_in_a_step == [0] * 4
+    assert run.backend.capture_failed
+
+
+def test_a_trial_whose_capture_failed_goes_on_eagerly_without_a_loss_being_counted(tmp_path, monkeypatch):
+    def failing(work):
+        raise CaptureFailed("operation not permitted when stream is capturing")
+
+    def make_backend(network, config, wanted, precision):
+        backend = Pruned(network)
+        backend.recorder = None if wanted == "torch" else lambda: failing
+        return backend
+
+    monkeypatch.setattr("study.cluster.attempt.Trainer", partial(Trainer, make_backend=make_backend))
+    folder = drive(write_space(tmp_path, budget={"steps": 40}), tmp_path)
+    assert {(trial.outcome, trial.backend) for trial in trials_of(folder)} <= {
+        ("completed", "torch"),
+        ("pruned", "torch"),
+    }
+
+
+def test_only_replayed_steps_are_timed_for_sharing_a_card():
+    run = trainer(model={"loop": {"kind": "dynamic", "max_unrolls": 8}}, budget={"steps": 2000})
+
+    def steps_not_replayed(steps):
+        before = run.updates.replays
+        run.train_steps(steps)
+        return steps - (run.updates.replays - before)
+
+    assert settled_seconds(run, steps_not_replayed) == 0

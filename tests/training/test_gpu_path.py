@@ -7,12 +7,14 @@ from collections import defaultdict
 import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.backend import Backend
 from models.fast import compiled as compiling
 from models.fast.compiled import Compiled
+from models.fast.cuda_graphs import CudaGraphs
 from models.fast.pruned import Pruned
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice
@@ -21,13 +23,15 @@ from search_spaces.spec.trial import TrialConfig
 from study.training import device as devices
 from study.training.checkpoint import build_model
 from study.training.eval_batches import eval_batches
-from study.training.gpu_need import measure_need
+from study.training.gpu_need import measure_need, settled_seconds
 from study.training.interface import Assignment
 from study.training.step import Learner
 from study.training.trainer import Trainer
 from tasks.reading.files import Files
 
 POINTER = {"kind": "pointer", "states": 6, "max_hops": 3}
+DEVICES = ["cpu", *([pytest.param("cuda", id="on_a_gpu")] if torch.cuda.is_available() else [])]
+on_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 CASES = {
     "looped": (POINTER, {"depth": 2, "loop": {"kind": "dynamic", "min_unrolls": 1, "max_unrolls": 4}}),
     "frozen_context": (POINTER, {"frozen_context": True, "loop": {"kind": "aligned"}}),
@@ -159,7 +163,7 @@ def test_under_autocast_the_residual_stream_stays_in_float32(backend):
 
 
 @pytest.mark.parametrize("backend", [Backend, Pruned])
-@pytest.mark.parametrize("device", ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+@pytest.mark.parametrize("device", DEVICES)
 def test_under_autocast_unrolls_without_gradients_leave_the_later_ones_theirs(backend, device):
     model = {"width": 16, "zero_init": False, "input_injection": True, "loop": {"unrolls": 3, "backprop": 1}}
     config = TrialConfig(task=POINTER, model=model, budget={"steps": 1})
@@ -215,3 +219,100 @@ def test_a_torch_that_cannot_use_the_card_says_why(monkeypatch):
     monkeypatch.setattr(torch.cuda, "init", too_old)
     assert devices.why_no_gpu() == "The NVIDIA driver on your system is too old (found version 9000)"
     assert devices.prepare(1, gpu=True).type == "cpu"
+
+
+@pytest.mark.parametrize("backend", [Backend, Pruned])
+@pytest.mark.parametrize("device", DEVICES)
+def test_under_autocast_a_tied_weights_gradients_are_summed_in_float32(backend, device):
+    model = {"width": 16, "zero_init": False, "update": "scaled", "loop": {"unrolls": 256}}
+    config = TrialConfig(task=POINTER, model=model, budget={"steps": 1})
+    batch = next(eval_batches(Slice("", config.task, 8), Splits(config, Eval()), "val")).batch.to(device)
+    exact, rounded = (
+        Learner(backend(build_model(config, 0).to(device), precision), config, 0).step(batch, 256).gradients
+        for precision in (torch.float32, torch.bfloat16)
+    )
+    names = [name for name, _ in build_model(config, 0).named_parameters()]
+    place = names.index("looped.0.up.weight")
+    assert (rounded[place] - exact[place]).norm() < 0.015 * exact[place].norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_causal_attention_gets_no_mask_which_would_rule_flash_attention_out(device, monkeypatch):
+    masks = []
+    attention = F.scaled_dot_product_attention
+
+    def noting(queries, keys, values, mask=None, *others, **options):
+        masks.append(mask)
+        return attention(queries, keys, values, mask, *others, **options)
+
+    files = Files()
+    train = {"data": files.add_content(b"some text " * 200, "text")}
+    config = TrialConfig.of({"task": {"kind": "text"}, "model": {}, "train": train, "budget": {"steps": 1}}, files)
+    network = build_model(config, 0).to(device)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    Pruned(network).logits(config.example().to(device), 1)
+    assert masks == [None]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_steps_ask_for_deterministic_forms_until_an_operation_has_none(device):
+    run = trainer("looped", device=device)
+    strict = []
+
+    def hook(*_):
+        strict.append(not torch.is_deterministic_algorithms_warn_only_enabled())
+        if run.state.step:
+            torch.zeros(2, device=device).put_(torch.tensor([0], device=device), torch.ones(1, device=device))
+
+    run.model.head.register_forward_hook(hook)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with pytest.warns(UserWarning, match="deterministic"):
+            run.train_steps(3)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert strict == [True, True, False, False]
+
+
+def captured_trainer(**config):
+    settings = {"task": POINTER, "model": {"width": 16}, "budget": {"steps": 4000}, **config}
+    return Trainer(Assignment(settings, 0, Eval(examples=6, times=2), objective="val/loss"), devices.prepare(1, True))
+
+
+@on_a_card
+def test_on_a_gpu_a_later_stage_replays_after_the_graphs_of_the_first_are_freed():
+    run = captured_trainer(budget={"steps": 40}, stages=[{}, {"freeze": ["embeddings"]}])
+    run.advance()
+    run.advance(lambda: run.state.step > 30)
+    gc.collect()
+    torch.cuda.empty_cache()
+    assert run.advance().outcome == "completed"
+    assert run.updates.replays > 10
+
+
+@on_a_card
+def test_on_a_gpu_a_failed_recording_leaves_no_memory_held(monkeypatch):
+    def failing(self, work):
+        _held = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(CudaGraphs, "__call__", failing)
+    run = captured_trainer()
+    run.train_steps(2)
+    reserved = []
+    monkeypatch.setattr(run.optimizer, "step", lambda *_: reserved.append(torch.cuda.memory_reserved()))
+    run.train_steps(1)
+    assert reserved[0] < 2**30
+
+
+@on_a_card
+def test_on_a_gpu_the_timed_steps_of_a_dynamic_loop_are_replays():
+    run = captured_trainer(model={"width": 16, "loop": {"kind": "dynamic"}})
+
+    def steps_not_replayed(steps):
+        before = run.updates.replays
+        run.train_steps(steps)
+        return steps - (run.updates.replays - before)
+
+    assert settled_seconds(run, steps_not_replayed) == 0
+    assert torch.cuda.current_stream() != torch.cuda.default_stream()

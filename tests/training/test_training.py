@@ -3,12 +3,14 @@ import math
 
 import pytest
 import torch
-from support import resumed_at_every_step
+from support import configure, resumed_at_every_step
 
 from models.backend import Backend
+from models.counter import counting_flops
 from search_spaces.spec.curriculum import levels_at
 from search_spaces.spec.schema import Asha, Eval, Train
 from search_spaces.spec.slices import metric_names, slices
+from search_spaces.validate.space import read_space
 from study.training.checkpoint import Checkpoint
 from study.training.eval_batches import eval_batches
 from study.training.evaluation import Evaluator
@@ -206,4 +208,37 @@ def test_a_damaged_or_newer_checkpoint_is_refused():
     with pytest.raises(BadInput, match="damaged"):
         Checkpoint.from_bytes(data[:-9])
     with pytest.raises(BadInput, match="format 9"):
-        Checkpoint.from_bytes(data.replace(b'format\\": 2', b'format\\": 9'))
+        Checkpoint.from_bytes(data.replace(b'format\\": 3', b'format\\": 9'))
+
+
+@pytest.mark.parametrize("family", ["fixed", "looped", "aligned", "aligned_untied"])
+def test_torchs_counter_gives_every_family_of_the_flagship_its_budget_with_the_optimizer(family):
+    valid = read_space("iso_flop", settings=["budget.flops=1.5e9", "ladder=[0.5]", "train.backend=reference"])
+    config = valid.configs_by_arm[family].configs[-1]
+    run = Trainer(Assignment(config.model_dump(mode="json"), 0, Eval()), torch.device("cpu"))
+    with counting_flops() as counter:
+        while run.spent < config.budget.amount:
+            run.train_steps()
+    assert counter.get_total_flops() == run.state.flops
+    assert run.state.flops == pytest.approx(1.5e9, rel=0.02)
+    assert run.state.optimizer_flops == run.state.step * config.update_flops() > 0
+
+
+def test_an_id_names_charging_only_where_it_is_on_and_the_optimizer_has_products():
+    ids = {
+        (optimizer, charged): configure(train={"optimizer": optimizer, "charge_optimizer": charged}).id
+        for optimizer in ("adamw", "muon")
+        for charged in (False, True)
+    }
+    assert ids["adamw", True] == ids["adamw", False]
+    assert ids["muon", True] != ids["muon", False]
+
+
+def test_frozen_matrices_are_not_charged():
+    config = configure(train={"optimizer": "muon"}, frozen=["looped"], stem=1)
+    run = Trainer(Assignment(config.model_dump(mode="json"), 0, Eval()), torch.device("cpu"))
+    assert (
+        2 * config.update_flops()
+        == 2 * run.optimizer.flops
+        == configure(train={"optimizer": "muon"}, stem=1).update_flops()
+    )

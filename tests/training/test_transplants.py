@@ -162,7 +162,7 @@ def test_a_part_comes_from_a_file(transplanted, tmp_path):
     assert same(weights(folder, "both-c1"), weights(transplanted, "scratch"), "encoder")
     with pytest.raises(BadInput, match=r"model\.heads is 2 there and 4 here"):
         read_space(space(tmp_path, both={"stages": stages, "model": {"heads": 4}}))
-    (tmp_path / "donor").write_bytes((tmp_path / "donor").read_bytes().replace(b'format\\": 2', b'format\\": 9'))
+    (tmp_path / "donor").write_bytes((tmp_path / "donor").read_bytes().replace(b'format\\": 3', b'format\\": 9'))
     with pytest.raises(BadInput, match="donor has checkpoint format 9"):
         read_space(space(tmp_path, both={"stages": stages}))
     (tmp_path / "donor").write_text("no checkpoint")

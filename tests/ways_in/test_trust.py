@@ -89,3 +89,15 @@ def test_a_launch_of_another_space_into_its_folder_does_not_run_it(received, tmp
     assert command(capsys, "launch", "--space", "iso_flop", *place)[0] == 2
     assert command(capsys, "launch", "--space", space, "--redo", "mlp", *place)[0] == 0
     assert not plugin_ran()
+
+
+@pytest.mark.parametrize(
+    "arguments", [["launch", "--dry-run", "--space"], ["launch", "--name=new", "--space"], ["check"]]
+)
+def test_the_space_inside_it_needs_the_same_trust(received, capsys, arguments):
+    status, _, error = command(capsys, *arguments, received.path / "space.yaml")
+    assert status == 2
+    assert f"study trust {received.path}" in error
+    assert not plugin_ran()
+    command(capsys, "trust", received.path)
+    assert command(capsys, "launch", "--dry-run", "--space", received.path / "space.yaml")[0] == 0
