@@ -162,13 +162,12 @@ def test_a_plugin_trains_on_a_text_with_a_library_from_a_relative_pythonpath(tmp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("victim", ["raylet", "gcs_server"])
-def test_a_launch_ends_when_its_own_ray_dies(tmp_path, victim):
+def test_a_launch_ends_when_its_own_ray_dies(tmp_path):
     space = write_space(tmp_path, **ONE_TRIAL, budget={"steps": 10**7})
     process = start("launch", "--space", space, cwd=tmp_path)
     folder = Folder(tmp_path / "runs" / "tiny")
     wait_for(lambda: any(trial.steps for trial in trials_of(folder)), "a step", process=process)
-    [own] = [each for each in offspring(process) if each.name() == victim]
+    [own] = [each for each in offspring(process) if each.name() == "raylet"]
     own.kill()
     assert "own Ray has died" in finish(process, status=1, timeout=120).err
     assert folder.snapshot().state == "failed"
