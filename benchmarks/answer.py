@@ -29,7 +29,6 @@ from search_spaces.spec.paths import flatten, nest
 from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace, read_space
-from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.cluster.connection import connect
 from study.cluster.private_ray import usable_cpus
@@ -165,7 +164,7 @@ def main() -> None:
             raise SystemExit(f"{folder.path} exists. Choose another --out.")
         flags = [f"--set={setting}" for setting in arguments.set]
         ours = launch("--space", SPACE, "--out", str(folder.path.parent), *flags).seconds
-        needed = {family: len(costs) for family, costs in Findings(Results(folder)).costs.items()}
+        needed = {family: len(costs) for family, costs in Results(folder).costs.items()}
 
         valid = read_space(SPACE, settings=arguments.set)
         a_repeat: dict[str, float] = defaultdict(float)

@@ -27,7 +27,7 @@ from study.cluster.watch import PATIENCE_SECONDS
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.report.export import export
-from study.report.sentences import verdict_sentence
+from study.report.wording import statement
 from study.session import apart
 from study.session.exporting import exported_space
 from study.session.options import Options
@@ -122,7 +122,7 @@ class Study:
 
     def verdicts(self) -> list[str]:
         """The sentences, at the full budget."""
-        return list(map(verdict_sentence, Findings(Results(self._folder)).verdicts))
+        return list(map(statement, Findings(Results(self._folder)).at_the_full_budget()))
 
     def comparisons(self) -> pl.DataFrame:
         return tables.verdicts_table(Results(self._folder))
@@ -132,7 +132,7 @@ class Study:
 
     def report(self) -> Path:
         """Writes the tables and the report again, and returns the report's path."""
-        return export(Results(self._folder))
+        return export(Findings(Results(self._folder)))
 
     def load_model(self, trial: str, step: int | None = None) -> Model:
         """`trial` is a trial's id, or an arm's name for its winner."""

@@ -269,6 +269,11 @@ class Task(BaseModel):
         """Each example's answer as a user would write it."""
         return tokens.squeeze(1).tolist()
 
+    def show(self, problems: Any) -> list[Any]:
+        """Each problem for a table of examples. By default it is a dict of its fields. A text must suit `parse`."""
+        rows = zip(*(field.tolist() for field in problems), strict=True)
+        return [dict(zip(problems._fields, values, strict=True)) for values in rows]
+
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
         """A user's own example as a batch of one problem, with its difficulty."""
         raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")

@@ -228,6 +228,15 @@ class SequenceTable(Task):
         written = (row[start:] for row, start in zip(tokens.tolist(), problems.input_length.tolist(), strict=True))
         return [" ".join(words[token] for token in itertools.takewhile(_END.__ne__, row)) for row in written]
 
+    def show(self, problems: Sequences) -> list[Any]:
+        words = self._vocabulary().words
+        rows = zip(
+            problems.tokens.masked_fill(problems.tokens < 0, _UNKNOWN).tolist(),
+            problems.input_length.tolist(),
+            strict=True,
+        )
+        return [" ".join(words[token] for token in row[:length]) for row, length in rows]
+
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Sequences, range]:
         """Whatever target it has, there is as much room for an answer as the rows of training had."""
         question = _split(record.get("input", record.get(str(self.columns[0]))))

@@ -23,12 +23,17 @@ import yaml
 from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
 from study import cli
+from study.analysis.finding import Part
+from study.analysis.findings import Findings
+from study.analysis.results import Results
 from study.analysis.widths import next_repeat
 from study.cluster.attempt import Attempt
 from study.record.entries import Hardware, Launch
 from study.record.folder import Folder
 from study.record.names import mlflow_name
 from study.record.standings import finalist, standings
+from study.report.export import export
+from study.report.wording import paragraphs
 from study.search.planner import Planner
 from study.session.options import Options
 from study.session.runner import adopt, open_study
@@ -158,6 +163,19 @@ def drive(space, out, settings=(), scale=None, name="tiny", kill_after=None, tam
         train_here(Planner(ledger, folder.places(plan.study), next_repeat), kill_after, tamper)
         ledger.put_launch(Launch(started=time.time(), ended=time.time(), command="-", code="-", state="finished"))
     return folder
+
+
+def answer(folder):
+    return paragraphs(Findings(Results(folder)).of(Part.ANSWER))
+
+
+def statements(folder):
+    """All that the report says of a study, outside its sections."""
+    return paragraphs(Findings(Results(folder)).all)
+
+
+def report_page(folder):
+    return export(Findings(Results(folder))).read_text(encoding="utf-8")
 
 
 def substance(folder):

@@ -362,6 +362,15 @@ class TrialConfig(Section):
         flat = flatten(self.model_dump(mode="json"))
         return {path: value for path, value in flat.items() if path not in idle and value not in (None, [])}
 
+    def changed_settings(self) -> dict[str, Any]:
+        """The settings outside the stages that have an effect and are no default, by path."""
+        changed = flatten(self.model_dump(mode="json", exclude_defaults=True, exclude={"stages"}))
+        effective = self.settings()
+        kinds = {"task.kind": self.task.kind}
+        if self.model.kind != "transformer":
+            kinds["model.kind"] = self.model.kind
+        return kinds | {path: value for path, value in changed.items() if path in effective or value == []}
+
     @property
     def id(self) -> str:
         """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""

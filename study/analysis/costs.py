@@ -1,22 +1,45 @@
 """What each arm costs, and what its budget buys."""
 
-from collections import defaultdict
+from collections import Counter
 from statistics import fmean
+from typing import NamedTuple
 
 from search_spaces.spec.ladder import arm_name
-from search_spaces.spec.metrics import VALIDATION_LOSS
-from study.analysis.results import Results, Summary
+from study.analysis.results import Results
+from study.analysis.runs import Runs, Summary
+from study.record.entries import Trial
+from study.record.standings import winner
 from study.record.upgrade import inference_flops
 
 
-def mean_costs(results: Results, arm: str) -> dict[str, float]:
-    trials = results.standings[arm].scored
-    return {
-        "parameters": fmean(trial.parameters for trial in trials),
-        "training FLOPs": fmean(trial.budget_flops for trial in trials),
-        "inference FLOPs": fmean(inference_flops(trial, results.config, results.space.eval) for trial in trials),
-        "worker seconds": fmean(trial.seconds for trial in trials),
-    }
+class Size(NamedTuple):
+    """Means over some runs."""
+
+    parameters: float
+    steps: float
+    flops: float
+    optimizer_share: float
+    """The optimizer's FLOPs over `flops`, of which they are a part unless they are not charged."""
+    inference_flops: float
+
+
+def size_of(results: Results, runs: Runs) -> Size:
+    trials = runs.trials
+    return Size(
+        fmean(trial.parameters for trial in trials),
+        fmean(trial.steps for trial in trials),
+        fmean(trial.flops for trial in trials),
+        sum(trial.optimizer_flops for trial in trials) / sum(trial.flops for trial in trials),
+        fmean(inference_flops(trial, results.config, results.space.eval) for trial in trials),
+    )
+
+
+def best_trial(results: Results, runs: Runs) -> Trial:
+    """At the budget that most of the runs have, the first of the search that was best on validation."""
+    [(arm, _)] = Counter(unit[0].arm for unit in runs.units).most_common(1)
+    trials = [trial for trial in runs.trials if trial.arm == arm]
+    best = winner([trial for trial in runs.search if trial.arm == arm], results.study.objective)
+    return next((trial for trial in trials if best and trial.search == best.search), trials[0])
 
 
 def along_the_ladder(results: Results, family: str) -> list[tuple[float, Summary]]:
@@ -28,13 +51,3 @@ def along_the_ladder(results: Results, family: str) -> list[tuple[float, Summary
         if summary:
             rungs.append((fmean(trial.budget_flops for trial in results.all_standings[arm].scored), summary))
     return rungs
-
-
-def loss_by_size(results: Results, arm: str) -> dict[int, float]:
-    """The lowest final validation loss at each size, among the trials that trained to the end."""
-    standing = results.all_standings[arm]
-    losses = defaultdict(list)
-    for trial in standing.search or standing.confirm:
-        if trial.outcome == "completed":
-            losses[trial.parameters].append(results.curve(trial, VALIDATION_LOSS)[-1][1])
-    return {size: min(losses[size]) for size in sorted(losses)}

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from search_spaces.spec.metrics import ACCURACY, on_test
 from search_spaces.spec.slices import Slice
-from study.analysis.results import Results, Summary
+from study.analysis.results import Results
+from study.analysis.runs import Summary
+from study.analysis.slices import is_a_loop
 
 Accuracies = dict[int, dict[str, Summary]]
 """By difficulty, and then by arm."""
@@ -32,19 +34,23 @@ def _levels(results: Results, kind: str, variant_setting: str) -> Iterator[_Leve
 
 
 def accuracies(results: Results, kind: str, variant_setting: str) -> dict[str, Accuracies]:
-    """Of the arms with this kind of task, by the value of one of its settings."""
+    """Of the runs behind the answer that have this kind of task, by the value of one of its settings."""
     found: dict[str, Accuracies] = defaultdict(lambda: defaultdict(dict))
     for arm, variant, level, name, _ in _levels(results, kind, variant_setting):
-        if summary := results.summaries.get(on_test(ACCURACY, name), {}).get(arm):
+        if arm in results.behind and (
+            summary := results.behind[arm].summary(results.study.metric(on_test(ACCURACY, name)))
+        ):
             found[variant][level][arm] = summary
     return found
 
 
 def grids(results: Results, kind: str, variant_setting: str) -> dict[tuple[str, str], Grid]:
-    """By arm, and by the value of that setting."""
+    """By looped arm, and by the value of that setting."""
     found: dict[tuple[str, str], Grid] = defaultdict(dict)
     for arm, variant, level, name, part in _levels(results, kind, variant_setting):
-        for unrolls, unroll_name in zip(part.unrolls, part.unroll_names, strict=False):
+        for unrolls, unroll_name in (
+            zip(part.unrolls, part.unroll_names, strict=False) if is_a_loop(results.winner(arm)) else ()
+        ):
             if summary := results.summaries.get(on_test(ACCURACY, name, unroll_name), {}).get(arm):
                 found[arm, variant][level, unrolls] = summary.estimate.mean
     return found

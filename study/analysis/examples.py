@@ -18,7 +18,7 @@ from tasks.errors import BadInput, suggest
 
 
 def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, slice_name: str | None) -> pl.DataFrame:
-    """`input` is the problem, with the fields that its task gives it. Answers are the likeliest, and not sampled."""
+    """`input` is the problem as its task shows it. Answers are the likeliest, and not sampled."""
     evaluation = snapshot.study.space.eval
     part, unrolls, level = _find(slices(config.task, evaluation, "test"), slice_name or "")
     if part.stops_by_itself(config):
@@ -30,9 +30,8 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
         problems = examples.problems
         count = unrolls or config.scored_unrolls(examples.levels.start)
         [answered] = answer(backend, config, examples.batch, (count,))
-        fields = zip(*(field.tolist() for field in problems), strict=True)
         columns = {
-            "input": [dict(zip(problems._fields, values, strict=True)) for values in fields],
+            "input": part.task.show(problems),
             "target": part.task.decode(problems, examples.batch.targets),
             "answer": part.task.decode(problems, answered.answers.tokens),
             "correct": (of_each_example(examples.score(part, answered.answers)[ACCURACY]) == 1).tolist(),

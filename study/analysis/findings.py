@@ -1,174 +1,211 @@
-"""A study's comparisons: those of scores at each budget, and those of what the target costs."""
+"""The table of findings. The terminal, the page and MLflow state nothing of a study that is not in it."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property, partial
+from statistics import fmean, geometric_mean
 
-from search_spaces.spec.ladder import arm_name
-from search_spaces.spec.metrics import FLOPS_TO_THRESHOLD, STEPS_TO_THRESHOLD, THRESHOLD_REACHED, on_test
-from study.analysis.caveats import Caveat, arm_caveats, pair_caveats, rests_on_one_search, saturation, search_caveats
+from search_spaces.spec.trust import Untrusted
+from study.analysis import further, notes
+from study.analysis.caveats import caveat, too_few_runs
+from study.analysis.comparisons import Comparison, Comparisons
+from study.analysis.finding import Estimated, Finding, Part
+from study.analysis.formats import form_for
+from study.analysis.learning import on_validation
 from study.analysis.results import Results
-from study.analysis.scaling import Cost, Multiplier, costs_by_family, crossing_trials, multipliers
-from study.analysis.statistics import Estimate
-from study.analysis.verdicts import Pair, Verdict, verdicts
-from study.record.entries import Trial
+from study.analysis.runs import Budgets
+from study.analysis.scaling import Multiplier
+from study.analysis.slices import is_a_loop, scores_by_unrolls
+from study.analysis.widths import as_asked, asked_of, widths
+from study.record.standings import winner
 
-_GOOD_PART = 0.25
-_BUDGET_UNITS = {on_test(STEPS_TO_THRESHOLD): "steps", on_test(FLOPS_TO_THRESHOLD): "flops"}
+_SAME_UNROLLS = 1.1  # counts that differ by less than this factor count as equal
 
-
-@dataclass(frozen=True)
-class Comparison:
-    """A verdict on two arms at one budget."""
-
-    verdict: Verdict
-    share: float
-    scope: str
-    """`designs` if the luck of every search is in its interval, else `configurations`."""
-    caveats: list[Caveat]
+answer = partial(Finding, Part.ANSWER)
+beside = partial(Finding, Part.BESIDE)
 
 
 class Findings:
     def __init__(self, results: Results) -> None:
         self.results = results
-        self._confirm = results.space.confirm
-        self._metric = results.study.verdict_metric
-        self._problems = cache(results.problems)
+        self.compared = Comparisons(results)
 
     @cached_property
-    def comparisons(self) -> list[Comparison]:
-        """Those at the full budget come first. Where repeats climb, those at another budget are no fair sample."""
-        shares = [1.0, *([] if self._confirm.span else self.results.space.ladder)]
-        return [self._comparison(verdict, share) for share in shares for verdict in self._verdicts_at(share)]
-
-    @property
-    def verdicts(self) -> list[Verdict]:
-        """At the full budget."""
-        return [comparison.verdict for comparison in self.comparisons if comparison.share == 1]
+    def all(self) -> list[Finding]:
+        """In the order of reading."""
+        found = [*self.headline, *self._beside(), *self._caveats(), *self._further(), *notes.notes(self.results)]
+        distinct = [finding for place, finding in enumerate(found) if finding not in found[:place]]
+        return sorted(distinct, key=lambda finding: list(Part).index(finding.part))
 
     @cached_property
-    def costs(self) -> dict[str, list[Cost]]:
-        return costs_by_family(self.results.study, self.results.trials)
+    def headline(self) -> list[Finding]:
+        """The state and the answer, which take no model and no data to work out."""
+        return [*self._state(), *self._answer()]
 
-    @cached_property
-    def multipliers(self) -> list[Multiplier]:
-        def looks(pair: Pair) -> int:
-            return self._looks([arm_name(family, share) for family in pair for share in self.results.shares])
+    def of(self, *parts: Part) -> list[Finding]:
+        return [finding for finding in self.all if finding.part in parts]
 
-        def obstacle(pair: Pair) -> str:
-            by_share = [Pair(*(arm_name(family, share) for family in pair)) for share in self.results.shares]
-            return self._different_problems(pair) or next(filter(None, map(self._missing_values, by_share)), "")
+    def of_kind(self, *kinds: str) -> list[Finding]:
+        return [finding for finding in self.all if finding.kind in kinds]
 
-        found = multipliers(self.costs, self._confirm, looks, obstacle)
-        return [replace(row, searched_once=self._searched_once([row.family, row.reference])) for row in found]
+    def at_the_full_budget(self) -> list[Finding]:
+        part = Part.FURTHER if self.compared.multipliers else Part.ANSWER
+        return [self._of_a_comparison(part, each) for each in self.compared.at_the_full_budget]
 
-    @cached_property
-    def own_caveats(self) -> list[Caveat]:
-        """Those of the answer: of the multipliers, or without any, of the comparisons at the full budget."""
-        if self.multipliers:
-            return [caveat for multiplier in self.multipliers for caveat in self.caveats_of(multiplier)]
-        return [caveat for each in self.comparisons if each.share == 1 for caveat in each.caveats]
+    def _state(self) -> Iterator[Finding]:
+        results = self.results
+        if results.snapshot.state == "finished":
+            return
+        rows = results.all_standings.values()
+        ended = sum(trial.finished for row in rows for trial in row.search + row.confirm)
+        yield Finding(Part.STATE, results.snapshot.state, ended=ended, planned=sum(row.planned for row in rows))
+        best = winner([trial for row in results.standings.values() for trial in row.search], results.study.objective)
+        if best and best.objective is not None and not results.headline:
+            about = {"metric": results.study.objective.name, "value": best.objective, "budget": Budgets.of([best])}
+            yield Finding(Part.STATE, "leading_trial", trial=best.id, **about)
 
-    @cached_property
-    def crossings(self) -> dict[str, list[Trial]]:
-        return crossing_trials(self.results.study, self.results.trials)
+    def _answer(self) -> list[Finding]:
+        """The multipliers, or without any the comparisons at the full budget. Clear findings come first."""
+        results = self.results
+        found = list(map(self._of_a_multiplier, self.compared.multipliers)) or self.at_the_full_budget()
+        if found:
+            return sorted(found, key=lambda finding: not is_clear(finding))
+        if results.headline:
+            return [self._score(Part.ANSWER)]
+        is_undefined = any(row.scored for row in results.standings.values())
+        return [answer("undefined" if is_undefined else "no_score_yet", metric=results.metric)]
 
-    def caveats_of(self, multiplier: Multiplier) -> list[Caveat]:
-        """Those of the budgets between which a good part of either family's costs lie.
+    def _of_a_multiplier(self, row: Multiplier) -> Finding:
+        about = {"family": row.family, "reference": row.reference, "searched_once": row.searched_once}
+        reach = {"target": row.target, "metric": self.results.metric}
+        if row.outside:
+            budget = Budgets.of([*self.results.behind[row.family].trials, *self.results.behind[row.reference].trials])
+            return answer(
+                "never_reached" if row.outside == "at_least" else "reached_at_once", budget=budget, **about, **reach
+            )
+        if row.multiplier is None or row.low is None or row.high is None:
+            return answer("no_cost_verdict", obstacle=row.obstacle, **about)
+        if row.bound == "unknown":
+            return answer("costs_outside", **about, **reach)
+        kind = {"better": "cheaper", "worse": "dearer"}.get(row.finding, "cost_unclear")
+        ratio = Estimated(row.multiplier, row.low, row.high, ".2f")
+        return answer(kind, ratio=ratio, bound=row.bound, p=row.p, **about, **reach)
 
-        The runs at the lower one fall short of the target by design, so only what is said of its searches counts.
-        That scores still rise after they have reached the target changes no cost.
-        """
-        caveats: list[Caveat] = []
-        for family in (multiplier.family, multiplier.reference):
-            costs = self.costs[family]
-            for ends, caveats_at in ((slice(-1, None), arm_caveats), (slice(-2, -1), search_caveats)):
-                for arm, count in Counter(arm for cost in costs for arm in cost.arms[ends]).items():
-                    if count >= _GOOD_PART * len(costs) and self._scored(arm):
-                        caveats += caveats_at(self.results, arm)
-        caveats = [caveat for caveat in caveats if caveat.code != "still_rising"]
-        return [*caveats, *pair_caveats(self.results, multiplier.family, multiplier.reference)]
+    def _of_a_comparison(self, part: Part, comparison: Comparison) -> Finding:
+        verdict = comparison.verdict
+        results = self.results
+        family = results.study.family
+        about = {
+            "family": family(verdict.arm),
+            "reference": family(verdict.reference),
+            "searched_once": tuple(map(family, verdict.searched_once)),
+            "budget": Budgets.of([*results.runs(verdict.arm).trials, *results.runs(verdict.reference).trials]),
+            "share": comparison.share,
+        }
+        if verdict.p is None or verdict.difference is None or verdict.low is None or verdict.high is None:
+            return Finding(part, "no_verdict", obstacle=verdict.obstacle, **about)
+        form = "+" + form_for(verdict.difference, results.study.verdict_metric.measure.bounds)
+        difference = Estimated(verdict.difference, verdict.low, verdict.high, form)
+        tested = {"difference": difference, "p": verdict.p, "margin": verdict.equivalent_within}
+        return Finding(part, verdict.finding, metric=results.metric, **tested, **about)
 
-    def _verdicts_at(self, share: float) -> list[Verdict]:
-        def at_share(pair: Pair) -> Pair:
-            return Pair(arm_name(pair.arm, share), arm_name(pair.reference, share))
+    def _score(self, part: Part) -> Finding:
+        best, *others = self.results.headline
+        about = {"family": best.arm, "metric": best.metric, "seeds": best.seeds, "budget": best.runs.budgets}
+        return Finding(part, "leader" if others else "score", score=best, **about)
 
-        arms = {family: arm_name(family, share) for family in self.results.space.arms}
-        estimates = {family: self._estimate(arm) for family, arm in arms.items() if self._scored(arm)}
-        found = verdicts(
-            estimates,
-            self._confirm,
-            minimize=self._metric.measure.better == "lower",
-            looks=lambda pair: self._looks(list(at_share(pair))),
-            obstacle=lambda pair: self._different_problems(at_share(pair)) or self._missing_values(at_share(pair)),
+    def _beside(self) -> Iterator[Finding]:
+        behind = self.results.behind.values()
+        if not behind:
+            return
+        counts = [len(runs.units) for runs in behind]
+        if min(counts) > 1:
+            is_repeated = any(runs.repeated for runs in behind)
+            yield beside("from_searches" if is_repeated else "from_seeds", runs=(min(counts), max(counts)))
+        yield from self._shortcuts()
+        with suppress(Untrusted):
+            yield from self._unroll_counts()
+
+    def _shortcuts(self) -> Iterator[Finding]:
+        """Tells a model that did not learn from one whose learning does not carry over to the test."""
+        results = self.results
+        metric = results.study.verdict_metric
+        target = results.space.confirm.target
+        for family, runs in results.behind.items():
+            score = runs.summary(metric)
+            if score is None or score.shortcut is None:
+                continue
+            shortcut = {"metric": metric.name, "shortcut": score.shortcut, "name": score.shortcut_name}
+            if not score.can_be_judged:
+                yield beside("shortcut_solves", **shortcut)
+                continue
+            if self.compared.multipliers and target is not None and metric.cost(score.shortcut) <= metric.cost(target):
+                yield beside("shortcut_reaches", target=target, **shortcut)
+            if score.clears_shortcut:
+                continue
+            about = {"family": family, "budget": runs.budgets, "score": score, **shortcut}
+            validation = on_validation(results, runs)
+            if validation is None or validation.shortcut is None:
+                yield beside("not_learned", **about)
+            else:
+                kind = "not_carried_over" if validation.clears_shortcut else "not_learned_on_validation"
+                yield beside(kind, validation=validation, there=validation.shortcut, **about)
+
+    def _unroll_counts(self) -> Iterator[Finding]:
+        """Loops of one study may be scored at different counts, and more unrolls may be all that helps."""
+        results = self.results
+        loops = [row for row in results.headline if is_a_loop(results.winner(row.arm))]
+        configs = {row.arm: list(map(results.config, row.runs.trials)) for row in loops}
+        if len(loops) < 2 or any(config.model.loop.kind != "fixed" for own in configs.values() for config in own):
+            return
+        counts = {arm: [config.scored_unrolls(1) for config in own] for arm, own in configs.items()}
+        means = [fmean(own) for own in counts.values()]
+        if max(means) < _SAME_UNROLLS * min(means):
+            return
+        by_family = {arm: (min(own), max(own)) for arm, own in counts.items()}
+        budget = Budgets.of(trial for row in loops for trial in row.runs.trials)
+        yield beside("unequal_unrolls", counts=by_family, budget=budget)
+        by_arm = scores_by_unrolls(results).get("", {})
+        most = max(map(max, counts.values()))
+        if all(arm in by_arm and most in by_arm[arm].scores for arm in counts):
+            at_most = sorted(
+                (by_arm[arm].scores[most] for arm in counts), key=lambda row: row.measure.cost(row.estimate.mean)
+            )
+            order = [row.arm for row in at_most]
+            if order != list(counts):
+                yield beside("order_changes", unrolls=most, order=order, before=list(counts))
+
+    def _caveats(self) -> Iterator[Finding]:
+        results = self.results
+        if results.behind:
+            most_runs = max(len(runs.units) for runs in results.behind.values())
+            yield from too_few_runs(results.study, self.compared.looks, most_runs)
+        yield from self._outside_the_ladder()
+        study = results.study
+        for aim, asked in asked_of(study).items() if results.snapshot.state == "finished" else ():
+            for each in widths(study, results.trials, aim):
+                if each.now > asked:
+                    pair = {"family": each.pair.arm, "reference": each.pair.reference}
+                    yield caveat("unsettled", aim=aim, now=as_asked(aim, each.now), asked=as_asked(aim, asked), **pair)
+        yield from self.compared.caveats_of_the_answer
+
+    def _outside_the_ladder(self) -> Iterator[Finding]:
+        for family, costs in self.compared.costs.items() if self.compared.multipliers else ():
+            for bound, kind in (("at_least", "above_the_ladder"), ("at_most", "below_the_ladder")):
+                if outside := [cost.flops for cost in costs if cost.bound == bound]:
+                    counts = {"count": len(outside), "repeats": len(costs), "flops": geometric_mean(outside)}
+                    yield caveat(kind, family=family, target=self.results.space.confirm.target, **counts)
+
+    def _further(self) -> Iterator[Finding]:
+        yield from self.at_the_full_budget()
+        others = (
+            each for each in self.compared.all if each.share != 1 and each.verdict.finding not in ("none", "unclear")
         )
-        named = [replace(verdict, arm=arms[verdict.arm], reference=arms[verdict.reference]) for verdict in found]
-        return [self._unless_cut_short(verdict) for verdict in named]
-
-    def _comparison(self, verdict: Verdict, share: float) -> Comparison:
-        arms = (verdict.arm, verdict.reference)
-        caveats = [caveat for arm in arms for caveat in arm_caveats(self.results, arm)]
-        caveats += [*saturation(self.results, *arms), *pair_caveats(self.results, *arms)]
-        once = self._searched_once(arms)
-        return Comparison(replace(verdict, searched_once=once), share, "configurations" if once else "designs", caveats)
-
-    def _searched_once(self, arms: Iterable[str]) -> tuple[str, ...]:
-        return tuple(arm for arm in arms if rests_on_one_search(self.results, arm))
-
-    def _scored(self, arm: str) -> bool:
-        return bool(self.results.all_standings[arm].scored)
-
-    def _estimate(self, arm: str) -> Estimate | None:
-        summary = self.results.summary(arm, self._metric.name)
-        return summary.estimate if summary else None
-
-    def _looks(self, arms: list[str]) -> int:
-        """The finished launches that added confirm trials to these arms, and the present if more have come since.
-
-        A launch that failed, as one does if an arm only diverges, has shown its verdicts too.
-        """
-        launches = self.results.snapshot.launches
-        ends = sorted(launch.ended for launch in launches if launch.ended and launch.state in ("finished", "failed"))
-        scored = [trial for trial in self.results.trials if trial.scores and trial.arm in arms]
-        return len({bisect_left(ends, trial.ended or 0) for trial in scored})
-
-    def _different_problems(self, pair: Pair) -> str:
-        first, second = map(self._problems, pair)
-        differing = [f"task.{name}" for name in first | second if first.get(name) != second.get(name)]
-        if not differing:
-            return ""
-        return f"{pair.arm} and {pair.reference} differ in {differing[0]}, so they are scored on different problems"
-
-    def _missing_values(self, pair: Pair) -> str:
-        """The runs that do have a value are no fair sample."""
-        for arm in pair:
-            scored = self.results.all_standings[arm].scored
-            missing = sum(self._metric.name not in trial.scores for trial in scored)
-            if missing:
-                return f"{self._metric.name} is undefined or not finite in {missing} of the {len(scored)} runs of {arm}"
-        return ""
-
-    def _unless_cut_short(self, verdict: Verdict) -> Verdict:
-        """A run that misses the threshold counts as its budget, which must pass neither for speed nor for a tie."""
-        unit = _BUDGET_UNITS.get(self._metric.name)
-        if unit is None or verdict.finding in ("none", "unclear"):
-            return verdict
-        ahead, behind = (verdict.arm, verdict.reference) if verdict.better else (verdict.reference, verdict.arm)
-        scored = {arm: self.results.all_standings[arm].scored for arm in (ahead, behind)}
-        missed = [
-            arm for arm, own in scored.items() if not all(t.scores[on_test(THRESHOLD_REACHED)].value for t in own)
-        ]
-        budgets = {arm: own[0].budget_flops if unit == "flops" else _steps(own[0]) for arm, own in scored.items()}
-        if verdict.finding == "equivalent" and missed:
-            return replace(verdict, p=None, withheld=f"{missed[0]} has seeds that miss the threshold")
-        if ahead in missed and budgets[ahead] < budgets[behind]:
-            reason = f"{ahead} has seeds that miss the threshold, and the smaller budget in {unit}"
-            return replace(verdict, p=None, withheld=reason)
-        return verdict
+        yield from (self._of_a_comparison(Part.FURTHER, each) for each in sorted(others, key=lambda each: each.share))
+        if len(self.results.headline) > 1 or (self.results.headline and self.compared.multipliers):
+            yield self._score(Part.FURTHER)
+        yield from further.further(self.results)
 
 
-def _steps(trial: Trial) -> float:
-    """Those that its whole budget buys."""
-    return trial.settings.get("budget.steps") or trial.steps / trial.progress
+def is_clear(finding: Finding) -> bool:
+    return finding.kind in ("cheaper", "dearer", "better", "worse", "equivalent")

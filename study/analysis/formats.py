@@ -58,5 +58,5 @@ def size(count: float) -> str:
 
 
 def flops(count: float) -> str:
-    """Such as `2.4e10`."""
-    return re.sub(r"(\.0)?e\+0?", "e", f"{count:.1e}")
+    """Such as `2.4e10`, with at most three digits."""
+    return re.sub(r"\.?0*e\+0?", "e", f"{count:.2e}")

@@ -1,93 +1,26 @@
 """A study's results, read once from its ledger for the tables, the figures and the terminal."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 from torch import nn
 
-from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import nest
 from search_spaces.spec.plugins import check_may_run, used_in
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig, task_of
 from search_spaces.spec.trust import Untrusted
-from study.analysis.formats import form_for
-from study.analysis.statistics import Estimate
+from study.analysis.runs import Runs, Summary
+from study.analysis.scaling import Cost, costs_by_family
 from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
-from study.record.standings import Standing, standings
+from study.record.standings import standings
 from study.record.upgrade import hardest_trained
 from study.training.checkpoint import Checkpoint
 from tasks.base import Task
-from tasks.measures import Measure
-
-_SOLVED_WITHIN = 0.01
-
-
-@dataclass(frozen=True)
-class Summary:
-    """One metric of one arm, over its confirm trials."""
-
-    arm: str
-    metric: str
-    measure: Measure
-    estimate: Estimate
-    seeds: int
-    shortcut: float | None
-    shortcut_name: str | None
-    trained_on: bool = False
-
-    @property
-    def clears_shortcut(self) -> bool:
-        """Whether the whole interval is better than the best shortcut."""
-        if self.shortcut is None:
-            return True
-        worst = max(map(self.measure.cost, self.estimate.interval or self.estimate.sampling))
-        return worst < self.measure.cost(self.shortcut)
-
-    @property
-    def can_be_judged(self) -> bool:
-        """A slice that a shortcut solves tells nothing of a model."""
-        if self.shortcut is None or not self.measure.bounded:
-            return True
-        low, high = self.measure.bounds
-        return abs(self.shortcut - min(low, high, key=self.measure.cost)) > _SOLVED_WITHIN * (high - low)
-
-    def __str__(self) -> str:
-        form = form_for(self.estimate.mean, self.measure.bounds)
-        mean = format(self.estimate.mean, form)
-        label = ", trained on" if self.trained_on else ""
-        if self.estimate.interval is None:
-            return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval){label}"
-        low, high = self.estimate.interval
-        return f"{mean} [{low:{form}}, {high:{form}}]{label}"
-
-
-def summarize(standing: Standing, metric: Metric) -> Summary | None:
-    """None if no trial has a value."""
-    units = [
-        [trial.scores[metric.name] for trial in own if metric.name in trial.scores] for own in standing.units.values()
-    ]
-    scores = [score for unit in units for score in unit]
-    if not scores:
-        return None
-    with_shortcut = [score for score in scores if score.shortcut is not None]
-    best = min(with_shortcut, key=lambda score: metric.cost(score.shortcut or 0), default=None)
-    return Summary(
-        arm=standing.arm,
-        metric=metric.name,
-        measure=metric.measure,
-        estimate=Estimate.of(metric.measure, [unit for unit in units if unit]),
-        seeds=len(scores),
-        shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best else None,
-        shortcut_name=best.shortcut_name if best else None,
-        trained_on=any(score.trained_on for score in scores),
-    )
 
 
 class Results:
@@ -145,9 +78,9 @@ class Results:
 
     def problems(self, arm: str) -> dict[str, Any]:
         """The task settings that decide which problems a scored arm is asked."""
-        trial = self.winner(arm)
+        trial = self.all_standings[arm].winner or self.behind[arm].trials[0]
         try:
-            task = self._task_of(trial)
+            task = self.task_of(trial)
         except Untrusted:
             shown = self.study.presentation.get(trial.config["task"]["kind"], [])
             settings = nest(trial.settings)["task"] | self.space.eval.task
@@ -160,9 +93,9 @@ class Results:
         return slices(self.task(arm), self.space.eval, "test")
 
     def task(self, arm: str) -> Task:
-        return self._task_of(self.winner(arm))
+        return self.task_of(self.winner(arm))
 
-    def _task_of(self, trial: Trial) -> Task:
+    def task_of(self, trial: Trial) -> Task:
         return task_of(trial.config, self.snapshot.files)
 
     def splits(self, trial: Trial) -> Splits:
@@ -179,9 +112,36 @@ class Results:
                 remedies.append(str(error))
         return remedies
 
+    def runs(self, arm: str) -> Runs:
+        row = self.all_standings[arm]
+        return Runs(arm, self.contenders[arm].family, list(row.units.values()), row.search, row.repeated)
+
+    @cached_property
+    def costs(self) -> dict[str, list[Cost]]:
+        """What it takes each repeat to reach the target, for the families that have any."""
+        return {family: costs for family, costs in costs_by_family(self.study, self.trials).items() if costs}
+
+    @cached_property
+    def behind(self) -> dict[str, Runs]:
+        """Each family's runs behind the answer.
+
+        Where costs are compared, those are each repeat's at the budget at which it first reaches the target, or at its
+        last one. Otherwise they are the runs at the full budget.
+        """
+        if len(self.costs) < 2:
+            return {family: self.runs(family) for family, row in self.standings.items() if row.scored}
+        found = {}
+        for family, costs in self.costs.items():
+            units = [list(cost.trials) for cost in costs]
+            searches = {(trial.arm, trial.search) for unit in units for trial in unit}
+            rows = [self.all_standings[arm] for arm in dict.fromkeys(unit[0].arm for unit in units)]
+            search = [trial for row in rows for trial in row.search if (trial.arm, trial.search) in searches]
+            found[family] = Runs(family, family, units, search, rows[0].repeated)
+        return found
+
     def summary(self, arm: str, metric: str) -> Summary | None:
         """Of an arm at any budget."""
-        return summarize(self.all_standings[arm], self.study.metric(metric))
+        return self.runs(arm).summary(self.study.metric(metric))
 
     def summaries_of(self, arm: str) -> list[Summary]:
         metrics = dict.fromkeys(metric for trial in self.all_standings[arm].scored for metric in trial.scores)

@@ -30,6 +30,7 @@ class Point(NamedTuple):
     """The score's, from the test set."""
     effects: np.ndarray | None = None
     """What each example adds to the score."""
+    trials: tuple[Trial, ...] = ()
 
 
 class Cost(NamedTuple):
@@ -42,6 +43,8 @@ class Cost(NamedTuple):
     """Of its logarithm, from the test set."""
     effects: np.ndarray | None = None
     """What each example adds to its logarithm."""
+    trials: tuple[Trial, ...] = ()
+    """The confirm trials of the last of its arms."""
 
 
 def cost_to_reach(target: float, curve: Sequence[Point], measure: Measure) -> Cost:
@@ -51,9 +54,9 @@ def cost_to_reach(target: float, curve: Sequence[Point], measure: Measure) -> Co
     first = next((n for n, point in enumerate(points) if measure.cost(point.score) <= measure.cost(target)), None)
     unmoved = None if points[0].effects is None else np.zeros_like(points[0].effects)
     if first is None:
-        return Cost(points[-1].flops, "at_least", arms, effects=unmoved)
+        return Cost(points[-1].flops, "at_least", arms, effects=unmoved, trials=points[-1].trials)
     if first == 0:
-        return Cost(points[0].flops, "at_most", arms[:1], effects=unmoved)
+        return Cost(points[0].flops, "at_most", arms[:1], effects=unmoved, trials=points[0].trials)
     after = points[first]
     before = min(points[:first], key=lambda point: measure.cost(point.score))._replace(flops=points[first - 1].flops)
     part = (target - before.score) / (after.score - before.score)
@@ -64,7 +67,7 @@ def cost_to_reach(target: float, curve: Sequence[Point], measure: Measure) -> Co
     slope = math.log(after.flops / before.flops) / telling_rise(after.score - before.score, error)
     both = stacked([before.effects, after.effects])
     effects = None if both is None else measure.cost(slope) * ((1 - part) * both[0] + part * both[1])
-    return Cost(flops, None, arms[: first + 1], slope * error, effects)
+    return Cost(flops, None, arms[: first + 1], slope * error, effects, after.trials)
 
 
 def costs_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[Cost]]:
@@ -86,30 +89,13 @@ def curves_by_family(study: Study, trials: Collection[Trial]) -> dict[str, list[
             return None
         flops = fmean(trial.budget_flops for trial in confirming)
         error = fmean(map(standard_error, scores)) if metric.measure.sampled else 0
-        return Point(flops, fmean(score.value for score in scores), arm, error, mean_effects(scores))
+        return Point(flops, fmean(score.value for score in scores), arm, error, mean_effects(scores), tuple(confirming))
 
     found = {}
     for family, repeats in _rungs(study, trials).items():
         curves = [list(filter(None, itertools.starmap(point, rungs.items()))) for rungs in repeats]
         found[family] = [curve for curve in curves if curve]
     return found
-
-
-def crossing_trials(study: Study, trials: Collection[Trial]) -> dict[str, list[Trial]]:
-    """For each family, the confirm trials at the budget at which each repeat first reaches the target."""
-    metric = study.verdict_metric
-    target = study.space.confirm.target
-
-    def reach(confirming: list[Trial]) -> bool:
-        values = [trial.scores[metric.name].value for trial in confirming if metric.name in trial.scores]
-        return target is not None and bool(values) and metric.cost(fmean(values)) <= metric.cost(target)
-
-    def first(rungs: dict[str, list[Trial]]) -> list[Trial]:
-        return min(filter(reach, rungs.values()), key=lambda confirming: confirming[0].budget_flops, default=[])
-
-    return {
-        family: [trial for own in repeats for trial in first(own)] for family, repeats in _rungs(study, trials).items()
-    }
 
 
 def _rungs(study: Study, trials: Collection[Trial]) -> dict[str, list[dict[str, list[Trial]]]]:
@@ -148,6 +134,14 @@ class Multiplier:
     obstacle: str = ""
     searched_once: tuple[str, ...] = ()
     """The families for which one search's winners stand."""
+    outside: Bound = None
+    """Set if all costs of both lie on this one side of the ladder. There is then no multiplier."""
+
+
+def outside_the_ladder(costs: Sequence[Cost]) -> Bound:
+    """The side on which all of them lie, if they do."""
+    bounds = {cost.bound for cost in costs}
+    return bounds.pop() if len(bounds) == 1 else None
 
 
 def _bound(family: Sequence[Cost], reference: Sequence[Cost]) -> Bound:
@@ -174,6 +168,8 @@ def multipliers(
         reference = verdict.reference
         about = (family, reference, target, math.exp(logs[family].mean))
         bound = _bound(costs[family], costs[reference])
+        if outside := outside_the_ladder([*costs[family], *costs[reference]]):
+            return Multiplier(*about, bound=bound, outside=outside)
         if verdict.withheld:
             return Multiplier(*about, obstacle=verdict.obstacle)
         ratio = math.exp(logs[reference].mean - logs[family].mean)

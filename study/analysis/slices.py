@@ -3,9 +3,12 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from search_spaces.spec.metrics import ACCURACY, measure_name
-from search_spaces.spec.slices import Slice
-from study.analysis.results import Results, Summary
+from search_spaces.spec.metrics import ACCURACY, LOSS, measure_name
+from search_spaces.spec.slices import Slice, slices
+from study.analysis.results import Results
+from study.analysis.runs import Summary
+from study.record.entries import Trial
+from study.record.upgrade import hardest_trained
 
 
 class SliceScores(NamedTuple):
@@ -25,25 +28,34 @@ def main_measure(results: Results) -> str:
         metric != results.metric and metric.count("/") == 2 and measure_name(metric) == own
         for metric in results.summaries
     )
-    return own if has_slices else ACCURACY
+    return own if has_slices or own in (LOSS, *results.study.measures) else ACCURACY
 
 
-def _is_untrained(results: Results, arm: str, part: Slice, default: Slice) -> bool:
-    is_longer = part.task.layout().length > default.task.layout().length
-    return part.task.levels()[-1] > results.hardest_trained(arm) or is_longer or part.data != default.data
+def is_beyond_training(results: Results, trial: Trial, part: Slice) -> bool:
+    """Whether a slice's problems are harder, longer or from another file than those that the trial trained on."""
+    is_longer = part.task.layout().length > results.task_of(trial).layout().length
+    has_its_own_file = part.data is not None and not part.data.cut_off
+    return part.task.levels()[-1] > hardest_trained(trial, results.config) or is_longer or has_its_own_file
+
+
+def is_a_loop(trial: Trial) -> bool:
+    """And no plain stack, which has nothing that it was trained to repeat."""
+    settings = trial.settings
+    repeats = settings.get("model.loop.unrolls", 2) > 1 or settings.get("train.segments", 1) > 1
+    return bool(repeats and settings.get("model.tied", True))
 
 
 def scores_by_slice(results: Results) -> dict[str, SliceScores]:
-    """At the models' own unroll counts, by the slice's name. The default slice's is empty."""
+    """Of the runs behind the answer, at their own unroll counts, by the slice's name. The default slice's is empty."""
     measure = main_measure(results)
     found: dict[str, SliceScores] = defaultdict(lambda: SliceScores({}, []))
-    for arm in (row.arm for row in results.headline):
-        parts = results.test_slices(arm)
-        for part in parts:
-            if not part.unrolls and (summary := results.summaries.get(part.metric("test", measure), {}).get(arm)):
-                found[part.name].by_arm[arm] = summary
-                if _is_untrained(results, arm, part, parts[0]):
-                    found[part.name].untrained_in.append(arm)
+    for family, runs in results.behind.items():
+        first = runs.trials[0]
+        for part in slices(results.task_of(first), results.space.eval, "test"):
+            if not part.unrolls and (summary := runs.summary(results.study.metric(part.metric("test", measure)))):
+                found[part.name].by_arm[family] = summary
+                if is_beyond_training(results, first, part):
+                    found[part.name].untrained_in.append(family)
     return dict(found)
 
 
@@ -57,10 +69,10 @@ class ByUnrolls(NamedTuple):
 
 
 def scores_by_unrolls(results: Results) -> dict[str, dict[str, ByUnrolls]]:
-    """By the name of each slice that has several counts and the trained difficulties, and then by arm."""
+    """By the name of each slice that has several counts and the trained difficulties, and then by looped arm."""
     measure = main_measure(results)
     found: dict[str, dict[str, ByUnrolls]] = defaultdict(dict)
-    for arm in (row.arm for row in results.headline):
+    for arm in (row.arm for row in results.headline if is_a_loop(results.winner(row.arm))):
         default, *others = results.test_slices(arm)
         for part in others:
             if len(part.unrolls) < 2 or part.exit or part.task.levels() != default.task.levels():

@@ -8,9 +8,9 @@ from typing import Any
 import polars as pl
 
 from study.analysis.caveats import codes
-from study.analysis.findings import Findings
+from study.analysis.comparisons import Comparisons
 from study.analysis.results import Results
-from study.analysis.scaling import Multiplier
+from study.analysis.scaling import Multiplier, outside_the_ladder
 
 _TRIAL_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -37,6 +37,7 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "budget_share": pl.Float64,
     "search": pl.Int64,
     "removed": pl.Boolean,
+    "behind_the_answer": pl.Boolean,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -90,6 +91,7 @@ _SCALING_COLUMNS: dict[str, Any] = {
 
 def trials_table(results: Results) -> pl.DataFrame:
     contenders = results.study.every_contender
+    behind = {trial.id for runs in results.behind.values() for trial in runs.trials}
     rows = [
         {
             **dict(trial),
@@ -102,6 +104,7 @@ def trials_table(results: Results) -> pl.DataFrame:
             "family": contenders[trial.arm].family,
             "budget_share": contenders[trial.arm].share,
             "removed": trial.arm not in results.contenders,
+            "behind_the_answer": trial.id in behind,
         }
         for trial in results.trials
     ]
@@ -146,20 +149,22 @@ def verdicts_table(results: Results) -> pl.DataFrame:
             "scope": comparison.scope,
             "caveats": ";".join(codes(comparison.caveats)),
         }
-        for comparison in Findings(results).comparisons
+        for comparison in Comparisons(results).all
     ]
     return pl.DataFrame(rows, schema=_VERDICT_COLUMNS)
 
 
 def scaling_table(results: Results) -> pl.DataFrame:
     """A reference that is compared with no other has a row too, for its FLOPs."""
-    findings = Findings(results)
-    rows = [vars(row) | {"caveats": ";".join(codes(findings.caveats_of(row)))} for row in findings.multipliers]
-    for family, costs in findings.costs.items():
-        if costs and family not in {row["family"] for row in rows}:
+    compared = Comparisons(results)
+    rows = [vars(row) | {"caveats": ";".join(codes(compared.caveats_of(row)))} for row in compared.multipliers]
+    for family, costs in compared.costs.items():
+        if family not in {row["family"] for row in rows}:
             flops = geometric_mean(cost.flops for cost in costs)
-            rows.append(vars(Multiplier(family, family, results.space.confirm.target or 0, flops, multiplier=1.0)))
-    rows = [{"caveats": ""} | row | {"repeats": len(findings.costs[row["family"]])} for row in rows]
+            outside = outside_the_ladder(costs)
+            own = Multiplier(family, family, results.space.confirm.target or 0, flops, None if outside else 1.0)
+            rows.append(vars(own) | {"bound": "unknown" if outside else None})
+    rows = [{"caveats": ""} | row | {"repeats": len(compared.costs[row["family"]])} for row in rows]
     return pl.DataFrame(rows, schema=_SCALING_COLUMNS)
 
 

@@ -1,6 +1,7 @@
 """How long the arms take to reach `eval.threshold`, and whether they sit on a plateau before that."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -109,3 +110,17 @@ def speed_up(baseline: list[Trial], trials: list[Trial], unit: str, with_donor: 
 def starts_past_threshold(results: Results, threshold: Threshold, arm: str) -> bool:
     first_scores = [curve[0][1] for curve in curves(results, threshold, arm) if curve]
     return max(first_scores, default=0) >= threshold.value
+
+
+def compared_with_each_reference(results: Results, arms: list[str]) -> dict[str, list[str]]:
+    """By the named pairs, or by the baseline."""
+    confirm = results.space.confirm
+    compared = defaultdict(list)
+    for arm, reference in confirm.pairs or [[arm, confirm.baseline or ""] for arm in arms]:
+        if arm in arms and reference in arms:
+            compared[reference].append(arm)
+    return compared
+
+
+def has_donors(results: Results) -> bool:
+    return any(arm.donors() for arm in results.space.arms.values())

@@ -4,12 +4,9 @@ Nothing here looks at a difference or a p, so that when a study stops says nothi
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping
-from statistics import fmean
 from typing import NamedTuple
 
-from search_spaces.spec.schema import MAX_SEEDS
 from study.analysis.scaling import costs_by_family, log_costs
 from study.analysis.statistics import FIRST_LOOK, Difference, Estimate
 from study.analysis.verdicts import Pair, interval_alpha, planned_pairs
@@ -104,39 +101,14 @@ def _spent(study: Study, trials: Collection[Trial]) -> dict[str, float]:
     return spent
 
 
-class Forecast(NamedTuple):
-    repeats: int
-    """Further ones, in all families together."""
-    most_repeats: int
-    """That one family would then have."""
-    seconds: float
-    """Of the workers' time."""
-
-
-def forecast(study: Study, trials: Collection[Trial], aim: Aim, asked: float) -> Forecast | None:
-    """What it would take to bring every interval to this width. None if the test set is too small for that."""
+def runs_needed(study: Study, trials: Collection[Trial], aim: Aim, asked: float, most: int) -> dict[str, int]:
+    """How many runs each family needs in all, up to `most`, for every interval to have this width."""
     current = widths(study, trials, aim)
-    first_units = {family: count for width in current for family, count in width.units.items()}
-    seconds = _seconds_a_repeat(study, trials, aim)
-    units = dict(first_units)
-    while too_wide := [width for width in current if width.with_units(units) > asked]:
-        families = [family for width in too_wide for family in width.pair if units[family] < MAX_SEEDS]
-        if not families:
-            return None
-        units[min(families, key=lambda family: units[family] * seconds[family])] += 1
-    further = Counter(units) - Counter(first_units)
-    total = sum(count * seconds[family] for family, count in further.items())
-    return Forecast(further.total(), max(units.values(), default=0), total)
-
-
-def _seconds_a_repeat(study: Study, trials: Collection[Trial], aim: Aim) -> dict[str, float]:
-    by_arm = {}
-    for row in standings(study, trials):
-        repeats = {trial.search if row.repeated else trial.number for trial in row.confirm}
-        by_arm[row.arm] = sum(trial.seconds for trial in row.search + row.confirm) / max(1, len(repeats))
-    if aim == "width":
-        return by_arm
-    costs = costs_by_family(study, trials)
-    return {
-        family: fmean(sum(by_arm[arm] for arm in cost.arms) for cost in own) for family, own in costs.items() if own
-    }
+    units = {family: count for width in current for family, count in width.units.items()}
+    spent = _spent(study, trials)
+    a_run = {family: spent[family] / count for family, count in units.items()}
+    while families := [
+        family for width in current if width.with_units(units) > asked for family in width.pair if units[family] < most
+    ]:
+        units[min(families, key=lambda family: units[family] * a_run[family])] += 1
+    return units

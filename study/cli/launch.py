@@ -38,6 +38,7 @@ def run(arguments: Namespace) -> int:
         print_preview(options, arguments.json, arguments.estimate)
         return 0
 
+    from study.analysis.findings import Findings
     from study.analysis.results import Results
     from study.cli import outcome
     from study.cli.progress import Progress
@@ -45,7 +46,9 @@ def run(arguments: Namespace) -> int:
     from study.session import runner
 
     ending = runner.launch(options, Progress(), executor.on_ray)
-    outcome.print_results(Results(ending.folder, running=False), ending.folder.path / "report.html", arguments.json)
+    outcome.print_results(
+        Findings(Results(ending.folder, running=False)), ending.folder.path / "report.html", arguments.json
+    )
     for warning in ending.warnings:
         print(f"warning: {warning}", file=sys.stderr)
     if ending.launch.state == "failed":

@@ -4,25 +4,25 @@ import json
 import shlex
 import shutil
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rich.table import Table
-
-from search_spaces.spec.ladder import arm_name
-from study.analysis.caveats import learned
+from study.analysis.finding import Part
 from study.analysis.findings import Findings
-from study.analysis.formats import duration, number
-from study.analysis.results import Results, Summary
+from study.analysis.formats import duration
+from study.analysis.results import Results
+from study.analysis.runs import Summary
 from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
-from study.record.standings import asha_savings, brief, chosen
-from study.report.fine_print import left_out, verdict_caveats
+from study.record.standings import asha_savings
+from study.report import evidence
+from study.report.export import findings_table
 from study.report.next_step import as_typed_here, next_step
-from study.report.sentences import multiplier_sentence, verdict_sentence
+from study.report.table import Table
+from study.report.wording import paragraphs
 
+_LABELS = {Part.STATE: "", Part.ANSWER: "Verdict: ", Part.BESIDE: "", Part.CAVEAT: "Caveat: ", Part.FURTHER: "Also: "}
 _MOST_FAILURES = 5
 
 
@@ -31,63 +31,40 @@ def shell_path(path: Path) -> str:
     return shlex.quote(as_typed_here(path))
 
 
-def print_results(results: Results, report: Path, as_json: bool) -> None:
-    for notice in left_out(results):
+def print_results(findings: Findings, report: Path, as_json: bool) -> None:
+    if not as_json:
+        _print_for_terminal(findings, report)
+        return
+    for notice in paragraphs(findings.of_kind("untrusted")):
         print(notice, file=sys.stderr)
-    if as_json:
-        print(json.dumps(document(results) | {"report": str(report)}))
-    else:
-        _print_for_terminal(results, report)
+    print(json.dumps(document(findings) | {"report": str(report)}))
 
 
-def _print_for_terminal(results: Results, report: Path) -> None:
-    out = console()
+def _print_for_terminal(findings: Findings, report: Path) -> None:
+    results = findings.results
+    if results.behind:
+        _print_table(evidence.configurations_table(results))
     if results.headline:
-        out.print(_arms_table(results), "")
-    findings = Findings(results)
-    if results.headline and results.space.ladder:
-        out.print(_crossings_table(findings) if results.space.confirm.span else _ladder_table(results), "")
-    lines = [f"Verdict: {multiplier_sentence(multiplier)}." for multiplier in findings.multipliers]
-    label = "At the full budget" if findings.multipliers else "Verdict"
-    lines += [f"{label}: {verdict_sentence(verdict)}." for verdict in findings.verdicts]
-    if findings.verdicts or results.headline:
-        lines += [f"Caveat: {text}" for text in verdict_caveats(findings)]
+        _print_table(evidence.scores_table(results, results.headline))
+    if findings.compared.multipliers:
+        _print_table(evidence.costs_table(findings.compared))
+    lines = [f"{label}{text}" for part, label in _LABELS.items() for text in paragraphs(findings.of(part))]
     step = next_step(findings)
     lines += filter(None, [f"Next step: {step.advice}", step.command(f"  {python_command()}")])
     lines += _failure_lines(results)
     lines += _compute_lines(results)
     lines.append(f"Report: {shell_path(report)}")
     lines.append(f"MLflow: {python_command()} -m study ui {shell_path(results.folder.path)}")
-    out.print("\n".join(lines), soft_wrap=True)
+    console().print("\n".join(lines), soft_wrap=True)
 
 
-def _arms_table(results: Results) -> Table:
-    rows = table("arm", f"{results.metric} [95%]", "seeds", "learned [95%]", "best shortcut", "winner")
-    for row in results.headline:
-        shortcut = "-" if row.shortcut is None else f"{row.shortcut:.3f} {row.shortcut_name}"
-        if not row.clears_shortcut and row.can_be_judged:
-            shortcut += " (not clearly beaten)"
-        trial = results.winner(row.arm)
-        winner = f"{trial.id} {brief(chosen(trial, results.space.arms[row.arm]))}".strip()
-        rows.add_row(row.arm, str(row), str(row.seeds), str(learned(results, row.arm) or "-"), shortcut, winner)
-    return rows
-
-
-def _ladder_table(results: Results) -> Table:
-    rows = table("share of the budget", *(f"{share:g}" for share in results.shares))
-    for family in results.space.arms:
-        summaries = [results.summary(arm_name(family, share), results.metric) for share in results.shares]
-        rows.add_row(family, *(number(row.estimate.mean if row else None) for row in summaries))
-    return rows
-
-
-def _crossings_table(findings: Findings) -> Table:
-    results = findings.results
-    rows = table("repeats that end at the share", *(f"{share:g}" for share in results.shares))
-    for family, costs in findings.costs.items():
-        ends = Counter(cost.arms[-1] for cost in costs)
-        rows.add_row(family, *(str(ends[arm_name(family, share)] or "-") for share in results.shares))
-    return rows
+def _print_table(content: Table) -> None:
+    content = content.for_a_reader()
+    rows = table(*content.header)
+    for row in content.rows:
+        rows.add_row(*map(str, row))
+    console().print(f"{content.caption}. {content.note}", soft_wrap=True)
+    console().print(rows, "")
 
 
 def _failure_lines(results: Results) -> Iterator[str]:
@@ -129,22 +106,24 @@ def _arm_document(results: Results, row: Summary) -> dict[str, Any]:
     }
 
 
-def document(results: Results) -> dict[str, Any]:
+def document(findings: Findings) -> dict[str, Any]:
     """What `--json` prints. An arm that has no score yet is null."""
+    results = findings.results
     arms: dict[str, Any] = dict.fromkeys(results.space.arms)
     for row in results.headline:
         arms[row.arm] = _arm_document(results, row)
     stopped, saved, _ = asha_savings(results.trials)
-    step = next_step(Findings(results))
+    step = next_step(findings)
     return {
         "study": str(results.folder.path),
         "state": results.snapshot.state,
         "metric": results.metric,
         "arms": arms,
-        "verdicts": [{**vars(verdict), "clear": verdict.clear} for verdict in Findings(results).verdicts],
+        "verdicts": [{**vars(verdict), "clear": verdict.clear} for verdict in findings.compared.verdicts],
         "comparisons": verdicts_table(results).to_dicts(),
         "scaling": scaling_table(results).to_dicts(),
-        "next_step": {"advice": step.advice, "command": step.command(python_command())},
+        "next_step": {"advice": step.advice, "command": step.command(python_command()), "flops": step.flops},
+        "findings": findings_table(findings).to_dicts(),
         "asha": {"stopped": stopped, "saved_flops": saved},
         "report": str(results.folder.path / "report.html"),
     }

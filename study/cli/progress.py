@@ -15,7 +15,7 @@ from study.analysis.formats import duration, number, plural
 from study.cli.terminal import console, table
 from study.record.entries import Study, Trial
 from study.record.folder import Folder
-from study.record.standings import Standing, seconds_left, share_done, standings
+from study.record.standings import Standing, overhead_seconds, seconds_left, share_done, standings
 
 _LINE_SECONDS = 15
 _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
@@ -42,6 +42,17 @@ def _sharpness_text(study: Study, trials: Collection[Trial]) -> str:
     return "".join(f"; {aim}: {', '.join(texts)}" for aim, texts in by_aim.items())
 
 
+def time_left(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> float | None:
+    """In seconds. A study that decides when to stop adds what its climbs and its intervals' widths foretell."""
+    left = seconds_left(rows, workers) if workers else None
+    if left is None or not study.space.confirm.settles:
+        return left
+    from study.analysis.forecast import Forecast  # scipy is slow to import
+
+    overhead = overhead_seconds(trials)
+    return left + Forecast(study, trials, lambda trial: trial.seconds + overhead).unplanned() / workers
+
+
 def overall(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
     """One line: the work done, the compute spent, the time left if there are workers, and the intervals' widths."""
     settles = study.space.confirm.settles
@@ -51,9 +62,9 @@ def overall(study: Study, rows: list[Standing], trials: Collection[Trial], worke
     if settles:
         line = f"{ended} trials ended, of {planned} planned so far"
     line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
-    left = seconds_left(rows, workers) if workers else None
+    left = time_left(study, rows, trials, workers)
     if left:
-        line += f", {'at least' if settles else 'about'} {duration(left)} left on {plural(workers, 'worker')}"
+        line += f", about {duration(left)} left on {plural(workers, 'worker')}"
     return line + _sharpness_text(study, trials)
 
 

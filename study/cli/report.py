@@ -3,6 +3,7 @@
 import json
 from argparse import Namespace
 
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.cli.outcome import document, print_results, shell_path
 from study.record.folder import Folder
@@ -18,7 +19,8 @@ def run(arguments: Namespace) -> int:
     if len(studies) == 1:
         if arguments.output:
             raise BadInput("--output is for two or more studies. One study's report is report.html in its folder.")
-        print_results(studies[0], export(studies[0]), arguments.json)
+        findings = Findings(studies[0])
+        print_results(findings, export(findings), arguments.json)
         return 0
     path = user_path(arguments.output or studies[0].folder.path.parent / "comparison.html")
     if path.suffix not in (".html", ".htm"):
@@ -27,6 +29,6 @@ def run(arguments: Namespace) -> int:
         write_whole(path, compare(studies))
     except OSError as error:
         raise BadInput(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
-    result = {"report": str(path), "studies": [document(results) for results in studies]}
+    result = {"report": str(path), "studies": [document(Findings(results)) for results in studies]}
     print(json.dumps(result) if arguments.json else f"Report: {shell_path(path)}")
     return 0

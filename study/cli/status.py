@@ -4,10 +4,10 @@ import json
 from argparse import Namespace
 from collections import Counter
 
-from study.cli.progress import overall, sharpness, standings_table
+from study.cli.progress import overall, sharpness, standings_table, time_left
 from study.cli.terminal import console
 from study.record.folder import Folder
-from study.record.standings import seconds_left, share_done, standings
+from study.record.standings import share_done, standings
 
 
 def run(arguments: Namespace) -> int:
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
         "message": message,
         "done": share_done(rows),
         "flops": sum(trial.flops for trial in snapshot.trials),
-        "seconds_left": seconds_left(rows, workers) if workers else None,
+        "seconds_left": time_left(study, rows, snapshot.trials, workers),
         "arms": arms,
         "intervals": sharpness(study, snapshot.trials),
     }

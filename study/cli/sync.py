@@ -4,12 +4,13 @@ import json
 import sys
 from argparse import Namespace
 
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.record.copies import settle
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
-from study.report.answer import answer
 from study.report.export import export
+from study.report.wording import summary_of
 from study.tracking.mirror import Mirror
 from study.tracking.store import Store
 
@@ -25,8 +26,9 @@ def run(arguments: Namespace) -> int:
             mirror = Mirror(folder, ledger, store)
             mirror.push(check=True)
             results = Results(folder, running=False)
-            export(results)  # The tables name the store's runs, so they are written again.
-            mirror.close(results.snapshot.state, answer(results))
+            findings = Findings(results)
+            export(findings)  # The tables name the store's runs, so they are written again.
+            mirror.close(results.snapshot.state, summary_of(findings.all))
         except Exception as error:  # MLflow's errors share no base class
             raise StudyFailed(f"Cannot bring {store.public} up to date. {store.explain(error)}") from None
         ledger.put_study(ledger.study().model_copy(update={"tracking_uri": store.remembered}))

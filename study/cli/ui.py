@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from argparse import Namespace
 from contextlib import nullcontext
 
@@ -24,6 +25,10 @@ def _folder(arguments: Namespace) -> Folder:
     raise BadInput(f"There is no study in {home}. Name a study's folder, or launch one first.")
 
 
+def _is_coming(folder: Folder, arguments: Namespace) -> bool:
+    return folder.running() and not arguments.tracking_uri
+
+
 def run(arguments: Namespace) -> int:
     folder = _folder(arguments)
     with folder.ledger() as ledger:
@@ -33,15 +38,20 @@ def run(arguments: Namespace) -> int:
     chosen = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
     with writable(chosen) as store:
         try:
-            experiment = find_experiment(store.client(), study, launches)
+            # A launch makes its experiment once its first trial has taken a step.
+            while (experiment := find_experiment(store.client(), study, launches)) is None and _is_coming(
+                folder, arguments
+            ):
+                time.sleep(1)
         except Exception as error:  # MLflow's errors share no base class
             raise StudyFailed(f"Cannot use {chosen.public}. {store.explain(error)}") from None
         if experiment is None:
-            raise BadInput(f"{chosen.public} does not hold {study.name} yet. Run 'study sync {folder.path}' first.")
+            when = "Once the launch has ended, run" if folder.running() else "First run"
+            raise BadInput(f"{chosen.public} does not hold {study.name} yet. {when} 'study sync {folder.path}'.")
         serving = nullcontext(Serving(store.public)) if store.served else serve(store, arguments.port)
         signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a wait go on through Ctrl-C
         with serving as server:
-            link = server.link(view_path(experiment, WINNERS if has_winners else TRIALS))
+            link = server.link(view_path(experiment, WINNERS if has_winners else TRIALS, on_charts=not has_winners))
             print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
             if server.process:
                 raise StudyFailed(f"The MLflow server ended with status {server.process.wait()}.")

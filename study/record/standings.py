@@ -201,15 +201,19 @@ def _budgets_left(row: Standing) -> float:
     return unstarted + sum(1 - trial.progress for trial in row.search + row.confirm if not trial.finished)
 
 
+def overhead_seconds(trials: Iterable[Trial]) -> float:
+    """What a trial usually takes outside its worker, which is most of a tiny one's time."""
+    gaps = [trial.ended - trial.created - trial.seconds for trial in trials if trial.ended and trial.finished]
+    return min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)
+
+
 def seconds_left(table: list[Standing], workers: int) -> float | None:
     """From the pace of each arm so far."""
     every = [trial for row in table for trial in row.search + row.confirm]
     full_budget_pace = _pace(every, sum(_progress(row.search + row.confirm) * row.share for row in table))
     if full_budget_pace is None:
         return None
-    gaps = [trial.ended - trial.created - trial.seconds for trial in every if trial.ended and trial.finished]
-    overhead = min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)  # which is most of a tiny trial's time
-    left = overhead * (sum(row.planned for row in table) - len(every))
+    left = overhead_seconds(every) * (sum(row.planned for row in table) - len(every))
     for row in table:
         own = row.search + row.confirm
         own_pace = _pace(row.confirm, _progress(row.confirm)) or _pace(own, _progress(own))

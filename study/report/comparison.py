@@ -4,17 +4,17 @@ import os
 from collections.abc import Sequence
 from functools import partial
 
+from study.analysis.finding import Part
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.report import style
-from study.report.answer import answer
-from study.report.arms import draw_scores, shortcut_text
-from study.report.fine_print import caveats
-from study.report.first_screen import FirstScreen
+from study.report.arms import draw_scores
 from study.report.page import compose
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section
+from study.report.table import TICK, Table, marked, shortcut_cell, summary_cell
+from study.report.wording import paragraphs
 
 _MOST_METRICS = 40
-_BUDGET = "Each study at its own full budget."
 
 
 def _scores(studies: dict[str, Results]) -> Section | None:
@@ -29,12 +29,14 @@ def _scores(studies: dict[str, Results]) -> Section | None:
         axes.set_title(style.label(name))
     style.legend(figure, next(iter(scored.values())), [], *style.SCORE_KEYS, style.SHORTCUT)
     cells = [
-        [name, row.arm, results.metric, str(row), str(row.seeds), shortcut_text(row)]
+        [name, row.arm, str(row.runs.budgets), results.metric, str(marked(row)), str(row.seeds), shortcut_cell(row)]
         for name, results in scored.items()
         for row in results.headline
     ]
-    table = Table(["study", "arm", "metric", "mean [95%]", "seeds", "best shortcut"], cells, "The scores")
-    return Section("arms", "The arms", [], figure, [table], budget=_BUDGET)
+    table = Table(
+        ["study", "arm", "budget", "metric", "mean [95%]", "seeds", "best shortcut"], cells, "The scores", TICK
+    )
+    return Section("arms", "The arms", ["Each study at its own full budget."], figure, [table])
 
 
 def _shared_metrics(studies: dict[str, Results]) -> Section | None:
@@ -45,10 +47,12 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
         arms = dict.fromkeys(arm for results in studies.values() for arm in results.summaries[metric])
         rows = []
         for arm in arms:
-            cells = [summary_cell(results, metric, arm) for results in studies.values()]
+            cells = [str(summary_cell(results, metric, arm)) for results in studies.values()]
             rows.append([arm, *cells])
-        tables.append(Table(["arm", *studies], rows, metric, folded=metric != first.metric))
-    return Section("metrics", "The metrics that all have", tables=tables, budget=_BUDGET) if tables else None
+        tables.append(
+            Table(["arm", *studies], rows, metric, "Each study at its own full budget.", folded=metric != first.metric)
+        )
+    return Section("metrics", "The metrics that all have", tables=tables) if tables else None
 
 
 def _notes(studies: dict[str, Results]) -> list[str]:
@@ -56,8 +60,6 @@ def _notes(studies: dict[str, Results]) -> list[str]:
     test_sets = [(each.space.eval.seed, each.problems(row.arm)) for each in studies.values() for row in each.headline]
     if any(test_set != test_sets[0] for test_set in test_sets):
         notes.append("These arms are not all scored on the same problems.")
-    for name, results in studies.items():
-        notes += [f"{name}: {caveat}" for caveat in caveats(results)]
     return notes
 
 
@@ -66,11 +68,18 @@ def compare(results: Sequence[Results]) -> bytes:
     common = os.path.commonpath([each.folder.path.parent for each in results])
     studies = {str(each.folder.path.relative_to(common)): each for each in results}
     lead = "There is no verdict between studies: each chose its own budget, search and test set."
+    findings = {name: Findings(each) for name, each in studies.items()}
+
+    def of_each(*parts: Part) -> list[str]:
+        return [f"{name}: {text}" for name, own in findings.items() for text in paragraphs(own.of(*parts))]
+
     return compose(
         [partial(_scores, studies), partial(_shared_metrics, studies)],
         results,
         name=" · ".join(studies),
         question=f"{len(studies)} studies side by side",
-        first=FirstScreen(lead, [], "", [f"{name}: {' '.join(answer(each))}" for name, each in studies.items()]),
-        caveats=_notes(studies),
+        answer=of_each(Part.STATE, Part.ANSWER),
+        beside=[lead, *_notes(studies)],
+        caveats=of_each(Part.BESIDE, Part.CAVEAT),
+        notes=of_each(Part.NOTE),
     )

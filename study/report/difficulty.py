@@ -6,11 +6,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
+from search_spaces.spec.metrics import ACCURACY
 from study.analysis import difficulty
 from study.analysis.difficulty import Accuracies
 from study.analysis.results import Results
+from study.analysis.slices import main_measure
 from study.report import style
 from study.report.section import Section
+from study.report.table import basis
 
 _TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
 
@@ -41,23 +44,25 @@ def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[st
 
 def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
     by_variant = difficulty.accuracies(results, axis.task, axis.variant)
+    by_variant = {variant: own for variant, own in by_variant.items() if len(own) > 1}  # one level makes no curve
     winners = results.winners(axis.task)
-    arms = [row.arm for row in results.headline if row.arm in winners][: style.MOST_ARMS]
-    if not by_variant or not arms:
+    arms = [row.arm for row in results.headline if row.arm in winners and row.arm in results.behind][: style.MOST_ARMS]
+    if not by_variant or not arms or main_measure(results) != ACCURACY:
         return None
     trained = {arm: results.hardest_trained(arm) for arm in arms}
-    figure, plots = style.panels(len(by_variant), 3.2, sharey=True)
+    figure, plots = style.panels(len(by_variant), 2.3, sharey=True)
     for axes, (variant, accuracies) in zip(plots, by_variant.items(), strict=True):
         _draw(axes, results, accuracies, trained)
         axes.set(title=variant, xlabel=axis.unit)
     figure.supylabel("test accuracy", fontsize="medium")
     style.legend(figure, results, arms, style.INTERVAL, style.SHORTCUT, _TRAINED)
-    return Section(name, title, [note], figure)
+    shown = [by_arm[arm] for own in by_variant.values() for by_arm in own.values() for arm in arms if arm in by_arm]
+    return Section(name, title, [f"{note} {basis((row.runs for row in shown), shown)}"], figure)
 
 
 def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
     shown = list(difficulty.grids(results, axis.task, axis.variant).items())[: style.MOST_ARMS]
-    if not shown:
+    if not shown or main_measure(results) != ACCURACY:
         return None
     figure, plots = style.panels(len(shown), 2.5)
     for axes, ((arm, variant), cells) in zip(plots, shown, strict=True):
@@ -75,4 +80,4 @@ def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: s
         "What lies above the dotted line was not trained. "
         "Metrics named best_unrolls use the count that did best on the validation split."
     )
-    return Section(name, title, [f"{note} {reading}"], figure)
+    return Section(name, title, [f"{note} {reading} {basis(results.runs(arm) for (arm, _), _ in shown)}"], figure)

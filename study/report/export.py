@@ -1,16 +1,23 @@
 """Writes the files that a study leaves."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import polars as pl
+import torch
+
 from study.analysis import tables
-from study.analysis.results import Results
+from study.analysis.findings import Findings
 from study.record.storage import write_whole
 from study.report.page import render
+from study.report.wording import statement
 
 
-def export(results: Results) -> Path:
+def export(findings: Findings) -> Path:
     """Returns the report's path. The files of a read-only study go to a new temporary folder."""
+    results = findings.results
     folder = results.folder
     path = folder.path if folder.writable else Path(tempfile.mkdtemp(prefix="study-report-"))
     # The tables come first, so that they are there even if a figure fails.
@@ -19,6 +26,25 @@ def export(results: Results) -> Path:
     write_whole(path / "summary.csv", tables.as_csv(tables.summary_table(results)))
     write_whole(path / "verdicts.csv", tables.as_csv(tables.verdicts_table(results)))
     write_whole(path / "scaling.csv", tables.as_csv(tables.scaling_table(results)))
-    for name, data in render(results).items():
-        write_whole(path / name, data)
+    with _on_one_thread():
+        write_whole(path / "findings.csv", tables.as_csv(findings_table(findings)))
+        for name, data in render(findings).items():
+            write_whole(path / name, data)
     return path / "report.html"
+
+
+def findings_table(findings: Findings) -> pl.DataFrame:
+    columns = ("part", "kind", "family", "reference", "statement")
+    rows = [(each.part, each.kind, *map(each.facts.get, columns[2:4]), statement(each)) for each in findings.all]
+    return pl.DataFrame(rows, schema=dict.fromkeys(columns, pl.String), orient="row")
+
+
+@contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """The report runs models on a few examples. On a busy machine, threads would mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

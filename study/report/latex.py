@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from study.report.section import Table
+from study.report.table import Table
 
 _ESCAPES = {
     **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
@@ -121,7 +121,10 @@ def _tabulars(columns: list[_Column]) -> Iterator[tuple[str, int]]:
 
 
 def table(name: str, caption: str, content: Table) -> str:
-    first, *others = (_Column(heading, cells) for heading, *cells in zip(content.header, *content.rows, strict=True))
+    first, *others = (
+        _Column(str(heading), list(map(str, cells)))
+        for heading, *cells in zip(content.header, *content.rows, strict=True)
+    )
     floats: list[list[str]] = [[]]
     used = 0
     for tabular, lines in (each for part in _side_by_side(first, others) for each in _tabulars(part)):

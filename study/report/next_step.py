@@ -1,55 +1,245 @@
-"""What to do about a study's answer: a command with its cost, or that none is needed."""
+"""What to do about a study's answer. Each rule is the fixed remedy of one kind of finding."""
 
 import json
 import math
 import os
 import shlex
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
-from search_spaces.spec.ladder import arm_name
+from search_spaces.spec.ladder import beyond_the_ladder
 from search_spaces.spec.paths import flatten, nest, value_at
 from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
-from search_spaces.spec.schema import MAX_SEEDS
+from search_spaces.spec.schema import MAX_LADDER, MAX_SEEDS, Space
 from search_spaces.spec.trial import TrialConfig
-from study.analysis.caveats import RangeEdge, too_few_units
-from study.analysis.findings import Findings
-from study.analysis.formats import duration, plural
+from search_spaces.spec.trust import Untrusted
+from study.analysis.caveats import runs_setting
+from study.analysis.finding import Finding, Part
+from study.analysis.findings import Findings, is_clear
+from study.analysis.forecast import Forecast
+from study.analysis.formats import duration, flops, listed
 from study.analysis.results import Results
-from study.analysis.widths import as_asked, asked_of, forecast, widths
-from study.record.entries import Aim
-from study.record.standings import seconds_left
+from study.analysis.scaling import curves_by_family
+from study.analysis.statistics import units_needed
+from study.analysis.verdicts import planned_pairs
+from study.analysis.widths import asked_of, runs_needed, widths
+from study.record.entries import Study
 from study.record.storage import SPACE
 
-_NARROWER = 0.75
-_WIDEST_SPAN = 3  # that is worth suggesting
-_REPEATS = 5
-_FURTHER = 4  # times the largest budget so far
+_FEWEST_SEARCHES = 5
+_MOST_DOUBLINGS = 3  # of the budget, within which the scores must be heading for the target
+_WORTH_NARROWING = 0.85  # of an interval's width
+_MOST_LOOKS = 2  # after which more runs are not suggested, as each look makes a finding harder
+_SECONDS_OF_A_LAUNCH = 20  # beside its training
 
 
 class NextStep(NamedTuple):
     advice: str
     arguments: tuple[str, ...] = ()
     """Those of a launch."""
+    flops: float = 0
+    """What that will train, by the trials so far."""
+    reason: str = ""
+    """The kind of finding that it remedies."""
 
     def command(self, python: str = "python") -> str:
         return f"{python} -m study.launch {shlex.join(self.arguments)}" if self.arguments else ""
 
 
+class _Remedy(NamedTuple):
+    advice: str
+    settings: Mapping[str, Any]
+    """Those of the whole space, by path."""
+    ranges: Mapping[str, Mapping[str, Any]] = {}
+    """By family, and then by path."""
+
+
 def next_step(findings: Findings) -> NextStep:
-    """The first thing that stands between the study and a settled answer."""
-    steps: list[Callable[[Findings], NextStep | None]] = [
-        _finish,
-        _more_runs,
-        _other_budgets,
-        _more_searches,
-        _wider_range,
-        _narrower,
-        _longer_training,
+    """The remedy of the first finding that has one."""
+    results = findings.results
+    if results.snapshot.state == "running":
+        return NextStep("Wait for the study, which is still running.")
+    for kinds, rule in _RULES:
+        reasons = [each for each in findings.of_kind(*kinds) if each.part != Part.FURTHER]
+        if reasons and (remedy := rule(findings, reasons)):
+            step = _launch(results, remedy, reasons[0].kind)
+            if step.flops or rule is _finish:
+                return step
+    if len(results.space.arms) == 1:
+        return NextStep("One arm gives no verdict. For one, add another arm to the space, and launch it again.")
+    if findings.of(Part.CAVEAT) or not all(map(is_clear, findings.of(Part.ANSWER))):
+        return NextStep("No further run is suggested. That does not make what is unclear or doubtful here any less so.")
+    return NextStep("None is needed: every comparison has a finding, and none has a caveat.")
+
+
+def _finish(findings: Findings, reasons: list[Finding]) -> _Remedy:
+    return _Remedy("Finish the study" if reasons[0].kind == "interrupted" else "Mend what failed, and go on", {})
+
+
+def _runs_for_a_finding(findings: Findings) -> int:
+    """At the look that a further launch will be."""
+    space = findings.results.space
+    return units_needed(max(1, len(planned_pairs(list(space.arms), space.confirm))), findings.compared.looks + 1)
+
+
+def _repeat_the_searches(findings: Findings, reasons: list[Finding]) -> _Remedy:
+    repeats = max(_FEWEST_SEARCHES, _runs_for_a_finding(findings))
+    advice = f"Search each family {repeats} times, so that the answer is about the designs"
+    return _Remedy(advice, {"search.repeats": repeats})
+
+
+def _enough_runs(findings: Findings, reasons: list[Finding]) -> _Remedy:
+    runs = _runs_for_a_finding(findings)
+    return _Remedy(f"Give each family {runs} runs, as fewer allow no finding", {reasons[0]["key"]: runs})
+
+
+def _hampered(findings: Findings, reasons: list[Finding]) -> list[str]:
+    """Those of the findings' families whose bounds keep a comparison from a finding."""
+    unclear = [each for each in findings.of(Part.ANSWER) if not is_clear(each)]
+    compared = {each.facts.get(role) for each in unclear for role in ("family", "reference")}
+    return [each["family"] for each in reasons if each["family"] in compared]
+
+
+def _higher_budget(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
+    results = findings.results
+    families = [family for family in _hampered(findings, reasons) if _is_heading_for_the_target(results, family)]
+    return _one_more_rung(results, families, factor=2) if families else None
+
+
+def _is_heading_for_the_target(results: Results, family: str) -> bool:
+    """Whether the repeats that fall short would get there, on the straight line through their last two budgets."""
+    cost = results.study.verdict_metric.cost
+    target = cost(results.space.confirm.target or 0)
+    curves = (
+        sorted(curve, key=attrgetter("flops")) for curve in curves_by_family(results.study, results.trials)[family]
+    )
+    ends = [curve[-2:] for curve in curves if len(curve) > 1 and min(cost(point.score) for point in curve) > target]
+    gains = [
+        (cost(before.score) - cost(last.score)) / math.log2(last.flops / before.flops)
+        for before, last in ends
+        if last.flops > before.flops
     ]
-    return next(filter(None, (step(findings) for step in steps)), NextStep("None is needed: the answer is settled."))
+    return bool(gains) and _MOST_DOUBLINGS * fmean(gains) >= fmean(cost(last.score) - target for _, last in ends)
+
+
+def _lower_budget(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
+    results = findings.results
+    families = _hampered(findings, reasons)
+    has_room = all(trial.steps >= 4 * max(1, len(trial.config["stages"])) for trial in results.trials if trial.scores)
+    return _one_more_rung(results, families, factor=0.5) if families and has_room else None
+
+
+def _one_more_rung(results: Results, families: list[str], factor: float) -> _Remedy | None:
+    """Repeats that climb go three doublings beyond the ladder, so the share that is added is not the new end."""
+    space = results.space
+    outermost = max if factor > 1 else min
+    end = factor * outermost(1.0, *space.ladder, *results.study.further_shares)
+    share = end / factor ** len(next(iter(beyond_the_ladder(space)), []))
+    if len(space.ladder) == MAX_LADDER or share == 1:
+        return None
+    target = space.confirm.target
+    why = f"do not reach {target:g} within the ladder" if factor > 1 else f"reach {target:g} at its lowest budget"
+    advice = f"Let every family go to {end:g} times the full budget, as repeats of {listed(families)} {why}"
+    return _Remedy(advice, {"ladder": sorted({*space.ladder, share})})
+
+
+def _wider_range(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
+    """Widens one setting. A finished search needs more trials to try the new part, and every family gets as many."""
+    results = findings.results
+    for path, end in dict.fromkeys((each["path"], each["end"]) for each in reasons):
+        families = [each["family"] for each in reasons if (each["path"], each["end"]) == (path, end)]
+        widened_before = [family for family in families if _has_changed(results, family, path)]
+        ranges = {family: _widened(results, family, path, end) for family in families if family not in widened_before}
+        wider = {family: own for family, own in ranges.items() if own}
+        if not wider:
+            continue
+        trials = results.space.search.trials_per_arm
+        more = trials + max(2, trials // 2)
+        advice = f"Widen {path} in {listed(wider)} beyond its {end} value, and give every search {more} trials"
+        if widened_before:
+            advice += f". In {listed(widened_before)} it stays, as its range has been changed once already"
+        if at_its_limit := [family for family in ranges if family not in wider]:
+            advice += f". In {listed(at_its_limit)} it stays, as the design allows no further value"
+        return _Remedy(advice, {"search.trials_per_arm": more}, {family: {path: own} for family, own in wider.items()})
+    return None
+
+
+def _has_changed(results: Results, family: str, path: str) -> bool:
+    first, *later = (
+        value_at(space.arms[family].model_dump(), path)
+        for space in (results.space, *results.study.versions)
+        if family in space.arms
+    )
+    return any(other != first for other in later)
+
+
+def _widened(results: Results, family: str, path: str, end: str) -> dict[str, Any] | None:
+    """The range with room beyond that end, if a winner can be built there and is still of the family's design."""
+    arm = results.space.arms[family]
+    written = dict(value_at(arm.model_dump(), path))
+    region = Region(arm, results.snapshot.files)
+    axis = region.ranges[path]
+    low, high = axis.ends
+    old = high if end == "highest" else low
+    if axis.step and axis.kind != "choice" and not axis.logarithmic:
+        new = old + (axis.step if end == "highest" else -axis.step)
+    else:
+        new = old * 2 if end == "highest" else old / 2
+    new = float(f"{new:.6g}") if isinstance(old, float) else int(new)
+    written[axis.kind] = sorted({*axis.choices, new}) if axis.kind == "choice" else [min(low, new), max(high, new)]
+    settings = flatten(region.settings(results.behind[family].trials[0].point))
+    try:
+        Range.parse(written)
+        now, there = (TrialConfig.of(nest(each), results.snapshot.files) for each in (settings, settings | {path: new}))
+    except (ValueError, Untrusted):
+        return None
+    switched_on = {path for path, value in now.settings().items() if value is True and path not in region.ranges}
+    return None if switched_on & there.idle_settings().keys() else written  # as `tied` is idle at one unroll
+
+
+def _more_repeats(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
+    results = findings.results
+    study = results.study
+    aim = reasons[0]["aim"]
+    most = max(runs_needed(study, results.trials, aim, asked_of(study)[aim], MAX_SEEDS).values())
+    if most == MAX_SEEDS or findings.compared.looks > _MOST_LOOKS:  # the test set's error is what remains
+        return None
+    return _Remedy(f"Allow each family {most} repeats, which should meet confirm.{aim}", {"search.max_repeats": most})
+
+
+def _twice_the_runs(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
+    """A study that says itself how narrow its intervals are to be gets none."""
+    results = findings.results
+    key, runs = runs_setting(results.study)
+    if results.space.confirm.settles or findings.compared.looks >= _MOST_LOOKS or 2 * runs > MAX_SEEDS:
+        return None
+    unclear = {frozenset((each["family"], each["reference"])) for each in reasons if not each.facts.get("bound")}
+    every = widths(results.study, results.trials, "span" if findings.compared.multipliers else "width")
+    narrowed = [
+        each.with_units(dict.fromkeys(each.pair, 2 * runs)) / each.now
+        for each in every
+        if frozenset(each.pair) in unclear
+    ]
+    if not narrowed or min(narrowed) > _WORTH_NARROWING:
+        return None
+    advice = f"Give each family {2 * runs} runs, which should narrow the unclear intervals by {1 - fmean(narrowed):.0%}"
+    return _Remedy(advice, {key: 2 * runs})
+
+
+_RULES: list[tuple[tuple[str, ...], Callable[[Findings, list[Finding]], _Remedy | None]]] = [
+    (("interrupted", "failed", "fewer_seeds"), _finish),
+    (("one_search",), _repeat_the_searches),
+    (("too_few_runs",), _enough_runs),
+    (("above_the_ladder",), _higher_budget),
+    (("below_the_ladder",), _lower_budget),
+    (("at_range_edge",), _wider_range),
+    (("unsettled",), _more_repeats),
+    (("unclear", "cost_unclear"), _twice_the_runs),
+]
 
 
 def as_typed_here(path: Path) -> str:
@@ -57,24 +247,49 @@ def as_typed_here(path: Path) -> str:
     return str(path) if relative.startswith(("..", "-")) else relative
 
 
-def _launch(
-    results: Results, advice: str, seconds: float | None, settings: Mapping[str, Any] | None = None
-) -> NextStep:
-    """`seconds` are the workers'."""
+def _launch(results: Results, remedy: _Remedy, reason: str) -> NextStep:
     folder = results.folder.path
     arguments = ["--space", as_typed_here(folder / SPACE)]
     if as_typed_here(folder.parent) != "runs":
         arguments += ["--out", as_typed_here(folder.parent)]
     if folder.name != results.space.name:
         arguments += ["--name", folder.name]
-    for path, value in (settings or {}).items():
-        arguments += ["--set", f"{path}={_as_a_flag(value)}"]
-    cost = "" if seconds is None else f" That takes about {duration(seconds * _clock_a_worker_second(results))}."
-    return NextStep(f"{advice}.{cost}", tuple(arguments))
+    ranges = {f"arms.{family}.{path}": wider for family, own in remedy.ranges.items() for path, wider in own.items()}
+    for path, value in {**ranges, **remedy.settings}.items():
+        arguments += ["--set", f"{path}={json.dumps(value).replace(chr(34), '')}"]
+
+    study = _grown(results.study, remedy)
+    forecasts = (Forecast(study, results.trials, attrgetter(unit)) for unit in ("flops", "seconds"))
+    amount, seconds = (forecast.planned() + forecast.unplanned() for forecast in forecasts)
+    time = duration(_SECONDS_OF_A_LAUNCH + seconds * _clock_a_worker_second(results))
+    rounded = float(f"{amount:.2g}")
+    is_open = bool(asked_of(study)) and not widths(study, results.trials, next(iter(asked_of(study))))
+    about = "at least" if is_open else "about"  # without an interval, nothing tells how many repeats will follow
+    cost = f" That trains {about} {flops(rounded)} FLOPs, in {about} {time}." if amount else ""
+    return NextStep(f"{remedy.advice}.{cost}", tuple(arguments), amount, reason)
 
 
-def _as_a_flag(value: Any) -> str:
-    return json.dumps(value).replace('"', "")
+def _grown(study: Study, remedy: _Remedy) -> Study:
+    """The study as far as the remedy changes how much it trains."""
+    written = study.space.model_dump()
+    for key, value in nest(remedy.settings).items():
+        written[key] = written[key] | value if isinstance(value, dict) else value
+    for family, ranges in remedy.ranges.items():
+        for path, wider in ranges.items():
+            section, _, name = path.rpartition(".")
+            value_at(written["arms"][family], section)[name] = wider
+    space = Space.model_validate(written)
+    further = study.further_shares
+    if "ladder" in remedy.settings:
+        further = [share for side in beyond_the_ladder(space, further) for share in side]
+    exhausted = [name for name in study.exhausted if not name.startswith(tuple(remedy.ranges))]
+    changes = {
+        "space": space,
+        "further_shares": further,
+        "exhausted": exhausted,
+        "confirm_searches": study.confirm_plan,
+    }
+    return study.model_copy(update=changes)
 
 
 def _clock_a_worker_second(results: Results) -> float:
@@ -82,158 +297,3 @@ def _clock_a_worker_second(results: Results) -> float:
     clock = sum(each.ended - each.first_step for each in results.snapshot.launches if each.ended and each.first_step)
     is_known = clock and all(launch.ended for launch in results.snapshot.launches)
     return clock / sum(trial.seconds for trial in results.trials) if is_known else 1.0
-
-
-def _seconds_of(results: Results, arms: list[str]) -> float:
-    return sum(trial.seconds for trial in results.trials if trial.arm in arms and not trial.superseded)
-
-
-def _finish(findings: Findings) -> NextStep | None:
-    results = findings.results
-    if results.snapshot.state == "running":
-        return NextStep("Wait for the study, which is still running.")
-    if results.snapshot.state == "finished":
-        return None
-    advice = "Mend what failed, and go on" if results.snapshot.state == "failed" else "Finish the study"
-    return _launch(results, advice, seconds_left(list(results.all_standings.values()), workers=1))
-
-
-def _more_runs(findings: Findings) -> NextStep | None:
-    results = findings.results
-    return _with_more_runs(results) if len(results.space.arms) > 1 and too_few_units(results.study) else None
-
-
-def _with_more_runs(results: Results) -> NextStep:
-    planned = len(results.study.confirm_plan)
-    seeds = max(_REPEATS + 1, 2 * planned)
-    is_repeated = any(row.repeated for row in results.standings.values())
-    so_far = sum(trial.seconds for trial in results.trials if trial.phase == "confirm" or is_repeated)
-    settings = {"search.repeats" if is_repeated else "confirm.seeds": seeds}
-    return _launch(results, "Add runs, as these are too few for any finding", so_far * (seeds / planned - 1), settings)
-
-
-def _other_budgets(findings: Findings) -> NextStep | None:
-    results = findings.results
-    target = results.space.confirm.target
-    bounds = [cost.bound for costs in findings.costs.values() for cost in costs]
-    hampered = any(row.bound and row.finding not in ("better", "worse") for row in findings.multipliers)
-    if hampered and bounds.count("at_most") > bounds.count("at_least"):
-        advice = f"Add a lower budget, as runs reach {target:g} at the lowest one"
-        return _with_a_share(results, advice, results.shares[0] / _FURTHER)
-    if hampered:
-        advice = f"Raise the budget, as runs do not reach {target:g}"
-        return _with_a_share(results, advice, results.shares[-1] * _FURTHER)
-    judged = [
-        row for arm in results.space.arms if (row := results.summary(arm_name(arm, results.shares[-1]), results.metric))
-    ]
-    if judged and not any(row.clears_shortcut or not row.can_be_judged for row in judged):
-        advice = "Raise the budget, as no arm is clearly better than a shortcut"
-        return _with_a_share(results, advice, results.shares[-1] * _FURTHER)
-    return None
-
-
-def _with_a_share(results: Results, advice: str, share: float) -> NextStep:
-    """A climb goes there only with the repeats that need it, so the time is a limit."""
-    space = results.space
-    seconds = 0.0
-    for row in results.standings.values():
-        repeats = max(1, len({trial.search for trial in row.confirm}))
-        seconds += (
-            share * _seconds_of(results, [row.arm]) * max(1, space.first_repeats / repeats if row.repeated else 1)
-        )
-    return _launch(results, advice, seconds, {"ladder": sorted({*space.ladder, share})})
-
-
-def _longer_training(findings: Findings) -> NextStep | None:
-    results = findings.results
-    is_rising = any(caveat.code == "still_rising" for caveat in findings.own_caveats)
-    if not is_rising or results.shares[-1] > 1:
-        return None
-    return _with_a_share(results, "Raise the budget, as arms were still improving", _FURTHER)
-
-
-def _more_searches(findings: Findings) -> NextStep | None:
-    results = findings.results
-    if not any(caveat.code == "one_search" for caveat in findings.own_caveats):
-        return None
-    advice = "Repeat the searches, so that the answer is about the designs"
-    seconds = (_REPEATS - 1) * _seconds_of(results, list(results.all_standings))
-    return _launch(results, advice, seconds, {"search.repeats": _REPEATS})
-
-
-def _wider_range(findings: Findings) -> NextStep | None:
-    """A search that has had its trials needs more to try the new part, and every arm gets as many."""
-    results = findings.results
-    widened: dict[RangeEdge, dict[str, Any]] = {}
-    for edge in filter(None, (caveat.edge for caveat in findings.own_caveats)):
-        if wider := _widened(results, edge):
-            widened.setdefault(edge, wider)
-    if not widened:
-        return None
-    first = next(iter(widened))
-    trials = results.space.search.trials_per_arm
-    settings: dict[str, Any] = {
-        f"arms.{edge.family}.{edge.path}": wider for edge, wider in widened.items() if edge[1:] == first[1:]
-    }
-    settings["search.trials_per_arm"] = trials + max(2, trials // 2)
-    seconds = (settings["search.trials_per_arm"] / trials - 1) * _seconds_of(results, list(results.all_standings))
-    return _launch(results, f"Widen {first.path}, as winners have its {first.end} value", seconds, settings)
-
-
-def _widened(results: Results, edge: RangeEdge) -> dict[str, Any] | None:
-    """The range with room beyond that end, if a winner can be built there and is still of the arm's design."""
-    arm = results.space.arms[edge.family]
-    region = Region(arm, results.snapshot.files)
-    axis = region.ranges[edge.path]
-    written = dict(value_at(arm.model_dump(), edge.path))
-    low, high = axis.ends
-    end = high if edge.end == "highest" else low
-    if axis.step and axis.kind != "choice" and not axis.logarithmic:
-        new = end + (axis.step if edge.end == "highest" else -axis.step)
-    else:
-        new = end * 2 if edge.end == "highest" else end / 2
-    new = type(end)(f"{new:.6g}") if isinstance(end, float) else int(new)
-    written[axis.kind] = sorted({*axis.choices, new}) if axis.kind == "choice" else [min(low, new), max(high, new)]
-    winner = results.standings[edge.family].example
-    try:
-        Range.parse(written)
-        if winner is None:
-            return written
-        settings = flatten(region.settings(winner.point))
-        now, there = (
-            TrialConfig.of(nest(each), results.snapshot.files) for each in (settings, settings | {edge.path: new})
-        )
-    except ValueError:
-        return None
-    switched_on = {path for path, value in now.settings().items() if value is True and path not in region.ranges}
-    return None if switched_on & there.idle_settings().keys() else written  # as `tied` is idle at one unroll
-
-
-def _narrower(findings: Findings) -> NextStep | None:
-    results = findings.results
-    study = results.study
-    aim: Aim = "width" if study.space.confirm.target is None else "span"
-    rows = findings.multipliers if aim == "span" else findings.verdicts
-    current = widths(study, results.trials, aim)
-    if len(study.space.arms) == 1:
-        return NextStep("None is needed for one arm. To get a verdict, add another to the space, and launch it again.")
-    if not current:
-        return _with_more_runs(results)
-    if all(row.p is None for row in rows):
-        return NextStep("No further run would give a verdict. The answer says what stands in its way.")
-    widest = max(width.now for width in current)
-    asked = asked_of(study).get(aim)
-    if (widest <= asked) if asked else all(row.finding != "unclear" for row in rows):
-        return NextStep(f"None is needed: every interval is as narrow as confirm.{aim} asks.") if asked else None
-    narrower = asked or (min(_NARROWER * widest, math.log(_WIDEST_SPAN)) if aim == "span" else _NARROWER * widest)
-    setting = float(f"{as_asked(aim, narrower):.3g}")
-    cost = forecast(study, results.trials, aim, math.log(setting) if aim == "span" else setting)
-    if cost is None:
-        return NextStep(
-            f"No number of repeats gives a {aim} of {setting:g}: that takes a new study with more test examples."
-        )
-    settings: dict[str, Any] = {f"confirm.{aim}": setting}
-    if 2 * cost.most_repeats > study.space.search.max_repeats:
-        settings["search.max_repeats"] = min(MAX_SEEDS, 2 * cost.most_repeats)
-    advice = f"Narrow the intervals to a {aim} of {setting:g}, with about {plural(cost.repeats, 'more repeat')}"
-    return _launch(results, advice, cost.seconds, settings)

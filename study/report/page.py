@@ -12,19 +12,20 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import jinja2
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from search_spaces.spec.trust import Untrusted
-from study.analysis.caveats import explain
-from study.analysis.findings import Findings
+from study.analysis.finding import Part
+from study.analysis.findings import Findings, is_clear
 from study.analysis.results import Results
 from study.report import arms, ladder, latex, probes, search, setting, slices, stages, stopping, style, thresholds
 from study.report.by_task import SECTIONS
-from study.report.fine_print import caveats
-from study.report.first_screen import first_screen
 from study.report.next_step import next_step
 from study.report.section import Section
+from study.report.wording import paragraphs, statement
 
+_MOST_ANSWERS = 8  # on the first screen
 _SCRIPT = files(__package__).joinpath("report.js").read_text(encoding="utf-8")
 
 Make = Callable[[], Section | list[Section] | None]
@@ -39,49 +40,50 @@ class _Drawn(NamedTuple):
     """The same for a column, by the name of each file and then by its format."""
 
 
-def render(results: Results) -> dict[str, bytes]:
+def render(findings: Findings) -> dict[str, bytes]:
     """The files by their paths in the study's folder."""
+    results = findings.results
     task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
-    task_makers = [maker for kind in task_kinds for maker in SECTIONS.get(kind, [])]
     makers = [
         ladder.costs,
         ladder.scores_by_budget,
         arms.scores,
         slices.by_slice,
         slices.by_unrolls,
-        ladder.profiles,
         arms.published,
         stages.metrics,
         stages.curves,
         thresholds.section,
         probes.sections,
-        *task_makers,
+        *(maker for kind in task_kinds for maker in SECTIONS.get(kind, [])),
         stopping.sections,
+        arms.winners,
+        search.settings,
         search.curves,
         search.spared,
-        arms.cost,
-        search.settings,
-        arms.every_metric,
         search.failures,
         search.rerun,
     ]
     drawn = [each for maker in makers for each in _draw(partial(_unless_untrusted, maker, results))]
-    full_budget = setting.full_budget_sentence(results)
-    drawn = [each._replace(section=replace(each.section, budget=each.section.budget or full_budget)) for each in drawn]
-    findings = Findings(results)
-    task = " ".join(filter(None, [setting.task_sentence(results), setting.score_sentence(results)]))
-    for_a_paper = _for_a_paper(drawn, " ".join(filter(None, [task, setting.arms_sentence(results)])))
-    own_caveats = explain(findings.own_caveats)
+    sentences = (setting.task_sentence(results), setting.score_sentence(results), setting.arms_sentence(results))
+    background = " ".join(filter(None, sentences))
+    for_a_paper = _for_a_paper(drawn, background)
+    answer = paragraphs(findings.of(Part.ANSWER))
     page = _page(
         drawn,
         [results],
         name=results.study.name,
         question=results.space.question,
-        task=task,
-        first=first_screen(findings),
+        task=background,
+        state=paragraphs(findings.of(Part.STATE)),
+        answer=answer[:_MOST_ANSWERS],
+        more_answers=answer[_MOST_ANSWERS:],
+        clear=[statement(each) for each in findings.of(Part.ANSWER) if is_clear(each)],
+        beside=paragraphs(findings.of(Part.BESIDE)),
         next_step=next_step(findings),
-        own_caveats=own_caveats,
-        caveats=[text for text in caveats(results) if text not in own_caveats],
+        caveats=paragraphs(findings.of(Part.CAVEAT)),
+        further=paragraphs(findings.of(Part.FURTHER)),
+        notes=paragraphs(findings.of(Part.NOTE)),
         files={name: list(files) for name, files in for_a_paper.items()},
     )
     return {**{path: data for files in for_a_paper.values() for path, data in files.items()}, "report.html": page}
@@ -93,7 +95,7 @@ def compose(makers: Sequence[Make], studies: Sequence[Results], **content: Any) 
 
 
 def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Section | list[Section] | None:
-    """The fine print says that sections are missing."""
+    """A finding says that sections are missing."""
     with suppress(Untrusted):
         return maker(results)
     return None
@@ -102,7 +104,11 @@ def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Sect
 def _made(make: Make, inches: float, sheet: int = 0) -> list[Section]:
     with style.drawing(inches, sheet):
         made = make()
-    return made if isinstance(made, list) else [made] if made else []
+    sections = made if isinstance(made, list) else [made] if made else []
+    sections = [
+        replace(each, tables=[table.for_a_reader() for table in each.tables if table.rows]) for each in sections
+    ]
+    return [each for each in sections if each.paragraphs or each.figure or each.tables]
 
 
 def _saved(figure: Figure, inches: float, *forms: str) -> dict[str, bytes]:
@@ -138,14 +144,15 @@ def _for_a_paper(drawn: list[_Drawn], background: str) -> dict[str, dict[str, by
     found = {}
     for section, _, sheets in drawn:
         files = {f"figures/{name}.{form}": data for name, forms in sheets.items() for form, data in forms.items()}
-        ending = [*section.paragraphs, section.budget, background]
         if sheets:
-            caption = " ".join([f"{section.title}.", *ending])
+            caption = " ".join([f"{section.title}.", *section.paragraphs, background])
             files[f"figures/{section.name}.tex"] = latex.figure(section.name, caption, list(sheets)).encode()
-        shown = [table for table in section.tables if table.header and table.rows and not table.folded]
+        shown = [table for table in section.tables if table.header and not table.folded]
         for number, table in enumerate(shown, start=1):
             name = section.name if number == 1 else f"{section.name}_{number}"
-            files[f"tables/{name}.tex"] = latex.table(name, " ".join([f"{table.caption}.", *ending]), table).encode()
+            files[f"tables/{name}.tex"] = latex.table(
+                name, " ".join(filter(None, [f"{table.caption}.", table.note, background])), table
+            ).encode()
         found[section.name] = files
     return found
 
@@ -164,17 +171,18 @@ def _page(drawn: list[_Drawn], studies: Sequence[Results], **content: Any) -> by
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = templates.get_template("report.html.jinja").render(
+    write = partial(
+        templates.get_template("report.html.jinja").render,
         date=_last_activity(studies).isoformat(),
         sections=[each.section for each in drawn],
-        findings=[finding for each in drawn for finding in each.section.findings],
         wide={each.section.name: _data_uri(each.wide) for each in drawn},
         narrow={each.section.name: [_data_uri(forms["svg"]) for forms in each.sheets.values()] for each in drawn},
         script=_SCRIPT,
         script_digest=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
         **content,
     )
-    return page.encode()
+    text = write(terms=[]).partition("<body>")[2].partition("<script>")[0]
+    return write(terms=setting.terms_in(Markup(text).striptags())).encode()
 
 
 def _data_uri(svg: bytes) -> str:

@@ -7,7 +7,8 @@ from search_spaces.spec.metrics import ACCURACY, PROBE_KINDS, erasure_metric, on
 from search_spaces.spec.slices import RANDOM_DIRECTION, feature_names
 from study.analysis.results import Results
 from study.report import style
-from study.report.section import Section, Table
+from study.report.section import Section
+from study.report.table import Table, basis
 
 _MOST_ARMS = 4
 
@@ -38,7 +39,7 @@ def _section(results: Results, number: int, arm: str, features: list[str], last_
     name = f"probes_{number + 1}" if number else "probes"
     figure = _figure(results, arm, features, last_layer)
     table = _table(results, arm, features, last_layer)
-    return Section(name, f"Probes: {arm}", [note], figure, [table])
+    return Section(name, f"Probes: {arm}", [f"{note} {basis([results.runs(arm)])}"], figure, [table])
 
 
 def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figure:
@@ -86,4 +87,9 @@ def _table(results: Results, arm: str, features: list[str], last_layer: int) -> 
             cells = [f"{summary.estimate.mean:.2f} ({summary.shortcut:.2f})" for summary in by_layer]
             rows.append([f"{feature}, {kind}", *cells])
     header = ["probe", "embeddings", *(f"layer {layer}" for layer in layers[1:])]
-    return Table(header, rows, "By layer at the end of training, with the untrained encoder in brackets")
+    return Table(
+        header,
+        rows,
+        f"Probes of {arm} by layer at the end of training, with the untrained encoder in brackets",
+        runs=[results.runs(arm)],
+    )

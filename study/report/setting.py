@@ -1,22 +1,28 @@
-"""What a reader needs to understand any one part of the report: the task, the score, the arms and the counts."""
+"""What a reader needs to understand any one part of the report: the task, the score, the arms and the terms."""
 
-from collections.abc import Iterable
+import re
 from contextlib import suppress
 
 from search_spaces.spec.metrics import ACCURACY, LOSS, measure_name, on_test
 from search_spaces.spec.trust import Untrusted
-from study.analysis.formats import flops, listed, plural
 from study.analysis.results import Results
 
-EVERY_BUDGET = "Over all budgets."
 _MOST_ARMS_EXPLAINED = 8
-
-
-def span_of(counts: Iterable[int], noun: str, nouns: str = "") -> str:
-    """Such as `5 seeds` or `8 to 21 seeds`."""
-    found = sorted(set(counts)) or [0]
-    most = plural(found[-1], noun) if found[-1] == 1 or not nouns else f"{found[-1]} {nouns}"
-    return most if len(found) == 1 else f"{found[0]} to {most}"
+_TERMS = {
+    "famil": "A family is a design, and an arm is a family at one budget.",
+    "ladder": "The ladder is the list of budgets.",
+    "shortcut": "A shortcut is a solver that does not do the task, such as a guess from a part of the input. The best "
+    "shortcut is the one that scores best on the same examples.",
+    "search": "A search tries several configurations, and its winner is the one that is best on the validation split.",
+    r"\bruns?\b": "A run is one training from a fresh seed, which is then scored on the test split.",
+    r"\brepeats?\b": "A repeat is one independent try of a family at each budget that it visits.",
+    "that learned": "A run has learned if its score is clearly better than the best shortcut's.",
+    "slice": "A slice is a named part of the test.",
+    "unroll": "An unroll is one pass through the looped blocks.",
+    r"\bp [=<]": "A p is of Welch's test, corrected for the number of comparisons and of looks at the test scores. A "
+    "finding needs it below 0.05. Intervals are not corrected, so one can exclude zero, or a ratio of 1, without a "
+    "finding. They hold the spread of the runs, and the test set's own error.",
+}
 
 
 def task_sentence(results: Results) -> str:
@@ -47,19 +53,6 @@ def arms_sentence(results: Results) -> str:
     return f"Of the arms, {'; '.join(explained)}." if 0 < len(explained) <= _MOST_ARMS_EXPLAINED else ""
 
 
-def full_budget(results: Results) -> str:
-    """Its size, as in `2.4e10 training FLOPs`."""
-    budgets = [arm.budget for arm in results.space.arms.values()]
-    amounts = [f"{each.steps:,} steps" if each.steps else f"{flops(each.amount)} training FLOPs" for each in budgets]
-    return listed(dict.fromkeys(amounts), most=3).replace(" and ", " or ")
-
-
-def full_budget_sentence(results: Results) -> str:
-    opening = "At the full budget" if results.space.ladder else "At a budget"
-    text = f"{opening} of {full_budget(results)}"
-    scored = [row.scored for row in results.standings.values() if row.scored]
-    if not scored:
-        return f"{text}."
-    examples = [own[0].scores[results.metric].examples for own in scored if results.metric in own[0].scores]
-    text += f", with {span_of(map(len, scored), 'seed')} an arm"
-    return f"{text} and {span_of(examples, 'test example')}." if max(examples, default=1) > 1 else f"{text}."
+def terms_in(text: str) -> list[str]:
+    """The explanations of those of our terms that a text uses."""
+    return [meaning for term, meaning in _TERMS.items() if re.search(term, text)]

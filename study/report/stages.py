@@ -14,9 +14,17 @@ from search_spaces.spec.metrics import (
 from search_spaces.spec.slices import stage_slices
 from study.analysis.results import Results
 from study.report import style
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section
+from study.report.table import Table, basis, summary_cell
 
 _STAGE_END = Line2D([], [], color="black", linestyle=":", label="a stage's end")
+_MEANINGS = (
+    "An accuracy is taken at the end of each stage, on that stage's task. Forward transfer "
+    "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "
+    "sooner. It favors a slow start, which the transfer log ratio does not: at 1, a later task costs half the "
+    "errors of the first, and at 2 a quarter. Performance maintenance is the change in an earlier task's accuracy "
+    "by the end: 0 if nothing is forgotten."
+)
 
 
 def continual(results: Results) -> list[str]:
@@ -55,7 +63,7 @@ def curves(results: Results) -> Section | None:
     figure.supylabel("task accuracy on the test split", fontsize="medium")
     style.legend(figure, results, [], *keys.values(), style.SEEDS_BAND, _STAGE_END)
     note = "Each line is the mean over seeds, in a band from the lowest seed to the highest. Dotted lines end a stage."
-    return Section("stages", "Learning and forgetting", [note], figure)
+    return Section("stages", "Learning and forgetting", [f"{note} {basis(map(results.runs, arms))}"], figure)
 
 
 def _continual_table(results: Results, arms: list[str]) -> Table:
@@ -64,7 +72,9 @@ def _continual_table(results: Results, arms: list[str]) -> Table:
     for arm in arms:
         cells = [summary_cell(results, on_test(measure), arm) for measure in measures]
         rows.append([arm, *cells])
-    return Table(["arm", *(measure.replace("_", " ") for measure in measures)], rows, "The continual metrics [95%]")
+    return Table(
+        ["arm", *(measure.replace("_", " ") for measure in measures)], rows, "The continual metrics [95%]", _MEANINGS
+    )
 
 
 def _stage_by_stage_table(results: Results, arm: str) -> Table:
@@ -83,11 +93,4 @@ def metrics(results: Results) -> Section | None:
         return None
     tables = [_continual_table(results, arms)]
     tables += [_stage_by_stage_table(results, arm) for arm in arms]
-    note = (
-        "An accuracy is taken at the end of each stage, on that stage's task. Forward transfer "
-        "is the area under a later stage's learning curve less that of the first: above 0, later tasks are learned "
-        "sooner. It favors a slow start, which the transfer log ratio does not: at 1, a later task costs half the "
-        "errors of the first, and at 2 a quarter. Performance maintenance is the change in an earlier task's accuracy "
-        "by the end: 0 if nothing is forgotten."
-    )
-    return Section("continual", "The continual metrics", [note], tables=tables)
+    return Section("continual", "The continual metrics", tables=tables)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 from matplotlib.lines import Line2D
 
-from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, UNROLLS
+from search_spaces.spec.metrics import CAP_REACHED, INFERENCE_FLOPS, UNROLLS
 from search_spaces.spec.slices import Slice, slices
-from study.analysis.results import Results, Summary
+from study.analysis.results import Results
+from study.analysis.runs import Summary
+from study.analysis.slices import main_measure
 from study.report import style
-from study.report.section import Section, Table
+from study.report.section import Section
+from study.report.table import Score, Table, basis
 
 _DIAGONAL = Line2D([], [], color=style.GREY, linestyle=":", label="as many unrolls as the difficulty")
 _EXIT = Line2D([], [], color="black", marker="o", markerfacecolor="white", linewidth=1, label="with an exit")
@@ -45,7 +48,7 @@ def sections(results: Results) -> list[Section]:
     stopping = [each for each in every if each[CAP_REACHED] and _can_run_several(each)]
     if not stopping:
         return []
-    return [_unrolls_used(results, stopping), _inference(results, every)]
+    return [_unrolls_used(results, stopping), *filter(None, [_inference(results, every)])]
 
 
 def _can_run_several(each: _Scored) -> bool:
@@ -61,6 +64,21 @@ def _unrolls_used(results: Results, stopping: list[_Scored]) -> Section:
             if used := each[each.part.unrolls_at(level)[-1]]:
                 curves[way][each.arm].append((level, used.estimate.mean))
 
+    measures = (UNROLLS, CAP_REACHED, main_measure(results))
+    rows = [
+        [each.arm, each.name, *(Score(row) if (row := each[measure]) else "-" for measure in measures)]
+        for each in stopping
+    ]
+    counting = "An example's count is that of its slowest answer. One that never halts counts at the cap."
+    table = Table(
+        ["arm", "slice", "unrolls", "share that ran to the cap", measures[-1]],
+        rows,
+        "The unrolls used on each slice",
+        counting,
+    )
+    if all(len(dict(points)) == 1 for by_arm in curves.values() for points in by_arm.values()):  # one difficulty
+        return Section("halting", "Unrolls used", tables=[table])
+
     figure, plots = style.panels(len(curves), 2.8)
     for axes, (way, by_arm) in zip(plots, curves.items(), strict=True):
         levels = sorted({level for points in by_arm.values() for level, _ in points})
@@ -72,16 +90,12 @@ def _unrolls_used(results: Results, stopping: list[_Scored]) -> Section:
         style.log_scale(axes, "y")
     style.legend(figure, results, list(dict.fromkeys(each.arm for each in stopping)), _DIAGONAL)
 
-    rows = [
-        [each.arm, each.name, *(str(each[measure] or "-") for measure in (UNROLLS, CAP_REACHED, ACCURACY))]
-        for each in stopping
-    ]
-    table = Table(["arm", "slice", "unrolls", "share that reached the cap", "accuracy"], rows, "By slice", folded=True)
-    note = "An example's count is that of its slowest answer. One that never halts counts at the cap."
+    note = f"{counting} {basis(results.runs(each.arm) for each in stopping)}"
     return Section("halting", "Unrolls used against difficulty", [note], figure, [table])
 
 
-def _inference(results: Results, every: list[_Scored]) -> Section:
+def _inference(results: Results, every: list[_Scored]) -> Section | None:
+    measure = main_measure(results)
     figure, [axes] = style.panels(1, 3.0)
     by_arm: dict[str, list[_Scored]] = defaultdict(list)
     for each in every:
@@ -89,7 +103,7 @@ def _inference(results: Results, every: list[_Scored]) -> Section:
     for arm, (default, *others) in by_arm.items():
         exits = [each for each in others if each.part.task == default.part.task and _can_run_several(each)]
         for marked, own in ((True, [default]), (False, exits)):
-            pairs = [(each[INFERENCE_FLOPS], each[ACCURACY]) for each in own]
+            pairs = [(each[INFERENCE_FLOPS], each[measure]) for each in own]
             points = sorted((cost.estimate.mean, score.estimate.mean) for cost, score in pairs if cost and score)
             if points:
                 look = style.look(results, arm)
@@ -97,11 +111,13 @@ def _inference(results: Results, every: list[_Scored]) -> Section:
                     look |= {"markerfacecolor": "white", "linewidth": 1}
                 axes.plot(*zip(*points, strict=True), **look)
     least, most = axes.dataLim.intervalx  # with room on both sides, a difference of 1% does not fill the plot
-    axes.set(xlabel="FLOPs of one example's forward pass", ylabel="test accuracy", xlim=(least / 1.5, most * 1.5))
+    if not least < most:
+        return None
+    axes.set(xlabel="FLOPs of one example's forward pass", ylabel=f"test {measure}", xlim=(least / 1.5, most * 1.5))
     style.log_scale(axes, "x")
     style.legend(figure, results, list(by_arm), _EXIT)
     note = (
         "On the problems of the default test slice. A filled mark is the model as it was trained, and open ones are "
         "exits. A model that picks its count is charged for reading its answer after each unroll."
     )
-    return Section("inference", "Accuracy against inference FLOPs", [note], figure)
+    return Section("inference", "Score against inference FLOPs", [f"{note} {basis(map(results.runs, by_arm))}"], figure)

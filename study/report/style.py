@@ -19,7 +19,8 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from study.analysis.results import Results, Summary
+from study.analysis.results import Results
+from study.analysis.runs import Summary
 from study.tracking.views import nth_color
 
 _MARKERS = "osD^vP<X>"

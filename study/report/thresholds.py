@@ -1,8 +1,5 @@
 """The report's section on how long the arms take to reach `eval.threshold`."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
@@ -11,34 +8,25 @@ from search_spaces.spec.metrics import (
     on_test,
 )
 from search_spaces.spec.schema import Threshold
-from study.analysis.formats import listed
 from study.analysis.results import Results
 from study.analysis.thresholds import (
     PLATEAU_BAND,
     PLATEAU_FLOOR,
     SpeedUp,
+    compared_with_each_reference,
     curves,
+    has_donors,
     seeds_that_reached,
     seeds_with_plateau,
     some_missed,
     speed_up,
-    starts_past_threshold,
 )
 from study.report import style
-from study.report.section import Section, Table, summary_cell
-from study.report.sentences import bound_text
+from study.report.section import Section
+from study.report.table import Score, Table, basis, summary_cell
+from study.report.wording import bound_text
 
 _LETTERS_IN_A_NARROW_TITLE = 24
-
-
-def _compared_with_each_reference(results: Results, arms: list[str]) -> dict[str, list[str]]:
-    """By the named pairs, or by the baseline."""
-    confirm = results.space.confirm
-    compared = defaultdict(list)
-    for arm, reference in confirm.pairs or [[arm, confirm.baseline or ""] for arm in arms]:
-        if arm in arms and reference in arms:
-            compared[reference].append(arm)
-    return compared
 
 
 def section(results: Results) -> Section | None:
@@ -46,7 +34,7 @@ def section(results: Results) -> Section | None:
     arms = list(results.summaries.get(on_test(STEPS_TO_THRESHOLD), {}))
     if not threshold or not arms:
         return None
-    compared = _compared_with_each_reference(results, arms)
+    compared = compared_with_each_reference(results, arms)
     baseline = next(iter(compared), None)
 
     figure = _figure(results, threshold, arms[: style.MOST_ARMS], baseline)
@@ -57,13 +45,8 @@ def section(results: Results) -> Section | None:
     note = "Each line is the mean over seeds, in a band from the lowest to the highest. "
     if baseline:
         note += f"Grey is {baseline}. "
-    note += (
-        "A run that never gets there counts as its whole budget, which makes a mean or a ratio a bound. A plateau is a "
-        f"stretch above {PLATEAU_FLOOR} and within a band of {PLATEAU_BAND} that lasts a third of the way to the "
-        "threshold."
-    )
-    findings = list(_findings(results, threshold, arms, baseline))
-    return Section("threshold", f"Time to reach {threshold.value:g}", [note], figure, tables, findings=findings)
+    note += basis(map(results.runs, arms[: style.MOST_ARMS]))
+    return Section("threshold", f"Time to reach {threshold.value:g}", [note], figure, tables)
 
 
 def _figure(results: Results, threshold: Threshold, arms: list[str], baseline: str | None) -> Figure:
@@ -91,19 +74,17 @@ def _times_table(results: Results, threshold: Threshold, arms: list[str]) -> Tab
         trials = results.standings[arm].scored
         reached = f"{seeds_that_reached(trials)} of {len(trials)}"
         steps = summary_cell(results, on_test(STEPS_TO_THRESHOLD), arm)
-        if some_missed(trials):
-            steps = f"at least {steps}"
+        if some_missed(trials) and isinstance(steps, Score):
+            steps = Score(steps.summary, " or more")
         plateaus = f"{seeds_with_plateau(results, threshold, arm)} of {len(trials)}"
         rows.append([arm, reached, steps, plateaus, summary_cell(results, threshold.metric, arm)])
     return Table(
         ["arm", "seeds that got there", "steps [95%]", "seeds with a plateau", "score at the end"],
         rows,
         f"The time to reach {threshold.value:g}",
+        "A run that never gets there counts as its whole budget. A plateau is a stretch above "
+        f"{PLATEAU_FLOOR} and within a band of {PLATEAU_BAND} that lasts a third of the way to the threshold.",
     )
-
-
-def _has_donors(results: Results) -> bool:
-    return any(arm.donors() for arm in results.space.arms.values())
 
 
 def speed_up_text(found: SpeedUp | None) -> str:
@@ -116,7 +97,7 @@ def speed_up_text(found: SpeedUp | None) -> str:
 def _speed_up_table(results: Results, arms: list[str], baseline: str) -> Table:
     """It has a row for each arm that is scored on the same problems as the baseline."""
     columns = {"in steps": ("steps", False), "in FLOPs": ("flops", False)}
-    if _has_donors(results):
+    if has_donors(results):
         columns["in steps, with the donor's"] = ("steps", True)
         columns["in FLOPs, with the donor's"] = ("flops", True)
     baseline_trials = results.standings[baseline].scored
@@ -126,25 +107,6 @@ def _speed_up_table(results: Results, arms: list[str], baseline: str) -> Table:
             trials = results.standings[arm].scored
             cells = [speed_up_text(speed_up(baseline_trials, trials, *counting)) for counting in columns.values()]
             rows.append([arm, *cells])
-    return Table(["arm", *columns], rows, f"Speed-up over {baseline} [95%]")
-
-
-def _findings(results: Results, threshold: Threshold, arms: list[str], baseline: str | None) -> Iterator[str]:
-    if baseline and _has_donors(results):
-        seeds = len(results.standings[baseline].scored)
-        if seeds_with_plateau(results, threshold, baseline) <= seeds / 2:
-            yield (
-                f"{baseline} does not stay on a plateau here, so a claim about what holds a model on one cannot be "
-                "tested at this size."
-            )
-
-    short = [arm for arm in arms if some_missed(results.standings[arm].scored)]
-    if short:
-        yield f"Some seeds never reach {threshold.value:g}, and count as their whole budget: {listed(short)}."
-
-    early = [arm for arm in arms if starts_past_threshold(results, threshold, arm)]
-    if early:
-        yield (
-            f"Some seeds are past {threshold.value:g} at their first evaluation, so their time is only a rough guess; "
-            f"a higher eval.times would measure it: {listed(early)}."
-        )
+    note = f"It is the time of {baseline} over the arm's, seed by seed. A run that never gets there makes it a bound."
+    runs = [results.runs(arm) for arm in (baseline, *(row[0] for row in rows))]
+    return Table(["arm", *columns], rows, f"Speed-up over {baseline} [95%]", note, runs)

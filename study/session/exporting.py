@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import yaml
 from torch.utils._pytree import tree_map
 
-from search_spaces.spec.paths import flatten, nest
+from search_spaces.spec.paths import nest
 from search_spaces.spec.slices import continual_names, metric_names
 from search_spaces.spec.trial import TrialConfig
 from study.record.entries import StoredCheckpoint, Study, Trial
@@ -45,7 +45,7 @@ def exported_space(folder: Folder, name: str, weights: bool) -> Exported:
     if weights:
         folder.checkpoint(study, trial)  # which says why, if there is none
         stages = _starting_from(path_of(trial.checkpoints[-1]), stages, config)
-    settings = {**_changed_settings(config), "stages": stages, **_scoring(study, trial, config)}
+    settings = {**nest(config.changed_settings()), "stages": stages, **_scoring(study, trial, config)}
 
     def with_its_folder(value: Any) -> Any:
         is_a_file = isinstance(value, str) and value.startswith("files/") and (folder.path / value).is_file()
@@ -53,16 +53,6 @@ def exported_space(folder: Folder, name: str, weights: bool) -> Exported:
 
     settings = tree_map(with_its_folder, {key: value for key, value in settings.items() if value})
     return Exported(trial.id, settings, f"The trial {json.dumps(trial.id)} of the study {json.dumps(study.name)}.")
-
-
-def _changed_settings(config: TrialConfig) -> dict[str, Any]:
-    """Those that have an effect, and are no default."""
-    changed = flatten(config.model_dump(mode="json", exclude_defaults=True, exclude={"stages"}))
-    effective = config.settings()
-    kinds = {"task.kind": config.task.kind} | (
-        {} if config.model.kind == "transformer" else {"model.kind": config.model.kind}
-    )
-    return nest(kinds | {path: value for path, value in changed.items() if path in effective or value == []})
 
 
 def _stages(config: TrialConfig, trial: Trial, path_of: Callable[[StoredCheckpoint], str]) -> list[dict[str, Any]]:

@@ -8,12 +8,13 @@ from search_spaces.spec.schema import Space
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.space import ValidSpace
-from study.analysis.caveats import too_few_units
+from study.analysis.caveats import too_few_runs
 from study.analysis.formats import listed, size
 from study.record.entries import Study
 from study.record.folder import Folder
 from study.record.schedule import most_work
 from study.record.standings import standings
+from study.report.wording import paragraphs
 from study.session.growth import Plan
 from study.tracking.store import Store
 
@@ -28,7 +29,8 @@ def distinct_configs(found: ArmConfigs) -> int | None:
 def notices(plan: Plan, valid: ValidSpace) -> list[str]:
     study = plan.study
     growth = [plan.summary()] if plan.changes else []
-    of_the_space = [*study.guesses(), *_cut_grids(study, valid), *too_few_units(study), *_assumed_caps(study, valid)]
+    too_few = paragraphs(too_few_runs(study, look=2 if study.seeds_at_first_look else 1))
+    of_the_space = [*study.guesses(), *_cut_grids(study, valid), *too_few, *_assumed_caps(study, valid)]
     of_the_space += _blocks_without_gradients(study, valid)
     return [*growth, *plan.notices, *valid.notices, *study.data_notes, *of_the_space]
 

@@ -9,6 +9,7 @@ from typing import Protocol
 from search_spaces.load.writer import to_yaml
 from search_spaces.spec import plugins
 from search_spaces.validate.space import ValidSpace
+from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.analysis.widths import next_repeat
 from study.cluster.executor import Executor
@@ -21,8 +22,8 @@ from study.record.hold import Hold
 from study.record.ledger import Ledger
 from study.record.provenance import code_version
 from study.record.storage import SPACE, write_whole
-from study.report.answer import answer
 from study.report.export import export
+from study.report.wording import summary_of
 from study.search.planner import Planner
 from study.session import outlook
 from study.session.growth import Plan
@@ -172,9 +173,12 @@ class _Run:
 
     def _start_mirror(self) -> BackgroundMirror:
         if self.mirror is None:
-            self.mirror = BackgroundMirror(self.folder, self.store)
+            self.mirror = BackgroundMirror(self.folder, self.store, self._headline)
             self.stack.callback(self.mirror.stop)
         return self.mirror
+
+    def _headline(self) -> list[str]:
+        return summary_of(Findings(Results(self.folder, running=True)).headline)
 
     def _pass_on_notices(self) -> None:
         for notice in sorted(self.planner.notices):
@@ -208,9 +212,9 @@ class _Run:
 
             mirror = self._start_mirror()
             mirrored = mirror.catch_up(give_up)
-            results = Results(self.folder, running=False)
+            findings = Findings(Results(self.folder, running=False))
             try:
-                export(results)
+                export(findings)
                 for place in self.planner.places[1:]:
                     place.check_is_there()
                     for name in RESULT_FILES:
@@ -218,6 +222,6 @@ class _Run:
             except OSError as error:
                 self._fail(f"Cannot write the results: {summarize(error)}")
             if mirrored:
-                mirror.catch_up(give_up, record.state, answer(results))
+                mirror.catch_up(give_up, record.state, summary_of(findings.all))
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
         return Ending(self.folder, record, self._warnings(), signal)

@@ -1,5 +1,6 @@
 """Runs the mirror beside the study, so that MLflow being slow or down never holds training up."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ from study.tracking.mirror import Mirror
 from study.tracking.store import Store
 
 _POLL_SECONDS = 4.0
+_HEADLINE_SECONDS = 15.0
+_HEADLINE_SHARE = 0.01  # of the time, at most, as it reads the whole ledger
 _LONGEST_PAUSE = 30.0
 # How long a last call may go without progress: to reach the store, and to finish one upload.
 _CONNECT_SECONDS = 60.0
@@ -18,7 +21,10 @@ _UPLOAD_SECONDS = 600.0
 
 
 class BackgroundMirror:
-    def __init__(self, folder: Folder, store: Store) -> None:
+    def __init__(self, folder: Folder, store: Store, headline: Callable[[], Sequence[str]]) -> None:
+        """`headline` says how the running study stands."""
+        self._headline = headline
+        self._headline_is_due = 0.0
         self.folder = folder
         self.store = store
         self.problem = ""
@@ -50,6 +56,11 @@ class BackgroundMirror:
             raise InterruptedError
         self._heard = time.monotonic()
 
+    def _describe(self, mirror: Mirror) -> None:
+        started = time.monotonic()
+        mirror.describe(self._headline())
+        self._headline_is_due = started + max(_HEADLINE_SECONDS, (time.monotonic() - started) / _HEADLINE_SHARE)
+
     def _serve(self) -> None:
         pause = 0.0
         with ExitStack() as stack:
@@ -69,6 +80,9 @@ class BackgroundMirror:
                     self._mirror.push(again=bool(state))
                     if state:
                         self._mirror.close(state, answer)
+                        self._headline_is_due = math.inf
+                    elif time.monotonic() > self._headline_is_due:
+                        self._describe(self._mirror)
                     self.problem = self._mirror.gaps if state else ""
                     pause = _POLL_SECONDS
                 except Exception as error:  # whatever it is, it must not reach the study

@@ -18,9 +18,11 @@ from study.record.names import file_name, mlflow_name
 from study.record.schedule import Schedule
 from study.record.standings import brief, chosen, standings
 from study.tracking.artifacts import RunCheckpoints, time_to_upload
+from study.tracking.description import describe
 from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, claim_experiment, every_page
-from study.tracking.views import describe, nth_color, save_views
+from study.tracking.views import ORDER_TAG, WINNER_TAG, nth_color, save_views
 from study.tracking.winners import Winners
+from tasks.draws import key
 
 STATUS = {
     "pending": "SCHEDULED",
@@ -37,11 +39,13 @@ RESULT_FILES = (
     "summary.csv",
     "verdicts.csv",
     "scaling.csv",
+    "findings.csv",
     "trials.parquet",
     "metrics.parquet",
     "space.yaml",
 )
 
+_RESULT_FOLDERS = ("figures", "tables")
 _REVISION_TAG = "study.revision"
 _PARENT_TAG = "mlflow.parentRunId"
 _COLOR_TAG = "mlflow.runColor"
@@ -87,7 +91,6 @@ class Mirror:
         self._take_over()
         with self._item(self.study.name, "views"):
             save_views(self.client, self.experiment, self.study)
-            describe(self.client, self.experiment, self.study, self.parent, answer=())
         on_progress()
 
     @property
@@ -121,6 +124,10 @@ class Mirror:
                     self._send(trial, run or self._create_run(trial), in_sample)
         self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
 
+    def describe(self, answer: Sequence[str], has_a_report: bool = False) -> None:
+        with self._item(self.study.name, "description"):
+            describe(self.client, self.experiment, self.study, self.parent if has_a_report else None, answer)
+
     def close(self, state: str, answer: Sequence[str] = ()) -> None:
         """Attaches the winners' models, the study's files and its answer, and ends the parent run."""
         study = self.ledger.study()
@@ -132,8 +139,11 @@ class Mirror:
             if path.exists():
                 with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
                     self.client.log_artifact(self.parent, str(path))
-        with self._item(study.name, "description"):
-            describe(self.client, self.experiment, study, self.parent, answer)
+        for folder in (self.folder.path / name for name in _RESULT_FOLDERS):
+            if folder.is_dir():
+                with self._item(study.name, folder.name):
+                    self.client.log_artifacts(self.parent, str(folder), folder.name)
+        self.describe(answer, has_a_report=True)
         self.client.set_tag(self.parent, "outcome", state)
         ended = max([study.created, *(trial.ended or trial.created for trial in trials)])
         self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
@@ -148,7 +158,8 @@ class Mirror:
         settled = [row for row in rows if state in ("finished", "failed") or row.done >= row.planned]
         by_arm = {row.arm: row.winner for row in settled if row.winner and row.winner.id in self._runs}
         winners = Winners(self.client, self.experiment, self.folder.places(study))
-        winners.mark({self._runs[row.winner.id].id for row in rows if row.winner and row.winner.id in self._runs})
+        won = {self._runs[row.winner.id].id for row in rows if row.winner and row.winner.id in self._runs}
+        self._mark_the_winners_runs(won)
         metrics = []
         tags = []
         for row in rows:
@@ -161,8 +172,15 @@ class Mirror:
             with self._item(trial.id, "model"):
                 if uri := winners.log(trial, self._runs[trial.id].id, settings, metric):
                     tags.append(RunTag(f"model.{file_name(arm)}", uri))
+        winners.mark(won, self.parent)
         for start in range(0, len(metrics), 100):
             self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
+
+    def _mark_the_winners_runs(self, run_ids: set[str]) -> None:
+        ours = f"tags.`{STUDY_TAG}` = '{self.study.id}' and tags.{WINNER_TAG} = 'true'"
+        marked = {run.info.run_id for run in every_page(partial(self.client.search_runs, [self.experiment], ours))}
+        for run_id in marked ^ run_ids:
+            self.client.set_tag(run_id, WINNER_TAG, str(run_id in run_ids).lower())
 
     @contextmanager
     def _item(self, owner: str, item: str) -> Iterator[None]:
@@ -188,7 +206,7 @@ class Mirror:
             if tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
                 self.client.delete_run(run.info.run_id)
                 continue
-            has_its_tags = tags.get(_PARENT_TAG) == self.parent and _COLOR_TAG in tags
+            has_its_tags = tags.get(_PARENT_TAG) == self.parent and ORDER_TAG in tags
             revision = int(tags.get(_REVISION_TAG, 0)) if has_its_tags else 0
             checkpoints = RunCheckpoints(self.client, run.info, is_new=False)
             self._runs[tags[TRIAL_TAG]] = _Run(
@@ -227,6 +245,7 @@ class Mirror:
             "family": contender.family,
             "budget_share": f"{contender.share:g}",
             "search": str(trial.search),
+            ORDER_TAG: f"{key(trial.id):016x}"[-8:],
             _COLOR_TAG: nth_color(self._families.index(contender.family)),
         }
 

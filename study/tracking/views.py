@@ -1,10 +1,11 @@
-"""What MLflow's UI shows of a study: its saved views, and the description that holds the verdict."""
+"""What MLflow's UI shows of a study: its saved views."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from search_spaces.spec.metrics import ACCURACY, measure_name
 from search_spaces.spec.paths import flatten, is_range
 from search_spaces.spec.schema import Space
 from study.record.entries import Study
@@ -13,11 +14,12 @@ from study.record.schedule import searched_paths
 
 WINNERS = "study"  # Links that users have kept name this key.
 TRIALS = "trials"
+WINNER_TAG = "winner"
+ORDER_TAG = "shuffled"
 
 # A tag holds 20,000 characters.
 _MOST_SETTINGS = 12
-_MOST_SENTENCE_CHARACTERS = 600
-_MOST_SENTENCES = 4
+_RUNS_LOADED = 100
 _MOST_GROUPS = 50
 _ROWS_ON_A_SCREEN = 14
 _PIXELS_OF_A_LONG_NUMBER = 215  # MLflow shows every digit, and then the exponent
@@ -85,26 +87,46 @@ def _by(metric: str, better: str) -> dict[str, Any]:
 
 
 def _views(study: Study) -> Iterator[_View]:
+    """MLflow loads the first 100 runs of a view, so a view that can have more is in an order that no score affects."""
     objective = mlflow_name(study.objective.name)
+    at_random = {"orderByKey": f"tags.`{ORDER_TAG}`", "orderByAsc": True}
+    confirm = study.space.confirm
+    seeds = (
+        confirm.seeds
+        if confirm.span and not confirm.width and not study.repeats.get("width")
+        else len(study.confirm_plan)
+    )
     by_score = _by(study.verdict_metric.name, study.verdict_metric.measure.better)
-    by_objective = _by(study.objective.name, study.objective.measure.better)
+    order = by_score if len(study.space.arms) * seeds <= _RUNS_LOADED else at_random
     confirmed = f"tags.in_sample = 'true' and {_COUNTED}"
-    yield _View(WINNERS, "Winners", confirmed, by_score)
-    curves = [_over_flops(metric) for metric in dict.fromkeys([objective, "val/accuracy"])]
-    yield _View("curves", "Curves", confirmed, by_score, curves)
+    yield _View(WINNERS, "Winners", confirmed, order)
+    measure = measure_name(confirm.metric)
+    on_validation = [f"val/{measure}"] if measure in (ACCURACY, *study.measures) else []
+    curves = [_over_flops(metric) for metric in dict.fromkeys([objective, *map(mlflow_name, on_validation)])]
+    yield _View("curves", "Curves", confirmed, order, curves)
     if scatters := [_against_setting(objective, path) for path in _searched(study.space)]:
         ended_as = f"tags.phase = 'search' and {_COUNTED} and tags.outcome ="
-        yield _View("search", "Finished search trials", f"{ended_as} 'completed'", by_objective, scatters)
-        yield _View("stopped", "Stopped search trials", f"{ended_as} 'pruned'", by_objective, scatters)
+        yield _View("search", "Finished search trials", f"{ended_as} 'completed'", at_random, scatters)
+        yield _View("stopped", "Stopped search trials", f"{ended_as} 'pruned'", at_random, scatters)
     newest_first = {"orderByKey": "attributes.start_time", "orderByAsc": False}
-    yield _View(TRIALS, "All trials", "tags.phase != 'study'", newest_first)
+    yield _View(TRIALS, "All trials", "tags.phase != 'study'", newest_first, curves)
+
+
+def links(experiment: str, study: Study) -> dict[str, str]:
+    """To each view, by its name."""
+    return {view.name: view_path(experiment, view.key, bool(view.charts)) for view in _views(study)}
 
 
 def _state(study: Study, view: _View) -> dict[str, Any]:
     metrics = (study.verdict_metric.name, study.objective.name)
     scores = [f"metrics.`{mlflow_name(name)}`" for name in metrics]
     settings = {path: f"params.`{mlflow_name(path)}`" for path in (*_telling_settings(study.space), "parameters")}
-    columns = [*scores, *settings.values(), "tags.`outcome`"]
+    columns = [
+        *([f"tags.`{WINNER_TAG}`"] if view.key == WINNERS else []),
+        *scores,
+        *settings.values(),
+        "tags.`outcome`",
+    ]
     drawn = _drawn_at_any_value(study.space)
     long_numbers = [*scores, *(column for path, column in settings.items() if path in drawn)]
     state = {
@@ -142,21 +164,6 @@ def save_views(client: Any, experiment: str, study: Study) -> None:
     for view in _views(study):
         saved = {"name": view.name, "createdAt": int(1000 * study.created), "state": json.dumps(_state(study, view))}
         client.set_experiment_tag(experiment, f"mlflow.sharedViewState.{view.key}", json.dumps(saved))
-
-
-def _as_text(text: str) -> str:
-    """Markdown that shows just these characters."""
-    return "".join(f"&#{ord(character)};" if character in "\\`*_[]<>&#|~!@$:\n" else character for character in text)
-
-
-def describe(client: Any, experiment: str, study: Study, parent: str, answer: Sequence[str]) -> None:
-    """The links are relative, so they hold at whichever address the server is reached."""
-    links = [f"[{view.name}]({view_path(experiment, view.key, bool(view.charts))})" for view in _views(study)]
-    if answer:
-        links.insert(0, f"[Report](#/experiments/{experiment}/runs/{parent}/artifacts/report.html)")
-    sentences = [*answer[:_MOST_SENTENCES], study.space.question]
-    first, *others = (_as_text(sentence[:_MOST_SENTENCE_CHARACTERS]) for sentence in sentences)
-    client.set_experiment_tag(experiment, "mlflow.note.content", "\n\n".join([first, " · ".join(links), *others]))
 
 
 # Okabe and Ito's palette, which stays distinct with any kind of color blindness, and then Tol's muted one.

@@ -3,10 +3,12 @@
 import re
 import shutil
 import tempfile
+import time
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from importlib.metadata import version
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +20,11 @@ from study.record.provenance import PACKAGES
 from study.record.storage import Storage
 from study.tracking.artifacts import time_to_upload
 from study.tracking.store import TRIAL_TAG, every_page
+from study.tracking.views import WINNER_TAG
 from tasks.reading.files import Files
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
 _IN_A_RUN = "model"
-_WINNER_TAG = "winner"
 _ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
 
 
@@ -71,15 +73,28 @@ class Winners:
             self._has_a_models_page = False  # as on a server of MLflow 2
             logged = []
         self._logged = [model for model in logged if TRIAL_TAG in model.tags]
+        for model in [model for model in self._logged if model.status != "READY"]:  # its upload was cut short
+            self._remove(model)
 
-    def mark(self, run_ids: set[str]) -> None:
-        """Tags the models of these runs as the winners. The others stay, as someone may have their URI."""
-        for model in list(self._logged):
-            is_a_winner = str(model.source_run_id in run_ids).lower()
-            if model.status != "READY":  # its upload was cut short
-                self._remove(model)
-            elif model.tags.get(_WINNER_TAG) != is_a_winner:
-                self._client.set_logged_model_tags(model.model_id, {_WINNER_TAG: is_a_winner})
+    def mark(self, run_ids: set[str], parent: str) -> None:
+        """Marks the models of these runs as the winners. The others stay, as someone may have their URI.
+
+        The page of models shows no tags, so each also has a metric, which belongs to the `parent` run.
+        """
+        from mlflow.entities import Metric
+
+        for model in self._logged:
+            is_a_winner = model.source_run_id in run_ids
+            shown = max(
+                (each for each in model.metrics or () if each.key == WINNER_TAG),
+                key=attrgetter("timestamp"),
+                default=None,
+            )
+            if model.tags.get(WINNER_TAG) != str(is_a_winner).lower():
+                self._client.set_logged_model_tags(model.model_id, {WINNER_TAG: str(is_a_winner).lower()})
+            if shown is None or shown.value != is_a_winner:
+                mark = Metric(WINNER_TAG, float(is_a_winner), int(1000 * time.time()), 0, model.model_id)
+                self._client.log_batch(parent, [mark])
 
     def log(self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str | None:
         """Returns the model's URI, or None if the trial's weights are gone."""
@@ -110,14 +125,14 @@ class Winners:
         client = self._client
         name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
-        tags = {TRIAL_TAG: trial.id, _WINNER_TAG: "true"}
+        tags = {TRIAL_TAG: trial.id, WINNER_TAG: "true"}
         model = client.create_logged_model(self._experiment, name, run_id, tags, params)
         client.log_model_artifacts(model.model_id, str(saved))
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         if score := trial.scores.get(metric):
             ended = int(1000 * (trial.ended or 0))
             client.log_batch(run_id, [Metric(mlflow_name(metric), score.value, ended, trial.steps, model.model_id)])
-        client.finalize_logged_model(model.model_id, "READY")
+        self._logged.append(client.finalize_logged_model(model.model_id, "READY"))
         return str(model.model_uri)
 
     def _remove(self, model: Any) -> None:

@@ -60,7 +60,7 @@ class Answered(NamedTuple):
     unrolls: Tensor
     """Those of the example's slowest answer, given the true answers before it."""
     capped: Tensor
-    """Whether a model that picks its own count had not halted by the cap."""
+    """Whether a model that picks its own count ran to the cap."""
 
 
 def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> list[Answered]:
@@ -87,7 +87,7 @@ def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ..
         stopped = backend.stopped(batch, unrolls[0])
         by_count: Iterable[Tensor] = [stopped.logits]
         used = (stopped.unrolls * counted).amax(dim=1)[None]
-        capped = (counted & ~stopped.halted).any(dim=1)[None]
+        capped = used == unrolls[0]
     else:
         by_count = _logits_at(backend, layout, batch, unrolls)
         used = torch.tensor(unrolls)[:, None].expand(-1, len(counted))

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,21 +20,15 @@ from study.training.checkpoint import TrialState
 from study.training.decoding import answer, sample
 from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
+from study.training.shortcuts import Shortcut, best_shortcuts
 from study.training.stopping import Stopping
 from tasks.answers import Answers, Ratio, Scored, of_each_example
-from tasks.base import Task
-from tasks.batch import IGNORE, Batch, Layout
+from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, Split, key
-from tasks.splits import TRAIN
 
 _TOKENS_KEPT = 2**20  # of the examples that are not made again for each evaluation
 
 Scores = dict[str, Score]
-
-
-class Shortcut(NamedTuple):
-    value: float
-    name: str
 
 
 def score_of(values: Tensor) -> Score:
@@ -210,51 +204,11 @@ class Evaluator:
         )
         return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
 
-    def _every_shortcut(self, part: Slice, trained: Layout) -> dict[str, list[Shortcut]]:
-        """By measure."""
-        learned = None
-        if self.splits.data[TRAIN] and type(part.task).learned_shortcuts is not Task.learned_shortcuts:
-            learned = part.task.learned_shortcuts(self.splits.training_examples(self.config.stage_tasks()[0]))
-        # There can be one for each trained difficulty, so only their sums are kept.
-        sums: dict[tuple[str, str], float] = defaultdict(float)
-        counts: dict[tuple[str, str], float] = defaultdict(float)
-
-        def add(examples: EvalBatch) -> None:
-            """In a function, so that one batch's answers are freed before the next batch is made."""
-            by_name = part.task.shortcuts(examples.problems, part.task.levels(), trained)
-            if learned:
-                by_name = by_name | learned(examples.problems)
-            for name, answers in by_name.items():
-                for measure, values in examples.counted(part, examples.score(part, answers)).items():
-                    amounts, own_counts = values if isinstance(values, Ratio) else (values, torch.ones(len(values)))
-                    sums[measure, name] += float(amounts.double().nansum())
-                    counts[measure, name] += float(own_counts[~amounts.isnan()].double().sum())
-
-        for examples in self._batches(part, "test"):
-            add(examples)
-        rivals = defaultdict(list)
-        for (measure, name), total in sums.items():
-            if counts[measure, name] and math.isfinite(total):
-                rivals[measure].append(Shortcut(total / counts[measure, name], name))
-        return dict(rivals)
-
     def _best_shortcuts(self, part: Slice) -> dict[str, Shortcut]:
         trained = self.config.trained
         if self.state and self.state.hardest > trained.hardest:
             trained = replace(trained, hardest=self.state.hardest)
-        about = ("shortcuts", replace(part, name="", unrolls=()), repr(trained), self.splits.evaluation.seed)
-        rivals = self.splits.once(about, partial(self._every_shortcut, part, trained))
-        best = {}
-        for measure in filter(part.rates_answers, rivals):
-            costs = [_cost(part, measure, shortcut.value) for shortcut in rivals[measure]]
-            best[measure] = rivals[measure][costs.index(min(costs))]
-
-        if part.temperature is not None and ACCURACY in best:  # as if the shortcut guessed afresh each time
-            once = best[ACCURACY]
-            best[within_samples(part.samples)] = Shortcut(
-                1 - (1 - once.value) ** part.samples, f"{once.name}_each_time"
-            )
-        return best
+        return best_shortcuts(part, "test", self._batches(part, "test"), self.splits, trained)
 
     def _at_best_unrolls(self, part: Slice, test: dict[str, Scores]) -> Scores:
         """The test scores at the unroll counts that did best on the validation split."""

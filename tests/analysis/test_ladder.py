@@ -7,15 +7,27 @@ from contextlib import closing
 
 import polars as pl
 import pytest
-from support import ROOT, assert_mirrored, command, command_json, drive, study, substance, trials_of, write_space
+from support import (
+    ROOT,
+    answer,
+    assert_mirrored,
+    command,
+    command_json,
+    drive,
+    statements,
+    study,
+    substance,
+    trials_of,
+    write_space,
+)
 
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.caveats import arm_caveats, learned
+from study.analysis.findings import Findings
+from study.analysis.forecast import Forecast
+from study.analysis.learning import learned
 from study.analysis.results import Results
-from study.record.standings import seconds_left, share_done, standings
-from study.report.answer import answer
-from study.report.fine_print import caveats
+from study.record.standings import share_done, standings
 from study.search.importance import importances
 from study.session.options import Options
 from study.training.interface import Score
@@ -105,15 +117,16 @@ def test_the_tables_and_mlflow_know_families_shares_and_searches(repeated, tmp_p
 def test_the_answer_names_a_finding_that_holds_only_at_a_smaller_budget(tmp_path):
     space = small_space(tmp_path, {"a": {}, "b": {}}, ladder=[0.25, 0.5], confirm={"seeds": 4, "baseline": "a"})
     scores = planting(lambda arm, seed: 0.5 + 0.01 * seed + 0.3 * (arm == "b-budget_0.25"))
-    opening, *others = answer(Results(drive(space, tmp_path, tamper=scores)))
-    assert opening == "There is no clear difference between a and b."
-    assert [text for text in others if text.startswith("At ")] == ["At 0.25 times the budget, b beats a."]
+    said = statements(drive(space, tmp_path, tamper=scores))
+    assert said[0].startswith("At 4 steps, there is no clear difference between b and a")
+    assert [text.partition(":")[0] for text in said if " beats " in text] == ["At 1 step, b beats a"]
 
 
 def test_a_run_that_is_above_the_shortcut_only_by_the_luck_of_both_has_not_learned(tmp_path):
     space = small_space(tmp_path, {"a": {}}, confirm={"seeds": 2})
     scores = planting(lambda arm, seed: [0.312, 0.33][seed])  # the standard error of each is 0.0046
-    assert learned(Results(drive(space, tmp_path, tamper=scores)), "a") == (1, 2)
+    results = Results(drive(space, tmp_path, tamper=scores))
+    assert learned(results, results.runs("a")) == (1, 2)
 
 
 def test_an_arm_that_learns_its_range_and_always_fails_beyond_it_is_not_called_unlucky(tmp_path):
@@ -123,16 +136,20 @@ def test_an_arm_that_learns_its_range_and_always_fails_beyond_it_is_not_called_u
 
     def scores(job, update):
         if update.result and update.result.scores:
-            value = beyond[job.trial.rpartition("-c")[0]][job.assignment.seed]
-            update.result.scores[metric] = Score(value, 10_000, 0.5, 0.3, "guess")
-        return planting(lambda arm, seed: trained[arm][seed])(job, update)
+            arm = job.trial.rpartition("-c")[0]
+            update.result.scores[metric] = Score(beyond[arm][job.assignment.seed], 10_000, 0.5, 0.3, "guess")
+            update.result.metrics["val/accuracy"] = trained[arm][job.assignment.seed]
+        return update
 
-    evaluation = {**SMALL["eval"], "test": [{"hops": 9}]}
+    evaluation = {"examples": 99, "times": 1, "test": [{"hops": 9}]}
     space = small_space(tmp_path, {arm: {} for arm in trained}, eval=evaluation, confirm={"seeds": 3, "metric": metric})
-    results = Results(drive(space, tmp_path, tamper=scores))
-    subjects = [each.subject for arm in trained for each in arm_caveats(results, arm) if each.code == "few_learned"]
-    assert subjects == ["1 of 3 runs of lucky", "0 of 3 runs of untrained"]
-    assert learned(results, "steady") == (0, 3)
+    findings = Findings(Results(drive(space, tmp_path, tamper=scores)))
+    assert {each["family"]: each["learners"] for each in findings.of_kind("few_learned")} == {
+        "lucky": 1,
+        "untrained": 0,
+    }
+    assert "steady" in [each["family"] for each in findings.of_kind("not_carried_over")]
+    assert [each["family"] for each in findings.of_kind("not_learned_on_validation")] == ["untrained"]
 
 
 def test_importance_goes_to_the_setting_that_decides_and_a_lone_setting_has_none(tmp_path):
@@ -184,7 +201,8 @@ def test_progress_and_the_time_left_weigh_a_trial_by_its_budget(tmp_path):
     timed = {"seconds": 8.0, "created": 1.0, "ended": 9.0}
     at_full_budget = [trial.model_copy(update=timed) for trial in trials_of(folder) if trial.arm == "only"]
     rows = standings(folder.snapshot().study, at_full_budget)
-    assert (share_done(rows), seconds_left(rows, workers=1)) == (0.8, 4)
+    assert share_done(rows) == 0.8
+    assert Forecast(folder.snapshot().study, at_full_budget, lambda trial: trial.seconds).planned() == 4
 
 
 def test_a_borrower_takes_from_its_donor_at_the_same_share_and_search(tmp_path):
@@ -221,8 +239,11 @@ def test_a_planted_multiplier_opens_the_report(tmp_path, capsys):
     confirm = {"seeds": 5, "baseline": "old", "target": 0.9}
     space = small_space(tmp_path, {"old": {}, "new": {}}, budget={"steps": 8}, ladder=[0.125, 0.5], confirm=confirm)
     folder = drive(space, tmp_path, tamper=planting(accuracy, examples=10**12))
-    sentence = "new first reaches 0.9 on 3.0 [2.4, 3.7] times fewer FLOPs than old (p = 0.002)."
-    assert answer(Results(folder))[0] == sentence and sentence in command(capsys, "report", folder.path)[1]
+    sentence = (
+        "new is cheaper than old. To first reach a test/accuracy of 0.9, old needs 3.00 [2.41, 3.74] times the FLOPs "
+        "of new (p = 0.002)."
+    )
+    assert answer(folder)[0] == sentence and sentence in command(capsys, "report", folder.path)[1]
     new, old = pl.read_csv(folder.path / "scaling.csv").iter_rows(named=True)
     assert (new["family"], new["reference"], new["bound"], old["family"]) == ("new", "old", None, "old")
     assert (new["multiplier"], new["flops"]) == pytest.approx((3, 0.2 * folder.snapshot().trial("new").flops))
@@ -245,9 +266,9 @@ def test_each_finished_launch_that_adds_seeds_is_a_look(tmp_path):
     ("scores", "code", "advice"),
     [
         ([0.5, 0.52, 0.54], "", ""),
-        ([0.3, 0.3, 0.32], "few_learned", "1 of 3 runs of a"),
-        ([0.5, 0.51, 0.95], "split_seeds", "Raise confirm.seeds"),
-        ([1, 1, 0.999], "saturated", "smaller share of a ladder"),
+        ([0.3, 0.3, 0.32], "few_learned", "In a at 4 steps, 1 of 3 runs"),
+        ([0.5, 0.51, 0.95], "split_seeds", "the runs of a fall into two groups"),
+        ([1, 1, 0.999], "saturated", "at a smaller budget"),
     ],
 )
 def test_a_caveat_shows_in_the_table_the_terminal_and_the_report(tmp_path, capsys, scores, code, advice):
@@ -271,8 +292,9 @@ def test_one_search_at_a_ranges_edge_and_still_rising_is_only_about_configuratio
     folder = drive(space, tmp_path, tamper=deeper_is_better)
     row = comparisons(folder)["a"]
     assert (row["scope"], row["caveats"]) == ("configurations", "one_search;at_range_edge" + rising)
-    text = " ".join(caveats(Results(folder)))
-    assert "Set search.repeats" in text and "the highest model.depth in a" in text
+    text = " ".join(statements(folder))
+    assert "There is one search of a." in text
+    assert "In a at 4 steps, 1 of 1 winner had the highest model.depth" in text
 
 
 def test_a_margin_chosen_after_a_look_is_owned_up_to_and_equivalence_states_its_limit(tmp_path):
@@ -283,7 +305,7 @@ def test_a_margin_chosen_after_a_look_is_owned_up_to_and_equivalence_states_its_
         "equivalent",
         "chosen_after_look",
     )
-    assert "5 runs cannot exclude a design that fails in 52% of its runs" in " ".join(caveats(Results(folder)))
+    assert "does not exclude a design which fails in a few of its runs" in " ".join(statements(folder))
 
 
 def test_an_undefined_score_or_other_problems_give_no_verdict_and_hide_no_arm(tmp_path, capsys):
@@ -336,7 +358,7 @@ def test_each_search_begins_with_the_starts_that_lie_in_its_ranges(tmp_path):
         ),
         (
             ["confirm.seeds=2"],
-            "No finding is possible with confirm.seeds at 2, whatever the scores. Set it to 3",
+            "No finding is possible with confirm.seeds at 2, whatever the scores. That takes 3",
         ),
         (["search.repeats=2"], "No finding is possible with search.repeats at 2"),
     ],

@@ -11,7 +11,6 @@ from search_spaces.spec.schema import Confirm
 from study.analysis.scaling import Cost, Point, cost_to_reach, multipliers
 from study.analysis.statistics import Difference, Estimate, clopper_pearson, holm, look_factor, units_needed, wilson
 from study.analysis.verdicts import verdicts
-from study.report.sentences import multiplier_sentence, verdict_sentence
 from study.training.by_example import pack, unpack
 from study.training.interface import Score
 
@@ -67,7 +66,8 @@ def test_a_search_is_one_unit_however_many_seeds_confirm_it():
 def test_one_seed_gives_no_interval_and_no_verdict():
     assert estimate([0.9]).interval is None
     [verdict] = verdicts({"a": estimate([0.9]), "b": estimate([0.1, 0.1])}, Confirm(), False)
-    assert verdict.finding == "none" and "two seeds" in verdict_sentence(verdict)
+    assert verdict.finding == "none"
+    assert "two seeds" in verdict.obstacle
 
 
 @pytest.mark.parametrize(("arms", "needed"), [(2, 3), (3, 4), (6, 5), (9, 6)])
@@ -83,19 +83,17 @@ def test_a_perfect_split_is_a_finding_only_from_the_units_that_are_said_to_be_ne
 def test_perfect_seeds_still_have_an_interval_and_one_example_decides_nothing():
     assert estimate([1.0] * 5, 1024).interval == pytest.approx((0.99626, 1.0), abs=1e-5)
     arms = {"a": estimate([1.0] * 5, 1024), "b": estimate([1023 / 1024] * 5, 1024)}
-    assert verdict_sentence(*verdicts(arms, Confirm(), False)).startswith("no clear difference")
-    assert verdict_sentence(*verdicts(arms, Confirm(margin=0.01), False)) == (
-        "typical runs of b and a are equivalent, within 0.01"
-    )
+    assert verdicts(arms, Confirm(), False)[0].finding == "unclear"
+    assert verdicts(arms, Confirm(margin=0.01), False)[0].finding == "equivalent"
     assert verdicts(arms, Confirm(margin=0.002), False)[0].finding == "unclear"
 
 
 def test_a_lower_loss_wins():
     arms = {"a": estimate([2.0, 2.1, 2.2], measure="loss"), "b": estimate([0.1, 0.2, 0.3], measure="loss")}
     found = [verdict for baseline in (None, "a") for verdict in verdicts(arms, Confirm(baseline=baseline), True)]
-    assert [(verdict_sentence(verdict)[:9], verdict.finding) for verdict in found] == [
-        ("b beats a", "worse"),
-        ("b beats a", "better"),
+    assert [(verdict.arm, verdict.finding) for verdict in found] == [
+        ("a", "worse"),
+        ("b", "better"),
     ]
     assert [verdict.difference for verdict in found] == pytest.approx([1.9, -1.9])
 
@@ -155,12 +153,9 @@ def test_a_multiplier_is_a_bound_where_a_repeat_lies_outside_the_ladder(ours, th
         finding,
     )
     if bound is None:
-        assert (
-            multiplier_sentence(row)
-            == "new first reaches 0.9 on 10.0 [5.0, 20.0] times fewer FLOPs than old (p = 0.010)"
-        )
+        assert (row.low, row.high, row.p) == pytest.approx((5, 20, 0.01), rel=0.05)
         [reverse] = multipliers(costs, Confirm(baseline="new", target=0.9))
-        assert (reverse.finding, multiplier_sentence(reverse)) == ("worse", multiplier_sentence(row))
+        assert (reverse.finding, reverse.multiplier) == ("worse", pytest.approx(0.1))
 
 
 def scored(right):

@@ -26,6 +26,7 @@ from support import (
     finish,
     free_port,
     start,
+    statements,
     substance,
     trials_of,
     wait_for,
@@ -33,10 +34,8 @@ from support import (
     write_space,
 )
 
-from study.analysis.results import Results
 from study.record.folder import Folder
 from study.record.names import mlflow_name
-from study.report.fine_print import caveats
 
 PLUGIN = """
 from typing import Literal
@@ -83,7 +82,7 @@ def test_an_undefined_objective_is_no_divergence_and_an_odd_name_reaches_mlflow(
     folder = drive(space, tmp_path)
     assert {trial.outcome for trial in trials_of(folder)} == {"completed"}
     assert folder.snapshot().trial("main").scores["test/accuracy"].value == 1
-    assert any("val/miss was undefined" in caveat for caveat in caveats(Results(folder)))
+    assert any("val/miss was undefined" in caveat for caveat in statements(folder))
     command_json(capsys, "sync", folder.path)
     assert assert_mirrored(folder)["main-c0"].data.metrics[mlflow_name("test/error (%)")] == 0
 

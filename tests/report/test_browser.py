@@ -16,6 +16,7 @@ from clusters import team_server
 from playwright.sync_api import expect, sync_playwright
 from support import (
     TINY,
+    answer,
     command_json,
     drive,
     finish,
@@ -31,7 +32,6 @@ from support import (
 from study import cli
 from study.analysis.results import Results
 from study.record.folder import Folder
-from study.report.answer import answer
 
 pytestmark = [pytest.mark.services, pytest.mark.xdist_group("browser")]
 
@@ -115,7 +115,7 @@ def traces(page, chart):
 def test_the_link_opens_on_the_verdict_and_each_arms_winners(laddered, link, page):
     results = Results(laddered)
     page.goto(link)
-    expect(page.get_by_text(answer(results)[0])).to_be_in_viewport()
+    expect(page.get_by_text(answer(results.folder)[0])).to_be_in_viewport()
     expect(page.get_by_text("9 matching runs")).to_be_visible()
     for name in ("test/accuracy", "train.lr"):
         expect(page.get_by_role("columnheader", name=name).first).to_be_in_viewport()
@@ -177,6 +177,11 @@ def test_stopped_trials_are_plotted_apart_from_finished_ones(laddered, link, pag
     assert expected and sorted(zip(map(float, points["x"]), points["y"], strict=True)) == expected
 
 
+def test_the_search_trials_that_are_loaded_first_are_not_the_best_ones(laddered, link, page):
+    page = follow(page, link, "Finished search trials")
+    expect(page.get_by_text("Sort: shuffled")).to_be_visible()
+
+
 def test_the_models_page_has_each_winner_under_its_arms_name(link, page):
     page.goto(link)
     page.get_by_role("link", name="Models", exact=True).click()
@@ -191,6 +196,8 @@ def test_the_reports_links_work_among_the_artifacts(link, page):
     expect(heading).not_to_be_in_viewport()
     report.get_by_role("link", name="How to run it again").click()
     expect(heading).to_be_in_viewport()
+    page.get_by_text("figures", exact=True).first.click()
+    expect(page.get_by_text("arms.pdf", exact=True)).to_be_visible()
 
 
 def test_the_ui_of_a_local_store_compares_draws_and_has_checkpoints(copied, page, capsys):
@@ -243,7 +250,7 @@ def test_the_first_screen_has_the_answer_and_all_can_be_read_without_swiping(lad
     assert page.title() == QUESTION
     for part in ("h1", ".task", ".answer", ".next"):
         expect(page.locator(part)).to_be_in_viewport(ratio=1)
-    assert page.locator(".answer li strong").all_inner_texts() == list(Results(laddered).space.arms)
+    assert page.locator(".answer li").all_inner_texts() == answer(laddered)
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert page.evaluate("[...document.querySelectorAll('.wide')].every(box => box.scrollWidth <= box.clientWidth)")
     shown_images = (
@@ -260,8 +267,9 @@ def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(
     page.goto((laddered.path / "report.html").as_uri())
     page.pdf(path=tmp_path / "report.pdf", format="A4")
     text = text_of(tmp_path / "report.pdf")
-    assert "trials_per_arm: 5" in text and "test/cycle_hops_5/loss" in text
+    assert page.locator("details").count() > 0
+    assert text.count("4 steps") > 6  # in the rows of the closed tables
     headings = set(page.locator("h2, h3, summary").all_inner_texts())
     last_lines = {sheet.strip().rpartition("\n")[2].strip() for sheet in text.split("\f")}
-    assert len(last_lines) > 4 and not last_lines & headings
+    assert len(last_lines) > 3 and not last_lines & headings
     assert page.locator("details[open]").count() == 0

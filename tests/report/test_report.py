@@ -1,26 +1,23 @@
 import csv
 import html
+import itertools
 import math
 import re
 from dataclasses import replace
 
 import polars as pl
 import pytest
-from support import command, command_json, drive, trials_of, write_space
+from support import answer, command, command_json, drive, report_page, trials_of, write_space
 
 from search_spaces.spec.metrics import BUILT_IN
-from study.analysis.results import Results, Summary
+from study.analysis.findings import Findings
+from study.analysis.results import Results
+from study.analysis.runs import Summary
 from study.analysis.statistics import Estimate
-from study.report.answer import answer
+from study.api import open_study
 from study.report.by_task.collatz import by_base
 from study.report.by_task.path_star import example
-from study.report.export import export
 from study.training.interface import Score
-
-
-def page(folder):
-    export(Results(folder))
-    return (folder.path / "report.html").read_text(encoding="utf-8")
 
 
 def test_the_tables_hold_the_ledger(copied, capsys):
@@ -44,11 +41,13 @@ def test_the_tables_hold_the_ledger(copied, capsys):
 
 
 def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
-    text = page(copied)
+    text = report_page(copied)
     assert not re.search(r"""(src|href)=["'](?!data:|#|figures/|tables/)|<link""", text)
     assert all((copied.path / path).exists() for path in re.findall(r'href="([^#"]+)"', text))
-    assert "not clearly different from fixed" in text and " beats " not in text and "better than fixed" not in text
-    assert "Not clearly better than the best shortcut" in text and "through its unroll count" in text
+    assert "no clear difference between" in text
+    assert " beats " not in text
+    assert "is not clearly better than the best shortcut" in text
+    assert "through its unroll count" in text
     assert {path.name for path in copied.path.glob("figures/arms.*")} == {"arms.svg", "arms.pdf", "arms.tex"}
 
 
@@ -56,7 +55,7 @@ def test_a_small_loss_keeps_its_digits():
     def shown(measure, *values, limits=(-math.inf, math.inf)):
         return str(
             Summary(
-                "a", "test/x", measure, replace(Estimate.with_error(values, 0), limits=limits), len(values), None, None
+                None, "test/x", measure, replace(Estimate.with_error(values, 0), limits=limits), len(values), 1, None, None
             )
         )
 
@@ -80,7 +79,7 @@ def test_a_name_stays_text(tmp_path, capsys):
 
 @pytest.mark.parametrize("kill_after", [1, 12])
 def test_a_study_in_progress_has_a_report(tmp_path, kill_after):
-    text = page(drive(write_space(tmp_path), tmp_path, kill_after=kill_after))
+    text = report_page(drive(write_space(tmp_path), tmp_path, kill_after=kill_after))
     assert "There is no answer yet" in text and "is unfinished" in text
 
 
@@ -88,19 +87,47 @@ def test_diverged_seeds_count(tmp_path):
     arms = {"a": {"model": {"heads": 2}, "train": {"lr": 1e9}}}
     folder = drive(write_space(tmp_path, arms=arms), tmp_path)
     assert len(Results(folder).headline[0].estimate.values) == 2
-    assert "counted at the last finite weights: a-c0 and a-c1" in page(folder)
+    assert "counted at the last finite weights: a-c0 and a-c1" in report_page(folder)
 
 
-def test_what_sets_the_leader_apart_is_what_differs(tmp_path):
-    def favor_tied(job, update):
+def test_a_target_that_no_run_reaches_gives_no_multiplier_and_one_that_a_shortcut_reaches_is_named(tmp_path):
+    def score(job, update):
         if update.result and update.result.scores:
-            update.result.scores["test/accuracy"] = Score(float(job.trial.startswith("tied")), 1000, 0)
+            update.result.scores["test/accuracy"] = Score(0.2 + 0.01 * job.assignment.seed, 1000, 0.3, 0.6, "guess")
         return update
 
-    arms = {"tied": {"model": {"loop": {"unrolls": 2}}}, "staged": {"stages": [{}, {}]}}
-    path = write_space(tmp_path, arms=arms, model={"width": 8}, train={}, confirm={"seeds": 3})
-    assert "What sets tied apart from staged: its stages, unrolls=2, tied=true." in page(
-        drive(path, tmp_path, tamper=favor_tied)
+    changes = {"model": {"width": 8}, "train": {}, "arms": {"a": {}, "b": {}}, "ladder": [0.5]}
+    folder = drive(write_space(tmp_path, **changes, confirm={"seeds": 3, "target": 0.5}), tmp_path, tamper=score)
+    text = report_page(folder)
+    assert "no run of either reaches a test/accuracy of 0.5 within 8 steps" in text
+    assert "so reaching 0.5 does not show that a model does the task" in text
+    assert pl.read_csv(folder.path / "scaling.csv").select("multiplier", "low", "high").unique().rows() == [(None,) * 3]
+
+
+def test_runs_of_a_study_of_loss_have_learned_if_their_loss_is_below_the_shortcuts(tmp_path):
+    def score(job, update):
+        if update.result and update.result.scores:
+            update.result.scores["test/loss"] = Score(1.96 + 0.001 * job.assignment.seed, 10_000, 1, 2.11, "pairs")
+            update.result.scores["test/accuracy"] = Score(0.3, 10_000, 0.4, 0.4, "pairs")
+        return update
+
+    changes = {"model": {"width": 8}, "train": {}, "arms": {"a": {}, "b": {}}}
+    folder = drive(
+        write_space(tmp_path, **changes, confirm={"seeds": 4, "metric": "test/loss"}), tmp_path, tamper=score
+    )
+    assert "4 of 4" in report_page(folder)
+    assert not Findings(Results(folder)).of_kind("few_learned", "not_learned")
+
+
+def test_a_table_shows_wrong_answers_and_inputs_as_text(tmp_path):
+    rows = [f"{' '.join(word)},{' '.join(reversed(word))}" for word in itertools.product("abc<", repeat=3)]
+    (tmp_path / "rows.csv").write_text("\n".join(["input,target", *rows]))
+    changes = {"task": {"kind": "sequences"}, "model": {"width": 8}, "train": {"data": "rows.csv"}, "eval": {}}
+    folder = drive(write_space(tmp_path, **changes, arms={"only": {}}, budget={"steps": 1}), tmp_path)
+    inputs = open_study(folder.path).examples("only")["input"]
+    assert set(inputs) <= {row.partition(",")[0] for row in rows}
+    assert any(
+        f">{html.escape(text)}<" in report_page(folder).replace("\N{NO-BREAK SPACE}", " ") for text in inputs[:1]
     )
 
 
@@ -136,11 +163,11 @@ def test_studies_side_by_side(copied, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("lead", "opening"),
     [
-        (0.6, "On test/accuracy, the configuration found for looped beats the configuration found for fixed."),
+        (0.6, "At 8 steps, the configuration found for looped beats the configuration found for fixed:"),
         (
             0,
-            "There is no clear difference between the configuration found for fixed "
-            "and the configuration found for looped.",
+            "At 8 steps, there is no clear difference between the configuration found for looped "
+            "and the configuration found for fixed:",
         ),
     ],
 )
@@ -152,15 +179,15 @@ def test_the_answer_opens_with_one_sentence(tmp_path, lead, opening):
         return update
 
     space = write_space(tmp_path, search={"trials_per_arm": 1}, confirm={"seeds": 3, "baseline": "fixed"})
-    assert answer(Results(drive(space, tmp_path, tamper=favor_looped)))[0] == opening
+    assert answer(drive(space, tmp_path, tamper=favor_looped))[0].startswith(opening)
 
 
 @pytest.mark.parametrize(
     "value, shortcut, said",
     [
-        (0.9, 0.3, "is clearly better than"),
-        (0.3, 0.3, "is not clearly better than"),
-        (0.9, 1, "cannot be judged beside"),
+        (0.9, 0.3, []),
+        (0.3, 0.3, ["not_learned"]),
+        (0.9, 1, ["shortcut_solves"]),
     ],
 )
 def test_the_answer_of_one_arm_says_whether_it_clears_the_shortcut(tmp_path, value, shortcut, said):
@@ -170,5 +197,6 @@ def test_the_answer_of_one_arm_says_whether_it_clears_the_shortcut(tmp_path, val
         return update
 
     space = write_space(tmp_path, model={"width": 8}, train={}, arms={"only": {}})
-    [text] = answer(Results(drive(space, tmp_path, tamper=score)))
-    assert text.endswith(f"That {said} the best shortcut, guess, which scores {shortcut:.3f}.")
+    findings = Findings(Results(drive(space, tmp_path, tamper=score)))
+    assert [each.kind for each in findings.all[:1]] == ["score"]
+    assert [each.kind for each in findings.of_kind("not_learned", "shortcut_solves")] == said

@@ -5,7 +5,7 @@ import resource
 import psutil
 import pytest
 from optuna.trial import TrialState
-from support import TINY, drive, substance, trials_of, write_space
+from support import TINY, drive, report_page, statements, substance, trials_of, write_space
 
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Asha
@@ -16,8 +16,6 @@ from study.cluster.packing import Size, gpus_per_trial, heaviest_trials
 from study.cluster.request import Request
 from study.record.errors import StudyFailed
 from study.record.standings import seconds_left, standings
-from study.report.fine_print import caveats
-from study.report.page import render
 from study.search.asha import Rungs
 from study.search.messages import Update
 from study.search.planner import Planner
@@ -145,10 +143,10 @@ def test_more_trials_extend_a_study_and_supersede_a_beaten_winner(finished, tmp_
 
 
 def test_added_seeds_are_owned_up_to(copied, tmp_path):
-    assert not any("first look" in caveat for caveat in caveats(Results(copied)))
+    assert not any("first look" in caveat for caveat in statements(copied))
     drive(write_space(tmp_path), copied.path.parent, ["confirm.seeds=3"])
     assert [trial.late for trial in by_phase(copied, "confirm", "fixed")] == [False, False, True]
-    assert any("first 2 were added after a first look" in caveat for caveat in caveats(Results(copied)))
+    assert any("first 2 were added after a first look" in caveat for caveat in statements(copied))
 
 
 @pytest.mark.parametrize(
@@ -239,7 +237,7 @@ def test_spared_trials_run_on_and_the_report_says_what_became_of_them(finished, 
         True,
         {0: 99},
     )
-    assert "would have stopped the winner fixed-s004" in render(Results(folder))["report.html"].decode()
+    assert "would have stopped the winner fixed-s004" in report_page(folder)
     assert not any(trial.spared for trial in trials_of(finished))
 
 

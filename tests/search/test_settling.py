@@ -11,9 +11,9 @@ from support import assert_mirrored, command, command_json, drive, substance, tr
 
 from search_spaces.validate.space import read_space
 from study import api
-from study.analysis.findings import Findings
+from study.analysis.comparisons import Comparisons
 from study.analysis.results import Results
-from study.analysis.widths import forecast, widths
+from study.analysis.widths import runs_needed, widths
 from study.tracking.store import Store
 from study.training.interface import Score
 from tasks.errors import BadInput
@@ -145,7 +145,7 @@ def test_a_span_continues_a_finished_study_as_a_further_look_and_the_forecast_is
     before = trials_of(folder)
     results = Results(folder)
     narrower = 0.75 * max(width.now for width in widths(results.study, results.trials, "span"))
-    cost = forecast(results.study, results.trials, "span", narrower)
+    needed = runs_needed(results.study, results.trials, "span", narrower, 128)
     flag = f"confirm.span={math.exp(narrower)}"
     drive(space(tmp_path, {"span": None, "seeds": 8}, search={"repeats": 8}), tmp_path, [flag], tamper=scores)
     assert trials_of(folder)[: len(before)] == before
@@ -153,13 +153,13 @@ def test_a_span_continues_a_finished_study_as_a_further_look_and_the_forecast_is
     assert row["high"] / row["low"] <= float(flag.partition("=")[2])
     assert "chosen_after_look" not in row["caveats"]
     added = sum(row["repeats"] for row in scaling(folder).values()) - 16
-    assert added == pytest.approx(cost.repeats, rel=0.6)
+    assert added == pytest.approx(sum(needed.values()) - 16, rel=0.6)
 
-    [multiplier] = Findings(Results(folder)).multipliers
+    [multiplier] = Comparisons(Results(folder)).multipliers
     for launch in folder.snapshot().launches[:1]:
         with folder.ledger() as ledger:
             ledger.put_launch(launch.model_copy(update={"state": "interrupted"}))
-    assert multiplier.p == pytest.approx(8 * Findings(Results(folder)).multipliers[0].p)
+    assert multiplier.p == pytest.approx(8 * Comparisons(Results(folder)).multipliers[0].p)
 
 
 @pytest.mark.slow

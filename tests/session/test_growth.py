@@ -17,6 +17,7 @@ from support import (
     command,
     command_json,
     drive,
+    statements,
     substance,
     trials_of,
     write_space,
@@ -26,7 +27,6 @@ from search_spaces.spec.paths import flatten, nest
 from study import api
 from study.analysis.results import Results
 from study.record.folder import Folder
-from study.report.fine_print import caveats
 from tasks.errors import BadInput
 
 START = {"search.trials_per_arm": 3, "model.heads": {"choice": [2, 4]}, "eval.times": 2, "eval.examples": 16}
@@ -133,7 +133,10 @@ def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
 
     results = Results(study.folder)
     assert len(results.study.earlier) == 11 and results.study.earlier[0].space.arms.keys() == {"fixed", "looped"}
-    assert any(text.startswith("After a first look at the test scores: the arm deep was") for text in caveats(results))
+    assert any(
+        text.startswith("After a first look at the test scores: the arm deep was")
+        for text in statements(results.folder)
+    )
     assert command_json(capsys, "replay", study.folder.path, "deep-c0")["identical"]
     assert command(capsys, "sync", study.folder.path)[0] == 0
     assert assert_mirrored(study.folder)["fixed-budget_0.5-c0"].data.tags["removed"] == "true"
@@ -292,7 +295,7 @@ def test_the_search_and_the_seeds_of_a_borrower_follow_their_donor(tmp_path):
 
 def test_a_winner_is_at_the_edge_until_its_search_has_looked_beyond(tmp_path):
     def at_the_edge():
-        return "the highest train.lr in fixed" in " ".join(caveats(Results(study.folder)))
+        return any(text.startswith("In fixed") and "the highest train.lr" in text for text in statements(study.folder))
 
     rates = [1e-9, 1e-6, 1e-3]
     start = {"model.heads": 2, "budget.steps": 60, "train.lr": {"choice": rates}, "arms.looped.model.loop.margin": 0}

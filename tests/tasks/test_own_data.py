@@ -5,12 +5,11 @@ import functools
 import pytest
 import torch
 import yaml
-from support import command_json, data_file, drive, parse_examples
+from support import command_json, data_file, drive, parse_examples, statements
 
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results
-from study.report.fine_print import caveats
 from study.session.data import data_notes
 from tasks.batch import IGNORE
 from tasks.catalog import TASKS
@@ -133,7 +132,7 @@ def test_a_study_is_scored_on_its_files_and_says_what_they_share(tmp_path, capsy
     assert trial.scores["test/accuracy"].examples == trial.scores["test/best_unrolls/accuracy"].examples == 7
     on_the_file = command_json(capsys, "evaluate", folder.path, "main", "--data", tmp_path / "val.csv")
     assert on_the_file["metrics"]["test/loss"] == trial.objective and on_the_file["examples"] == 11
-    assert [note for note in caveats(Results(folder)) if "are also" in note] == [
+    assert [note for note in statements(folder) if "are also" in note] == [
         "2 of the 30 rows of train.csv are also test examples, and are left out of training."
     ]
     assert len(api.open_study(folder.path).examples("main")) == 7

@@ -5,11 +5,9 @@ import random
 
 import pytest
 import torch
-from support import command_json, data_file, drive, parse_examples, trials_of, write_space
+from support import command_json, data_file, drive, parse_examples, report_page, trials_of, write_space
 
-from study.analysis.results import Results
 from study.api import open_study
-from study.report.export import export
 from study.training.trainer import Trainer
 from tasks.answers import Answers, of_each_example
 from tasks.draws import Draws
@@ -193,7 +191,7 @@ def test_a_study_trains_on_a_files_symmetries_and_on_none_of_a_scored_puzzles(tm
     assert set(task.board.invariant(trained).tolist()) == set(task.board.invariant(pool[3:]).tolist())
     [answer] = open_study(folder.path).load_model("only").predict(["".join(map(str, pool[0].tolist()))])
     assert len(answer) == 36
-    page = export(Results(folder)).read_text(encoding="utf-8")
+    page = report_page(folder)
     assert "One grid, unroll by unroll" in page and "runs that collapse" in page
 
 

@@ -13,7 +13,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from support import ROOT, command, command_json, drive, randomized, resumed_at_every_step, trials_of, write_space
+from support import (
+    ROOT,
+    command,
+    command_json,
+    drive,
+    randomized,
+    report_page,
+    resumed_at_every_step,
+    trials_of,
+    write_space,
+)
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from torch.nn import functional as F
 
@@ -24,9 +34,7 @@ from search_spaces.spec.schema import Eval
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
-from study.analysis.results import Results
 from study.api import open_study
-from study.report.export import export
 from study.training import contract
 from study.training.backends import backend_for
 from study.training.interface import Assignment
@@ -328,7 +336,7 @@ def test_a_study_keeps_its_tokenizer_and_its_winner_goes_on_from_a_prompt(tmp_pa
     [likeliest] = model.predict([{"prompt": "the loop", "tokens": 1, "temperature": 0}])
     token = int(model.logits(["the loop"])[-1, 0, -1].argmax())
     assert likeliest == Tokenizer.from_file(str(bpe)).decode([token])
-    page = export(Results(folder)).read_text(encoding="utf-8")
+    page = report_page(folder)
     assert "What the models write" in page and "Test loss [95%] by unroll count" in page
     assert "<b>=" not in page
 

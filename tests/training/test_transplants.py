@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import command_json, drive, resumed_at_every_step, substance, trials_of, write_space
+from support import answer, command_json, drive, resumed_at_every_step, statements, substance, trials_of, write_space
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,8 +17,6 @@ from search_spaces.validate.space import read_space
 from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.analysis.thresholds import plateau, speed_up
-from study.report.answer import answer
-from study.report.fine_print import caveats
 from study.report.thresholds import section, speed_up_text
 from study.search.messages import Update
 from study.training.checkpoint import Checkpoint, build_model
@@ -234,8 +232,8 @@ def test_missing_the_threshold_sooner_is_no_win(tmp_path):
         drive(path, tmp_path, ["confirm.metric=test/steps_to_threshold", "confirm.baseline=scratch", "confirm.seeds=4"])
     )
     assert {row.arm: row.estimate.mean for row in results.headline} == {"short": 2, "scratch": 8, "boom": 8}
-    assert not any(verdict.clear for verdict in Findings(results).verdicts)
-    assert "no verdict on short: short has seeds that miss the threshold" in answer(results)[0]
+    assert not any(verdict.clear for verdict in Findings(results).compared.verdicts)
+    assert "no verdict on short and scratch: short has seeds that miss the threshold" in answer(results.folder)[0]
 
 
 def test_a_time_before_the_first_evaluation_is_called_a_guess(tmp_path):
@@ -258,12 +256,10 @@ def test_the_report_owns_up_to_a_failed_donor_and_to_its_cost(tmp_path):
     def fail(job, update):
         return Update(error="MemoryError") if job.trial == "scratch-c1" else update
 
-    text = " ".join(caveats(Results(drive(space(tmp_path), tmp_path, tamper=fail))))
-    assert (
-        "Fewer seeds than planned" in text
-        and "both (1 of 2)" in text
-        and "borrowed weights are outside the budget" in text
-    )
+    text = " ".join(statements(drive(space(tmp_path), tmp_path, tamper=fail)))
+    assert "fewer seeds than planned" in text
+    assert "both (1 of 2)" in text
+    assert "borrowed weights are outside the budget" in text
 
 
 def test_a_speed_up_is_a_bound_where_a_run_never_got_there():

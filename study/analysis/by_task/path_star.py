@@ -1,10 +1,12 @@
 """Path-star graphs: the Clever Hans pattern, and the paths that a model writes."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from models.backend import Backend
 from search_spaces.spec.metrics import ACCURACY, on_test
 from search_spaces.spec.slices import Slice
+from study.analysis.finding import Finding, Part
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.training.decoding import answer
@@ -36,6 +38,11 @@ def shows_clever_hans(results: Results, trial: Trial) -> bool:
     first_step = results.summaries[FIRST_STEP][trial.arm].estimate.mean
     later_steps = results.summaries[LATER_STEPS][trial.arm].estimate.mean
     return is_clever_hans(first_step, later_steps, trial.config["task"]["degree"])
+
+
+def clever_hans(results: Results) -> Iterator[Finding]:
+    if arms := [arm for arm, trial in results.winners("path_star").items() if shows_clever_hans(results, trial)]:
+        yield Finding(Part.FURTHER, "clever_hans", families=arms)
 
 
 def written_paths(results: Results, trial: Trial) -> list[Graph]:

@@ -8,7 +8,8 @@ from matplotlib.lines import Line2D
 from search_spaces.spec.metrics import ACCURACY, on_test
 from study.analysis.results import Results
 from study.report import style
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section
+from study.report.table import Table, basis, summary_cell
 
 _COLUMNS = {"all": on_test(ACCURACY), "even": on_test(ACCURACY, "even"), "odd": on_test(ACCURACY, "odd")}
 
@@ -41,7 +42,13 @@ def by_base(results: Results) -> Section | None:
         return None
     note = "A smaller base makes longer numbers. An answer counts only if all its digits are right."
     figure = _figure(results, series, bases)
-    return Section("bases", "Accuracy by base", [note], figure, [_table(results, series, bases)])
+    return Section(
+        "bases",
+        "Accuracy by base",
+        [f"{note} {basis(map(results.runs, results.winners('collatz')))}"],
+        figure,
+        [_table(results, series, bases)],
+    )
 
 
 def _figure(results: Results, series: Series, bases: list[int]) -> Figure:

@@ -21,8 +21,9 @@ from search_spaces.spec.metrics import (
 from study.analysis.by_task.lego import TARGETS, Attention, Shape, attention_by_seed, largest_arms, shape_grids
 from study.analysis.results import Results
 from study.report import style
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section
 from study.report.stages import continual
+from study.report.table import Table, basis, summary_cell
 
 _SUPERVISED = Patch(color=style.TRAINED_COLOR, label="supervised")
 _MOST_LAYERS = 12
@@ -53,7 +54,9 @@ def by_variable(results: Results) -> Section | None:
         "At the end of training, on chains from all experiences, so a model that has forgotten some scores low. "
         "The parity of all the operations gives a flip-flop's last variable without following the chain."
     )
-    return Section("variables", "Accuracy along the chain", [note], figure)
+    return Section(
+        "variables", "Accuracy along the chain", [f"{note} {basis(map(results.runs, results.winners('lego')))}"], figure
+    )
 
 
 def by_operation(results: Results) -> Section | None:
@@ -75,7 +78,7 @@ def by_operation(results: Results) -> Section | None:
     )
     header = ["arm", *operations.values()]
     return Section(
-        "operations", "Failures by operation", [note], tables=[Table(header, rows, "Test accuracy [95%] by operation")]
+        "operations", "Failures by operation", tables=[Table(header, rows, "Test accuracy [95%] by operation", note)]
     )
 
 
@@ -104,7 +107,9 @@ def layers_by_heads(results: Results) -> Section | None:
         "Each cell has its mean over seeds, and brighter is better. "
         "A tied model's layers are the unrolls of its block. Of several arms with one shape, the first is shown."
     )
-    return Section("shapes", "Layers against heads", [note], figure)
+    return Section(
+        "shapes", "Layers against heads", [f"{note} {basis(map(results.runs, results.winners('lego')))}"], figure
+    )
 
 
 def attention(results: Results) -> list[Section]:
@@ -114,9 +119,8 @@ def attention(results: Results) -> list[Section]:
     for arm in largest_arms(results):
         if seeds := attention_by_seed(results, arm):
             by_arm[arm] = seeds
-    if not by_arm:
-        needs = "This needs our transformer, three variables or more, and the checkpoints at the ends of the stages."
-        return [Section("attention", "Attention", [needs])]
+    if not by_arm:  # it needs our transformer, three variables, and the checkpoints at the ends of the stages
+        return []
 
     first_seeds = {arm: seeds[0] for arm, seeds in by_arm.items()}
     example_note = (

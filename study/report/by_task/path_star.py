@@ -3,6 +3,7 @@
 import itertools
 import math
 from contextlib import suppress
+from dataclasses import replace
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -12,11 +13,12 @@ from matplotlib.patches import Patch
 from search_spaces.spec.metrics import ACCURACY, REPEAT_RATE, on_test
 from search_spaces.spec.slices import within_samples
 from study.analysis.by_task.path_star import FIRST_STEP, LATER_STEPS, Graph, shows_clever_hans, written_paths
-from study.analysis.formats import listed
 from study.analysis.results import Results
+from study.analysis.slices import main_measure
 from study.record.entries import Trial
 from study.report import style
-from study.report.section import Section, Table, summary_cell
+from study.report.section import Section
+from study.report.table import Table, basis, summary_cell
 from tasks.errors import BadInput
 from tasks.path_star import NONE
 
@@ -46,7 +48,7 @@ def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
 
 def by_position(results: Results) -> Section | None:
     winners = dict(list(results.winners("path_star").items())[: style.MOST_ARMS])
-    if not winners:
+    if not winners or main_measure(results) != ACCURACY:
         return None
     clever_hans = [arm for arm, trial in winners.items() if shows_clever_hans(results, trial)]
     rows = []
@@ -61,14 +63,14 @@ def by_position(results: Results) -> Section | None:
         "The whole path and the first step off the root are scored as the model writes freely. The later steps, and "
         "each position in the figure, are scored given the true nodes before it in the order of writing."
     )
-    findings = []
-    if clever_hans:
-        findings.append(
-            f"The Clever Hans pattern shows in {listed(clever_hans)}: the model follows an edge from the node that "
-            "it is given, and picks the first step at chance."
-        )
     figure = _position_figure(results, winners)
-    return Section("positions", "Accuracy by position", [note], figure, [table], findings=findings)
+    return Section(
+        "positions",
+        "Accuracy by position",
+        [f"{note} {basis(map(results.runs, winners))}"],
+        figure,
+        [replace(table, note=note)],
+    )
 
 
 def by_temperature(results: Results) -> Section | None:
@@ -94,8 +96,7 @@ def by_temperature(results: Results) -> Section | None:
     return Section(
         "temperatures",
         "Sampling at a temperature",
-        [note],
-        tables=[Table(header, rows, "Test accuracy [95%] of sampled paths")],
+        tables=[Table(header, rows, "Test accuracy [95%] of sampled paths", note)],
     )
 
 

@@ -10,8 +10,7 @@ _HOPS = difficulty.Axis("pointer", "hops", variant="mapping")
 def by_hops(results: Results) -> Section | None:
     note = (
         "Each plot is of one kind of mapping. A score is evidence of following the hops only if it is above the dashed "
-        "line, since stopping early is often right by luck. On a random function that is because it soon falls into a "
-        "short cycle. On one cycle through all states, it happens where two hop counts agree modulo the states."
+        "line, since stopping early is often right by luck."
     )
     return difficulty.accuracy(results, _HOPS, "slices", "Accuracy by hop count", note)
 

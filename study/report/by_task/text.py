@@ -17,5 +17,8 @@ def samples(results: Results) -> Section | None:
         with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
             start = start or prompt(results, trial)
             written.append(Sample(f"{trial.arm} (the trial {trial.id})", start, continuation(results, trial, start)))
-    note = "Each arm's winner goes on from the start of the test text, which is in bold, at a temperature of 0.8."
+    note = (
+        "Each arm's winner at the full budget goes on from the start of the test text, which is in bold, at a "
+        "temperature of 0.8."
+    )
     return Section("samples", "What the models write", [note], samples=written) if written else None

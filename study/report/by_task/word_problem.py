@@ -6,7 +6,8 @@ from study.analysis.by_task.word_problem import SOLVED, longest_solved, position
 from study.analysis.difficulty import grids
 from study.analysis.results import Results
 from study.report import difficulty
-from study.report.section import Section, Table
+from study.report.section import Section
+from study.report.table import Table
 
 _LENGTH = difficulty.Axis("word_problem", "elements")
 
@@ -36,6 +37,5 @@ def length_by_unrolls(results: Results) -> Section | None:
             expected = config.trained.hardest / unrolls
             rows.append([arm, f"{speed:.2f}", f"{expected:.2f}", f"{longest[best]} at {best} unrolls"])
     header = ["arm", "positions solved per unroll", "trained length / unrolls", "longest solved"]
-    return replace(
-        section, tables=[Table(header, rows, "Speeds of the mean over seeds, with no interval")] if rows else []
-    )
+    runs = [results.runs(arm) for arm, *_ in rows]
+    return replace(section, tables=[Table(header, rows, "Speeds of the mean over seeds, with no interval", note, runs)])

@@ -1,0 +1,136 @@
+"""What a reader must know before quoting a study's answer."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+
+from search_spaces.spec.metrics import DONOR_FLOPS, on_test
+from search_spaces.spec.slices import slices
+from search_spaces.spec.trial import TrialConfig
+from search_spaces.spec.trust import Untrusted
+from study.analysis.finding import Finding, Part
+from study.analysis.results import Results
+from study.record.entries import Trial
+from study.record.schedule import Schedule
+from study.training.overlap import overlap
+
+_UNDERTRAINED = 5  # An arm may be undertrained if the leader saw this many times its examples.
+_UNEQUAL_FLOPS = 1.1
+
+note = partial(Finding, Part.NOTE)
+
+
+def notes(results: Results) -> Iterator[Finding]:
+    scored = {arm: row.scored for arm, row in results.standings.items() if row.scored}
+    yield from (Finding(Part.STATE, "untrusted", remedy=remedy) for remedy in results.untrusted)
+    yield from _missing_results(results, scored)
+    yield from _trained_on_the_test(results, scored)
+    yield from _doubtful_trials(results)
+    if results.headline:
+        winners = {arm: results.winner(arm) for arm in scored}
+        yield from _help_given(results, winners)
+        yield from _unequal_terms(results, winners)
+    if later := [change for version in results.study.earlier if version.after_a_look for change in version.changes]:
+        yield note("changed_after_look", changes=later)
+    for text in (*results.study.guesses(), *results.study.data_notes, *results.space.notes):
+        yield note("text", text=text)
+
+
+def _missing_results(results: Results, scored: dict[str, list[Trial]]) -> Iterator[Finding]:
+    if scored and (missing := [arm for arm in results.space.arms if arm not in scored]):
+        yield note("no_score", families=missing)
+    if undefined := [arm for arm in scored if results.summary(arm, results.metric) is None]:
+        yield note("undefined_in", metric=results.metric, families=undefined)
+
+    schedule = Schedule(results.study, results.trials)
+    seeds = {arm: len(schedule.unselected[arm]) for arm in scored}
+    short = [f"{arm} ({len(trials)} of {seeds[arm]})" for arm, trials in scored.items() if len(trials) < seeds[arm]]
+    short += dict.fromkeys(climb.waits_at for own in schedule.climbs.values() for climb in own if climb.waits_at)
+    if short and results.snapshot.state == "finished":
+        yield Finding(Part.CAVEAT, "fewer_seeds", arms=short)
+
+
+def _trained_on_the_test(results: Results, scored: dict[str, list[Trial]]) -> Iterator[Finding]:
+    """Of a study whose splits are only streams."""
+    if results.space.eval.splits == "held_out":
+        return
+    found = {}
+    for first, *_ in scored.values():
+        with suppress(Untrusted):
+            splits = results.splits(first)
+            default = slices(splits.config.task, splits.evaluation, "test")[0]
+            found[first.id] = overlap(splits, first.seed, first.steps, default, splits)
+    if found:
+        most = max(found, key=lambda trial: found[trial].shared)
+        yield note("not_held_out", trial=most, overlap=found[most])
+
+
+def _doubtful_trials(results: Results) -> Iterator[Finding]:
+    counted = [trial for runs in results.behind.values() for trial in runs.trials]
+    if any(trial.late for trial in counted):
+        yield note("late_seeds", seeds=results.study.seeds_at_first_look)
+    if diverged := [trial.id for trial in counted if trial.outcome == "diverged"]:
+        yield note("diverged", trials=diverged)
+    searched = (trial for row in results.all_standings.values() for trial in row.search)
+    if arms := dict.fromkeys(each.arm for each in searched if each.outcome == "completed" and each.objective is None):
+        yield note("undefined_objective", metric=results.space.objective.metric, arms=list(arms))
+
+
+def _is_told_difficulty(results: Results, trial: Trial) -> bool:
+    """Whether the unroll count follows the problem's difficulty, and that difficulty varies."""
+    if trial.settings.get("model.loop.kind") != "aligned":
+        return False
+    try:
+        config = results.config(trial)
+    except Untrusted:
+        return True
+    test_tasks = [part.task for part in slices(config.task, results.space.eval, "test")]
+    levels = {level for task in [*config.stage_tasks(), *test_tasks] for level in task.levels()}
+    return len(levels) > 1
+
+
+def _taught(config: TrialConfig) -> list[str]:
+    supervised = config.model.loop.halts and config.model.loop.rule == "supervised"
+    return [*(["is taught when to halt"] if supervised else []), *config.task.help_given()]
+
+
+def _help_given(results: Results, winners: dict[str, Trial]) -> Iterator[Finding]:
+    if aligned := [arm for arm, trial in winners.items() if _is_told_difficulty(results, trial)]:
+        yield note("told_difficulty", families=aligned)
+    helped = defaultdict(list)
+    for arm, trial in winners.items():
+        with suppress(Untrusted):
+            for given in _taught(results.config(trial)):
+                helped[given].append(arm)
+    for given, arms in helped.items():
+        yield note("helped", families=arms, help=given)
+
+
+def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[Finding]:
+    """The ways in which the winners at the full budget did not compete on equal terms."""
+    flops = [trial.budget_flops for trial in winners.values()]
+    if max(flops) > _UNEQUAL_FLOPS * min(flops):
+        yield note("unequal_flops", least=min(flops), most=max(flops))
+    if borrowers := [arm for arm, trial in winners.items() if on_test(DONOR_FLOPS) in trial.scores]:
+        yield note("borrowed_flops", families=borrowers)
+
+    examples = {arm: count for arm, trial in winners.items() if (count := _training_examples(trial))}
+    leader = results.headline[0].arm
+    for arm, count in examples.items():
+        if count * _UNDERTRAINED < examples.get(leader, 0):
+            yield note("few_examples", family=arm, examples=count, leader=leader, its_examples=examples[leader])
+
+    problems = [results.problems(arm) for arm in winners]
+    names = dict.fromkeys(name for own in problems for name in own)
+    differing = [f"task.{name}" for name in names if any(own.get(name) != problems[0].get(name) for own in problems)]
+    if differing:
+        yield note("other_problems", settings=differing)
+
+
+def _training_examples(trial: Trial) -> int | None:
+    """An example stays for all its segments. With refill some leave early, and nothing counts those."""
+    if trial.settings.get("train.refill"):
+        return None
+    batches = -(-trial.steps // trial.settings.get("train.segments", 1))
+    return int(batches * trial.settings["train.batch_size"])

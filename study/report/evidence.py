@@ -1,0 +1,160 @@
+"""The tables behind the answer, which the page and the terminal share."""
+
+from contextlib import suppress
+from statistics import geometric_mean
+
+from search_spaces.load.messages import show
+from search_spaces.spec.trust import Untrusted
+from study.analysis.caveats import codes
+from study.analysis.comparisons import Comparison, Comparisons
+from study.analysis.costs import best_trial, size_of
+from study.analysis.finding import Estimated
+from study.analysis.formats import flops, form_for
+from study.analysis.learning import learned, on_validation
+from study.analysis.results import Results
+from study.analysis.runs import Budgets, Summary
+from study.analysis.scaling import Multiplier
+from study.record.entries import Trial
+from study.report.table import TICK, Cell, Score, Table, marked, shortcut_cell
+from study.report.wording import bound_text, in_brief, p_text
+
+
+def costs_table(compared: Comparisons) -> Table:
+    results = compared.results
+    against: dict[str, list[Multiplier | None]] = {family: [] for family in compared.costs}
+    for row in compared.multipliers:
+        against[row.family].append(row)
+    rows = []
+    for family, multipliers in against.items():
+        costs = compared.costs[family]
+        outside = sum(cost.bound is not None for cost in costs)
+        own = [family, flops(geometric_mean(cost.flops for cost in costs)), str(len(costs)), str(outside or "-")]
+        rows += [[*own, *_multiplier_cells(row)] for row in multipliers or [None]]
+    header = ["family", "FLOPs", "repeats", "outside the ladder", "reference", "multiplier [95%]", "finding"]
+    note = (
+        "FLOPs are the geometric mean of the repeats' costs. A multiplier is the reference's FLOPs over the family's, "
+        "so above 1 the family is cheaper."
+    )
+    return Table(
+        header, rows, f"The training FLOPs to first reach a {results.metric} of {results.space.confirm.target:g}", note
+    )
+
+
+def _multiplier_cells(row: Multiplier | None) -> list[str]:
+    if row is None:
+        return ["-", "-", "-"]
+    if row.multiplier is None or row.low is None or row.high is None or row.bound == "unknown":
+        return [row.reference, "-", "none"]
+    ratio = Estimated(row.multiplier, row.low, row.high, ".2f")
+    return [
+        row.reference,
+        f"{bound_text(row.bound)}{ratio}",
+        {"better": "cheaper", "worse": "dearer"}.get(row.finding, row.finding),
+    ]
+
+
+def scores_table(results: Results, summaries: list[Summary], caption: str = "The scores") -> Table:
+    rows: list[list[Cell]] = []
+    for row in summaries:
+        validation = on_validation(results, row.runs)
+        rows.append(
+            [
+                row.runs.family,
+                str(row.runs.budgets),
+                marked(row),
+                Score(validation) if validation else "-",
+                str(learned(results, row.runs) or "-"),
+                shortcut_cell(row),
+            ]
+        )
+    if len({cells[1] for cells in rows}) == 1:  # the basis names it
+        rows = [[family, "-", *others] for family, _, *others in rows]
+    header = [
+        "arm",
+        "budget",
+        f"{results.metric} [95%]",
+        "on validation [95%]",
+        "runs that learned [95%]",
+        "best shortcut",
+    ]
+    has_shortcuts = any(row.shortcut is not None for row in summaries)
+    return Table(header, rows, caption, TICK if has_shortcuts else "")
+
+
+def verdicts_table(results: Results, comparisons: list[Comparison], caption: str = "The comparisons") -> Table:
+    bounds = results.study.verdict_metric.measure.bounds
+    family = results.study.family
+    several_budgets = len({each.share for each in comparisons}) > 1
+    rows = []
+    runs = []
+    for each in comparisons:
+        verdict = each.verdict
+        runs += [results.runs(verdict.arm), results.runs(verdict.reference)]
+        difference = "-"
+        if verdict.difference is not None and verdict.low is not None and verdict.high is not None:
+            form = "+" + form_for(verdict.difference, bounds)
+            difference = str(Estimated(verdict.difference, verdict.low, verdict.high, form))
+        budget = str(Budgets.of([*runs[-2].trials, *runs[-1].trials])) if several_budgets else "-"
+        finding = verdict.finding if verdict.p is None else f"{verdict.finding} ({p_text(verdict.p)})"
+        rows.append(
+            [family(verdict.arm), family(verdict.reference), budget, difference, finding, in_brief(codes(each.caveats))]
+        )
+    header = ["arm", "reference", "budget", "difference [95%]", "finding", "caveats"]
+    return Table(header, rows, caption, f"A difference is the arm's {results.metric} less the reference's.", runs)
+
+
+def sizes_table(results: Results) -> Table:
+    rows = []
+    for family, runs in results.behind.items():
+        size = size_of(results, runs)
+        on_top = " on top" if size.optimizer_share and not runs.trials[0].pays_for_its_optimizer else ""
+        share = f"{size.optimizer_share:.0%}{on_top}" if size.optimizer_share else "-"
+        rows.append(
+            [
+                family,
+                f"{size.parameters:,.0f}",
+                f"{size.steps:,.0f}",
+                flops(size.flops),
+                share,
+                flops(size.inference_flops),
+            ]
+        )
+    header = ["family", "parameters", "steps", "training FLOPs", "the optimizer's share", "inference FLOPs"]
+    note = "Each is a mean. Inference is the forward pass of one example."
+    return Table(header, rows, "Size and compute of the runs behind the answer", note, list(results.behind.values()))
+
+
+def configurations_table(results: Results) -> Table:
+    best = {family: best_trial(results, runs) for family, runs in results.behind.items()}
+    settings = {family: _whole(results, trial) for family, trial in best.items()}
+    first, *others = settings.values()
+    shared = [each for each in first if others and all(each in own for own in others)]
+    rows = [
+        [
+            family,
+            trial.id,
+            str(Budgets.of([trial])),
+            ", ".join(each for each in settings[family] if each not in shared) or "-",
+        ]
+        for family, trial in best.items()
+    ]
+    note = "Each was best on validation, at the budget that most of its family's runs behind the answer have. "
+    note += f"All have {', '.join(shared)}. " if shared else ""
+    note += "Every other setting has its default."
+    return Table(["family", "trial", "budget", "settings"], rows, "Each family's best configuration", note)
+
+
+def _whole(results: Results, trial: Trial) -> list[str]:
+    """A configuration's defaults are known only if its plug-in may run."""
+    settings = trial.settings
+    with suppress(Untrusted):
+        config = results.config(trial)
+        stages = [stage.model_dump(mode="json", exclude_defaults=True) for stage in config.stages]
+        settings = config.changed_settings() | ({"stages": stages} if stages else {})
+    return [f"{path}={_value(value)}" for path, value in settings.items() if not path.startswith("budget.")]
+
+
+def _value(value: object) -> str:
+    if isinstance(value, str) and value.startswith("files/"):
+        return value.rpartition("/")[2]
+    return f"{value:.3g}" if isinstance(value, float) else show(value)

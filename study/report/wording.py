@@ -1,0 +1,300 @@
+"""The one template of each kind of finding.
+
+A ratio is always the reference's cost over the family's, and a difference the family's score less the reference's,
+as in scaling.csv and verdicts.csv.
+"""
+
+import itertools
+from collections.abc import Iterable
+from string import Formatter
+from typing import Any, NamedTuple
+
+from study.analysis.finding import Finding, Part
+from study.analysis.formats import flops, listed, number, plural
+
+_MOST_OF_A_KIND = 6  # in one paragraph
+
+
+class Template(NamedTuple):
+    statement: str
+    remedy: str = ""
+    """It is said once, after all statements of the kind."""
+    in_brief: str = ""
+    """For a table's cell."""
+
+
+_NEEDS = "{reference:subject} needs {bound:bound}{ratio} times the FLOPs of {family:subject} ({p:p})."
+_REACH = "To first reach a {metric} of {target:g},"
+_DIFFERS = "the difference in {metric} is {difference} ({p:p})."
+_FALLS_SHORT = "is not clearly better than the best shortcut, {name}, with {shortcut:number}"
+_ENDED = "{ended:,} of the {planned:,} trials that are planned so far have ended"
+
+TEMPLATES = {
+    # The state
+    "running": Template(f"The study is still running: {_ENDED}. All that follows can change."),
+    "interrupted": Template(f"The study is unfinished: {_ENDED}. All that follows can change."),
+    "failed": Template(f"The study ended in a failure: {_ENDED}. All that follows can change."),
+    "leading_trial": Template(
+        "So far the best search trial at {budget} is {trial}, with a {metric} of {value:number}."
+    ),
+    "untrusted": Template("The report leaves out some sections and caveats. {remedy}"),
+    # The answer
+    "cheaper": Template(f"{{family:subject}} is cheaper than {{reference:subject}}. {_REACH} {_NEEDS}"),
+    "dearer": Template(f"{{family:subject}} is dearer than {{reference:subject}}. {_REACH} {_NEEDS}"),
+    "cost_unclear": Template(
+        f"There is no clear difference in the costs of {{family}} and {{reference}}. {_REACH} {_NEEDS}"
+    ),
+    "costs_outside": Template(
+        "There is no verdict on the costs of {family} and {reference}: too many lie outside the ladder of budgets."
+    ),
+    "never_reached": Template(
+        "There is no verdict on the costs of {family} and {reference}: no run of either reaches a {metric} of "
+        "{target:g} within {budget}."
+    ),
+    "reached_at_once": Template(
+        "There is no verdict on the costs of {family} and {reference}: every run of both reaches a {metric} of "
+        "{target:g} at its lowest budget, {budget}."
+    ),
+    "no_cost_verdict": Template("There is no verdict on the costs of {family} and {reference}: {obstacle}."),
+    "better": Template(f"At {{budget}}, {{family:subject}} beats {{reference:subject}}: {_DIFFERS}"),
+    "worse": Template(f"At {{budget}}, {{family:subject}} loses to {{reference:subject}}: {_DIFFERS}"),
+    "unclear": Template(
+        f"At {{budget}}, there is no clear difference between {{family:subject}} and {{reference:subject}}: {_DIFFERS}"
+    ),
+    "equivalent": Template(
+        "At {budget}, typical runs of {family:subject} and {reference:subject} are equivalent within {margin:g}: the "
+        "difference in {metric} is {difference}.",
+        "That does not exclude a design which fails in a few of its runs.",
+    ),
+    "no_verdict": Template("At {budget}, there is no verdict on {family} and {reference}: {obstacle}."),
+    "score": Template("At {budget}, {family} has a {metric} of {score}, over {seeds:seed}."),
+    "undefined": Template("There is no answer: {metric} is undefined or not finite in every run."),
+    "no_score_yet": Template("There is no answer yet: no arm has a {metric} at the full budget."),
+    # Beside the answer
+    "from_searches": Template("Brackets are 95% intervals, from {runs:range} independent searches of each family."),
+    "from_seeds": Template("Brackets are 95% intervals, from {runs:range} seeds of each arm."),
+    "shortcut_solves": Template(
+        "The shortcut {name} has a {metric} of {shortcut:number}, so that score cannot show that a model does the task."
+    ),
+    "shortcut_reaches": Template(
+        "The shortcut {name} has a {metric} of {shortcut:number}, so reaching {target:g} does not show that a model "
+        "does the task."
+    ),
+    "not_learned": Template(
+        f"At {{budget}}, the {{metric}} of {{family}}, {{score}}, {_FALLS_SHORT}.",
+        "That is no evidence of doing the task there.",
+    ),
+    "not_learned_on_validation": Template(
+        f"At {{budget}}, the {{metric}} of {{family}}, {{score}}, {_FALLS_SHORT}. Nor is its score on validation, "
+        "{validation} against {there:number}.",
+        "That is no evidence of learning the task.",
+    ),
+    "not_carried_over": Template(
+        "At {budget}, {family} has {validation} on validation, where the best shortcut has {there:number}. "
+        f"But its {{metric}}, {{score}}, {_FALLS_SHORT}.",
+        "So what was learned does not carry over to the test, which comes from another file or range.",
+    ),
+    "unequal_unrolls": Template("At {budget}, the loops are scored at different unroll counts: {counts:ranges}."),
+    "order_changes": Template(
+        "With {unrolls} unrolls each, the order of their means changes from {before:order} to {order:order}."
+    ),
+    # Caveats
+    "too_few_runs": Template(
+        "No finding is possible with {key} at {runs}, whatever the scores.",
+        "That takes {needed:now_or_later}.",
+    ),
+    "above_the_ladder": Template(
+        "Of the {repeats} repeats of {family}, {count} did not reach {target:g} within {flops:flops} FLOPs.",
+        "Each counts at that budget, so a multiplier with it is only a bound.",
+    ),
+    "below_the_ladder": Template(
+        "Of the {repeats} repeats of {family}, {count} reached {target:g} at their lowest budget, {flops:flops} FLOPs.",
+        "Each counts at that budget, so a multiplier with it is only a bound.",
+    ),
+    "unsettled": Template(
+        "The interval of {family} against {reference} has a {aim} of {now:.3g}, where confirm.{aim} asks for "
+        "{asked:g}.",
+        "The study stopped at search.max_repeats.",
+    ),
+    "fewer_seeds": Template(
+        "There are fewer seeds than planned, as a trial or its donor failed: {arms:list}.", "A new launch tries again."
+    ),
+    "one_search": Template(
+        "There is one search of {family}.",
+        "So the answer is about the configurations that were found, and another search seed may reverse it.",
+        "one search",
+    ),
+    "at_range_edge": Template(
+        "In {family} at {budget}, {count} of {winners:winner} had the {end} {path} of its range.",
+        "Better values may lie beyond.",
+        "winners at a range's end",
+    ),
+    "few_learned": Template(
+        "In {family} at {budget}, {learners} of {runs:run} had a {metric} clearly better than the best shortcut's.",
+        "A mean of such runs says little of one that learns.",
+        "few runs learned",
+    ),
+    "still_rising": Template(
+        "In {family}, val/accuracy was still rising at the end of {budget}.",
+        "Another budget may change the order.",
+        "still rising",
+    ),
+    "saturated": Template(
+        "Both {family} and {reference} are near the best possible {metric}.",
+        "That hides any difference. Compare them at a smaller budget, or on a harder task.",
+        "both near the best score",
+    ),
+    "split_seeds": Template(
+        "At {budget}, the runs of {family} fall into two groups.",
+        "A mean then describes none of them.",
+        "runs in two groups",
+    ),
+    "shared_donor": Template(
+        "The runs of {family} and {reference} rest on the same donor's.",
+        "They are less independent than the test assumes. Give each borrower a donor arm of its own.",
+        "a shared donor",
+    ),
+    "chosen_after_look": Template(
+        "After a first look at the test scores, {what} changed.",
+        "To confirm a finding, run again with another search.seed and --name.",
+        "chosen after a look",
+    ),
+    "undeclared_direction": Template("{text}", in_brief="direction guessed"),
+    # Further findings
+    "leader": Template("At {budget}, {family} has the best mean {metric}: {score}, over {seeds:seed}."),
+    "beyond_training": Template(
+        "Beyond what was trained, the {runs:run} of {family} at {budget} are clearly better than the best shortcut on "
+        "{slices:list}."
+    ),
+    "not_beyond_training": Template(
+        "On no slice beyond what was trained are the runs behind the answer clearly better than the best shortcut "
+        "in {families:list}."
+    ),
+    "no_plateau": Template(
+        "Only {count} of {seeds:seed} of {family} stay on a plateau, so a claim about what holds a model on one cannot "
+        "be tested at this size."
+    ),
+    "threshold_missed": Template(
+        "Some seeds never reach {threshold:g}, and count as their whole budget: in {families:list}."
+    ),
+    "threshold_at_once": Template(
+        "Some seeds are past {threshold:g} at their first evaluation, so their time is a rough guess: in "
+        "{families:list}. A higher eval.times would measure it."
+    ),
+    "spared_winner": Template(
+        "ASHA would have stopped the winner {trials:list}: set asha.first_rung later, or asha to false."
+    ),
+    "clever_hans": Template(
+        "The Clever Hans pattern shows in {families:list}: the model follows an edge from the node that it is given, "
+        "and picks the first step at chance."
+    ),
+    # Notes
+    "text": Template("{text}"),
+    "no_score": Template("There is no test score at the full budget for {families:list}."),
+    "undefined_in": Template("In every run of {families:list}, {metric} is undefined or not finite."),
+    "not_held_out": Template(
+        "This study does not hold its test examples out (eval.splits is streams). The trial {trial} trained on "
+        "{overlap}, which is the most of any arm's first seed."
+    ),
+    "late_seeds": Template(
+        "Seeds beyond the first {seeds} were added after a first look at the test scores. The p-values are corrected "
+        "for that, and the intervals are not."
+    ),
+    "diverged": Template("Diverged, and counted at the last finite weights: {trials:list}."),
+    "undefined_objective": Template(
+        "At the end of a trial in {arms:list}, {metric} was undefined. Each search with such a trial picked its winner "
+        "by val/loss."
+    ),
+    "changed_after_look": Template("After a first look at the test scores: {changes:clauses}."),
+    "told_difficulty": Template(
+        "In {families:list} the model is told each problem's difficulty (such as the hop count k) through its unroll "
+        "count. It does not have to work out when to stop."
+    ),
+    "helped": Template("In {families:list} the model {help}."),
+    "unequal_flops": Template(
+        "The winners' training FLOPs at the full budget differ, from {least:flops} to {most:flops}."
+    ),
+    "borrowed_flops": Template("The FLOPs that went into borrowed weights are outside the budget of {families:list}."),
+    "few_examples": Template(
+        "The full budget bought the winner of {family} {examples:,} training examples, and that of {leader} "
+        "{its_examples:,}.",
+        "So few may leave a model undertrained: its score shows what this budget buys, and not the best that it "
+        "can do.",
+    ),
+    "other_problems": Template("The arms differ in {settings:list}, so they are not scored on the same problems."),
+}
+
+
+def range_text(ends: tuple[int, int]) -> str:
+    return " to ".join(f"{end:,}" for end in dict.fromkeys(ends))
+
+
+def bound_text(bound: str | None) -> str:
+    """What goes before the number."""
+    return {"at_least": "at least ", "at_most": "at most ", "unknown": "⚠ roughly ", None: ""}[bound]
+
+
+def p_text(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"
+
+
+def _now_or_later(counts: tuple[int, int]) -> str:
+    now, later = counts
+    return str(now) if now == later else f"{now}, or {later} if they are added after a look at the test scores"
+
+
+_FORMATS: dict[str, Any] = {
+    "bound": bound_text,
+    "clauses": "; ".join,
+    "flops": flops,
+    "list": listed,
+    "now_or_later": _now_or_later,
+    "number": number,
+    "order": lambda names: f"({', '.join(names)})",
+    "p": p_text,
+    "range": range_text,
+    "ranges": lambda by_name: listed(f"{range_text(ends)} in {name}" for name, ends in by_name.items()),
+    **{noun: lambda count, noun=noun: plural(count, noun) for noun in ("seed", "run", "winner")},
+}
+
+
+class _Writer(Formatter):
+    def __init__(self, finding: Finding) -> None:
+        self._searched_once = finding.facts.get("searched_once", ())
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec == "subject":  # one search shows nothing of a design
+            return f"the configuration found for {value}" if value in self._searched_once else str(value)
+        return str(_FORMATS[format_spec](value) if format_spec in _FORMATS else format(value, format_spec))
+
+
+def _filled(template: str, finding: Finding) -> str:
+    text = _Writer(finding).format(template, **finding.facts)
+    return f"The{text[3:]}" if text.startswith("the configuration found for ") else text  # a name keeps its case
+
+
+def statement(finding: Finding) -> str:
+    return _filled(TEMPLATES[finding.kind].statement, finding)
+
+
+def paragraphs(findings: Iterable[Finding]) -> list[str]:
+    """One for each finding. Those of a kind that has a remedy share one."""
+    groups: dict[object, list[Finding]] = {}
+    for place, finding in enumerate(findings):
+        groups.setdefault(finding.kind if TEMPLATES[finding.kind].remedy else place, []).append(finding)
+    written = []
+    for first, *others in groups.values():
+        sentences = list(map(statement, itertools.islice([first, *others], _MOST_OF_A_KIND)))
+        if (left_out := 1 + len(others) - _MOST_OF_A_KIND) > 0:
+            sentences.append(f"{left_out} more like these are in findings.csv.")
+        written.append(" ".join([*sentences, _filled(TEMPLATES[first.kind].remedy, first)]).strip())
+    return written
+
+
+def in_brief(kinds: Iterable[str]) -> str:
+    return "; ".join(TEMPLATES[kind].in_brief for kind in kinds) or "-"
+
+
+def summary_of(findings: Iterable[Finding]) -> list[str]:
+    """For a place that has room only for the answer and what it must be read with."""
+    return paragraphs(each for each in findings if each.part in (Part.STATE, Part.ANSWER, Part.BESIDE, Part.CAVEAT))
