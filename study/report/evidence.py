@@ -74,7 +74,7 @@ def scores_table(results: Results, summaries: list[Summary], caption: str = "The
         "budget",
         f"{results.metric} [95%]",
         "on validation [95%]",
-        "runs that learned [95%]",
+        "runs beyond the shortcut [95%]",
         "best shortcut",
     ]
     has_shortcuts = any(row.shortcut is not None for row in summaries)

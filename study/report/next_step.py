@@ -217,7 +217,10 @@ def _twice_the_runs(findings: Findings, reasons: list[Finding]) -> _Remedy | Non
     key, runs = runs_setting(results.study)
     if results.space.confirm.settles or findings.compared.looks >= _MOST_LOOKS or 2 * runs > MAX_SEEDS:
         return None
-    unclear = {frozenset((each["family"], each["reference"])) for each in reasons if not each.facts.get("bound")}
+    at_a_shortcut = findings.of_kind("not_learned", "not_learned_on_validation", "not_carried_over")
+    failing = {each["family"] for each in at_a_shortcut}  # to tell two such families apart is of no use
+    pairs = (frozenset((each["family"], each["reference"])) for each in reasons if not each.facts.get("bound"))
+    unclear = {pair for pair in pairs if not pair <= failing}
     every = widths(results.study, results.trials, "span" if findings.compared.multipliers else "width")
     narrowed = [
         each.with_units(dict.fromkeys(each.pair, 2 * runs)) / each.now

@@ -16,7 +16,6 @@ _TERMS = {
     "search": "A search tries several configurations, and its winner is the one that is best on the validation split.",
     r"\bruns?\b": "A run is one training from a fresh seed, which is then scored on the test split.",
     r"\brepeats?\b": "A repeat is one independent try of a family at each budget that it visits.",
-    "that learned": "A run has learned if its score is clearly better than the best shortcut's.",
     "slice": "A slice is a named part of the test.",
     "unroll": "An unroll is one pass through the looped blocks.",
     r"\bp [=<]": "A p is of Welch's test, corrected for the number of comparisons and of looks at the test scores. A "

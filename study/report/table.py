@@ -43,7 +43,9 @@ class Table:
         rows = [list(map(str, row)) for row in self.rows]
         kept = []
         for place, cells in enumerate(zip(*rows, strict=True)):
-            if place == 0 or len(set(cells)) > 1 or not self.header or (len(rows) == 1 and cells[0] not in _EMPTY):
+            has_scores = any(isinstance(row[place], Score) for row in self.rows)
+            stands_alone = len(rows) == 1 and cells[0] not in _EMPTY
+            if place == 0 or len(set(cells)) > 1 or has_scores or stands_alone or not self.header:
                 kept.append(place)
             elif cells[0] not in _EMPTY:
                 notes.append(f"In every row, {self.header[place]}: {cells[0]}.")

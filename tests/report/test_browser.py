@@ -267,8 +267,9 @@ def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(
     page.goto((laddered.path / "report.html").as_uri())
     page.pdf(path=tmp_path / "report.pdf", format="A4")
     text = text_of(tmp_path / "report.pdf")
-    assert page.locator("details").count() > 0
-    assert text.count("4 steps") > 6  # in the rows of the closed tables
+    closed = page.locator("details td").all_text_contents()
+    assert closed
+    assert all(cell.split()[0] in text for cell in closed)
     headings = set(page.locator("h2, h3, summary").all_inner_texts())
     last_lines = {sheet.strip().rpartition("\n")[2].strip() for sheet in text.split("\f")}
     assert len(last_lines) > 3 and not last_lines & headings

@@ -55,7 +55,14 @@ def test_a_small_loss_keeps_its_digits():
     def shown(measure, *values, limits=(-math.inf, math.inf)):
         return str(
             Summary(
-                None, "test/x", measure, replace(Estimate.with_error(values, 0), limits=limits), len(values), 1, None, None
+                None,
+                "test/x",
+                measure,
+                replace(Estimate.with_error(values, 0), limits=limits),
+                len(values),
+                1,
+                None,
+                None,
             )
         )
 
