@@ -1,7 +1,7 @@
 # Run it on any text, with --set train.data=FILE.
 question: At equal training FLOPs, does a language model gain from looping its blocks?
 notes:
-  - Every arm applies four blocks to a token, so they differ only in which of those share their weights.
+  - Every design applies four blocks to a token and searches the same widths. They differ in which blocks share their weights.
   - The target suits tiny Shakespeare by characters. Another confirm.target needs no further training.
 budget: {flops: 1e12}
 ladder: [0.125, 0.25, 0.5]

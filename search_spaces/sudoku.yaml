@@ -1,6 +1,6 @@
 question: Which way of training a loop learns Sudoku on the fewest FLOPs?
 notes:
-  - Each design is compared with the one before it. None applies more than 16 blocks to a grid when it is scored.
+  - Each design is compared with the one before it. At its own unroll count, none applies more than 16 blocks to a grid.
 budget: {flops: 1e11}
 ladder: [0.125, 0.25, 0.5]
 

@@ -49,7 +49,10 @@ class Findings:
         return [finding for finding in self.all if finding.kind in kinds]
 
     def at_the_full_budget(self) -> list[Finding]:
-        part = Part.FURTHER if self.compared.multipliers else Part.ANSWER
+        """They are the answer of a study without multipliers, and stand beside multipliers that are mere bounds."""
+        multipliers = self.compared.multipliers
+        are_bounds = all(row.bound or row.multiplier is None for row in multipliers)
+        part = Part.ANSWER if not multipliers else Part.BESIDE if are_bounds else Part.FURTHER
         return [self._of_a_comparison(part, each) for each in self.compared.at_the_full_budget]
 
     def _state(self) -> Iterator[Finding]:
@@ -196,13 +199,19 @@ class Findings:
                     counts = {"count": len(outside), "repeats": len(costs), "flops": geometric_mean(outside)}
                     yield caveat(kind, family=family, target=self.results.space.confirm.target, **counts)
 
+    def _outcome(self, comparison: Comparison) -> tuple[str, str, str]:
+        """What a comparison finds, whatever its budget."""
+        family = self.results.study.family
+        return family(comparison.verdict.arm), family(comparison.verdict.reference), comparison.verdict.finding
+
     def _further(self) -> Iterator[Finding]:
         yield from self.at_the_full_budget()
-        others = (
-            each for each in self.compared.all if each.share != 1 and each.verdict.finding not in ("none", "unclear")
-        )
-        yield from (self._of_a_comparison(Part.FURTHER, each) for each in sorted(others, key=lambda each: each.share))
-        if len(self.results.headline) > 1 or (self.results.headline and self.compared.multipliers):
+        said = list(map(self._outcome, self.compared.at_the_full_budget))
+        for each in sorted(self.compared.all, key=lambda each: each.share):
+            if each.verdict.finding not in ("none", "unclear") and self._outcome(each) not in said:
+                yield self._of_a_comparison(Part.FURTHER, each)
+        headline = self.results.headline
+        if headline and headline[0].clears_shortcut and (len(headline) > 1 or self.compared.multipliers):
             yield self._score(Part.FURTHER)
         yield from further.further(self.results)
 

@@ -12,7 +12,7 @@ from study.analysis.results import Results
 from study.record.entries import Trial
 from study.report import evidence, style
 from study.report.section import Section
-from study.report.table import TICK, Table, basis, marked, shortcut_cell
+from study.report.table import Table, basis, marked, shortcut_cell
 
 _SAME_SIZE = 0.05
 
@@ -87,7 +87,7 @@ def _published_scores(results: Results, comparisons: dict[str, _Published]) -> l
             ours = results.summaries.get(metric, {}).get(arm)
             rows_by_metric[metric].append([arm, f"{value:.3f}", marked(ours), shortcut_cell(ours) if ours else "-"])
     header = ["arm", "published", "ours [95%]", "best shortcut here"]
-    return [Table(header, rows, f"The published {metric} and ours", TICK) for metric, rows in rows_by_metric.items()]
+    return [Table(header, rows, f"The published {metric} and ours") for metric, rows in rows_by_metric.items()]
 
 
 def _published_sizes(comparisons: dict[str, _Published]) -> Table:

@@ -11,7 +11,7 @@ from study.report import style
 from study.report.arms import draw_scores
 from study.report.page import compose
 from study.report.section import Section
-from study.report.table import TICK, Table, marked, shortcut_cell, summary_cell
+from study.report.table import Table, marked, shortcut_cell, summary_cell
 from study.report.wording import paragraphs
 
 _MOST_METRICS = 40
@@ -33,9 +33,7 @@ def _scores(studies: dict[str, Results]) -> Section | None:
         for name, results in scored.items()
         for row in results.headline
     ]
-    table = Table(
-        ["study", "arm", "budget", "metric", "mean [95%]", "seeds", "best shortcut"], cells, "The scores", TICK
-    )
+    table = Table(["study", "arm", "budget", "metric", "mean [95%]", "seeds", "best shortcut"], cells, "The scores")
     return Section("arms", "The arms", ["Each study at its own full budget."], figure, [table])
 
 

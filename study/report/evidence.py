@@ -15,7 +15,7 @@ from study.analysis.results import Results
 from study.analysis.runs import Budgets, Summary
 from study.analysis.scaling import Multiplier
 from study.record.entries import Trial
-from study.report.table import TICK, Cell, Score, Table, marked, shortcut_cell
+from study.report.table import Cell, Score, Table, marked, shortcut_cell
 from study.report.wording import bound_text, in_brief, p_text
 
 
@@ -28,7 +28,10 @@ def costs_table(compared: Comparisons) -> Table:
     for family, multipliers in against.items():
         costs = compared.costs[family]
         outside = sum(cost.bound is not None for cost in costs)
-        own = [family, flops(geometric_mean(cost.flops for cost in costs)), str(len(costs)), str(outside or "-")]
+        bounds = {cost.bound for cost in costs} - {None}
+        bound = bound_text("unknown" if len(bounds) > 1 else next(iter(bounds), None))
+        mean = f"{bound}{flops(geometric_mean(cost.flops for cost in costs))}"
+        own = [family, mean, str(len(costs)), str(outside or "-")]
         rows += [[*own, *_multiplier_cells(row)] for row in multipliers or [None]]
     header = ["family", "FLOPs", "repeats", "outside the ladder", "reference", "multiplier [95%]", "finding"]
     note = (
@@ -44,7 +47,7 @@ def _multiplier_cells(row: Multiplier | None) -> list[str]:
     if row is None:
         return ["-", "-", "-"]
     if row.multiplier is None or row.low is None or row.high is None or row.bound == "unknown":
-        return [row.reference, "-", "none"]
+        return [row.reference, "-", row.finding]
     ratio = Estimated(row.multiplier, row.low, row.high, ".2f")
     return [
         row.reference,
@@ -77,8 +80,12 @@ def scores_table(results: Results, summaries: list[Summary], caption: str = "The
         "runs beyond the shortcut [95%]",
         "best shortcut",
     ]
-    has_shortcuts = any(row.shortcut is not None for row in summaries)
-    return Table(header, rows, caption, TICK if has_shortcuts else "")
+    note = ""
+    if results.space.confirm.span:
+        note = (
+            "Only the repeats that run at this budget whatever they score count here, as the others are no fair sample."
+        )
+    return Table(header, rows, caption, note)
 
 
 def verdicts_table(results: Results, comparisons: list[Comparison], caption: str = "The comparisons") -> Table:
@@ -121,6 +128,8 @@ def sizes_table(results: Results) -> Table:
         )
     header = ["family", "parameters", "steps", "training FLOPs", "the optimizer's share", "inference FLOPs"]
     note = "Each is a mean. Inference is the forward pass of one example."
+    if results.space.confirm.target is not None:
+        note += " The training FLOPs are these runs' own, and a cost lies between those and the budget before."
     return Table(header, rows, "Size and compute of the runs behind the answer", note, list(results.behind.values()))
 
 
@@ -138,7 +147,9 @@ def configurations_table(results: Results) -> Table:
         ]
         for family, trial in best.items()
     ]
-    note = "Each was best on validation, at the budget that most of its family's runs behind the answer have. "
+    note = ""
+    if any(runs.search for runs in results.behind.values()):
+        note = "Each had the best search trial on validation, at the commonest budget of its runs behind the answer. "
     note += f"All have {', '.join(shared)}. " if shared else ""
     note += "Every other setting has its default."
     return Table(["family", "trial", "budget", "settings"], rows, "Each family's best configuration", note)

@@ -1,5 +1,6 @@
 """Writes the files that a study leaves."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,9 +29,20 @@ def export(findings: Findings) -> Path:
     write_whole(path / "scaling.csv", tables.as_csv(tables.scaling_table(results)))
     with _on_one_thread():
         write_whole(path / "findings.csv", tables.as_csv(findings_table(findings)))
-        for name, data in render(findings).items():
+        earlier = _files_of_the_report(path)
+        rendered = render(findings)
+        for name, data in rendered.items():
             write_whole(path / name, data)
+    for name in earlier - rendered.keys():
+        (path / name).unlink(missing_ok=True)
     return path / "report.html"
+
+
+def _files_of_the_report(folder: Path) -> set[str]:
+    """The figures and tables that the report in this folder links to. Any other file there is a user's own."""
+    report = folder / "report.html"
+    page = report.read_text(encoding="utf-8", errors="replace") if report.is_file() else ""
+    return set(re.findall(r'<a href="((?:figures|tables)/[\w-]+\.(?:svg|pdf|tex))">', page))
 
 
 def findings_table(findings: Findings) -> pl.DataFrame:

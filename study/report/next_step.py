@@ -72,7 +72,7 @@ def next_step(findings: Findings) -> NextStep:
     if len(results.space.arms) == 1:
         return NextStep("One arm gives no verdict. For one, add another arm to the space, and launch it again.")
     if findings.of(Part.CAVEAT) or not all(map(is_clear, findings.of(Part.ANSWER))):
-        return NextStep("No further run is suggested. That does not make what is unclear or doubtful here any less so.")
+        return NextStep("No further run is suggested.")
     return NextStep("None is needed: every comparison has a finding, and none has a caveat.")
 
 
@@ -163,7 +163,7 @@ def _wider_range(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
         if widened_before:
             advice += f". In {listed(widened_before)} it stays, as its range has been changed once already"
         if at_its_limit := [family for family in ranges if family not in wider]:
-            advice += f". In {listed(at_its_limit)} it stays, as the design allows no further value"
+            advice += f". In {listed(at_its_limit)} it stays, as a further value cannot be built, or is another design"
         return _Remedy(advice, {"search.trials_per_arm": more}, {family: {path: own} for family, own in wider.items()})
     return None
 
@@ -217,9 +217,10 @@ def _twice_the_runs(findings: Findings, reasons: list[Finding]) -> _Remedy | Non
     key, runs = runs_setting(results.study)
     if results.space.confirm.settles or findings.compared.looks >= _MOST_LOOKS or 2 * runs > MAX_SEEDS:
         return None
+    answers = [each for each in reasons if each.part == Part.ANSWER]
     at_a_shortcut = findings.of_kind("not_learned", "not_learned_on_validation", "not_carried_over")
     failing = {each["family"] for each in at_a_shortcut}  # to tell two such families apart is of no use
-    pairs = (frozenset((each["family"], each["reference"])) for each in reasons if not each.facts.get("bound"))
+    pairs = (frozenset((each["family"], each["reference"])) for each in answers if not each.facts.get("bound"))
     unclear = {pair for pair in pairs if not pair <= failing}
     every = widths(results.study, results.trials, "span" if findings.compared.multipliers else "width")
     narrowed = [

@@ -65,9 +65,10 @@ def curves(results: Results) -> Section | None:
     figure.supylabel(results.space.objective.metric, fontsize="medium")
 
     budgets = Budgets.of(trial for row in rows for trial in row.search + row.confirm)
-    note = f"The trials at the full budget, {budgets}. A confirm trial trains a search's winner again, on a fresh seed."
+    note = f"The trials at the full budget, {budgets}."
     keys = [Line2D([], [], color=style.look(results, rows[0].arm)["color"], label="confirm trial, in its arm's color")]
     if any(row.search for row in rows):
+        note += " A confirm trial trains a search's winner again, on a fresh seed."
         keys.append(Line2D([], [], color=_SEARCH_COLOR, label="search trial"))
     if any(row.count("pruned") for row in rows):
         keys.append(_end_key("pruned", "stopped early, as it was behind"))

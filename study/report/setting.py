@@ -6,19 +6,24 @@ from contextlib import suppress
 from search_spaces.spec.metrics import ACCURACY, LOSS, measure_name, on_test
 from search_spaces.spec.trust import Untrusted
 from study.analysis.results import Results
+from tasks.reading.files import base_name
 
 _MOST_ARMS_EXPLAINED = 8
 _TERMS = {
     "famil": "A family is a design, and an arm is a family at one budget.",
-    "ladder": "The ladder is the list of budgets.",
+    "ladder|full budget": "The full budget is the one that the space names. The ladder adds lower or higher ones.",
+    "behind the answer": "The runs behind the answer are those at the full budget, or where costs are compared, each "
+    "repeat's first run to reach the target, or else its last. Those have the target's score by construction.",
     "shortcut": "A shortcut is a solver that does not do the task, such as a guess from a part of the input. The best "
     "shortcut is the one that scores best on the same examples.",
-    "search": "A search tries several configurations, and its winner is the one that is best on the validation split.",
+    r"\bsearch(es)?\b(?! does)": "A search tries several configurations, and its winner is the one that is "
+    "best on the validation split.",
     r"\bruns?\b": "A run is one training from a fresh seed, which is then scored on the test split.",
-    r"\brepeats?\b": "A repeat is one independent try of a family at each budget that it visits.",
+    r"\brepeats?\b(?! exactly)": "A repeat is one independent try of a family at each budget that it visits.",
     "slice": "A slice is a named part of the test.",
     "unroll": "An unroll is one pass through the looped blocks.",
-    r"\bp [=<]": "A p is of Welch's test, corrected for the number of comparisons and of looks at the test scores. A "
+    r"\bp [=<]": "A p is of Welch's test, but never below the chance that luck alone puts all runs of one arm ahead. "
+    "It is corrected for the number of comparisons and of looks at the test scores. A "
     "finding needs it below 0.05. Intervals are not corrected, so one can exclude zero, or a ratio of 1, without a "
     "finding. They hold the spread of the runs, and the test set's own error.",
 }
@@ -30,7 +35,8 @@ def task_sentence(results: Results) -> str:
         scored = [arm for arm, row in results.all_standings.items() if row.winner]
         abouts = {results.task(arm).changed(results.space.eval.task).about() for arm in scored}
         if len(abouts) == 1 and all(abouts):
-            return f"The task is to {abouts.pop()}."
+            file = results.space.eval.test_data
+            return f"The task is to {abouts.pop()}." + (f" The test is {base_name(file)}." if file else "")
     return ""
 
 

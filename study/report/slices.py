@@ -4,7 +4,7 @@ from study.analysis.results import Results
 from study.analysis.slices import ByUnrolls, SliceScores, main_measure, scores_by_slice, scores_by_unrolls
 from study.report import style
 from study.report.section import Section
-from study.report.table import TICK, Cell, Score, Table, basis, marked, shortcut_cell
+from study.report.table import Cell, Score, Table, basis, marked, shortcut_cell
 
 _DEFAULT = "default"
 
@@ -27,8 +27,8 @@ def by_slice(results: Results) -> Section | None:
         for name, scores in slices.items()
     ]
     caption = f"Test {main_measure(results)} [95%] on each slice, of the runs behind the answer"
-    table = Table(["slice", *families, "best shortcut"], rows, caption, TICK)
-    return Section("each_slice", "Every slice", tables=[table])
+    table = Table(["slice", *families, "best shortcut"], rows, caption)
+    return Section("each_slice", "The test slices", tables=[table])
 
 
 def by_unrolls(results: Results) -> Section | None:

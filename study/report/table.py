@@ -9,6 +9,7 @@ from study.analysis.runs import Budgets, Runs, Summary
 from study.report.wording import range_text
 
 _EMPTY = ("", "-")
+_TICK = "\N{NO-BREAK SPACE}✓"
 
 
 @dataclass(frozen=True)
@@ -39,8 +40,10 @@ class Table:
     def for_a_reader(self) -> "Table":
         """As text, with its basis in the note. A column that is the same in every row moves there too."""
         scores = [cell.summary for row in self.rows for cell in row if isinstance(cell, Score)]
-        notes = [basis([*self.runs, *(score.runs for score in scores)], scores), self.note]
         rows = [list(map(str, row)) for row in self.rows]
+        has_a_tick = any(cell.endswith(_TICK) for row in rows for cell in row)
+        tick = "A tick marks a score whose whole interval is better than the best shortcut." if has_a_tick else ""
+        notes = [basis([*self.runs, *(score.runs for score in scores)], scores), self.note, tick]
         kept = []
         for place, cells in enumerate(zip(*rows, strict=True)):
             has_scores = any(isinstance(row[place], Score) for row in self.rows)
@@ -61,7 +64,8 @@ def basis(runs: Iterable[Runs], scores: Iterable[Summary] = ()) -> str:
         return ""
     counts = [len(own.trials) for own in distinct]
     how_many = plural(counts[0], "run") if len(set(counts)) == 1 else f"{range_text((min(counts), max(counts)))} runs"
-    of_whom = distinct[0].family if len(distinct) == 1 else "each arm"
+    spans_budgets = any(len({trial.arm for trial in own.trials}) > 1 for own in distinct)
+    of_whom = distinct[0].family if len(distinct) == 1 else "each family" if spans_budgets else "each arm"
     text = f"From {how_many} of {of_whom} at {Budgets.of(trial for own in distinct for trial in own.trials)}"
     examples = [score.examples for score in scores if score.measure.sampled and score.metric.startswith("test/")]
     return f"{text}, on {range_text((min(examples), max(examples)))} test examples." if examples else f"{text}."
@@ -84,7 +88,4 @@ def marked(row: Summary | None) -> Cell:
     """With a tick if it is clearly better than the best shortcut."""
     if row is None:
         return "-"
-    return Score(row, "\N{NO-BREAK SPACE}✓" if row.shortcut is not None and row.clears_shortcut else "")
-
-
-TICK = "A tick marks a score whose whole interval is better than the best shortcut."
+    return Score(row, _TICK if row.shortcut is not None and row.clears_shortcut else "")

@@ -45,7 +45,7 @@ TEMPLATES = {
         f"There is no clear difference in the costs of {{family}} and {{reference}}. {_REACH} {_NEEDS}"
     ),
     "costs_outside": Template(
-        "There is no verdict on the costs of {family} and {reference}: too many lie outside the ladder of budgets."
+        "The costs of {family} and {reference} cannot be told apart, as repeats of both lie outside the ladder."
     ),
     "never_reached": Template(
         "There is no verdict on the costs of {family} and {reference}: no run of either reaches a {metric} of "
@@ -94,7 +94,10 @@ TEMPLATES = {
         f"But its {{metric}}, {{score}}, {_FALLS_SHORT}.",
         "So what was learned does not carry over to the test, which comes from another file or range.",
     ),
-    "unequal_unrolls": Template("At {budget}, the loops are scored at different unroll counts: {counts:ranges}."),
+    "unequal_unrolls": Template(
+        "At {budget}, the loops are scored at different unroll counts: {counts:ranges}.",
+        "Every score and cost is at a loop's own count.",
+    ),
     "order_changes": Template(
         "With {unrolls} unrolls each, the order of their means changes from {before:order} to {order:order}."
     ),
@@ -137,7 +140,7 @@ TEMPLATES = {
     "still_rising": Template(
         "In {family}, val/accuracy was still rising at the end of {budget}.",
         "Another budget may change the order.",
-        "still rising",
+        "accuracy still rising",
     ),
     "saturated": Template(
         "Both {family} and {reference} are near the best possible {metric}.",
@@ -163,12 +166,12 @@ TEMPLATES = {
     # Further findings
     "leader": Template("At {budget}, {family} has the best mean {metric}: {score}, over {seeds:seed}."),
     "beyond_training": Template(
-        "Beyond what was trained, the {runs:run} of {family} at {budget} are clearly better than the best shortcut on "
-        "{slices:list}."
+        "On harder, longer or other problems than those of training, the {runs:run} of {family} at {budget} are "
+        "clearly better than the best shortcut in {slices:list}."
     ),
     "not_beyond_training": Template(
-        "On no slice beyond what was trained are the runs behind the answer clearly better than the best shortcut "
-        "in {families:list}."
+        "On no slice of harder, longer or other problems than those of training are the runs behind the answer "
+        "clearly better than the best shortcut in {families:list}."
     ),
     "no_plateau": Template(
         "Only {count} of {seeds:seed} of {family} stay on a plateau, so a claim about what holds a model on one cannot "

@@ -175,5 +175,5 @@ def test_a_range_is_widened_but_no_loop_is_made_a_single_pass(tmp_path, capsys):
     assert [word for word in step.arguments if word.startswith("arms.")] == [
         "arms.fixed.model.loop.unrolls={int: [1, 4]}"
     ]
-    assert "In looped it stays, as the design allows no further value" in step.advice
+    assert "In looped it stays, as a further value cannot be built, or is another design" in step.advice
     command_json(capsys, "launch", *step.arguments, "--dry-run")

@@ -53,7 +53,7 @@ def test_whatever_the_arms_are_called(tmp_path, capsys):
 
 
 EXPECTED = {
-    "iso_flop": ["Score against training FLOPs", "The cost of reaching", "Loss against size"],
+    "iso_flop": ["Score against training FLOPs", "The cost of reaching"],
     "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
     "length_generalization": ["undertrained"],
     "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],

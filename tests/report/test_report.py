@@ -207,3 +207,14 @@ def test_the_answer_of_one_arm_says_whether_it_clears_the_shortcut(tmp_path, val
     findings = Findings(Results(drive(space, tmp_path, tamper=score)))
     assert [each.kind for each in findings.all[:1]] == ["score"]
     assert [each.kind for each in findings.of_kind("not_learned", "shortcut_solves")] == said
+
+
+def test_a_new_report_removes_the_last_ones_figures_and_no_file_of_a_user(copied):
+    page = report_page(copied)
+    for name in ("gone.svg", "mine.svg"):
+        (copied.path / "figures" / name).write_text("<svg/>")
+    (copied.path / "report.html").write_text(f'{page}<a href="figures/gone.svg">', encoding="utf-8")
+    report_page(copied)
+    assert not (copied.path / "figures" / "gone.svg").exists()
+    assert (copied.path / "figures" / "mine.svg").exists()
+    assert (copied.path / "figures" / "arms.svg").exists()
