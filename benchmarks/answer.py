@@ -35,7 +35,7 @@ from study.cluster.private_ray import usable_cpus
 from study.cluster.request import Request
 from study.record.folder import Folder
 from study.tracking.store import QUIET_ENVIRONMENT
-from study.training.optimizer import Optimizer, learning_rate
+from study.training.steps.optimizer import Optimizer, learning_rate
 from tasks.batch import Batch
 from tasks.draws import Draws, Split
 

@@ -27,8 +27,8 @@ from study.record.entries import Study, Trial
 from study.record.storage import Storage
 from study.search.messages import Update
 from study.search.planner import Planner
-from study.training.by_example import pack
 from study.training.interface import Result, Score
+from study.training.scoring.by_example import pack
 from tasks.measures import SUCCESS_RATE
 
 EXAMPLES = 1024

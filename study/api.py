@@ -33,7 +33,7 @@ from study.session.exporting import exported_space
 from study.session.options import Options
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint
-from study.training.prediction import Predictor, Unrolled
+from study.training.scoring.prediction import Predictor, Unrolled
 from tasks.errors import BadInput
 
 __all__ = ["BadInput", "Model", "Space", "Study", "StudyFailed", "launch", "load_space", "open_study"]

@@ -10,9 +10,9 @@ from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.record.folder import Snapshot
-from study.training.decoding import answer
-from study.training.eval_batches import eval_batches
-from study.training.stopping import Stopping
+from study.training.scoring.decoding import answer
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.stopping import Stopping
 from tasks.answers import of_each_example
 from tasks.errors import BadInput, suggest
 

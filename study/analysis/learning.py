@@ -13,9 +13,9 @@ from study.analysis.runs import Runs, Summary
 from study.analysis.slices import is_beyond_training
 from study.analysis.statistics import Estimate, clopper_pearson
 from study.record.entries import Trial
-from study.training.eval_batches import eval_batches, levels_of
 from study.training.interface import Score
-from study.training.shortcuts import best_shortcuts
+from study.training.scoring.eval_batches import eval_batches, levels_of
+from study.training.scoring.shortcuts import best_shortcuts
 from tasks.measures import Measure
 
 

@@ -16,7 +16,7 @@ from study.analysis.verdicts import Finding, Pair, Verdict, verdicts
 from study.record.entries import Study, Trial
 from study.record.schedule import Schedule
 from study.record.standings import standings
-from study.training.by_example import telling_rise
+from study.training.scoring.by_example import telling_rise
 from tasks.measures import Measure
 
 Bound = Literal["at_least", "at_most", "unknown"] | None

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr, betaincinv, stdtr, stdtrit
 
-from study.training.by_example import unpack
 from study.training.interface import Score
+from study.training.scoring.by_example import unpack
 from tasks.measures import Measure
 
 ALPHA = 0.05

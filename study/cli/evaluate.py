@@ -28,10 +28,10 @@ from study.session.leaks import mostly_trained_on
 from study.training import device
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint, TrialState
-from study.training.eval_batches import levels_of
-from study.training.evaluation import Evaluator
 from study.training.interface import Score
 from study.training.overlap import overlap
+from study.training.scoring.eval_batches import levels_of
+from study.training.scoring.evaluation import Evaluator
 from tasks.errors import BadInput
 from tasks.splits import TRAIN
 

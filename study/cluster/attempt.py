@@ -16,7 +16,7 @@ from study.record.names import file_name
 from study.search.messages import Job, Update
 from study.training.card import is_cudas
 from study.training.checkpoint import Checkpoint
-from study.training.scorers import score_checkpoint
+from study.training.scoring.scorers import score_checkpoint
 from study.training.trainer import Trainer
 from tasks.reading.files import Files, PlaceFailed
 

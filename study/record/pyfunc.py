@@ -4,7 +4,7 @@ from typing import Any
 
 from study.record.storage import Storage
 from study.training.checkpoint import Checkpoint
-from study.training.prediction import Predictor
+from study.training.scoring.prediction import Predictor
 from tasks.reading.files import Files
 
 WEIGHTS = "checkpoint.safetensors"

@@ -11,7 +11,7 @@ from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.validate.space import ValidSpace
 from study.analysis.formats import listed
-from study.training.eval_batches import levels_of
+from study.training.scoring.eval_batches import levels_of
 from tasks.base import Task
 from tasks.draws import Draws, Split
 from tasks.errors import BadInput

@@ -16,8 +16,8 @@ from study.record.schedule import searched_paths
 from study.record.storage import Storage
 from study.session.data import files_of, remarks_on, splits_of
 from study.training.checkpoint import Checkpoint
-from study.training.eval_batches import eval_batches
 from study.training.overlap import overlap
+from study.training.scoring.eval_batches import eval_batches
 from tasks.base import Task
 from tasks.errors import BadInput
 from tasks.reading.files import Files, base_name

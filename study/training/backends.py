@@ -15,9 +15,9 @@ from models.fast.pruned import Pruned
 from models.fast.tracing import Signature
 from models.loop import Run
 from search_spaces.spec.trial import TrialConfig
-from study.training.optimizer import make_optimizer
-from study.training.segments import Resumed, new_carry
-from study.training.step import training_aim
+from study.training.steps.optimizer import make_optimizer
+from study.training.steps.segments import Resumed, new_carry
+from study.training.steps.step import training_aim
 from tasks.batch import Batch
 from tasks.draws import Draws
 

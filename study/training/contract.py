@@ -16,7 +16,7 @@ from models.counter import counting_flops
 from search_spaces.spec import plugins
 from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
-from study.training.step import Learner
+from study.training.steps.step import Learner
 from tasks.answers import Answers, of_each_example
 from tasks.base import Task
 from tasks.batch import IGNORE, Batch, first_field, rows_of

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from study.training.captured import CapturedUpdates
 from study.training.device import free_memory
 from study.training.interface import Assignment
+from study.training.steps.captured import CapturedUpdates
 from study.training.trainer import Trainer
 from tasks.reading.files import Files
 

@@ -9,9 +9,9 @@ import torch
 
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.splits import Splits
-from study.training.eval_batches import eval_batches
 from study.training.interface import Assignment
-from study.training.stream import Request, Stream, numbers_of
+from study.training.scoring.eval_batches import eval_batches
+from study.training.steps.stream import Request, Stream, numbers_of
 from study.training.timeline import Timeline
 from tasks.draws import key
 

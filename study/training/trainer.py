@@ -13,17 +13,17 @@ from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import training_backend
-from study.training.captured import CapturedUpdates
 from study.training.checkpoint import Checkpoint, TrialState, build_model
 from study.training.device import training_dtype
-from study.training.evaluation import Evaluator
 from study.training.interface import Assignment, Result, Score
-from study.training.optimizer import learning_rate
-from study.training.queued import QueuedUpdates, can_queue
-from study.training.scorers import Moment, scorers_for
+from study.training.scoring.evaluation import Evaluator
+from study.training.scoring.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
-from study.training.step import Updates
-from study.training.stream import Stream
+from study.training.steps.captured import CapturedUpdates
+from study.training.steps.optimizer import learning_rate
+from study.training.steps.queued import QueuedUpdates, can_queue
+from study.training.steps.step import Updates
+from study.training.steps.stream import Stream
 from study.training.timeline import Timeline
 from tasks.reading.files import Files
 

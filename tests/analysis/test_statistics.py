@@ -11,8 +11,8 @@ from search_spaces.spec.schema import Confirm
 from study.analysis.scaling import Cost, Point, cost_to_reach, multipliers
 from study.analysis.statistics import Difference, Estimate, clopper_pearson, holm, look_factor, units_needed, wilson
 from study.analysis.verdicts import verdicts
-from study.training.by_example import pack, unpack
 from study.training.interface import Score
+from study.training.scoring.by_example import pack, unpack
 
 
 def estimate(values, examples=10**12, measure="accuracy"):

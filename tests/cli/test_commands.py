@@ -34,7 +34,7 @@ from study import api
 from study.record.errors import redact
 from study.record.folder import Folder
 from study.tracking.store import Store
-from study.training.eval_batches import eval_batches
+from study.training.scoring.eval_batches import eval_batches
 
 
 def test_replay_gives_every_trials_numbers_exactly(finished, capsys):

@@ -14,8 +14,8 @@ from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.decoding import likeliest, write
-from study.training.step import Learner
+from study.training.scoring.decoding import likeliest, write
+from study.training.steps.step import Learner
 from tasks.draws import Draws
 
 WIDTH = 8

@@ -18,9 +18,9 @@ from search_spaces.spec.schema import Train
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.decoding import likeliest, write
-from study.training.optimizer import KernelOptimizer, Optimizer
-from study.training.step import Learner
+from study.training.scoring.decoding import likeliest, write
+from study.training.steps.optimizer import KernelOptimizer, Optimizer
+from study.training.steps.step import Learner
 from tasks.draws import Draws
 
 POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (2, 7, 33)]

@@ -13,11 +13,11 @@ from models.loop import Run
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
 from search_spaces.spec.splits import Splits
-from study.training.eval_batches import eval_batches
-from study.training.evaluation import Evaluator
-from study.training.prediction import Predictor
-from study.training.step import Learner
-from study.training.stopping import Stopping
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.evaluation import Evaluator
+from study.training.scoring.prediction import Predictor
+from study.training.scoring.stopping import Stopping
+from study.training.steps.step import Learner
 from tasks.batch import IGNORE
 from tasks.draws import Draws
 

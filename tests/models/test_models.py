@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from models.backend import Backend
 from search_spaces.validate.space import read_space
 from study.training.checkpoint import build_model
-from study.training.step import Learner
+from study.training.steps.step import Learner
 
 LOOPS = [
     {"kind": "fixed", "unrolls": 1},

@@ -17,7 +17,7 @@ from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import build_model
 from study.training.interface import Assignment
-from study.training.step import Learner
+from study.training.steps.step import Learner
 from study.training.trainer import Trainer
 
 WORDS = {"kind": "word_problem", "group": "z60", "length": 5}

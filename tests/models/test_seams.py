@@ -12,7 +12,7 @@ from models.backend import Backend
 from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.training.checkpoint import build_model
-from study.training.step import Learner
+from study.training.steps.step import Learner
 
 GATED = ROOT / "examples" / "gated_update.py"
 [TWO_STATES] = [block for block in code_blocks("loops.md", "python") if "memory" in block]

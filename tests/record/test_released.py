@@ -24,7 +24,7 @@ from study import api
 from study.record.folder import Folder
 from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.eval_batches import eval_batches
+from study.training.scoring.eval_batches import eval_batches
 from study.training.trainer import Trainer
 from tasks.draws import Draws
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from models.backend import Backend
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import Slice
-from study.training.eval_batches import eval_batches
 from study.training.interface import Assignment
-from study.training.probes import Labelled, Prober, probe
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.probes import Labelled, Prober, probe
 from study.training.trainer import Trainer
 from tasks.batch import IGNORE
 from tasks.collatz import Collatz, Integers

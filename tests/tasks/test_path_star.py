@@ -16,10 +16,10 @@ from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.analysis.by_task.path_star import is_clever_hans
 from study.analysis.results import Results
-from study.training.decoding import sample
-from study.training.eval_batches import eval_batches
-from study.training.evaluation import Evaluator, over_samples
-from study.training.stream import Stream
+from study.training.scoring.decoding import sample
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.evaluation import Evaluator, over_samples
+from study.training.steps.stream import Stream
 from tasks.draws import Draws
 from tasks.errors import BadInput
 from tasks.path_star import NONE, PathStar

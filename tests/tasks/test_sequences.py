@@ -17,7 +17,7 @@ from search_spaces.spec.trial import TrialConfig
 from study.api import open_study
 from study.training import contract
 from study.training.interface import Assignment
-from study.training.prediction import Predictor
+from study.training.scoring.prediction import Predictor
 from study.training.trainer import Trainer
 from tasks.answers import Answers
 from tasks.errors import BadInput

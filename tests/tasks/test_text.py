@@ -38,7 +38,7 @@ from study.api import open_study
 from study.training import contract
 from study.training.backends import backend_for
 from study.training.interface import Assignment
-from study.training.step import Learner
+from study.training.steps.step import Learner
 from study.training.trainer import Trainer
 from tasks.draws import Draws
 from tasks.errors import BadInput

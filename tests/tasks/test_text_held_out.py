@@ -15,7 +15,7 @@ from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
-from study.training.eval_batches import eval_batches
+from study.training.scoring.eval_batches import eval_batches
 from tasks.reading.files import Files
 from tasks.splits import TEST, TRAIN
 from tasks.text import copies, spans

@@ -22,10 +22,10 @@ from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.training import device as devices
 from study.training.checkpoint import build_model
-from study.training.eval_batches import eval_batches
 from study.training.gpu_need import measure_need, settled_seconds
 from study.training.interface import Assignment
-from study.training.step import Learner
+from study.training.scoring.eval_batches import eval_batches
+from study.training.steps.step import Learner
 from study.training.trainer import Trainer
 from tasks.reading.files import Files
 

@@ -15,10 +15,10 @@ from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study import api
-from study.training.eval_batches import eval_batches
-from study.training.queued import QueuedUpdates
-from study.training.step import Updates
-from study.training.stream import Stream
+from study.training.scoring.eval_batches import eval_batches
+from study.training.steps.queued import QueuedUpdates
+from study.training.steps.step import Updates
+from study.training.steps.stream import Stream
 from tasks.errors import BadInput
 
 # Its problems hold bits that the model is not shown, and the shortest have only two forms.

@@ -8,8 +8,8 @@ from models.fast.kernel.optimizer import KernelUpdate
 from search_spaces.spec.schema import Eval
 from study.training import trainer as trainers
 from study.training.interface import Assignment
-from study.training.queued import QueuedUpdates
-from study.training.step import Updates
+from study.training.steps.queued import QueuedUpdates
+from study.training.steps.step import Updates
 
 CASES = {
     **{name: {"task": task, "model": model} for name, (task, model) in TASKS.items()},
@@ -56,7 +56,7 @@ def test_a_call_takes_as_many_steps_as_fit_its_time(monkeypatch):
         take_steps(update, steps, *others)
 
     monkeypatch.setattr(KernelUpdate, "take_steps", counted)
-    monkeypatch.setattr("study.training.queued.perf_counter", lambda: sum(counts) / 1000)
+    monkeypatch.setattr("study.training.steps.queued.perf_counter", lambda: sum(counts) / 1000)
     trainer(steps=1000).train_steps(400)
     assert sum(counts) == 400
     assert 20 <= max(counts) <= 100

@@ -18,7 +18,7 @@ from search_spaces.spec.trial import TrialConfig
 from study.api import open_study
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment
-from study.training.step import Learner
+from study.training.steps.step import Learner
 from study.training.trainer import Trainer
 from tasks.draws import Draws
 from tasks.reading.files import Files

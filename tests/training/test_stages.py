@@ -12,9 +12,9 @@ from search_spaces.validate.space import read_space
 from study.analysis.results import Results
 from study.analysis.slices import scores_by_slice
 from study.report.slices import by_slice
-from study.training.continual import Entry, continual_scores
 from study.training.interface import Assignment, Score
-from study.training.stream import Stream
+from study.training.scoring.continual import Entry, continual_scores
+from study.training.steps.stream import Stream
 from study.training.trainer import Trainer
 from tasks.errors import BadInput
 

@@ -12,10 +12,10 @@ from search_spaces.spec.schema import Asha, Eval, Train
 from search_spaces.spec.slices import metric_names, slices
 from search_spaces.validate.space import read_space
 from study.training.checkpoint import Checkpoint
-from study.training.eval_batches import eval_batches
-from study.training.evaluation import Evaluator
 from study.training.interface import Assignment
-from study.training.optimizer import Optimizer
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.evaluation import Evaluator
+from study.training.steps.optimizer import Optimizer
 from study.training.trainer import Trainer
 from tasks.batch import Batch
 from tasks.errors import BadInput

@@ -21,7 +21,7 @@ from study.report.thresholds import section, speed_up_text
 from study.search.messages import Update
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
-from study.training.scorers import time_to
+from study.training.scoring.scorers import time_to
 from study.training.trainer import Trainer
 from tasks.errors import BadInput
 

@@ -1,4 +1,4 @@
-// Clipping, AdamW, Muon and the average of the weights, as study/training/optimizer.py defines them.
+// Clipping, AdamW, Muon and the average of the weights, as study/training/steps/optimizer.py defines them.
 #pragma once
 #include "product.h"
 

@@ -16,7 +16,7 @@ from search_spaces.spec.metrics import (
 from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.record.entries import Trial
-from study.training.eval_batches import eval_batches
+from study.training.scoring.eval_batches import eval_batches
 from tasks.errors import BadInput
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")

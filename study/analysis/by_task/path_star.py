@@ -9,9 +9,9 @@ from search_spaces.spec.slices import Slice
 from study.analysis.finding import Finding, Part
 from study.analysis.results import Results
 from study.record.entries import Trial
-from study.training.decoding import answer
-from study.training.eval_batches import eval_batches
-from study.training.stopping import Stopping
+from study.training.scoring.decoding import answer
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.stopping import Stopping
 
 FIRST_STEP = on_test(ACCURACY, "first_step")
 LATER_STEPS = on_test(ACCURACY, "later_steps")

@@ -5,9 +5,9 @@ from search_spaces.spec.slices import slices, slices_by_metric
 from study.analysis.results import Results
 from study.record.entries import Trial
 from study.training.backends import backend_for
-from study.training.decoding import answer
-from study.training.eval_batches import eval_batches
-from study.training.stopping import Stopping
+from study.training.scoring.decoding import answer
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.stopping import Stopping
 from tasks.batch import rows_of
 
 _ROWS_TRIED = 64

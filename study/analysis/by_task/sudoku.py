@@ -7,8 +7,8 @@ from torch import Tensor
 from models.backend import Backend
 from study.analysis.results import Results
 from study.record.entries import Trial
-from study.training.eval_batches import eval_batches
-from study.training.stopping import every_readout
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.stopping import every_readout
 from tasks.batch import rows_of
 
 _CANDIDATES = 32

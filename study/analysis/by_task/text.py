@@ -2,8 +2,8 @@
 
 from study.analysis.results import Results
 from study.record.entries import Trial
-from study.training.eval_batches import eval_batches
-from study.training.prediction import Predictor
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.prediction import Predictor
 
 _PROMPT_CHARACTERS = 48
 _WRITTEN = {"characters": 240, "bytes": 240}

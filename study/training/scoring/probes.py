@@ -16,10 +16,10 @@ from models.inspection import encoder_layers
 from search_spaces.spec.metrics import ACCURACY, erasure_metric, on_test, probe_metric
 from search_spaces.spec.slices import RANDOM_DIRECTION, Slice
 from study.training.checkpoint import build_model
-from study.training.eval_batches import eval_batches
-from study.training.evaluation import Evaluator, Scores, score_of
 from study.training.interface import Score
-from study.training.optimizer import adamw_step
+from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.evaluation import Evaluator, Scores, score_of
+from study.training.steps.optimizer import adamw_step
 from tasks.draws import Split
 
 _MOST_EXAMPLES = 2048

@@ -15,12 +15,12 @@ from search_spaces.spec.schema import Threshold
 from search_spaces.spec.slices import Slice, slices, slices_by_metric, stage_slices
 from search_spaces.spec.splits import Splits
 from study.training.backends import backend_for
-from study.training.by_example import telling_rise
 from study.training.checkpoint import Checkpoint, TrialState
-from study.training.continual import Entry, continual_scores
-from study.training.evaluation import Evaluator, Scores
 from study.training.interface import Assignment, Result, Score
-from study.training.probes import Prober
+from study.training.scoring.by_example import telling_rise
+from study.training.scoring.continual import Entry, continual_scores
+from study.training.scoring.evaluation import Evaluator, Scores
+from study.training.scoring.probes import Prober
 from tasks.reading.files import Files
 
 

@@ -15,13 +15,13 @@ from models.loop import Run
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
 from search_spaces.spec.splits import Splits
-from study.training.by_example import pack
 from study.training.checkpoint import TrialState
-from study.training.decoding import answer, sample
-from study.training.eval_batches import EvalBatch, eval_batches
 from study.training.interface import Score
-from study.training.shortcuts import Shortcut, best_shortcuts
-from study.training.stopping import Stopping
+from study.training.scoring.by_example import pack
+from study.training.scoring.decoding import answer, sample
+from study.training.scoring.eval_batches import EvalBatch, eval_batches
+from study.training.scoring.shortcuts import Shortcut, best_shortcuts
+from study.training.scoring.stopping import Stopping
 from tasks.answers import Answers, Ratio, Scored, of_each_example
 from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, Split, key

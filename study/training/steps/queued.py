@@ -11,9 +11,9 @@ from models.loop import Run
 from models.loss import Targets
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
-from study.training.optimizer import KernelOptimizer
-from study.training.step import RateOf, Updates, training_aim
-from study.training.stream import Rows
+from study.training.steps.optimizer import KernelOptimizer
+from study.training.steps.step import RateOf, Updates, training_aim
+from study.training.steps.stream import Rows
 
 _SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
 

@@ -12,7 +12,7 @@ import torch
 from search_spaces.spec.metrics import ACCURACY, Metric
 from search_spaces.spec.slices import Slice, within_samples
 from search_spaces.spec.splits import Splits
-from study.training.eval_batches import EvalBatch
+from study.training.scoring.eval_batches import EvalBatch
 from tasks.answers import Ratio
 from tasks.base import Task
 from tasks.batch import Layout

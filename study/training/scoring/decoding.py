@@ -11,7 +11,7 @@ from torch import Tensor
 from models.backend import Backend
 from models.loss import cross_entropy, logits_at_once
 from search_spaces.spec.trial import TrialConfig
-from study.training.stopping import Stopping
+from study.training.scoring.stopping import Stopping
 from tasks.answers import Answers
 from tasks.batch import IGNORE, Batch, Layout, first_field
 

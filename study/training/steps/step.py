@@ -16,9 +16,9 @@ from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.device import Exactly, seed_noise
-from study.training.optimizer import make_optimizer
-from study.training.segments import Places
-from study.training.stream import Rows
+from study.training.steps.optimizer import make_optimizer
+from study.training.steps.segments import Places
+from study.training.steps.stream import Rows
 from tasks.batch import IGNORE, Batch
 from tasks.draws import key
 

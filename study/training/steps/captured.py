@@ -23,8 +23,8 @@ from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.device import free_memory
-from study.training.step import RateOf, Updates
-from study.training.stream import Rows
+from study.training.steps.step import RateOf, Updates
+from study.training.steps.stream import Rows
 from tasks.batch import Batch
 from tasks.errors import first_line
 

@@ -19,8 +19,8 @@ from models.transformer import is_its_seams, runs_its_seams
 from search_spaces.load.messages import reason
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
-from study.training.decoding import answer
-from study.training.stopping import Stopping, every_readout
+from study.training.scoring.decoding import answer
+from study.training.scoring.stopping import Stopping, every_readout
 from tasks.base import Task
 from tasks.batch import Batch
 from tasks.draws import Draws

@@ -1,0 +1,1 @@
+"""Scoring a network: its answers to a slice, their measures, and the shortcuts beside them."""
