@@ -35,7 +35,8 @@ from study.cluster.private_ray import usable_cpus
 from study.cluster.request import Request
 from study.record.folder import Folder
 from study.tracking.store import QUIET_ENVIRONMENT
-from study.training.steps.optimizer import Optimizer, learning_rate
+from study.training.steps.optimizer import Optimizer
+from study.training.steps.schedule import learning_rate
 from tasks.batch import Batch
 from tasks.draws import Draws, Split
 

@@ -12,12 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
-from models.carry import carry_of
-from models.encoder_decoder import EncoderDecoder
-from models.halting import HaltingLoss
+from models.carry import Carry
 from models.loop import Run
-from models.loss import Targets, logits_at_once, loss_in_blocks, weighted_loss
-from models.transformer import Transformer, ends_in_a_plain_head, is_its_seams, resumed
+from models.looped import Looped, SplitReadout, is_a_loop, outputs_of
+from models.loss import Objective, Targets, examples_in, logits_at_once, loss_in_blocks
 
 
 class Examples(Inputs, Protocol):
@@ -28,10 +26,10 @@ class Differentiated(NamedTuple):
     loss: Tensor
     gradients: list[Tensor]
     run: Run
-    """As far as it went: a halting loop may end early."""
+    """As far as it went: an objective may be settled early."""
 
 
-Differentiate = Callable[[Examples, Run, Targets | HaltingLoss], Differentiated]
+Differentiate = Callable[[Examples, Run, Targets, Carry | None], Differentiated]
 """The next call may overwrite the gradients."""
 
 Decode = Callable[[int], Tensor]
@@ -49,10 +47,13 @@ class Backend:
 
     def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32) -> None:
         self.network = network
-        self.forward = forward_of(network)
         self.precision = precision
         """That of training's matrix products. Scoring is in float32."""
         self.device = next(network.parameters()).device
+        self.segment = 0
+        """In scoring, the `segment` of every run."""
+        self.micro_batch: int | None = None
+        """The most examples whose activations are in memory at once."""
         self.notice = ""
         """Why training is slower than it could be, if a user can change that."""
         self.recorder: Callable[[], Record] | None = None
@@ -60,6 +61,17 @@ class Backend:
         self.capture_failed = False
         self.with_a_loss: list[Any] = [module for module in network.modules() if hasattr(module, "extra_loss")]
         """A user's modules that add a term to the training loss, from their last forward pass."""
+        self._with_metrics: list[Any] = [each for each in network.modules() if callable(getattr(each, "metrics", None))]
+        self.metrics: dict[str, Tensor] = {}
+        """What a user's modules said of the last training pass. The tensors stay, so a replayed step sets them too."""
+
+    def set_up_as(self, other: "Backend") -> Self:
+        self.segment = other.segment
+        self.micro_batch = other.micro_batch
+        return self
+
+    def scoring_run(self, unrolls: int, every_unroll: bool = False) -> Run:
+        return Run.of(unrolls, every_unroll)._replace(segment=self.segment)
 
     def differentiator(self, parameters: list[Tensor]) -> Differentiate:
         """`parameters` are all that require a gradient. Ask again when those change."""
@@ -68,7 +80,7 @@ class Backend:
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
         """[1 or unrolls, examples, answers, outputs]."""
-        return self.forward(inputs, Run.of(unrolls, every_unroll))
+        return outputs_of(self.network, inputs, self.scoring_run(unrolls, every_unroll))
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """A user's network may have a `decoding` method, which is given each token only once."""
@@ -84,73 +96,89 @@ class Backend:
         return decode
 
     def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
+        self, parameters: list[Tensor], inputs: Examples, run: Run, targets: Targets, carry: Carry | None = None
     ) -> Differentiated:
-        if isinstance(aim, HaltingLoss):
+        objective = targets.objective()
+        examples = len(inputs.tokens)
+        size = min(self._piece_size(inputs, targets), self.micro_batch or examples)
+        losses = []
+        total: list[Tensor] = []
+        readouts = 0
+        for metric in self.metrics.values():
+            metric.zero_()
+        for start in range(0, examples, size):
+            rows = slice(start, start + size)
+            piece = inputs.rows(rows)
+            loss, read = self._loss(piece, run, targets, objective.part(examples_in(rows)), carry and carry.rows(rows))
+            loss = self._with_extra_losses(loss, share=len(piece.tokens) / examples)
+            losses.append(loss.detach())
+            readouts = max(readouts, read)
+            gradients = gradients_of(loss, parameters)
+            if total:
+                torch._foreach_add_(total, gradients)
+            else:
+                total = gradients
+        return Differentiated(torch.stack(losses).sum(), total, run.with_only(readouts))
+
+    def _piece_size(self, inputs: Inputs, targets: Targets) -> int:
+        """How many examples are best computed together."""
+        return len(inputs.tokens)
+
+    def _loss(
+        self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
+    ) -> tuple[Tensor, int]:
+        """The loss of one piece of a batch, and how many readouts bore on it."""
+        last_outputs = carry.last_outputs if carry else None
+        needs_whole_outputs = objective.may_end_early or last_outputs is not None
+        if not needs_whole_outputs and (split := self._split_if_too_large(inputs, run.readouts)):
             with self._autocast():
-                logits = self._until_it_has_halted(inputs, run, aim)
-            loss = aim(logits)
-            run = run.ended_after(len(logits))
-        elif self._has_too_many_logits(inputs, aim):
-            loss = self._loss_in_blocks(inputs, run, aim)
-        else:
-            with self._autocast():
-                logits = self.forward(inputs, run)
-            loss = weighted_loss(logits, *aim.spelled_out())
-            keep_last_readout(inputs, logits)
-        for module in self.with_a_loss:
-            loss = loss + module.extra_loss()
-        return Differentiated(loss.detach(), gradients_of(loss, parameters), run)
-
-    def _has_too_many_logits(self, inputs: Inputs, aim: Targets) -> bool:
-        network: Any = self.network
-        carry = carry_of(inputs)
-        if not ends_in_a_plain_head(network) or (carry and carry.logits is not None):
-            return False
-        return bool(aim.by_readout.numel() * network.head.out_features > logits_at_once(self.device))
-
-    def _loss_in_blocks(self, inputs: Examples, run: Run, aim: Targets) -> Tensor:
-        network: Any = self.network
-
-        def head(states: Tensor) -> Tensor:
-            with self._autocast():
-                return network.head(states)
-
+                features = outputs_of(self.network, inputs, run, carry, split.features)
+            return loss_in_blocks(
+                objective, partial(self._head, split), split.head.out_features, features
+            ), run.readouts
         with self._autocast():
-            begun = resumed(network.begin(inputs), inputs)
-            states = list(map(network.before_the_head, network.states_to_read(begun, run)))
-        return loss_in_blocks(head, network.head.out_features, torch.stack(states), aim)
+            outputs = objective.needed(self._training_outputs(inputs, run, targets, objective, carry))
+        if last_outputs is not None:
+            last_outputs.copy_(outputs[-1].detach())
+        return objective(outputs), len(outputs)
 
-    def _until_it_has_halted(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Tensor:
-        """The logits of the unrolls that bear on the loss."""
-        network: Any = self.network
-        if aim.count_into is not None or not is_its_seams(network):
-            return aim.needed(self.forward(inputs, run))
-        logits = []
-        for readout in network.readouts(network.begin(inputs), run):
-            logits.append(readout)
-            if aim.is_settled_by(logits):
-                break
-        return torch.stack(logits)
+    def _training_outputs(
+        self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
+    ) -> Tensor:
+        return outputs_of(self.network, inputs, run, carry, is_settled_by=objective.is_settled_by)
+
+    def _split_if_too_large(self, inputs: Inputs, readouts: int) -> SplitReadout | None:
+        """The two halves of the network's readout, if it has such, and all its logits would not fit at once."""
+        split = self.network.split_readout() if isinstance(self.network, Looped) and is_a_loop(self.network) else None
+        answers = readouts * len(inputs.tokens) * inputs.answers
+        return split if split and answers * split.head.out_features > logits_at_once(self.device) else None
+
+    def _head(self, split: SplitReadout, features: Tensor) -> Tensor:
+        with self._autocast():
+            return split.head(features)
+
+    def _with_extra_losses(self, loss: Tensor, share: float) -> Tensor:
+        """Also notes the modules' metrics. `share` is the piece's of the batch."""
+        for module in self.with_a_loss:
+            extra = module.extra_loss()
+            loss = loss + (extra if share == 1 else share * extra)
+            self._note("extra_loss", extra, share)
+        reports = [module.metrics() for module in self._with_metrics]
+        for name, value in (item for report in reports for item in report.items()):
+            self._note(name, value, share / sum(name in report for report in reports))
+        return loss
+
+    @torch.no_grad()
+    def _note(self, name: str, value: Tensor | float, weight: float) -> None:
+        if name not in self.metrics:
+            self.metrics[name] = torch.zeros((), device=self.device)
+        self.metrics[name] += weight * (value.float().mean() if isinstance(value, Tensor) else value)
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
             return nullcontext()
         # With the cache, all unrolls would share one cast of a weight, and sum its gradients in that precision.
         return torch.autocast(self.device.type, self.precision, cache_enabled=False)
-
-
-def forward_of(network: nn.Module) -> Callable[[Inputs, Run], Tensor]:
-    """The one way in which any network is called. A user's own gives one readout or all of them."""
-    if isinstance(network, Transformer | EncoderDecoder):
-        return network
-    return lambda inputs, run: network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
-
-
-def keep_last_readout(inputs: Inputs, logits: Tensor) -> None:
-    carry = carry_of(inputs)
-    if carry and carry.logits is not None:
-        carry.logits.copy_(logits[-1].detach())
 
 
 def gradients_of(loss: Tensor, parameters: list[Tensor]) -> list[Tensor]:

@@ -23,7 +23,11 @@ class Sizes(Protocol):
 
     @property
     def outputs(self) -> int:
-        """The logits of each answer."""
+        """The outputs of each answer. In a halting loop the last one is the gate."""
+
+    @property
+    def channels(self) -> int:
+        """The real numbers of each position, beside its token."""
 
     @property
     def answers(self) -> int:
@@ -61,6 +65,10 @@ class Inputs(Protocol):
         """[examples, length], where they are not 0, 1, 2, ..."""
 
     @property
+    def values(self) -> Tensor | None:
+        """[examples, length, channels], if the task has real inputs."""
+
+    @property
     def answers(self) -> int:
         """How many positions of these inputs are read."""
 
@@ -68,7 +76,7 @@ class Inputs(Protocol):
 class ModelConfig(BaseModel):
     """A network's settings.
 
-    The network is called as `network(batch, unrolls, every_unroll)`. It returns logits of shape
+    The network is a `Looped`, or a plain module that is called as `network(batch, unrolls, every_unroll)`. That returns
     [readouts, examples, answers, outputs], with one readout, or one for each unroll if `every_unroll`.
     If the task is causal, no position may see a later one.
     """
@@ -80,9 +88,7 @@ class ModelConfig(BaseModel):
 
     meaning: ClassVar[frozenset[str]] = frozenset()
     """Settings that change what weights mean and not their shapes, so a donor must share them."""
-    takes_runs: ClassVar[bool] = False
-    """Whether the network takes a `Run` in place of an unroll count, and so can leave unrolls without gradients."""
-    can_halt: ClassVar[bool] = False
+    sets_the_gate_bias: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, sizes: Sizes) -> nn.Module:
@@ -117,11 +123,16 @@ class ModelConfig(BaseModel):
         """Those of the forward and the backward pass. A network with parts counts the frozen ones for less."""
         return 3 * self.flops(sizes, unrolls, every_unroll)
 
-    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
-        return self.training_flops(sizes, run.unrolls, run.readouts > 1, frozen)
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] | None) -> int | None:
+        """FLOPs of one example's forward and backward pass, or of the forward pass alone if `frozen` is None.
 
-    def inference_flops(self, sizes: Sizes, run: Run) -> int:
-        return self.flops(sizes, run.unrolls, run.readouts > 1)
+        This is the only method that the trainer asks. Where it gives None, the network is run and its FLOPs counted.
+        """
+        if not self.has_formula("flops") or run.untrained or run.readouts not in (1, run.unrolls):
+            return None
+        if frozen is None:
+            return self.flops(sizes, run.unrolls, run.readouts > 1)
+        return self.training_flops(sizes, run.unrolls, run.readouts > 1, frozen)
 
     def tied_to_length(self, sizes: Sizes) -> str:
         """Why the network takes no longer input than it was built for, with the remedy. Empty if it takes any."""
@@ -135,7 +146,6 @@ class ModelConfig(BaseModel):
 
     def check_takes_segments(self) -> None:
         """Raises ValueError if its loop cannot go on from the state that an earlier step has left."""
-        raise ValueError(f"a model of kind {self.kind} has no one state to carry through train.segments")
 
     def most_unrolls(self, sizes: Sizes) -> int:
         """In training."""
@@ -153,6 +163,8 @@ class ModelConfig(BaseModel):
     def idle_settings(self, sizes: Sizes) -> dict[str, str]:
         """The settings that have no effect beside the others, each with the reason."""
         idle = self.loop.idle_settings()
+        if not self.sets_the_gate_bias:
+            idle.setdefault("gate_bias", f"the network of {self.kind} sets its own starting weights")
         if self.most_unrolls(sizes) <= (self.loop.backprop or 1):
             idle |= dict.fromkeys(("backprop", "grow"), "the loop has no more unrolls than get gradients anyway")
         return {f"loop.{name}": reason for name, reason in idle.items()}

@@ -1,59 +1,62 @@
 """What a loop hands on from one optimizer step to the next, where examples are trained on in segments."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+Choose = Callable[[Tensor, Tensor], Tensor]
+"""Takes the rows of fresh examples from its first argument, and the other rows from its second."""
 
-@dataclass
+
+@dataclass(frozen=True)
 class Carry:
-    """A forward pass starts from it, and then writes its own last state into the same tensors.
-
-    One that has no `x` yet only learns the shapes from that pass.
-    """
+    """A forward pass starts from these tensors, and then writes its own last state into them."""
 
     fresh: Tensor  # [examples]: whether each starts anew
-    x: Tensor | None = None  # [examples, positions, width]
+    x: Tensor  # [examples, ...]
     memory: Any = None
-    """A subclass's further state: tensors with a row for each example, in any nesting."""
-    logits: Tensor | None = None  # [examples, answers, outputs]
+    """Tensors with a row for each example, in any nesting."""
+    last_outputs: Tensor | None = None  # [examples, answers, outputs]
     """If it is given, a back end writes the last readout into it."""
+
+    @classmethod
+    def like(cls, state: Any) -> Self:
+        """A carry for states of these shapes, in which every example is fresh."""
+
+        def zeros_like(part: Any) -> Tensor:
+            if not isinstance(part, Tensor) or part.shape[:1] != state.x.shape[:1]:
+                raise ValueError(
+                    "With train.segments, a state's memory holds only tensors with a row for each example."
+                )
+            return torch.zeros_like(part, memory_format=torch.contiguous_format)
+
+        fresh = torch.ones(len(state.x), dtype=torch.bool, device=state.x.device)
+        return cls(fresh, zeros_like(state.x), None if state.memory is None else tree_map(zeros_like, state.memory))
 
     def choose(self, if_fresh: Tensor, otherwise: Tensor) -> Tensor:
         return torch.where(self.fresh.view(-1, *[1] * (otherwise.dim() - 1)), if_fresh, otherwise)
 
-    def resume(self, x: Tensor, memory: Any) -> tuple[Tensor, Any]:
-        """From those of a loop that begins. A memory that begins as None begins as zeros."""
-        if self.x is None:
-            return x, memory
+    def resume(self, begun: Any) -> Any:
+        """A state that has just begun, with the carried rows put in. A memory that begins as None begins as zeros."""
+        memory = begun.memory
         if self.memory is not None:
-            memory = tree_map(
-                self.choose, tree_map(torch.zeros_like, self.memory) if memory is None else memory, self.memory
-            )
-        return self.choose(x, self.x), memory
+            first = tree_map(torch.zeros_like, self.memory) if memory is None else memory
+            memory = tree_map(self.choose, first, self.memory)
+        return begun._replace(x=self.choose(begun.x, self.x), memory=memory)
 
-    def keep(self, x: Tensor, memory: Any) -> None:
-        if self.x is None:
-            self.x = torch.zeros_like(x, memory_format=torch.contiguous_format)
-            self.memory = None if memory is None else tree_map(self._like, memory)
-            return
-        self.x.copy_(x.detach())
-        if memory is not None:
-            tree_map(lambda own, new: own.copy_(new.detach()), self.memory, memory)
+    def keep(self, state: Any) -> None:
+        self.x.copy_(state.x.detach())
+        if state.memory is not None:
+            tree_map(lambda own, new: own.copy_(new.detach()), self.memory, state.memory)
 
-    def _like(self, part: Any) -> Tensor:
-        if not isinstance(part, Tensor) or part.shape[:1] != self.fresh.shape:
-            raise ValueError("With train.segments, a state's memory holds only tensors with a row for each example.")
-        return torch.zeros_like(part)
+    def with_each(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A carry with `change` applied to each tensor."""
+        return replace(self, **tree_map(lambda part: None if part is None else change(part), vars(self)))
 
-    def __getitem__(self, rows: slice) -> "Carry":
+    def rows(self, which: slice) -> Self:
         """These examples' part, in the same memory."""
-        parts = tree_map(lambda part: None if part is None else part[rows], vars(self))
-        return replace(self, **parts)
-
-
-def carry_of(inputs: Any) -> Carry | None:
-    return getattr(inputs, "carry", None)
+        return self.with_each(lambda part: part[which])

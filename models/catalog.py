@@ -1,6 +1,5 @@
 """The shipped models, by kind. Each joins its settings, its network and its counts."""
 
-from abc import abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
@@ -11,36 +10,26 @@ from torch import nn
 from models.base import ModelConfig, Sizes
 from models.block import Block
 from models.counts import EncoderOutput, count_parameters, count_training_flops
-from models.encoder_decoder import EncoderDecoder, side_run
+from models.encoder_decoder import EncoderDecoder, LoopedEncoder, side_run
 from models.layers import Attention
 from models.loop import Run
 from models.settings import BlockSettings, SideSettings, TransformerSettings
 from models.transformer import Transformer
 
 _TRANSFORMER_PARTS = {
-    "embeddings": ("tokens", "positions", "embedding_norm", "projection"),
+    "embeddings": ("tokens", "values", "positions", "embedding_norm", "projection"),
     "stem": ("stem",),
     "looped": ("looped", "unrolls", "unroll_norm", "injection", "update_gate"),
     "coda": ("coda",),
     "head": ("head_norm", "head"),
 }
 
+_ONE_LOOP = "train.segments repeats one loop, so its unrolls can have neither blocks nor embeddings of their own"
+
 
 class _OfOurBlocks(BlockSettings, ModelConfig):
     meaning = frozenset({"heads", "norm", "activation", "normalizer", "positions"})
-    takes_runs = True
-
-    @abstractmethod
-    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int: ...
-
-    def inference_flops(self, sizes: Sizes, run: Run) -> int:
-        return self.run_flops(sizes, run, frozen=self.parts())
-
-    def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
-        return self.inference_flops(sizes, Run.of(unrolls, every_unroll))
-
-    def training_flops(self, sizes: Sizes, unrolls: int, every_unroll: bool, frozen: Collection[str] = ()) -> int:
-        return self.run_flops(sizes, Run.of(unrolls, every_unroll), frozen)
+    sets_the_gate_bias = True
 
     def has_formula(self, count: Literal["parameters", "flops"]) -> bool:
         """Ours do not hold for a user's subclass that builds something else. Its FLOPs are then counted."""
@@ -70,13 +59,12 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     kind: Literal["transformer"] = "transformer"
 
     meaning = _OfOurBlocks.meaning | {"update"}
-    can_halt = True
     network_class: ClassVar[type[Transformer]] = Transformer
     block_class: ClassVar[type[Block]] = Block
 
     def build(self, sizes: Sizes) -> nn.Module:
-        gate_bias = self.loop.by_rule("gate_bias") if self.loop.halts else None
-        return self.network_class(self, sizes, self.most_unrolls(sizes), gate_bias=gate_bias, block=self.block_class)
+        unrolls = self.most_unrolls(sizes)
+        return self.network_class(self, sizes, unrolls, gate_bias=self.loop.first_gate_bias, block=self.block_class)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         absent = [part for part in ("stem", "coda") if not getattr(self, part)]
@@ -88,10 +76,12 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
         return "looped" in parts if is_added else super().is_in(tensor, parts)
 
     def parameters(self, sizes: Sizes) -> int:
-        return count_parameters(self, sizes, self.most_unrolls(sizes), gates=self.loop.halts)
+        return count_parameters(self, sizes, self.most_unrolls(sizes))
 
-    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
-        return count_training_flops(self, sizes, run, frozen, EncoderOutput(), gates=self.loop.halts)
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] | None) -> int | None:
+        if not self.has_formula("flops"):
+            return None
+        return count_training_flops(self, sizes, run, self.parts() if frozen is None else frozen, EncoderOutput())
 
     def check_fits(self, sizes: Sizes) -> None:
         if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
@@ -100,18 +90,19 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
             raise ValueError("mixer: mlp lets a position see later ones, and this task is written from left to right")
         if self.positions == "grid" and not sizes.grid:
             raise ValueError("positions: grid needs a task that gives its positions coordinates, as sudoku does")
-        if self.tie_embeddings and (sizes.outputs != sizes.vocabulary or self.loop.halts):
+        if self.tie_embeddings and self.loop.halts:
+            raise ValueError(
+                "tie_embeddings gives each output the row of a token, and a halting loop's gate is no token"
+            )
+        if self.tie_embeddings and sizes.outputs != sizes.vocabulary:
             raise ValueError(
                 f"tie_embeddings needs an output for each of the {sizes.vocabulary} tokens and no other, "
-                f"and the head has {sizes.outputs}{' and a gate' * self.loop.halts}"
+                f"and the head has {sizes.outputs}"
             )
 
     def check_takes_segments(self) -> None:
         if not self.tied or self.unroll_embeddings:
-            raise ValueError(
-                "train.segments repeats one loop, so its unrolls can have neither blocks nor embeddings of their own. "
-                "For more blocks, raise model.depth"
-            )
+            raise ValueError(f"{_ONE_LOOP}. For more blocks, raise model.depth")
 
     def check_takes_length(self, sizes: Sizes, length: int) -> None:
         if length != sizes.length and (self.mixer == "mlp" or self.positions == "grid"):
@@ -142,6 +133,7 @@ class _SideSizes:
     outputs: int
     ordered: bool
     causal: bool
+    channels: int
     hardest: int = 1
     stride: int = 1
     grid: tuple[tuple[int, ...], ...] = ()
@@ -161,8 +153,8 @@ class EncoderDecoderConfig(_OfOurBlocks):
 
     def build(self, sizes: Sizes) -> nn.Module:
         encoder = Transformer(*self._encoder(sizes))
-        decoder = Transformer(*self._decoder(sizes), cross=True)
-        return EncoderDecoder(encoder, decoder, self.looped)
+        decoder = Transformer(*self._decoder(sizes), cross=True, gate_bias=self.loop.first_gate_bias)
+        return (LoopedEncoder if self.looped == "encoder" else EncoderDecoder)(encoder, decoder, self.looped)
 
     def parts(self) -> dict[str, tuple[str, ...]]:
         return {"encoder": ("encoder",), "decoder": ("decoder",)}
@@ -170,14 +162,18 @@ class EncoderDecoderConfig(_OfOurBlocks):
     def parameters(self, sizes: Sizes) -> int:
         return count_parameters(*self._encoder(sizes)) + count_parameters(*self._decoder(sizes), cross=True)
 
-    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] = ()) -> int:
+    def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] | None) -> int | None:
+        if not self.has_formula("flops"):
+            return None
+        held = self.parts() if frozen is None else frozen
+
         def count(name: str, side: _Side, encoded: EncoderOutput) -> int:
             own_run = side_run(name, self.looped, run)
-            frozen_parts = _TRANSFORMER_PARTS if name in frozen else ()
+            frozen_parts = _TRANSFORMER_PARTS if name in held else ()
             return count_training_flops(side.settings, side.sizes, own_run, frozen_parts, encoded)
 
         encoder = self._encoder(sizes)
-        encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in frozen)
+        encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in held)
         return count("encoder", encoder, EncoderOutput()) + count("decoder", self._decoder(sizes), encoded)
 
     def check_fits(self, sizes: Sizes) -> None:
@@ -185,6 +181,14 @@ class EncoderDecoderConfig(_OfOurBlocks):
             raise ValueError("an encoder_decoder needs a task whose answer is written token by token, after a question")
         if self.positions == "grid":
             raise ValueError("an encoder_decoder has no positions: grid")
+        if self.loop.halts and self.looped != "decoder":
+            raise ValueError("an encoder's loop ends before any answer is written, so no answer's gate can halt it")
+
+    def check_takes_segments(self) -> None:
+        if self.looped == "both":
+            raise ValueError("train.segments carries the state of one loop, and with looped: both there are two")
+        if not self.tied:
+            raise ValueError(_ONE_LOOP)
 
     def most_readouts(self, sizes: Sizes) -> int:
         return self._most_unrolls_of("decoder", sizes)
@@ -204,11 +208,12 @@ class EncoderDecoderConfig(_OfOurBlocks):
 
     def _encoder(self, sizes: Sizes) -> _Side:
         length = sizes.length - sizes.answers
-        own = _SideSizes(sizes.vocabulary, length, length, outputs=0, ordered=sizes.ordered, causal=False)
+        own = _SideSizes(sizes.vocabulary, length, length, 0, sizes.ordered, causal=False, channels=sizes.channels)
         return _Side(self._settings_of(self.encoder), own, self._most_unrolls_of("encoder", sizes))
 
     def _decoder(self, sizes: Sizes) -> _Side:
-        own = _SideSizes(sizes.vocabulary, sizes.answers, sizes.answers, sizes.outputs, ordered=True, causal=True)
+        length = sizes.answers
+        own = _SideSizes(sizes.vocabulary, length, length, sizes.outputs, True, causal=True, channels=sizes.channels)
         return _Side(self._settings_of(self.decoder), own, self._most_unrolls_of("decoder", sizes))
 
     def _settings_of(self, side: SideSettings) -> TransformerSettings:

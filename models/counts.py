@@ -14,9 +14,7 @@ from models.settings import TransformerSettings
 from models.transformer import position_rows
 
 
-def count_parameters(
-    settings: TransformerSettings, sizes: Sizes, most_unrolls: int, cross: bool = False, gates: int = 0
-) -> int:
+def count_parameters(settings: TransformerSettings, sizes: Sizes, most_unrolls: int, cross: bool = False) -> int:
     width = settings.width
     embedding_width = settings.embedding_width or width
 
@@ -36,7 +34,8 @@ def count_parameters(
     block = mixer + cross * attention + mlp(width, settings.hidden)
 
     looped = settings.depth * (1 if settings.tied else most_unrolls)
-    total = (settings.stem + looped + settings.coda) * block + linear(width, sizes.outputs + gates)
+    total = (settings.stem + looped + settings.coda) * block + linear(width, sizes.outputs)
+    total += linear(sizes.channels, embedding_width) if sizes.channels else 0
     total += 0 if settings.tie_embeddings else sizes.vocabulary * embedding_width
     total += norm(embedding_width if settings.norm == "post" else width)  # after the embeddings, or before the head
     total += position_rows(settings, sizes) * embedding_width
@@ -70,7 +69,6 @@ def count_training_flops(
     run: Run,
     frozen: Collection[str],
     encoded: EncoderOutput,
-    gates: int = 0,
 ) -> int:
     """Those of one example. `frozen` names parts."""
     not_differentiated = _Blocks(settings, False, encoded._replace(live=False), _Context())
@@ -79,6 +77,7 @@ def count_training_flops(
 
     live = "embeddings" not in frozen and reaches_the_input
     total = _product(sizes.length * (settings.embedding_width or 0) * settings.width, live, live)
+    total += _product(sizes.length * sizes.channels * (settings.embedding_width or settings.width), False, live)
     if settings.stem:
         total += stem.in_a_row(settings.stem, sizes.length, live) + settings.stem * stem.keys_and_values_computed_once()
         live = stem.output_live(live)
@@ -105,7 +104,7 @@ def count_training_flops(
         head_trains = "head" not in frozen
         in_the_coda = coda.in_a_row(settings.coda, length, live) if settings.coda else 0
         live = coda.output_live(live) if settings.coda else live
-        head = sizes.answers * settings.width * (sizes.outputs + gates)
+        head = sizes.answers * settings.width * sizes.outputs
         return in_the_coda + _product(head, live or (head_trains and settings.norm != "post"), head_trains)
 
     trained_readouts = min(run.readouts, run.unrolls - run.untrained)

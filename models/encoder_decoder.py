@@ -1,18 +1,20 @@
 """Two transformers: one reads the question, and the other writes the answer while it attends to the first."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from models.base import Inputs
 from models.loop import Run
-from models.transformer import Transformer
+from models.looped import Looped, State
+from models.transformer import Transformer, TransformerState
 
 
 class _Part(NamedTuple):
     """One side's inputs. Every position of it is read."""
 
     tokens: Tensor
+    values: Tensor | None
     positions: None = None
 
     @property
@@ -20,29 +22,66 @@ class _Part(NamedTuple):
         return self.tokens.shape[1]
 
 
+def _part(inputs: Inputs, positions: slice) -> Inputs:
+    return _Part(inputs.tokens[:, positions], None if inputs.values is None else inputs.values[:, positions])
+
+
 def question(inputs: Inputs) -> Inputs:
-    return _Part(inputs.tokens[:, : -inputs.answers])
+    return _part(inputs, slice(None, -inputs.answers))
 
 
 def answer_so_far(inputs: Inputs) -> Inputs:
-    return _Part(inputs.tokens[:, -inputs.answers :])
+    return _part(inputs, slice(-inputs.answers, None))
 
 
-class EncoderDecoder(nn.Module):
+class EncoderDecoder(Looped):
+    """Its loop is the decoder's. If the encoder loops too, that whole run is a part of the beginning."""
+
     def __init__(self, encoder: Transformer, decoder: Transformer, looped: str) -> None:
         super().__init__()
         self.encoder = encoder
         self.decoder = decoder
         self.looped = looped
 
-    def forward(self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False) -> Tensor:
-        run = Run.of(unrolls, every_unroll)
-        encoded = self.encode(inputs, run)
-        return self.decoder(answer_so_far(inputs), side_run("decoder", self.looped, run), encoder_output=encoded)
+    def begin(self, inputs: Inputs) -> Any:
+        return self.begin_run(inputs, Run(1))
 
-    def encode(self, inputs: Inputs, run: Run) -> Tensor:
-        """[examples, question length, width]."""
-        return self.encoder(question(inputs), side_run("encoder", self.looped, run))[0]
+    def begin_run(self, inputs: Inputs, run: Run) -> Any:
+        encoded = self.encoder(question(inputs), side_run("encoder", self.looped, run))[0]
+        return self.decoder.begin(answer_so_far(inputs), encoded)
+
+    def step(self, state: Any, unroll: int) -> Any:
+        return self.decoder.step(state, unroll)
+
+    def read(self, state: Any) -> Tensor:
+        return self.decoder.read(state)
+
+    def attention_weights(self, state: Any) -> list[Tensor]:
+        return self.decoder.attention_weights(state)
+
+
+class _Sides(NamedTuple):
+    encoding: TransformerState
+    answer_so_far: Inputs
+
+
+class LoopedEncoder(EncoderDecoder):
+    """Its loop is the encoder's, and the whole decoder reads the state."""
+
+    def begin_run(self, inputs: Inputs, run: Run) -> State:
+        encoding = self.encoder.begin(question(inputs))
+        return State(encoding.x, input=_Sides(encoding, answer_so_far(inputs)))
+
+    def step(self, state: State, unroll: int) -> State:
+        encoding = self.encoder.step(state.input.encoding._replace(x=state.x), unroll)
+        return State(encoding.x, input=state.input._replace(encoding=encoding))
+
+    def read(self, state: State) -> Tensor:
+        encoded = self.encoder.read(state.input.encoding._replace(x=state.x))
+        return self.decoder.read(self.decoder.step(self.decoder.begin(state.input.answer_so_far, encoded), 0))
+
+    def attention_weights(self, state: State) -> list[Tensor]:
+        return self.encoder.attention_weights(state.input.encoding)
 
 
 def side_run(side: str, looped: str, run: Run) -> Run:

@@ -10,15 +10,16 @@ All positions go on being computed until every answer of the example has halted.
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from models.loop import Loop
-from models.loss import NO_LOSS, Targets, cross_entropy
+from models.loss import NO_LOSS, Objective
 
 
 class Exit(NamedTuple):
@@ -93,34 +94,66 @@ def _log_chances(gates: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class HaltingLoss:
+class HaltingLoss(Objective):
+    """A learned rule has one set of targets for all unrolls, and the supervised one a set for each."""
+
     loop: Loop
-    targets: Targets
-    """A learned rule has one set for all unrolls, and the supervised one a set for each."""
-    difficulty: Tensor | None = None  # [examples]: the unrolls that each needs, where the loss teaches that
-    count_digits: int = 0
+    counted: Tensor  # [1, examples, answers]: the answers that have a loss
+    counted_in_the_batch: Tensor
+    difficulty: Tensor | None  # [1, examples, answers]: the unrolls that each needs, where the loss teaches that
+    difficulty_in_the_batch: Tensor | None
+    count_digits: int
     """How many outputs before the gate are the binary digits of the unrolls that are left."""
-    count_into: Tensor | None = None
+    count_into: Tensor | None
     """With it, ACT runs to its cap and notes here how many unrolls it needed, so that nothing is read back."""
 
-    def needed(self, logits: Tensor) -> Tensor:
-        """Of these unrolls, those that bear on the loss. Only ACT needs fewer than all."""
-        if self.loop.rule != "act":
-            return logits
-        if self.count_into is None:
-            return logits[: int(self._unrolls_needed(logits))]
-        self.count_into.copy_(self._unrolls_needed(logits))
-        return logits  # those after the halt have no share in an answer
+    @classmethod
+    def around(
+        cls, loop: Loop, difficulty: Tensor | None, count_digits: int, count_into: Tensor | None, plain: Objective
+    ) -> Self:
+        """`difficulty` is [examples]."""
+        counted = (plain.targets[..., 0] != NO_LOSS).any(0, keepdim=True)
+        by_answer = None if difficulty is None else difficulty[None, :, None].expand_as(counted)
+        weights = plain.weights.nan_to_num()  # in a batch of long work, no example may have come to its answer
+        if count_into is not None:
+            count_into.zero_()
+        return cls(
+            plain.loss,
+            plain.targets,
+            weights,
+            loop,
+            counted=counted,
+            counted_in_the_batch=counted.sum(),
+            difficulty=by_answer,
+            difficulty_in_the_batch=by_answer,
+            count_digits=count_digits,
+            count_into=count_into,
+        )
 
-    def is_settled_by(self, logits: list[Tensor]) -> bool:
-        """Whether one more unroll would bear on nothing."""
-        if self.loop.rule != "act":
+    def part(self, take: Callable[[Tensor], Tensor]) -> Self:
+        difficulty = None if self.difficulty is None else take(self.difficulty)
+        return replace(super().part(take), counted=take(self.counted), difficulty=difficulty)
+
+    @property
+    def may_end_early(self) -> bool:
+        return self.loop.may_end_early
+
+    def needed(self, outputs: Tensor) -> Tensor:
+        if not self.may_end_early:
+            return outputs
+        if self.count_into is None:
+            return outputs[: int(self._unrolls_needed(outputs))]
+        torch.maximum(self.count_into, self._unrolls_needed(outputs), out=self.count_into)
+        return outputs  # those after the halt have no share in an answer
+
+    def is_settled_by(self, readouts: list[Tensor]) -> bool:
+        if not self.may_end_early or self.count_into is not None:
             return False
-        return int(self._unrolls_needed(torch.stack([*logits, logits[-1]]))) <= len(logits)
+        return int(self._unrolls_needed(torch.stack([*readouts, readouts[-1]]))) <= len(readouts)
 
     def _unrolls_needed(self, logits: Tensor) -> Tensor:
         unrolls = _unrolls_to_first(_gate_signals(logits[..., -1].float(), self.loop))
-        return (unrolls * self._counted()).max().clamp(min=1)
+        return (unrolls * self.counted).max().clamp(min=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.type(torch.promote_types(logits.dtype, torch.float32))
@@ -144,10 +177,7 @@ class HaltingLoss:
 
     def _losses(self, answers: Tensor) -> Tensor:
         """Each answer's weighted loss after each unroll: [unrolls, examples, answers]."""
-        classes, weights = self.targets.spelled_out()
-        weights = weights.nan_to_num()  # in a batch of long work, no example may have come to its answer
-        by_target = answers.unflatten(-1, (self.targets.ahead, -1))
-        return (cross_entropy(by_target, classes.expand(by_target.shape[:-1])) * weights).sum(-1)
+        return self.weighted_losses(answers).sum(-1)
 
     def _log_prior(self, gates: Tensor) -> Tensor | float:
         """Without a prior, the divergence from it is the entropy with its sign turned."""
@@ -155,20 +185,18 @@ class HaltingLoss:
             return 0.0
         return math.log(self.loop.prior) + (_numbers(gates) - 1) * math.log1p(-self.loop.prior)
 
-    def _counted(self) -> Tensor:
-        """The answers that have a loss: [examples, answers]."""
-        return (self.targets.by_readout != NO_LOSS).any(-1)
-
     def _mean(self, by_answer: Tensor) -> Tensor:
-        return (by_answer * self._counted()).sum() / self._counted().sum()
+        """This part's share of the mean over the batch's answers."""
+        return (by_answer * self.counted[0]).sum() / self.counted_in_the_batch
 
     def _left(self, gates: Tensor) -> Tensor:
-        """The unrolls that an example still needs after each: [unrolls, examples, 1, 1], negative once it is over."""
+        """The unrolls that each answer still needs: [unrolls, examples, answers, 1], negative once it is over."""
         assert self.difficulty is not None
-        return (self.difficulty[:, None] - _numbers(gates))[..., None]
+        return (self.difficulty - _numbers(gates))[..., None]
 
     def _count_loss(self, logits: Tensor, bits: Tensor) -> Tensor:
         """The binary cross-entropy of [unrolls, examples, answers, bits], summed over the bits, up to the halt."""
+        assert self.difficulty_in_the_batch is not None
         losses = F.binary_cross_entropy_with_logits(logits, bits.expand_as(logits).type_as(logits), reduction="none")
-        running = (self._left(logits) >= 0).expand(*logits.shape[:-1], 1)
-        return (losses * running).sum() / running.sum()
+        running_in_the_batch = self.difficulty_in_the_batch.clamp(max=len(logits)).sum()
+        return (losses * (self._left(logits) >= 0)).sum() / running_in_the_batch

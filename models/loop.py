@@ -31,10 +31,12 @@ class Run(NamedTuple):
     """How many of the last unrolls give logits."""
     untrained: int = 0
     """How many of the first unrolls get no gradient."""
+    segment: int = 0
+    """If it is not 0, the run goes through segments of this many unrolls, as the network did in training."""
 
-    def ended_after(self, unrolls: int) -> "Run":
-        """This run of a halting loop, which reads every unroll, if it goes no further."""
-        return self._replace(unrolls=unrolls, readouts=unrolls)
+    def with_only(self, readouts: int) -> "Run":
+        """This run if it ends after so many of its readouts."""
+        return self._replace(unrolls=self.unrolls - self.readouts + readouts, readouts=readouts)
 
     @classmethod
     def of(cls, unrolls: "int | Run", every_unroll: bool = False) -> "Run":
@@ -71,13 +73,23 @@ class Loop(BaseModel):
             raise ValueError(f"{least} ({getattr(self, least):g}) is above max_unrolls ({self.max_unrolls})")
         if self.halts and self.max_unrolls == 1:
             raise ValueError("a halting loop needs max_unrolls of at least 2")
-        if self.halts and self.rule == "act" and self.backprop:
+        if self.may_end_early and self.backprop:
             raise ValueError("backprop does not go with the rule act, which cannot tell which unrolls will be the last")
         return self
 
     @property
     def halts(self) -> bool:
         return self.kind == "halting"
+
+    @property
+    def may_end_early(self) -> bool:
+        """Whether a training pass can end before its count, once no later unroll would bear on the loss."""
+        return self.halts and self.rule == "act"
+
+    @property
+    def first_gate_bias(self) -> float | None:
+        """None if the loop has no gate."""
+        return self.by_rule("gate_bias") if self.halts else None
 
     def by_rule(self, name: Literal["penalty", "threshold", "gate_bias"]) -> float:
         """The setting, or else the value that the rule's source has."""

@@ -1,10 +1,10 @@
 """The transformer: `stem` untied blocks, `depth` blocks applied in a loop, and `coda` untied blocks.
 
-Whatever runs the loop goes through `begin`, `step` and `read`. A fixed-depth model is a loop of one unroll.
+It is a `Looped`, so `looped.py` runs it. A fixed-depth model is a loop of one unroll.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from models.base import Inputs, Sizes
 from models.block import Block
-from models.carry import Carry, carry_of
+from models.carry import Choose
 from models.initial_state import InitialState
 from models.layers import (
     Editable,
@@ -24,7 +24,7 @@ from models.layers import (
     make_norm,
     start_at_zero,
 )
-from models.loop import Run
+from models.looped import Looped, SplitReadout, is_as_defined
 from models.settings import TransformerSettings
 
 
@@ -61,8 +61,12 @@ class Outside(NamedTuple):
     encoded: KeysAndValues | None
 
 
-class State(NamedTuple):
-    """A loop between two unrolls. `_replace` gives a changed copy."""
+def _all_are_fresh(if_fresh: Tensor, otherwise: Tensor) -> Tensor:
+    return if_fresh
+
+
+class TransformerState(NamedTuple):
+    """The transformer's loop between two unrolls. `_replace` gives a changed copy."""
 
     x: Tensor  # [examples, positions, width]: the residual stream
     input: Tensor  # [examples, positions, width]: what the stem gave to the loop
@@ -78,16 +82,11 @@ class State(NamedTuple):
     """The blocks that led here from the state before."""
     memory: Any = None
     """For a subclass, which can carry anything in it from one unroll to the next."""
-    carry: Carry | None = None
-    """In training by segments: which examples start anew, and where the last state goes."""
-    in_a_later_segment: bool = False
-    """In scoring, where all go from one segment to the next together."""
+    choose: Choose = _all_are_fresh
+    """Tells the examples whose `x` at unroll 0 is the loop's input from those that go on from an earlier segment."""
 
 
-class Transformer(Editable):
-    in_segments = False
-    """Whether it is trained in segments of `most_unrolls`. Unrolls are then numbered within their segment."""
-
+class Transformer(Looped, Editable):
     def __init__(
         self,
         settings: TransformerSettings,
@@ -99,7 +98,7 @@ class Transformer(Editable):
     ) -> None:
         """With `cross` it is a decoder, and with no outputs an encoder. A seed draws the weights in this order.
 
-        With a `gate_bias`, the head has one more output, the last: the logit of halting.
+        A `gate_bias` is the starting bias of the head's last output.
         """
         super().__init__()
         if not sizes.ordered:
@@ -118,6 +117,7 @@ class Transformer(Editable):
             return nn.ModuleList(made)
 
         self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
+        self.values = nn.Linear(sizes.channels, embedding_width) if sizes.channels else None
         rows = position_rows(settings, sizes)
         self.positions = nn.Embedding(rows, embedding_width) if rows else None
         if settings.positions == "grid":
@@ -144,7 +144,7 @@ class Transformer(Editable):
 
         self.coda = blocks(settings.coda)
         self.head_norm = nn.Identity() if post_norm else make_norm(settings, width)
-        self.head = nn.Linear(width, sizes.outputs + (gate_bias is not None)) if sizes.outputs else nn.Identity()
+        self.head = nn.Linear(width, sizes.outputs) if sizes.outputs else nn.Identity()
         if gate_bias is not None:
             nn.init.constant_(self.head.get_parameter("bias")[-1], gate_bias)
         if settings.tie_embeddings:
@@ -157,39 +157,14 @@ class Transformer(Editable):
             table.weight /= self.settings.width**0.5
         self.head.weight = self.tokens.weight
 
-    def forward(
-        self, inputs: Inputs, unrolls: int | Run, every_unroll: bool = False, encoder_output: Tensor | None = None
-    ) -> Tensor:
-        """Logits [readouts, examples, answers, outputs]."""
-        begun = self.begin(inputs) if encoder_output is None else self.begin(inputs, encoder_output)
-        state = resumed(begun, inputs)
-        return torch.stack(list(self.readouts(state, Run.of(unrolls, every_unroll))))
-
-    def readouts(self, state: State, run: Run) -> Iterator[Tensor]:
-        """The logits of each unroll that is read. The loop goes no further than they are asked for."""
-        return map(self.read, self.states_to_read(state, run))
-
-    def states_to_read(self, state: State, run: Run) -> Iterator[State]:
-        for unroll in range(run.unrolls):
-            with torch.set_grad_enabled(torch.is_grad_enabled() and unroll >= run.untrained):
-                state = self.step_of_a_run(state, unroll)
-            if state.carry and unroll == run.unrolls - 1:
-                state.carry.keep(state.x, state.memory)
-            if unroll >= run.unrolls - run.readouts:
-                yield state
-
-    def step_of_a_run(self, state: State, unroll: int) -> State:
-        """`unroll` counts on through the segments, and `step` gets the number that it would get in training."""
-        if not self.in_segments or unroll < self.most_unrolls:
-            return self.step(state, unroll)
-        return self.step(state._replace(in_a_later_segment=True), unroll % self.most_unrolls)
-
-    def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> State:
+    def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> TransformerState:
         """The embeddings and the stem."""
         # The answers are read at the end of the input: at its last positions, or at every few of them.
         answers = slice(-inputs.answers * self.stride, None, self.stride)
         x = self.embed(inputs)
-        state = self.through(self.stem, State(x, x, self.positions_of(inputs), answers, encoder_output=encoder_output))
+        state = self.through(
+            self.stem, TransformerState(x, x, self.positions_of(inputs), answers, encoder_output=encoder_output)
+        )
         state = state._replace(input=state.x)
         if self.initial_state is not None:
             state = state._replace(x=self.initial_state(inputs.tokens))
@@ -198,7 +173,7 @@ class Transformer(Editable):
         serving_many = [*(self.looped if self.settings.tied else ()), *self.coda]
         return state._replace(outside={block: _outside(block, state) for block in serving_many})
 
-    def step(self, state: State, unroll: int) -> State:
+    def step(self, state: TransformerState, unroll: int) -> TransformerState:
         """One unroll. They count from 0."""
         after = self.through(self.blocks_of(unroll), state._replace(x=self.start_unroll(state, unroll)))
         return after._replace(x=self.unroll_norm(self.update(state.x, self.gated(state.x, after.x), unroll)))
@@ -212,14 +187,25 @@ class Transformer(Editable):
         """The next residual stream, from the last one and from what the blocks have made of it."""
         return new
 
-    def read(self, state: State) -> Tensor:
+    def read(self, state: TransformerState) -> Tensor:
         """The coda and the head. Logits [examples, answers, outputs]."""
         return self.head(self.before_the_head(state))
 
-    def before_the_head(self, state: State) -> Tensor:
+    def before_the_head(self, state: TransformerState) -> Tensor:
         return self.head_norm(self.through(self.coda, state).x[:, state.answers])
 
-    def through(self, blocks: Iterable[Block], state: State) -> State:
+    def begin_segment(self, state: TransformerState, choose: Choose) -> TransformerState:
+        return state._replace(choose=choose)
+
+    def attention_weights(self, state: TransformerState) -> list[Tensor]:
+        return [block.attention_weights(x, context, positions) for block, x, context, positions in state.applied]
+
+    def split_readout(self) -> SplitReadout | None:
+        head: Any = self.head
+        is_plain = is_as_defined(self, Transformer, "read") and is_as_defined(head, nn.Linear, "forward")
+        return SplitReadout(self.before_the_head, head) if is_plain else None
+
+    def through(self, blocks: Iterable[Block], state: TransformerState) -> TransformerState:
         x = state.x
         applied = []
         for block in blocks:
@@ -239,6 +225,8 @@ class Transformer(Editable):
     def embed(self, inputs: Inputs) -> Tensor:
         several_fields = inputs.tokens.dim() == 3
         x = embed_fields(inputs.tokens, self.tokens) if several_fields else self.tokens(inputs.tokens)
+        if self.values is not None:
+            x = x + self.values(inputs.values)
         if self.positions is not None and self.settings.positions == "grid":
             for rows in self.get_buffer("grid_rows"):
                 x = add_rows_at(x, self.positions, rows)
@@ -255,7 +243,7 @@ class Transformer(Editable):
             return inputs.positions
         return torch.arange(inputs.tokens.shape[1], device=next(self.parameters()).device)[None]
 
-    def start_unroll(self, state: State, unroll: int) -> Tensor:
+    def start_unroll(self, state: TransformerState, unroll: int) -> Tensor:
         """The state as the first looped block gets it."""
         x = state.x
         if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
@@ -264,9 +252,9 @@ class Transformer(Editable):
             return self.injection(torch.cat([x, state.input], dim=-1)).type_as(x)
         if not self.settings.input_injection:
             return x
-        if unroll or state.in_a_later_segment or self.initial_state is not None:
+        if unroll or self.initial_state is not None:
             return x + state.input
-        return state.carry.choose(x, x + state.input) if state.carry else x  # a state that begins is the input
+        return state.choose(x, x + state.input)  # a state that begins is the input
 
     @property
     def blocks(self) -> Blocks:
@@ -295,16 +283,7 @@ def _position_mlp(settings: TransformerSettings, length: int) -> Any:
     return mixer
 
 
-def resumed(state: State, inputs: Inputs) -> State:
-    """A loop that has begun, with the examples that are in a later segment where their last one ended."""
-    carry = carry_of(inputs)
-    if carry is None:
-        return state
-    x, memory = carry.resume(state.x, state.memory)
-    return state._replace(x=x, memory=memory, carry=carry)
-
-
-def _with_a_frozen_context(state: State) -> State:
+def _with_a_frozen_context(state: TransformerState) -> TransformerState:
     """Only the answers go round the loop."""
     before = slice(state.answers.start)
     return state._replace(
@@ -316,26 +295,7 @@ def _with_a_frozen_context(state: State) -> State:
     )
 
 
-def _outside(block: Block, state: State) -> Outside:
+def _outside(block: Block, state: TransformerState) -> Outside:
     context = None if state.frozen_context is None else block.as_context(*state.frozen_context)
     encoded = None if state.encoder_output is None else block.cross.keys_and_values(state.encoder_output)
     return Outside(context, encoded)
-
-
-def is_its_seams(network: nn.Module) -> bool:
-    """Whether a call of it does nothing but `begin`, `step` and `read`. A user may have added to that."""
-    return runs_its_seams(network) and not network._forward_hooks
-
-
-def ends_in_a_plain_head(network: nn.Module) -> bool:
-    """Whether its logits are just one linear layer's, on what `before_the_head` gives."""
-    if not is_its_seams(network) or getattr(type(network), "read", None) is not Transformer.read:
-        return False
-    return "read" not in vars(network) and type(network.head) is nn.Linear and not network.head._forward_hooks
-
-
-def runs_its_seams(network: nn.Module) -> bool:
-    """The same, but a hook may change the logits afterwards."""
-    joins = ("forward", "readouts", "states_to_read", "step_of_a_run")
-    are_ours = all(getattr(type(network), name, None) is getattr(Transformer, name) for name in joins)
-    return are_ours and not vars(network).keys() & joins and not network._forward_pre_hooks

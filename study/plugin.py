@@ -5,6 +5,8 @@ from models.block import Block
 from models.catalog import TransformerConfig
 from models.layers import Attention
 from models.loop import Loop
+from models.looped import Looped, State
+from models.optimizer_config import OptimizerConfig
 from models.transformer import Transformer
 from tasks.answers import Answers, Ratio
 from tasks.base import Task
@@ -31,11 +33,14 @@ __all__ = [
     "Inputs",
     "Layout",
     "Loop",
+    "Looped",
     "Measure",
     "ModelConfig",
+    "OptimizerConfig",
     "Ratio",
     "Rows",
     "Sizes",
+    "State",
     "Table",
     "Task",
     "Transformer",

@@ -9,7 +9,7 @@ from torch import Tensor
 class Answers(NamedTuple):
     """What a model or a shortcut says to a batch."""
 
-    tokens: Tensor  # [examples, answers]
+    tokens: Tensor  # [examples, answers]: what the task's `decide` gives, which need not be tokens
     forced: Tensor | None = None  # the same given the true answers before each, where answers are fed back
     losses: Tensor | None = None  # [examples, answers]: of each target, in nats, from a solver that gives chances
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import torch
 from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, model_validator
 from torch import Tensor
+from torch.nn import functional as F
 
 from tasks.answers import Answers, Shortcuts
 from tasks.batch import IGNORE, Batch, Layout
@@ -23,6 +24,15 @@ from tasks.reading.tables import Table
 from tasks.splits import fingerprints, split_by
 
 T = TypeVar("T")
+
+_CLOSE_ENOUGH = 0.01
+
+
+def is_solved_as(targets: Tensor, solved: Tensor) -> Tensor:
+    """Whether each target is what a solver has found."""
+    if not targets.is_floating_point():
+        return targets == solved
+    return torch.isclose(targets, solved.type_as(targets), _CLOSE_ENOUGH, _CLOSE_ENOUGH) | (solved == IGNORE)
 
 
 @dataclass(frozen=True)
@@ -141,12 +151,36 @@ class Task(BaseModel):
     def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
         """The problems as input for a model that was built for `layout`."""
 
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each answer, [examples, answers], from outputs [examples, answers, classes].
+
+        It must treat each answer by itself, as it may be given any of them in any arrangement. It is not given IGNORE.
+        """
+        return F.cross_entropy(outputs.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
+
+    def decide(self, outputs: Tensor) -> Tensor:
+        """The answers that `score` gets, [examples, answers], from outputs [examples, answers, classes]."""
+        return outputs.argmax(-1)
+
+    @classmethod
+    def uses_cross_entropy(cls) -> bool:
+        return cls.loss is Task.loss
+
+    @classmethod
+    def picks_the_likeliest(cls) -> bool:
+        """Whether its outputs are the logits of classes."""
+        return cls.decide is Task.decide
+
     def identity(self, problems: Any, layout: Layout) -> Tensor:
         """A row of whole numbers for each problem, equal just where two are the same. Trailing zeros are ignored.
 
         By default they are what a model is shown. Give your own if one problem can be shown in several ways.
         """
-        return self.encode(problems, layout, self.levels()).tokens - IGNORE
+        batch = self.encode(problems, layout, self.levels())
+        if batch.values is None:
+            return batch.tokens - IGNORE
+        bits = batch.values.float().contiguous().view(torch.int32)
+        return torch.cat([batch.tokens.flatten(1) - IGNORE, bits.flatten(1)], dim=1)
 
     def kin(self, problems: Any, layout: Layout) -> Tensor:
         """As `identity`, but equal wherever training on one problem gives the other away, as a symmetry does."""
@@ -165,7 +199,10 @@ class Task(BaseModel):
         return batch
 
     def solve(self, problem: Any) -> list[int]:
-        """The targets of one problem, whose fields are plain Python, found without the generator's help."""
+        """The targets of one problem, whose fields are plain Python, found without the generator's help.
+
+        Real targets need only be close, and one that the problem does not determine is IGNORE.
+        """
         raise NotImplementedError
 
     @classmethod
@@ -198,7 +235,7 @@ class Task(BaseModel):
 
     def continual_measures(self) -> dict[str, str]:
         """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
-        return {"task_accuracy": ACCURACY}
+        return {"task_accuracy": ACCURACY} if self.picks_the_likeliest() or ACCURACY in self.measures() else {}
 
     def features(self, problems: Any) -> dict[str, Tensor]:
         """What probes try to read from an encoder: a class for each example, by name. The first is also erased."""
@@ -263,7 +300,7 @@ class Task(BaseModel):
         targets = self.encode(problems, self.layout(), self.levels()).targets
         rows = zip(*(part.tolist() for part in problems), strict=True)
         solved = torch.tensor([self.solve(type(problems)(*row)) for row in rows])
-        return bool(((targets == solved) | (targets == IGNORE)).all())
+        return bool((is_solved_as(targets, solved) | (targets == IGNORE)).all())
 
     def decode(self, problems: Any, tokens: Tensor) -> list[Any]:
         """Each example's answer as a user would write it."""
@@ -294,6 +331,10 @@ class Task(BaseModel):
                 raise ValueError(
                     f"{name} would be {str(value).lower()}, and the model is built for {str(built).lower()}"
                 )
+        if own.channels != layout.channels:
+            raise ValueError(
+                f"these problems have {own.channels} channels, and the model is built for {layout.channels}"
+            )
         sizes = {
             "vocabulary": (own.vocabulary, layout.vocabulary),
             "length": (own.length - own.repeated_positions, layout.length - layout.repeated_positions),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 IGNORE = -100
-"""The target of a position that has no loss, or the token of a field that a position leaves empty."""
+"""The target of a position that has no loss, also among real targets. It also marks a field without a token."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Layout:
     vocabulary: int
     length: int
     classes: int
+    """The outputs that the task's `loss` and `decide` get for each answer."""
     answers: int = 1
     """How many positions are read: every `stride`th of the last `answers * stride`."""
     hardest: int = 1
@@ -44,10 +45,14 @@ class Layout:
     """For each coordinate, such as the row, its value from 0 at every position."""
     vocabulary_id: str = ""
     """Where files say what the tokens mean: a text that differs for other meanings."""
+    channels: int = 0
+    """The real numbers that each position has in `Batch.values`, beside its token."""
+    gates: int = 0
+    """Further outputs that are the loop's and not the task's. A task leaves it at 0."""
 
     @property
     def outputs(self) -> int:
-        return self.classes * self.ahead + self.count_digits
+        return self.classes * self.ahead + self.count_digits + self.gates
 
     def stretched_for(self, other: "Layout") -> "Layout":
         """This one as a model without learned positions sees it, when it is given inputs of the other."""
@@ -59,11 +64,12 @@ class Batch:
     """Problems as a model sees them."""
 
     tokens: Tensor  # [examples, length], or [examples, length, fields] where a position is several tokens at once
-    targets: Tensor  # [examples, answers]
+    targets: Tensor  # [examples, answers]: classes, or real numbers for a task with its own loss
     trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
     positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
     weights: Tensor | None = None  # [examples, answers]: of each target in the training loss, where they are not 1
     difficulty: Tensor | None = None  # [examples]: the steps of work that each needs, where the task has several levels
+    values: Tensor | None = None  # [examples, length, channels]: real inputs
 
     @property
     def answers(self) -> int:

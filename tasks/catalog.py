@@ -5,6 +5,7 @@ from tasks.collatz import Collatz
 from tasks.lego import Lego
 from tasks.path_star import PathStar
 from tasks.pointer import Pointer
+from tasks.regression import Regression
 from tasks.sequences import SequenceTable
 from tasks.sudoku.task import Sudoku
 from tasks.text.task import Text
@@ -17,6 +18,7 @@ TASKS: dict[str, type[Task]] = {
     "collatz": Collatz,
     "word_problem": WordProblem,
     "sudoku": Sudoku,
+    "regression": Regression,
     "text": Text,
     "sequences": SequenceTable,
 }

@@ -62,6 +62,11 @@ class Draws:
         """[examples, count], uniform on [0, 1)."""
         return self.integers(2**24, count) / 2**24
 
+    def normal(self, count: int) -> Tensor:
+        """[examples, count], standard normal."""
+        between_minus_one_and_one = (2 * self.integers(2**40, count).double() + 1) / 2**40 - 1
+        return (between_minus_one_and_one.erfinv() * 2**0.5).float()
+
     def permutation(self, size: int) -> Tensor:
         """[examples, size], each row a uniform shuffle of 0..size-1."""
         return self._bits(size).argsort(dim=1)

@@ -31,6 +31,7 @@ NOT_CONSTRUCTED = {
     "Inputs",
     "BadInput",
     "StudyFailed",
+    "Looped",
     "Transformer",
     "Rows",
     "BadRow",
@@ -41,6 +42,7 @@ DOCUMENTED = {
     "Attention": {"scores", "mix"},
     "Block": {"attention_class", "mlp"},
     "Loop": set(),
+    "Looped": {"begin", "step", "read"},
     "DataFile": {"name", "read_bytes", "read_text", "lines"},
     "Examples": {"of_table", "at"},
     "Rows": set(),
@@ -50,18 +52,19 @@ DOCUMENTED = {
 }
 INTERNAL = {
     "ModelConfig": {
-        "can_halt",
         "check_takes_length",
         "check_takes_segments",
         "inseparable",
         "has_formula",
-        "inference_flops",
         "is_in",
         "passes_through_shorter_runs",
         "run_flops",
-        "takes_runs",
+        "sets_the_gate_bias",
     },
-    "Task": {"examples_in", "generates", "has_a_solver", "lacking", "scores_copies", "study_files"},
+    "Task": {
+        *("examples_in", "generates", "has_a_solver", "lacking", "scores_copies", "study_files"),
+        *("picks_the_likeliest", "uses_cross_entropy"),
+    },
     "Batch": {"parts", "with_weights"},
     "Layout": {"sizing", "stretched_for"},
 }

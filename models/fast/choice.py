@@ -18,18 +18,15 @@ from models.fast.tracing import Graphs, Signature, Unsupported
 _SLOWER = "runs in plain torch, which is several times slower than our fast paths"
 
 
-def choose_backend(
-    network: nn.Module, largest: Signature, exercise: Exercise, precision: torch.dtype, wanted: str = "auto"
-) -> Backend:
+def choose_backend(reference: Backend, largest: Signature, exercise: Exercise, wanted: str = "auto") -> Backend:
     """The fastest that knows the network, and proves itself on it. `largest` is the step with the most unrolls.
 
     `wanted` is `auto`, or the name of a back end. One that cannot be had here gives way to the next best.
     `compiled` is taken only by name.
     """
-    reference = Backend(network, precision)
     if wanted == Backend.name:
         return reference
-    if strange := strange_part(network):
+    if strange := strange_part(reference.network):
         if reference.device.type == "cpu":  # a card captures any network's step
             reference.notice = f"A network {_SLOWER}, as {strange}."
         return reference
@@ -38,7 +35,7 @@ def choose_backend(
     chosen = reference
     reasons: list[str] = []
     for backend in _candidates(reference, largest, wanted, reasons):
-        if proof.holds_for(backend):
+        if proof.holds_for(backend.set_up_as(reference)):
             chosen = backend
             break
         advice = " If that is its compiler's fault, name another in CXX." if isinstance(backend, Kernel) else ""

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from models.backend import Backend, Differentiated, Examples
 from models.block import Block
+from models.carry import Carry
 from models.fast.pruned import Pruned
-from models.halting import HaltingLoss
 from models.loop import Run
-from models.loss import Targets
+from models.loss import Objective, Targets
 
 _MOST_SHAPES = 256  # that one worker may compile
 
@@ -41,11 +41,11 @@ class Compiled(Pruned):
         self._blocks = [module for module in network.modules() if type(module) is Block]
 
     def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
+        self, parameters: list[Tensor], inputs: Examples, run: Run, targets: Targets, carry: Carry | None = None
     ) -> Differentiated:
         if self.name == Compiled.name:
             try:
-                return self._with_compiled_blocks(parameters, inputs, run, aim)
+                return self._with_compiled_blocks(parameters, inputs, run, targets, carry)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # the compiler's errors share no base class
@@ -53,13 +53,20 @@ class Compiled(Pruned):
                 self.name = Pruned.name
                 self.notice = f"Compiling failed, so training is slower. {type(error).__name__}: {cause}"
                 warnings.warn(self.notice, stacklevel=2)
-        return super()._loss_and_gradients(parameters, inputs, run, aim)
+        return super()._loss_and_gradients(parameters, inputs, run, targets, carry)
+
+    def _training_outputs(
+        self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
+    ) -> Tensor:
+        """The pruned graph would pass over the compiled blocks."""
+        kind = Backend if self.name == Compiled.name else Pruned
+        return kind._training_outputs(self, inputs, run, targets, objective, carry)
 
     def _with_compiled_blocks(self, *arguments: Any) -> Differentiated:
         for block in self._blocks:
             vars(block)["forward"] = MethodType(_compiled_forward(self._compiler), block)
         try:
-            return Backend._loss_and_gradients(self, *arguments)
+            return super()._loss_and_gradients(*arguments)
         finally:
             for block in self._blocks:
                 del vars(block)["forward"]

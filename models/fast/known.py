@@ -12,12 +12,12 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from models.block import Block
-from models.encoder_decoder import EncoderDecoder
+from models.encoder_decoder import EncoderDecoder, LoopedEncoder
 from models.initial_state import InitialState
 from models.layers import Attention, KeyProjection, PositionMLP
 from models.transformer import Transformer
 
-_NETWORKS = (Transformer, EncoderDecoder)
+_NETWORKS = (Transformer, EncoderDecoder, LoopedEncoder)
 _MODULES = (
     *(*_NETWORKS, Block, Attention, KeyProjection, PositionMLP, InitialState),
     *(nn.Linear, nn.Embedding, nn.LayerNorm, nn.RMSNorm, nn.GELU, nn.SiLU, nn.Identity, nn.ModuleList, nn.Sequential),
@@ -48,6 +48,8 @@ def _strange_in(module: nn.Module) -> Iterator[str]:
         yield f"is a {type(module).__name__}"
     if hasattr(module, "extra_loss"):
         yield "has an extra_loss"
+    if hasattr(module, "metrics"):
+        yield "has metrics"
     for name, value in vars(module).items():
         if "hooks" in name and isinstance(value, dict):
             if value:

@@ -40,8 +40,8 @@ class Place(NamedTuple):
     """Where torch computes an operation."""
 
     positions: range
-    indices: Callable[[Source], Tensor]
-    """Gives the batch's, [examples, all positions, ...]."""
+    of_the_batch: Callable[[Source | Literal["values"]], Tensor]
+    """Gives the batch's tensor of that name, [examples, all positions, ...]."""
     carry: Any = None
 
 
@@ -93,7 +93,7 @@ class Embed(Operation):
     source: Source
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        indices = place.indices(self.source)[:, _as_slice(place.positions)]
+        indices = place.of_the_batch(self.source)[:, _as_slice(place.positions)]
         look_up = partial(F.embedding, weight=self.table)
         return look_up(indices) if indices.dim() == 2 else embed_fields(indices, look_up)
 
@@ -102,6 +102,13 @@ class Embed(Operation):
 
     def fields(self, shape: Shape) -> dict[str, Any]:
         return {"variant": get_args(Source).index(self.source), "table_rows": len(self.table)}
+
+
+class Values(Operation):
+    """The batch's real inputs."""
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return place.of_the_batch("values")[:, _as_slice(place.positions)]
 
 
 @dataclass(frozen=True, eq=False)

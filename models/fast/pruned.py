@@ -1,24 +1,23 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
 It supports, on every device, the networks that `known.py` finds nothing strange in. One that has no graph gets only
-the pieces, and one that halts or has a large vocabulary trains as the reference does.
+the pieces. With a large vocabulary, or an objective that wraps the plain one, it trains as the reference does.
 """
 
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from models.backend import Backend, Decode, Differentiated, Examples, gradients_of, keep_last_readout, new_positions
+from models.backend import Backend, Decode, Examples, new_positions
 from models.base import Inputs
-from models.carry import carry_of
+from models.carry import Carry
 from models.fast.graph import Graph, Node, overlap, rows_of
-from models.fast.operations import Place, Source
+from models.fast.operations import Place
 from models.fast.tracing import Graphs, Signature
-from models.halting import HaltingLoss
 from models.loop import Run
-from models.loss import Targets, weighted_loss
+from models.looped import outputs_of
+from models.loss import Objective, Targets
 
 _TOKENS_IN_A_PIECE = 6000
 
@@ -32,13 +31,14 @@ class Pruned(Backend):
 
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        run = Run.of(unrolls, every_unroll)
-        pieces = [self._forward(inputs.rows(piece), run) for piece in self._pieces(inputs)]
-        return torch.cat(pieces, dim=1)
+        run = self.scoring_run(unrolls, every_unroll)
+        size = self._fitting_the_cache(inputs)
+        pieces = (inputs.rows(slice(start, start + size)) for start in range(0, len(inputs.tokens), size))
+        return torch.cat([self._forward(piece, run) for piece in pieces], dim=1)
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """Each node is computed once at each position, so its earlier values are the usual cache."""
-        graph = self._graphs.of(Signature.of(inputs, Run(unrolls)))
+        graph = self._graphs.of(Signature.of(inputs, self.scoring_run(unrolls)))
         if graph is None:
             return super().decoder(inputs, unrolls)
         examples = len(inputs.tokens)
@@ -64,43 +64,32 @@ class Pruned(Backend):
 
         return decode
 
-    def _loss_and_gradients(
-        self, parameters: list[Tensor], inputs: Examples, run: Run, aim: Targets | HaltingLoss
-    ) -> Differentiated:
-        if isinstance(aim, HaltingLoss) or self._has_too_many_logits(inputs, aim):
-            return super()._loss_and_gradients(parameters, inputs, run, aim)
-        classes, weights = aim.spelled_out()
-        losses = []
-        total: list[Tensor] = []
-        for piece in self._pieces(inputs):
-            own = inputs.rows(piece)
-            with self._autocast():
-                logits = self._forward(own, run)
-            keep_last_readout(own, logits)
-            loss = weighted_loss(logits, classes[:, piece], weights[:, piece])
-            losses.append(loss.detach())
-            gradients = gradients_of(loss, parameters)
-            if total:
-                torch._foreach_add_(total, gradients)
-            else:
-                total = gradients
-        return Differentiated(torch.stack(losses).sum(), total, run)
+    def _piece_size(self, inputs: Inputs, targets: Targets) -> int:
+        is_as_the_reference = targets.wrap or self._split_if_too_large(inputs, targets.by_readout.shape[2])
+        return len(inputs.tokens) if is_as_the_reference else self._fitting_the_cache(inputs)
 
-    def _pieces(self, inputs: Inputs) -> Iterator[slice]:
+    def _training_outputs(
+        self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
+    ) -> Tensor:
+        if targets.wrap:  # it may end the loop early, which a graph cannot
+            return super()._training_outputs(inputs, run, targets, objective, carry)
+        return self._forward(inputs, run, carry)
+
+    def _fitting_the_cache(self, inputs: Inputs) -> int:
+        """The examples of a piece."""
         examples, length = inputs.tokens.shape[:2]
         count = max(1, round(examples * length / _TOKENS_IN_A_PIECE)) if self.device.type == "cpu" else 1
-        size = -(-examples // count)
-        return (slice(start, start + size) for start in range(0, examples, size))
+        return -(-examples // count)
 
-    def _forward(self, inputs: Inputs, run: Run) -> Tensor:
-        graph = self._graphs.of(Signature.of(inputs, run))
+    def _forward(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Tensor:
+        graph = self._graphs.of(Signature.of(inputs, run, carry))
         if graph is None:
-            return self.forward(inputs, run)
+            return outputs_of(self.network, inputs, run, carry)
         readers = Counter([*graph.readouts, *(source for node in graph.nodes for source in node.inputs)])
         values: Values = {}
         for node in graph.nodes:
             with torch.set_grad_enabled(torch.is_grad_enabled() and node.differentiated):
-                values[node] = (_compute(graph, node, node.positions, values, inputs), node.positions)
+                values[node] = (_compute(graph, node, node.positions, values, inputs, carry), node.positions)
             for source in node.inputs:  # a thousand unrolls must not hold a thousand states
                 readers[source] -= 1
                 if not readers[source]:
@@ -117,10 +106,12 @@ def _read(values: Values, node: Node, positions: range) -> Tensor:
     return value if positions == held else value[:, rows_of(positions, held)]
 
 
-def _compute(graph: Graph, node: Node, positions: range, values: Values, inputs: Inputs) -> Tensor:
-    def indices(source: Source) -> Tensor:
+def _compute(
+    graph: Graph, node: Node, positions: range, values: Values, inputs: Inputs, carry: Carry | None = None
+) -> Tensor:
+    def of_the_batch(source: str) -> Tensor:
         return graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
 
     reads = zip(node.inputs, node.reads(positions), strict=True)
-    place = Place(positions, indices, carry_of(inputs))
+    place = Place(positions, of_the_batch, carry)
     return node.operation.in_torch(place, [_read(values, source, read) for source, read in reads])

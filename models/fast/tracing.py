@@ -1,4 +1,4 @@
-"""Finds a network's graph by running its own `forward` on stand-ins for tensors.
+"""Finds a network's graph by running its own loop on stand-ins for tensors.
 
 The network must be one that `known.py` finds nothing strange in.
 
@@ -15,12 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from models.base import Inputs
-from models.carry import carry_of
+from models.carry import Carry
 from models.fast import operations
 from models.fast.graph import Graph, Node
 from models.fast.operations import Operation, Source
 from models.initial_state import InitialState
 from models.loop import Run
+from models.looped import outputs_of
 
 _PLAIN_LOOKUP = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": False, "sparse": False}
 
@@ -36,11 +37,13 @@ class Signature(NamedTuple):
     own_positions: bool
     answers: int
     run: Run
-    carries: bool = False
+    carries: bool
+    channels: int
 
     @classmethod
-    def of(cls, inputs: Inputs, run: Run) -> "Signature":
-        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run, bool(carry_of(inputs)))
+    def of(cls, inputs: Inputs, run: Run, carry: Carry | None = None) -> "Signature":
+        channels = 0 if inputs.values is None else inputs.values.shape[2]
+        return cls(inputs.tokens.shape[1:], inputs.positions is not None, inputs.answers, run, bool(carry), channels)
 
 
 class Graphs:
@@ -75,10 +78,11 @@ def trace(network: nn.Module, signature: Signature) -> Graph:
     length, *fields = signature.example_shape
     tokens = _Indices(recorder, range(length), "tokens", tuple(fields))
     positions = _Indices(recorder, range(length), "positions", ()) if signature.own_positions else None
+    values = recorder.record(operations.Values(), [], signature.channels, range(length)) if signature.channels else None
+    inputs: Any = _Inputs(tokens, positions, values, signature.answers)
+    carry: Any = _Carry() if signature.carries else None
     try:
-        readouts = network(
-            _Inputs(tokens, positions, signature.answers, _Carry() if signature.carries else None), signature.run
-        )
+        readouts: Any = outputs_of(network, inputs, signature.run, carry)
         nodes = [readout.node for readout in readouts]
     except Unsupported:
         raise
@@ -150,18 +154,19 @@ class _Carry:
     def choose(self, if_fresh: "_States", otherwise: "_States") -> "_States":
         return if_fresh.then(operations.Choose(), otherwise)
 
-    def resume(self, x: "_States", memory: None) -> tuple["_States", None]:
-        return self.choose(x, x.recorder.record(operations.Carried(), [], x.node.features, x.positions)), None
+    def resume(self, begun: Any) -> Any:
+        carried = begun.x.recorder.record(operations.Carried(), [], begun.x.node.features, begun.x.positions)
+        return begun._replace(x=self.choose(begun.x, carried))
 
-    def keep(self, x: "_States", memory: None) -> None:
-        x.then(operations.Keep())
+    def keep(self, state: Any) -> None:
+        state.x.then(operations.Keep())
 
 
 class _Inputs(NamedTuple):
     tokens: _Indices
     positions: _Indices | None
+    values: "_States | None"
     answers: int
-    carry: _Carry | None
 
 
 @dataclass(frozen=True)

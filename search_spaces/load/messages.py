@@ -11,6 +11,7 @@ from search_spaces.load.document import Node
 from search_spaces.load.foreign_ranges import our_form
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
+from search_spaces.spec.schema import Train
 from search_spaces.spec.trial import TrialConfig, config_class
 from tasks.errors import BadInput, suggest
 
@@ -104,9 +105,9 @@ def _dotted(location: Location) -> str:
 def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> type[BaseModel] | None:
     """The class that validates the mapping at a location, if there is one."""
     for depth, part in enumerate(location):
-        if annotation is TrialConfig and part in ("task", "model"):
+        if (annotation is TrialConfig and part in ("task", "model")) or (annotation is Train and part == "optimizer"):
             node = tree.find(location[: depth + 1])
-            settings = node.plain() if node else {}
+            settings = node.plain() if node and isinstance(node.value, dict) else {}
             try:
                 annotation = config_class(str(part), settings, known)
             except ValueError:

@@ -8,13 +8,18 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from models.backend import forward_of
 from models.base import ModelConfig
 from models.catalog import MODELS
-from models.counter import flops_of
+from models.counter import counting_flops, flops_of
 from models.loop import Run
-from models.muon import hidden_matrices, muon_flops
+from models.looped import is_a_loop, outputs_of
+from models.optimizer_config import OptimizerConfig
+from models.update_rules import OPTIMIZERS, PluginRule, Settings, hidden_and_others
 from tasks.batch import Batch, Layout
+
+Shape = tuple[int, ...]
+
+_STEPS_COUNTED = 10  # of a plug-in's optimizer, which may do some of its work only every few steps
 
 
 class _Subject:
@@ -54,30 +59,31 @@ def _flops(
 ) -> int:
     network = _network(subject)
     positions = torch.zeros(1, shape[0], dtype=torch.int64) if own_positions else None
-    batch = Batch(
-        torch.zeros(1, *shape, dtype=torch.int64), torch.zeros(1, answers, dtype=torch.int64), positions=positions
-    )
+    values = torch.zeros(1, shape[0], subject.layout.channels) if subject.layout.channels else None
+    tokens = torch.zeros(1, *shape, dtype=torch.int64)
+    batch = Batch(tokens, torch.zeros(1, answers, dtype=torch.int64), positions=positions, values=values)
     named = network.named_parameters()
     held = [each for name, each in named if each.requires_grad and subject.model.is_in(name, frozen or ())]
     for parameter in held:
         parameter.requires_grad_(False)
     try:
         trained = [] if frozen is None else [each for each in network.parameters() if each.requires_grad]
-        return flops_of(lambda: forward_of(network)(batch, run), trained)
+        return flops_of(lambda: outputs_of(network, batch, run), trained)
     finally:
         for parameter in held:
             parameter.requires_grad_(True)
 
 
 @lru_cache(maxsize=4096)
-def _muon_flops_by_matrix(subject: _Subject) -> dict[str, int]:
+def _trained_shapes(subject: _Subject) -> tuple[dict[str, Shape], ...]:
+    """The shapes of the hidden matrices that train, and those of the other parameters that do, by name."""
     if subject.model.kind in MODELS:
         with torch.device("meta"), _WithoutInitialValues():  # only a user's `build` may need real tensors
             network = subject.model.build(subject.layout)
     else:
         network = _network(subject)
-    matrices = {name: network.get_parameter(name) for name in hidden_matrices(network)}
-    return {name: muon_flops(matrix.shape) for name, matrix in matrices.items() if matrix.requires_grad}
+    groups = hidden_and_others(network)
+    return tuple({name: tuple(parameter.shape) for name, parameter in group.items()} for group in groups)
 
 
 class _WithoutInitialValues(TorchFunctionMode):
@@ -90,10 +96,50 @@ class _WithoutInitialValues(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def counted_muon_flops(model: ModelConfig, layout: Layout, frozen: Collection[str]) -> int:
-    """FLOPs of one step of Muon, which leaves out the `frozen` parts."""
-    by_matrix = _muon_flops_by_matrix(_Subject(model, layout))
-    return sum(flops for name, flops in by_matrix.items() if not frozen or not model.is_in(name, frozen))
+def counted_optimizer_flops(model: ModelConfig, layout: Layout, settings: Settings, frozen: Collection[str]) -> int:
+    """FLOPs of the matrix products in one update, which leaves out the `frozen` parts."""
+    optimizer = settings.optimizer
+    if not isinstance(optimizer, OptimizerConfig) and not any(rule.flops((2, 2)) for rule in OPTIMIZERS[optimizer]):
+        return 0  # without building the network
+    groups = tuple(
+        tuple(shape for name, shape in group.items() if not frozen or not model.is_in(name, frozen))
+        for group in _trained_shapes(_Subject(model, layout))
+    )
+    if isinstance(optimizer, OptimizerConfig):
+        return _flops_of_a_plugin(type(optimizer), _with_usual_real_numbers(optimizer).model_dump_json(), groups)
+    return sum(
+        rule.flops(shape) for rule, shapes in zip(OPTIMIZERS[optimizer], groups, strict=True) for shape in shapes
+    )
+
+
+def _with_usual_real_numbers(optimizer: OptimizerConfig) -> OptimizerConfig:
+    """So that a search over such settings as a momentum need not count anew for each value."""
+    fields = type(optimizer).model_fields.items()
+    return optimizer.model_copy(update={name: field.default for name, field in fields if type(field.default) is float})
+
+
+@lru_cache(maxsize=4096)
+def _flops_of_a_plugin(kind: type[OptimizerConfig], settings: str, groups: tuple[tuple[Shape, ...], ...]) -> int:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        hidden, others = (
+            {f"{group}.{place}": nn.Parameter(torch.randn(shape)) for place, shape in enumerate(shapes)}
+            for group, shapes in enumerate(groups)
+        )
+        rule = PluginRule(kind.model_validate_json(settings), hidden, others, lr=1e-3, weight_decay=0.01)
+        with counting_flops() as counter, torch.no_grad():
+            for _ in range(_STEPS_COUNTED):
+                rule.step({name: torch.randn_like(weight) for name, weight in rule.parameters.items()}, 1e-3)
+    return counter.get_total_flops() // _STEPS_COUNTED
+
+
+def builds_a_loop(model: ModelConfig, layout: Layout) -> bool:
+    return model.kind in MODELS or _builds_a_loop(_Subject(model, layout))
+
+
+@lru_cache(maxsize=4096)
+def _builds_a_loop(subject: _Subject) -> bool:
+    return is_a_loop(_network(subject))
 
 
 def counted_parameters(model: ModelConfig, layout: Layout) -> int:

@@ -12,6 +12,7 @@ class Pass(NamedTuple):
     run: Run
     weight: float = 1.0
     """Of its loss in the step's."""
+    is_the_last: bool = True
 
 
 def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, luck: int = 0) -> list[Pass]:
@@ -30,4 +31,8 @@ def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, luck:
     generator = random.Random(luck)
     skipped = generator.randrange(unrolls)
     partial = Pass(run(skipped + generator.randint(1, unrolls - skipped), skipped), train.progressive)
-    return [partial] if train.progressive == 1 else [partial, Pass(run(unrolls), 1 - train.progressive)]
+    return (
+        [partial]
+        if train.progressive == 1
+        else [partial._replace(is_the_last=False), Pass(run(unrolls), 1 - train.progressive)]
+    )

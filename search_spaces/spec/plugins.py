@@ -1,4 +1,4 @@
-"""A user's own tasks and models, from one Python file or several."""
+"""A user's own tasks, models and optimizers, from one Python file or several."""
 
 import ast
 import shlex
@@ -10,6 +10,7 @@ from typing import Any
 
 from models.base import ModelConfig
 from models.catalog import MODELS
+from models.optimizer_config import OptimizerConfig
 from search_spaces.spec.bundle import module_name, sources_of
 from search_spaces.spec.importer import Importer
 from search_spaces.spec.schema import Arm, Space
@@ -20,10 +21,10 @@ from tasks.errors import BadInput, first_line
 from tasks.reading.files import Files, base_name
 
 Kinds = Mapping[str, Mapping[str, Any]]
-"""The classes of the `task` and the `model` settings, by section and then by kind."""
+"""The classes of the `task`, the `model` and the `optimizer` settings, by section and then by kind."""
 
-SHIPPED: Kinds = {"task": TASKS, "model": MODELS}
-_BASES = {"task": Task, "model": ModelConfig}
+SHIPPED: Kinds = {"task": TASKS, "model": MODELS, "optimizer": {}}
+_BASES = {"task": Task, "model": ModelConfig, "optimizer": OptimizerConfig}
 
 
 def is_shipped(section: str, settings: Mapping[str, Any]) -> bool:
@@ -31,7 +32,10 @@ def is_shipped(section: str, settings: Mapping[str, Any]) -> bool:
 
 
 def uses_a_plugin(arm: Arm) -> bool:
-    return not is_shipped("task", arm.task) or not is_shipped("model", arm.model)
+    optimizer = arm.train.get("optimizer")
+    optimizers = optimizer.get("choice", [optimizer]) if isinstance(optimizer, Mapping) else []
+    has_its_optimizer = any(isinstance(each, Mapping) for each in optimizers)
+    return has_its_optimizer or not is_shipped("task", arm.task) or not is_shipped("model", arm.model)
 
 
 def used_in(space: Space) -> list[str]:
@@ -77,7 +81,7 @@ def kinds(plugin: str | None, files: Files) -> Kinds:
                 raise BadInput(f"{name} lacks {', '.join(lacking)}.")
             found[section][kind] = defined
     if found == SHIPPED:
-        raise BadInput(f"{base_name(plugin)} defines no Task and no ModelConfig with a kind of its own.")
+        raise BadInput(f"{base_name(plugin)} defines no Task, ModelConfig or OptimizerConfig with a kind of its own.")
     return found
 
 

@@ -4,8 +4,18 @@ import math
 from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    SerializeAsAny,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
 
+from models.optimizer_config import OptimizerConfig, OptimizerName
 from tasks.reading.data_file import DataFile
 
 MAX_ARMS = 1000
@@ -85,12 +95,34 @@ class Eval(Section):
         return {name: value for name, value in files.items() if value}
 
 
+_OPTIMIZER_NAME: TypeAdapter[OptimizerName] = TypeAdapter(OptimizerName)
+
+
+def _optimizer(value: Any) -> OptimizerName | OptimizerConfig:
+    """Only a trial's config knows its plug-in, so that replaces a mapping with a function which validates it."""
+    if callable(value):
+        return value()
+    return value if isinstance(value, OptimizerConfig) else _OPTIMIZER_NAME.validate_python(value)
+
+
 class Train(Section):
     batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
-    optimizer: Literal["adamw", "muon"] = Field("adamw", description="Muon leaves all but hidden matrices to AdamW.")
+    micro_batch: int | None = Field(None, ge=1, le=1_000_000, description="Compute a batch in pieces of this size.")
+    optimizer: Annotated[
+        OptimizerName | OptimizerConfig,
+        PlainValidator(_optimizer, json_schema_input_type=OptimizerName | dict[str, Any]),
+        SerializeAsAny(),
+    ] = Field(
+        "adamw", description="Muon leaves all but hidden matrices to AdamW. A plug-in's is a mapping with a kind."
+    )
+    beta1: float = Field(0.9, ge=0, lt=1, description="The decay of AdamW's mean of the gradients.")
+    beta2: float = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of their squares.")
     charge_optimizer: bool = Field(True, description="The optimizer's matrix products count as training FLOPs.")
     lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
-    schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="Its course after warm-up.")
+    schedule: Literal["cosine", "linear", "constant", "cooldown"] = Field(
+        "cosine", description="Its course after warm-up."
+    )
+    cooldown: float = Field(0.2, gt=0, le=1, description="The last share of a stage, in which cooldown falls to zero.")
     warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
     weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
     clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
@@ -125,6 +157,10 @@ class Train(Section):
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="Of training's matrix products. With auto, bfloat16 if the first workers have it."
     )
+
+    @property
+    def has_a_plugins_optimizer(self) -> bool:
+        return isinstance(self.optimizer, OptimizerConfig)
 
 
 class Source(Section):

@@ -207,7 +207,7 @@ def slices_with_a_file(task: Task, evaluation: Eval, split: Split) -> list[Slice
 
 def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice]:
     """A test slice for each stage's task, in the order of training. A trial of one stage has none."""
-    if len(config.stages) < 2:
+    if len(config.stages) < 2 or not config.task.continual_measures():
         return []
     data = None if config.task.generates() else data_of(config.task, "test", evaluation)
     return [

@@ -18,7 +18,7 @@ from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Run
 from search_spaces.spec import plugins
-from search_spaces.spec.counted import counted_flops, counted_muon_flops, counted_parameters
+from search_spaces.spec.counted import builds_a_loop, counted_flops, counted_optimizer_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
 from search_spaces.spec.passes import Pass, passes
@@ -33,16 +33,18 @@ from tasks.reading.files import Files
 
 T = TypeVar("T")
 FORMULA_TOLERANCE = 0.01
-_NO_PART_OF_TRAINING = ("train.backend", "task.unchecked")  # every back end computes the same thing
+_KINDS = ("task.kind", "model.kind", "train.optimizer.kind")
+_NO_PART_OF_TRAINING = ("train.backend", "train.micro_batch", "task.unchecked")  # the gradients are the same
 
 
 def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
-    """The class that validates the `task` or `model` settings, by their kind."""
+    """The class that validates the `task`, `model` or `optimizer` settings, by their kind."""
     kinds = known[section]
     kind = settings.get("kind", "transformer" if section == "model" else None)
     if not isinstance(kind, str) or kind not in kinds:
         problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
-        raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {suggest(str(kind or ''), kinds)}"})
+        hint = suggest(str(kind or ""), kinds) if kinds else "Write adamw or muon without a mapping, or name a plugin."
+        raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {hint}"})
     return kinds[kind]
 
 
@@ -51,7 +53,7 @@ def _context(settings: Mapping[str, Any], files: Files) -> Context:
 
 
 def _section(section: str, settings: dict[str, Any], plugin: str | None, context: Context) -> Any:
-    """The task or the model of these settings. A plug-in runs only for a kind that is not shipped."""
+    """The task, the model or the optimizer of these settings. A plug-in runs only for a kind that is not shipped."""
     known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, context.files)
     return config_class(section, settings, known).model_validate(settings, context=context)
 
@@ -85,6 +87,15 @@ class TrialConfig(Section):
             return value
         return _section(str(info.field_name), value, info.data.get("plugin"), info.context or Context(Files()))
 
+    @field_validator("train", mode="before")
+    @classmethod
+    def _optimizer_by_kind(cls, value: Any, info: ValidationInfo) -> Any:
+        optimizer = value.get("optimizer") if isinstance(value, dict) else None
+        if not isinstance(optimizer, dict):
+            return value
+        context = info.context or Context(Files())
+        return value | {"optimizer": partial(_section, "optimizer", optimizer, info.data.get("plugin"), context)}
+
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         self.model.check_fits(self.layout)
@@ -101,10 +112,21 @@ class TrialConfig(Section):
 
     def _check_loop(self) -> None:
         loop = self.model.loop
-        if loop.halts and not self.model.can_halt:
-            raise ValueError(f"a model of kind {self.model.kind} has no gate to halt by. A slice's exit needs none")
-        if (loop.backprop or self.train.progressive) and not self.model.takes_runs:
-            raise ValueError(f"a model of kind {self.model.kind} takes neither loop.backprop nor train.progressive")
+        on_the_state = {
+            "loop.backprop": loop.backprop,
+            "train.progressive": self.train.progressive,
+            "train.segments": self.train.segments > 1,
+        }
+        for setting in (setting for setting, is_on in on_the_state.items() if is_on):
+            if not builds_a_loop(self.model, self.layout):
+                raise ValueError(
+                    f"{setting} cuts the gradient at the state between two unrolls, and the network of "
+                    f"{self.model.kind} shows none. Make it a Looped, with no forward and no hook on the whole"
+                )
+        if loop.may_end_early and self.layout.count_digits and self.train.micro_batch:
+            raise ValueError(
+                "with act, a loss on the count lasts until the whole batch halts, so it has no micro_batch"
+            )
         if self.train.segments > 1:
             self._check_segments()
         if self.layout.count_digits and not loop.halts:
@@ -122,11 +144,13 @@ class TrialConfig(Section):
             raise ValueError(f"train.segments does not go with a loop of kind {self.model.loop.kind}: {reason}")
         if self.train.progressive:
             raise ValueError("train.segments and train.progressive each say which state a step starts from: keep one")
+        if self.train.refill and self.example().targets.is_floating_point():
+            raise ValueError("train.refill lets an example go once it is exactly right, which real answers never are")
 
-    def example(self) -> Batch:
-        """One of the easiest training examples, to see what a batch holds."""
+    def example(self, count: int = 1) -> Batch:
+        """Some of the easiest training examples, to see what a batch holds."""
         levels = self.task.levels()[:1]
-        return self.task.encode(self.task.draw(Draws.at(0, "train", 0, 1), levels), self.layout, levels)
+        return self.task.encode(self.task.draw(Draws.at(0, "train", 0, count), levels), self.layout, levels)
 
     def files_in_settings(self) -> list[DataFile]:
         """Those of the task and the model."""
@@ -195,7 +219,8 @@ class TrialConfig(Section):
 
     @cached_property
     def layout(self) -> Layout:
-        return self.task.layout()
+        """The task's, with the outputs that the loop adds."""
+        return replace(self.task.layout(), gates=int(self.model.loop.halts))
 
     @cached_property
     def trained(self) -> Layout:
@@ -231,15 +256,15 @@ class TrialConfig(Section):
         return passes(self.model, self.train, unrolls, self._readable, luck)
 
     def run_flops(self, run: Run, stage: int = 0) -> int:
-        """Those of a batch. Where all gets a gradient, the backward pass is twice the forward one."""
-        if self.model.has_formula("flops"):
-            return self.train.batch_size * self.model.run_flops(self.layout, run, self.frozen(stage))
-        return self.train.batch_size * counted_flops(self.model, self.layout, self.example(), run, self.frozen(stage))
+        """FLOPs of a batch's forward and backward pass, by the model's formula if it has one. It is for planning."""
+        frozen = self.frozen(stage)
+        said = self.model.run_flops(self.layout, run, frozen)
+        of_one_example = counted_flops(self.model, self.layout, self.example(), run, frozen) if said is None else said
+        return self.train.batch_size * of_one_example
 
     def charged_flops(self, run: Run, stage: int = 0) -> int:
-        """The same, as a trial pays them."""
-        size = self.train.batch_size
-        return size * self._if_true(self.run_flops(run, stage) // size, self.example, run, self.frozen(stage))
+        """FLOPs of a batch's forward and backward pass, as a trial pays them."""
+        return self.train.batch_size * self._true_flops(self.layout, self.example, run, self.frozen(stage))
 
     def why_too_long(self, batch: Batch) -> str:
         """Why the model cannot take a batch that is longer than those it trains on, with the remedy. Else empty."""
@@ -247,28 +272,29 @@ class TrialConfig(Section):
         return self.model.tied_to_length(self.layout) if is_longer else ""
 
     def inference_flops(self, like: Batch, run: Run) -> int:
-        """Those of one example with the shapes of these."""
-        if not self.model.has_formula("flops"):
-            return counted_flops(self.model, self.layout, like, run, frozen=None)
+        """FLOPs of the forward pass of one example with the shapes of these."""
         sizes = replace(self.layout, length=like.tokens.shape[1], answers=like.answers)
-        return self._if_true(self.model.inference_flops(sizes, run), lambda: like, run, frozen=None)
+        return self._true_flops(sizes, lambda: like, run, frozen=None)
 
-    def _if_true(self, said: int, like: Callable[[], Batch], run: Run, frozen: list[str] | None) -> int:
+    def _true_flops(self, sizes: Layout, like: Callable[[], Batch], run: Run, frozen: list[str] | None) -> int:
         """A user's formula may hold for some settings only. Where it does not, the count takes its place."""
-        if self.model.kind in MODELS:
+        said = self.model.run_flops(sizes, run, frozen)
+        if said is not None and self.model.kind in MODELS:
             return said
         counted = counted_flops(self.model, self.layout, like(), run, frozen)
-        return said if abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
+        return said if said is not None and abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
 
     def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
         """FLOPs of a training step's forward and backward passes, unless it halts early."""
         return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, luck))
 
+    def optimizer_flops(self, stage: int = 0) -> int:
+        """FLOPs of the matrix products in one update of the weights."""
+        return counted_optimizer_flops(self.model, self.layout, self.train, self.frozen(stage))
+
     def update_flops(self, stage: int = 0) -> int:
-        """FLOPs that a step is charged for its optimizer. AdamW has no matrix products."""
-        if not self.train.charge_optimizer or self.train.optimizer != "muon":
-            return 0
-        return counted_muon_flops(self.model, self.layout, self.frozen(stage))
+        """FLOPs that a step is charged for its optimizer."""
+        return self.optimizer_flops(stage) if self.train.charge_optimizer else 0
 
     def costliest_step(self) -> int:
         """The most FLOPs that one step can be charged."""
@@ -337,6 +363,10 @@ class TrialConfig(Section):
             idle |= dict.fromkeys(("train.dense_supervision", "train.last_unrolls"), "the model has one unroll")
         if self.model.most_unrolls(self._hardest) == 1:
             idle["train.progressive"] = "the model has one unroll"
+        if self.train.schedule != "cooldown":
+            idle["train.cooldown"] = f"the schedule is {self.train.schedule}"
+        if self.train.has_a_plugins_optimizer:
+            idle |= dict.fromkeys(("train.beta1", "train.beta2"), "it is AdamW's, and the optimizer is a plug-in's")
         if self.train.segments == 1:
             idle["train.refill"] = "train.segments is 1, so every example leaves after one step"
         else:
@@ -366,17 +396,15 @@ class TrialConfig(Section):
         """The settings outside the stages that have an effect and are no default, by path."""
         changed = flatten(self.model_dump(mode="json", exclude_defaults=True, exclude={"stages"}))
         effective = self.settings()
-        kinds = {"task.kind": self.task.kind}
-        if self.model.kind != "transformer":
-            kinds["model.kind"] = self.model.kind
+        kinds = {path: effective[path] for path in _KINDS if effective.get(path, "transformer") != "transformer"}
         return kinds | {path: value for path, value in changed.items() if path in effective or value == []}
 
     @property
     def id(self) -> str:
         """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
-        kinds = {"task.kind": self.task.kind, "model.kind": self.model.kind}
-        changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
         settings = self.settings()
+        kinds = {path: settings[path] for path in _KINDS if path in settings}
+        changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
         telling = {path: changed[path] for path in settings if path in changed and path not in UNNAMED_IN_IDS}
         for path, unnamed in UNNAMED_IN_IDS.items():
             if settings.get(path, unnamed) != unnamed:

@@ -20,7 +20,7 @@ _MOST_POINTS = 2000
 _FEWEST_POINTS = 100
 _POINTS_IN_ALL_ARMS = 20_000
 _POINTS_TO_FIND_ONE = 30_000
-_NEVER_A_RANGE = ("task", "model", "train", "task.kind", "model.kind")
+_NEVER_A_RANGE = ("task", "model", "train", "task.kind", "model.kind", "train.optimizer.kind")
 
 
 @dataclass(frozen=True)

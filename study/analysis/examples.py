@@ -30,11 +30,13 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
         problems = examples.problems
         count = unrolls or config.scored_unrolls(examples.levels.start)
         [answered] = answer(backend, config, examples.batch, (count,))
+        accuracy = examples.score(part, answered.answers).get(ACCURACY)
+        unjudged = [None] * len(examples.numbers)
         columns = {
             "input": part.task.show(problems),
             "target": part.task.decode(problems, examples.batch.targets),
             "answer": part.task.decode(problems, answered.answers.tokens),
-            "correct": (of_each_example(examples.score(part, answered.answers)[ACCURACY]) == 1).tolist(),
+            "correct": unjudged if accuracy is None else (of_each_example(accuracy) == 1).tolist(),
             "unrolls": answered.unrolls.tolist(),
             "slice": [part.name] * len(examples.numbers),
         }

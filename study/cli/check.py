@@ -9,6 +9,7 @@ from search_spaces.load.catalog import shipped
 from search_spaces.load.messages import reason
 from search_spaces.spec import plugins
 from search_spaces.spec.bundle import add_plugin
+from search_spaces.spec.paths import nest
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study.record.errors import summarize
@@ -19,7 +20,7 @@ from tasks.reading.files import Files
 
 
 def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
-    """Each of its tasks and models with default settings, and with a shipped one for the other half."""
+    """Each of its tasks, models and optimizers with default settings, and with shipped ones for the rest."""
     files = Files()
     plugin = add_plugin(files, path)
     files.trusted.add(plugin)
@@ -28,8 +29,9 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
         for kind in kinds:
             if kind in plugins.SHIPPED[section]:
                 continue
+            own = nest({f"{'train.optimizer' if section == 'optimizer' else section}.kind": kind})
             try:
-                yield kind, TrialConfig.of({**defaults, "plugin": plugin, section: {"kind": kind}}, files)
+                yield kind, TrialConfig.of({**defaults, "plugin": plugin, **own}, files)
             except Exception as error:
                 cause = reason(error) if isinstance(error, ValueError) else summarize(error)
                 advice = BadInput(

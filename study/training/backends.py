@@ -14,12 +14,12 @@ from models.fast.cuda_graphs import CudaGraphs, leave_the_default_stream
 from models.fast.pruned import Pruned
 from models.fast.tracing import Signature
 from models.loop import Run
+from models.looped import outputs_of
 from search_spaces.spec.trial import TrialConfig
 from study.training.steps.optimizer import make_optimizer
-from study.training.steps.segments import Resumed, new_carry
-from study.training.steps.step import training_aim
+from study.training.steps.segments import new_carry
+from study.training.steps.targets import training_targets
 from tasks.batch import Batch
-from tasks.draws import Draws
 
 _EXAMPLES_ON_A_CPU = 5
 _MOST_UNROLLS = 3  # of the same blocks: more would only pile up rounding errors
@@ -52,13 +52,20 @@ def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: t
     # A GPU's code is compiled for one size of batch, and then serves in training too.
     batch = _batch(config, _EXAMPLES_ON_A_CPU if device.type == "cpu" else config.train.batch_size).to(device)
     longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
-    return choose_backend(model, Signature.of(batch, longest), partial(_exercise, config, batch), precision, wanted)
+    reference = reference_backend(model, config, precision)
+    return choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
+
+
+def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dtype = torch.float32) -> Backend:
+    backend = Backend(model, precision)
+    backend.micro_batch = config.train.micro_batch
+    if config.train.segments > 1:
+        backend.segment = config.model.most_unrolls(config.layout)
+    return backend
 
 
 def _batch(config: TrialConfig, examples: int) -> Batch:
-    levels = config.task.levels()[:1]
-    batch = config.task.encode(config.task.draw(Draws.at(0, "train", 0, examples), levels), config.layout, levels)
-    return replace(batch, difficulty=torch.full([examples], levels.start))
+    return replace(config.example(examples), difficulty=torch.full([examples], config.task.levels().start))
 
 
 def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
@@ -71,18 +78,18 @@ def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[
         decode = backend.decoder(batch, unrolls)
         logits += [decode(place).clone() for place in range(min(_TOKENS_WRITTEN, batch.answers))]
 
-    optimizer = make_optimizer(backend, config.train)
-    weights = list(optimizer.parameters.values())
+    weights: list[Tensor] = [weight for weight in backend.network.parameters() if weight.requires_grad]
     run = config.passes(unrolls)[-1].run
     carry = _in_mid_course(backend, config, batch) if config.train.segments > 1 else None
-    inputs = Resumed(**vars(batch), carry=carry)
-    loss, gradients, _ = backend.differentiator(weights)(inputs, run, training_aim(batch, config, run))
-    carried = [[tensor] for tensor in (carry.x, carry.logits) if tensor is not None] if carry else []
+    loss, gradients, _ = backend.differentiator(weights)(batch, run, training_targets(batch, config, run), carry)
+    carried = [[tensor] for tensor in (carry.x, carry.last_outputs) if tensor is not None] if carry else []
     found = [logits, [loss], [gradient.clone() for gradient in gradients], *carried]
+    if config.train.has_a_plugins_optimizer:  # which every back end leaves to torch
+        return found
 
     # The first update has the size of the rate even where a gradient is mere rounding. So the weights stand for them.
     before = [weight.detach().clone() for weight in weights]
-    optimizer.step([weight.clone() for weight in before], _RATE)
+    make_optimizer(backend, config.train).step([weight.clone() for weight in before], _RATE)
     return [*found, [weight.detach() - old for weight, old in zip(weights, before, strict=True)]]
 
 
@@ -90,6 +97,6 @@ def _in_mid_course(backend: Backend, config: TrialConfig, batch: Batch) -> Carry
     """Every other example is in a later segment."""
     carry = new_carry(backend, config, batch)
     with torch.no_grad():
-        backend.forward(Resumed(**vars(batch), carry=carry), Run(1))
+        outputs_of(backend.network, batch, Run(1), carry)
     carry.fresh[::2] = False
     return carry

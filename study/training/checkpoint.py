@@ -76,7 +76,4 @@ def build_model(config: TrialConfig, seed: int) -> nn.Module:
         seed = key(seed, "borrower")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        network: Any = config.model.build(config.layout).train()  # `from_pretrained` gives one in eval mode
-    if config.train.segments > 1:
-        network.in_segments = True
-    return network
+        return config.model.build(config.layout).train()  # `from_pretrained` gives one in eval mode

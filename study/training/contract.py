@@ -1,4 +1,4 @@
-"""What every task and every model must do. A check raises Broken if its subject does not."""
+"""What every task, model and optimizer must do. A check raises Broken if its subject does not."""
 
 import logging
 from collections.abc import Callable
@@ -13,12 +13,14 @@ from torch.utils._pytree import tree_map
 
 from models.backend import Backend
 from models.counter import counting_flops
+from models.loss import losses_of
 from search_spaces.spec import plugins
 from search_spaces.spec.trial import FORMULA_TOLERANCE, TrialConfig
 from study.training.checkpoint import build_model
+from study.training.steps.optimizer import Optimizer
 from study.training.steps.step import Learner
 from tasks.answers import Answers, of_each_example
-from tasks.base import Task
+from tasks.base import Task, is_solved_as
 from tasks.batch import IGNORE, Batch, first_field, rows_of
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY
@@ -40,20 +42,26 @@ def _draw(task: Task, seed: int = 0, split: Split = "train", step: int = 0, size
     return problems, task.encode(problems, task.layout(), task.levels())
 
 
+def _show_the_same(first: Batch, second: Batch) -> bool:
+    same_values = first.values is None or second.values is None or torch.equal(first.values, second.values)
+    return same_values and torch.equal(first.tokens, second.tokens)
+
+
 def targets_are_the_solvers(task: Task) -> None:
     problems, batch = _draw(task)
     for row, targets in enumerate(batch.targets.tolist()):
         problem = tree_map(Tensor.tolist, rows_of(problems, row))
         solved = task.solve(problem)
-        _require(solved == targets, f"encode gives {targets} and solve gives {solved} for {problem}")
+        agrees = len(solved) == len(targets) and is_solved_as(batch.targets[row], torch.tensor(solved)).all()
+        _require(agrees, f"encode gives {targets} and solve gives {solved} for {problem}")
 
 
 def a_batch_depends_on_seed_split_and_step_alone(task: Task) -> None:
-    first = _draw(task)[1].tokens
-    _require(torch.equal(first, _draw(task)[1].tokens), "the same draws gave other problems: use only `draws`")
+    first = _draw(task)[1]
+    _require(_show_the_same(first, _draw(task)[1]), "the same draws gave other problems: use only `draws`")
     others: list[dict[str, Any]] = [{"seed": 1}, {"split": "val"}, {"split": "test"}, {"step": 1}]
     for other in others:
-        _require(not torch.equal(first, _draw(task, **other)[1].tokens), f"{other} gives the same batch")
+        _require(not _show_the_same(first, _draw(task, **other)[1]), f"{other} gives the same batch")
 
 
 def an_example_is_the_same_in_any_batch(task: Task) -> None:
@@ -68,11 +76,20 @@ def a_batch_fits_the_layout(task: Task) -> None:
     tokens = batch.tokens
     present = tokens[tokens != IGNORE] if tokens.dim() == 3 else tokens
     targets = batch.targets[batch.targets != IGNORE]
-    _require(tokens.dtype == targets.dtype == torch.int64, "tokens and targets must be of type int64")
+    has_real_targets = targets.dtype == torch.float32 and not task.uses_cross_entropy() and not layout.feeds_back
+    _require(tokens.dtype == torch.int64, "tokens must be of type int64")
+    problem = "targets must be of type int64, or float32 if the task has a loss of its own and feeds nothing back"
+    _require(has_real_targets or targets.dtype == torch.int64, problem)
+    values = None if batch.values is None else (batch.values.dtype, *batch.values.shape)
+    expected = (torch.float32, 256, layout.length, layout.channels) if layout.channels else None
+    _require(
+        values == expected, f"values must be float32 [examples, length, channels], with {layout.channels} channels"
+    )
     _require(tokens.shape[1] == layout.length, f"{tokens.shape[1]} tokens, and the layout's length is {layout.length}")
     _require(present.min() >= 0 and present.max() < layout.vocabulary, "a token is outside the layout's vocabulary")
     _require(batch.targets.shape == (256, layout.answers), f"targets must be [examples, {layout.answers}]")
-    _require(targets.min() >= 0 and targets.max() < layout.classes, "a target is outside the layout's classes")
+    if task.uses_cross_entropy():
+        _require(targets.min() >= 0 and targets.max() < layout.classes, "a target is outside the layout's classes")
     if batch.trace is not None:
         _require(torch.equal(batch.trace[..., -1], batch.targets), "the trace must end on the targets")
     if layout.feeds_back:
@@ -92,17 +109,36 @@ def a_batch_has_the_difficulty_asked_for(task: Task) -> None:
             _require(batch.difficulty.shape == (_EXAMPLES,), "difficulty must be [examples]")
             _require((batch.difficulty == level).all(), f"asked for level {level}, it gives another difficulty")
         batches.append(batch)
-    same = all(torch.equal(getattr(batches[0], part), getattr(batches[1], part)) for part in ("tokens", "targets"))
+    same = _show_the_same(*batches) and torch.equal(batches[0].targets, batches[1].targets)
     _require(len(levels) == 1 or not same, "the easiest and the hardest level give the same batch: use `levels`")
 
 
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
-    wrong = (batch.targets + 1) % task.layout().classes
+    are_classes = task.picks_the_likeliest()
+    wrong = (
+        (batch.targets + 1) % task.layout().classes if are_classes else batch.targets + 1 + batch.targets.abs().max()
+    )
     for name, tokens, expected in (("right", batch.targets, 1), ("wrong", wrong, 0)):
-        found = task.score(problems, batch.targets, Answers(tokens), task.levels())[ACCURACY]
-        found = of_each_example(found).mean()
-        _require(found == expected, f"{name} answers have an accuracy of {found}")
+        scores = task.score(problems, batch.targets, Answers(tokens), task.levels())
+        if are_classes or ACCURACY in scores:
+            found = of_each_example(scores[ACCURACY]).mean()
+            _require(found == expected, f"{name} answers have an accuracy of {found}")
+
+
+def each_answer_has_its_own_loss_and_decision(task: Task) -> None:
+    targets = _draw(task, size=2)[1].targets[:, -8:]
+    outputs = torch.randn(*targets.shape, task.layout().classes, generator=torch.Generator().manual_seed(0))
+    known = targets.where(targets != IGNORE, 0)
+    for name, found in (("loss", task.loss(outputs, known)), ("decide", task.decide(outputs))):
+        _require(found.shape == targets.shape, f"{name} gives the shape {list(found.shape)}, not [examples, answers]")
+    one_by_one = [
+        losses_of(task.loss, *pair) for pair in zip(outputs.flatten(0, 1)[:, None], targets.reshape(-1, 1), strict=True)
+    ]
+    together = losses_of(task.loss, outputs, targets).flatten()
+    _require(torch.allclose(together, torch.cat(one_by_one), 1e-4, 1e-6), "an answer's loss depends on other answers")
+    if targets.is_floating_point():
+        _require(not task.picks_the_likeliest(), "real targets need a method decide, as the default picks a class")
 
 
 def shortcuts_answer_in_the_targets_shape(task: Task) -> None:
@@ -143,7 +179,7 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     learner.step(batch, unrolls)  # with segments, the first step has a further pass
     with counting_flops() as counter:
         for own in learner.passes(unrolls):
-            learner.to_the_cap(batch, own.run, torch.zeros(1, dtype=torch.long))
+            learner.add_pass(batch, own, torch.zeros(1, dtype=torch.long))
     counted = counter.get_total_flops() / len(batch.tokens)
     said = as_one_stage.step_flops(unrolls) // len(batch.tokens)
     problem = f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}. Without flops(), they are counted"
@@ -157,20 +193,45 @@ def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
     for parameter in model.parameters():  # zeros would hide a leak
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     unrolls = config.model.most_unrolls(layout)
-    logits = model(batch, unrolls, config.dense)  # [readouts, examples, answers, outputs]
-    readouts = unrolls if config.dense else 1
-    shape = [readouts, len(batch.tokens), layout.answers, layout.outputs + config.model.loop.halts]
+    every_unroll = config.dense or bool(layout.gates)
+    logits = model(batch, unrolls, every_unroll)  # [readouts, examples, answers, outputs]
+    shape = [unrolls if every_unroll else 1, len(batch.tokens), layout.answers, layout.outputs]
     _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}")
     if layout.causal:
         another_last = (batch.tokens[:, -1:].clamp(min=0) + 1) % layout.vocabulary
         tokens = torch.cat([batch.tokens[:, :-1], another_last], dim=1)
-        changed = model(replace(batch, tokens=tokens), unrolls, config.dense)
-        _require(torch.allclose(logits[:, :, :-1], changed[:, :, :-1], atol=1e-5), "an answer sees the token after it")
+        values = None if batch.values is None else torch.cat([batch.values[:, :-1], batch.values[:, -1:] + 1], dim=1)
+        changed = model(replace(batch, tokens=tokens, values=values), unrolls, every_unroll)
+        before_it = layout.answers - 1 if layout.stride == 1 else layout.answers  # the answers before the last token
+        is_unchanged = torch.allclose(logits[:, :, :before_it], changed[:, :, :before_it], atol=1e-5)
+        _require(is_unchanged, "an answer sees the token after it")
+
+
+def the_optimizer_goes_on_from_its_state_dict(config: TrialConfig) -> None:
+    if not config.train.has_a_plugins_optimizer:
+        return
+
+    def step(optimizer: Optimizer, seed: int) -> None:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            optimizer.step([torch.randn_like(weight) for weight in optimizer.parameters.values()], config.train.lr)
+
+    networks = [build_model(config, 0), build_model(config, 0)]
+    unbroken, restored = (Optimizer(network, config.train) for network in networks)
+    for seed in range(2):
+        step(unbroken, seed)
+    networks[1].load_state_dict(networks[0].state_dict())
+    restored.restore({name: tensor.clone() for name, tensor in unbroken.state.items()})
+    for optimizer in (unbroken, restored):
+        step(optimizer, 2)
+    is_the_same = all(map(torch.equal, unbroken.parameters.values(), restored.parameters.values()))
+    _require(is_the_same, "it takes another step after load_state_dict. Keep all that it remembers in `state`")
 
 
 TASK_CHECKS: list[Callable[[Task], None]] = [
     a_batch_fits_the_layout,
     right_answers_score_one_and_wrong_ones_zero,
+    each_answer_has_its_own_loss_and_decision,
 ]
 GENERATOR_CHECKS: list[Callable[[Task], None]] = [
     targets_are_the_solvers,
@@ -184,6 +245,7 @@ MODEL_CHECKS: list[Callable[[TrialConfig], None]] = [
     the_parameters_are_counted_right,
     the_flops_are_counted_right,
     logits_have_their_shape_and_see_no_later_token,
+    the_optimizer_goes_on_from_its_state_dict,
 ]
 
 

@@ -3,12 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
+from functools import cached_property
 
 import torch
 from torch import nn
 
 from models.backend import Backend
-from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS
+from models.loss import losses_of
+from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS, metric_name
 from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
@@ -20,15 +22,17 @@ from study.training.scoring.evaluation import Evaluator
 from study.training.scoring.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
 from study.training.steps.captured import CapturedUpdates
-from study.training.steps.optimizer import learning_rate
 from study.training.steps.queued import QueuedUpdates, can_queue
+from study.training.steps.schedule import learning_rate
 from study.training.steps.step import Updates
 from study.training.steps.stream import Stream
 from study.training.timeline import Timeline
+from tasks.batch import IGNORE
 from tasks.reading.files import Files
 
-# Clipping and layer norm keep most blow-ups finite, so a loss this many times that of guessing counts too.
+# Clipping and layer norm keep most blow-ups finite, so a loss this many times that of outputs of zero counts too.
 _DIVERGED = 100
+_TARGETS_OF_THAT_LOSS = 32
 _LAST_FINITE = "sound"  # the name of this part in stored checkpoints
 
 
@@ -97,7 +101,7 @@ class Trainer:
             return self._evaluate(start)
 
     def train_steps(self, count: int = 1) -> None:
-        """Only a loop that halts by ACT reads a value back from the device: how far it went."""
+        """Only a loop that may end early reads a value back from the device: how far it went."""
         for _ in range(count):
             self._issue_step()
         self.updates.finish()
@@ -107,7 +111,7 @@ class Trainer:
         spent = self.spent
         before = self.timeline.stage_progress(state.stage, spent)
         rows, unrolls = self.stream.rows(state.stage, state.stage_start, state.step, before)
-        for_the_update = self.optimizer.flops if self.config.train.charge_optimizer else 0
+        for_the_update = self._optimizer_flops if self.config.train.charge_optimizer else 0
 
         def rate_of(flops: int) -> float:
             cost = 1 if self.config.budget.steps else flops + for_the_update
@@ -116,7 +120,7 @@ class Trainer:
 
         state.flops += self.updates.take(rows, unrolls, rate_of) + for_the_update
         state.step += 1
-        state.optimizer_flops += self.optimizer.flops
+        state.optimizer_flops += self._optimizer_flops
 
     def run(self) -> Iterator[Result]:
         """The result of each evaluation, to the trial's end."""
@@ -163,8 +167,7 @@ class Trainer:
         self._start_learning()
         with self.optimizer.averaged():
             self.model.load_state_dict(parts["model"])
-            for name, tensor in self.optimizer.state.items():
-                tensor.copy_(parts["optimizer"][name])
+            self.optimizer.restore(parts["optimizer"])
             self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
         if self.learner.places:
             self.learner.places.restore(parts.get("segments", {}))
@@ -180,6 +183,7 @@ class Trainer:
         self.updates = kind(self.backend, self.config, self.state, self._loss_sum)
         self.learner = self.updates.learner
         self.optimizer = self.updates.optimizer
+        self._optimizer_flops = self.config.optimizer_flops(self.state.stage)
 
     def _evaluate(self, start: int) -> Result:
         """`start` is what was spent when this stretch of training began."""
@@ -217,12 +221,21 @@ class Trainer:
         loss = float(self._loss_sum) / (self.state.step - self.state.evaluated_step)
         self._loss_sum.zero_()
         self.state.evaluated_step = self.state.step
-        if not loss < _DIVERGED * math.log(self.config.layout.classes):  # which NaN is not, either
+        if not loss < self._loss_of_divergence:  # which NaN is not, either
             return {}
         metrics = {name: score.value for name, score in self.validate().items()}
         if VALIDATION_LOSS not in metrics:
             return {}
-        return metrics | {TRAINING_LOSS: loss}
+        of_modules = {metric_name("train", name): float(value) for name, value in self.backend.metrics.items()}
+        finite = {name: value for name, value in of_modules.items() if math.isfinite(value)}
+        return metrics | finite | {TRAINING_LOSS: loss}
+
+    @cached_property
+    def _loss_of_divergence(self) -> float:
+        targets = self.config.example(_TARGETS_OF_THAT_LOSS).targets
+        targets = targets[targets != IGNORE][None, -_TARGETS_OF_THAT_LOSS:]
+        zeros = torch.zeros(*targets.shape, self.config.layout.classes)
+        return _DIVERGED * abs(float(losses_of(self.config.task.loss, zeros, targets).mean())) or math.inf
 
     def _progress(self) -> float:
         return min(1.0, self.spent / self.timeline.end)

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from models.backend import Backend, Decode, Differentiate, Differentiated, Examples, new_positions
 from models.base import Inputs
-from models.carry import carry_of
+from models.carry import Carry
 from models.fast.graph import Graph
 from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import OUT_OF_RANGE, Call
 from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
 from models.fast.tracing import Graphs, Signature
-from models.halting import HaltingLoss
 from models.loop import Run
 from models.loss import Targets
 
@@ -67,6 +66,7 @@ class _Read(NamedTuple):
     tokens: Tensor
     positions: Tensor | None
     hashes: Tensor | None
+    values: Tensor | None
 
     @classmethod
     def of(cls, program: Program, inputs: Inputs) -> "_Read":
@@ -74,7 +74,8 @@ class _Read(NamedTuple):
         tokens = _dense(inputs.tokens, torch.int64, shape)
         positions = _dense(inputs.positions, torch.int64, shape[:2])
         hashes = _dense(program.hashes(tokens) if program.hashes else None, torch.int64, shape[:2])
-        return cls(program, inputs, tokens, positions, hashes)
+        values = None if inputs.values is None else _dense(inputs.values, torch.float32, inputs.values.shape)
+        return cls(program, inputs, tokens, positions, hashes, values)
 
     def call(self, **fields: Any) -> Call:
         shape = self.tokens.shape
@@ -84,10 +85,12 @@ class _Read(NamedTuple):
             examples=shape[0],
             length=shape[1],
             fields=shape[2] if len(shape) == 3 else 1,
+            channels=0 if self.values is None else self.values.shape[2],
             answers=self.inputs.answers,
             tokens=self.tokens.data_ptr(),
             positions=_address(self.positions),
             hashes=_address(self.hashes),
+            values=_address(self.values),
             **fields,
         )
 
@@ -118,19 +121,25 @@ class Kernel(Backend):
         return KernelDifferentiator(self, parameters)
 
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        signature = Signature.of(inputs, Run.of(unrolls, every_unroll))
+        run = self.scoring_run(unrolls, every_unroll)
+        if self.graphs.of(Signature.of(inputs, run)) is None:
+            return super().logits(inputs, unrolls, every_unroll)
+        return self.outputs(inputs, run)
+
+    def outputs(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Tensor:
+        """The forward pass alone: [readouts, examples, answers, outputs]."""
+        signature = Signature.of(inputs, run, carry)
         if signature not in self._scoring:
-            if (graph := self.graphs.of(signature)) is None:
-                return super().logits(inputs, unrolls, every_unroll)
+            graph = self.graphs[signature]
             self._scoring[signature] = (scoring_program(graph), _readouts_and_outputs(graph))
         program, (readouts, outputs) = self._scoring[signature]
         logits = torch.empty(readouts, len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
-        self.run(program, inputs, [{"logits": logits.data_ptr()}] * self.threads)
+        self.run(program, inputs, [{"logits": logits.data_ptr(), **_carry_fields(carry)}] * self.threads)
         return logits
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """It serves until the next one is made, which takes its memory over."""
-        signature = Signature.of(inputs, Run(unrolls))
+        signature = Signature.of(inputs, self.scoring_run(unrolls))
         if signature not in self._decoding:
             if (graph := self.graphs.of(signature)) is None:
                 return super().decoder(inputs, unrolls)
@@ -175,30 +184,34 @@ class Kernel(Backend):
         return self._workspaces[thread].address(workspace), self._scratches[thread].address(scratch)
 
 
+def _has_the_loss(targets: Targets) -> bool:
+    """Whether the kernel computes the loss on these targets itself."""
+    return targets.is_cross_entropy and targets.wrap is None
+
+
 def _readouts_and_outputs(graph: Graph) -> tuple[int, int]:
     return len(graph.readouts), graph.readouts[0].features
 
 
-def _target_fields(program: Program, inputs: Inputs, aim: Targets) -> tuple[dict[str, Any], object]:
+def _target_fields(program: Program, inputs: Inputs, targets: Targets) -> tuple[dict[str, Any], object]:
     """Those of a Call, and the tensors that they point to."""
     shape = (inputs.tokens.shape[0], inputs.answers)
     readouts = program.instructions[-1].readout + 1
-    classes = _dense(aim.by_readout, torch.int64, (*shape, readouts))
-    weights = _dense(aim.weights, torch.float32, shape)
-    fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts, "ahead": aim.ahead}
-    return fields, (classes, weights)
+    classes = _dense(targets.by_readout, torch.int64, (*shape, readouts))
+    weights = _dense(targets.weights, torch.float32, shape)
+    fields = {"targets": classes.data_ptr(), "weights": _address(weights), "readouts": readouts}
+    return fields | {"ahead": targets.ahead}, (classes, weights)
 
 
-def _carry_fields(inputs: Inputs) -> dict[str, Any]:
+def _carry_fields(carry: Carry | None) -> dict[str, Any]:
     """The kernel writes into these tensors, so it cannot take copies. The network itself gave them their shapes."""
-    carry = carry_of(inputs)
     if carry is None:
         return {}
-    return {"fresh": _address(carry.fresh), "carried": _address(carry.x), "last_logits": _address(carry.logits)}
+    return {"fresh": _address(carry.fresh), "carried": _address(carry.x), "last_logits": _address(carry.last_outputs)}
 
 
 class KernelDifferentiator:
-    """Its gradients are the same tensors at every step."""
+    """Its gradients are the same tensors at every step. It works a few examples at a time, so it needs no pieces."""
 
     def __init__(self, kernel: Kernel, parameters: list[Tensor]) -> None:
         self._kernel = kernel
@@ -214,39 +227,43 @@ class KernelDifferentiator:
             for parameter, offset in self._offsets.items()
         ]
 
-    def __call__(self, inputs: Examples, run: Run, aim: Targets | HaltingLoss) -> Differentiated:
-        if isinstance(aim, HaltingLoss):
-            return self._with_the_loss_in_torch(inputs, run, aim)
-        program = self._program(inputs, run)
-        fields, _kept_alive = _target_fields(program, inputs, aim)
-        calls = self._both_passes(program, inputs, fields | _carry_fields(inputs))
+    def __call__(self, inputs: Examples, run: Run, targets: Targets, carry: Carry | None = None) -> Differentiated:
+        if not _has_the_loss(targets):
+            return self._with_the_loss_in_torch(inputs, run, targets, carry)
+        program = self._program(inputs, run, carry)
+        fields, _kept_alive = _target_fields(program, inputs, targets)
+        calls = self._both_passes(program, inputs, fields | _carry_fields(carry))
         return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self.gradients, run)
 
-    def prepare(self, inputs: Examples, run: Run, aim: Targets) -> Prepared:
+    def prepare(self, inputs: Examples, run: Run, targets: Targets) -> Prepared:
         program = self._program(inputs, run)
         read = _Read.of(program, inputs)
-        fields, targets = _target_fields(program, inputs, aim)
+        fields, tensors = _target_fields(program, inputs, targets)
         call = read.call(gradients=self._by_thread[0].data_ptr(), gradient_count=len(self._by_thread[0]), **fields)
-        return Prepared(ctypes.addressof(call), (call, read, targets))
+        return Prepared(ctypes.addressof(call), (call, read, tensors))
 
     def memory(self) -> tuple[int, int]:
         """The addresses of a workspace and a scratch that suit every call that was prepared."""
         programs = self._programs.values()
         return self._kernel.memory(max(each.workspace for each in programs), max(each.scratch for each in programs))
 
-    def _with_the_loss_in_torch(self, inputs: Examples, run: Run, aim: HaltingLoss) -> Differentiated:
-        """The kernel keeps nothing between calls, so the forward pass runs twice."""
-        logits = self._kernel.logits(inputs, run.unrolls, every_unroll=True)
-        logits = aim.needed(logits).requires_grad_()
+    def _with_the_loss_in_torch(
+        self, inputs: Examples, run: Run, targets: Targets, carry: Carry | None
+    ) -> Differentiated:
+        """The kernel keeps nothing between calls, so the forward pass runs twice. The first has a copy of the carry."""
+        objective = targets.objective()
+        outputs = self._kernel.outputs(inputs, run, carry and carry.with_each(torch.clone))
+        outputs = objective.needed(outputs).requires_grad_()
         with torch.enable_grad():
-            loss = aim(logits)
-        slopes = _dense(torch.autograd.grad(loss, logits)[0], torch.float32, logits.shape)
-        run = run.ended_after(len(logits))
-        self._both_passes(self._program(inputs, run), inputs, {"logit_gradients": slopes.data_ptr()})
+            loss = objective(outputs)
+        slopes = _dense(torch.autograd.grad(loss, outputs)[0], torch.float32, outputs.shape)
+        run = run.with_only(len(outputs))
+        fields = {"logit_gradients": slopes.data_ptr(), "readouts": run.readouts, **_carry_fields(carry)}
+        self._both_passes(self._program(inputs, run, carry), inputs, fields)
         return Differentiated(loss.detach(), self.gradients, run)
 
-    def _program(self, inputs: Inputs, run: Run) -> Program:
-        signature = Signature.of(inputs, run)
+    def _program(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Program:
+        signature = Signature.of(inputs, run, carry)
         if signature not in self._programs:
             self._programs[signature] = training_program(self._kernel.graphs[signature], self._offsets)
         return self._programs[signature]

@@ -44,8 +44,9 @@ struct Call {
   const Instruction* instructions;
   Index instruction_count;
   Index examples, first_example, last_example;
-  Index length, fields, answers;
+  Index length, fields, channels, answers;
   const int64_t *tokens, *positions, *hashes;
+  const float* values;  // [examples, length, channels], or null
   Vec *workspace, *scratch;
   Index workspace_stride;  // from one group of examples to the next; 0 where they take turns in one place
   float* logits;           // [readouts, examples, answers, outputs], or null in training

@@ -12,6 +12,8 @@ OUT_OF_RANGE = "a token, a position or a target is outside the range that the ta
 READOUT = "Readout"
 CODES = {struct: code for code, struct in enumerate([*(each.__name__ for each in Operation.__subclasses__()), READOUT])}
 """By the name of the struct that runs an instruction. The compiler is given the same list."""
+RULES = ("adamw", "muon")
+"""The update rules that the kernel has, in the order of the enum in optimizer.h."""
 
 
 def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -57,8 +59,8 @@ class Instruction(ctypes.Structure):
 class Call(ctypes.Structure):
     _fields_ = (
         *_pointers("instructions"),
-        *_indices("instruction_count examples first_example last_example length fields answers"),
-        *_pointers("tokens positions hashes workspace scratch"),
+        *_indices("instruction_count examples first_example last_example length fields channels answers"),
+        *_pointers("tokens positions hashes values workspace scratch"),
         *_indices("workspace_stride"),
         *_pointers("logits logit_gradients targets weights"),
         *_indices("readouts ahead"),
@@ -73,7 +75,11 @@ STEP = np.dtype([("whole", np.uintp), ("first", np.int64), ("examples", np.int64
 
 
 class Slot(ctypes.Structure):
-    _fields_ = (*_pointers("weight gradient mean square steps average"), *_indices("rows columns"), *_doubles("decay"))
+    _fields_ = (
+        *_pointers("weight gradient average mean square steps"),
+        *_indices("rule rows columns"),
+        *_doubles("decay"),
+    )
 
 
 class Update(ctypes.Structure):

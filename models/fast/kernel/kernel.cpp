@@ -49,6 +49,7 @@ Call rows_of(const Step& step) {
   call.targets += step.first * call.answers * call.readouts;
   if (call.positions) call.positions += step.first * call.length;
   if (call.hashes) call.hashes += step.first * call.length;
+  if (call.values) call.values += step.first * call.length * call.channels;
   if (call.weights) call.weights += step.first * call.answers;
   return call;
 }
@@ -83,7 +84,10 @@ APART void optimize(const Update* update) {
   float clipping = clipping_factor(*update);
   for (Index i = 0; i < update->slot_count; i++) {
     const Slot& slot = update->slots[i];
-    slot.square ? adamw(*update, slot, clipping) : muon(*update, slot, clipping);
+    switch (slot.rule) {
+      case Rule::ADAMW: adamw(*update, slot, clipping); break;
+      case Rule::MUON: muon(*update, slot, clipping); break;
+    }
   }
   if (update->averaged_steps) average(*update);
 }

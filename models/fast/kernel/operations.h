@@ -47,6 +47,18 @@ struct Embed {
   }
 };
 
+struct Values {
+  static void forward(Group& group, const Instruction& op) {
+    for (Index p = 0; p < op.positions; p++) {
+      Index position = op.first_position + p * op.position_step;
+      auto offset = [&](int lane) { return (group.example(lane) * group.call.length + position) * op.features; };
+      take_in(group, group.call.values, offset, op.features, group.at(op.output)[p]);
+    }
+  }
+
+  static void backward(Group&, const Instruction&) {}
+};
+
 struct AddRows {
   static Index row_offset(const Instruction& op, Index p) {
     Index row = op.first_row + op.row_step * (op.first_position + p * op.position_step);

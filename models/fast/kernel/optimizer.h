@@ -1,10 +1,13 @@
-// Clipping, AdamW, Muon and the average of the weights, as study/training/steps/optimizer.py defines them.
+// Clipping, AdamW, Muon and the average of the weights, as steps/optimizer.py and update_rules.py define them.
 #pragma once
 #include "product.h"
 
-// One parameter. Muon updates it if it has no `square`.
+enum class Rule : Index { ADAMW, MUON };
+
+// One parameter, with what its rule remembers of it.
 struct Slot {
-  float *weight, *gradient, *mean, *square, *steps, *average;
+  float *weight, *gradient, *average, *mean, *square, *steps;
+  Rule rule;
   Index rows, columns;
   double decay;
 };

@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 
 from models.fast.kernel.build import Library
-from models.fast.kernel.instruction import OUT_OF_RANGE, STEP, Slot, Update
+from models.fast.kernel.instruction import OUT_OF_RANGE, RULES, STEP, Slot, Update
 
 QueuedStep = tuple[int, int, int, float]
 """The fields of a STEP."""
 
 
 class Parameter(NamedTuple):
-    """A weight with its gradient and the optimizer's state. Without `square` and `steps`, Muon updates it."""
+    """A weight with its gradient, and what its update rule remembers of it."""
 
+    rule: str
+    decay: float
     weight: Tensor
     gradient: Tensor
-    mean: Tensor
-    square: Tensor | None
-    steps: Tensor | None
     average: Tensor | None
-    decay: float
+    mean: Tensor
+    square: Tensor | None = None
+    steps: Tensor | None = None
 
 
 class KernelUpdate:
@@ -33,7 +34,7 @@ class KernelUpdate:
         self._library = library
         self._parameters = parameters  # which keeps their memory alive
         self._slots = (Slot * len(parameters))(*map(_slot, parameters))
-        scratch_floats = [_muon_floats(each.weight, library.lanes) for each in parameters if each.square is None]
+        scratch_floats = [_muon_floats(each.weight, library.lanes) for each in parameters if each.rule == "muon"]
         self._scratch = torch.empty(max(scratch_floats, default=0), dtype=torch.float32)
         self._update = Update(ctypes.addressof(self._slots), len(parameters), self._scratch.data_ptr(), **constants)
 
@@ -49,10 +50,10 @@ class KernelUpdate:
 
 
 def _slot(parameter: Parameter) -> Slot:
-    *tensors, decay = parameter
+    rule, decay, *tensors = parameter
     addresses = [tensor.data_ptr() if isinstance(tensor, Tensor) else None for tensor in tensors]
     rows = len(parameter.weight)
-    return Slot(*addresses, rows, parameter.weight.numel() // rows, decay)
+    return Slot(*addresses, RULES.index(rule), rows, parameter.weight.numel() // rows, decay)
 
 
 def _muon_floats(weight: Tensor, lanes: int) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from models.inspection import attention_maps
-from models.transformer import Transformer, runs_its_seams
+from models.looped import is_a_loop
+from models.transformer import Transformer
 from search_spaces.spec.metrics import (
     TASK_ACCURACY,
     on_test,
@@ -89,7 +90,7 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
     maps = []
     for step in steps:
         model, config = results.load_model(trial, step)
-        if not isinstance(model, Transformer) or not runs_its_seams(model) or config.layout.answers < 3:
+        if not isinstance(model, Transformer) or not is_a_loop(model) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
         examples = next(eval_batches(part, results.splits(trial), "test"))

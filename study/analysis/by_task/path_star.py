@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from models.backend import Backend
 from search_spaces.spec.metrics import ACCURACY, on_test
 from search_spaces.spec.slices import Slice
 from study.analysis.finding import Finding, Part
 from study.analysis.results import Results
 from study.record.entries import Trial
+from study.training.backends import reference_backend
 from study.training.scoring.decoding import answer
 from study.training.scoring.eval_batches import eval_batches
 from study.training.scoring.stopping import Stopping
@@ -52,7 +52,8 @@ def written_paths(results: Results, trial: Trial) -> list[Graph]:
     part = Slice("", config.task.changed(evaluation.task), _CANDIDATES)
     *_, examples = eval_batches(part, results.splits(trial), "test")
     unrolls = config.scored_unrolls(examples.levels.start)
-    backend = Stopping(Backend(model), config) if config.model.loop.halts else Backend(model)
+    backend = reference_backend(model, config)
+    backend = Stopping(backend, config) if part.stops_by_itself(config) else backend
     answers = answer(backend, config, examples.batch, (unrolls,))[0].answers
     right_paths = config.task.decode(examples.problems, examples.batch.targets)
     model_paths = config.task.decode(examples.problems, answers.tokens)

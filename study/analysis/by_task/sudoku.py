@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from models.backend import Backend
 from study.analysis.results import Results
 from study.record.entries import Trial
+from study.training.backends import reference_backend
 from study.training.scoring.eval_batches import eval_batches
 from study.training.scoring.stopping import every_readout
 from tasks.batch import rows_of
@@ -30,7 +30,7 @@ def solving(results: Results, trial: Trial) -> Solving:
     examples = next(eval_batches(part, results.splits(trial), "test"))
     puzzles = rows_of(examples.problems, slice(_CANDIDATES))
     unrolls = min(_MOST_UNROLLS, config.scored_unrolls(1))
-    logits = every_readout(Backend(network), config, examples.batch.rows(slice(_CANDIDATES)), unrolls)
+    logits = every_readout(reference_backend(network, config), config, examples.batch.rows(slice(_CANDIDATES)), unrolls)
     grids = 1 + logits[..., : config.layout.classes].argmax(-1)  # [unrolls, examples, cells]
     right = (grids == puzzles.solution).all(2)
     needed = (1 + right.int().argmax(0)) * right.any(0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from study.analysis.results import Results
-from study.report.by_task import collatz, lego, path_star, pointer, sequences, sudoku, text, word_problem
+from study.report.by_task import collatz, lego, path_star, pointer, regression, sequences, sudoku, text, word_problem
 from study.report.section import Section
 
 SECTIONS: dict[str, list[Callable[[Results], Section | list[Section] | None]]] = {
@@ -13,6 +13,7 @@ SECTIONS: dict[str, list[Callable[[Results], Section | list[Section] | None]]] =
     "collatz": [collatz.by_base],
     "word_problem": [word_problem.by_length, word_problem.length_by_unrolls],
     "sudoku": [sudoku.one_grid],
+    "regression": [regression.by_points],
     "sequences": [sequences.mistakes],
     "text": [text.samples],
 }

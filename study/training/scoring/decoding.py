@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from models.backend import Backend
-from models.loss import cross_entropy, logits_at_once
+from models.loss import logits_at_once, losses_of
 from search_spaces.spec.trial import TrialConfig
 from study.training.scoring.stopping import Stopping
 from tasks.answers import Answers
@@ -20,10 +20,6 @@ Choose = Callable[[Tensor, int], Tensor]
 
 _TOKENS_AT_ONCE = 2**12  # on a CPU, which bounds the memory of keys and values
 _MOST_LOGITS_OF_A_RUN = 2**26
-
-
-def likeliest(logits: Tensor, _place: int = 0) -> Tensor:
-    return logits.argmax(-1)
 
 
 @torch.no_grad()
@@ -69,19 +65,20 @@ def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[i
     one_run_serves_all = config.model.passes_through_shorter_runs and not isinstance(backend, Stopping)
     if len(unrolls) > 1 and (layout.feeds_back or not one_run_serves_all):
         return [answer(backend, config, batch, (count,))[0] for count in unrolls]
-    by_piece = [_read(backend, layout, piece, unrolls) for _, piece in _pieces(backend, layout, batch)]
+    by_piece = [_read(backend, config, piece, unrolls) for _, piece in _pieces(backend, layout, batch)]
     by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
     found = []
     for count, (tokens, losses, used, capped) in zip(unrolls, by_count, strict=True):
         answers = Answers(tokens, losses=losses)
         if layout.feeds_back:
-            answers = Answers(_free_running(backend, layout, batch, count, tokens), tokens, losses)
+            answers = Answers(_free_running(backend, config, batch, count, tokens), tokens, losses)
         found.append(Answered(answers, used, capped))
     return found
 
 
-def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
+def _read(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
     """The tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
+    layout = config.layout
     counted = batch.targets != IGNORE
     if isinstance(backend, Stopping):
         stopped = backend.stopped(batch, unrolls[0])
@@ -95,8 +92,8 @@ def _read(backend: Backend, layout: Layout, batch: Batch, unrolls: tuple[int, ..
     tokens = []
     losses = []
     for logits in by_count:
-        tokens.append(likeliest(logits[..., : layout.classes]))
-        losses.append(cross_entropy(logits[..., : layout.classes], batch.targets))
+        tokens.append(config.task.decide(logits[..., : layout.classes]))
+        losses.append(losses_of(config.task.loss, logits[..., : layout.classes], batch.targets))
     return torch.stack(tokens), torch.stack(losses), used, capped
 
 
@@ -108,14 +105,18 @@ def _logits_at(backend: Backend, layout: Layout, batch: Batch, counts: tuple[int
     return (logits[count - 1] for count in counts)
 
 
-def _free_running(backend: Backend, layout: Layout, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:
+def _free_running(backend: Backend, config: TrialConfig, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:
     """Where each answer was right given the true ones before it, running free writes the same, so it is not run."""
+    layout = config.layout
+
+    def decide(outputs: Tensor, _place: int) -> Tensor:
+        return config.task.decide(outputs[:, None])[:, 0]
+
     tokens = forced.clone()
     wrong = ((forced != batch.targets) & (batch.targets != IGNORE)).any(dim=1)
     if wrong.any():
         written = [
-            write(backend, layout, piece, unrolls, likeliest)
-            for _, piece in _pieces(backend, layout, batch.rows(wrong))
+            write(backend, layout, piece, unrolls, decide) for _, piece in _pieces(backend, layout, batch.rows(wrong))
         ]
         tokens[wrong] = torch.cat(written).cpu()
     return tokens
@@ -140,7 +141,7 @@ def _draw_at(temperature: float, uniform: Tensor, logits: Tensor, place: int) ->
 
 def _draw(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
     if not temperature:
-        return likeliest(logits)
+        return logits.argmax(-1)
     shifted = logits - logits.amax(-1, keepdim=True)
     cumulative = (shifted.double() / temperature).softmax(-1).cumsum(-1)
     return (cumulative <= uniform[..., None]).sum(-1).clamp(max=logits.shape[-1] - 1)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from models.backend import Backend
 from models.loop import Run
+from models.settings import BlockSettings
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
 from search_spaces.spec.splits import Splits
@@ -179,7 +180,9 @@ class Evaluator:
         """Of each example. A causal model is not charged for the tokens after its last answer."""
         layout = self.config.layout
         unread = torch.zeros_like(unrolls)
-        if layout.causal and self.config.model.takes_runs:  # a user's network may take only the one length
+        if layout.causal and isinstance(
+            self.config.model, BlockSettings
+        ):  # a user's network may take only the one length
             unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
 
         @cache

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from models.backend import Backend
-from models.inspection import Patch, attention_before, open_loop, transformers_of
+from models.looped import Patch, is_a_loop, run_loop
 from models.settings import BlockSettings
-from models.transformer import is_its_seams, runs_its_seams
 from search_spaces.load.messages import reason
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
+from study.training.backends import reference_backend
 from study.training.scoring.decoding import answer
 from study.training.scoring.stopping import Stopping, every_readout
 from tasks.base import Task
@@ -34,7 +34,7 @@ _MOST_ROWS = 256
 class Unrolled(NamedTuple):
     """A loop's run, with a row for each unroll."""
 
-    states: Tensor  # [unrolls, examples, positions, width]
+    states: Tensor  # [unrolls, examples, ...]: in a transformer, positions and width
     logits: Tensor  # [unrolls, examples, answers, classes]
     attention: Tensor  # [unrolls, blocks, examples, heads, queries, keys]
 
@@ -72,7 +72,7 @@ class Predictor:
     """Those that an example from the study's own table can name."""
 
     def predict(self, examples: Any) -> list[Any]:
-        backend = Backend(self.network)
+        backend = self._backend
         found: dict[int, Any] = {}
         others = {}
         for row, record in enumerate(_records(examples)):
@@ -103,39 +103,45 @@ class Predictor:
     @torch.no_grad()
     def logits(self, examples: Any, unrolls: int | None) -> Tensor:
         groups, count = self._all_at_once(examples, unrolls)
-        parts = [every_readout(Backend(self.network), self.config, group.batch, count) for group in groups]
+        parts = [every_readout(self._backend, self.config, group.batch, count) for group in groups]
         return _joined(groups, parts, dim=1)[..., : self.config.layout.classes]
 
     @torch.no_grad()
     def states(self, examples: Any, unrolls: int | None) -> Tensor:
         own = getattr(self.network, "states", None)
-        if own is None and not all(map(runs_its_seams, transformers_of(self.network))):
+        if own is None and not is_a_loop(self.network):
             raise BadInput(f"The network of {self.config.model.kind} needs a method states(inputs, unrolls) for that.")
 
         def ours(batch: Batch, count: int) -> Tensor:
-            return torch.stack([state.x for state in open_loop(self.network, batch, count, {})[0]])
+            return torch.stack([state.x for state in self._states(batch, count, {})])
 
         groups, count = self._all_at_once(examples, unrolls)
         return _joined(groups, [(own or ours)(group.batch, count) for group in groups], dim=1)
 
     @torch.no_grad()
     def run(self, examples: Any, unrolls: int | None, patch: Patch) -> Unrolled:
-        if not all(map(is_its_seams, transformers_of(self.network))):
+        if not is_a_loop(self.network):
             raise BadInput(
-                f"The network of {self.config.model.kind} cannot be opened: that needs our transformer, "
+                f"The network of {self.config.model.kind} cannot be opened: that needs a Looped, "
                 "with no forward of its own and no hook on the whole."
             )
         groups, count = self._all_at_once(examples, unrolls)
         if not isinstance(patch, Mapping):
             raise BadInput("patch should be a dict, from a number of unrolls to the state after them.")
         if patch:
-            [first], _ = open_loop(self.network, groups[0].batch, 1, {})
+            [first] = self._states(groups[0].batch, 1, {})
             patch = _checked_patch(patch, count, (sum(len(group.rows) for group in groups), *first.x.shape[1:]))
+
+        network: Any = self.network
+
+        def attention_of(state: Any) -> Tensor:
+            weights = network.attention_weights(state)
+            return torch.stack(weights) if weights else torch.zeros(0, len(state.x), 0, 0, 0)
 
         def run_of(group: _Group) -> Unrolled:
             own_patch = {after: x[group.rows] for after, x in patch.items()}
-            states, read = open_loop(self.network, group.batch, count, own_patch)
-            rows = [(state.x, read(state), torch.stack(attention_before([state]))) for state in states]
+            states = self._states(group.batch, count, own_patch)
+            rows = [(state.x, network.read(state), attention_of(state)) for state in states]
             return Unrolled(*map(torch.stack, zip(*rows, strict=True)))
 
         states, logits, attention = zip(*map(run_of, groups), strict=True)
@@ -144,6 +150,14 @@ class Predictor:
             _joined(groups, logits, dim=1)[..., : self.config.layout.classes],
             _joined(groups, attention, dim=2),
         )
+
+    @property
+    def _backend(self) -> Backend:
+        return reference_backend(self.network, self.config)
+
+    def _states(self, batch: Batch, unrolls: int, patch: Patch) -> Iterator[Any]:
+        network: Any = self.network
+        return run_loop(network, batch, self._backend.scoring_run(unrolls), patch=patch)
 
     def _all_at_once(self, examples: Any, unrolls: Any) -> tuple[list[_Group], int]:
         """Without a count, all run as long as the one that needs most."""

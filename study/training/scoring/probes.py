@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from models.backend import Backend
 from models.inspection import encoder_layers
+from models.update_rules import adamw_step
 from search_spaces.spec.metrics import ACCURACY, erasure_metric, on_test, probe_metric
 from search_spaces.spec.slices import RANDOM_DIRECTION, Slice
+from study.training.backends import reference_backend
 from study.training.checkpoint import build_model
 from study.training.interface import Score
 from study.training.scoring.eval_batches import eval_batches
 from study.training.scoring.evaluation import Evaluator, Scores, score_of
-from study.training.steps.optimizer import adamw_step
 from tasks.draws import Split
 
 _MOST_EXAMPLES = 2048
@@ -73,7 +73,7 @@ def _nonlinear(white: Tensor, labels: dict[str, Tensor], sizes: list[int], asked
         by_feature = zip(logits(white[:, rows]).split(sizes, -1), labels.values(), strict=True)
         losses = [F.cross_entropy(own.mT, right[rows].expand(layers, -1)) for own, right in by_feature]
         gradients = [each.contiguous() for each in torch.autograd.grad(torch.stack(losses).sum(), weights)]
-        adamw_step(weights, gradients, (means, squares, steps), _RATE * (1 - step / _STEPS), decay=0.1)
+        adamw_step(weights, gradients, (means, squares, steps), _RATE * (1 - step / _STEPS), 0.1, (0.9, 0.99))
     return logits(asked).detach()
 
 
@@ -157,7 +157,7 @@ class Prober:
             excess = (states.mean(-2, keepdim=True) - mean.to(states)) @ read.to(states)
             return states - excess[..., None] * write.to(states)
 
-        backend = Backend(self.model)  # a fast path runs no hook
+        backend = reference_backend(self.model, self.config)  # a fast path runs no hook
         reference = Evaluator(backend, self.evaluator.splits)
-        with self.model.encoder.register_forward_hook(erase):
+        with self.model.encoder.head.register_forward_hook(erase):  # an encoder's head passes its output on
             return reference.scores([self.part], "test")[on_test(ACCURACY)]

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,8 @@ from models.backend import Backend
 from models.fast.compiled import Compiled
 from models.fast.cuda_graphs import CaptureFailed
 from models.fast.proof import agree
-from models.transformer import is_its_seams
+from models.looped import is_a_loop
+from models.update_rules import ShippedRule
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
@@ -37,7 +39,7 @@ _MOST_GRAPHS = 256
 class _Work:
     """One kind of pass on one shape of batch. The last pass of a step includes the update."""
 
-    function: Callable[[], None]
+    function: Callable[[], Any]
     runs: int = 0
     replay: Callable[[], None] | None = None
     proven: bool = False
@@ -54,16 +56,16 @@ class CapturedUpdates(Updates):
         """How many steps were replayed whole."""
         self._graphs = 0
         self._changes_the_host = False
-        self._ends_early = config.model.loop.halts and config.model.loop.rule == "act"
+        self._ends_early = config.model.loop.may_end_early
         self._batches: dict[Hashable, Batch] = {}
         self._works: dict[Hashable, _Work] = {}
         self._unrolls_needed = torch.zeros(1, dtype=torch.long, device=backend.device)
         self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)  # by the unrolls needed
-        results = [loss_sum, *self.optimizer.parameters.values()] if config.train.progressive else []
-        self._first_pass = [torch.zeros_like(each) for each in results]  # its weighted loss and gradients
         stored_buffers = dict(backend.network.named_buffers()).keys() & backend.network.state_dict().keys()
-        if self._ends_early and (backend.with_a_loss or stored_buffers) and is_its_seams(backend.network):
-            self._give_way("it halts by act, and its layers would see the unrolls after the halt")
+        if config.train.has_a_plugins_optimizer:
+            self._give_way("its optimizer is a plug-in's, whose rate is a number in Python")
+        elif self._ends_early and (backend.with_a_loss or stored_buffers) and is_a_loop(backend.network):
+            self._give_way("its loop can end early, and its layers would see the unrolls after that")
 
     @property
     def backend_name(self) -> str:
@@ -93,8 +95,8 @@ class CapturedUpdates(Updates):
         """The step's FLOPs. A loop that may end early has them for each count of unrolls."""
         if not self._ends_early:
             return [sum(self.learner.flops(own.run) for own in passes)]
-        [(run, _)] = passes
-        return [self.learner.flops(run.ended_after(max(1, count))) for count in range(run.unrolls + 1)]
+        run = passes[0].run
+        return [self.learner.flops(run.with_only(max(1, count))) for count in range(run.unrolls + 1)]
 
     def _set_rates(self, rates: list[float]) -> None:
         if len(set(rates)) == 1:
@@ -111,25 +113,15 @@ class CapturedUpdates(Updates):
         for name, part in parts.items():
             getattr(staying, name).copy_(part)
         works = []
-        for number, own in enumerate(passes, 1):
-            kind = (shape, own, number == len(passes))
-            if kind not in self._works:
-                self._works[kind] = _Work(partial(self._pass, staying, *kind[1:]))
-            works.append(self._works[kind])
+        for own in passes:
+            if (shape, own) not in self._works:
+                self._works[shape, own] = _Work(partial(self.take_pass, staying, own, self._rate, self._unrolls_needed))
+            works.append(self._works[shape, own])
         return works
 
-    def _pass(self, batch: Batch, own: Pass, is_the_last: bool) -> None:
-        """The function that is recorded."""
-        loss, gradients = self.learner.to_the_cap(batch, own.run, self._unrolls_needed)
-        results = [loss, *gradients]
-        if own.weight != 1:
-            torch._foreach_mul_(results, own.weight)
-            if not is_the_last:
-                torch._foreach_copy_(self._first_pass, results)
-                return
-            torch._foreach_add_(results, self._first_pass)
-        self.optimizer.step(gradients, self._rates.index_select(0, self._unrolls_needed).squeeze(0))
-        self.loss_sum += loss
+    def _rate(self, _flops: int) -> Tensor:
+        """The step's learning rate, as the device looks it up."""
+        return self._rates.index_select(0, self._unrolls_needed).squeeze(0)
 
     def _run(self, work: _Work) -> None:
         if work.replay and work.proven:
@@ -182,7 +174,7 @@ class CapturedUpdates(Updates):
 
     def _effects_of(self, step: Callable[[], object]) -> list[list[Tensor]]:
         weights = [weight.detach() for weight in self.optimizer.parameters.values()]
-        means = [self.optimizer.state[f"mean.{name}"] for name in self.optimizer.parameters]
+        means = [mean for rule in self.optimizer.rules if isinstance(rule, ShippedRule) for mean in rule.means.values()]
         before = [weight.clone() for weight in weights]
         with self._undone():
             torch._foreach_zero_([self.loss_sum, *means])  # so that they hold this step's loss and gradients alone
@@ -198,7 +190,7 @@ class CapturedUpdates(Updates):
         """Whatever steps are taken inside, the trial is afterwards as it was before."""
         network = self.backend.network
         tensors = [*network.parameters(), *network.buffers(), *self.optimizer.state.values(), self.loss_sum]
-        tensors += self.learner.state().values()
+        tensors += [*self.learner.state().values(), *self.backend.metrics.values()]
         kept = [tensor.detach().clone() for tensor in tensors]
         device = self.backend.device
         try:
@@ -212,7 +204,6 @@ class CapturedUpdates(Updates):
     def _give_way(self, why: str) -> None:
         self._works.clear()
         self._batches.clear()
-        self._first_pass.clear()
         free_memory(self.backend.device)
         self.backend.recorder = None
         notice = f"A network's step cannot run as a CUDA graph, and is several times slower, as {why}."

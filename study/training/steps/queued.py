@@ -8,20 +8,22 @@ from models.backend import Backend
 from models.fast.kernel.backend import Kernel, KernelDifferentiator, Prepared
 from models.fast.kernel.optimizer import QueuedStep
 from models.loop import Run
-from models.loss import Targets
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
 from study.training.steps.optimizer import KernelOptimizer
-from study.training.steps.step import RateOf, Updates, training_aim
+from study.training.steps.step import RateOf, Updates
 from study.training.steps.stream import Rows
+from study.training.steps.targets import training_targets
 
 _SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
 
 
 def can_queue(backend: Backend, config: TrialConfig) -> bool:
     """The kernel must be able to take a whole step by itself."""
-    is_one_pass = not config.model.loop.halts and not config.train.progressive and config.train.segments == 1
-    return isinstance(backend, Kernel) and backend.threads == 1 and is_one_pass
+    if not isinstance(backend, Kernel) or backend.threads > 1 or config.train.has_a_plugins_optimizer:
+        return False
+    is_one_pass = not config.train.progressive and config.train.segments == 1
+    return is_one_pass and config.task.uses_cross_entropy() and not config.layout.gates
 
 
 class QueuedUpdates(Updates):
@@ -36,7 +38,7 @@ class QueuedUpdates(Updates):
         self._flops_a_call = 0.0
 
     def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
-        [(run, _)] = self.learner.passes(unrolls)
+        run = self.learner.passes(unrolls)[0].run
         flops = self.learner.flops(run)
         prepared = self._prepared.get((id(rows.whole), run)) or self._prepare(rows, run)
         self._queue.append((prepared.address, rows.first, rows.examples, rate_of(flops)))
@@ -59,9 +61,8 @@ class QueuedUpdates(Updates):
         self._prepared = {}
 
     def _prepare(self, rows: Rows, run: Run) -> Prepared:
-        aim = training_aim(rows.whole, self._config, run)
+        targets = training_targets(rows.whole, self._config, run)
         assert isinstance(self.learner.differentiate, KernelDifferentiator)
-        assert isinstance(aim, Targets)
-        prepared = self.learner.differentiate.prepare(rows.whole, run, aim)
+        prepared = self.learner.differentiate.prepare(rows.whole, run, targets)
         self._prepared[id(rows.whole), run] = prepared
         return prepared

@@ -5,7 +5,8 @@ operations on memory that stays, so a card can replay it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from models.backend import Backend
 from models.carry import Carry
 from models.loop import Run
+from models.looped import run_loop
 from search_spaces.spec.trial import TrialConfig
 from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, key
@@ -23,23 +25,17 @@ _MULTIPLIER = 6364136223846793005
 _INCREMENT = 1442695040888963407
 
 
-@dataclass(frozen=True)
-class Resumed(Batch):
-    carry: Carry | None = None
-
-
 def new_carry(backend: Backend, config: TrialConfig, batch: Batch) -> Carry:
     """With every example fresh. A forward pass that leaves no trace gives it its shapes."""
-    network = backend.network
-    carry = Carry(torch.ones(len(batch.tokens), dtype=torch.bool, device=backend.device))
+    network: Any = backend.network
     was_training = network.training
     with torch.no_grad(), torch.random.fork_rng(devices=[backend.device] if backend.device.type == "cuda" else []):
         network.eval()
-        logits = backend.forward(Resumed(**vars(batch), carry=carry), Run(1))
+        [state] = run_loop(network, batch, Run(1))
+        outputs = network.read(state)
         network.train(was_training)
-    if carry.x is None:
-        raise ValueError("train.segments needs a network whose forward calls that of Transformer.")
-    return replace(carry, logits=torch.zeros_like(logits[0]) if config.train.refill else None)
+    last_outputs = torch.zeros_like(outputs, memory_format=torch.contiguous_format) if config.train.refill else None
+    return replace(Carry.like(state), last_outputs=last_outputs)
 
 
 class Places:
@@ -66,27 +62,27 @@ class Places:
         """Before the first step."""
         self._restored = state
 
-    def fill(self, offered: Batch, unrolls: int) -> Resumed:
-        """The step's batch."""
+    def fill(self, offered: Batch, unrolls: int) -> tuple[Batch, Carry]:
+        """The step's batch, and the state that it goes on from."""
         parts = self._parts_of(offered)
         carry = self._carry or self._start(offered, parts)
         if parts.keys() != self._examples.keys():
             raise ValueError("With train.segments, all batches must have positions and weights, or none.")
         for name, own in self._examples.items():
             torch.where(carry.fresh.view(-1, *[1] * (own.dim() - 1)), parts[name], own, out=own)
-        batch = Resumed(**self._examples, carry=carry)
+        batch = Batch(**self._examples)
         if batch.trace is None:
-            return batch
+            return batch, carry
         due = self._unrolls[:, None, None] + torch.arange(unrolls, device=self._backend.device)
-        return replace(batch, trace=batch.trace.take_along_dim(due, dim=2))
+        return replace(batch, trace=batch.trace.take_along_dim(due, dim=2)), carry
 
     def advance(self, unrolls: int) -> None:
         """After a step. Only half of the solved examples go at once, so that the loop also learns to stay put."""
         assert self._carry
         leaving = torch.ge(self._segments.add_(1), self._config.train.segments, out=self._carry.fresh)
-        if self._carry.logits is not None:
+        if self._carry.last_outputs is not None:
             targets = self._examples["targets"]
-            answers = self._carry.logits[..., : self._config.layout.classes].argmax(-1)
+            answers = self._config.task.decide(self._carry.last_outputs[..., : self._config.layout.classes])
             solved = ((answers == targets) | (targets == IGNORE)).all(1)
             leaving |= solved & (self._luck.mul_(_MULTIPLIER).add_(_INCREMENT) < 0)
         self._segments.masked_fill_(leaving, 0)

@@ -1,17 +1,17 @@
-"""One step: the forward and the backward pass on a batch, what they cost, and the update."""
+"""One training step: its passes, their loss and gradients, and the update.
+
+`Updates.take_pass` is the one function that does this. A card records it, and the CPU kernel replaces it.
+"""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from models.backend import Backend, Differentiated
-from models.halting import HaltingLoss
-from models.loop import Run
-from models.loss import Targets
+from models.backend import Backend
+from models.update_rules import Rate
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
@@ -19,7 +19,8 @@ from study.training.device import Exactly, seed_noise
 from study.training.steps.optimizer import make_optimizer
 from study.training.steps.segments import Places
 from study.training.steps.stream import Rows
-from tasks.batch import IGNORE, Batch
+from study.training.steps.targets import training_targets
+from tasks.batch import Batch
 from tasks.draws import key
 
 RateOf = Callable[[int], float]
@@ -27,37 +28,16 @@ RateOf = Callable[[int], float]
 
 
 class Step(NamedTuple):
+    """The weighted sum of a step's passes so far."""
+
     loss: Tensor
     gradients: list[Tensor]
     """In the order of the parameters that train."""
     flops: int
 
 
-def training_aim(batch: Batch, config: TrialConfig, run: Run) -> Targets | HaltingLoss:
-    loop = config.model.loop
-    by_readout = batch.targets.unsqueeze(2)
-    if loop.halts and loop.rule == "supervised":
-        by_readout = _up_to_the_halt(batch, run.unrolls, config.dense)
-    elif config.dense and not loop.halts:
-        whole_trace = batch.trace is not None and batch.trace.shape[2] == run.unrolls  # a trace ends on the targets
-        by_step: Any = batch.trace if whole_trace else batch.targets_by_step(run.unrolls)
-        by_readout = by_step if run.readouts == run.unrolls else by_step[:, :, -run.readouts :]
-    elif run.readouts > 1 and not loop.halts:
-        by_readout = by_readout.expand(-1, -1, run.readouts)
-    targets = Targets(by_readout, batch.weights, config.layout.ahead)
-    return HaltingLoss(loop, targets, batch.difficulty, config.layout.count_digits) if loop.halts else targets
-
-
-def _up_to_the_halt(batch: Batch, unrolls: int, dense: bool) -> Tensor:
-    """[examples, answers, unrolls]. An example that needs more unrolls is cut off before its answer."""
-    assert batch.difficulty is not None
-    left = batch.difficulty[:, None, None] - torch.arange(1, unrolls + 1, device=batch.targets.device)
-    on_the_way = batch.targets_by_step(unrolls, finished=False).masked_fill(left < 0, IGNORE) if dense else IGNORE
-    return torch.where(left == 0, batch.targets[:, :, None], on_the_way)
-
-
 class Learner:
-    """Takes steps for the parameters that train in one stage."""
+    """Computes losses and gradients for the parameters that train in one stage."""
 
     def __init__(self, backend: Backend, config: TrialConfig, stage: int, seed: int = 0) -> None:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
@@ -68,6 +48,9 @@ class Learner:
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
         self.places = Places(backend, config, seed) if config.train.segments > 1 else None
+        results = [torch.zeros((), device=backend.device), *parameters] if config.train.progressive else []
+        self._first_pass = [torch.zeros_like(each) for each in results]  # its loss and gradients, in memory that stays
+        self._flops_of_the_first_pass = 0
 
     def state(self) -> Mapping[str, Tensor]:
         """What it carries from one step to the next."""
@@ -77,37 +60,31 @@ class Learner:
         return self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
 
     def step(self, batch: Batch, unrolls: int, luck: int = 0) -> Step:
-        passes = self.passes(unrolls, luck)
-        if len(passes) == 1:
-            return self._pass(batch, passes[0].run)
-        first, second = passes
-        earlier = self._pass(batch, first.run)
-        kept = torch._foreach_mul(earlier.gradients, first.weight)  # the next pass may overwrite the gradients
-        later = self._pass(batch, second.run)
-        torch._foreach_mul_(later.gradients, second.weight)
-        torch._foreach_add_(later.gradients, kept)
-        loss = first.weight * earlier.loss + second.weight * later.loss
-        return Step(loss, later.gradients, earlier.flops + later.flops)
+        """All passes of a step, with no update."""
+        return [self.add_pass(batch, own) for own in self.passes(unrolls, luck)][-1]
 
-    def to_the_cap(self, batch: Batch, run: Run, unrolls_needed: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The loss and gradients of one pass, which reads nothing back. A halting loop notes where it could end."""
-        loss, gradients, _ = self._differentiated(batch, run, unrolls_needed)
-        return loss, gradients
-
-    def _pass(self, batch: Batch, run: Run) -> Step:
-        loss, gradients, ran = self._differentiated(batch, run)
-        return Step(loss, gradients, self.flops(ran))
-
-    def _differentiated(self, batch: Batch, run: Run, unrolls_needed: Tensor | None = None) -> Differentiated:
+    def add_pass(self, batch: Batch, own: Pass, unrolls_needed: Tensor | None = None) -> Step:
+        """With `unrolls_needed`, nothing is read back from the device. `training_targets` says how."""
+        carry = None
         if self.places:
-            batch = self.places.fill(batch, run.unrolls)
-        aim = training_aim(batch, self._config, run)
-        if isinstance(aim, HaltingLoss):
-            aim = replace(aim, count_into=unrolls_needed)
-        found = self._exactly(partial(self.differentiate, batch, run, aim), undo=self._forget_gradients)
+            batch, carry = self.places.fill(batch, own.run.unrolls)
+        targets = training_targets(batch, self._config, own.run, unrolls_needed)
+        differentiate = partial(self.differentiate, batch, own.run, targets, carry)
+        loss, gradients, ran = self._exactly(differentiate, undo=self._forget_gradients)
         if self.places:
-            self.places.advance(run.unrolls)
-        return found
+            self.places.advance(own.run.unrolls)
+
+        flops = self.flops(ran)
+        if own.weight != 1:
+            results = [loss, *gradients]
+            torch._foreach_mul_(results, own.weight)
+            if own.is_the_last:
+                torch._foreach_add_(results, self._first_pass)
+                flops += self._flops_of_the_first_pass
+            else:
+                torch._foreach_copy_(self._first_pass, results)
+                self._flops_of_the_first_pass = flops
+        return Step(loss, gradients, flops)
 
 
 class Updates:
@@ -125,10 +102,18 @@ class Updates:
         return self.backend.name
 
     def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
-        """Takes the state's next step, adds its loss to the sum, and returns its FLOPs."""
-        step = self.learner.step(rows.batch(), unrolls, self._seeded_luck())
-        self.optimizer.step(step.gradients, rate_of(step.flops))
-        self.loss_sum += step.loss
+        """Takes the state's next step, and returns its FLOPs."""
+        batch = rows.batch()
+        return [self.take_pass(batch, own, rate_of) for own in self.learner.passes(unrolls, self._seeded_luck())][-1]
+
+    def take_pass(
+        self, batch: Batch, own: Pass, rate_of: Callable[[int], Rate], unrolls_needed: Tensor | None = None
+    ) -> int:
+        """Returns the step's FLOPs so far. Its last pass also updates the weights, and adds the loss to the sum."""
+        step = self.learner.add_pass(batch, own, unrolls_needed)
+        if own.is_the_last:
+            self.optimizer.step(step.gradients, rate_of(step.flops))
+            self.loss_sum += step.loss
         return step.flops
 
     def finish(self) -> None:

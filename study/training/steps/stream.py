@@ -194,9 +194,9 @@ class Stream:
             batch = replace(batch, trace=batch.targets_by_step(unrolls))
         if not self.config.taught_difficulty:
             return replace(batch, difficulty=None)  # which spares each step some work
-        return (
-            replace(batch, difficulty=torch.full_like(batch.targets[:, 0], levels.start)) if len(levels) == 1 else batch
-        )
+        if len(levels) > 1:
+            return batch
+        return replace(batch, difficulty=batch.tokens.new_full([len(batch.tokens)], levels.start))
 
     def _dense_unrolls(self, levels: range) -> int | None:
         """How many unrolls get a loss, if that is known before the step and nothing changes the batch until then."""

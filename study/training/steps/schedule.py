@@ -1,0 +1,29 @@
+"""The learning rate over a stage."""
+
+import math
+from collections.abc import Callable
+
+from search_spaces.spec.schema import Train
+
+Schedule = Callable[[Train, float], float]
+"""The factor of the peak rate once this share of the stage is spent. Warm-up comes before it."""
+
+
+def _after_warmup(train: Train, spent: float) -> float:
+    """The share that is spent of what follows the warm-up."""
+    return max(0.0, spent - train.warmup) / (1 - train.warmup)
+
+
+SCHEDULES: dict[str, Schedule] = {
+    "cosine": lambda train, spent: (1 + math.cos(math.pi * _after_warmup(train, spent))) / 2,
+    "linear": lambda train, spent: 1 - _after_warmup(train, spent),
+    "constant": lambda train, spent: 1.0,
+    "cooldown": lambda train, spent: min(1.0, (1 - spent) / train.cooldown),
+}
+
+
+def learning_rate(train: Train, before: float, after: float) -> float:
+    """The rate of a step that takes the share of the stage that is spent from `before` to `after`."""
+    if after < train.warmup:
+        return train.lr * after / train.warmup
+    return train.lr * SCHEDULES[train.schedule](train, before)
