@@ -27,6 +27,7 @@ from watch import launch
 from search_spaces.spec.ladder import contenders
 from search_spaces.spec.paths import flatten, nest
 from search_spaces.spec.region import Region
+from search_spaces.spec.schedules import learning_rate
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import ValidSpace, read_space
 from study.analysis.results import Results
@@ -36,7 +37,6 @@ from study.cluster.request import Request
 from study.record.folder import Folder
 from study.tracking.store import QUIET_ENVIRONMENT
 from study.training.steps.optimizer import Optimizer
-from study.training.steps.schedule import learning_rate
 from tasks.batch import Batch
 from tasks.draws import Draws, Split
 

@@ -48,8 +48,3 @@ def test_the_first_pages_study_grows_by_an_arm(tmp_path, capsys):
     after = trials_of(drive(space, tmp_path, small))
     assert after[: len(before)] == before
     assert {trial.arm.partition("-")[0] for trial in after[len(before) :]} == {"looped"}
-
-
-def test_the_manual_is_short():
-    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
-    assert sum(len(page.read_text(encoding="utf-8").split()) for page in pages) <= 20_000

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from models.optimizer_config import OptimizerConfig, OptimizerName
+from search_spaces.spec.schedules import SCHEDULES
 from tasks.reading.data_file import DataFile
 
 MAX_ARMS = 1000
@@ -119,7 +120,7 @@ class Train(Section):
     beta2: float = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of their squares.")
     charge_optimizer: bool = Field(True, description="The optimizer's matrix products count as training FLOPs.")
     lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
-    schedule: Literal["cosine", "linear", "constant", "cooldown"] = Field(
+    schedule: Literal[tuple(SCHEDULES)] = Field(  # type: ignore[valid-type]
         "cosine", description="Its course after warm-up."
     )
     cooldown: float = Field(0.2, gt=0, le=1, description="The last share of a stage, in which cooldown falls to zero.")

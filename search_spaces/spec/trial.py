@@ -108,6 +108,8 @@ class TrialConfig(Section):
             raise ValueError(f"{self.budget.steps} steps are too few for {len(self.stages)} stages")
         if self.parameters > MAX_PARAMETERS:
             raise ValueError(f"{self.parameters:,} parameters are above the limit of {MAX_PARAMETERS:,}")
+        if self.train.has_a_plugins_optimizer:
+            self.optimizer_flops()  # this builds it and takes some steps, so that its faults show before training
         return self
 
     def _check_loop(self) -> None:

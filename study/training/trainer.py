@@ -11,6 +11,7 @@ from torch import nn
 from models.backend import Backend
 from models.loss import losses_of
 from search_spaces.spec.metrics import TRAINING_LOSS, VALIDATION_LOSS, metric_name
+from search_spaces.spec.schedules import learning_rate
 from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
@@ -23,7 +24,6 @@ from study.training.scoring.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
 from study.training.steps.captured import CapturedUpdates
 from study.training.steps.queued import QueuedUpdates, can_queue
-from study.training.steps.schedule import learning_rate
 from study.training.steps.step import Updates
 from study.training.steps.stream import Stream
 from study.training.timeline import Timeline

@@ -14,7 +14,7 @@ from search_spaces.spec.trial import TrialConfig
 from study import api
 from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.scoring.decoding import likeliest, write
+from study.training.scoring.decoding import write
 from study.training.steps.step import Learner
 from tasks.draws import Draws
 
@@ -117,7 +117,7 @@ def results(backend, config):
 
     def choose(logits, place):
         found.append(logits.clone())
-        return likeliest(logits) * 0
+        return logits.argmax(-1) * 0
 
     if config.layout.feeds_back:
         write(backend, config.layout, batch.rows(slice(9)), 2, choose)

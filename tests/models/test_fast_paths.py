@@ -18,7 +18,7 @@ from search_spaces.spec.schema import Train
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import backend_for
 from study.training.checkpoint import build_model
-from study.training.scoring.decoding import likeliest, write
+from study.training.scoring.decoding import write
 from study.training.steps.optimizer import KernelOptimizer, Optimizer
 from study.training.steps.step import Learner
 from tasks.draws import Draws
@@ -46,8 +46,13 @@ def fast(request, library):
     return Pruned if request.param == "torch" else lambda network: Kernel(network, library)
 
 
+REGRESSION = {"kind": "regression", "dimensions": 3, "points": 4}
+
+
 @st.composite
-def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS, SUDOKU, SUDOKU), halting=True):
+def configs(
+    draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS, SUDOKU, SUDOKU, REGRESSION, REGRESSION), halting=True
+):
     def one_of(*options):
         return draw(st.sampled_from(options))
 
@@ -72,6 +77,8 @@ def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS, SUDOKU, S
         model |= {"kind": "encoder_decoder", "looped": one_of("encoder", "decoder", "both")}
         model |= {side: {"depth": 1, "stem": one_of(0, 1)} for side in ("encoder", "decoder")}
         frozen = one_of([], ["encoder"], ["decoder"])
+        if halting and model["looped"] == "decoder" and draw(st.booleans()):
+            loop |= {"kind": "halting", "max_unrolls": 3}
     else:
         model |= {"depth": one_of(1, 2), "stem": one_of(0, 1), "coda": one_of(0, 1), "embedding_width": one_of(None, 5)}
         model |= {flag: draw(st.booleans()) for flag in ("unroll_embeddings", "unroll_norm")}
@@ -89,9 +96,11 @@ def configs(draw, tasks=(*POINTERS, *LEGOS, *WRITTEN, COUNTING, WORDS, SUDOKU, S
             loop["backprop"] = None if loop["rule"] == "act" else loop["backprop"]
     train = {"batch_size": one_of(1, 5, 16, 37), "dense_supervision": draw(st.booleans())}
     train |= {"last_unrolls": one_of(None, None, 2), "progressive": one_of(0, 0, 0.3, 1)}
-    can_carry = model["tied"] and not {"kind"} & {*model, *loop} and not model["unroll_embeddings"]
+    can_carry = (
+        model["tied"] and "kind" not in loop and model.get("looped") != "both" and not model.get("unroll_embeddings")
+    )
     if can_carry and draw(st.booleans()):
-        train |= {"segments": 3, "refill": draw(st.booleans()), "progressive": 0}
+        train |= {"segments": 3, "refill": task != REGRESSION and draw(st.booleans()), "progressive": 0}
     return TrialConfig(task=task, model=model, train=train, stages=[{"freeze": frozen}], budget={"steps": 1})
 
 
@@ -126,7 +135,8 @@ def results(backend, config, batch):
 
 def assert_agrees(fast, network, config, batch):
     """With the reference in float64, about as closely as the reference in float32 does."""
-    exact = results(Backend(copy.deepcopy(network).double()), config, batch)
+    in_float64 = replace(batch, values=None if batch.values is None else batch.values.double())
+    exact = results(Backend(copy.deepcopy(network).double()), config, in_float64)
     rounded = results(Backend(network), config, batch)
     largest_gradient = max(gradient.abs().max() for gradient in exact[2:])
     for ours, single, double in zip(results(fast(network), config, batch), rounded, exact, strict=True):
@@ -205,7 +215,7 @@ def test_pruning_spares_most_of_the_last_block_and_decoding_does_each_position_o
     whole = linear_flops(lambda: Backend(backend.network).logits(batch, 1))
     pruned = linear_flops(lambda: backend.logits(batch, 1))
     assert pruned < 0.7 * whole
-    assert linear_flops(lambda: write(backend, config.layout, batch, 1, likeliest)) == pruned
+    assert linear_flops(lambda: write(backend, config.layout, batch, 1, lambda logits, _: logits.argmax(-1))) == pruned
 
 
 @pytest.mark.parametrize("weight", ["tokens.weight", "looped.0.up.weight", "looped.0.attention.value.weight"])
@@ -269,3 +279,23 @@ def test_the_kernel_passes_its_proof_on_our_models_and_leaves_their_weights_as_t
     backend = backend_for(network, config, "auto")
     assert (backend.name, backend.notice) == ("kernel", "")
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("backend", [Backend, Pruned])
+@given(config=configs(), size=st.sampled_from([1, 2, 7]))
+def test_a_micro_batch_changes_no_gradient_beyond_rounding(backend, config, size):
+    assume(not (config.model.loop.may_end_early and config.layout.count_digits))
+    largest = []
+
+    def in_pieces(network):
+        if backend is Backend and hasattr(network, "tokens"):
+            network.tokens.register_forward_hook(note)
+        made = backend(network)
+        made.micro_batch = size
+        return made
+
+    def note(_module, _arguments, embedded):
+        largest.append(len(embedded) if torch.is_grad_enabled() else 0)
+
+    assert_agrees(in_pieces, network_of(config), config, batch_of(config))
+    assert max(largest, default=0) <= size

@@ -169,7 +169,9 @@ def test_the_unrolls_the_cap_and_the_cost_are_metrics(gate_bias, unrolls, capped
     values, _ = scores_of(config, model, [{"hops": 9}, {"unrolls": 2}])
     for name in ("", "function_hops_9/"):
         assert (values[f"test/{name}unrolls"], values[f"test/{name}cap_reached"]) == (unrolls, capped)
-        assert values[f"test/{name}inference_flops"] == config.model.flops(config.layout, unrolls, True)
+        assert values[f"test/{name}inference_flops"] == config.model.run_flops(
+            config.layout, Run(unrolls, unrolls), None
+        )
     assert values["test/function_hops_2/unrolls"] == unrolls
     assert "test/unrolls_2/unrolls" not in values
 

@@ -82,12 +82,11 @@ def test_a_launch_says_if_backprop_leaves_blocks_untrained(tmp_path, capsys, loo
 
 def test_a_network_that_does_more_than_its_seams_is_not_opened(learned):
     model = learned.load_model("untied")
-    states = model.states(CHASES)
+    logits = model.logits(CHASES)
     model.network.register_forward_hook(lambda _module, _arguments, logits: -logits)
-    assert torch.equal(model.states(CHASES), states)
+    assert torch.equal(model.logits(CHASES), -logits)
     with pytest.raises(api.BadInput, match="cannot be opened"):
         model.run(CHASES)
-    model.network.register_forward_pre_hook(lambda _module, arguments: arguments)
     with pytest.raises(api.BadInput, match="needs a method states"):
         model.states(CHASES)
 

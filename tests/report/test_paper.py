@@ -62,6 +62,7 @@ EXPECTED = {
     "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
     "collatz_bases": ["Accuracy by base"],
     "looped_lm": ["a stack of separate blocks"],
+    "regression": ["Error by point", "Score against the unroll count"],
     "sudoku": ["a loop with a loss on each unroll"],
 }
 

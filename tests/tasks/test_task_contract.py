@@ -22,6 +22,8 @@ EXAMPLES = [
     {"kind": "word_problem", "length": 12, "min_length": 1},
     {"kind": "sudoku", "size": 6, "puzzles": 64},
     {"kind": "sudoku", "givens": 60, "puzzles": 64},
+    {"kind": "regression"},
+    {"kind": "regression", "dimensions": 1, "points": 2, "noise": 0.5},
     {"kind": "lego"},
     {"kind": "lego", "group": "z2", "variables": 12, "supervised": 6, "names": 26, "encoding": "published"},
     {"kind": "lego", "experiences": [0, 2], "shared_element": True, "mixed": True},
@@ -74,6 +76,7 @@ FAULTS = {
         "draw": lambda self, draws, levels: Pointer.draw(self, draws, self.levels())
     },
     "right_answers_score_one_and_wrong_ones_zero": {"score": lambda self, *_: {"accuracy": torch.ones(1)}},
+    "each_answer_has_its_own_loss_and_decision": {"loss": lambda self, outputs, _: outputs.softmax(0)[..., 0]},
     "shortcuts_answer_in_the_targets_shape": {"shortcuts": lambda self, p, *_: {"flat": Answers(p.start)}},
     "batches_are_made_on_the_device_without_reading_it": {
         "disturb": lambda self, batch, draws: replace(batch, tokens=torch.zeros(8, 18))

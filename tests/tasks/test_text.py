@@ -204,8 +204,9 @@ def test_the_counts_are_exact(tied):
 
 @pytest.mark.parametrize("frozen", [[], ["embeddings", "looped"]])
 @pytest.mark.parametrize("backend", [Backend, Pruned])
-def test_the_loss_in_blocks_is_the_loss_of_the_whole(monkeypatch, backend, frozen):
-    model = {"tie_embeddings": not frozen, "loop": {"unrolls": 3}}
+@pytest.mark.parametrize("loop", [{"unrolls": 3}, {"kind": "halting", "max_unrolls": 3}])
+def test_the_loss_in_blocks_is_the_loss_of_the_whole(monkeypatch, backend, frozen, loop):
+    model = {"tie_embeddings": not frozen and "unrolls" in loop, "loop": loop}
     config = config_of(prose(99), Files(), model, {"dense_supervision": True})
     network = randomized(config)
     for name, parameter in network.named_parameters():
@@ -214,12 +215,12 @@ def test_the_loss_in_blocks_is_the_loss_of_the_whole(monkeypatch, backend, froze
     batch = replace(batch, targets=batch.targets.index_fill(1, torch.tensor([7]), -100))
     whole = Learner(Backend(network), config, 0).step(batch, 3)
     sizes = []
-    monkeypatch.setattr("models.backend.logits_at_once", lambda device: 5 * config.layout.outputs)
-    monkeypatch.setattr("models.loss.logits_at_once", lambda device: 5 * config.layout.outputs)
-    network.head.register_forward_pre_hook(lambda head, inputs: sizes.append(len(inputs[0])))
-    monkeypatch.setattr("models.backend.ends_in_a_plain_head", lambda network: True)
+    monkeypatch.setattr("models.backend.logits_at_once", lambda device: 9 * config.layout.outputs)
+    monkeypatch.setattr("models.loss.logits_at_once", lambda device: 9 * config.layout.outputs)
+    network.head.register_forward_pre_hook(lambda head, inputs: sizes.append(inputs[0].shape[:-1].numel()))
+    monkeypatch.setattr("models.transformer.is_as_defined", lambda *_: True)
     in_blocks = Learner(backend(network), config, 0).step(batch, 3)
-    assert sizes == [5, 5, 5, 5, 4]
+    assert sizes == [9, 9, 6]
     torch.testing.assert_close([in_blocks.loss, *in_blocks.gradients], [whole.loss, *whole.gradients])
 
 

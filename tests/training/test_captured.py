@@ -231,7 +231,7 @@ def test_a_users_layer_with_noise_a_buffer_and_a_loss_is_replayed():
         (Rebinds, {}, "changes something in Python"),
         (Draws, {}, "changes something in Python"),
         (Peeks, {}, "does not give the eager step's results"),
-        (Noisy, LOOPS["act"][0], "after the halt"),
+        (Noisy, LOOPS["act"][0], "its loop can end early"),
     ],
 )
 def test_a_step_that_cannot_be_replayed_gives_way_with_a_notice_and_the_eager_numbers(layer, model, why):

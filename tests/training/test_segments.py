@@ -16,6 +16,7 @@ from models.transformer import Transformer
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.trial import TrialConfig
 from study.api import open_study
+from study.training.backends import reference_backend
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment
 from study.training.steps.step import Learner
@@ -80,7 +81,7 @@ def test_with_still_weights_the_segments_are_one_long_run_and_then_new_examples_
     learner = Learner(Backend(network), config, 0)
     for step in range(6):
         held = batch_at(config, step // 3 * 3)
-        logits = network(held, 2 * (step % 3 + 1))[0]
+        logits = reference_backend(network, config).logits(held, 2 * (step % 3 + 1))[0]
         expected = F.cross_entropy(logits.flatten(0, 1), held.targets.flatten())
         torch.testing.assert_close(learner.step(batch_at(config, step), 2).loss, expected.detach())
     assert config.scored_unrolls(1) == 6

@@ -226,7 +226,7 @@ def test_shortcuts_and_the_report_know_the_hardest_stage(tmp_path):
     settings = {"model": {"width": 8}, "train": {}, "arms": {"a": {}}, "stages": [{}, {"task": {"max_hops": 4}}]}
     results = Results(drive(write_space(tmp_path, **HOPS, **settings, eval=evaluation), tmp_path))
     assert beyond_training(results, "a") == ["cycle_hops_12"]
-    assert by_slice(results).tables[0].rows[-1][-1] == "1.000 stop_after_4, so it cannot be judged"
+    assert by_slice(results).tables[0].rows[-1][-1] == "1.000 (stop_after_4), so it cannot be judged"
 
 
 def test_a_diverged_trial_does_not_pass_for_one_that_forgets_nothing(tmp_path):

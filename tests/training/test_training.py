@@ -130,9 +130,10 @@ def test_the_curriculum_raises_the_difficulty():
     assert hardest == [1, 1, 2, 3, 3]
 
 
-@pytest.mark.parametrize("schedule", ["cosine", "linear", "constant"])
+@pytest.mark.parametrize("schedule", ["cosine", "linear", "constant", "cooldown"])
 def test_a_trial_takes_the_rates_of_its_schedule_anew_in_each_stage(schedule):
     naive = {"cosine": lambda t: math.cos(math.pi * t / 2) ** 2, "linear": lambda t: 1 - t, "constant": lambda t: 1}
+    naive["cooldown"] = lambda t: 0.5 if t == 7 / 8 else 1  # the last fifth is two steps
     # Of ten steps, the first two warm up, and the other eight follow the schedule from its start.
     expected = [1.0, 2.0, *(2 * naive[schedule](step / 8) for step in range(8))]
     config = {
@@ -164,9 +165,9 @@ def test_clipping_scales_all_gradients_by_one_factor_down_to_its_norm(clip, back
 
 def test_a_trial_is_charged_what_each_step_says_it_cost():
     run = trainer(budget={"flops": 1000}, backend="reference")
-    real_step = run.learner.step
+    real_pass = run.learner.add_pass
     costs = iter([100, 700, 50, 300])
-    run.learner.step = lambda *arguments: real_step(*arguments)._replace(flops=next(costs))
+    run.learner.add_pass = lambda *arguments: real_pass(*arguments)._replace(flops=next(costs))
     assert [(result.step, result.flops) for result in run.run()] == [(2, 800), (4, 1150)]
 
 
@@ -237,8 +238,6 @@ def test_an_id_names_charging_only_where_it_is_on_and_the_optimizer_has_products
 def test_frozen_matrices_are_not_charged():
     config = configure(train={"optimizer": "muon"}, frozen=["looped"], stem=1)
     run = Trainer(Assignment(config.model_dump(mode="json"), 0, Eval()), torch.device("cpu"))
-    assert (
-        2 * config.update_flops()
-        == 2 * run.optimizer.flops
-        == configure(train={"optimizer": "muon"}, stem=1).update_flops()
-    )
+    run.train_steps(1)
+    assert run.state.optimizer_flops == config.update_flops()
+    assert 2 * config.update_flops() == configure(train={"optimizer": "muon"}, stem=1).update_flops()

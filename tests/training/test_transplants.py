@@ -17,7 +17,7 @@ from search_spaces.validate.space import read_space
 from study.analysis.findings import Findings
 from study.analysis.results import Results
 from study.analysis.thresholds import plateau, speed_up
-from study.report.thresholds import section, speed_up_text
+from study.report.thresholds import speed_up_text
 from study.search.messages import Update
 from study.training.checkpoint import Checkpoint, build_model
 from study.training.interface import Assignment, Score
@@ -242,8 +242,8 @@ def test_a_time_before_the_first_evaluation_is_called_a_guess(tmp_path):
             update.result.metrics["test/accuracy"] = 1.0
         return update
 
-    findings = section(Results(drive(space(tmp_path), tmp_path, tamper=head_start))).findings
-    assert findings[-1].endswith("a higher eval.times would measure it: early.")
+    said = statements(drive(space(tmp_path), tmp_path, tamper=head_start))
+    assert any(text.endswith("a rough guess: in early. A higher eval.times would measure it.") for text in said)
 
 
 def test_a_donor_may_not_train_on_the_borrowers_test_integers(tmp_path):

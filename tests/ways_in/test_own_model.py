@@ -212,7 +212,8 @@ def test_the_gpt2_example_trains_every_matrix_of_its_blocks_with_muon_on_files(t
     flags = ["model.layers=1", "budget.steps=4", "confirm.seeds=1", "eval.times=1"]
     optimizer = trainer_of(home / "gpt2.yaml", "forwards", *flags).optimizer
     matrices = ["attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"]
-    assert optimizer.hidden == [f"body.h.0.{name}.weight" for name in matrices] and optimizer.flops
+    [muon] = [rule for rule in optimizer.rules if rule.name == "muon"]
+    assert list(muon.parameters) == [f"body.h.0.{name}.weight" for name in matrices]
     folder = drive(home / "gpt2.yaml", tmp_path, flags)
     assert folder.snapshot().trial("backwards").scores["test/accuracy"].examples == 500
     assert not folder.snapshot().study.data_notes

@@ -14,7 +14,8 @@ from study.record.folder import Folder
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
 
-PLUGIN = [str(ROOT / path) for path in ("examples/word_list.py", "tests/fixtures/own_parts.py")]
+PLUGIN = [str(ROOT / "examples" / name) for name in ("word_list.py", "looped_gru.py", "lion.py")]
+PLUGIN.append(str(ROOT / "tests" / "fixtures" / "own_parts.py"))
 SMALL = {"width": 8, "heads": 2}
 TASKS = {
     "pointer": {"task": {"kind": "pointer", "states": 5, "max_hops": 2}},
@@ -27,12 +28,14 @@ TASKS = {
     "sequences": {"task": {"kind": "sequences"}, "train": {"data": "rows.csv"}},
     "own_generator": {"task": {"kind": "first_in_order", "words": "words.txt"}},
     "own_file": {"task": {"kind": "labelled"}, "train": {"data": "labelled.txt"}},
+    "regression": {"task": {"kind": "regression", "points": 6}, "confirm": {"metric": "test/error"}},
 }
 MODELS = {
     "transformer": SMALL,
     "encoder_decoder": {"kind": "encoder_decoder", **SMALL, "encoder": {"depth": 1}, "decoder": {"depth": 1}},
     "own_subclass": {"kind": "remembering", **SMALL},
     "own_module": {"kind": "recurrent"},
+    "own_loop": {"kind": "looped_gru", "width": 8},
 }
 TWICE = {"unrolls": 2}
 TRAININGS = {
@@ -40,9 +43,9 @@ TRAININGS = {
     "aligned": {"loop": {"kind": "aligned", "margin": 1}, "train": {"optimizer": "muon", "ema": 0.5}},
     "act": {"loop": {"kind": "halting", "rule": "act", "max_unrolls": 6}},
     "ponder": {"loop": {"kind": "halting", "max_unrolls": 3}},
-    "progressive": {"loop": {"unrolls": 3, "backprop": 2}, "train": {"progressive": 0.5}},
+    "progressive": {"loop": {"unrolls": 3, "backprop": 2}, "train": {"progressive": 0.5, "micro_batch": 3}},
     "segments": {"loop": TWICE, "train": {"segments": 2, "refill": True}},
-    "stages": {"loop": TWICE, "stages": [{}, {"replay": 4}]},
+    "stages": {"loop": TWICE, "stages": [{}, {"replay": 4}], "train": {"optimizer": {"kind": "lion"}}},
 }
 COMMANDS = {
     "check": lambda space, study: ["check", space],
@@ -76,7 +79,7 @@ def space_of(folder, task, model, training):
         "stages": TRAININGS[training].get("stages"),
         "eval": {"times": 1, "examples": 8},
         "arms": None,
-        "confirm": {"seeds": 1},
+        "confirm": {"seeds": 1} | TASKS[task].get("confirm", {}),
     }
     return write_space(folder, **settings)
 
@@ -110,7 +113,11 @@ def test_a_cell_works_with_every_command_or_is_refused_before_training(tmp_path,
         assert status == 0, (name, out, error)
     study = api.open_study(folder.path)
     examples = study.examples("main")
-    assert study.load_model("main").predict(examples.drop("unrolls")) == examples["answer"].to_list()
+    predicted = study.load_model("main").predict(examples.drop("unrolls"))
+    if task == "regression":
+        torch.testing.assert_close(torch.tensor(predicted), torch.tensor(examples["answer"].to_list()))
+    else:
+        assert predicted == examples["answer"].to_list()
 
 
 def test_a_network_that_is_built_in_eval_mode_trains_with_dropout_from_its_first_step(tmp_path):

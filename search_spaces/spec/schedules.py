@@ -1,15 +1,31 @@
-"""The learning rate over a stage."""
+"""The learning rate over a stage. Each entry of `SCHEDULES` is a value of `train.schedule`."""
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
-from search_spaces.spec.schema import Train
 
-Schedule = Callable[[Train, float], float]
+class Settings(Protocol):
+    """The keys of `train` that a schedule reads."""
+
+    @property
+    def lr(self) -> float: ...
+
+    @property
+    def schedule(self) -> str: ...
+
+    @property
+    def warmup(self) -> float: ...
+
+    @property
+    def cooldown(self) -> float: ...
+
+
+Schedule = Callable[[Settings, float], float]
 """The factor of the peak rate once this share of the stage is spent. Warm-up comes before it."""
 
 
-def _after_warmup(train: Train, spent: float) -> float:
+def _after_warmup(train: Settings, spent: float) -> float:
     """The share that is spent of what follows the warm-up."""
     return max(0.0, spent - train.warmup) / (1 - train.warmup)
 
@@ -22,7 +38,7 @@ SCHEDULES: dict[str, Schedule] = {
 }
 
 
-def learning_rate(train: Train, before: float, after: float) -> float:
+def learning_rate(train: Settings, before: float, after: float) -> float:
     """The rate of a step that takes the share of the stage that is spent from `before` to `after`."""
     if after < train.warmup:
         return train.lr * after / train.warmup
