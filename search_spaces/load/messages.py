@@ -70,6 +70,8 @@ def explain(
         return node.error(f"{path} has no value. Give it one, or remove the line.")
     text = text.replace("Input should", "it should")
     hint = _hint(value, kind, ranges=schema is TrialConfig)
+    if path == "train.optimizer" and known["optimizer"]:
+        hint += f" The plug-in's is written as {{kind: {next(iter(known['optimizer']))}}}."
     return node.error(f"{path} is {show(value)}, but {_uncapitalized(text)}.{hint}")
 
 

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from search_spaces.load.catalog import shipped
 from search_spaces.load.messages import reason
@@ -24,14 +25,14 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
     files = Files()
     plugin = add_plugin(files, path)
     files.trusted.add(plugin)
-    defaults = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
+    defaults: dict[str, Any] = {"task": {"kind": "pointer"}, "model": {}, "budget": {"steps": 1}}
     for section, kinds in plugins.kinds(plugin, files).items():
         for kind in kinds:
             if kind in plugins.SHIPPED[section]:
                 continue
             own = nest({f"{'train.optimizer' if section == 'optimizer' else section}.kind": kind})
             try:
-                yield kind, TrialConfig.of({**defaults, "plugin": plugin, **own}, files)
+                config = TrialConfig.of({**defaults, "plugin": plugin, **own}, files)
             except Exception as error:
                 cause = reason(error) if isinstance(error, ValueError) else summarize(error)
                 advice = BadInput(
@@ -39,6 +40,9 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
                     "To check it with settings of your own, give a space that uses it: study check SPACE.yaml"
                 )
                 raise plugins.blame(error, plugin) or advice from None
+            if config.layout.channels:  # the file's models may need real inputs, which pointer chasing lacks
+                defaults["task"] = {"kind": config.task.kind}
+            yield kind, config
 
 
 def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:

@@ -115,7 +115,7 @@ def a_batch_has_the_difficulty_asked_for(task: Task) -> None:
 
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
-    are_classes = task.picks_the_likeliest()
+    are_classes = task.picks_the_likeliest() and not batch.targets.is_floating_point()
     wrong = (
         (batch.targets + 1) % task.layout().classes if are_classes else batch.targets + 1 + batch.targets.abs().max()
     )
@@ -196,7 +196,8 @@ def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
     every_unroll = config.dense or bool(layout.gates)
     logits = model(batch, unrolls, every_unroll)  # [readouts, examples, answers, outputs]
     shape = [unrolls if every_unroll else 1, len(batch.tokens), layout.answers, layout.outputs]
-    _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}")
+    gate = ". The last of sizes.outputs is the gate" if layout.gates else ""
+    _require(list(logits.shape) == shape, f"the logits have the shape {list(logits.shape)}, not {shape}{gate}")
     if layout.causal:
         another_last = (batch.tokens[:, -1:].clamp(min=0) + 1) % layout.vocabulary
         tokens = torch.cat([batch.tokens[:, :-1], another_last], dim=1)

@@ -33,6 +33,7 @@ from tasks.reading.files import Files
 # Clipping and layer norm keep most blow-ups finite, so a loss this many times that of outputs of zero counts too.
 _DIVERGED = 100
 _TARGETS_OF_THAT_LOSS = 32
+_LEAST_LOSS_OF_ZEROS = math.log(2)  # as with two classes. A log-likelihood of real targets can be near 0 by chance
 _LAST_FINITE = "sound"  # the name of this part in stored checkpoints
 
 
@@ -235,7 +236,8 @@ class Trainer:
         targets = self.config.example(_TARGETS_OF_THAT_LOSS).targets
         targets = targets[targets != IGNORE][None, -_TARGETS_OF_THAT_LOSS:]
         zeros = torch.zeros(*targets.shape, self.config.layout.classes)
-        return _DIVERGED * abs(float(losses_of(self.config.task.loss, zeros, targets).mean())) or math.inf
+        of_zeros = abs(float(losses_of(self.config.task.loss, zeros, targets).mean()))
+        return math.inf if math.isnan(of_zeros) else _DIVERGED * max(of_zeros, _LEAST_LOSS_OF_ZEROS)
 
     def _progress(self) -> float:
         return min(1.0, self.spent / self.timeline.end)

@@ -91,3 +91,16 @@ def test_what_needs_classes_is_refused_with_the_reason(tmp_path, capsys, flag, c
     status, _, error = command(capsys, "launch", "--dry-run", "--space", write_space(tmp_path, **SPACE), "--set", flag)
     assert status == 2
     assert cause in error
+
+
+@pytest.mark.parametrize("loss", ["(outputs[..., 0] ** 2 - 1e-9 * targets).abs()", "outputs[..., 0] / outputs[..., 0]"])
+def test_a_loss_that_is_tiny_or_undefined_at_outputs_of_zero_is_no_divergence(tmp_path, loss):
+    (tmp_path / "own.py").write_text(
+        "from typing import Literal\n"
+        "from tasks.regression import Regression\n"
+        "class Own(Regression):\n"
+        "    kind: Literal['own'] = 'own'\n"
+        f"    def loss(self, outputs, targets): return {loss}\n"
+    )
+    folder = drive(write_space(tmp_path, **SPACE | {"plugin": "own.py", "task": {"kind": "own"}}), tmp_path)
+    assert [trial.outcome for trial in trials_of(folder)] == ["completed"]

@@ -134,7 +134,10 @@ def test_its_settings_are_searched_and_a_killed_study_ends_the_same(tmp_path):
 @pytest.mark.parametrize(
     ("train", "cause"),
     [
-        ({"optimizer": "lion"}, "train.optimizer is lion, but it should be 'adamw' or 'muon'"),
+        (
+            {"optimizer": "lion"},
+            "train.optimizer is lion, but it should be 'adamw' or 'muon'. The plug-in's is written as",
+        ),
         ({"optimizer": {"kind": "loin"}}, "Did you mean lion?"),
         ({"optimizer": {"kind": "lion", "beta": 0.5}}, "train.optimizer.beta (set to 0.5) is not a known key. Did"),
         ({"optimizer": {"kind": "lion"}, "beta1": 0.5}, "train.beta1 (set to 0.5) has no effect"),

@@ -220,6 +220,7 @@ def _blaming(row: int) -> Iterator[None]:
         yield
     except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
         cause = reason(error) if isinstance(error, ValueError) else error
+        cause = f"it has no {error}" if isinstance(error, KeyError) else cause
         raise BadInput(f"Example {row + 1}: {str(cause).rstrip('.')}.") from None
 
 
