@@ -1,23 +1,25 @@
 question: On how many fewer training FLOPs does a looped transformer learn linear regression in context than a stack?
 notes:
   - Both designs apply as many blocks to a token and search the same ranges. They differ in whether the blocks share their weights.
-budget: {flops: 3e11}
-ladder: [0.25, 0.5]
+budget: {flops: 1e11}
+ladder: [0.5]
 
 task: {kind: regression, dimensions: 4, points: 12}
 eval:
   times: 4
   test: [{unrolls: [1, 2, 3, 4, 6, 8, 16]}]
 model:
-  width: {choice: [24, 32]}
+  width: 24
   mlp_ratio: 2
   heads: 2
-  positions: rotary # with learned positions, a model stays at the answer zero for several times as long
+  # A model starts on a plateau, at the answer zero. With these two settings it leaves that much sooner.
+  positions: rotary
+  zero_init: false
   loop: {unrolls: 4}
 train:
   optimizer: muon
   batch_size: 32
-  lr: {log_uniform: [6e-3, 3e-2]}
+  lr: {log_uniform: [8e-3, 2.5e-2]}
 
 arms:
   stack:
@@ -26,7 +28,7 @@ arms:
   loop:
     about: one block in a loop
 
-search: {trials_per_arm: 4, startup_trials: 4, repeats: 8, seed: 1}
+search: {trials_per_arm: 3, repeats: 8, seed: 2}
 confirm: {seeds: 4, metric: test/error, baseline: stack, target: 0.05, span: 2.5}
 
 scales:
