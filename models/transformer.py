@@ -118,7 +118,9 @@ class Transformer(Looped, Editable):
 
         self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
         self.values = nn.Linear(sizes.channels, embedding_width) if sizes.channels else None
-        if self.values is not None:  # like a token's row. With a linear layer's smaller start, the tokens would drown it
+        if (
+            self.values is not None
+        ):  # like a token's row. With a linear layer's smaller start, the tokens would drown it
             nn.init.normal_(self.values.weight)
         rows = position_rows(settings, sizes)
         self.positions = nn.Embedding(rows, embedding_width) if rows else None

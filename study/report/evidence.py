@@ -4,6 +4,7 @@ from contextlib import suppress
 from statistics import geometric_mean
 
 from search_spaces.load.messages import show
+from search_spaces.spec.paths import value_at
 from search_spaces.spec.trust import Untrusted
 from study.analysis.caveats import codes
 from study.analysis.comparisons import Comparison, Comparisons
@@ -161,7 +162,8 @@ def _whole(results: Results, trial: Trial) -> list[str]:
     with suppress(Untrusted):
         config = results.config(trial)
         stages = [stage.model_dump(mode="json", exclude_defaults=True) for stage in config.stages]
-        settings = config.changed_settings() | ({"stages": stages} if stages else {})
+        searched = {path: value_at(trial.config, path) for path in trial.point if path not in config.idle_settings()}
+        settings = config.changed_settings() | searched | ({"stages": stages} if stages else {})
     return [f"{path}={_value(value)}" for path, value in settings.items() if not path.startswith("budget.")]
 
 

@@ -83,7 +83,7 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     trials = trials_of(folder)
     drive(space(tmp_path), tmp_path, ["confirm.mode=min"])
     out = command(capsys, "report", folder.path)[1]
-    assert "Verdict: the configuration found for trained beats untrained" in out and "Nothing declares" not in out
+    assert "the configuration found for trained beats untrained" in out and "Nothing declares" not in out
     assert trials_of(folder) == trials
 
 
@@ -94,7 +94,7 @@ def test_a_declared_measure_leads_the_search_the_verdict_the_interval_and_the_sh
     assert command_json(capsys, "status", folder.path)["arms"]["trained"]["objective"] == (objective != "val/error")
 
     study = api.open_study(folder.path)
-    assert study.verdicts()[0].startswith("the configuration found for trained beats untrained")
+    assert "the configuration found for trained beats untrained" in study.verdicts()[0]
     arm = command_json(capsys, "report", folder.path)["arms"]["trained"]
     assert (arm["mean"], arm["shortcut_name"], arm["clears_shortcut"]) == (0, "last_bit", True)
     assert arm["low"] == pytest.approx(0, abs=1e-12) and 0.01 < arm["high"] < 0.03

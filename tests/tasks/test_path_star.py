@@ -8,7 +8,7 @@ from scipy.stats import binomtest
 from support import command, command_json, drive, parse_examples, randomized, substance, write_space
 
 from models.backend import Backend
-from models.loss import Targets, weighted_loss
+from models.loss import Targets
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import metric_names, slices
 from search_spaces.spec.splits import Splits
@@ -122,7 +122,7 @@ def test_the_loss_weighs_the_hard_token_and_looks_ahead():
     logits = torch.randn(1, 1, 3, 20, requires_grad=True)
     surprise = -logits.detach().view(3, 2, 10).log_softmax(-1)
     batch = encoded(hard_weight=5)
-    loss = weighted_loss(logits.detach(), *Targets(batch.targets[..., None], batch.weights, ahead=2).spelled_out())
+    loss = Targets(PathStar().loss, True, batch.targets[..., None], batch.weights, ahead=2).objective()(logits.detach())
     own, next_ = (
         surprise[0, 0, 7] + 5 * surprise[1, 0, 4] + surprise[2, 0, 9],
         5 * surprise[0, 1, 4] + surprise[1, 1, 9],

@@ -130,6 +130,7 @@ SAME = {
     "path_star": lambda p: (frozenset(map(tuple, p.edges)) - {(-1, -1)}, p.goal),
     "collatz": lambda p: p.n,
     "word_problem": lambda p: tuple(p.elements[: p.length]),
+    "regression": lambda p: tuple(p.y),
 }
 SMALLER = {
     "pointer": {"states": 4},

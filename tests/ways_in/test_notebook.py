@@ -134,7 +134,7 @@ def test_logits_and_states_have_a_row_for_each_unroll_and_agree_with_predict(fin
 
 def test_a_verdict_is_a_sentence(finished):
     [sentence] = api.open_study(finished.path).verdicts()
-    assert sentence.startswith("no clear difference between the configuration found for ")
+    assert sentence.startswith("At 8 steps, there is no clear difference between the configuration found for ")
 
 
 def test_predict_works_in_batches(finished):

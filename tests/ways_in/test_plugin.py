@@ -57,7 +57,7 @@ print(type(found.load_model("mlp").network).__name__, found.report().name)
 def test_check_passes_the_example_and_its_space(tmp_path, capsys):
     space = example(tmp_path)
     assert command_json(capsys, "check", tmp_path / "parity.py")["problems"].keys() == {"parity", "looped_mlp"}
-    assert command(capsys, "check", space)[:2] == (0, "transformer: 11 of 11 checks pass\nmlp: 11 of 11 checks pass\n")
+    assert command(capsys, "check", space)[:2] == (0, "transformer: 13 of 13 checks pass\nmlp: 13 of 13 checks pass\n")
 
 
 @pytest.mark.parametrize(
