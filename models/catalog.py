@@ -177,7 +177,7 @@ class EncoderDecoderConfig(_OfOurBlocks):
         return count("encoder", encoder, EncoderOutput()) + count("decoder", self._decoder(sizes), encoded)
 
     def check_fits(self, sizes: Sizes) -> None:
-        if not sizes.causal or sizes.answers >= sizes.length:
+        if not sizes.causal or sizes.answers >= sizes.length or sizes.stride > 1:
             raise ValueError("an encoder_decoder needs a task whose answer is written token by token, after a question")
         if self.positions == "grid":
             raise ValueError("an encoder_decoder has no positions: grid")

@@ -239,3 +239,23 @@ def test_every_number_is_the_tables_and_the_page_the_terminal_and_mlflow_agree(s
         assert description.startswith(findings["statement"][0])
         for statement in findings.filter(~pl.col("part").is_in(["further", "note"]))["statement"]:
             assert statement in description
+
+
+@pytest.mark.slow
+def test_a_sync_renews_the_answer_in_mlflow_and_keeps_what_a_user_wrote_there(tmp_path, capsys):
+    space = write_space(tmp_path)
+    folder = drive(space, tmp_path, kill_after=3)
+    command_json(capsys, "sync", folder.path)
+    assert description_in_mlflow(folder).startswith("The study is unfinished")
+    client = Store.choose(tmp_path, None).client()
+    experiment = client.get_experiment_by_name("tiny")
+    edited = f"{experiment.tags['mlflow.note.content']}\n\nFor the paper's second figure."
+    client.set_experiment_tag(experiment.experiment_id, "mlflow.note.content", edited)
+
+    drive(space, tmp_path)
+    command_json(capsys, "sync", folder.path)
+    description = description_in_mlflow(folder)
+    assert "unfinished" not in description
+    assert description.endswith("\n\nFor the paper's second figure.")
+    winners = client.search_runs([experiment.experiment_id], "tags.winner = 'true'")
+    assert sorted(run.data.tags["arm"] for run in winners) == ["fixed", "looped"]

@@ -215,7 +215,7 @@ def test_a_multiplier_has_the_caveats_of_the_budgets_that_it_rests_on(tmp_path):
 @pytest.mark.slow
 def test_every_trial_of_a_study_that_climbs_is_in_mlflow_and_the_report_shows_the_climbs(tmp_path, capsys):
     folder = drive(space(tmp_path), tmp_path, tamper=planted({"old": 3, "new": 0.05}))
-    assert "repeats that end at the share" in command(capsys, "report", folder.path)[1]
+    assert "The training FLOPs to first reach" in command(capsys, "report", folder.path)[1]
     assert "until it first reaches the target" in (folder.path / "report.html").read_text()
     assert pl.read_csv(folder.path / "scaling.csv")["repeats"].to_list() == [3, 3]
     command_json(capsys, "sync", folder.path)

@@ -74,7 +74,8 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     folder = drive(space(tmp_path), tmp_path)
     guess = "Nothing declares which way test/error is better, so higher counts as better. Set confirm.mode"
     out = command(capsys, "report", folder.path)[1]
-    assert "untrained beats the configuration found for trained" in out and guess in out
+    assert "the configuration found for trained loses to untrained" in out
+    assert guess in out
     assert guess in (folder.path / "report.html").read_text()
     assert (
         guess in command(capsys, "launch", "--space", tmp_path / "space.yaml", "--out", tmp_path, "--name", "tiny")[2]
@@ -83,7 +84,7 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     trials = trials_of(folder)
     drive(space(tmp_path), tmp_path, ["confirm.mode=min"])
     out = command(capsys, "report", folder.path)[1]
-    assert "the configuration found for trained beats untrained" in out and "Nothing declares" not in out
+    assert "untrained loses to the configuration found for trained" in out and "Nothing declares" not in out
     assert trials_of(folder) == trials
 
 
@@ -94,7 +95,7 @@ def test_a_declared_measure_leads_the_search_the_verdict_the_interval_and_the_sh
     assert command_json(capsys, "status", folder.path)["arms"]["trained"]["objective"] == (objective != "val/error")
 
     study = api.open_study(folder.path)
-    assert "the configuration found for trained beats untrained" in study.verdicts()[0]
+    assert "untrained loses to the configuration found for trained" in study.verdicts()[0]
     arm = command_json(capsys, "report", folder.path)["arms"]["trained"]
     assert (arm["mean"], arm["shortcut_name"], arm["clears_shortcut"]) == (0, "last_bit", True)
     assert arm["low"] == pytest.approx(0, abs=1e-12) and 0.01 < arm["high"] < 0.03
