@@ -86,7 +86,7 @@ checkpoints: {keep: winners}
 
 scales:
   smoke:
-    budget: {flops: 2e8}
+    budget: {flops: 4e8}
     eval:
       examples: 16
       times: 2

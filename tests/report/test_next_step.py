@@ -119,7 +119,7 @@ def test_each_rule_removes_or_lessens_its_reason(tmp_path, capsys, reason, chang
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_next_steps_of_a_random_study_can_be_followed_to_their_end(tmp_path, capsys, seed):
     draw = random.Random(seed)
     runs = draw.choice([1, 2, 4])

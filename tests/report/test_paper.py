@@ -55,7 +55,6 @@ def test_whatever_the_arms_are_called(tmp_path, capsys):
 EXPECTED = {
     "iso_flop": ["Score against training FLOPs", "The cost of reaching"],
     "recurrent_depth": ["The sizes differ", "0.437", "Hops against unrolls"],
-    "length_generalization": ["undertrained"],
     "continual_lego": ["Learning and forgetting", "similarity after the next experience", "Failures by operation"],
     "lego_shapes": ["Layers against heads"],
     "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],

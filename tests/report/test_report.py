@@ -218,3 +218,15 @@ def test_a_new_report_removes_the_last_ones_figures_and_no_file_of_a_user(copied
     assert not (copied.path / "figures" / "gone.svg").exists()
     assert (copied.path / "figures" / "mine.svg").exists()
     assert (copied.path / "figures" / "arms.svg").exists()
+
+
+def test_an_example_counts_once_however_many_segments_it_stays_for(tmp_path):
+    def favor_plain(job, update):
+        if update.result and update.result.scores:
+            update.result.scores["test/accuracy"] = Score(float(job.trial.startswith("plain")), 1000, 0)
+        return update
+
+    arms = {"plain": {}, "segments": {"train": {"segments": 8}}}
+    space = write_space(tmp_path, arms=arms, model={"width": 8}, train={"batch_size": 4}, confirm={"seeds": 1})
+    [note] = Findings(Results(drive(space, tmp_path, tamper=favor_plain))).of_kind("few_examples")
+    assert (note["family"], note["examples"], note["its_examples"]) == ("segments", 4, 32)

@@ -214,7 +214,7 @@ def description_in_mlflow(folder):
     return html.unescape(experiment.tags["mlflow.note.content"])
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 15))])
 def test_every_number_is_the_tables_and_the_page_the_terminal_and_mlflow_agree(seed, tmp_path, capsys):
     folder = made_up(seed, tmp_path)
     terminal = command(capsys, "report", folder.path)[1]

@@ -81,7 +81,9 @@ def scales(name):
 @pytest.mark.parametrize(("name", "scale"), [(name, scale) for name in shipped() for scale in scales(name)])
 def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
     needs = what_it_needs(name)
-    space = read_space(name, scale, needs).space
+    valid = read_space(name, scale, needs)
+    assert not valid.objections
+    space = valid.space
     text = to_yaml(space)
     if needs:  # the file's copy is only in a study's folder
         text = re.sub(r"files/\w+/public_surface.txt", needs[0].partition("=")[2], text)
