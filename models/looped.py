@@ -13,6 +13,11 @@ from models.loop import Run
 Patch = Mapping[int, Tensor]
 """For a number of unrolls, the tensor that replaces the state's `x` after them."""
 
+NO_STATE_TO_CARRY = (
+    "train.segments carries a loop's state past the network's forward, so that cannot be overridden or have a hook. "
+    "Move that code into begin, step or read."
+)
+
 
 class State(NamedTuple):
     """A loop between two unrolls. `_replace` gives a changed copy. Any named tuple with `x` and `memory` serves too."""
@@ -126,6 +131,10 @@ def outputs_of(
     """
     if isinstance(network, Looped) and is_a_loop(network):
         return _read_loop(network, inputs, run, carry, read, is_settled_by)
+    if carry is not None:
+        raise ValueError(NO_STATE_TO_CARRY)
+    if isinstance(network, Looped) and (run.untrained or run.segment):  # it hands the run on to `Looped.forward`
+        return network(inputs, run)
     return network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
 

@@ -12,7 +12,7 @@ from models.base import ModelConfig
 from models.catalog import MODELS
 from models.counter import counting_flops, flops_of
 from models.loop import Run
-from models.looped import is_a_loop, outputs_of
+from models.looped import Looped, outputs_of
 from models.optimizer_config import OptimizerConfig
 from models.update_rules import OPTIMIZERS, PluginRule, Settings, hidden_and_others
 from tasks.batch import Batch, Layout
@@ -133,13 +133,13 @@ def _flops_of_a_plugin(kind: type[OptimizerConfig], settings: str, groups: tuple
     return counter.get_total_flops() // _STEPS_COUNTED
 
 
-def builds_a_loop(model: ModelConfig, layout: Layout) -> bool:
-    return model.kind in MODELS or _builds_a_loop(_Subject(model, layout))
+def builds_a_looped(model: ModelConfig, layout: Layout) -> bool:
+    return model.kind in MODELS or _builds_a_looped(_Subject(model, layout))
 
 
 @lru_cache(maxsize=4096)
-def _builds_a_loop(subject: _Subject) -> bool:
-    return is_a_loop(_network(subject))
+def _builds_a_looped(subject: _Subject) -> bool:
+    return isinstance(_network(subject), Looped)
 
 
 def counted_parameters(model: ModelConfig, layout: Layout) -> int:

@@ -18,7 +18,7 @@ from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Run
 from search_spaces.spec import plugins
-from search_spaces.spec.counted import builds_a_loop, counted_flops, counted_optimizer_flops, counted_parameters
+from search_spaces.spec.counted import builds_a_looped, counted_flops, counted_optimizer_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
 from search_spaces.spec.passes import Pass, passes
@@ -120,10 +120,10 @@ class TrialConfig(Section):
             "train.segments": self.train.segments > 1,
         }
         for setting in (setting for setting, is_on in on_the_state.items() if is_on):
-            if not builds_a_loop(self.model, self.layout):
+            if not builds_a_looped(self.model, self.layout):
                 raise ValueError(
                     f"{setting} cuts the gradient at the state between two unrolls, and the network of "
-                    f"{self.model.kind} shows none. Make it a Looped, with no forward and no hook on the whole"
+                    f"{self.model.kind} shows none. Make it a Looped"
                 )
         if loop.may_end_early and self.layout.count_digits and self.train.micro_batch:
             raise ValueError(

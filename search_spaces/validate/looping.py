@@ -1,4 +1,4 @@
-"""Objects to an unroll count that a user's network ignores. A verdict on looping would then be about nothing."""
+"""Objects to a loop that a user's network would ignore, or whose state cannot be carried."""
 
 from collections.abc import Iterator
 
@@ -9,6 +9,7 @@ from models.backend import Backend
 from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Loop
+from models.looped import NO_STATE_TO_CARRY, is_a_loop
 from search_spaces.load.document import Node
 from search_spaces.spec.examples import SCORED
 from search_spaces.spec.schema import Eval
@@ -23,6 +24,12 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
     model = config.model
     if model.kind in MODELS:
         return
+
+    if any(each.train.segments > 1 for each in found.configs):
+        with torch.random.fork_rng(devices=[]):
+            network = model.build(config.layout)
+        if not is_a_loop(network):
+            yield tree.nearest(["arms", name, "train", "segments"]).error(f"In the arm {name}, {NO_STATE_TO_CARRY}")
 
     def objection(setting: str, place: list[str], unrolls: int) -> BadInput:
         return tree.nearest(place).error(

@@ -100,3 +100,23 @@ def test_a_modules_metrics_and_its_extra_loss_are_logged(tmp_path):
         assert first.metrics["train/unrolls_run"] == pytest.approx(3)
         assert first.metrics["train/extra_loss"] == pytest.approx(0.25)
     assert "train/unrolls_run" in api.open_study(drive(space, tmp_path).path).metrics()["metric"]
+
+
+@pytest.mark.parametrize("way", ["dynamic", "progressive"])
+def test_a_hook_on_the_whole_network_leaves_the_gradient_cut_as_it_was(tmp_path, way):
+    hooked, plain = (
+        trainer_of(space_of(tmp_path, way, kind, train=WAYS[way][1] | {"backend": "reference"})).advance()
+        for kind in ("hooked", "transformer")
+    )
+    assert hooked == plain
+
+
+def test_a_hooked_network_in_segments_is_refused_but_its_configuration_still_opens_and_scores(tmp_path, capsys):
+    space = space_of(tmp_path, "segments", "hooked")
+    status, _, error = command(capsys, "launch", "--dry-run", "--space", space)
+    assert status == 2
+    assert "Move that code into begin, step or read" in error
+    trainer = trainer_of(space)
+    assert trainer.validate()["val/loss"].value > 0
+    with pytest.raises(ValueError, match="Move that code"):
+        trainer.advance()
