@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from models.base import Inputs
 from models.carry import Carry
 from models.loop import Run
-from models.looped import Looped, SplitReadout, is_a_loop, outputs_of
+from models.looped import SplitReadout, is_a_loop, outputs_of
 from models.loss import Objective, Targets, examples_in, logits_at_once, loss_in_blocks
 
 
@@ -133,9 +133,8 @@ class Backend:
         if not needs_whole_outputs and (split := self._split_if_too_large(inputs, run.readouts)):
             with self._autocast():
                 features = outputs_of(self.network, inputs, run, carry, split.features)
-            return loss_in_blocks(
-                objective, partial(self._head, split), split.head.out_features, features
-            ), run.readouts
+            loss = loss_in_blocks(objective, partial(self._head, split), split.head.out_features, features)
+            return loss, run.readouts
         with self._autocast():
             outputs = objective.needed(self._training_outputs(inputs, run, targets, objective, carry))
         if last_outputs is not None:
@@ -149,7 +148,7 @@ class Backend:
 
     def _split_if_too_large(self, inputs: Inputs, readouts: int) -> SplitReadout | None:
         """The two halves of the network's readout, if it has such, and all its logits would not fit at once."""
-        split = self.network.split_readout() if isinstance(self.network, Looped) and is_a_loop(self.network) else None
+        split = self.network.split_readout() if is_a_loop(self.network) else None
         answers = readouts * len(inputs.tokens) * inputs.answers
         return split if split and answers * split.head.out_features > logits_at_once(self.device) else None
 
@@ -161,7 +160,7 @@ class Backend:
         """Also notes the modules' metrics. `share` is the piece's of the batch."""
         for module in self.with_a_loss:
             extra = module.extra_loss()
-            loss = loss + (extra if share == 1 else share * extra)
+            loss = loss + share * extra
             self._note("extra_loss", extra, share)
         reports = [module.metrics() for module in self._with_metrics]
         for name, value in (item for report in reports for item in report.items()):

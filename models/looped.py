@@ -1,7 +1,7 @@
 """The interface of a looped network, and the one function that runs its loop."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -129,7 +129,7 @@ def outputs_of(
     `carry` gives the first state and takes the last one. `read` replaces the network's own. The loop ends early once
     `is_settled_by` is true of the readouts so far.
     """
-    if isinstance(network, Looped) and is_a_loop(network):
+    if is_a_loop(network):
         return _read_loop(network, inputs, run, carry, read, is_settled_by)
     if carry is not None:
         raise ValueError(NO_STATE_TO_CARRY)
@@ -138,7 +138,7 @@ def outputs_of(
     return network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
 
-def is_a_loop(network: nn.Module) -> bool:
+def is_a_loop(network: nn.Module) -> TypeGuard[Looped]:
     """Whether calling the network does nothing but `begin`, `step` and `read`. Any other is a plain module."""
     return is_as_defined(network, Looped, "forward")
 

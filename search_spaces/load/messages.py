@@ -12,7 +12,8 @@ from search_spaces.load.foreign_ranges import our_form
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
 from search_spaces.spec.schema import Train
-from search_spaces.spec.trial import TrialConfig, config_class
+from search_spaces.spec.sections import config_class
+from search_spaces.spec.trial import TrialConfig
 from tasks.errors import BadInput, suggest
 
 Location = Sequence[str | int]

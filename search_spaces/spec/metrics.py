@@ -82,11 +82,6 @@ def unroll_name(count: int) -> str:
     return f"{_AT_UNROLLS}{count}"
 
 
-def is_in_a_series(metric: str) -> bool:
-    """Whether it is a probe's, or a score at one of several unroll counts."""
-    return _AT_UNROLLS in metric or metric.startswith(f"test/{_PROBE}.")
-
-
 def erasure_metric(direction: str) -> str:
     return on_test(ACCURACY, f"erased_{direction}")
 

@@ -10,20 +10,19 @@ from fractions import Fraction
 from functools import cache, cached_property, partial
 from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
 from torch.utils._pytree import tree_leaves
 
 from models.base import ModelConfig
 from models.catalog import MODELS
 from models.loop import Run
-from search_spaces.spec import plugins
 from search_spaces.spec.counted import builds_a_looped, counted_flops, counted_optimizer_flops, counted_parameters
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
 from search_spaces.spec.passes import Pass, passes
-from search_spaces.spec.paths import flatten, value_at
+from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
+from search_spaces.spec.sections import context_of, validated_section
 from tasks.base import Task
 from tasks.batch import Batch, Layout
 from tasks.draws import Draws
@@ -35,32 +34,6 @@ T = TypeVar("T")
 FORMULA_TOLERANCE = 0.01
 _KINDS = ("task.kind", "model.kind", "train.optimizer.kind")
 _NO_PART_OF_TRAINING = ("train.backend", "train.micro_batch", "task.unchecked")  # the gradients are the same
-
-
-def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
-    """The class that validates the `task`, `model` or `optimizer` settings, by their kind."""
-    kinds = known[section]
-    kind = settings.get("kind", "transformer" if section == "model" else None)
-    if not isinstance(kind, str) or kind not in kinds:
-        problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
-        hint = suggest(str(kind or ""), kinds) if kinds else "Write adamw or muon without a mapping, or name a plugin."
-        raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {hint}"})
-    return kinds[kind]
-
-
-def _context(settings: Mapping[str, Any], files: Files) -> Context:
-    return Context(files, value_at(settings, "train.data"))
-
-
-def _section(section: str, settings: dict[str, Any], plugin: str | None, context: Context) -> Any:
-    """The task, the model or the optimizer of these settings. A plug-in runs only for a kind that is not shipped."""
-    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, context.files)
-    return config_class(section, settings, known).model_validate(settings, context=context)
-
-
-def task_of(settings: Mapping[str, Any], files: Files) -> Task:
-    """Of a trial's settings. It runs no plug-in that only the model needs."""
-    return _section("task", settings["task"], settings.get("plugin"), _context(settings, files))
 
 
 class TrialConfig(Section):
@@ -75,7 +48,7 @@ class TrialConfig(Section):
     def of(cls, settings: Mapping[str, Any], files: Files) -> Self:
         """`files` must hold those that the settings name."""
         try:
-            return cls.model_validate(settings, context=_context(settings, files))
+            return cls.model_validate(settings, context=context_of(settings, files))
         except ValidationError as error:
             cause = error.errors()[0].get("ctx", {}).get("error")
             raise (cause if isinstance(cause, BadInput) else error) from None  # such as a plug-in that is lost
@@ -85,7 +58,7 @@ class TrialConfig(Section):
     def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, dict):
             return value
-        return _section(str(info.field_name), value, info.data.get("plugin"), info.context or Context(Files()))
+        return validated_section(str(info.field_name), value, info.data.get("plugin"), info.context or Context(Files()))
 
     @field_validator("train", mode="before")
     @classmethod
@@ -94,7 +67,9 @@ class TrialConfig(Section):
         if not isinstance(optimizer, dict):
             return value
         context = info.context or Context(Files())
-        return value | {"optimizer": partial(_section, "optimizer", optimizer, info.data.get("plugin"), context)}
+        return value | {
+            "optimizer": partial(validated_section, "optimizer", optimizer, info.data.get("plugin"), context)
+        }
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -119,8 +94,8 @@ class TrialConfig(Section):
             "train.progressive": self.train.progressive,
             "train.segments": self.train.segments > 1,
         }
-        for setting in (setting for setting, is_on in on_the_state.items() if is_on):
-            if not builds_a_looped(self.model, self.layout):
+        for setting, is_on in on_the_state.items():
+            if is_on and not builds_a_looped(self.model, self.layout):
                 raise ValueError(
                     f"{setting} cuts the gradient at the state between two unrolls, and the network of "
                     f"{self.model.kind} shows none. Make it a Looped"

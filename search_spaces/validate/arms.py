@@ -12,7 +12,8 @@ from search_spaces.spec.paths import flatten, is_range, nest, within
 from search_spaces.spec.ranges import Range
 from search_spaces.spec.region import Region
 from search_spaces.spec.schema import Arm
-from search_spaces.spec.trial import TrialConfig, task_of
+from search_spaces.spec.sections import task_of
+from search_spaces.spec.trial import TrialConfig
 from tasks.errors import BadInput
 from tasks.reading.files import Files
 

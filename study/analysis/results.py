@@ -8,9 +8,10 @@ from torch import nn
 
 from search_spaces.spec.paths import nest
 from search_spaces.spec.plugins import check_may_run, used_in
+from search_spaces.spec.sections import task_of
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
-from search_spaces.spec.trial import TrialConfig, task_of
+from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.trust import Untrusted
 from study.analysis.runs import Runs, Summary
 from study.analysis.scaling import Cost, costs_by_family

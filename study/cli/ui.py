@@ -25,10 +25,6 @@ def _folder(arguments: Namespace) -> Folder:
     raise BadInput(f"There is no study in {home}. Name a study's folder, or launch one first.")
 
 
-def _is_coming(folder: Folder, arguments: Namespace) -> bool:
-    return folder.running() and not arguments.tracking_uri
-
-
 def run(arguments: Namespace) -> int:
     folder = _folder(arguments)
     with folder.ledger() as ledger:
@@ -38,11 +34,11 @@ def run(arguments: Namespace) -> int:
     chosen = Store.choose(folder.path.parent, arguments.tracking_uri, study.tracking_uri)
     with writable(chosen) as store:
         try:
+            experiment = find_experiment(store.client(), study, launches)
             # A launch makes its experiment once its first trial has taken a step.
-            while (experiment := find_experiment(store.client(), study, launches)) is None and _is_coming(
-                folder, arguments
-            ):
+            while experiment is None and folder.running() and not arguments.tracking_uri:
                 time.sleep(1)
+                experiment = find_experiment(store.client(), study, launches)
         except Exception as error:  # MLflow's errors share no base class
             raise StudyFailed(f"Cannot use {chosen.public}. {store.explain(error)}") from None
         if experiment is None:

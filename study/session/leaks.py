@@ -33,7 +33,7 @@ def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
     for family, every in by_family.items():
         sources = [source for stage in valid.space.arms[family].stages for source in stage.borrow.values()]
         for splits in every:
-            for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+            for task, data in _scored_files(splits):
                 yield from mostly_trained_on(splits, task, data)
             if _picks_on_validation(valid.space, family):
                 yield from _validation_is_the_test(splits)
@@ -42,10 +42,14 @@ def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
     yield from _scored_on_other_text(by_family)
 
 
+def _scored_files(splits: Splits) -> list[tuple[Task, Data]]:
+    return [*splits.every_file[TEST], *splits.every_file[VAL]]
+
+
 def _of_the_task(every: Iterable[Splits]) -> Iterator[str]:
     """What a task itself refuses to score after its training."""
     for splits in every:
-        for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+        for task, data in _scored_files(splits):
             try:
                 remarks_on(splits, task, data)
             except BadInput as error:
@@ -80,7 +84,7 @@ def _scored_on_other_text(by_family: dict[str, list[Splits]]) -> Iterator[str]:
     sizes: dict[Data, tuple[str, Splits, Task]] = {}
     for family, every in by_family.items():
         for splits in every:
-            for task, data in [*splits.every_file[TEST], *splits.every_file[VAL]]:
+            for task, data in _scored_files(splits):
                 other_family, other, other_task = sizes.setdefault(data, (family, splits, task))
                 if splits.data[TRAIN] == other.data[TRAIN]:
                     continue

@@ -90,7 +90,7 @@ def analyze(results: Results, trial: Trial) -> Attention | None:
     maps = []
     for step in steps:
         model, config = results.load_model(trial, step)
-        if not isinstance(model, Transformer) or not is_a_loop(model) or config.layout.answers < 3:
+        if not is_a_loop(model) or not isinstance(model, Transformer) or config.layout.answers < 3:
             return None
         part = Slice("", config.stage_tasks(trial.seed)[0], _EXAMPLES)
         examples = next(eval_batches(part, results.splits(trial), "test"))

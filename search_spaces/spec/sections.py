@@ -1,0 +1,40 @@
+"""Finds the class of a task, a model or an optimizer by its kind, and validates its settings with that."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import PydanticCustomError
+
+from search_spaces.spec import plugins
+from search_spaces.spec.paths import value_at
+from tasks.base import Task
+from tasks.errors import suggest
+from tasks.reading.data_file import Context
+from tasks.reading.files import Files
+
+
+def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -> type[BaseModel]:
+    """The class that validates the `task`, `model` or `optimizer` settings, by their kind."""
+    kinds = known[section]
+    kind = settings.get("kind", "transformer" if section == "model" else None)
+    if not isinstance(kind, str) or kind not in kinds:
+        problem = "needs a kind." if kind is None else f"has the unknown kind {kind}."
+        hint = suggest(str(kind or ""), kinds) if kinds else "Write adamw or muon without a mapping, or name a plugin."
+        raise PydanticCustomError("kind", "{text}", {"text": f"{problem} {hint}"})
+    return kinds[kind]
+
+
+def context_of(settings: Mapping[str, Any], files: Files) -> Context:
+    return Context(files, value_at(settings, "train.data"))
+
+
+def validated_section(section: str, settings: dict[str, Any], plugin: str | None, context: Context) -> Any:
+    """The task, the model or the optimizer of these settings. A plug-in runs only for a kind that is not shipped."""
+    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, context.files)
+    return config_class(section, settings, known).model_validate(settings, context=context)
+
+
+def task_of(settings: Mapping[str, Any], files: Files) -> Task:
+    """Of a trial's settings. It runs no plug-in that only the model needs."""
+    return validated_section("task", settings["task"], settings.get("plugin"), context_of(settings, files))
