@@ -5,7 +5,7 @@ This one calls the network as it is defined. Each fast path is a subclass that g
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -65,6 +65,10 @@ class Backend:
         self.metrics: dict[str, Tensor] = {}
         """What a user's modules said of the last training pass. The tensors stay, so a replayed step sets them too."""
 
+    @cached_property
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.network.parameters())
+
     def set_up_as(self, other: "Backend") -> Self:
         self.segment = other.segment
         self.micro_batch = other.micro_batch
@@ -80,7 +84,12 @@ class Backend:
     @torch.no_grad()
     def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
         """[1 or unrolls, examples, answers, outputs]."""
-        return outputs_of(self.network, inputs, self.scoring_run(unrolls, every_unroll))
+        with self.products():
+            return outputs_of(self.network, inputs, self.scoring_run(unrolls, every_unroll))
+
+    def products(self) -> AbstractContextManager[Any]:
+        """A context in which the network's matrix products are computed."""
+        return nullcontext()
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
         """A user's network may have a `decoding` method, which is given each token only once."""
@@ -91,7 +100,8 @@ class Backend:
 
         def decode(answer: int) -> Tensor:
             new = new_positions(inputs, answer)
-            return advance(inputs.tokens[:, new.start : new.stop])
+            with self.products():
+                return advance(inputs.tokens[:, new.start : new.stop])
 
         return decode
 
@@ -175,7 +185,7 @@ class Backend:
 
     def _autocast(self) -> AbstractContextManager[Any]:
         if self.precision == torch.float32:
-            return nullcontext()
+            return self.products()
         # With the cache, all unrolls would share one cast of a weight, and sum its gradients in that precision.
         return torch.autocast(self.device.type, self.precision, cache_enabled=False)
 

@@ -89,6 +89,8 @@ class ModelConfig(BaseModel):
     meaning: ClassVar[frozenset[str]] = frozenset()
     """Settings that change what weights mean and not their shapes, so a donor must share them."""
     sets_the_gate_bias: ClassVar[bool] = False
+    is_pretrained: ClassVar[bool] = False
+    """Whether `build` gives the same weights for every seed. A checkpoint then leaves out those that never change."""
 
     @abstractmethod
     def build(self, sizes: Sizes) -> nn.Module:
@@ -97,6 +99,14 @@ class ModelConfig(BaseModel):
     def parameters(self, sizes: Sizes) -> int:
         """Without it, they are counted in the built network. A formula is sooner, which tells in a large space."""
         raise NotImplementedError
+
+    def parameters_in(self, sizes: Sizes, parts: Collection[str]) -> int | None:
+        """The parameters of some parts. Where it gives None, they are counted in the built network."""
+        return None
+
+    def classes(self, of_the_task: int) -> int:
+        """The outputs of each answer that the loss is taken over. A given head can have more than the task needs."""
+        return of_the_task
 
     def flops(self, sizes: Sizes, unrolls: int, every_unroll: bool) -> int:
         """The matrix products of one example's forward pass, at 2 FLOPs a multiply-add. It is optional too."""

@@ -1,4 +1,4 @@
-"""The shipped models, by kind. Each joins its settings, its network and its counts."""
+"""The configs of our own two models. Each joins its settings, its network and its counts."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -122,6 +122,8 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
             idle["heads"] = "the mixer is an MLP"
         if self.update != "gate":
             idle["update_bias"] = "the update has no gate"
+        if self.update != "damped":
+            idle["step_size"] = "the update is not damped"
         return idle
 
 
@@ -219,6 +221,3 @@ class EncoderDecoderConfig(_OfOurBlocks):
     def _settings_of(self, side: SideSettings) -> TransformerSettings:
         shared = {name: getattr(self, name) for name in BlockSettings.model_fields}
         return TransformerSettings(**shared | side.model_dump(exclude_none=True))
-
-
-MODELS: dict[str, type[ModelConfig]] = {"transformer": TransformerConfig, "encoder_decoder": EncoderDecoderConfig}

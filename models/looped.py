@@ -33,7 +33,8 @@ class SplitReadout(NamedTuple):
     """`read` as two halves. The head treats each answer by itself, so it can be given a few answers at a time."""
 
     features: Callable[[Any], Tensor]  # from a state to [examples, answers, width]
-    head: nn.Linear
+    head: Any
+    """A module with `in_features` and `out_features`, as a linear layer has them."""
 
 
 class Looped(nn.Module):

@@ -99,7 +99,9 @@ def loss_in_blocks(objective: Objective, head: Callable[[Tensor], Tensor], outpu
 
     rows = as_one_answer_an_example(features)
     by_row = objective.part(as_one_answer_an_example)
-    size = max(1, logits_at_once(features.device) // (outputs * len(features)))
+    # Each block goes through all of the head's weights, so its logits may take as much memory as those do.
+    logits_in_a_block = max(logits_at_once(features.device), outputs * features.shape[-1])
+    size = max(1, logits_in_a_block // (outputs * len(features)))
     losses = []
     slopes: list[Any] = []
     for start in range(0, rows.shape[1], size):

@@ -55,9 +55,11 @@ class TransformerSettings(BlockSettings):
     initial_state: Literal["input", "zero", "random"] = Field("input", description="The state that the loop starts in.")
     unroll_norm: bool = Field(False, description="Normalize the state after each unroll.")
     mixer: Literal["attention", "mlp"] = Field("attention", description="What carries information across positions.")
-    update: Literal["replace", "gate", "scaled"] = Field(
-        "replace", description="Take an unroll's result, a learned share of it, or 1 / unrolls of each residual branch."
+    update: Literal["replace", "gate", "damped", "scaled"] = Field(
+        "replace",
+        description="Take an unroll's result, a learned or a set share of it, or 1 / unrolls of each residual branch.",
     )
+    step_size: float = Field(0.5, gt=0, le=1, description="The share of an unroll's change that a damped update takes.")
     update_bias: float = Field(-2, ge=-100, le=100, description="The bias of the update's gate at the start.")
     frozen_context: bool = Field(
         False, description="Unrolls update only the answer's position, from keys and values computed once."

@@ -183,6 +183,9 @@ class Transformer(Looped, Editable):
         return after._replace(x=self.unroll_norm(self.update(state.x, self.gated(state.x, after.x), unroll)))
 
     def gated(self, old: Tensor, new: Tensor) -> Tensor:
+        """The share of an unroll's change that the state takes, by the setting `update`."""
+        if self.settings.update == "damped":
+            return old + (new - old) * self.settings.step_size
         if self.update_gate is None:
             return new
         return old + self.update_gate(torch.cat([old, new], dim=-1)).sigmoid() * (new - old)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 from torch.utils._pytree import tree_flatten, tree_unflatten, treespec_dumps, treespec_loads
 
+from models.looped import Looped
 from models.optimizer_config import OptimizerConfig, OptimizerName
 
 EPS = 1e-8
@@ -231,6 +232,8 @@ class PluginRule(Rule):
 def rules_for(network: nn.Module, settings: Settings, precision: torch.dtype) -> list[Rule]:
     """Each parameter that requires a gradient belongs to exactly one of them."""
     hidden, others = hidden_and_others(network)
+    if not hidden and not others:
+        return []
     if isinstance(settings.optimizer, OptimizerConfig):
         return [PluginRule(settings.optimizer, hidden, others, settings.lr, settings.weight_decay)]
     choice = OPTIMIZERS[settings.optimizer]
@@ -244,9 +247,12 @@ def hidden_and_others(network: nn.Module) -> tuple[Named, Named]:
     """The parameters that require a gradient, in two groups: the hidden matrices, and the rest."""
     hidden: dict[str, Tensor] = {}
     others: dict[str, Tensor] = {}
+    split = network.split_readout() if isinstance(network, Looped) else None
+    of_the_head = set(split.head.parameters() if split else ())
     for name, parameter in network.named_parameters():
         if parameter.requires_grad:
-            group = hidden if _is_a_hidden_matrix(network, name, parameter) else others
+            is_hidden = parameter not in of_the_head and _is_a_hidden_matrix(network, name, parameter)
+            group = hidden if is_hidden else others
             group[name] = parameter
     return hidden, others
 

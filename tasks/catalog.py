@@ -6,7 +6,7 @@ from tasks.lego import Lego
 from tasks.path_star import PathStar
 from tasks.pointer import Pointer
 from tasks.regression import Regression
-from tasks.sequences import SequenceTable
+from tasks.sequences.task import SequenceTable
 from tasks.sudoku.task import Sudoku
 from tasks.text.task import Text
 from tasks.word_problem import WordProblem

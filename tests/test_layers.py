@@ -34,7 +34,7 @@ OWNERS = {
     "jinja2": "study.report",
 }
 BARE = {"torch", "numpy", "pydantic", "pydantic_core", "safetensors", "yaml", "chardet"}
-EXTRAS = {"tokenizers", "huggingface_hub"}  # imported only for a space that names a tokenizer
+EXTRAS = {"tokenizers", "huggingface_hub", "transformers"}  # imported only for a space that needs them
 
 
 def module_name(path):

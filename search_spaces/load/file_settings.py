@@ -16,7 +16,7 @@ from search_spaces.spec.schema import Arm, Eval, Search, Stage, Train
 from search_spaces.spec.slices import SliceOptions
 from tasks.errors import BadInput
 from tasks.reading.data_file import DataFile
-from tasks.reading.files import Files
+from tasks.reading.files import Files, Place
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,16 @@ def _alternatives(types: Sequence[Any]) -> Iterator[Any]:
 class FileFinder:
     """A path is relative to the space file, or to the shell in a flag."""
 
-    def __init__(self, home: Path, origin: Origin) -> None:
+    def __init__(self, home: Path, origin: Origin, places: Sequence[Place] = ()) -> None:
+        """`places` are those of the study that the space continues."""
         self.home = home
         self.origin = origin
         self.files = Files()
+        self.files.places = tuple(places)
         if (home / "ledger.db").exists():  # whoever made that study wrote the space, and chose its plug-in
             self.origin = replace(origin, names_the_file=False)
             self.files.study = str(home)
-        self._names: dict[tuple[Path, ...], str] = {}
+        self._names: dict[tuple[object, ...], str] = {}
 
     def with_its_plugin(self, arm: Node) -> Node:
         node = arm.children.get("plugin")
@@ -90,7 +92,8 @@ class FileFinder:
         named = node.value if isinstance(node.value, list) else [node]
         if not named or not all(isinstance(each.value, str) for each in named):
             raise node.error("plugin is a Python file, a list of them, or a folder.")
-        plugin = self._read(node, partial(add_plugin, self.files), *(self._path(each.value, each) for each in named))
+        paths = [self._path(each.value, each) for each in named]
+        plugin = self._read(node, ("plugin", *paths), partial(add_plugin, self.files, *paths))
         if self.origin.names_the_file or node.where.startswith("--set"):
             self.files.trusted.add(plugin)
         return Node({**arm.children, "plugin": Node(plugin, node.where)}, arm.where)
@@ -119,20 +122,19 @@ class FileFinder:
         keywords = [word for each in _alternatives(types) if get_origin(each) is Literal for word in get_args(each)]
         if file_type is None or not isinstance(written, str) or node.value in keywords:
             return node
-
-        def add(path: Path) -> str:
-            return self.files.add(file_type.locate(path, written))
-
-        return Node(self._read(node, add, self._path(written, node)), node.where)
+        path = self._path(written, node)
+        name = self._read(node, (file_type, path), partial(file_type.add_to, self.files, path, written))
+        return Node(name, node.where)
 
     def _path(self, written: str, node: Node) -> Path:
         home = self.origin.folder if node.where.startswith("--set") else self.home
         return home / os.path.expanduser(written)  # noqa: PTH111 (pathlib raises on an unknown ~user)
 
-    def _read(self, node: Node, add: Callable[..., str], *paths: Path) -> str:
-        if paths not in self._names:
+    def _read(self, node: Node, key: tuple[object, ...], add: Callable[[], str]) -> str:
+        """Many arms may name one file, which is read only for the first."""
+        if key not in self._names:
             try:
-                self._names[paths] = add(*paths)
+                self._names[key] = add()
             except BadInput as error:
                 raise node.error(str(error)) from None
-        return self._names[paths]
+        return self._names[key]

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from models.catalog import MODELS
+from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.schema import Space, Train
 from tasks.catalog import TASKS

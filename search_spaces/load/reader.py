@@ -1,6 +1,6 @@
 """From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Arm, Space
 from tasks.errors import BadInput, suggest
 from tasks.reading.content import read_bytes
-from tasks.reading.files import Files
+from tasks.reading.files import Files, Place
 from tasks.reading.text import decode
 
 _SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
@@ -37,7 +37,14 @@ class LoadedSpace:
     objections: list[BadInput]
 
 
-def load(source: str | Path, scale: str | None, settings: Sequence[merge.Setting], origin: Origin) -> LoadedSpace:
+def load(
+    source: str | Path,
+    scale: str | None,
+    settings: Sequence[merge.Setting],
+    origin: Origin,
+    places_of: Callable[[str], Sequence[Place]] = lambda name: (),
+) -> LoadedSpace:
+    """`places_of` takes the space's name, and says where the study that it continues is stored."""
     path = locate(source, origin.folder)
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
@@ -46,7 +53,8 @@ def load(source: str | Path, scale: str | None, settings: Sequence[merge.Setting
     objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
     tree = merge.without_pairs_of_removed_arms(tree, arms)
 
-    finder = FileFinder(path.parent, origin)
+    name = tree.plain().get("name", path.stem)
+    finder = FileFinder(path.parent, origin, places_of(str(name)))
     arms = {name: with_text_restored(finder.with_its_plugin(arm), finder.files) for name, arm in arms.items()}
     arms = {name: finder.with_content_names(arm, Arm, [arm]) for name, arm in arms.items()}
     top_level = {key: node for key, node in tree.children.items() if key in Space.model_fields}

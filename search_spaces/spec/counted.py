@@ -1,5 +1,6 @@
 """Sizes that are counted in the network that a model's `build` method gives, where no formula has them."""
 
+import math
 from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
@@ -9,12 +10,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from models.base import ModelConfig
-from models.catalog import MODELS
 from models.counter import counting_flops, flops_of
 from models.loop import Run
 from models.looped import Looped, outputs_of
 from models.optimizer_config import OptimizerConfig
 from models.update_rules import OPTIMIZERS, PluginRule, Settings, hidden_and_others
+from search_spaces.spec.model_kinds import MODELS
 from tasks.batch import Batch, Layout
 
 Shape = tuple[int, ...]
@@ -144,6 +145,12 @@ def _builds_a_looped(subject: _Subject) -> bool:
 
 def counted_parameters(model: ModelConfig, layout: Layout) -> int:
     return _parameters(_Subject(model, layout))
+
+
+def counted_parameters_in(model: ModelConfig, layout: Layout, parts: Collection[str]) -> int:
+    """The parameters of these parts that can train."""
+    groups = _trained_shapes(_Subject(model, layout)) if parts else ()
+    return sum(math.prod(shape) for group in groups for name, shape in group.items() if model.is_in(name, parts))
 
 
 def counted_flops(model: ModelConfig, layout: Layout, like: Batch, run: Run, frozen: Collection[str] | None) -> int:

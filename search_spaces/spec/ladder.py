@@ -58,10 +58,11 @@ def at_shares(space: Space, shares: Iterable[float]) -> dict[str, Contender]:
 def _at_share(arm: Arm, share: float) -> Arm:
     if share == 1:
         return arm
-    if arm.budget.steps:
-        budget = Budget(steps=max(1, round(arm.budget.steps * share)))
-    else:
-        budget = Budget(flops=(arm.budget.flops or 0) * share)
+    budget = arm.budget
+    if budget.steps:
+        budget = Budget(steps=max(1, round(budget.steps * share)))
+    elif budget.flops:
+        budget = Budget(flops=budget.flops * share)
     changes = {
         "budget": budget,
         "stages": [_with_donors_at(stage, share) for stage in arm.stages],

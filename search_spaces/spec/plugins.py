@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 from models.base import ModelConfig
-from models.catalog import MODELS
 from models.optimizer_config import OptimizerConfig
 from search_spaces.spec.bundle import module_name, sources_of
 from search_spaces.spec.importer import Importer
+from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.schema import Arm, Space
 from search_spaces.spec.trust import Untrusted, is_trusted, trust
 from tasks.base import Task

@@ -41,7 +41,7 @@ def share(value: float) -> Fraction:
 
 class Budget(Section):
     flops: float | None = Field(None, gt=0, le=1e30, description="Training FLOPs of each trial.")
-    steps: int | None = Field(None, ge=1, le=10**12, description="Optimizer steps of each trial.")
+    steps: int | None = Field(None, ge=0, le=10**12, description="Optimizer steps of each trial; 0 only scores it.")
 
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
@@ -51,7 +51,11 @@ class Budget(Section):
 
     @property
     def amount(self) -> int:
-        return self.steps or max(1, round(self.flops or 0))
+        return max(1, round(self.flops)) if self.flops else self.steps or 0
+
+    @property
+    def trains(self) -> bool:
+        return self.amount > 0
 
     def units(self, part: Fraction) -> int:
         """A share of the budget in whole steps or FLOPs, so that no point on it drifts or is skipped."""
@@ -76,6 +80,9 @@ class Threshold(Section):
 
 class Eval(Section):
     examples: int = Field(1024, ge=1, le=1_000_000, description="Examples in each slice.")
+    most_examples: dict[Literal["val", "test"], Annotated[int, Field(ge=1)]] = Field(
+        {}, description="By split, the most examples of a file that are scored. They are evenly spaced in it."
+    )
     times: int = Field(8, ge=1, le=10_000, description="Evaluations, evenly spaced over the budget.")
     seed: int = Field(0, ge=0, description="The seed of the validation and test examples.")
     task: dict[str, Any] = Field({}, description="Task settings pinned for every slice.")

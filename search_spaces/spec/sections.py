@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from pydantic_core import PydanticCustomError
 
 from search_spaces.spec import plugins
+from search_spaces.spec.model_kinds import PretrainedConfig
 from search_spaces.spec.paths import value_at
 from tasks.base import Task
 from tasks.errors import suggest
@@ -30,9 +31,22 @@ def context_of(settings: Mapping[str, Any], files: Files) -> Context:
 
 
 def validated_section(section: str, settings: dict[str, Any], plugin: str | None, context: Context) -> Any:
-    """The task, the model or the optimizer of these settings. A plug-in runs only for a kind that is not shipped."""
-    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, context.files)
-    return config_class(section, settings, known).model_validate(settings, context=context)
+    """The task, the model or the optimizer of these settings."""
+    return _class_of(section, settings, plugin, context.files).model_validate(settings, context=context)
+
+
+def _class_of(section: str, settings: dict[str, Any], plugin: str | None, files: Files) -> type[BaseModel]:
+    """A plug-in runs only for a kind that is not shipped."""
+    known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, files)
+    return config_class(section, settings, known)
+
+
+def task_for(model: Any, settings: dict[str, Any], plugin: str | None, context: Context) -> Task:
+    """The task of these settings. With a pretrained model, it has that model's tokenizer."""
+    if isinstance(model, PretrainedConfig):
+        task_class: Any = _class_of("task", settings, plugin, context.files)
+        settings = model.with_its_tokenizer(task_class, settings, context.files)
+    return validated_section("task", settings, plugin, context)
 
 
 def task_of(settings: Mapping[str, Any], files: Files) -> Task:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
@@ -14,15 +14,21 @@ from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, fie
 from torch.utils._pytree import tree_leaves
 
 from models.base import ModelConfig
-from models.catalog import MODELS
 from models.loop import Run
-from search_spaces.spec.counted import builds_a_looped, counted_flops, counted_optimizer_flops, counted_parameters
+from search_spaces.spec.counted import (
+    builds_a_looped,
+    counted_flops,
+    counted_optimizer_flops,
+    counted_parameters,
+    counted_parameters_in,
+)
 from search_spaces.spec.curriculum import mean_costs
 from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
+from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
-from search_spaces.spec.sections import context_of, validated_section
+from search_spaces.spec.sections import context_of, task_for, validated_section
 from tasks.base import Task
 from tasks.batch import Batch, Layout
 from tasks.draws import Draws
@@ -38,8 +44,8 @@ _NO_PART_OF_TRAINING = ("train.backend", "train.micro_batch", "task.unchecked") 
 
 class TrialConfig(Section):
     plugin: str | None = None
-    task: SerializeAsAny[Task]
     model: SerializeAsAny[ModelConfig]
+    task: SerializeAsAny[Task]
     train: Train = Train()
     stages: list[Stage] = Field([])
     budget: Budget
@@ -58,7 +64,11 @@ class TrialConfig(Section):
     def _by_kind(cls, value: Any, info: ValidationInfo) -> Any:
         if not isinstance(value, dict):
             return value
-        return validated_section(str(info.field_name), value, info.data.get("plugin"), info.context or Context(Files()))
+        plugin = info.data.get("plugin")
+        context = info.context or Context(Files())
+        if info.field_name == "task":
+            return task_for(info.data.get("model"), value, plugin, context)
+        return validated_section("model", value, plugin, context)
 
     @field_validator("train", mode="before")
     @classmethod
@@ -173,7 +183,7 @@ class TrialConfig(Section):
         for named in (stage.borrow, stage.rewind, stage.reset, stage.freeze):
             if 0 < len(together.intersection(named)) < len(together):
                 raise ValueError(f"{' and '.join(sorted(together))} share weights, and stage {number} names only one")
-        if parts and parts.keys() <= {*stage.freeze}:
+        if parts and parts.keys() <= {*stage.freeze} and self.budget.trains:
             raise ValueError(f"stage {number} freezes every part, so nothing would train")
         for point in stage.rewind.values():
             if number == 0 or share(point) > self.stage_ends[number - 1]:
@@ -195,9 +205,26 @@ class TrialConfig(Section):
         return self.stages[stage].freeze if self.stages else []
 
     @cached_property
+    def unchanged_parts(self) -> list[str]:
+        """The parts of a pretrained model that keep the source's weights throughout, so that no checkpoint has them."""
+        if not self.model.is_pretrained:
+            return []
+        borrowed = {part for stage in self.stages for part in stage.borrow}
+        stages = range(len(self.stage_ends) if self.budget.trains else 0)
+        always_frozen = (part for part in self.model.parts() if all(part in self.frozen(stage) for stage in stages))
+        return [part for part in always_frozen if part not in borrowed]
+
+    @property
+    def depends_on_the_seed(self) -> bool:
+        """Only a pretrained model that does not train, and has no arm as its donor, draws nothing at random."""
+        has_a_donor_arm = any(source.arm for stage in self.stages for source in stage.borrow.values())
+        return self.budget.trains or has_a_donor_arm or not self.model.is_pretrained
+
+    @cached_property
     def layout(self) -> Layout:
-        """The task's, with the outputs that the loop adds."""
-        return replace(self.task.layout(), gates=int(self.model.loop.halts))
+        """The task's, with the outputs that the model and its loop add."""
+        own = self.task.layout()
+        return replace(own, classes=self.model.classes(own.classes), gates=int(self.model.loop.halts))
 
     @cached_property
     def trained(self) -> Layout:
@@ -224,6 +251,10 @@ class TrialConfig(Section):
         if self.model.has_formula("parameters"):
             return self.model.parameters(self.layout)
         return counted_parameters(self.model, self.layout)
+
+    def parameters_in(self, parts: Collection[str]) -> int:
+        said = self.model.parameters_in(self.layout, parts)
+        return counted_parameters_in(self.model, self.layout, parts) if said is None else said
 
     def scored_unrolls(self, difficulty: int) -> int:
         """The count when the model is scored, or its cap if it picks its own."""
@@ -314,7 +345,7 @@ class TrialConfig(Section):
     @cached_property
     def steps(self) -> int:
         """The steps that the budget buys: an expectation, where unroll counts are drawn."""
-        if self.budget.steps:
+        if self.budget.steps is not None:
             return self.budget.steps
         return math.ceil(sum(part * self.budget.amount / cost for part, cost in self._costs()))
 

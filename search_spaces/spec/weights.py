@@ -52,7 +52,7 @@ def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
         _upgrade_format_1(header)
     if version <= 2:
         record_defaults_of_format_2(header.get("config", {}))
-    parts: Parts = {}
+    parts: Parts = {"model": {}}  # which is empty where a pretrained model has not trained
     for path, tensor in tensors.items():
         part, _, name = path.partition(".")
         parts.setdefault(part, {})[name] = tensor

@@ -49,6 +49,8 @@ class ArmConfigs:
         ranges = self.region.ranges
         settings = flatten(self.configs[0].model_dump(mode="json", include={"task", "model", "train"}))
         settings = {path: value for path, value in settings.items() if not within(path, ranges)}
+        if "task.tokenizer" not in self.region.written and "model.source" in ranges:  # each source brings its own
+            settings.pop("task.tokenizer", None)
         settings |= {path: self.region.written[path] for path in ranges}
         idle = self.idle_everywhere()
         kept = {path: value for path, value in settings.items() if path not in idle and value is not None}

@@ -72,6 +72,10 @@ def check_length(part: Slice, config: TrialConfig, files: Files) -> None:
     if not part.data or part.task.generates():  # a generator's settings say how long its problems are
         return
     batch = part.task.encode(examples_of(part.task, part.data, files).at(slice(1)), config.layout, part.task.levels())
+    try:
+        config.model.check_takes_length(config.layout, batch.tokens.shape[1])
+    except ValueError as error:
+        raise BadInput(f"{part.data.name} cannot be scored: {error}.") from None
     if remedy := config.why_too_long(batch):
         raise BadInput(
             f"{part.data.name} has examples of {batch.tokens.shape[1]} positions, "

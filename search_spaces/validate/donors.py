@@ -50,6 +50,8 @@ def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: 
     fields = type(borrower.model).model_fields  # a setting that is newer than the file had its default there
     settings = {f"model.{key}": model.get(key, fields[key].default) for key in sorted(borrower.model.meaning)}
     weights = borrower.part(parts.get("model", {}), part)
+    if model.get("kind") == "pretrained":  # its checkpoint has only what differs from the source
+        return _fits([TrialConfig.of(config, files)], part)[0], config["task"]
     return settings | _of_the_weights(weights, header.get("vocabulary_id", "")), config.get("task", {})
 
 

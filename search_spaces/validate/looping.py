@@ -7,11 +7,11 @@ from torch import Tensor
 
 from models.backend import Backend
 from models.base import ModelConfig
-from models.catalog import MODELS
 from models.loop import Loop
 from models.looped import NO_STATE_TO_CARRY, is_a_loop
 from search_spaces.load.document import Node
 from search_spaces.spec.examples import SCORED
+from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.schema import Eval
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig

@@ -118,6 +118,8 @@ def _less_than_a_step(
 ) -> Iterator[BadInput]:
     """A step is never cut short, so such a trial would spend more than its budget, or pass over a stage."""
     node = arm.nearest(["budget"])
+    if not contender.arm.budget.trains:
+        return
     if steps := space.arms[contender.family].budget.steps:
         if steps * contender.share < 1:
             yield node.error(

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,6 +55,14 @@ class ValidSpace:
         tasks = (found.configs[0].task for found in self.configs_by_arm.values())
         return {task.kind: sorted(task.presentation) for task in tasks}
 
+    @property
+    def scored_once(self) -> list[str]:
+        """The families whose configurations all give the same scores with every seed."""
+        by_family = {family: self.configs_by_arm[family].configs for family in self.space.arms}
+        return [
+            family for family, configs in by_family.items() if not any(each.depends_on_the_seed for each in configs)
+        ]
+
 
 class Begun(NamedTuple):
     """What a space takes over from the study that it continues."""
@@ -76,9 +85,10 @@ def read_space(
 
     `begun_as` is given the space's name.
     """
-    loaded = load(source, scale, list(map(parse_setting, settings)), origin or Origin())
+    begun_as = cache(begun_as)
+    flags = list(map(parse_setting, settings))
+    loaded = load(source, scale, flags, origin or Origin(), lambda name: begun_as(name).places)
     begun = begun_as(loaded.space.name)
-    loaded.files.places = tuple(begun.places)
     used = list(dict.fromkeys(arm.plugin for arm in loaded.space.arms.values() if arm.plugin))
     for plugin in used:
         plugins.kinds(plugin, loaded.files)

@@ -56,7 +56,8 @@ def too_few_runs(study: Study, look: int, most_runs: int = 0) -> Iterator[Findin
     """
     comparisons = len(planned_pairs(list(study.space.arms), study.space.confirm))
     key, runs = runs_setting(study)
-    if comparisons and max(runs, most_runs) < units_needed(comparisons, look):
+    are_all_exact = key == "confirm.seeds" and set(study.space.arms) <= set(study.scored_once)
+    if comparisons and not are_all_exact and max(runs, most_runs) < units_needed(comparisons, look):
         needed = (units_needed(comparisons, look), units_needed(comparisons, look + 1))
         yield caveat("too_few_runs", key=key, runs=runs, needed=needed)
 

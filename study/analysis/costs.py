@@ -29,7 +29,7 @@ def size_of(results: Results, runs: Runs) -> Size:
         fmean(trial.parameters for trial in trials),
         fmean(trial.steps for trial in trials),
         fmean(trial.flops for trial in trials),
-        sum(trial.optimizer_flops for trial in trials) / sum(trial.flops for trial in trials),
+        sum(trial.optimizer_flops for trial in trials) / (sum(trial.flops for trial in trials) or 1),
         fmean(inference_flops(trial, results.config, results.space.eval) for trial in trials),
     )
 

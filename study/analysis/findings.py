@@ -121,8 +121,10 @@ class Findings:
         behind = self.results.behind.values()
         if not behind:
             return
-        counts = [len(runs.units) for runs in behind]
-        if min(counts) > 1:
+        counts = [len(runs.units) for runs in behind if not runs.exact]
+        if exact := [runs.family for runs in behind if runs.exact]:
+            yield beside("scored_once", families=exact)
+        if min(counts, default=0) > 1:
             is_repeated = any(runs.repeated for runs in behind)
             yield beside("from_searches" if is_repeated else "from_seeds", runs=(min(counts), max(counts)))
         yield from self._shortcuts()

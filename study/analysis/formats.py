@@ -59,4 +59,4 @@ def size(count: float) -> str:
 
 def flops(count: float) -> str:
     """Such as `2.4e10`, with at most three digits."""
-    return re.sub(r"\.?0*e\+0?", "e", f"{count:.2e}")
+    return re.sub(r"\.?0*e\+0?", "e", f"{count:.2e}") if count else "0"

@@ -3,9 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from statistics import fmean
+from typing import Any
 
+from models.loop import Run
 from search_spaces.spec.metrics import DONOR_FLOPS, on_test
+from search_spaces.spec.model_kinds import PretrainedConfig
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.trust import Untrusted
@@ -31,6 +36,8 @@ def notes(results: Results) -> Iterator[Finding]:
         winners = {arm: results.winner(arm) for arm in scored}
         yield from _help_given(results, winners)
         yield from _unequal_terms(results, winners)
+        with suppress(Untrusted):
+            yield from _of_pretrained_models(results, winners)
     if later := [change for version in results.study.earlier if version.after_a_look for change in version.changes]:
         yield note("changed_after_look", changes=later)
     for text in (*results.study.guesses(), *results.study.data_notes, *results.space.notes):
@@ -105,6 +112,24 @@ def _help_given(results: Results, winners: dict[str, Trial]) -> Iterator[Finding
                 helped[given].append(arm)
     for given, arms in helped.items():
         yield note("helped", families=arms, help=given)
+
+
+def _of_pretrained_models(results: Results, winners: dict[str, Trial]) -> Iterator[Finding]:
+    for family, trial in winners.items():
+        config = results.config(trial) if "model.source" in trial.settings else None
+        if config is None or not isinstance(config.model, PretrainedConfig):
+            continue
+        yield note("may_have_seen_the_test", source=config.model.source.model_name)
+        ratios = [_cost_over_the_sources(results.config(each)) for each in results.runs(family).trials]
+        if max(ratios) > 1:
+            yield Finding(Part.BESIDE, "dearer_than_its_source", family=family, ratio=fmean(ratios))
+
+
+def _cost_over_the_sources(config: TrialConfig) -> float:
+    """The FLOPs of a forward pass at the count that is scored, over those of the model as it was published."""
+    model: Any = config.model
+    own = model.run_flops(config.layout, Run(config.scored_unrolls(config.layout.hardest)), None)
+    return float(own / model.whole().run_flops(replace(config.layout, gates=0), Run(1), None))
 
 
 def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[Finding]:

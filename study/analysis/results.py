@@ -115,7 +115,7 @@ class Results:
 
     def runs(self, arm: str) -> Runs:
         row = self.all_standings[arm]
-        return Runs(arm, self.contenders[arm].family, list(row.units.values()), row.search, row.repeated)
+        return Runs(arm, self.contenders[arm].family, list(row.units.values()), row.search, row.repeated, row.exact)
 
     @cached_property
     def costs(self) -> dict[str, list[Cost]]:

@@ -24,9 +24,9 @@ class Budgets(NamedTuple):
     @classmethod
     def of(cls, trials: Iterable[Trial]) -> "Budgets":
         trials = list(trials)
-        steps = [trial.settings.get("budget.steps", 0) for trial in trials]
-        amounts = steps if all(steps) else [trial.budget_flops for trial in trials]
-        return cls(min(amounts), max(amounts), "steps" if all(steps) else "training FLOPs")
+        are_in_steps = all("budget.steps" in trial.settings for trial in trials)
+        amounts = [trial.settings["budget.steps"] if are_in_steps else trial.budget_flops for trial in trials]
+        return cls(min(amounts), max(amounts), "steps" if are_in_steps else "training FLOPs")
 
     def __str__(self) -> str:
         ends = dict.fromkeys(f"{end:,}" if self.unit == "steps" else flops(end) for end in (self.least, self.most))
@@ -45,6 +45,8 @@ class Runs:
     search: list[Trial]
     """The trials of the searches that chose them."""
     repeated: bool
+    exact: bool = False
+    """Whether one run stands for all, as nothing in it is random."""
 
     @property
     def trials(self) -> list[Trial]:
@@ -74,7 +76,7 @@ class Runs:
             runs=self,
             metric=metric.name,
             measure=metric.measure,
-            estimate=Estimate.of(metric.measure, [unit for unit in units if unit]),
+            estimate=Estimate.of(metric.measure, [unit for unit in units if unit], self.exact),
             seeds=len(scores),
             examples=min(score.examples for score in scores),
             shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best else None,

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import fmean, median
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from tasks.measures import Measure
 
 ALPHA = 0.05
 FIRST_LOOK = 0.04
+_STRETCHES = 32  # of a test set, over which an exact estimate is compared
 _MOST_SKEW = 2  # an exponential distribution's
 _UNBOUNDED = (-math.inf, math.inf)
 _Z = 1.959963984540054
@@ -65,6 +66,8 @@ class Estimate:
     """Those of the metric itself."""
     effects: np.ndarray | None = field(default=None, compare=False)
     """[units, examples]: each example's result less its unit's value, if that is known."""
+    exact: bool = False
+    """Whether every run would give this value, so that only the test set's error is left."""
 
     @classmethod
     def with_error(cls, values: Sequence[float], error: float, effects: np.ndarray | None = None) -> "Estimate":
@@ -73,8 +76,10 @@ class Estimate:
         return cls(tuple(values), (mean - _Z * error, mean + _Z * error), effects=effects)
 
     @classmethod
-    def of(cls, measure: Measure, units: Sequence[Sequence[Score]]) -> "Estimate":
+    def of(cls, measure: Measure, units: Sequence[Sequence[Score]], exact: bool = False) -> "Estimate":
         """A unit's value is the mean of its scores."""
+        if exact:
+            return replace(cls.of(measure, units[:1]), exact=True)
         values = tuple(fmean(score.value for score in unit) for unit in units)
         scores = [score for unit in units for score in unit]
         mean = fmean(values)
@@ -104,10 +109,17 @@ class Estimate:
         return fmean(self.values)
 
     @property
+    def has_an_error(self) -> bool:
+        """Whether its error is known. One unit does not tell how far runs differ."""
+        return self.exact or len(self.values) > 1
+
+    @property
     def interval(self) -> Interval | None:
-        """At 95%: Student's over the units, and the test set's, added in squares. One unit gives none."""
-        if len(self.values) < 2:
+        """At 95%: Student's over the units, and the test set's, added in squares."""
+        if not self.has_an_error:
             return None
+        if self.exact:
+            return max(self.sampling[0], self.limits[0]), min(self.sampling[1], self.limits[1])
         student = float(stdtrit(len(self.values) - 1, 1 - ALPHA / 2))
         skew = self._likely_skew
         allowance = abs(skew) * (2 * student**2 + 1) / (6 * math.sqrt(len(self.values)))  # Cornish and Fisher's
@@ -132,6 +144,8 @@ class Estimate:
     @cached_property
     def unit_variance(self) -> float:
         """Of the mean, from the luck of the units. Equal values give exactly 0."""
+        if self.exact:
+            return 0.0
         return float(np.var(np.subtract(self.values, self.values[0]), ddof=1)) / len(self.values)
 
     @property
@@ -141,7 +155,10 @@ class Estimate:
 
 
 class Difference(NamedTuple):
-    """One estimate's mean less another's, by Welch's method. Each needs two units."""
+    """One estimate's mean less another's, by Welch's method. Each needs two units, or must be exact.
+
+    Between two exact estimates, this is a paired t-test over stretches of the test set.
+    """
 
     first: Estimate
     second: Estimate
@@ -163,11 +180,24 @@ class Difference(NamedTuple):
     @property
     def freedom(self) -> float:
         """The test set's variance is known, but it must not pass for more units: only theirs gives the freedom."""
-        return _freedom([(side.unit_variance, len(side.values)) for side in (self.first, self.second)])
+        return self._freedom_of([(side.unit_variance, len(side.values)) for side in self._varying])
+
+    @property
+    def _varying(self) -> list[Estimate]:
+        """The sides whose runs differ."""
+        return [side for side in (self.first, self.second) if not side.exact]
+
+    def _freedom_of(self, parts: Sequence[tuple[float, int]]) -> float:
+        if parts:
+            return _freedom(parts)
+        examples = _STRETCHES if self.first.effects is None else self.first.effects.shape[1]
+        return max(1, min(_STRETCHES, examples) - 1)
 
     @property
     def least_p(self) -> float:
-        return least_p(len(self.first.values), len(self.second.values))
+        """An exact side counts as having as many units as the other, as it would if it were run that often."""
+        counts = [len(side.values) for side in self._varying]
+        return least_p(counts[0], counts[-1]) if counts else 0.0
 
     def interval(self, alpha: float = ALPHA) -> Interval:
         half = float(stdtrit(self.freedom, 1 - alpha / 2)) * self.error
@@ -176,9 +206,9 @@ class Difference(NamedTuple):
     def width_with(self, units: Sequence[int], alpha: float) -> float:
         """That of the interval to expect if the two sides had this many units."""
         sides = zip((self.first, self.second), units, strict=True)
-        parts = [(side.unit_variance * len(side.values) / count, count) for side, count in sides]
+        parts = [(side.unit_variance * len(side.values) / count, count) for side, count in sides if not side.exact]
         error = math.sqrt(sum(variance for variance, _ in parts) + self.by_test_set)
-        return 2 * float(stdtrit(_freedom(parts), 1 - alpha / 2)) * error
+        return 2 * float(stdtrit(self._freedom_of(parts), 1 - alpha / 2)) * error
 
     @property
     def p(self) -> float:
@@ -194,8 +224,10 @@ class Difference(NamedTuple):
 
         A few runs can show that. They cannot show it of the means, which a rare failure moves.
         """
-        p_values = []
+        p_values = [0.0]
         for own, other in ((self.first, self.second), (self.second, self.first)):
+            if own.exact:
+                continue
             outside = sum(abs(value - median(other.values)) >= margin for value in own.values)
             p_values.append(float(bdtr(outside, len(own.values), 0.5)))
         return max(p_values)
@@ -219,13 +251,22 @@ def _test_set_variance(first: Estimate, second: Estimate) -> float:
     if first.effects is None or second.effects is None or first.effects.shape[1] != second.effects.shape[1]:
         return first.test_set_variance + second.test_set_variance
     examples = first.effects.shape[1]
-    between_examples = np.var(first.effects.mean(0) - second.effects.mean(0))
+    differences = first.effects.mean(0) - second.effects.mean(0)
+    has_stretches = (first.exact or second.exact) and examples > 1
+    between_examples = _variance_over_stretches(differences) if has_stretches else np.var(differences)
     # Each run also has luck of its own on each example, which the variance over units has counted.
-    counted = sum(own.var(0, ddof=1).mean() / len(own) for own in (first.effects, second.effects))
+    counted = sum(own.var(0, ddof=1).mean() / len(own) for own in (first.effects, second.effects) if len(own) > 1)
     extent = first.limits[1] - first.limits[0]
     # Examples that all agree do not show that every other would.
     least = (extent * wilson(0, examples)[1] / _Z) ** 2 / 2 if math.isfinite(extent) else 0
     return max(least, float(between_examples - counted) / examples)
+
+
+def _variance_over_stretches(values: np.ndarray) -> float:
+    """The variance of one example that would give their mean its error. Neighbors in a text are not independent."""
+    stretches = np.array_split(values - values.mean(), min(_STRETCHES, len(values)))
+    squares = sum(float(stretch.sum()) ** 2 for stretch in stretches)
+    return squares / len(values) * len(stretches) / (len(stretches) - 1)
 
 
 def least_p(first_units: int, second_units: int) -> float:

@@ -84,7 +84,7 @@ def verdicts(
     for pair in pairs:
         first = estimates[pair.arm]
         second = estimates[pair.reference]
-        if first and second and min(len(first.values), len(second.values)) > 1 and not obstacle(pair):
+        if first and second and first.has_an_error and second.has_an_error and not obstacle(pair):
             tests[pair] = Difference.between(first, second)
 
     raw = {(pair, "different"): test.p for pair, test in tests.items()}

@@ -24,12 +24,13 @@ class Width(NamedTuple):
 
     @property
     def units(self) -> dict[str, int]:
+        """The units of each family that further runs would add to."""
         sides = (self.difference.first, self.difference.second)
-        return {family: len(side.values) for family, side in zip(self.pair, sides, strict=True)}
+        return {family: len(side.values) for family, side in zip(self.pair, sides, strict=True) if not side.exact}
 
     def with_units(self, units: Mapping[str, int]) -> float:
         """The width to expect in a study that settles, once the families have this many."""
-        counts = [max(count, units[family]) for family, count in self.units.items()]
+        counts = [max(self.units[family], units[family]) if family in self.units else 1 for family in self.pair]
         return self.difference.width_with(counts, FIRST_LOOK)
 
 
@@ -50,7 +51,7 @@ def widths(study: Study, trials: Collection[Trial], aim: Aim) -> list[Width]:
     estimates = estimates_for(aim, study, trials)
     found = []
     for pair in planned_pairs(list(study.space.arms), study.space.confirm):
-        if all(family in estimates and len(estimates[family].values) > 1 for family in pair):
+        if all(family in estimates and estimates[family].has_an_error for family in pair):
             difference = Difference.between(estimates[pair.arm], estimates[pair.reference])
             low, high = difference.interval(interval_alpha(study.space.confirm))
             found.append(Width(pair, difference, high - low))
@@ -66,7 +67,7 @@ def estimates_for(aim: Aim, study: Study, trials: Collection[Trial]) -> dict[str
     for row in standings(study, trials):
         if row.share == 1 and row.scored and all(metric.name in trial.scores for trial in row.scored):
             units = [[trial.scores[metric.name] for trial in own] for own in row.units.values()]
-            found[row.arm] = Estimate.of(metric.measure, units)
+            found[row.arm] = Estimate.of(metric.measure, units, row.exact)
     return found
 
 
@@ -80,10 +81,10 @@ def next_repeat(study: Study, trials: Collection[Trial], is_busy: bool) -> tuple
     for aim, asked in asked_of(study).items():
         for width in widths(study, trials, aim):
             begun = {family: repeats_for(study, aim, family) for family in width.pair}
-            if is_busy and min(width.units.values()) < space.first_repeats:
+            if is_busy and min(width.units.values(), default=0) < space.first_repeats:
                 continue
             if width.with_units(begun if is_busy else width.units) > asked:
-                open_families = (family for family in width.pair if begun[family] < space.most_repeats)
+                open_families = (family for family in width.units if begun[family] < space.most_repeats)
                 wanting |= {(aim, family): begun[family] / width.units[family] for family in open_families}
     if not wanting:
         return None
@@ -108,7 +109,7 @@ def runs_needed(study: Study, trials: Collection[Trial], aim: Aim, asked: float,
     spent = _spent(study, trials)
     a_run = {family: spent[family] / count for family, count in units.items()}
     while families := [
-        family for width in current if width.with_units(units) > asked for family in width.pair if units[family] < most
+        family for width in current if width.with_units(units) > asked for family in width.units if units[family] < most
     ]:
         units[min(families, key=lambda family: units[family] * a_run[family])] += 1
     return units

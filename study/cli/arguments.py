@@ -166,7 +166,13 @@ def build_parser() -> argparse.ArgumentParser:
     command("replay", "train one trial again in this process, and compare", "study", "trial")
 
     export = command("export", "print a space that trains just one trial's configuration", "study", "trial")
-    export.add_argument("--weights", action="store_true", help="start from the trial's last checkpoint")
+    form = export.add_mutually_exclusive_group()
+    form.add_argument("--weights", action="store_true", help="start from the trial's last checkpoint")
+    form.add_argument(
+        "--transformers",
+        metavar="DIR",
+        help="instead, write a pretrained model's loop as a plain model into this folder",
+    )
 
     evaluate = command("evaluate", "score a checkpoint on other settings, or on a file", "study", "trial")
     evaluate.add_argument(

@@ -84,7 +84,8 @@ class Attempt:
 
         overdue = time.monotonic() - self._saved_at >= self.job.checkpoint_seconds
         wanted = update.result.needs_checkpoint or overdue or self.pausing
-        if wanted and trainer.state.step > self._saved_step and not update.capture_failed:
+        is_new = trainer.state.step > self._saved_step or update.result.outcome is not None
+        if wanted and is_new and not update.capture_failed:
             self._unsaved = update
 
     def _score(self, update: Update) -> None:

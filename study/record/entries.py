@@ -68,6 +68,8 @@ class Study(Entry):
     """Those that its tasks declare, so that a study can be read without running them."""
     presentation: dict[str, list[str]] = {}
     """Likewise the settings that change only how a problem is shown, by the kind of task."""
+    scored_once: list[str] = []
+    """The families that draw nothing at random, so that one seed stands for all."""
     earlier: list[Version] = []
     precision: str = "auto"
     """What `train.precision: auto` stands for in all its trials, once the first worker has come."""

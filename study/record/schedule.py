@@ -95,7 +95,11 @@ class Schedule:
                 continue
             else:
                 repeats = space.first_repeats
-            found[arm] = {number for number, search in enumerate(self._plan) if search < repeats}
+            if family in self._study.scored_once:
+                searches = range(repeats if family in self.searched else 1)
+                found[arm] = {self._seeds_of_search[search][0] for search in searches}
+            else:
+                found[arm] = {number for number, search in enumerate(self._plan) if search < repeats}
         return found
 
     def _climb(self, family: str, repeat: int) -> Climb:
@@ -132,5 +136,6 @@ def most_work(study: Study, trials: Iterable[Trial]) -> dict[str, tuple[int, int
     for arm, (family, share, _) in study.contenders.items():
         most[arm] = (len(schedule.searches(arm)), len(schedule.seeds[arm]))
         if confirm.span or (confirm.width and share == 1):
-            most[arm] = (study.space.most_repeats if family in schedule.searched else 0, len(study.confirm_plan))
+            searches = study.space.most_repeats if family in schedule.searched else 0
+            most[arm] = (searches, max(1, searches) if family in study.scored_once else len(study.confirm_plan))
     return most

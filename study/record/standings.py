@@ -88,6 +88,8 @@ class Standing:
     """Whether it is searched more than once."""
     share: float = 1.0
     """Of the full budget."""
+    exact: bool = False
+    """Whether its one configuration draws nothing at random, so that every run would have the same scores."""
 
     @property
     def scored(self) -> list[Trial]:
@@ -152,6 +154,7 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
                 repeated=repeated and family in schedule.searched,
                 share=share,
                 sample=in_the_sample,
+                exact=family in study.scored_once and not (repeated and family in schedule.searched),
             )
         )
     return found

@@ -88,11 +88,17 @@ def scores_by_budget(results: Results) -> Section | None:
     scored = [family for family in _families(results) if along_the_ladder(results, family)]
     if not any(len(along_the_ladder(results, family)) > 1 for family in scored):
         return None
+    if not any(results.space.arms[family].budget.trains for family in scored):
+        return None
     if results.space.confirm.span:
         return _climbs(results, scored)
     figure, [axes] = style.panels(1, 2.8)
     for family in scored:
-        _draw_family(axes, results, family)
+        if results.space.arms[family].budget.trains:
+            _draw_family(axes, results, family)
+        else:
+            _, untrained = along_the_ladder(results, family)[0]
+            axes.axhline(untrained.estimate.mean, color=style.look(results, family)["color"])
     keys = [Line2D([], [], color="black", marker="_", linestyle="", label="one repeat"), style.BAND]
     shortcuts = [
         row.shortcut for family in scored for _, row in along_the_ladder(results, family) if row.shortcut is not None

@@ -205,7 +205,7 @@ def _more_repeats(findings: Findings, reasons: list[Finding]) -> _Remedy | None:
     results = findings.results
     study = results.study
     aim = reasons[0]["aim"]
-    most = max(runs_needed(study, results.trials, aim, asked_of(study)[aim], MAX_SEEDS).values())
+    most = max(runs_needed(study, results.trials, aim, asked_of(study)[aim], MAX_SEEDS).values(), default=MAX_SEEDS)
     if most == MAX_SEEDS or findings.compared.looks > _MOST_LOOKS:  # the test set's error is what remains
         return None
     return _Remedy(f"Allow each family {most} repeats, which should meet confirm.{aim}", {"search.max_repeats": most})
@@ -226,7 +226,7 @@ def _twice_the_runs(findings: Findings, reasons: list[Finding]) -> _Remedy | Non
     narrowed = [
         each.with_units(dict.fromkeys(each.pair, 2 * runs)) / each.now
         for each in every
-        if frozenset(each.pair) in unclear
+        if frozenset(each.pair) in unclear and each.units
     ]
     if not narrowed or min(narrowed) > _WORTH_NARROWING:
         return None

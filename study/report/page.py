@@ -19,7 +19,20 @@ from search_spaces.spec.trust import Untrusted
 from study.analysis.finding import Part
 from study.analysis.findings import Findings, is_clear
 from study.analysis.results import Results
-from study.report import arms, ladder, latex, probes, search, setting, slices, stages, stopping, style, thresholds
+from study.report import (
+    arms,
+    ladder,
+    latex,
+    probes,
+    search,
+    setting,
+    slices,
+    stages,
+    stopping,
+    style,
+    thresholds,
+    windows,
+)
 from study.report.by_task import SECTIONS
 from study.report.next_step import next_step
 from study.report.section import Section
@@ -48,6 +61,7 @@ def render(findings: Findings) -> dict[str, bytes]:
         ladder.costs,
         ladder.scores_by_budget,
         arms.scores,
+        windows.section,
         slices.by_slice,
         slices.by_unrolls,
         arms.published,

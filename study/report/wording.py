@@ -73,6 +73,14 @@ TEMPLATES = {
     # Beside the answer
     "from_searches": Template("Brackets are 95% intervals, from {runs:range} independent searches of each family."),
     "from_seeds": Template("Brackets are 95% intervals, from {runs:range} seeds of each arm."),
+    "scored_once": Template(
+        "Nothing is random in {families:list}, so one run stands for all, and its interval is the test set's error. "
+        "A comparison with such a run is paired over stretches of the test set."
+    ),
+    "dearer_than_its_source": Template(
+        "At inference, {family} takes {ratio:.2f} times the FLOPs of its source.",
+        "A loop costs more to use than the layers that it repeats, even where nothing was trained.",
+    ),
     "shortcut_solves": Template(
         "The shortcut {name} has a {metric} of {shortcut:number}, so that score cannot show that a model does the task."
     ),
@@ -216,6 +224,11 @@ TEMPLATES = {
     "helped": Template("In {families:list} the model {help}."),
     "unequal_flops": Template(
         "The winners' training FLOPs at the full budget differ, from {least:flops} to {most:flops}."
+    ),
+    "may_have_seen_the_test": Template(
+        "The source is {source}.",
+        "A pretrained model may have seen the test text, which cannot be checked here. Its scores may then be better "
+        "than on new text.",
     ),
     "borrowed_flops": Template("The FLOPs that went into borrowed weights are outside the budget of {families:list}."),
     "few_examples": Template(

@@ -26,6 +26,7 @@ from tasks.errors import BadInput
 
 _CONFIGS_TIMED = 24  # in all, though each arm gets one
 _BYTES_A_PARAMETER = 20  # the weights, a copy, the gradients and two numbers of the optimizer
+_BYTES_AN_UNCHANGED_PARAMETER = 4
 _FIRST_STEPS = 6  # which trace the model, or record its graphs
 _SECONDS_TIMED = 0.1
 _SIMULATED_TRIALS = 2000
@@ -48,7 +49,8 @@ class _Seconds(NamedTuple):
 
 def _check_fits_in_memory(config: TrialConfig, on: torch.device) -> None:
     """The system would sooner kill this process than refuse it the memory."""
-    needed = _BYTES_A_PARAMETER * config.parameters
+    unchanged = config.parameters_in(config.unchanged_parts)
+    needed = _BYTES_A_PARAMETER * (config.parameters - unchanged) + _BYTES_AN_UNCHANGED_PARAMETER * unchanged
     free = torch.cuda.mem_get_info(on)[0] if on.type == "cuda" else psutil.virtual_memory().available
     if needed > free:
         raise MemoryError(f"{config.parameters:,} parameters need {size(needed)}, and {size(free)} are free")
@@ -69,16 +71,16 @@ def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> 
 
     started = clock()
     trainer = Trainer(Assignment(config.without_donors().model_dump(), 0, valid.space.eval), on, valid.files)
-    trainer.train_steps(_FIRST_STEPS)
+    trainer.train_steps(min(_FIRST_STEPS, config.steps))
     start = clock() - started
 
     first_flops = trainer.state.flops
     taken = 0.0
-    while taken < _SECONDS_TIMED:
+    while config.budget.trains and taken < _SECONDS_TIMED:
         taken += seconds(lambda: trainer.train_steps(trainer.state.step))
-    steps = taken * max(0, config.flops - first_flops) / (trainer.state.flops - first_flops)
+    steps = taken * max(0, config.flops - first_flops) / max(1, trainer.state.flops - first_flops)
 
-    times = valid.space.eval.times
+    times = valid.space.eval.times if config.budget.trains else 1
     trainer.validate()  # a worker makes the examples once
     checkpoints = (1 + len(valid.space.asha.rungs() if valid.space.asha else [])) * seconds(
         trainer.checkpoint().to_bytes

@@ -92,6 +92,7 @@ def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool)
     study.written = sorted({*stored.written, *valid.written})
     study.confirm_searches = stored.confirm_plan
     study.further_shares = valid.further_shares
+    study.scored_once = valid.scored_once
     study.repeats = {
         aim: {family: count for family, count in counts.items() if family not in growth.redone}
         for aim, counts in stored.repeats.items()

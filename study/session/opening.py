@@ -30,6 +30,7 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     check_redo(redo, valid.space)
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
     fresh |= {"presentation": valid.presentation, "further_shares": valid.further_shares, "defaults": valid.defaults}
+    fresh |= {"scored_once": valid.scored_once}
     if not folder.ledger_path.exists():
         _refuse_to_overwrite(folder)
         plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))

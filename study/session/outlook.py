@@ -17,6 +17,7 @@ from study.record.standings import standings
 from study.report.wording import paragraphs
 from study.session.growth import Plan
 from study.tracking.store import Store
+from tasks.errors import BadInput
 
 
 def distinct_configs(found: ArmConfigs) -> int | None:
@@ -82,11 +83,12 @@ _COUNTS_BYTES = 32  # of an example's segments and unrolls so far
 def _checkpoint_bytes(config: TrialConfig) -> int:
     """The most that one can have, with four bytes a number."""
     model = config.model
-    weights = config.parameters
+    weights = config.parameters - config.parameters_in(config.unchanged_parts)
+    optimizer_state = weights * (2 + bool(config.train.ema)) if config.budget.trains else 0
     if getattr(model, "tie_embeddings", False):  # the table is stored under both of its names
         weights += config.layout.vocabulary * getattr(model, "width", 0)
     rewinds = {at for stage in config.stages for at in stage.rewind.values()}
-    numbers = weights * (1 + len(rewinds)) + config.parameters * (2 + bool(config.train.ema))  # with the optimizer's
+    numbers = weights * (1 + len(rewinds)) + optimizer_state
     return _HEADER_BYTES + 4 * numbers + (_segment_bytes(config) if config.train.segments > 1 else 0)
 
 
@@ -126,6 +128,21 @@ def bytes_needed(plan: Plan, valid: ValidSpace, at_most: bool = False) -> int:
     return total
 
 
+def check_room_for_the_files(valid: ValidSpace, folder: Folder) -> None:
+    """Refuses a study whose folder could not take its copies of the files that the space names."""
+    needed = sum(count for name, count in valid.files.sizes.items() if not (folder.path / name).exists())
+    existing = _nearest_existing(folder.path)
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise BadInput(
+            f"The study's copies of its files take {size(needed)}, and the disk of {existing} has {size(free)} free. "
+            "Choose another --out."
+        )
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if each.exists())
+
+
 def disk_notices(plan: Plan, valid: ValidSpace, folder: Folder, store: Store) -> list[str]:
     """One for each disk that has less."""
     needed = bytes_needed(plan, valid)
@@ -133,7 +150,7 @@ def disk_notices(plan: Plan, valid: ValidSpace, folder: Folder, store: Store) ->
     paths = [*([] if place.remote else [Path(place.location)]), *([] if store.served else [store.home])]
     by_disk = {}
     for path in reversed(paths):
-        existing = next(each for each in (path, *path.parents) if each.exists())
+        existing = _nearest_existing(path)
         by_disk[existing.stat().st_dev] = existing
     return [
         f"The checkpoints can take {size(needed)}, and {path} has {size(free)} free. "

@@ -62,6 +62,7 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     record = Launch(started=time.time(), command=options.command(), code=code_version())
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)
+    outlook.check_room_for_the_files(valid, folder)
     check_cluster_answers(options.request)
     if not storage and not folder.ledger_path.exists():
         plan_launch(valid, folder, redo=options.redo)  # a study that is refused leaves no folder

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -75,7 +75,8 @@ class RunCheckpoints:
         if self._uri.startswith("file:"):
             # MLflow would write into a file that is there, which may be the study's own under another name.
             target = Path(local_file_uri_to_path(self._uri), _FOLDER, name)
-            if not _share(checkpoint, places, target):
+            with_it_whole = (place for place in places if not place.remote and read_checkpoint(checkpoint, place))
+            if not share(checkpoint.path, with_it_whole, target):
                 write_whole(target, data)
             return
         with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
@@ -83,14 +84,16 @@ class RunCheckpoints:
             self._client.log_artifact(self._run, str(Path(scratch, name)), _FOLDER)
 
 
-def _share(checkpoint: StoredCheckpoint, places: list[Storage], target: Path) -> bool:
-    """A hard link takes no more space, and stays when the study's own name for the file is deleted."""
+def share(path: str, places: Iterable[Storage], target: Path) -> bool:
+    """Gives a study's file a second name, from the first place where that works, and says whether one did.
+
+    A hard link takes no more space, and stays when the study's own name for the file is deleted.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{uuid.uuid4().hex}.partial")
     for place in places:
         with suppress(OSError):
-            if not place.remote and read_checkpoint(checkpoint, place):
-                draft.hardlink_to(Path(place.location, checkpoint.path))
-                draft.replace(target)
-                return True
+            draft.hardlink_to(Path(place.location, path))
+            draft.replace(target)
+            return True
     return False

@@ -18,18 +18,20 @@ from study.record.folder import read_checkpoint
 from study.record.names import mlflow_name
 from study.record.provenance import PACKAGES
 from study.record.storage import Storage
-from study.tracking.artifacts import time_to_upload
+from study.tracking.artifacts import share, time_to_upload
 from study.tracking.store import TRIAL_TAG, every_page
 from study.tracking.views import WINNER_TAG
 from tasks.reading.files import Files
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
+_OF_A_PRETRAINED_MODEL = ("transformers", "tokenizers")
+_DATA = "data/trial"  # in a saved model
 _IN_A_RUN = "model"
 _ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
 
 
 def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
-    """It carries the code and the files that it needs, and nothing in it is pickled."""
+    """It carries its code, and nothing in it is pickled. Afterwards, `files` has read all that the model needs."""
     import mlflow.pyfunc
 
     from search_spaces.spec.trial import TrialConfig
@@ -44,7 +46,7 @@ def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
     with suppress(Untrusted):
         for file in TrialConfig.of(settings, files).files_in_settings():
             file.content()
-    files.keep_in(data)  # just those that the model has needed, which a corpus is not
+    requirements = [*_REQUIREMENTS, *(_OF_A_PRETRAINED_MODEL if settings["model"]["kind"] == "pretrained" else ())]
     unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", *_ABOVE_THE_MODEL)
     code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(
@@ -52,7 +54,7 @@ def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
         loader_module=pyfunc.__name__,
         data_path=data.location,
         code_paths=code,
-        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in _REQUIREMENTS],
+        pip_requirements=[f"{name}=={version(name).partition('+')[0]}" for name in requirements],
     )
     return scratch / "model"
 
@@ -109,24 +111,40 @@ class Winners:
             return None
         for model in logged:
             self._remove(model)
-        with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
-            saved = _save_model(data, Files(*self._places), Path(scratch))
-            if self._has_a_models_page:
-                uri = self._upload(saved, trial, run_id, settings, metric)
-            else:
-                self._client.log_artifacts(run_id, str(saved), _IN_A_RUN)
-                uri = in_the_run
+        files = Files(*self._places)
+        with tempfile.TemporaryDirectory() as scratch:
+            saved = _save_model(data, files, Path(scratch))
+            with time_to_upload(len(data) + sum(files.sizes.values())):
+                if self._has_a_models_page:
+                    uri = self._upload(saved, files, trial, run_id, settings, metric)
+                else:
+                    self._add_files(files, saved)
+                    self._client.log_artifacts(run_id, str(saved), _IN_A_RUN)
+                    uri = in_the_run
         self._client.set_tag(run_id, "model", uri)
         return uri
 
-    def _upload(self, saved: Path, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str:
+    def _add_files(self, files: Files, model: Path) -> None:
+        """Puts the files that a model has needed, which a corpus is not, into its folder."""
+        local_places = [place for place in self._places if not place.remote]
+        for name in files.sizes:
+            share(name, local_places, model / _DATA / name)
+        files.keep_in(Storage(str(model / _DATA)))  # any that could not be linked, or whose link is damaged
+
+    def _upload(
+        self, saved: Path, files: Files, trial: Trial, run_id: str, settings: dict[str, Any], metric: str
+    ) -> str:
         from mlflow.entities import LoggedModelOutput, Metric
+        from mlflow.utils.file_utils import local_file_uri_to_path
 
         client = self._client
         name = re.sub(r"[/:.%\"']", "_", trial.arm)  # MLflow refuses these
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
         tags = {TRIAL_TAG: trial.id, WINNER_TAG: "true"}
         model = client.create_logged_model(self._experiment, name, run_id, tags, params)
+        # In a store on this disk, a pretrained model's source then takes no further space.
+        is_local = model.artifact_location.startswith("file:")
+        self._add_files(files, Path(local_file_uri_to_path(model.artifact_location)) if is_local else saved)
         client.log_model_artifacts(model.model_id, str(saved))
         client.log_outputs(run_id, [LoggedModelOutput(model.model_id, trial.steps)])
         if score := trial.scores.get(metric):

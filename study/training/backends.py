@@ -53,7 +53,10 @@ def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: t
     batch = _batch(config, _EXAMPLES_ON_A_CPU if device.type == "cpu" else config.train.batch_size).to(device)
     longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
     reference = reference_backend(model, config, precision)
-    return choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
+    backend = choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
+    if config.model.is_pretrained:  # its user has nothing to change
+        backend.notice = ""
+    return backend
 
 
 def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dtype = torch.float32) -> Backend:

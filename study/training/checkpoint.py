@@ -1,10 +1,11 @@
 """A trial's whole state. Its bytes depend on nothing else."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.weights import Parts, pack, unpack
@@ -66,8 +67,27 @@ class Checkpoint:
     def load_model(self, files: Files, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
         config = TrialConfig.of(self.state.config, files)
         model = build_model(config, self.state.seed)
-        model.load_state_dict(self.parts["model"])
+        load_weights(model, config, self.parts["model"])
         return model.to(device).eval(), config
+
+
+def stored_weights(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
+    """The tensors of the network that a checkpoint has. They are no copies."""
+    left_out = _left_out(model, config)
+    return {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
+
+
+def load_weights(model: nn.Module, config: TrialConfig, weights: Mapping[str, Tensor]) -> None:
+    """Puts the tensors of a checkpoint into the network."""
+    model.load_state_dict({**_left_out(model, config), **weights})
+
+
+def _left_out(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
+    """A pretrained model's weights that stay the source's, and the second name of a weight that has two."""
+    if not config.model.is_pretrained:
+        return {}
+    stored = {name for name, _ in model.named_parameters() if not config.model.is_in(name, config.unchanged_parts)}
+    return {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name not in stored}
 
 
 def build_model(config: TrialConfig, seed: int) -> nn.Module:

@@ -30,7 +30,7 @@ def settled_seconds(trainer: Trainer, train: Callable[[int], float]) -> float:
     train(_TIMED_STEPS)
     for _ in range(_MOST_ROUNDS):
         updates = trainer.updates
-        if not isinstance(updates, CapturedUpdates) or not trainer.backend.recorder:
+        if not isinstance(updates, CapturedUpdates) or not trainer.backend.recorder or not trainer.config.budget.trains:
             return train(_TIMED_STEPS)
         replays_before = updates.replays
         seconds = train(_TIMED_STEPS)
@@ -47,7 +47,10 @@ def measure_need(assignment: Assignment, files: Files) -> GpuNeed:
 
     def train(steps: int) -> float:
         started = time.perf_counter()
-        trainer.train_steps(steps)
+        if trainer.config.budget.trains:
+            trainer.train_steps(steps)
+        else:
+            trainer.validate()
         torch.cuda.synchronize(device)
         return time.perf_counter() - started
 

@@ -71,7 +71,10 @@ class Stages:
     def _borrow(self, part: str, source: Source) -> None:
         data = self.read_donor(source) if self.read_donor and source.arm else self.files.read(source.file or "")
         donor = Checkpoint.from_bytes(data)
-        self._load(part, donor.parts["model"])
+        weights = donor.parts["model"]
+        if not self.config.part(self.model.state_dict(), part).keys() <= weights.keys():  # the others are its source's
+            weights = donor.load_model(self.files)[0].state_dict()
+        self._load(part, weights)
         self.state.hardest = max(self.state.hardest, donor.hardest_trained(self.files))
         costs = donor.state.donors | {source.arm or source.file or "": [donor.state.step, donor.state.flops]}
         for name, cost in costs.items():

@@ -33,6 +33,8 @@ class Timeline:
 
     def pauses_after(self, spent: int) -> list[int]:
         """The times at which training must pause, up to the next evaluation, which is the last of them."""
+        if not self.end:
+            return []
         evaluation = self._evaluations[bisect_right(self._evaluations, spent)]
         return [*(point for point in self._rewind_points if spent < point < evaluation), evaluation]
 

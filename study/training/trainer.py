@@ -16,7 +16,7 @@ from search_spaces.spec.slices import slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import training_backend
-from study.training.checkpoint import Checkpoint, TrialState, build_model
+from study.training.checkpoint import Checkpoint, TrialState, build_model, load_weights, stored_weights
 from study.training.device import training_dtype
 from study.training.interface import Assignment, Result, Score
 from study.training.scoring.evaluation import Evaluator
@@ -69,6 +69,8 @@ class Trainer:
             assignment.precision if config.train.precision == "auto" else config.train.precision, device
         )
         self.backend = make_backend(self.model, config, assignment.backend or config.train.backend, precision)
+        if not config.budget.trains:
+            self.model.requires_grad_(False)  # so that no optimizer's state is made
         self.stages = Stages(self.model, config, self.state, files, read_donor)
         self.stages.begin(0)
         self.stages.take_snapshots(0)
@@ -82,7 +84,7 @@ class Trainer:
     @property
     def spent(self) -> int:
         """In the budget's unit: steps or FLOPs."""
-        return self.state.step if self.config.budget.steps else self.state.flops
+        return self.state.flops if self.config.budget.flops else self.state.step
 
     def advance(self, interrupt: Callable[[], bool] = lambda: False) -> Result:
         """Trains up to the next evaluation and makes it, unless `interrupt` is true after some step."""
@@ -167,8 +169,8 @@ class Trainer:
         self.stages.freeze(self.state.stage)
         self._start_learning()
         with self.optimizer.averaged():
-            self.model.load_state_dict(parts["model"])
-            self.optimizer.restore(parts["optimizer"])
+            load_weights(self.model, self.config, parts["model"])
+            self.optimizer.restore(parts.get("optimizer", {}))
             self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
         if self.learner.places:
             self.learner.places.restore(parts.get("segments", {}))
@@ -191,7 +193,7 @@ class Trainer:
         metrics = self._finite_metrics()
         diverged = not metrics
         if diverged:
-            self.model.load_state_dict(self._last_finite)
+            load_weights(self.model, self.config, self._last_finite)
         else:
             self._last_finite = self._copy_weights()
 
@@ -219,7 +221,8 @@ class Trainer:
 
     def _finite_metrics(self) -> dict[str, float]:
         """The validation metrics and the training loss, or nothing if the trial has diverged."""
-        loss = float(self._loss_sum) / (self.state.step - self.state.evaluated_step)
+        steps = self.state.step - self.state.evaluated_step
+        loss = float(self._loss_sum) / max(1, steps)
         self._loss_sum.zero_()
         self.state.evaluated_step = self.state.step
         if not loss < self._loss_of_divergence:  # which NaN is not, either
@@ -229,7 +232,7 @@ class Trainer:
             return {}
         of_modules = {metric_name("train", name): float(value) for name, value in self.backend.metrics.items()}
         finite = {name: value for name, value in of_modules.items() if math.isfinite(value)}
-        return metrics | finite | {TRAINING_LOSS: loss}
+        return metrics | finite | ({TRAINING_LOSS: loss} if steps else {})
 
     @cached_property
     def _loss_of_divergence(self) -> float:
@@ -240,7 +243,7 @@ class Trainer:
         return math.inf if math.isnan(of_zeros) else _DIVERGED * max(of_zeros, _LEAST_LOSS_OF_ZEROS)
 
     def _progress(self) -> float:
-        return min(1.0, self.spent / self.timeline.end)
+        return min(1.0, self.spent / self.timeline.end) if self.timeline.end else 1.0
 
     def _copy_weights(self) -> dict[str, torch.Tensor]:
-        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        return {name: tensor.clone() for name, tensor in stored_weights(self.model, self.config).items()}

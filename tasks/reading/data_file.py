@@ -33,9 +33,12 @@ class DataFile(str):
         return file
 
     @classmethod
-    def locate(cls, path: Path, written: str) -> Path:
-        """Where the file is, from the setting as a path and as it was written. A subclass may look further."""
-        return path
+    def add_to(cls, files: Files, path: Path, written: str) -> str:
+        """Adds the file that a setting names, and returns the name of its copy. A subclass may look further for it.
+
+        `written` is the setting as it stands in the space, and `path` the same as a path.
+        """
+        return files.add(path)
 
     @property
     def name(self) -> str:
@@ -51,7 +54,7 @@ class DataFile(str):
         """Its bytes, which are mapped into memory if there are many."""
         if self._files is None:
             own = Files()
-            return own.content(own.add(self.locate(Path(self), self)))
+            return own.content(self.add_to(own, Path(self), self))
         return self._files.content(self)
 
     def read_bytes(self) -> bytes:

@@ -113,6 +113,18 @@ class Files:
             self._contents[name] = self._stored(name) or written_by(with_a_checksum)
         return memoryview(self._contents[name])[:-_CHECKSUM_BYTES]
 
+    def pinned(self, about: str, add: Callable[[], str]) -> str:
+        """The name of a file from a source that can change, such as a server. A study keeps the one that it began with.
+
+        `about` says where the file comes from. `add` fetches and adds it, and returns its name.
+        """
+        name = str(self.made(f"the name of {about}", lambda out: out.write(add().encode())), "utf-8")
+        try:
+            self.content(name)
+        except BadInput:
+            return add()
+        return name
+
     def content(self, name: str) -> Content:
         if name not in self._contents:
             content = self._stored(name)
@@ -123,6 +135,11 @@ class Files:
 
     def read(self, name: str) -> bytes:
         return self.content(name)[:]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of all that were added, made or read so far, by name."""
+        return {name: len(content) for name, content in self._contents.items()}
 
     def keep_in(self, place: Place) -> None:
         """Writes all that were added, made or read so far, unless the place has them undamaged."""

@@ -78,7 +78,9 @@ class Text(Task):
     def _vocabulary(self) -> tuple[int, str]:
         """Its size and its id. The study keeps the size, so that workers need no library to read a tokenizer."""
         size = int(self.kept(f"size of {self._made_of}", lambda out: out.write(b"%d" % self._tokenizer().size)))
-        meaning = self._alphabet() if self.tokenizer == "characters" else self.tokenizer.rpartition("/")[0] or "bytes"
+        if isinstance(self.tokenizer, TokenizerFile):
+            return size, self.tokenizer.vocabulary_id
+        meaning = self._alphabet() if self.tokenizer == "characters" else "bytes"
         return size, f"{key(meaning):x}"
 
     def _alphabet(self) -> str:

@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tasks.draws import key
 from tasks.errors import BadInput, first_line
 from tasks.reading.data_file import DataFile
+from tasks.reading.files import Files
 
 _CODE_POINTS = 0x110000
 _CHARACTERS_A_CALL = 2**14
@@ -80,23 +82,31 @@ class Bytes:
 class TokenizerFile(DataFile):
     """A `tokenizer.json`, its folder, or the name of a model on the Hugging Face Hub."""
 
+    @property
+    def vocabulary_id(self) -> str:
+        return f"{key(self.digest):x}"
+
     @classmethod
-    def locate(cls, path: Path, written: str) -> Path:
+    def add_to(cls, files: Files, path: Path, written: str) -> str:
         if path.is_dir():
-            return path / "tokenizer.json"
+            return files.add(path / "tokenizer.json")
         if path.exists() or not _HUB_NAME.fullmatch(written):
-            return path
-        try:
-            from huggingface_hub import hf_hub_download
-        except ImportError:
-            raise BadInput(f"{written} is neither characters, bytes nor a file. {_NEEDS_THE_EXTRA}") from None
-        try:
-            return Path(hf_hub_download(written, "tokenizer.json"))
-        except Exception as error:  # its errors and those of its HTTP client share no base class
-            raise BadInput(
-                f"{written} is neither characters, bytes nor a file, and the Hugging Face Hub gives no tokenizer.json "
-                f"for it: {first_line(error)}."
-            ) from None
+            return files.add(path)
+        return files.pinned(f"the tokenizer {written}", lambda: files.add(_downloaded(written)))
+
+
+def _downloaded(name: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise BadInput(f"{name} is neither characters, bytes nor a file. {_NEEDS_THE_EXTRA}") from None
+    try:
+        return Path(hf_hub_download(name, "tokenizer.json"))
+    except Exception as error:  # its errors and those of its HTTP client share no base class
+        raise BadInput(
+            f"{name} is neither characters, bytes nor a file, and the Hugging Face Hub gives no tokenizer.json "
+            f"for it: {first_line(error)}."
+        ) from None
 
 
 class Pretrained:
@@ -116,6 +126,8 @@ class Pretrained:
         if getattr(self._tokenizer.model, "dropout", None):
             self._tokenizer.model.dropout = None
         self.size: int = 1 + max(self._tokenizer.get_vocab().values(), default=0)
+        added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {token for token, properties in added.items() if properties.special}
         normalizer = self._tokenizer.normalizer
         self._prepends_a_space = normalizer is not None and normalizer.normalize_str("a") == "▁a"  # as Llama 2's
 
@@ -128,15 +140,18 @@ class Pretrained:
             is_the_start = is_the_start and not whole
         yield from self._encoded([begun], is_the_start)
 
+    def encode_each(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of each text by itself."""
+        try:
+            return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # the library raises nothing narrower
+            raise BadInput(f"The tokenizer {self._name} cannot encode the text: {first_line(error)}.") from None
+
     def _encoded(self, texts: list[str], is_the_start: bool) -> Iterator[Encoded]:
         given = texts
         if self._prepends_a_space:  # within a text, that space stands for the one at which it was cut
             given = [*texts[:is_the_start], *(text.removeprefix(" ") for text in texts[is_the_start:])]
-        try:
-            encodings = self._tokenizer.encode_batch_fast(given, add_special_tokens=False)
-        except Exception as error:  # the library raises nothing narrower
-            raise BadInput(f"The tokenizer {self._name} cannot encode the text: {first_line(error)}.") from None
-        return zip(texts, (np.array(encoding.ids, np.int64) for encoding in encodings), strict=True)
+        return zip(texts, (np.array(tokens, np.int64) for tokens in self.encode_each(given)), strict=True)
 
     def gives_back(self, text: str, tokens: np.ndarray) -> bool:
         """Many tokenizers add a space before a text, or take one away."""

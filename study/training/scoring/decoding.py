@@ -37,9 +37,13 @@ def write(backend: Backend, layout: Layout, batch: Batch, unrolls: int, choose: 
     return torch.stack(chosen, dim=1)
 
 
-def _pieces(backend: Backend, layout: Layout, batch: Batch) -> Iterator[tuple[slice, Batch]]:
+def _pieces(backend: Backend, layout: Layout, batch: Batch, is_written: bool = False) -> Iterator[tuple[slice, Batch]]:
+    """The batch in parts whose logits fit in memory. An answer that `is_written` has those of one token at a time."""
     examples, length = batch.tokens.shape[:2]
-    size = logits_at_once(backend.device) // (batch.answers * layout.outputs)
+    has_a_cache = is_written and hasattr(backend.network, "decoding") and not isinstance(backend, Stopping)
+    # Each piece goes through all the weights, so a large network gets larger pieces.
+    logits = max(logits_at_once(backend.device), backend.parameter_count // 4)
+    size = logits // ((1 if has_a_cache else batch.answers) * layout.outputs)
     if backend.device.type == "cpu":
         size = min(size, _TOKENS_AT_ONCE // length)
     size = 1 << (max(1, size).bit_length() - 1)  # a power of two fills whole vectors
@@ -116,7 +120,8 @@ def _free_running(backend: Backend, config: TrialConfig, batch: Batch, unrolls: 
     wrong = ((forced != batch.targets) & (batch.targets != IGNORE)).any(dim=1)
     if wrong.any():
         written = [
-            write(backend, layout, piece, unrolls, decide) for _, piece in _pieces(backend, layout, batch.rows(wrong))
+            write(backend, layout, piece, unrolls, decide)
+            for _, piece in _pieces(backend, layout, batch.rows(wrong), is_written=True)
         ]
         tokens[wrong] = torch.cat(written).cpu()
     return tokens
@@ -125,7 +130,7 @@ def _free_running(backend: Backend, config: TrialConfig, batch: Batch, unrolls: 
 def sample(backend: Backend, layout: Layout, batch: Batch, unrolls: int, temperature: float, noise: Tensor) -> Tensor:
     """Answers at a temperature, on the CPU. `noise` is uniform, with a number for each answer."""
     sampled = []
-    for rows, piece in _pieces(backend, layout, batch):
+    for rows, piece in _pieces(backend, layout, batch, is_written=layout.feeds_back):
         uniform = noise[rows].to(backend.device)
         if layout.feeds_back:
             sampled.append(write(backend, layout, piece, unrolls, partial(_draw_at, temperature, uniform)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from search_spaces.spec.slices import Slice
@@ -58,6 +59,8 @@ def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
         count = len(range(among.index(level), part.examples, len(among)))
         if part.data:
             numbers = splits.scored_rows(task, part.data, level)
+            if most := splits.evaluation.most_examples.get("val" if split == "val" else "test"):
+                numbers = _evenly_spaced(numbers, len(range(among.index(level), most, len(among))))
         elif count:
             numbers = splits.scored_numbers(task, split, level, count)
         else:
@@ -66,6 +69,10 @@ def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
             trained_on = level not in held_out and not (part.data and splits.is_unseen(task, part.data, level))
             found.append(Level(level, numbers, trained_on, apart=level not in held_out and bool(held_out)))
     return found
+
+
+def _evenly_spaced(numbers: Tensor, most: int) -> Tensor:
+    return numbers if len(numbers) <= most else numbers[torch.arange(most) * len(numbers) // max(1, most)]
 
 
 def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatch]:

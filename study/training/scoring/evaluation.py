@@ -14,6 +14,7 @@ from models.backend import Backend
 from models.loop import Run
 from models.settings import BlockSettings
 from search_spaces.spec.metrics import ACCURACY, CAP_REACHED, INFERENCE_FLOPS, LOSS, REPEAT_RATE, Metric
+from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.slices import BEST_UNROLLS, Slice, loss_places, within_samples
 from search_spaces.spec.splits import Splits
 from study.training.checkpoint import TrialState
@@ -180,9 +181,8 @@ class Evaluator:
         """Of each example. A causal model is not charged for the tokens after its last answer."""
         layout = self.config.layout
         unread = torch.zeros_like(unrolls)
-        if layout.causal and isinstance(
-            self.config.model, BlockSettings
-        ):  # a user's network may take only the one length
+        takes_shorter_inputs = self.config.model.kind in MODELS or isinstance(self.config.model, BlockSettings)
+        if layout.causal and takes_shorter_inputs:
             unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
 
         @cache

@@ -59,6 +59,31 @@ class _Group(NamedTuple):
     """Whether the count is only the cap of a loop that halts."""
 
 
+class _NextLogits:
+    """From the tokens of a text, [length], to the logits of the next one.
+
+    A network with a method `decoding` is given only the tokens that are new, for as long as the text just grows.
+    """
+
+    def __init__(self, backend: Backend, unrolls: int, classes: int) -> None:
+        self._backend = backend
+        self._unrolls = unrolls
+        self._classes = classes
+        self._given = torch.zeros(0, dtype=torch.int64)
+
+    @torch.no_grad()
+    def __call__(self, tokens: Tensor) -> Tensor:
+        network: Any = self._backend.network
+        if isinstance(self._backend, Stopping) or not hasattr(network, "decoding"):
+            batch = Batch(tokens[None], tokens[None, -1:])
+            return self._backend.logits(batch, self._unrolls)[0, 0, -1, : self._classes]
+        has_grown = len(self._given) > 0 and torch.equal(self._given, tokens[:-1])
+        if not has_grown:
+            self._advance = network.decoding(self._unrolls)
+        self._given = tokens
+        return self._advance(tokens[None, -1:] if has_grown else tokens[None])[0, : self._classes]
+
+
 @dataclass(frozen=True)
 class Predictor:
     """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count.
@@ -93,12 +118,7 @@ class Predictor:
         if self.config.model.loop.halts and not unrolls:
             backend = Stopping(backend, self.config)
         count = unrolls or self.config.scored_unrolls(self.config.layout.hardest)
-
-        def next_logits(tokens: Tensor) -> Tensor:
-            batch = Batch(tokens[None], tokens[None, -1:])
-            return backend.logits(batch, count)[0, 0, -1, : self.config.layout.classes]
-
-        return self.config.task.continuation(record, next_logits)
+        return self.config.task.continuation(record, _NextLogits(backend, count, self.config.layout.classes))
 
     @torch.no_grad()
     def logits(self, examples: Any, unrolls: int | None) -> Tensor:

@@ -1,0 +1,85 @@
+"""Linear layers through oneDNN, for any network.
+
+Torch multiplies float32 matrices with MKL, which on AMD's processors reaches under half of oneDNN's speed. The products
+are the same ones, so no proof is needed.
+"""
+
+from contextlib import AbstractContextManager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from models.backend import Backend
+
+_LEAST_WEIGHTS = 2**16  # of a matrix. With smaller ones, taking each call through Python costs more than it gains
+_LEAST_ROWS = 16
+
+
+@cache
+def _is_faster_here() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    is_amds = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+    return is_amds and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+def suits_onednn(backend: Backend) -> bool:
+    """Whether most of the network's matrices are large, and are multiplied in float32 on a CPU where that gains."""
+    if backend.device.type != "cpu" or backend.precision != torch.float32 or not _is_faster_here():
+        return False
+    layers = (module for module in backend.network.modules() if not isinstance(module, nn.Embedding))
+    sizes = [weight.numel() for layer in layers for weight in layer.parameters(recurse=False) if weight.dim() == 2]
+    return 2 * sum(size >= _LEAST_WEIGHTS for size in sizes) > len(sizes)
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x @ weight.T + bias."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x_is_live, weight_is_live, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if weight_is_live else None, weight if x_is_live else None)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        rows = slope.reshape(-1, slope.shape[-1])
+        return (
+            None if weight is None else _linear(slope, weight.T),
+            None if x is None else _linear(rows.T, x.reshape(len(rows), -1).T),
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    is_large = weight.dim() == 2 and weight.numel() >= _LEAST_WEIGHTS and input.numel() >= _LEAST_ROWS * weight.shape[1]
+    is_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter)
+    is_plain = is_plain and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if is_large and is_plain and (bias is None or bias.shape == weight.shape[:1]):
+        return _Linear.apply(input, weight, bias)
+    return F.linear(input, weight, bias)
+
+
+class _ThroughOneDnn(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear:
+            return _linear(*args, **kwargs or {})
+        if func is torch.addmm and len(args) == 3 and not kwargs and args[0].shape == args[2].shape[1:]:
+            bias, x, transposed_weight = args  # as GPT-2 writes a linear layer
+            return _linear(x, transposed_weight.T, bias)
+        return func(*args, **kwargs or {})
+
+
+class OneDnn(Backend):
+    name = "onednn"
+
+    def products(self) -> AbstractContextManager[Any]:
+        return _ThroughOneDnn()

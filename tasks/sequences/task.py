@@ -1,0 +1,180 @@
+"""Any table of sequences: the model reads a row's input, and writes its target token by token.
+
+What fills a row up comes after its end, and no position sees a later one. So padding changes no score.
+"""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from tasks.answers import Answers, Shortcuts
+from tasks.base import Task
+from tasks.batch import IGNORE, Batch, Layout
+from tasks.measures import ACCURACY
+from tasks.reading.data_file import DataFile
+from tasks.reading.examples import Examples
+from tasks.reading.rows import Rows
+from tasks.reading.tables import Table
+from tasks.sequences.problems import (
+    MOST_TOKENS,
+    PAD,
+    Coding,
+    Sequences,
+    Sizes,
+    check_lengths,
+    problems_of,
+    targets_of,
+    written_in,
+)
+from tasks.sequences.subwords import Subwords
+from tasks.sequences.words import Words, write_vocabulary
+from tasks.text.tokenizers import Pretrained, TokenizerFile
+
+_MOST_NEIGHBORS = 16_384  # training inputs, evenly spaced, among which the nearest is looked for
+_COMPARISONS_AT_ONCE = 2**24
+
+
+def _filled_up(tokens: Tensor, length: int) -> Tensor:
+    return torch.nn.functional.pad(tokens, (0, max(0, length - tokens.shape[1])))
+
+
+class SequenceTable(Task):
+    kind: Literal["sequences"] = "sequences"
+    columns: list[Annotated[int, Field(ge=1)] | str] = Field(
+        ["input", "target"],
+        min_length=2,
+        max_length=2,
+        description="The names of the input's and the target's columns, or their places from 1 if there is no heading.",
+    )
+
+    tokenizer: Literal["words"] | TokenizerFile = Field(
+        "words", description="Tokens have spaces between them, or the cells are texts for this tokenizer."
+    )
+    end: str = Field("\n", min_length=1, description="With a tokenizer, the text that ends an answer.")
+
+    @model_validator(mode="after")
+    def _two_columns(self) -> Self:
+        first, second = self.columns
+        if type(first) is not type(second) or str(first).lower() == str(second).lower():
+            raise ValueError("columns are two different names, or two different places")
+        return self
+
+    def layout(self) -> Layout:
+        coding = self._coding()
+        size = coding.size
+        length = coding.sizes.length
+        return Layout(size, length, size, answers=length, causal=True, feeds_back=True, vocabulary_id=coding.id)
+
+    def _table(self, file: DataFile) -> Table:
+        return Table.with_columns(file, dict(zip(("input", "target"), self.columns, strict=True)))
+
+    def _coding(self) -> Coding:
+        about = f"vocabulary of {self.training_file} in {self.columns}"
+        tokenizer = self.tokenizer
+        if isinstance(tokenizer, TokenizerFile):
+            about = f"sizes of {self.training_file} in {self.columns} by {tokenizer} with {self.end!r}"
+            return self.once(about, partial(self._subwords, tokenizer, about))
+        return self.once(about, partial(self._words, about))
+
+    def _words(self, about: str) -> Coding:
+        kept = self.kept(about, lambda out: write_vocabulary(self._table(self.training_file), out))
+        return Words(**json.loads(bytes(kept)))
+
+    def _subwords(self, tokenizer: TokenizerFile, about: str) -> Coding:
+        coding = Subwords(Pretrained(tokenizer), tokenizer.vocabulary_id, self.end)
+        kept = self.kept(about, lambda out: coding.write_sizes(self._table(self.training_file), out))
+        coding.sizes = Sizes(*json.loads(bytes(kept)))
+        return coding
+
+    def read_file(self, file: DataFile) -> Examples:
+        return Examples.of_table(self._table(file), self.read_rows)
+
+    def read_rows(self, rows: Rows) -> tuple[Sequences, Tensor]:
+        coding = self._coding()
+        found = coding.rows(rows.columns["input"], rows.columns["target"])
+        for row, tokens in enumerate(found):
+            check_lengths(row, *coding.lengths(tokens))
+        problems = problems_of(found)
+        return problems, torch.ones_like(problems.input_length)
+
+    def encode(self, problems: Sequences, layout: Layout, levels: range) -> Batch:
+        padded = _filled_up(problems.tokens, layout.length + 1)
+        places = torch.arange(padded.shape[1] - 1, device=padded.device)
+        has_no_target = (places < problems.input_length[:, None]) | (padded[:, 1:] == PAD)
+        tokens = self._coding().for_the_model(padded)
+        return Batch(tokens[:, :-1], tokens[:, 1:].masked_fill(has_no_target, IGNORE))
+
+    def identity(self, problems: Sequences, layout: Layout) -> Tensor:
+        return self._coding().inputs(problems)
+
+    def score(self, problems: Sequences, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
+        return {ACCURACY: self._coding().are_right(problems, targets, answers.tokens).float()}
+
+    def learned_shortcuts(self, training: Examples) -> Shortcuts:
+        known = training.at(torch.linspace(0, len(training) - 1, min(len(training), _MOST_NEIGHBORS)).long())
+        return partial(self._recalled, known)
+
+    def _recalled(self, known: Sequences, problems: Sequences) -> dict[str, Answers]:
+        """The nearest input is the one that differs at the fewest places."""
+        coding = self._coding()
+        targets, counts = targets_of(known).unique(dim=0, return_counts=True)
+        width = 1 + int(max(known.input_length.max(), problems.input_length.max()))
+        theirs, ours = (_filled_up(coding.inputs(each), width)[:, :width].int() for each in (known, problems))
+        pieces = ours.split(max(1, _COMPARISONS_AT_ONCE // theirs.numel()))
+        nearest = torch.cat([(piece[:, None] != theirs).sum(2, dtype=torch.int32).argmin(1) for piece in pieces])
+        guesses = {
+            "commonest_target": targets[counts.argmax()].expand(len(ours), -1),
+            "nearest_input": targets_of(known)[nearest],
+        }
+        length = max(problems.tokens.shape[1] - 1, coding.sizes.length)
+        places = (torch.arange(length) - problems.input_length[:, None]).clamp(min=0)
+        written = {name: _filled_up(guess, length).gather(1, places) for name, guess in guesses.items()}
+        return {name: Answers(coding.for_the_model(tokens)) for name, tokens in written.items()}
+
+    def remarks(self, training: Examples, scored: Examples) -> list[str]:
+        return [*self._on_padding(training), *self._coding().remarks(training, scored)]
+
+    def _on_padding(self, training: Examples) -> Iterator[str]:
+        length = self._coding().sizes.length
+        tokens = sum(int((problems.tokens != PAD).sum()) for problems in training.pieces(1))
+        mean_length = tokens / len(training) - 1  # a row's last token is only a target
+        if mean_length < length:
+            yield (
+                f"{1 - mean_length / length:.1%} of what training pays for is padding. Every row of {training.source} "
+                f"takes the {length:,} positions of the longest, and needs {mean_length:,.1f} on average."
+            )
+
+    def decode(self, problems: Sequences, tokens: Tensor) -> list[Any]:
+        return list(map(self._coding().text_of_the_answer, written_in(problems, tokens)))
+
+    def show(self, problems: Sequences) -> list[Any]:
+        coding = self._coding()
+        return list(map(coding.text_of_the_input, coding.inputs(problems).tolist()))
+
+    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Sequences, range]:
+        """Whatever target it has, there is as much room for an answer as the rows of training had."""
+        coding = self._coding()
+        question = record.get("input", record.get(str(self.columns[0])))
+        answer = record.get("target", record.get(str(self.columns[1])))
+        [row] = coding.rows([question], [answer])
+        input_length, _ = coding.lengths(row)
+        if not input_length:
+            raise ValueError("an example has an input: a text, or a list of its tokens")
+        room = layout.length - len(row[0])
+        if input_length > coding.sizes.longest_input:
+            room = max(room, math.ceil(coding.sizes.growth * input_length))
+        if input_length + room > MOST_TOKENS:
+            raise ValueError(f"with its answer it may have more tokens than the limit of {MOST_TOKENS:,}")
+        return problems_of([coding.with_room(row, room)]), self.levels()
+
+    def idle_settings(self) -> dict[str, str]:
+        return {"end": "there is no tokenizer"} if self.tokenizer == "words" else {}
+
+    def about(self) -> str:
+        return f"write the target of an input like those in {self.training_file.name}, with no token wrong"
