@@ -16,7 +16,7 @@ test-slow: .venv/.dev
 	$(BIN)/pytest -m 'slow and not services' --numprocesses 2 --dist worksteal $(ARGS)
 
 # Needs PostgreSQL, SeaweedFS (weed), Chromium, pdflatex, pdftotext, g++, clang++ and micromamba on the machine.
-# .ci/run installs the others. One test downloads GPT-2's tokenizer from Hugging Face.
+# .ci/run installs the others. Some tests download GPT-2 and SmolLM2-135M from Hugging Face.
 test-services: .venv/.dev .services-old/.installed
 	$(BIN)/pytest -m services --numprocesses 2 --dist loadgroup $(ARGS)
 

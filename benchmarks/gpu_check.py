@@ -9,9 +9,11 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +24,7 @@ sys.path.insert(0, str(ROOT))  # a bare GPU box has the checkout and no install
 
 from search_spaces.spec.bundle import add_plugin  # noqa: E402
 from search_spaces.spec.schema import Eval  # noqa: E402
+from search_spaces.spec.source_file import SourceFile  # noqa: E402
 from study.training import device as devices  # noqa: E402
 from study.training.checkpoint import Checkpoint  # noqa: E402
 from study.training.interface import Assignment  # noqa: E402
@@ -69,6 +72,12 @@ TRIALS: dict[str, dict[str, Any]] = {
         "task": POINTER,
         "model": {"kind": "keeping", "loop": {"unrolls": 2}},
     },
+    "pretrained": {
+        "task": {"kind": "text", "context": 128},
+        "model": {"kind": "pretrained", "stem": 8, "skip": 2, "depth": 2, "loop": {"unrolls": 2}},
+        "train": {"optimizer": "adamw", "lr": 1e-3, "batch_size": 8},
+        "stages": [{"freeze": ["embeddings", "stem", "coda", "head"]}],
+    },
     "compiled": {"task": POINTER, "model": {"loop": {"unrolls": 4}}},
 }
 
@@ -86,6 +95,27 @@ def training_file(kind: str) -> str:
     return "".join(page.read_text() for page in sorted(ROOT.glob("docs/*.md"))) if kind == "text" else ""
 
 
+def random_source(files: Files, text: str, gpu: bool) -> str:
+    """A Llama of 1.2 billion random parameters, or without a card a tiny one. Returns its name among the files."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    width = 2048 if gpu else 64
+    config = LlamaConfig(
+        vocab_size=16 * width,
+        hidden_size=width,
+        intermediate_size=4 * width,
+        num_hidden_layers=16,
+        num_attention_heads=width // 64,
+    )
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([text], vocab_size=512, show_progress=False)
+    with tempfile.TemporaryDirectory() as folder, torch.device("cuda" if gpu else "cpu"):
+        LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+        tokenizer.save(f"{folder}/tokenizer.json")
+        return SourceFile.add_to(files, Path(folder), "random")
+
+
 def short_trial(name: str, gpu: bool) -> Row:
     """As a worker would: one trial from start to end, and then a second, which is resumed from the first's middle.
 
@@ -96,10 +126,15 @@ def short_trial(name: str, gpu: bool) -> Row:
     config = {**TRIALS[name], "train": train_settings, "budget": {"steps": 300}}
     if data := training_file(config["task"]["kind"]):
         train_settings["data"] = files.add_content(data.encode(), "data")
+    evaluation = Eval(examples=256, times=4)
+    if name == "pretrained":
+        config["model"] = config["model"] | {"source": random_source(files, data, gpu)}
+        config["budget"] = {"steps": 100}
+        evaluation = Eval(most_examples={"val": 1, "test": 1}, times=2)  # a CPU scores it too
     if "plugin" in config:
         config["plugin"] = add_plugin(files, ROOT / config["plugin"])
         files.trusted.add(config["plugin"])
-    assignment = Assignment(config, 0, Eval(examples=256, times=4), backend="compiled" if name == "compiled" else "")
+    assignment = Assignment(config, 0, evaluation, backend="compiled" if name == "compiled" else "")
     on = devices.prepare(1, gpu)
 
     def train(checkpoint: bytes | None) -> tuple[list[float], list[bytes], str]:
@@ -183,7 +218,11 @@ def main() -> int:
     for shape, target in STEP_TARGETS.items():  # against eager layers: compiling them could take the whole time
         step = ["benchmarks/step.py", "--only", shape, "--rounds", "3", "--no-compile", "--json"]
         checks[shape] = (step, partial(read_step, target))
-    checks["compiled"] = checks.pop("compiled")  # the slowest goes last
+    for slow in ("pretrained", "compiled"):  # they go last
+        checks[slow] = checks.pop(slow)
+    if not find_spec("transformers"):
+        del checks["pretrained"]
+        print("The check of a pretrained model is left out, as transformers is not installed.")
 
     deadline = time.monotonic() + SECONDS
     print(f"{devices.describe(devices.prepare(1, gpu))}, torch {torch.__version__}\n")

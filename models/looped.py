@@ -114,7 +114,8 @@ def _read_loop(
             readouts.append((read or network.read)(state))
             if is_settled_by and is_settled_by(readouts):
                 break
-    return torch.stack(readouts)
+    is_one_tensor = len(readouts) == 1 and isinstance(readouts[0], Tensor)  # whose copy would be costly for text
+    return readouts[0].unsqueeze(0) if is_one_tensor else torch.stack(readouts)
 
 
 def outputs_of(

@@ -29,7 +29,7 @@ scales:
   heal:
     question: At equal training FLOPs, does a model that has lost some layers recover sooner if its middle loops?
     notes: Only the four layers after the cut train. The uncut model trains the same four, to show what the text alone gives.
-    budget: {flops: 8e12}
+    budget: {flops: 6e12}
     ladder: [0.25]
     eval: {times: 1, most_examples: {val: 12, test: 64}}
     train: {batch_size: 2, schedule: linear, lr: {log_uniform: [2e-4, 4e-3]}}
@@ -46,7 +46,7 @@ scales:
       uncut:
         about: the whole model
         model: {stem: 18, depth: 4}
-    search: {trials_per_arm: 3, startup_trials: 3}
+    search: {trials_per_arm: 3, startup_trials: 3, seed: 1}
     asha: false
     confirm: {baseline: cut}
     checkpoints: {keep: winners}

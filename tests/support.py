@@ -1,5 +1,6 @@
 """What the tests share: a tiny space, and ways to run a study with and without Ray."""
 
+import atexit
 import functools
 import json
 import os
@@ -9,6 +10,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from contextlib import closing, suppress
@@ -19,6 +21,7 @@ import psutil
 import pytest
 import torch
 import yaml
+from sources import write_source
 
 from search_spaces.spec.region import Region
 from search_spaces.spec.trial import TrialConfig
@@ -65,7 +68,17 @@ TINY = {
 def what_it_needs(name):
     """The settings without which a shipped space does not load, or would load a tokenizer from the network."""
     corpus = ROOT / "tests" / "fixtures" / "public_surface.txt"
-    return [f"train.data={corpus}", "task.tokenizer=characters", "task.held_out=0.1"] if name == "looped_lm" else []
+    text = [f"train.data={corpus}", "task.held_out=0.1"]
+    if name == "retrofit":
+        return [*text, f"model.source={_deep_source()}"]
+    return [*text, "task.tokenizer=characters"] if name in ("looped_lm", "loop_worth") else []
+
+
+@functools.cache
+def _deep_source():
+    folder = tempfile.TemporaryDirectory()
+    atexit.register(folder.cleanup)
+    return write_source(Path(folder.name, "deep"), layers=30, max_position_embeddings=1024)
 
 
 def write_space(folder, name="tiny", **changes):

@@ -36,7 +36,7 @@ from tasks.errors import BadInput
 from tasks.splits import TRAIN
 
 _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
-_SCORING_KEYS = {"examples", "seed", "task", "test"}
+_SCORING_KEYS = {"examples", "most_examples", "seed", "task", "test"}
 
 
 def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
@@ -149,6 +149,7 @@ def run(arguments: Namespace) -> int:
         for _, path, node in settings:
             if path.removeprefix("eval.") == "examples":
                 raise node.error("every example of --data is scored, so this would change nothing.")
+        evaluation = evaluation.model_copy(update={"most_examples": {}})
         data = Data(files.add(user_path(arguments.data)), "test")
         parts = [replace(part, data=data) for part in (parts if settings else parts[:1])]
     splits = Splits(config, evaluation, files)

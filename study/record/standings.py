@@ -197,11 +197,11 @@ def _progress(trials: list[Trial]) -> float:
     return sum(trial.progress for trial in trials)
 
 
-def _budgets_left(row: Standing) -> float:
-    """A search trial is expected to use as much of its budget as those before it did."""
-    used = [trial.progress for trial in row.search if trial.finished]
-    unstarted = (row.search_planned - len(row.search)) * fmean([1, *used]) + row.confirm_planned - len(row.confirm)
-    return unstarted + sum(1 - trial.progress for trial in row.search + row.confirm if not trial.finished)
+def _budgets_left(trials: list[Trial], planned: int) -> float:
+    """A trial is expected to use as much of its budget as those before it did."""
+    used = [trial.progress for trial in trials if trial.finished]
+    unstarted = (planned - len(trials)) * fmean([1, *used])
+    return unstarted + sum(1 - trial.progress for trial in trials if not trial.finished)
 
 
 def overhead_seconds(trials: Iterable[Trial]) -> float:
@@ -211,7 +211,7 @@ def overhead_seconds(trials: Iterable[Trial]) -> float:
 
 
 def seconds_left(table: list[Standing], workers: int) -> float | None:
-    """From the pace of each arm so far."""
+    """From the pace of each arm so far. Its confirm trials have their own, as they are also scored on the test."""
     every = [trial for row in table for trial in row.search + row.confirm]
     full_budget_pace = _pace(every, sum(_progress(row.search + row.confirm) * row.share for row in table))
     if full_budget_pace is None:
@@ -219,6 +219,7 @@ def seconds_left(table: list[Standing], workers: int) -> float | None:
     left = overhead_seconds(every) * (sum(row.planned for row in table) - len(every))
     for row in table:
         own = row.search + row.confirm
-        own_pace = _pace(row.confirm, _progress(row.confirm)) or _pace(own, _progress(own))
-        left += _budgets_left(row) * (own_pace or full_budget_pace * row.share)
+        arms_pace = _pace(own, _progress(own)) or full_budget_pace * row.share
+        for trials, planned in ((row.search, row.search_planned), (row.confirm, row.confirm_planned)):
+            left += _budgets_left(trials, planned) * (_pace(trials, _progress(trials)) or arms_pace)
     return left / max(1, workers)

@@ -170,7 +170,9 @@ def shared(config, evaluation, monkeypatch):
     return len(met & held_out)
 
 
-@pytest.mark.parametrize("name", sorted(shipped().keys() - {"looped_lm", "sudoku"}))  # these have tests of their own
+@pytest.mark.parametrize(
+    "name", sorted(shipped().keys() - {"looped_lm", "loop_worth", "retrofit", "sudoku"})
+)  # these have tests of their own
 def test_no_shipped_space_trains_on_a_problem_that_it_scores(name, monkeypatch):
     valid = read_space(name)
     unlike = {str(found.configs[0].stage_tasks()): found.configs[0] for found in valid.configs_by_arm.values()}
