@@ -27,6 +27,8 @@ class Exit(NamedTuple):
 
     kind: Literal["confidence", "kl"]
     level: float
+    per_token: bool = False
+    """Whether a position that has stopped is computed no further, as `token_exit.py` defines it."""
 
 
 class Stopped(NamedTuple):
@@ -37,7 +39,7 @@ class Stopped(NamedTuple):
 
 def stop(logits: Tensor, classes: int, by: Loop | Exit) -> Stopped:
     """From the logits after each unroll, [unrolls, examples, answers, outputs]."""
-    signals = _exit_signals(logits[..., :classes], by) if isinstance(by, Exit) else _gate_signals(logits[..., -1], by)
+    signals = exit_signals(logits[..., :classes], by) if isinstance(by, Exit) else _gate_signals(logits[..., -1], by)
     unrolls = _unrolls_to_first(signals)
     if isinstance(by, Loop) and by.rule == "act":
         shares, _ = _act_shares(logits[..., -1], by)
@@ -51,7 +53,8 @@ def _unrolls_to_first(signals: Tensor) -> Tensor:
     return 1 + (signals[:-1].cumsum(0) == 0).sum(0)
 
 
-def _exit_signals(logits: Tensor, by: Exit) -> Tensor:
+def exit_signals(logits: Tensor, by: Exit) -> Tensor:
+    """Whether each answer would stop after each unroll: [unrolls, examples, answers]."""
     log_chances = logits.log_softmax(-1)
     if by.kind == "confidence":
         return log_chances.amax(-1).exp() >= by.level

@@ -9,7 +9,10 @@ ladder: [0.125, 0.25, 0.5]
 task: {kind: text, context: 64}
 eval:
   times: 4
-  test: [{unrolls: [1, 2, 3, 4]}]
+  test:
+    - {unrolls: [1, 2, 3, 4, 8]}
+    - {exit: {confidence: [0.5, 0.9], per_token: true}, unrolls: 2}
+    - {exit: {kl: 0.1, per_token: true}, unrolls: 4}
 model:
   width: {choice: [24, 32, 48, 64]}
   mlp_ratio: 2
@@ -53,7 +56,7 @@ scales:
     budget: {flops: 1e18}
     ladder: [0.01, 0.1]
     task: {context: 1024, tokenizer: openai-community/gpt2, held_out: 0.005}
-    eval: {test: [{unrolls: [1, 2, 4, 8]}]}
+    eval: {test: [{unrolls: [1, 2, 4, 8]}, {exit: {kl: [0.01, 0.1], per_token: true}, unrolls: 4}]}
     model: {width: {choice: [256, 512, 768]}, mlp_ratio: 4, heads: 8, tie_embeddings: true, loop: {unrolls: 4}}
     train: {batch_size: 32, lr: {log_uniform: [5e-4, 1e-2]}}
     arms.stack.model.depth: 3

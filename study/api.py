@@ -14,12 +14,14 @@ import polars as pl
 from torch import Tensor, nn
 
 from search_spaces.load.file_settings import Origin
+from search_spaces.spec.laws import LawName
 from search_spaces.spec.plugins import trust_all
 from search_spaces.spec.slices import slices
 from study import SHADOWED
 from study.analysis import tables
 from study.analysis.examples import examples_table
 from study.analysis.findings import Findings
+from study.analysis.laws.of_a_study import fit_of_a_study
 from study.analysis.results import Results
 from study.cli.progress import overview, watcher
 from study.cluster.request import Request
@@ -129,6 +131,10 @@ class Study:
 
     def scaling(self) -> pl.DataFrame:
         return tables.scaling_table(Results(self._folder))
+
+    def laws(self, law: LawName | None = None) -> pl.DataFrame:
+        """The parameters of a scaling law: `compute`, `size` or `depth`. By default it is the space's `fit`."""
+        return tables.laws_table(fit_of_a_study(Results(self._folder), law))
 
     def report(self) -> Path:
         """Writes the tables and the report again, and returns the report's path."""

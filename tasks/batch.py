@@ -54,6 +54,11 @@ class Layout:
     def outputs(self) -> int:
         return self.classes * self.ahead + self.count_digits + self.gates
 
+    def positions_after_the_last_target(self, batch: "Batch") -> Tensor:
+        """[examples]: the positions that only fill a row up. A model that is not causal needs all of them."""
+        unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
+        return unread * self.stride * self.causal
+
     def stretched_for(self, other: "Layout") -> "Layout":
         """This one as a model without learned positions sees it, when it is given inputs of the other."""
         return replace(self, length=other.length, sizing=other.sizing, repeated_positions=other.repeated_positions)

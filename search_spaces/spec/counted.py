@@ -10,10 +10,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from models.base import ModelConfig
+from models.catalog import TransformerConfig
 from models.counter import counting_flops, flops_of
 from models.loop import Run
-from models.looped import Looped, outputs_of
+from models.looped import Looped, is_a_loop, outputs_of
 from models.optimizer_config import OptimizerConfig
+from models.token_exit import can_exit_by_token
 from models.update_rules import OPTIMIZERS, PluginRule, Settings, hidden_and_others
 from search_spaces.spec.model_kinds import MODELS
 from tasks.batch import Batch, Layout
@@ -141,6 +143,20 @@ def builds_a_looped(model: ModelConfig, layout: Layout) -> bool:
 @lru_cache(maxsize=4096)
 def _builds_a_looped(subject: _Subject) -> bool:
     return isinstance(_network(subject), Looped)
+
+
+def shows_its_states(model: ModelConfig, layout: Layout) -> bool:
+    """Whether calling its network does nothing but run a `Looped`'s loop."""
+    return model.kind in MODELS or _shows_its_states(_Subject(model, layout))
+
+
+@lru_cache(maxsize=4096)
+def _shows_its_states(subject: _Subject) -> bool:
+    return is_a_loop(_network(subject))
+
+
+def exits_by_token(model: ModelConfig, layout: Layout) -> bool:
+    return isinstance(model, TransformerConfig) and can_exit_by_token(_network(_Subject(model, layout)))
 
 
 def counted_parameters(model: ModelConfig, layout: Layout) -> int:

@@ -66,7 +66,9 @@ def _at_share(arm: Arm, share: float) -> Arm:
     changes = {
         "budget": budget,
         "stages": [_with_donors_at(stage, share) for stage in arm.stages],
-        "constraints": {name: bounds for name, bounds in arm.constraints.items() if name == "parameters"},
+        "constraints": {
+            name: bounds for name, bounds in arm.constraints.items() if name in ("parameters", "inference_flops")
+        },
         "published": None,
     }
     return arm.model_copy(update=changes)

@@ -22,6 +22,8 @@ REPEAT_RATE = "repeat_rate"
 UNROLLS = "unrolls"
 CAP_REACHED = "cap_reached"
 INFERENCE_FLOPS = "inference_flops"
+STATE_NORM = "state_norm"
+STATE_CHANGE = "state_change"
 STEPS_TO_THRESHOLD = "steps_to_threshold"
 FLOPS_TO_THRESHOLD = "flops_to_threshold"
 THRESHOLD_REACHED = "threshold_reached"
@@ -57,6 +59,8 @@ BUILT_IN: Mapping[str, Measure] = {
     UNROLLS: _AMOUNT,
     CAP_REACHED: Measure("lower", (0, 1)),
     INFERENCE_FLOPS: _AMOUNT,
+    STATE_NORM: _AMOUNT,
+    STATE_CHANGE: _AMOUNT,
 }
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from models.optimizer_config import OptimizerConfig, OptimizerName
+from search_spaces.spec.laws import LawName
 from search_spaces.spec.schedules import SCHEDULES
 from tasks.reading.data_file import DataFile
 
@@ -291,7 +292,7 @@ class Arm(Section):
     train: dict[str, Any] = {}
     stages: list[Stage] = Field([], max_length=MAX_STAGES)
     budget: Budget
-    constraints: dict[Literal["parameters", "flops", "steps"], Bounds] = {}
+    constraints: dict[Literal["parameters", "flops", "steps", "inference_flops"], Bounds] = {}
     published: Published | None = None
     about: str | None = Field(None, max_length=200, description="A plain phrase that says what it is, for the report.")
     plugin: str | None = Field(
@@ -315,6 +316,7 @@ class Space(Section):
     search: Search = Search()
     asha: Asha | None = Asha()
     confirm: Confirm = Confirm()
+    fit: LawName | None = Field(None, description="A scaling law to fit to the confirm trials, for the report.")
     checkpoints: Checkpoints = Checkpoints()
     arms: Annotated[dict[str, Arm], Field(min_length=1, max_length=MAX_ARMS)]
 
@@ -326,6 +328,13 @@ class Space(Section):
         if len({f"{share:.12g}" for share in shares}) < len(shares):
             raise ValueError("a share is given twice")
         return shares
+
+    @property
+    def asks_only_for_a_law(self) -> bool:
+        """Whether it fits a law and names no comparison, so that the law is its answer."""
+        confirm = self.confirm
+        names_a_comparison = confirm.baseline or confirm.pairs or confirm.target is not None or confirm.settles
+        return self.fit is not None and not names_a_comparison
 
     @property
     def first_repeats(self) -> int:

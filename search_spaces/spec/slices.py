@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import torch
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from models.halting import Exit
 from search_spaces.spec import metrics
+from search_spaces.spec.counted import exits_by_token, shows_its_states
 from search_spaces.spec.examples import Data, data_of, examples_of
 from search_spaces.spec.metrics import Metric, metric_name, on_test
 from search_spaces.spec.schema import Eval, Section
@@ -33,6 +34,24 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
+_Levels = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)]
+
+
+class Exits(Section):
+    confidence: _Levels = Field([], description="Stop once the likeliest answer has this chance.")
+    kl: _Levels = Field([], description="Stop once an unroll changes the chances by less than this KL divergence.")
+    per_token: bool = Field(False, description="A position that has stopped is computed and charged no further.")
+
+    def each(self) -> list[Exit]:
+        """Raises ValueError if the settings make no exit that could be taken."""
+        if max(self.confidence, default=0) > 1:
+            raise ValueError("an exit's confidence is a chance, so it is at most 1")
+        if self.model_fields_set and not self.confidence and not self.kl:
+            raise ValueError("an exit needs a confidence or a kl")
+        by_confidence = [Exit("confidence", level, self.per_token) for level in self.confidence]
+        return [*by_confidence, *(Exit("kl", level, self.per_token) for level in self.kl)]
+
+
 class SliceOptions(Section):
     """The keys of a slice that are not task settings."""
 
@@ -47,9 +66,7 @@ class SliceOptions(Section):
         [], description="Temperatures to sample the answers at, in place of taking the likeliest."
     )
     samples: int = Field(8, ge=2, le=1024, description="The answers sampled for each example, at a temperature.")
-    exit: dict[
-        Literal["confidence", "kl"], Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)]
-    ] = Field({}, description="Stop each answer once it is this sure, or changes by less than this.")
+    exit: Exits = Field(Exits(), description="Stop each answer once it is this sure, or changes by less than this.")
     data: Annotated[list[DataFile], BeforeValidator(_listed)] = Field(
         [], description="A file of examples for this slice alone. Several make a slice each."
     )
@@ -108,9 +125,24 @@ class Slice:
         """A slice's own unroll counts override a gate, and are the caps of an exit."""
         return self.exit is not None or (config.model.loop.halts and not self.unrolls)
 
-    def has_inference_flops(self, config: TrialConfig, split: Split) -> bool:
-        is_the_default = not self.name and not self.unrolls
-        return split == "test" and (is_the_default or self.stops_by_itself(config))
+    def measures_the_state(self, config: TrialConfig) -> bool:
+        """Whether it has set unroll counts, of a loop that shows its state."""
+        has_set_counts = bool(self.unrolls) and self.exit is None and self.temperature is None
+        return has_set_counts and shows_its_states(config.model, config.layout)
+
+    def check_can_be_scored(self, config: TrialConfig) -> None:
+        """Raises ValueError if this configuration's model cannot be asked this."""
+        config.check_takes(self.task)
+        if (self.exit or self.temperature is not None) and not self.task.picks_the_likeliest():
+            raise ValueError(f"an exit or a temperature needs the chances of classes, which {self.task.kind} lacks")
+        if self.exit and self.exit.per_token and not config.layout.causal:
+            raise ValueError(
+                f"an exit for each token needs a task that is read from left to right, which {self.task.kind} is not"
+            )
+        if self.exit and self.exit.per_token and not exits_by_token(config.model, config.layout):
+            raise ValueError(
+                "an exit for each token needs the keys and values of a transformer, or of a subclass of it"
+            )
 
     def unrolls_at(self, level: int) -> list[str]:
         """The measures that an example's unroll count goes into."""
@@ -119,11 +151,11 @@ class Slice:
 
     def measures(self, config: TrialConfig, split: Split) -> set[str]:
         """The names that scoring will give, found by scoring the right answers to one problem a level."""
+        found = {metrics.INFERENCE_FLOPS} if split == "test" else set()
         if self.temperature is not None:
-            return {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
-        found = set()
-        if self.has_inference_flops(config, split):
-            found.add(metrics.INFERENCE_FLOPS)
+            return found | {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
+        if self.measures_the_state(config):
+            found |= {metrics.STATE_NORM, metrics.STATE_CHANGE}
         for level in self.task.levels()[: self.examples]:
             levels = range(level, level + 1)
             problems = self.task.draw(Draws.at(0, "val", 0, 1), levels)
@@ -148,8 +180,7 @@ def expand(
     sources: list[Data | None] = [Data(str(file), split) for file in options.data]
     sources = sources or [None]
     temperatures: list[float | None] = [*options.temperature] or [None]
-    exits: list[Exit | None] = [Exit(kind, level) for kind, levels in options.exit.items() for level in levels]
-    exits = exits if options.exit else [None]
+    exits: list[Exit | None] = [*options.exit.each()] or [None]
     count = math.prod(map(len, lists.values())) * len(temperatures) * len(exits) * len(sources)
     if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
@@ -158,8 +189,6 @@ def expand(
         raise ValueError("samples has no effect without a temperature")
     if options.data and options.examples:
         raise ValueError("examples has no effect, as every example of a file is scored")
-    if max(options.exit.get("confidence", [0])) > 1:
-        raise ValueError("an exit's confidence is a chance, so it is at most 1")
 
     unrolls = tuple(sorted(set(options.unrolls)))
     combinations = itertools.product(sources, itertools.product(*lists.values()), temperatures, exits)
@@ -171,7 +200,7 @@ def expand(
         if temperature is not None:
             name_parts.append(f"temperature_{temperature:g}")
         if exit is not None:
-            name_parts.append(f"exit_{exit.kind}_{exit.level:g}")
+            name_parts.append(f"exit_{exit.kind}_{exit.level:g}{'_per_token' * exit.per_token}")
         name = options.name or ".".join(filter(None, name_parts))
         yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples, exit, data)
 

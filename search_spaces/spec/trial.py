@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, cached_property, partial
+from statistics import fmean
 from typing import Any, Self, TypeVar
 
 from pydantic import Field, SerializeAsAny, ValidationError, ValidationInfo, field_validator, model_validator
@@ -279,7 +280,14 @@ class TrialConfig(Section):
         is_longer = batch.positions is None and batch.tokens.shape[1] > self.layout.length
         return self.model.tied_to_length(self.layout) if is_longer else ""
 
-    def inference_flops(self, like: Batch, run: Run) -> int:
+    @cached_property
+    def inference_flops(self) -> float:
+        """The mean FLOPs of one example's forward pass over the trained difficulties, at a halting loop's cap."""
+        runs = [Run.of(self.scored_unrolls(level), self.model.loop.halts) for level in self.task.levels()]
+        example = self.example()
+        return fmean(map(cache(partial(self.forward_flops, example)), runs))
+
+    def forward_flops(self, like: Batch, run: Run) -> int:
         """FLOPs of the forward pass of one example with the shapes of these."""
         sizes = replace(self.layout, length=like.tokens.shape[1], answers=like.answers)
         return self._true_flops(sizes, lambda: like, run, frozen=None)

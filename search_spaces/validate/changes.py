@@ -15,7 +15,7 @@ from tasks.errors import BadInput, suggest
 from tasks.reading.files import Files
 
 _FREE = (
-    *("name", "question", "notes", "checkpoints", "ladder", "confirm", "arms"),
+    *("name", "question", "notes", "checkpoints", "ladder", "confirm", "fit", "arms"),
     *("search.trials_per_arm", "search.repeats", "search.max_repeats", "eval.test", "eval.probes"),
 )
 _FREE_IN_AN_ARM = ("published", "about", "train.backend")
@@ -192,7 +192,7 @@ def _merged(before: Space, new: Space, arms: dict[str, Arm]) -> Space:
         name: max(getattr(before.search, name), getattr(new.search, name)) for name in ("trials_per_arm", "repeats")
     }
     update = {
-        **{name: getattr(new, name) for name in ("question", "notes", "checkpoints", "ladder")},
+        **{name: getattr(new, name) for name in ("question", "notes", "checkpoints", "ladder", "fit")},
         "search": before.search.model_copy(update=search | {"max_repeats": new.search.max_repeats}),
         "eval": before.eval.model_copy(update={"test": new.eval.test, "probes": new.eval.probes}),
         "confirm": new.confirm.model_copy(update={"seeds": max(before.confirm.seeds, new.confirm.seeds)}),

@@ -8,6 +8,7 @@ from search_spaces.load.document import Node
 from search_spaces.load.messages import reason, show
 from search_spaces.spec.examples import data_of
 from search_spaces.spec.ladder import Contender, arm_name, beyond_the_ladder, contenders, search_name
+from search_spaces.spec.laws import unknowns
 from search_spaces.spec.metrics import Metric
 from search_spaces.spec.paths import flatten, within
 from search_spaces.spec.schema import MAX_ARMS, Space
@@ -66,6 +67,25 @@ def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node)
         raise tree.nearest(["confirm", "span"]).error(message)
     if confirm.width is not None and confirm.width >= 2 * (high - low):
         raise tree.nearest(["confirm", "width"]).error(f"confirm.width is {confirm.width:g}, and {extent}.")
+
+
+def check_law(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> None:
+    """Refuses a law that the space's confirm trials could never be fitted to."""
+    if space.fit is None:
+        return
+    node = tree.nearest(["fit"])
+    trained = {family: found for family, found in by_family.items() if space.arms[family].budget.trains}
+    cells = 0
+    for family, found in trained.items():
+        if space.fit == "depth" and "looped" not in found.configs[0].model.parts():
+            raise node.error(f"the law depth needs a model with a part named looped, which the arm {family} lacks.")
+        sizes = 1 if space.fit == "compute" else len({config.parameters for config in found.configs})
+        cells += min(sizes, space.most_repeats) * (1 + len(space.ladder) + sum(map(len, beyond_the_ladder(space))))
+    if cells <= (count := unknowns(space.fit, len(trained))):
+        raise node.error(
+            f"the law {space.fit} needs at least {count + 1} runs that differ in design, size or budget, and this "
+            f"space has {cells}. Add budgets to its ladder{'' if space.fit == 'compute' else ', or arms of other sizes'}."
+        )
 
 
 def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> None:

@@ -188,9 +188,7 @@ def _check_slices(space: Space, name: str, config: TrialConfig, tree: Node) -> N
         split = location[1]
         try:
             for part in expand(task.changed(space.eval.task), entry, space.eval.examples, task.layout()):
-                config.check_takes(part.task)
-                if (part.exit or part.temperature is not None) and not task.picks_the_likeliest():
-                    raise ValueError(f"an exit or a temperature needs the chances of classes, which {task.kind} lacks")
+                part.check_can_be_scored(config)
                 if named.setdefault((split, part.name), (part.task, part.data)) != (part.task, part.data):
                     raise ValueError(f"two slices are named {part.name}")
         except ValidationError as error:

@@ -18,7 +18,13 @@ from search_spaces.spec.former_defaults import Defaults
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
-from search_spaces.validate.comparisons import check_comparisons, check_same_measuring, check_search, checked_contenders
+from search_spaces.validate.comparisons import (
+    check_comparisons,
+    check_law,
+    check_same_measuring,
+    check_search,
+    checked_contenders,
+)
 from search_spaces.validate.data import check_data, check_lengths, check_one_split, conventions_of_the_files
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
@@ -128,6 +134,7 @@ def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_same_measuring(space, by_family, measures, tree)
+    check_law(space, by_family, tree)
     check_search(space, by_family, tree)
     check_donors(space, by_family, tree)
 

@@ -57,7 +57,12 @@ def too_few_runs(study: Study, look: int, most_runs: int = 0) -> Iterator[Findin
     comparisons = len(planned_pairs(list(study.space.arms), study.space.confirm))
     key, runs = runs_setting(study)
     are_all_exact = key == "confirm.seeds" and set(study.space.arms) <= set(study.scored_once)
-    if comparisons and not are_all_exact and max(runs, most_runs) < units_needed(comparisons, look):
+    if (
+        comparisons
+        and not are_all_exact
+        and not study.space.asks_only_for_a_law
+        and max(runs, most_runs) < units_needed(comparisons, look)
+    ):
         needed = (units_needed(comparisons, look), units_needed(comparisons, look + 1))
         yield caveat("too_few_runs", key=key, runs=runs, needed=needed)
 
@@ -77,6 +82,15 @@ def of_the_winners(results: Results, runs: Runs) -> Iterator[Finding]:
     yield from _few_learned(results, runs)
     if any(each.superseded and each.redone_in is None and each.scores and each.arm in arms for each in results.trials):
         yield caveat("chosen_after_look", what=f"the {'winner' if runs.search else 'donor'} of {runs.family}")
+
+
+def of_the_searches_behind_a_law(results: Results) -> Iterator[Finding]:
+    """A law rests on all arms, so a range's end matters where most of them have their winners at it."""
+    searched = [arm for arm, row in results.all_standings.items() if row.search and row.scored]
+    edges = (edge for arm in searched for edge in _range_edges(results, results.runs(arm)))
+    for (path, end), count in Counter((edge["path"], edge["end"]) for edge in edges).items():
+        if 2 * count > len(searched):
+            yield caveat("most_at_range_edge", path=path, end=end, count=count, arms=len(searched))
 
 
 def of_the_scores(results: Results, runs: Runs) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from search_spaces.spec.ladder import arm_name
+from search_spaces.spec.metrics import LOSS, on_test
 from study.analysis.results import Results
 from study.analysis.runs import Runs, Summary
 from study.record.entries import Trial
@@ -21,6 +22,7 @@ class Size(NamedTuple):
     optimizer_share: float
     """The optimizer's FLOPs over `flops`, of which they are a part unless they are not charged."""
     inference_flops: float
+    """Of one `unit_of_inference`."""
 
 
 def size_of(results: Results, runs: Runs) -> Size:
@@ -30,8 +32,26 @@ def size_of(results: Results, runs: Runs) -> Size:
         fmean(trial.steps for trial in trials),
         fmean(trial.flops for trial in trials),
         sum(trial.optimizer_flops for trial in trials) / (sum(trial.flops for trial in trials) or 1),
-        fmean(inference_flops(trial, results.config, results.space.eval) for trial in trials),
+        fmean(
+            inference_flops(trial, results.config, results.space.eval) / unit_of_inference(results, trial).tokens
+            for trial in trials
+        ),
     )
+
+
+class Unit(NamedTuple):
+    """What a cost of inference is given for."""
+
+    name: str
+    tokens: int
+    """How many of them an example has."""
+
+
+def unit_of_inference(results: Results, trial: Trial) -> Unit:
+    """A token of a text, and else an example."""
+    context = trial.settings.get("task.context", 0)
+    is_a_text = context and results.study.metric(on_test(LOSS)).measure.per_token
+    return Unit("token", context) if is_a_text else Unit("example", 1)
 
 
 def best_trial(results: Results, runs: Runs) -> Trial:

@@ -7,10 +7,13 @@ from statistics import fmean, geometric_mean
 
 from search_spaces.spec.trust import Untrusted
 from study.analysis import further, notes
-from study.analysis.caveats import caveat, too_few_runs
+from study.analysis.caveats import caveat, of_the_searches_behind_a_law, too_few_runs
 from study.analysis.comparisons import Comparison, Comparisons
 from study.analysis.finding import Estimated, Finding, Part
 from study.analysis.formats import form_for
+from study.analysis.laws.findings import of_a_studys_fit
+from study.analysis.laws.fitting import Fit
+from study.analysis.laws.of_a_study import fit_of_a_study
 from study.analysis.learning import on_validation
 from study.analysis.results import Results
 from study.analysis.runs import Budgets
@@ -18,6 +21,7 @@ from study.analysis.scaling import Multiplier
 from study.analysis.slices import is_a_loop, scores_by_unrolls
 from study.analysis.widths import as_asked, asked_of, widths
 from study.record.standings import winner
+from tasks.errors import BadInput
 
 _SAME_UNROLLS = 1.1  # counts that differ by less than this factor count as equal
 
@@ -33,7 +37,8 @@ class Findings:
     @cached_property
     def all(self) -> list[Finding]:
         """In the order of reading."""
-        found = [*self.headline, *self._beside(), *self._caveats(), *self._further(), *notes.notes(self.results)]
+        found = [*self.headline, *self._of_the_law(), *self._beside(), *self._caveats(), *self._further()]
+        found += notes.notes(self.results)
         distinct = [finding for place, finding in enumerate(found) if finding not in found[:place]]
         return sorted(distinct, key=lambda finding: list(Part).index(finding.part))
 
@@ -41,6 +46,24 @@ class Findings:
     def headline(self) -> list[Finding]:
         """The state and the answer, which take no model and no data to work out."""
         return [*self._state(), *self._answer()]
+
+    @cached_property
+    def _fit_or_obstacle(self) -> Fit | BadInput | None:
+        try:
+            return fit_of_a_study(self.results) if self.results.space.fit else None
+        except BadInput as obstacle:
+            return obstacle
+
+    @property
+    def law(self) -> Fit | None:
+        """The fit that the space asks for, if the runs allow one."""
+        return self._fit_or_obstacle if isinstance(self._fit_or_obstacle, Fit) else None
+
+    def _of_the_law(self) -> Iterator[Finding]:
+        if self.law:
+            yield from of_a_studys_fit(self.results, self.law)
+        elif self._fit_or_obstacle:
+            yield answer("no_fit", obstacle=str(self._fit_or_obstacle))
 
     def of(self, *parts: Part) -> list[Finding]:
         return [finding for finding in self.all if finding.part in parts]
@@ -70,6 +93,8 @@ class Findings:
     def _answer(self) -> list[Finding]:
         """The multipliers, or without any the comparisons at the full budget. Clear findings come first."""
         results = self.results
+        if results.space.asks_only_for_a_law:
+            return []
         found = list(map(self._of_a_multiplier, self.compared.multipliers)) or self.at_the_full_budget()
         if found:
             return sorted(found, key=lambda finding: not is_clear(finding))
@@ -119,7 +144,7 @@ class Findings:
 
     def _beside(self) -> Iterator[Finding]:
         behind = self.results.behind.values()
-        if not behind:
+        if not behind or self.results.space.asks_only_for_a_law:
             return
         counts = [len(runs.units) for runs in behind if not runs.exact]
         if exact := [runs.family for runs in behind if runs.exact]:
@@ -182,6 +207,9 @@ class Findings:
 
     def _caveats(self) -> Iterator[Finding]:
         results = self.results
+        if results.space.asks_only_for_a_law:
+            yield from of_the_searches_behind_a_law(results)
+            return
         if results.behind:
             most_runs = max(len(runs.units) for runs in results.behind.values())
             yield from too_few_runs(results.study, self.compared.looks, most_runs)
@@ -207,6 +235,9 @@ class Findings:
         return family(comparison.verdict.arm), family(comparison.verdict.reference), comparison.verdict.finding
 
     def _further(self) -> Iterator[Finding]:
+        if self.results.space.asks_only_for_a_law:
+            yield from further.further(self.results)
+            return
         yield from self.at_the_full_budget()
         said = list(map(self._outcome, self.compared.at_the_full_budget))
         for each in sorted(self.compared.all, key=lambda each: each.share):
@@ -219,4 +250,13 @@ class Findings:
 
 
 def is_clear(finding: Finding) -> bool:
-    return finding.kind in ("cheaper", "dearer", "better", "worse", "equivalent")
+    of_a_law = (
+        "scales_better",
+        "scales_worse",
+        "gamma",
+        "size_exponent",
+        "unroll_worth_a_part",
+        "unroll_worth_something",
+        "unroll_worth_less",
+    )
+    return finding.kind in ("cheaper", "dearer", "better", "worse", "equivalent", *of_a_law)

@@ -10,6 +10,7 @@ from study.analysis import thresholds
 from study.analysis.by_task import FINDINGS
 from study.analysis.finding import Finding, Part
 from study.analysis.results import Results
+from study.analysis.settling import whether_loops_settle
 from study.analysis.slices import scores_by_slice
 from study.record.entries import Trial
 from study.record.standings import winner
@@ -18,7 +19,7 @@ finding = partial(Finding, Part.FURTHER)
 
 
 def further(results: Results) -> Iterator[Finding]:
-    for find in (_beyond_training, _on_the_way_to_the_threshold, _spared_winners, *FINDINGS):
+    for find in (_beyond_training, whether_loops_settle, _on_the_way_to_the_threshold, _spared_winners, *FINDINGS):
         with suppress(Untrusted):
             yield from find(results)
 

@@ -143,7 +143,7 @@ def _unequal_terms(results: Results, winners: dict[str, Trial]) -> Iterator[Find
     examples = {arm: count for arm, trial in winners.items() if (count := _training_examples(trial))}
     leader = results.headline[0].arm
     for arm, count in examples.items():
-        if count * _UNDERTRAINED < examples.get(leader, 0):
+        if count * _UNDERTRAINED < examples.get(leader, 0) and not results.space.asks_only_for_a_law:
             yield note("few_examples", family=arm, examples=count, leader=leader, its_examples=examples[leader])
 
     problems = [results.problems(arm) for arm in winners]

@@ -9,6 +9,8 @@ import polars as pl
 
 from study.analysis.caveats import codes
 from study.analysis.comparisons import Comparisons
+from study.analysis.laws.fitting import Fit
+from study.analysis.laws.of_a_study import Sizes, fitted_metric, fitted_trials
 from study.analysis.results import Results
 from study.analysis.scaling import Multiplier, outside_the_ladder
 
@@ -38,6 +40,21 @@ _TRIAL_COLUMNS: dict[str, Any] = {
     "search": pl.Int64,
     "removed": pl.Boolean,
     "behind_the_answer": pl.Boolean,
+    "parameters_once": pl.Int64,
+    "parameters_looped": pl.Int64,
+    "unrolls": pl.Float64,
+    "tokens": pl.Int64,
+    "loss": pl.Float64,
+}
+_LAW_COLUMNS: dict[str, Any] = {
+    "law": pl.String,
+    "name": pl.String,
+    "family": pl.String,
+    "value": pl.Float64,
+    "low": pl.Float64,
+    "high": pl.Float64,
+    "at_bound": pl.Boolean,
+    "forecast_error": pl.Float64,
 }
 _METRIC_COLUMNS: dict[str, Any] = {
     "trial": pl.String,
@@ -92,9 +109,14 @@ _SCALING_COLUMNS: dict[str, Any] = {
 def trials_table(results: Results) -> pl.DataFrame:
     contenders = results.study.every_contender
     behind = {trial.id for runs in results.behind.values() for trial in runs.trials}
+    sizes = Sizes(results)
+    losses = {trial.id: trial.scores[fitted_metric(results)].value for trial in fitted_trials(results)}
     rows = [
         {
             **dict(trial),
+            **sizes.of(trial)._asdict(),
+            "tokens": sizes.tokens(trial),
+            "loss": losses.get(trial.id),
             "trial": trial.id,
             "mlflow_run_id": results.run_ids.get(trial.id),
             "config": json.dumps(trial.config),
@@ -166,6 +188,11 @@ def scaling_table(results: Results) -> pl.DataFrame:
             rows.append(vars(own) | {"bound": "unknown" if outside else None})
     rows = [{"caveats": ""} | row | {"repeats": len(compared.costs[row["family"]])} for row in rows]
     return pl.DataFrame(rows, schema=_SCALING_COLUMNS)
+
+
+def laws_table(fit: Fit | None) -> pl.DataFrame:
+    rows = [(fit.law, *parameter, fit.forecast_error) for parameter in fit.parameters] if fit else []
+    return pl.DataFrame(rows, schema=_LAW_COLUMNS, orient="row")
 
 
 def as_parquet(table: pl.DataFrame) -> bytes:

@@ -4,8 +4,9 @@ import argparse
 import math
 import re
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
+from search_spaces.spec.laws import LawName
 from study import __version__
 from study.cluster.watch import PATIENCE_SECONDS
 
@@ -149,6 +150,19 @@ def build_parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--output", metavar="FILE", help="the page for several studies (default: comparison.html beside the first)"
     )
+
+    fit = command("fit", "fit a scaling law to a study, or to any table of runs")
+    fit.add_argument("source", metavar="STUDY|TABLE", help="a study's folder, or a table such as a CSV file")
+    fit.add_argument("--law", choices=get_args(LawName), help="the law (default: a study's own fit)")
+    fit.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        metavar="NAME=COLUMN",
+        help="the table's own name for a column; repeatable",
+    )
+    fit.add_argument("--baseline", metavar="FAMILY", help="the family that the law compute compares the others with")
+    fit.add_argument("--figure", metavar="FILE", help="also draw the fit, as PDF, PNG or SVG")
 
     check = command("check", "test that tasks and models keep their contract")
     check.add_argument(

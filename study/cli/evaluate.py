@@ -79,7 +79,7 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]
             return evaluation, slices(config.task, evaluation, "test")
         parts = list(expand(config.task.changed(evaluation.task), entry.plain(), evaluation.examples, config.layout))
         for part in parts:
-            config.check_takes(part.task)
+            part.check_can_be_scored(config)
     except ValidationError as error:
         raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:

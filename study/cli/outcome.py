@@ -16,7 +16,7 @@ from study.analysis.runs import Summary
 from study.analysis.tables import scaling_table, verdicts_table
 from study.cli.terminal import console, table
 from study.record.standings import asha_savings
-from study.report import evidence
+from study.report import evidence, laws
 from study.report.export import findings_table
 from study.report.next_step import as_typed_here, next_step
 from study.report.table import Table
@@ -42,12 +42,14 @@ def print_results(findings: Findings, report: Path, as_json: bool) -> None:
 
 def _print_for_terminal(findings: Findings, report: Path) -> None:
     results = findings.results
-    if results.behind:
-        _print_table(evidence.configurations_table(results))
+    if findings.law:
+        print_table(laws.parameters_table(findings.law))
+    if results.behind and not results.space.asks_only_for_a_law:
+        print_table(evidence.configurations_table(results))
     if results.headline:
-        _print_table(evidence.scores_table(results, results.headline))
+        print_table(evidence.scores_table(results, results.headline))
     if findings.compared.multipliers:
-        _print_table(evidence.costs_table(findings.compared))
+        print_table(evidence.costs_table(findings.compared))
     lines = [f"{label}{text}" for part, label in _LABELS.items() for text in paragraphs(findings.of(part))]
     step = next_step(findings)
     lines += filter(None, [f"Next step: {step.advice}", step.command(f"  {python_command()}")])
@@ -58,7 +60,7 @@ def _print_for_terminal(findings: Findings, report: Path) -> None:
     console().print("\n".join(lines), soft_wrap=True)
 
 
-def _print_table(content: Table) -> None:
+def print_table(content: Table) -> None:
     content = content.for_a_reader()
     rows = table(*content.header)
     for row in content.rows:
@@ -74,6 +76,9 @@ def _failure_lines(results: Results) -> Iterator[str]:
 
 def _compute_lines(results: Results) -> Iterator[str]:
     trials = results.trials
+    if not any(trial.flops for trial in trials):
+        yield f"Nothing was trained. Scoring took {duration(sum(trial.seconds for trial in trials))} of worker time."
+        return
     if results.space.asha and any(trial.phase == "search" for trial in trials):
         stopped, saved, share = asha_savings(trials)
         yield f"ASHA stopped {stopped} trials, which saved {saved:.2e} FLOPs: {share:.0%} of the search."

@@ -61,7 +61,8 @@ def overall(study: Study, rows: list[Standing], trials: Collection[Trial], worke
     line = f"{ended} of {planned} trials ended, {share_done(rows):.0%} of the work done"
     if settles:
         line = f"{ended} trials ended, of {planned} planned so far"
-    line += f", {sum(trial.flops for trial in trials):.2e} FLOPs spent"
+    if spent := sum(trial.flops for trial in trials):
+        line += f", {spent:.2e} FLOPs spent"
     left = time_left(study, rows, trials, workers)
     if left:
         line += f", about {duration(left)} left on {plural(workers, 'worker')}"

@@ -81,4 +81,4 @@ def inference_flops(trial: Trial, config_of: Callable[[Trial], "TrialConfig"], e
     config = config_of(trial)
     levels = config.task.changed(evaluation.task).levels()
     ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
-    return fmean(config.inference_flops(config.example(), Run(unrolls)) for unrolls in ends)
+    return fmean(config.forward_flops(config.example(), Run(unrolls)) for unrolls in ends)

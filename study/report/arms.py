@@ -40,13 +40,14 @@ def scores(results: Results) -> Section | None:
     draw_scores(axes, results)
     style.legend(figure, results, [], *style.SCORE_KEYS, *style.shortcut_key(results))
     compared = Comparisons(results)
-    tables = [
-        evidence.scores_table(results, results.headline),
-        evidence.verdicts_table(results, compared.at_the_full_budget),
-    ]
+    tables = [evidence.scores_table(results, results.headline)]
+    if not results.space.asks_only_for_a_law:
+        tables.append(evidence.verdicts_table(results, compared.at_the_full_budget))
     title = "The arms at the full budget" if results.space.ladder else "The arms"
     note = basis((row.runs for row in shown), shown)
-    return Section("arms", title, [note], figure, tables, leads=not compared.multipliers)
+    return Section(
+        "arms", title, [note], figure, tables, leads=not compared.multipliers and not results.space.asks_only_for_a_law
+    )
 
 
 def winners(results: Results) -> Section | None:

@@ -8,7 +8,7 @@ from search_spaces.spec.paths import value_at
 from search_spaces.spec.trust import Untrusted
 from study.analysis.caveats import codes
 from study.analysis.comparisons import Comparison, Comparisons
-from study.analysis.costs import best_trial, size_of
+from study.analysis.costs import best_trial, size_of, unit_of_inference
 from study.analysis.finding import Estimated
 from study.analysis.formats import flops, form_for
 from study.analysis.learning import learned, on_validation
@@ -128,7 +128,8 @@ def sizes_table(results: Results) -> Table:
             ]
         )
     header = ["family", "parameters", "steps", "training FLOPs", "the optimizer's share", "inference FLOPs"]
-    note = "Each is a mean. Inference is the forward pass of one example."
+    units = dict.fromkeys(unit_of_inference(results, runs.trials[0]).name for runs in results.behind.values())
+    note = f"Each is a mean. Inference is the forward pass of one {' or '.join(units)}."
     if results.space.confirm.target is not None:
         note += " The training FLOPs are these runs' own, and a cost lies between those and the budget before."
     return Table(header, rows, "Size and compute of the runs behind the answer", note, list(results.behind.values()))

@@ -27,6 +27,7 @@ def export(findings: Findings) -> Path:
     write_whole(path / "summary.csv", tables.as_csv(tables.summary_table(results)))
     write_whole(path / "verdicts.csv", tables.as_csv(tables.verdicts_table(results)))
     write_whole(path / "scaling.csv", tables.as_csv(tables.scaling_table(results)))
+    write_whole(path / "laws.csv", tables.as_csv(tables.laws_table(findings.law)))
     with _on_one_thread():
         write_whole(path / "findings.csv", tables.as_csv(findings_table(findings)))
         earlier = _files_of_the_report(path)

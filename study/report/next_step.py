@@ -69,6 +69,8 @@ def next_step(findings: Findings) -> NextStep:
             step = _launch(results, remedy, reasons[0].kind)
             if step.flops or rule is _finish:
                 return step
+    if results.space.asks_only_for_a_law:
+        return NextStep("For a narrower interval, add sizes or budgets. More seeds do not lessen the law's misfit.")
     if len(results.space.arms) == 1:
         return NextStep("One arm gives no verdict. For one, add another arm to the space, and launch it again.")
     if findings.of(Part.CAVEAT) or not all(map(is_clear, findings.of(Part.ANSWER))):

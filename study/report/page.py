@@ -18,11 +18,14 @@ from matplotlib.figure import Figure
 from search_spaces.spec.trust import Untrusted
 from study.analysis.finding import Part
 from study.analysis.findings import Findings, is_clear
+from study.analysis.laws.of_a_study import fitted_metric
 from study.analysis.results import Results
 from study.report import (
     arms,
+    inference,
     ladder,
     latex,
+    laws,
     probes,
     search,
     setting,
@@ -57,7 +60,12 @@ def render(findings: Findings) -> dict[str, bytes]:
     """The files by their paths in the study's folder."""
     results = findings.results
     task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
+
+    def law(results: Results) -> Section | None:
+        return laws.section(findings.law, fitted_metric(results), leads=results.space.asks_only_for_a_law)
+
     makers = [
+        law,
         ladder.costs,
         ladder.scores_by_budget,
         arms.scores,
@@ -70,7 +78,9 @@ def render(findings: Findings) -> dict[str, bytes]:
         thresholds.section,
         probes.sections,
         *(maker for kind in task_kinds for maker in SECTIONS.get(kind, [])),
-        stopping.sections,
+        stopping.section,
+        inference.cost_of_use,
+        inference.settling,
         arms.winners,
         search.settings,
         search.curves,

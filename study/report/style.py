@@ -164,7 +164,11 @@ def color_bar(figure: Figure, image: Any, label: str) -> None:
 
 def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
     handles = [Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms]
-    handles.extend(more)
+    key(figure, [*handles, *more])
+
+
+def key(figure: Figure, handles: Sequence[Any]) -> None:
+    """A legend below the plots."""
     labels = [str(handle.get_label()) for handle in handles]
     column_width = max(map(len, labels)) + 6  # in characters
     columns = max(1, min(len(handles), int(1.1 * _characters_an_inch() * figure.get_figwidth()) // column_width))

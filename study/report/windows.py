@@ -17,6 +17,7 @@ from study.report.table import Table
 
 _OF_A_WINDOW = {"model.stem", "model.skip", "model.depth", "model.coda"}
 _BEST_LISTED = 8
+_CLOSE = 0.01
 
 
 def _looped_layers(results: Results, trial: Trial) -> range:
@@ -46,13 +47,13 @@ def _references(results: Results) -> dict[str, float]:
     return {row.arm: row.winner.objective for row in rows if row.winner and row.winner.objective is not None}
 
 
-def _draw(axes: Axes, results: Results, trials: list[Trial], colors: ScalarMappable) -> None:
+def _draw(axes: Axes, results: Results, trials: list[Trial], colors: ScalarMappable, zero: float) -> None:
     for trial in trials:
         layers = _looped_layers(results, trial)
         color = colors.to_rgba(_step_size(trial))  # type: ignore[arg-type]
-        axes.hlines(trial.objective or 0, layers.start - 0.4, layers.stop - 0.6, color=color, linewidth=1.6)
+        axes.hlines((trial.objective or 0) - zero, layers.start - 0.4, layers.stop - 0.6, color=color, linewidth=1.6)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.set(xlabel="the source's layers that loop, counted from 0", ylabel=results.space.objective.metric)
+    axes.set(xlabel="the source's layers that loop, counted from 0")
 
 
 def section(results: Results) -> Section | None:
@@ -62,12 +63,18 @@ def section(results: Results) -> Section | None:
     references = _references(results)
     step_sizes = {_step_size(trial) for trials in searches.values() for trial in trials}
     colors = ScalarMappable(Normalize(min(step_sizes), max(step_sizes)), "viridis")
+    first_reference, zero = next(iter(references.items()), ("", 0.0))
     figure, plots = style.panels(len(searches), 3.4, columns=2, share_a_column=False, sharey=True)
     for axes, (family, trials) in zip(plots, searches.items(), strict=True):
-        _draw(axes, results, trials, colors)
+        _draw(axes, results, trials, colors, zero)
         axes.set_title(style.label(family))
         for reference, value in references.items():
-            axes.axhline(value, color=style.look(results, reference)["color"], linestyle="--", linewidth=1)
+            axes.axhline(value - zero, color=style.look(results, reference)["color"], linestyle="--", linewidth=1)
+    metric = results.space.objective.metric
+    plots[0].set_ylabel(f"{metric} less that of {style.label(first_reference)}" if references else metric)
+    if references:  # the windows that matter lie close to it, and a bad one can lie far away
+        plots[0].set_yscale("symlog", linthresh=_CLOSE)
+        plots[0].yaxis.set_major_formatter(style.short_numbers())
     if len(step_sizes) > 1:
         style.color_bar(figure, colors, "step size")
     keys = [Line2D([], [], color=style.GREY, linewidth=1.6, label="one search trial")]
@@ -79,7 +86,8 @@ def section(results: Results) -> Section | None:
     every = [trial for trials in searches.values() for trial in trials]
     note = (
         f"Each line spans the layers that one of {plural(len(every), 'search trial')} looped, at the height of its "
-        "score on validation. The best of many such scores is flattered by luck, so the verdict rests on the test."
+        f"score on validation. {f'The scale is linear within ±{_CLOSE}, and logarithmic beyond. ' * bool(references)}"
+        "The best of many such scores is flattered by luck, so the verdict rests on the test."
     )
     return Section("windows", "The windows that were tried", [note], figure, [_best_windows(results, every)])
 

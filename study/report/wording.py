@@ -27,6 +27,8 @@ _NEEDS = "{reference:subject} needs {bound:bound}{ratio} times the FLOPs of {fam
 _REACH = "To first reach a {metric} of {target:g},"
 _DIFFERS = "the difference in {metric} is {difference} ({p:p})."
 _FALLS_SHORT = "is not clearly better than the best shortcut, {name}, with {shortcut:number}"
+_PHI = "φ is {phi}, so a block that runs four times counts as {layers} different blocks."
+_GAIN = "its exponent γ differs by {gain}."
 _ENDED = "{ended:,} of the {planned:,} trials that are planned so far have ended"
 
 TEMPLATES = {
@@ -70,6 +72,50 @@ TEMPLATES = {
     "score": Template("At {budget}, {family} has a {metric} of {score}, over {seeds:seed}."),
     "undefined": Template("There is no answer: {metric} is undefined or not finite in every run."),
     "no_score_yet": Template("There is no answer yet: no arm has a {metric} at the full budget."),
+    # A scaling law
+    "unroll_worth_a_part": Template(f"An unroll is worth something, and less than new layers: {_PHI}"),
+    "unroll_worth_something": Template(f"An unroll is worth something, and may be worth as much as new layers: {_PHI}"),
+    "unroll_worth_less": Template(
+        f"An unroll is worth less than new layers, and is not shown to be worth anything: {_PHI}"
+    ),
+    "unroll_worth_unclear": Template(f"An unroll may be worth nothing, or as much as new layers: {_PHI}"),
+    "scales_better": Template(f"The loss of {{family}} falls faster with compute than that of {{reference}}: {_GAIN}"),
+    "scales_worse": Template(
+        f"The loss of {{family}} falls more slowly with compute than that of {{reference}}: {_GAIN}"
+    ),
+    "scaling_unclear": Template(
+        f"The loss of {{family}} falls neither clearly faster nor more slowly than that of {{reference}}: {_GAIN}"
+    ),
+    "gamma": Template("The loss of {family} nears its floor as compute to the power of -γ, with γ at {exponent}."),
+    "size_exponent": Template("The best size grows as compute to the power of {exponent}."),
+    "law_unknown": Template("These runs cannot tell {name}."),
+    "no_fit": Template("There is no fit. {obstacle}"),
+    "law_basis": Template(
+        "The law {law} is fitted to {runs:run} in {cells} cells of design, size and budget, and misses them by "
+        "{error:.3f} on average. Its brackets are 95% intervals."
+    ),
+    "law_corrected": Template(
+        "A finding on γ is corrected for the {comparisons} comparisons. The intervals are not, so one can exclude zero "
+        "without a finding."
+    ),
+    "law_forecast": Template("Fitted without the costliest {runs:run}, it misses those by {error:.3f} on average."),
+    "law_not_tried": Template(
+        "Without the costliest runs, too few are left for a fit. So the law is not tried on runs that it has not seen."
+    ),
+    "law_on_a_bound": Template("The fit ends on a bound of {names:list}, so the law may not suit these runs."),
+    "best_size_at_an_edge": Template(
+        "In {times} of {groups} groups of runs at one budget, the best size was the {end} that was tried.",
+        "A better one may lie beyond, so the law's best size is an extrapolation there.",
+    ),
+    "data_repeated": Template(
+        "Of the {runs:run}, {count} went through their training data more than once, and up to {most:.1f} times.",
+        "The law counts every token as new. Use more data.",
+    ),
+    "diverged_not_fitted": Template("The fit leaves out runs that diverged: {trials:list}."),
+    "most_at_range_edge": Template(
+        "In {count} of {arms} arms, the winners had the {end} {path} of its range.", "Better values may lie beyond."
+    ),
+    "rows_without_a_loss": Template("Rows whose loss is empty are left out: {count} of them."),
     # Beside the answer
     "from_searches": Template("Brackets are 95% intervals, from {runs:range} independent searches of each family."),
     "from_seeds": Template("Brackets are 95% intervals, from {runs:range} seeds of each arm."),
@@ -180,6 +226,13 @@ TEMPLATES = {
     "not_beyond_training": Template(
         "On no slice of harder, longer or other problems than those of training are the runs behind the answer "
         "clearly better than the best shortcut in {families:list}."
+    ),
+    "settles": Template(
+        "The loop of {family} has settled by {unrolls} unrolls: the last changes its state by {change:.2%} of its norm."
+    ),
+    "does_not_settle": Template(
+        "The loop of {family} has not settled by {unrolls} unrolls: the last changes its state by {change:.1%} of its "
+        "norm. From {counts:range} unrolls, that norm goes from {first_norm:.3g} to {last_norm:.3g}."
     ),
     "no_plateau": Template(
         "Only {count} of {seeds:seed} of {family} stay on a plateau, so a claim about what holds a model on one cannot "

@@ -38,6 +38,7 @@ RESULT_FILES = (
     "report.html",
     "summary.csv",
     "verdicts.csv",
+    "laws.csv",
     "scaling.csv",
     "findings.csv",
     "trials.parquet",

@@ -56,6 +56,9 @@ class _Form(NamedTuple):
     """Of a usual row in characters, where the lines do not show it."""
 
 
+_IN_TASK_COLUMNS = "Name the columns in task.columns, or give their places where there is no heading, as in [1, 2]"
+
+
 class Table:
     def __init__(self, file: DataFile, find_form: Callable[[list[str]], _Form]) -> None:
         """`find_form` is given the first lines."""
@@ -84,9 +87,14 @@ class Table:
         return cls(file, find_form)
 
     @classmethod
-    def with_columns(cls, file: DataFile, columns: Mapping[str, str | int]) -> "Table":
-        """For each name that the reader knows, the file's own name of that column, or its place from 1."""
-        return cls(file, lambda top: _of_json(top, [columns]) or _of_pairs(top, columns) or _by_columns(top, columns))
+    def with_columns(cls, file: DataFile, columns: Mapping[str, str | int], remedy: str = _IN_TASK_COLUMNS) -> "Table":
+        """For each name that the reader knows, the file's own name of that column, or its place from 1.
+
+        `remedy` tells the user what to do about a column that is missing.
+        """
+        return cls(
+            file, lambda top: _of_json(top, [columns]) or _of_pairs(top, columns) or _by_columns(top, columns, remedy)
+        )
 
     @property
     def has_columns(self) -> bool:
@@ -250,7 +258,7 @@ def _json_cells(number: int, row: dict[str | int, Any], columns: Iterable[str | 
     return cells
 
 
-def _by_columns(top: list[str], columns: Mapping[str, str | int]) -> _Form:
+def _by_columns(top: list[str], columns: Mapping[str, str | int], remedy: str) -> _Form:
     number, line = _first_filled(top)
     if not number:
         return _AS_LINES
@@ -261,11 +269,7 @@ def _by_columns(top: list[str], columns: Mapping[str, str | int]) -> _Form:
         return form._replace(places={name: form.places[key] for name, key in zip(columns, keys, strict=True)})
     cells = max((_cells(line, delimiter) for delimiter in _DELIMITERS), key=len)
     missing = next(key for key in keys if key not in map(_key, cells))
-    raise BadLine(
-        number,
-        f"it has no column {missing}, but {' | '.join(cells)[:120]}. Name the columns in task.columns, "
-        "or give their places where there is no heading, as in [1, 2]",
-    )
+    raise BadLine(number, f"it has no column {missing}, but {' | '.join(cells)[:120]}. {remedy}")
 
 
 def _by_places(lines: list[str], number: int, places: dict[str, int]) -> _Form:

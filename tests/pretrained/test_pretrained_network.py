@@ -156,7 +156,7 @@ def test_the_flops_of_a_long_context_follow_from_shorter_ones():
 def test_a_mixture_of_experts_is_charged_for_the_experts_that_a_token_uses(source, book):
     sparse, dense = (configure(source(architecture), book) for architecture in ("mixtral", "llama"))
     one_more_expert_and_the_router = 2 * 32 * (3 * 48 + 3)
-    more = sparse.inference_flops(sparse.example(), Run(1)) - dense.inference_flops(dense.example(), Run(1))
+    more = sparse.forward_flops(sparse.example(), Run(1)) - dense.forward_flops(dense.example(), Run(1))
     assert more == 6 * 12 * one_more_expert_and_the_router
 
 

@@ -58,7 +58,7 @@ class Answered(NamedTuple):
     answers: Answers
     """Each one's loss is given the true answers before it, and is 0 where there is no target."""
     unrolls: Tensor
-    """Those of the example's slowest answer, given the true answers before it."""
+    """The example's unroll count, given the true answers. `Stopping.unrolls_used` says how it is counted."""
     capped: Tensor
     """Whether a model that picks its own count ran to the cap."""
 
@@ -83,15 +83,13 @@ def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[i
 def _read(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
     """The tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
     layout = config.layout
-    counted = batch.targets != IGNORE
     if isinstance(backend, Stopping):
         stopped = backend.stopped(batch, unrolls[0])
         by_count: Iterable[Tensor] = [stopped.logits]
-        used = (stopped.unrolls * counted).amax(dim=1)[None]
-        capped = used == unrolls[0]
+        used, capped = (each[None] for each in backend.unrolls_used(batch, stopped, unrolls[0]))
     else:
         by_count = _logits_at(backend, layout, batch, unrolls)
-        used = torch.tensor(unrolls)[:, None].expand(-1, len(counted))
+        used = torch.tensor(unrolls)[:, None].expand(-1, len(batch.tokens))
         capped = torch.zeros_like(used, dtype=torch.bool)
     tokens = []
     losses = []

@@ -22,6 +22,7 @@ from study.training.interface import Score
 from study.training.scoring.by_example import pack
 from study.training.scoring.decoding import answer, sample
 from study.training.scoring.eval_batches import EvalBatch, eval_batches
+from study.training.scoring.settling import settling
 from study.training.scoring.shortcuts import Shortcut, best_shortcuts
 from study.training.scoring.stopping import Stopping
 from tasks.answers import Answers, Ratio, Scored, of_each_example
@@ -172,26 +173,34 @@ class Evaluator:
             if stops:
                 measures[CAP_REACHED] = answered.capped
                 measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)
-            if part.has_inference_flops(self.config, split):
-                measures[INFERENCE_FLOPS] = self._inference_flops(examples.batch, answered.unrolls, stops)
+            if split == "test":
+                measures[INFERENCE_FLOPS] = self._inference_flops(part, examples.batch, answered.unrolls)
             found.append({**measures, **examples.score(part, answered.answers)})
+        if part.measures_the_state(self.config):
+            of_the_state = settling(self.backend, self.config, examples.batch, unrolls)
+            return [{**more, **own} for own, more in zip(found, of_the_state, strict=True)]
         return found
 
-    def _inference_flops(self, batch: Batch, unrolls: Tensor, every_unroll: bool) -> Tensor:
-        """Of each example. A causal model is not charged for the tokens after its last answer."""
+    def _inference_flops(self, part: Slice, batch: Batch, unrolls: Tensor) -> Tensor:
+        """The FLOPs of each example's forward pass. A causal model is not charged for tokens after its last answer."""
         layout = self.config.layout
-        unread = torch.zeros_like(unrolls)
         takes_shorter_inputs = self.config.model.kind in MODELS or isinstance(self.config.model, BlockSettings)
-        if layout.causal and takes_shorter_inputs:
-            unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
+        padding = layout.positions_after_the_last_target(batch) * takes_shorter_inputs
+        is_by_token = part.exit is not None and part.exit.per_token
 
         @cache
         def flops(count: int, spared: int) -> int:
-            length = batch.tokens.shape[1] - spared * layout.stride
-            needed = replace(batch, tokens=batch.tokens[:, :length], targets=batch.targets[:, spared:])
-            return self.config.inference_flops(needed, Run.of(count, every_unroll))
+            tokens = batch.tokens[:1, : batch.tokens.shape[1] - spared]
+            answers = tokens.shape[1] if is_by_token else batch.answers - spared // layout.stride
+            needed = replace(batch, tokens=tokens, targets=batch.targets.new_zeros(1, answers))
+            return self.config.forward_flops(needed, Run.of(count, every_unroll=part.stops_by_itself(self.config)))
 
-        return torch.tensor(list(map(flops, unrolls.tolist(), unread.tolist())), dtype=torch.float64)
+        def at_a_mean_count(count: float, spared: int) -> float:
+            """Every position pays the same for an unroll, as attention is charged as the whole square."""
+            return flops(1, spared) + (count - 1) * (flops(2, spared) - flops(1, spared))
+
+        each = map(at_a_mean_count if is_by_token else flops, unrolls.tolist(), padding.tolist())
+        return torch.tensor(list(each), dtype=torch.float64)
 
     def _sampled(
         self, backend: Backend, part: Slice, examples: EvalBatch, split: Split, unrolls: int
@@ -205,7 +214,13 @@ class Evaluator:
         right = torch.stack(
             [of_each_example(examples.score(part, Answers(tokens))[ACCURACY]) for tokens in written], dim=1
         )
-        return over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
+        measures = over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
+        if split == "test":
+            used = torch.full([len(right)], unrolls)
+            if isinstance(backend, Stopping):
+                used = answer(backend, self.config, batch, (unrolls,))[0].unrolls
+            measures[INFERENCE_FLOPS] = self._inference_flops(part, batch, used)
+        return measures
 
     def _best_shortcuts(self, part: Slice) -> dict[str, Shortcut]:
         trained = self.config.trained

@@ -1,12 +1,15 @@
 """Scores a model that picks its own unroll count, by its gate or by an exit."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from models.backend import Backend, Decode
 from models.halting import Exit, Stopped, stop
+from models.token_exit import exit_by_token
 from search_spaces.spec.trial import TrialConfig
-from tasks.batch import Batch
+from tasks.batch import IGNORE, Batch
 
 _GROWTH = 4
 
@@ -20,6 +23,25 @@ class Stopping(Backend):
         self._config = config
         self._by = by or config.model.loop
 
+    @property
+    def is_by_token(self) -> bool:
+        return isinstance(self._by, Exit) and self._by.per_token
+
+    def unrolls_used(self, batch: Batch, stopped: Stopped, cap: int) -> tuple[Tensor, Tensor]:
+        """Each example's unroll count, and whether it ran to the cap.
+
+        An example runs as long as its slowest answer. With an exit for each token, both are means over its positions.
+        """
+        if not self.is_by_token:
+            used = (stopped.unrolls * (batch.targets != IGNORE)).amax(dim=1)
+            return used, used == cap
+        length = batch.tokens.shape[1]
+        needed = length - self._config.layout.positions_after_the_last_target(batch)
+        counted = torch.arange(length, device=needed.device) < needed[:, None]
+        return (stopped.unrolls * counted).sum(1).double() / needed, ((stopped.unrolls == cap) & counted).sum(
+            1
+        ) / needed
+
     def logits(self, inputs: Batch, unrolls: int, every_unroll: bool = False) -> Tensor:  # type: ignore[override]
         return self.stopped(inputs, unrolls).logits[None]
 
@@ -28,6 +50,10 @@ class Stopping(Backend):
 
     def stopped(self, batch: Batch, cap: int, first_try: int = 0) -> Stopped:
         """Most examples halt long before a high cap, so only those that have not are run again, for longer."""
+        if self.is_by_token:
+            network: Any = self.network
+            assert isinstance(self._by, Exit)
+            return exit_by_token(network, batch, self._backend.scoring_run(cap), self._config.layout.classes, self._by)
         count = min(cap, first_try or self._config.model.most_unrolls(self._config.layout))
         found = stop(every_readout(self._backend, self._config, batch, count), self._config.layout.classes, self._by)
         running = ~found.halted.all(dim=1)

@@ -1,0 +1,139 @@
+"""The report's sections on a trained loop in use: what its scores cost, and whether its state settles."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from matplotlib.lines import Line2D
+
+from search_spaces.spec.metrics import INFERENCE_FLOPS, UNROLLS
+from search_spaces.spec.slices import Slice
+from study.analysis.costs import unit_of_inference
+from study.analysis.formats import flops
+from study.analysis.results import Results
+from study.analysis.runs import Summary
+from study.analysis.settling import SETTLED_CHANGE, courses
+from study.analysis.slices import is_a_loop, main_measure
+from study.report import style
+from study.report.section import Section
+from study.report.table import Cell, Score, Table, basis
+
+_AS_TRAINED = "as trained"
+_LOOKS: dict[str, dict[str, Any]] = {
+    _AS_TRAINED: {"linestyle": "", "markersize": 8, "markeredgecolor": "black", "zorder": 3},
+    "set unroll counts": {"markersize": 3.5, "linewidth": 1},
+    "exits": {"linestyle": "", "markerfacecolor": "white"},
+    "exits for each token": {"linestyle": "", "marker": "*", "markersize": 8, "markerfacecolor": "white"},
+}
+_TRAINED_COUNT = Line2D([], [], color="black", linestyle=":", label="the trained count")
+
+
+class _Point(NamedTuple):
+    way: str
+    name: str
+    cost: float
+    score: Summary
+    unrolls: Summary | None
+
+
+def _way_of(part: Slice) -> str:
+    if part.exit:
+        return "exits for each token" if part.exit.per_token else "exits"
+    return "set unroll counts" if part.unrolls else _AS_TRAINED
+
+
+def _points(results: Results, arm: str, measure: str) -> Iterator[_Point]:
+    """The arm's slices that have the same problems as the verdict's metric."""
+    parts = [part for part in results.test_slices(arm) if part.temperature is None]
+    named = [
+        part for part in parts for name in part.unroll_names if part.metric("test", measure, name) == results.metric
+    ]
+    judged = (named or parts)[0]
+    tokens = unit_of_inference(results, results.winner(arm)).tokens
+    for part in parts:
+        is_alike = (part.task, part.data) == (judged.task, judged.data)
+        if not is_alike or (_way_of(part) != _AS_TRAINED and not is_a_loop(results.winner(arm))):
+            continue
+        for name in part.unroll_names:
+            cost, score, unrolls = (
+                results.summaries.get(part.metric("test", each, name), {}).get(arm)
+                for each in (INFERENCE_FLOPS, measure, UNROLLS)
+            )
+            if cost and score:
+                label = ".".join(filter(None, [part.name, name])) or _AS_TRAINED
+                yield _Point(_way_of(part), label, cost.estimate.mean / tokens, score, unrolls)
+
+
+def cost_of_use(results: Results) -> Section | None:
+    measure = main_measure(results)
+    by_arm = {row.arm: list(_points(results, row.arm, measure)) for row in results.headline[: style.MOST_ARMS]}
+    every = [point for points in by_arm.values() for point in points]
+    is_held_to_a_limit = any("inference_flops" in arm.constraints for arm in results.space.arms.values())
+    has_a_choice = any(point.way != _AS_TRAINED or point.unrolls for point in every)
+    if not (has_a_choice or is_held_to_a_limit) or len(every) < 2:
+        return None
+
+    figure, [axes] = style.panels(1, 3.2)
+    for arm, points in by_arm.items():
+        for way, look in _LOOKS.items():
+            if own := sorted((point.cost, point.score.estimate.mean) for point in points if point.way == way):
+                axes.plot(*zip(*own, strict=True), **style.look(results, arm) | look)
+    unit = unit_of_inference(results, results.winner(results.headline[0].arm)).name
+    costs = [point.cost for point in every]  # with room on both sides, a difference of 1% does not fill the plot
+    axes.set(
+        xlabel=f"FLOPs of one {unit}'s forward pass",
+        ylabel=f"test {measure}",
+        xlim=(min(costs) / 1.3, max(costs) * 1.3),
+    )
+    style.log_scale(axes, "x")
+    ways = [way for way in _LOOKS if any(point.way == way for point in every)]
+    plain: dict[str, Any] = {"color": style.GREY, "marker": "o"}
+    keys = [Line2D([], [], label=way, **plain | _LOOKS[way]) for way in ways]
+    style.legend(figure, results, list(by_arm), *keys)
+
+    rows: list[list[Cell]] = [
+        [
+            arm,
+            point.name,
+            flops(point.cost),
+            f"{point.unrolls.estimate.mean:.2f}" if point.unrolls else "-",
+            Score(point.score),
+        ]
+        for arm, points in by_arm.items()
+        for point in points
+    ]
+    header = ["arm", "slice", f"FLOPs of one {unit}", "unrolls used", f"test {measure} [95%]"]
+    note = (
+        "All marks are on the same problems. A model that picks its count is charged for reading its answer after "
+        f"each unroll. {basis(map(results.runs, by_arm))}"
+    )
+    table = Table(header, rows, "Each way of running the models", folded=True)
+    return Section("inference", "Score against inference FLOPs", [note], figure, [table])
+
+
+def settling(results: Results) -> Section | None:
+    by_family = dict(list(courses(results).items())[: style.MOST_ARMS])
+    if not by_family:
+        return None
+    figure, [of_changes, of_norms] = style.panels(2, 2.6, sharex=True)
+    for family, course in by_family.items():
+        look = style.look(results, family)
+        for axes, by_count in ((of_changes, course.changes), (of_norms, course.norms)):
+            rows = list(by_count.values())
+            means = [row.estimate.mean for row in rows]
+            axes.errorbar(list(by_count), means, style.error_bars(rows), markersize=4, elinewidth=0.7, **look)
+    trained = {course.trained for course in by_family.values()}
+    for family, course in by_family.items():
+        for axes in (of_changes, of_norms):
+            color = style.look(results, family)["color"] if len(trained) > 1 else "black"
+            axes.axvline(course.trained, color=color, linestyle=":", linewidth=1)
+    of_changes.set(xlabel="unrolls in scoring", ylabel="last change, over the norm", ylim=(0, None))
+    of_norms.set(xlabel="unrolls in scoring", ylabel="the state's norm", ylim=(0, None))
+    for axes in (of_changes, of_norms):
+        style.log_scale(axes, "x")
+    style.legend(figure, results, list(by_family), _TRAINED_COUNT, style.INTERVAL)
+    note = (
+        f"A loop counts as settled once an unroll changes its state by under {SETTLED_CHANGE:.0%} of its norm, and as "
+        "many unrolls again at that pace would change it by under a tenth. A state that only keeps growing also "
+        f"changes ever less beside its norm. {basis(map(results.runs, by_family))}"
+    )
+    return Section("settling", "Whether the loop settles", [note], figure)

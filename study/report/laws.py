@@ -1,0 +1,95 @@
+"""The figure of a scaling law, and the report's section on it."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from study.analysis.laws.findings import estimate_of, label_of
+from study.analysis.laws.fitting import Fit
+from study.report import style
+from study.report.section import Section
+from study.report.table import Table
+
+FORMULAS = {
+    "compute": "E + A C^-γ, with C the training FLOPs, and A and γ for each family",
+    "size": "E + A N^-α + B D^-β, with N the parameters and D the tokens",
+    "depth": "E + A (N_once + r^φ N_looped)^-α + B D^-β, with N the parameters, r the unrolls and D the tokens",
+}
+_FIT = Line2D([], [], color="black", linewidth=1, label="the fit")
+_FORECAST = Line2D([], [], color="black", marker="x", linestyle="", label="forecast, from a fit without these runs")
+_MOST_UNROLL_COUNTS = 8
+
+
+def _groups(fit: Fit) -> dict[str, np.ndarray]:
+    """The runs that share a color, by its label."""
+    runs = fit.runs
+    if fit.law == "compute":
+        return {style.label(family): runs.family == family for family in runs.families[: style.MOST_ARMS]}
+    counts = np.unique(runs.unrolls)
+    if fit.law == "size" or len(counts) > _MOST_UNROLL_COUNTS:
+        return {"a run": np.ones(len(runs), dtype=bool)}
+    return {f"{count:g} unroll{'' if count == 1 else 's'}": runs.unrolls == count for count in counts}
+
+
+def _draw_losses(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -> None:
+    runs = fit.runs
+    along = runs.flops if fit.law == "compute" else runs.parameters
+    color = look["color"]
+    axes.plot(along[rows], runs.loss[rows], linestyle="", markersize=3.5, alpha=0.8, **look)  # type: ignore[arg-type]
+    axes.plot(along[rows], fit.forecast[rows], "x", color=color, markersize=5, markeredgewidth=0.8)
+    if fit.law == "compute":
+        curves = [rows]
+    elif runs.budget.any():
+        curves = [rows & (runs.budget == budget) for budget in np.unique(runs.budget)]
+    else:  # a table's runs need not lie on common budgets
+        axes.plot(along[rows], fit.fitted[rows], "_", color="black", markersize=4, markeredgewidth=0.7)
+        return
+    for curve in curves:
+        order = np.argsort(along[curve])
+        axes.plot(along[curve][order], fit.fitted[curve][order], color=color, linewidth=0.9)
+
+
+def _draw_errors(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -> None:
+    flops = fit.runs.flops[rows]
+    errors, forecast_errors = ((losses - fit.runs.loss)[rows] for losses in (fit.fitted, fit.forecast))
+    axes.plot(flops, errors, linestyle="", markersize=3, alpha=0.8, **look)  # type: ignore[arg-type]
+    axes.plot(1.15 * flops, forecast_errors, "x", color=look["color"], markersize=5, markeredgewidth=0.8)
+
+
+def figure_of(fit: Fit, metric: str) -> Figure:
+    figure, [losses, errors] = style.panels(2, 3.3)
+    keys = []
+    for index, (label, rows) in enumerate(_groups(fit).items()):
+        look = style.nth_look(index)
+        _draw_losses(losses, fit, rows, look)
+        _draw_errors(errors, fit, rows, look)
+        keys.append(Line2D([], [], linestyle="", label=label, **look))
+    sizes = "parameters, without embeddings and head" if fit.law == "depth" else "parameters"
+    losses.set(xlabel="training FLOPs" if fit.law == "compute" else sizes, ylabel=metric)
+    errors.set(xlabel="training FLOPs", ylabel="the law's loss less the run's")
+    errors.axhline(0, color="black", linewidth=1)
+    for axes in (losses, errors):
+        style.log_scale(axes, "x")
+    style.key(figure, [*keys, _FIT, *[_FORECAST] * bool(fit.left_out.any())])
+    return figure
+
+
+def parameters_table(fit: Fit) -> Table:
+    rows = []
+    for parameter in fit.parameters:
+        unknown = "unknown: on its bound" if parameter.at_bound else "unknown: the runs cannot tell"
+        rows.append([label_of(parameter), str(estimate_of(parameter) or unknown)])
+    note = "Intervals come from resampling whole cells of design, size and budget, so they hold the law's misfit too."
+    return Table(["parameter", "value [95%]"], rows, f"The parameters of the law {fit.law}", note)
+
+
+def section(fit: Fit | None, metric: str, leads: bool) -> Section | None:
+    if fit is None:
+        return None
+    lines = "Each line is the fit at one budget. " if fit.law != "compute" and fit.runs.budget.any() else ""
+    note = (
+        f"The law is: {metric} = {FORMULAS[fit.law]}. It is fitted to {len(fit.runs)} confirm trials. {lines}"
+        "The second plot has the law's error on each run."
+    )
+    return Section("law", "The scaling law", [note], figure_of(fit, metric), [parameters_table(fit)], leads=leads)
