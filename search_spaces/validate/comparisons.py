@@ -82,9 +82,10 @@ def check_law(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> 
         sizes = 1 if space.fit == "compute" else len({config.parameters for config in found.configs})
         cells += min(sizes, space.most_repeats) * (1 + len(space.ladder) + sum(map(len, beyond_the_ladder(space))))
     if cells <= (count := unknowns(space.fit, len(trained))):
+        or_sizes = "" if space.fit == "compute" else ", or arms of other sizes"
         raise node.error(
-            f"the law {space.fit} needs at least {count + 1} runs that differ in design, size or budget, and this "
-            f"space has {cells}. Add budgets to its ladder{'' if space.fit == 'compute' else ', or arms of other sizes'}."
+            f"the law {space.fit} needs at least {count + 1} runs that differ in design, size or budget, and "
+            f"this space has {cells}. Add budgets to its ladder{or_sizes}."
         )
 
 

@@ -60,6 +60,7 @@ EXPECTED = {
     "path_star": ["Accuracy by position", "Sampling at a temperature", "One graph", "no published sizes"],
     "collatz_transplant": ["cannot be tested at this size", "Speed-up over scratch", "untrained encoder in brackets"],
     "collatz_bases": ["Accuracy by base"],
+    "loop_worth": ["The scaling law"],
     "retrofit": ["the model as it was published"],
     "looped_lm": ["a stack of separate blocks"],
     "regression": ["Error by point", "Score against the unroll count"],

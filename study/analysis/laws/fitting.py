@@ -18,6 +18,7 @@ _HUBER_DELTA = 1e-3
 _STARTS = 16
 _RESAMPLES = 400
 _MOST_EVALUATIONS = 300
+_TOLERANCE = 1e-6  # of the Huber loss's change in a step
 _ON_A_BOUND = 1e-4  # of the range between the bounds
 _NO_EFFECT = 1e-7  # of the largest singular value of the derivatives
 
@@ -92,23 +93,27 @@ def _parameter(
 
 
 def _descend(form: Form, inputs: np.ndarray, log_loss: np.ndarray, start: np.ndarray) -> tuple[float, np.ndarray]:
-    """The least Huber loss of the log losses that lies near this start, and the unknowns there."""
+    """The least Huber loss of the log losses that lies near this start, and the unknowns there.
 
-    def residuals(point: np.ndarray) -> np.ndarray:
-        return np.log(form.predict(point, inputs)[0]) - log_loss
+    The residuals are scaled so that half their square is that loss. Scipy then needs far fewer steps than with its own
+    option for it, which gives a residual beyond δ no curvature.
+    """
 
-    def jacobian(point: np.ndarray) -> np.ndarray:
+    def scaled(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         losses, slopes = form.predict(point, inputs)
-        return slopes / losses[:, None]
+        errors = np.log(losses) - log_loss
+        is_beyond = np.abs(errors) > _HUBER_DELTA
+        roots = np.sqrt(_HUBER_DELTA * (2 * np.abs(errors).clip(min=_HUBER_DELTA) - _HUBER_DELTA))
+        return np.where(is_beyond, np.sign(errors) * roots, errors), slopes * (_HUBER_DELTA / roots / losses)[:, None]
 
     lows, highs = form.bounds.T
     found = least_squares(
-        residuals,
+        lambda point: scaled(point)[0],
         start.clip(lows, highs),
-        jacobian,
+        lambda point: scaled(point)[1],
         bounds=(lows, highs),
-        loss="huber",
-        f_scale=_HUBER_DELTA,
+        ftol=_TOLERANCE,
+        gtol=None,
         max_nfev=_MOST_EVALUATIONS,
     )
     return found.cost, found.x
