@@ -201,7 +201,11 @@ def substance(folder):
         return trials, [(e.trial, e.step, e.stage, e.flops, e.metrics) for e in ledger.evaluations()]
 
 
-def assert_as_if_afresh(folder, rounding=0):
+NEWER_MEASURES = ("inference_flops", "state_norm", "state_change")
+"""A trial that a release has scored lacks them on some slices."""
+
+
+def assert_as_if_afresh(folder, rounding=0, lacking=()):
     """Each trial that counts has the scores that its point and seed give in the last space, with new donors."""
     snapshot = folder.snapshot()
     study = snapshot.study
@@ -229,8 +233,11 @@ def assert_as_if_afresh(folder, rounding=0):
     for trial in counting.values():
         result, _ = afresh(trial.id)
         assert trial.objective == pytest.approx(result.metrics[study.objective.name], rel=rounding, abs=0), trial.id
-        assert trial.scores.keys() == result.scores.keys(), trial.id
-        for name, score in result.scores.items():
+        scores = {
+            name: score for name, score in result.scores.items() if name in trial.scores or not name.endswith(lacking)
+        }
+        assert trial.scores.keys() == scores.keys(), trial.id
+        for name, score in scores.items():
             assert trial.scores[name].value == pytest.approx(score.value, rel=1e-5), (trial.id, name)
             assert trial.scores[name].examples == score.examples, (trial.id, name)
     for row in standings(study, snapshot.trials):

@@ -23,6 +23,7 @@ from tasks.reading.files import Files, PlaceFailed
 # A worker is heard from at least this often, which bounds how long a study takes to wind down.
 _UPDATE_SECONDS = 2.0
 RETRY_SECONDS = 1.0
+_MANY_PARAMETERS = 10**6
 
 
 class Attempt:
@@ -37,6 +38,10 @@ class Attempt:
         self._saved_step = 0
         self._unsaved: Update | None = None  # it is held back until its checkpoint is stored
         self._storage_failed = False
+
+    @property
+    def has_a_large_network(self) -> bool:
+        return self._trainer is not None and self._trainer.config.parameters >= _MANY_PARAMETERS
 
     def advance(self) -> Update:
         """Trains a little further. It never raises: a failure is part of the update."""

@@ -54,11 +54,15 @@ class Worker(tune.Trainable):
         # All of a worker's trials are of one study.
         self.files = Files(config["job"].storage, trusted=config["job"].plugins)
         gc.freeze()  # else each full collection walks through all that torch and Ray have imported
+        self.attempt: Attempt | None = None
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self.job: Job = new_config["job"]
-        self.attempt: Attempt | None = None
+        holds_much = self.attempt and (self.attempt.has_a_large_network or self.attempt.job.unscored)
+        self.attempt = None
+        if holds_much:  # a trainer has reference cycles, so many networks could pile up before Python collects them
+            gc.collect()
         self.usable = device.free_memory(self.device)
         return True
 

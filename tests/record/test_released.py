@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 import yaml
 from public_surface import PROMISES, surface
-from support import ROOT, assert_as_if_afresh, command_json, drive, trials_of
+from support import NEWER_MEASURES, ROOT, assert_as_if_afresh, command_json, drive, trials_of
 
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
@@ -124,7 +124,7 @@ def test_a_stored_study_continues_to_the_end_that_its_release_reached(released, 
     steady = ~pl.col("metric").str.contains("probe|erased")
     order = ["trial", "step", "metric"]
     expected = pl.read_parquet(released.path / "finished_metrics.parquet").sort(order)
-    added_since = pl.col("metric").is_in(["test/inference_flops", "test/transfer_log_ratio"])
+    added_since = pl.col("metric").str.contains(f"/({'|'.join(NEWER_MEASURES)}|transfer_log_ratio)$")
     added_since |= pl.col("metric").str.ends_with("first_step/loss")
     expected = expected.filter(~added_since)
     found = api.open_study(released.path).metrics().filter(~added_since).sort(order)
@@ -171,7 +171,7 @@ def test_the_scores_that_a_release_left_stale_are_made_again_at_the_next_launch(
     other = folder.snapshot().trial("other")
     assert other.scores["test/accuracy"] == before["other-c0"]["test/accuracy"]
     assert other.scores["test/sampled/repeat_rate"].value < before["other-c0"]["test/sampled/repeat_rate"].value
-    assert_as_if_afresh(folder, rounding=1e-7)  # the release summed its losses in another order
+    assert_as_if_afresh(folder, rounding=1e-7, lacking=NEWER_MEASURES)  # the release summed its losses in another order
 
 
 def test_a_stored_text_study_goes_on_with_its_end_its_tokens_its_ids_and_a_free_optimizer(tmp_path):

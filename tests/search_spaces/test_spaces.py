@@ -464,7 +464,9 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
 
 
 def test_the_manual_has_every_key():
-    manual = "".join((ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md", "loops.md", "data.md"))
+    manual = "".join(
+        (ROOT / "docs" / page).read_text() for page in ("spaces.md", "tasks.md", "loops.md", "data.md", "pretrained.md")
+    )
     named = {word for code in re.findall(r"`([^`\n]+)`", manual) for word in re.findall(r"\w+", code)}
 
     def keys(schema):

@@ -61,8 +61,7 @@ def trainer_of(config, files, **evaluation):
 
 def rows_in(config, examples):
     problems = examples.at(slice(None))
-    words = config.task._vocabulary().words
-    inputs = (" ".join(words[token] for token in row[:length]) for row, length in zip(*problems, strict=True))
+    inputs = config.task.show(problems)
     targets = config.task.encode(problems, config.layout, range(1, 2)).targets
     return list(zip(inputs, config.task.decode(problems, targets), strict=True))
 

@@ -220,7 +220,7 @@ def test_the_loss_in_blocks_is_the_loss_of_the_whole(monkeypatch, backend, froze
     network.head.register_forward_pre_hook(lambda head, inputs: sizes.append(inputs[0].shape[:-1].numel()))
     monkeypatch.setattr("models.transformer.is_as_defined", lambda *_: True)
     in_blocks = Learner(backend(network), config, 0).step(batch, 3)
-    assert sizes == [9, 9, 6]
+    assert sizes == [15, 9]  # a block has at most as many logits as the head has weights
     torch.testing.assert_close([in_blocks.loss, *in_blocks.gradients], [whole.loss, *whole.gradients])
 
 

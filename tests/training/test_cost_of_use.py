@@ -36,7 +36,7 @@ def test_every_test_slice_has_its_cost_and_the_report_has_one_figure_of_them(tmp
 def test_a_users_loop_gets_the_norm_and_the_change_of_its_state(tmp_path):
     own = {"plugin": str(ROOT / "examples" / "looped_gru.py"), "arms": None, "train": {"batch_size": 4}}
     model = {"kind": "looped_gru", "width": 8, "loop": {"unrolls": 2}}
-    evaluation = {"examples": 24, "times": 1, "test": [{"unrolls": [2, 3, 256]}]}
+    evaluation = {"examples": 24, "times": 1, "test": [{"unrolls": [2, 3]}]}
     folder = drive(write_space(tmp_path, **own, model=model, eval=evaluation), tmp_path)
     results = api.open_study(folder.path)
     states = results.load_model("main").states(results.examples("main"), unrolls=3).flatten(2, -2)
@@ -45,7 +45,12 @@ def test_a_users_loop_gets_the_norm_and_the_change_of_its_state(tmp_path):
     scores = folder.snapshot().trial("main").scores
     found = [scores[f"test/unrolls_3/{name}"].value for name in ("state_norm", "state_change")]
     torch.testing.assert_close(torch.tensor(found), torch.stack([norms.mean(), changes.mean()]))
-    assert any("has settled by 256 unrolls" in text for text in statements(folder))
+
+
+def test_a_loop_whose_blocks_are_still_the_identity_has_settled(tmp_path):
+    untrained = TEXT | {"budget": {"steps": 0}}
+    folder = drive(write_space(tmp_path, **untrained, eval={"test": [{"unrolls": [2, 8]}]}), tmp_path)
+    assert any("has settled by 8 unrolls" in text for text in statements(folder))
 
 
 def test_a_search_is_held_to_a_cost_of_inference_at_every_budget(tmp_path):
