@@ -110,13 +110,14 @@ AS_PEOPLE_SAVE_IT = {
     "german": lambda *row: ";".join(f"{each:,}".translate(str.maketrans(",.", ".,")) for each in row),
     "thousands": lambda *row: ",".join(f'"{each:,}"' for each in row),
     "spaces": lambda *row: "\t".join(f"{each:,}".replace(",", "\N{NO-BREAK SPACE}") for each in row),
+    "mixed": lambda size, tokens, loss: f"{size:.3e};{tokens:.6e};{str(loss).replace('.', ',')}",
     "excel": lambda size, tokens, loss: f"{size:.2E},{tokens:.2E}, {loss} ,",
 }
 
 
 @pytest.mark.parametrize("way", AS_PEOPLE_SAVE_IT)
 def test_numbers_are_read_as_people_save_them(tmp_path, way):
-    delimiter = {"german": ";", "spaces": "\t"}.get(way, ",")
+    delimiter = {"german": ";", "mixed": ";", "spaces": "\t"}.get(way, ",")
     lines = [delimiter.join(["Parameters", "Tokens", "Loss"]), *itertools.starmap(AS_PEOPLE_SAVE_IT[way], size_rows())]
     (tmp_path / "runs.csv").write_text("\r\n".join(lines), encoding="utf-8-sig")
     runs, _ = runs_of_a_table(tmp_path / "runs.csv", "size", {})

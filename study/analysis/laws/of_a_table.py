@@ -27,7 +27,7 @@ COLUMNS: dict[LawName, list[tuple[str, ...]]] = {
 
 _REMEDY = "Give another name for it with --column, as in --column loss=val_loss"
 _MAY_BE_ZERO = ("parameters_once", "parameters_looped")
-_WITH_A_POINT = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d*)\.?\d*([eE][-+]?\d+)?", re.ASCII)
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
 _SPACES_IN_NUMBERS = re.compile(r"(?<=\d)[\s_'](?=\d{3})")
 
@@ -113,9 +113,11 @@ def _parsed(rows: Rows, has_decimal_commas: bool) -> list[dict[str, str | float]
 
 
 def _amount(row: int, name: str, cell: str, has_decimal_commas: bool) -> float:
-    text = _SPACES_IN_NUMBERS.sub("", cell.translate(_SWAPPED_MARKS) if has_decimal_commas else cell)
+    text = _SPACES_IN_NUMBERS.sub("", cell)
+    with_a_point = text.translate(_SWAPPED_MARKS) if has_decimal_commas else text
+    is_in_thousands = name != "loss" and _IN_THOUSANDS.fullmatch(with_a_point)
     try:
-        value = float(text.replace(",", "")) if _WITH_A_POINT.fullmatch(text) else math.nan
+        value = float(with_a_point.replace(",", "") if is_in_thousands else text.replace(",", "."))
     except ValueError:
         value = math.nan
     if not (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)):
