@@ -11,7 +11,6 @@ from models.fast.compiled import Compiled
 from models.fast.kernel.backend import Kernel, suits_the_kernel
 from models.fast.kernel.build import library_or_advice
 from models.fast.known import strange_part
-from models.fast.onednn import OneDnn, suits_onednn
 from models.fast.proof import Exercise, Proof
 from models.fast.pruned import Pruned
 from models.fast.tracing import Graphs, Signature, Unsupported
@@ -28,8 +27,6 @@ def choose_backend(reference: Backend, largest: Signature, exercise: Exercise, w
     if wanted == Backend.name:
         return reference
     if strange := strange_part(reference.network):
-        if suits_onednn(reference):  # at such sizes, our other fast paths would gain little more
-            return OneDnn(reference.network).set_up_as(reference)
         if reference.device.type == "cpu":  # a card captures any network's step
             reference.notice = f"A network {_SLOWER}, as {strange}."
         return reference

@@ -1,7 +1,8 @@
-"""Linear layers through oneDNN, for any network.
+"""Linear layers through oneDNN, for a pretrained model.
 
 Torch multiplies float32 matrices with MKL, which on AMD's processors reaches under half of oneDNN's speed. The products
-are the same ones, so no proof is needed.
+are the same ones, so no proof is needed. A user's own network does not get this, as it breaks `vmap` and activation
+checkpoints.
 """
 
 from contextlib import AbstractContextManager

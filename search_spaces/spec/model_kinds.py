@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from models.base import ModelConfig, Sizes
 from models.catalog import EncoderDecoderConfig, TransformerConfig
@@ -14,8 +14,9 @@ from models.pretrained.settings import PretrainedSettings
 from models.pretrained.source import Source
 from search_spaces.spec.source_file import TOKENIZER, SourceFile
 from tasks.base import Task
-from tasks.reading.data_file import DataFile
-from tasks.reading.files import Files, base_name
+from tasks.errors import BadInput
+from tasks.reading.data_file import Context, DataFile
+from tasks.reading.files import Files, PlaceFailed, base_name
 
 
 class PretrainedConfig(PretrainedSettings, ModelConfig):
@@ -115,6 +116,29 @@ class PretrainedConfig(PretrainedSettings, ModelConfig):
         if self.update != "damped":
             idle["step_size"] = "the update is not damped"
         return idle
+
+
+def whole_weights(
+    donor: Mapping[str, Any], stored: Mapping[str, Tensor], borrower: ModelConfig, sizes: Sizes, files: Files
+) -> Mapping[str, Tensor]:
+    """All weights of a donor's network, from its model's settings and what its checkpoint has stored.
+
+    A pretrained donor takes the rest from its source, which the borrower's study may have under another name.
+    """
+    if donor.get("kind") != "pretrained":
+        return stored
+    model = PretrainedConfig.model_validate(donor, context=Context(files))
+    if isinstance(borrower, PretrainedConfig) and borrower.source.digest == model.source.digest:
+        model = model.model_copy(update={"source": borrower.source})
+    try:
+        model.source.content()
+    except PlaceFailed:
+        raise
+    except BadInput:
+        raise BadInput(f"The donor began as {model.source.model_name}, and this study lacks that source.") from None
+    network = model.build(sizes)
+    network.load_state_dict(stored, strict=False)
+    return network.state_dict()
 
 
 MODELS: dict[str, type[ModelConfig]] = {

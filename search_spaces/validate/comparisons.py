@@ -59,9 +59,10 @@ def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node)
         message = "confirm.target is read off a ladder of budgets. Add one, as in 'ladder: [0.25, 0.5]'."
         raise tree.nearest(["confirm", "target"]).error(message)
     untrained = [name for name, arm in space.arms.items() if not arm.budget.trains]
-    if confirm.target is not None and untrained:
-        message = f"confirm.target compares the costs of training, and the arm {untrained[0]} does not train."
-        raise tree.nearest(["confirm", "target"]).error(message)
+    for path, value in {"confirm.target": confirm.target, "eval.threshold": space.eval.threshold}.items():
+        if value is not None and untrained:
+            message = f"{path} compares the costs of training, and the arm {untrained[0]} does not train."
+            raise tree.nearest(path.split(".")).error(message)
     if confirm.span is not None and confirm.target is None:
         message = "confirm.span is that of a multiplier, which needs confirm.target and a ladder. Or set confirm.width."
         raise tree.nearest(["confirm", "span"]).error(message)

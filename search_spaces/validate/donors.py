@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from search_spaces.load.document import Node
+from search_spaces.spec.model_kinds import whole_weights
 from search_spaces.spec.schema import Source, Space
 from search_spaces.spec.trial import TrialConfig
 from search_spaces.spec.weights import unpack
@@ -49,9 +50,7 @@ def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: 
     model = config.get("model", {})
     fields = type(borrower.model).model_fields  # a setting that is newer than the file had its default there
     settings = {f"model.{key}": model.get(key, fields[key].default) for key in sorted(borrower.model.meaning)}
-    weights = borrower.part(parts.get("model", {}), part)
-    if model.get("kind") == "pretrained":  # its checkpoint has only what differs from the source
-        return _fits([TrialConfig.of(config, files)], part)[0], config["task"]
+    weights = borrower.part(whole_weights(model, parts["model"], borrower.model, borrower.layout, files), part)
     return settings | _of_the_weights(weights, header.get("vocabulary_id", "")), config.get("task", {})
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from search_spaces.spec.ladder import arm_name
 from search_spaces.spec.metrics import LOSS, on_test
+from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.analysis.runs import Runs, Summary
 from study.record.entries import Trial
@@ -47,9 +48,10 @@ class Unit(NamedTuple):
     """How many of them an example has."""
 
 
-def unit_of_inference(results: Results, trial: Trial) -> Unit:
-    """A token of a text, and else an example."""
-    context = trial.settings.get("task.context", 0)
+def unit_of_inference(results: Results, trial: Trial, part: Slice | None = None) -> Unit:
+    """A token of a text, and else an example. It is that of the default test slice, unless another is given."""
+    of_the_default = results.space.eval.task.get("context", trial.settings.get("task.context", 0))
+    context = getattr(part.task, "context", 0) if part else of_the_default
     is_a_text = context and results.study.metric(on_test(LOSS)).measure.per_token
     return Unit("token", context) if is_a_text else Unit("example", 1)
 

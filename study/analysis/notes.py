@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from models.loop import Run
-from search_spaces.spec.metrics import DONOR_FLOPS, on_test
+from search_spaces.spec.metrics import DONOR_FLOPS, UNROLLS, on_test
 from search_spaces.spec.model_kinds import PretrainedConfig
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
@@ -120,15 +120,19 @@ def _of_pretrained_models(results: Results, winners: dict[str, Trial]) -> Iterat
         if config is None or not isinstance(config.model, PretrainedConfig):
             continue
         yield note("may_have_seen_the_test", source=config.model.source.model_name)
-        ratios = [_cost_over_the_sources(results.config(each)) for each in results.runs(family).trials]
+        ratios = [_cost_over_the_sources(results.config(each), each) for each in results.runs(family).trials]
         if max(ratios) > 1:
             yield Finding(Part.BESIDE, "dearer_than_its_source", family=family, ratio=fmean(ratios))
 
 
-def _cost_over_the_sources(config: TrialConfig) -> float:
+def _cost_over_the_sources(config: TrialConfig, trial: Trial) -> float:
     """The FLOPs of a forward pass at the count that is scored, over those of the model as it was published."""
     model: Any = config.model
-    own = model.run_flops(config.layout, Run(config.scored_unrolls(config.layout.hardest)), None)
+    count: float = config.scored_unrolls(config.layout.hardest)
+    if used := trial.scores.get(on_test(UNROLLS)):  # a halting loop's mean count
+        count = used.value
+    one, two = (model.run_flops(config.layout, Run.of(unrolls, model.loop.halts), None) for unrolls in (1, 2))
+    own = one + (count - 1) * (two - one)
     return float(own / model.whole().run_flops(replace(config.layout, gates=0), Run(1), None))
 
 

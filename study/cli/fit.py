@@ -33,7 +33,7 @@ def _of_a_study(arguments: Namespace) -> _Fitted:
     if arguments.column:
         raise BadInput("--column is for a table, and this is a study.")
     results = Results(Folder.existing(arguments.source))
-    _check_baseline(arguments, list(results.space.arms))
+    _check_baseline(arguments, [family for family, arm in results.space.arms.items() if arm.budget.trains])
     found = fit_of_a_study(results, arguments.law, arguments.baseline)
     return _Fitted(found, fitted_metric(results), list(of_a_studys_fit(results, found)))
 

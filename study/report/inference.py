@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from search_spaces.spec.metrics import INFERENCE_FLOPS, UNROLLS
 from search_spaces.spec.slices import Slice
@@ -48,7 +49,7 @@ def _points(results: Results, arm: str, measure: str) -> Iterator[_Point]:
         part for part in parts for name in part.unroll_names if part.metric("test", measure, name) == results.metric
     ]
     judged = (named or parts)[0]
-    tokens = unit_of_inference(results, results.winner(arm)).tokens
+    tokens = unit_of_inference(results, results.winner(arm), judged).tokens
     for part in parts:
         is_alike = (part.task, part.data) == (judged.task, judged.data)
         if not is_alike or (_way_of(part) != _AS_TRAINED and not is_a_loop(results.winner(arm))):
@@ -126,10 +127,11 @@ def settling(results: Results) -> Section | None:
         for axes in (of_changes, of_norms):
             color = style.look(results, family)["color"] if len(trained) > 1 else "black"
             axes.axvline(course.trained, color=color, linestyle=":", linewidth=1)
-    of_changes.set(xlabel="unrolls in scoring", ylabel="last change, over the norm", ylim=(0, None))
+    of_changes.set(xlabel="unrolls in scoring", ylabel="change / norm", ylim=(0, None))
     of_norms.set(xlabel="unrolls in scoring", ylabel="the state's norm", ylim=(0, None))
     for axes in (of_changes, of_norms):
         style.log_scale(axes, "x")
+        axes.xaxis.set_major_locator(LogLocator(base=2))
     style.legend(figure, results, list(by_family), _TRAINED_COUNT, style.INTERVAL)
     note = (
         f"A loop counts as settled once an unroll changes its state by under {SETTLED_CHANGE:.0%} of its norm, and as "

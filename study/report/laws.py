@@ -54,7 +54,7 @@ def _draw_errors(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -
     flops = fit.runs.flops[rows]
     errors, forecast_errors = ((losses - fit.runs.loss)[rows] for losses in (fit.fitted, fit.forecast))
     axes.plot(flops, errors, linestyle="", markersize=3, alpha=0.8, **look)  # type: ignore[arg-type]
-    axes.plot(1.15 * flops, forecast_errors, "x", color=look["color"], markersize=5, markeredgewidth=0.8)
+    axes.plot(flops, forecast_errors, "x", color=look["color"], markersize=5, markeredgewidth=0.8)
 
 
 def figure_of(fit: Fit, metric: str) -> Figure:
@@ -67,7 +67,7 @@ def figure_of(fit: Fit, metric: str) -> Figure:
         keys.append(Line2D([], [], linestyle="", label=label, **look))
     sizes = "parameters, without embeddings and head" if fit.law == "depth" else "parameters"
     losses.set(xlabel="training FLOPs" if fit.law == "compute" else sizes, ylabel=metric)
-    errors.set(xlabel="training FLOPs", ylabel="the law's loss less the run's")
+    errors.set(xlabel="training FLOPs", ylabel="law less run")
     errors.axhline(0, color="black", linewidth=1)
     for axes in (losses, errors):
         style.log_scale(axes, "x")

@@ -11,6 +11,7 @@ from models.carry import Carry
 from models.fast.choice import choose_backend
 from models.fast.compiled import Compiled
 from models.fast.cuda_graphs import CudaGraphs, leave_the_default_stream
+from models.fast.onednn import OneDnn, suits_onednn
 from models.fast.pruned import Pruned
 from models.fast.tracing import Signature
 from models.loop import Run
@@ -53,10 +54,10 @@ def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: t
     batch = _batch(config, _EXAMPLES_ON_A_CPU if device.type == "cpu" else config.train.batch_size).to(device)
     longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
     reference = reference_backend(model, config, precision)
-    backend = choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
-    if config.model.is_pretrained:  # its user has nothing to change
-        backend.notice = ""
-    return backend
+    if config.model.is_pretrained:  # the other fast paths do not know the library's layers
+        takes_onednn = wanted != Backend.name and suits_onednn(reference)
+        return OneDnn(model).set_up_as(reference) if takes_onednn else reference
+    return choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
 
 
 def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dtype = torch.float32) -> Backend:

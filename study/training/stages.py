@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor, nn
 
+from search_spaces.spec.model_kinds import whole_weights
 from search_spaces.spec.schema import Source, Stage, share
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import Checkpoint, TrialState, build_model
@@ -71,9 +72,10 @@ class Stages:
     def _borrow(self, part: str, source: Source) -> None:
         data = self.read_donor(source) if self.read_donor and source.arm else self.files.read(source.file or "")
         donor = Checkpoint.from_bytes(data)
-        weights = donor.parts["model"]
-        if not self.config.part(self.model.state_dict(), part).keys() <= weights.keys():  # the others are its source's
-            weights = donor.load_model(self.files)[0].state_dict()
+        config = self.config
+        weights = whole_weights(
+            donor.state.config.get("model", {}), donor.parts["model"], config.model, config.layout, self.files
+        )
         self._load(part, weights)
         self.state.hardest = max(self.state.hardest, donor.hardest_trained(self.files))
         costs = donor.state.donors | {source.arm or source.file or "": [donor.state.step, donor.state.flops]}

@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from clusters import RayCluster
-from sources import librarys_model, with_layers, write_source
+from sources import librarys_model, story, with_layers, write_source
 from support import (
     ROOT,
     assert_mirrored,
@@ -379,3 +379,14 @@ def test_a_healing_trial_on_a_node_without_the_hub_is_killed_and_ends_as_an_unbr
             hub.accept()
     unbroken = drive(space, tmp_path)
     assert trials_of(folder)[0].checkpoints[-1].sha256 == trials_of(unbroken)[0].checkpoints[-1].sha256
+
+
+def test_a_checkpoint_is_borrowed_by_a_study_with_other_files(healed, tmp_path, source):
+    donor = healed.snapshot().trial("cut")
+    renamed = shutil.copytree(source("gemma2", True), tmp_path / "renamed")
+    (tmp_path / "other.txt").write_text(story(seed=1), encoding="utf-8")
+    borrow = {part: {"file": str(healed.path / donor.checkpoints[-1].path)} for part in ("stem", "looped")}
+    model = {"stem": 1, "skip": 1, "depth": 2}
+    folder = drive(write(tmp_path, renamed, tmp_path / "other.txt", model, stages=[{"borrow": borrow}]), tmp_path)
+    ours = api.open_study(folder.path).load_model("main").network
+    torch.testing.assert_close(ours.state_dict(), api.open_study(healed.path).load_model("cut").network.state_dict())

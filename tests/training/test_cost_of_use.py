@@ -1,11 +1,16 @@
 """What a trained loop costs in use, and whether its state settles."""
 
+import itertools
+from collections import Counter
+
 import pytest
 import torch
 from support import ROOT, command, drive, report_page, statements, trials_of, write_space
 
 from search_spaces.validate.space import read_space
 from study import api
+from study.analysis.costs import size_of
+from study.analysis.results import Results
 
 TEXT = {
     "task": {"kind": "text", "context": 8, "held_out": 0.2},
@@ -79,3 +84,20 @@ def test_an_exit_for_each_token_that_cannot_be_taken_is_refused(tmp_path, capsys
     status, _, error = command(capsys, "launch", "--space", space, "--dry-run")
     assert status == 2
     assert cause in error
+
+
+def test_a_token_costs_a_share_of_the_window_that_is_scored(tmp_path):
+    longer = TEXT | {"model": TEXT["model"] | {"positions": "rotary"}}
+    results = Results(drive(write_space(tmp_path, **longer, eval={"times": 1, "task": {"context": 32}}), tmp_path))
+    of_a_window = results.winner("main").scores["test/inference_flops"].value
+    assert size_of(results, results.runs("main")).inference_flops == pytest.approx(of_a_window / 32)
+
+
+def test_a_limit_on_a_files_examples_keeps_the_shares_of_its_difficulties(tmp_path):
+    tables = [" ".join(map(str, table)) for table in itertools.islice(itertools.permutations(range(6)), 0, None, 3)]
+    rows = [f"{table},0,{1 if number < 180 else 2}" for number, table in enumerate(tables[:200])]
+    (tmp_path / "test.csv").write_text("\n".join(["table,start,hops", *rows]), encoding="utf-8")
+    evaluation = {"times": 1, "test_data": "test.csv", "most_examples": {"test": 50}}
+    folder = drive(write_space(tmp_path, arms=None, model={"width": 8}, train={}, eval=evaluation), tmp_path)
+    examples = api.open_study(folder.path).examples("main")
+    assert Counter(problem["hops"] for problem in examples["input"]) == {1: 45, 2: 5}

@@ -113,7 +113,7 @@ def _descend(form: Form, inputs: np.ndarray, log_loss: np.ndarray, start: np.nda
         lambda point: scaled(point)[1],
         bounds=(lows, highs),
         ftol=_TOLERANCE,
-        gtol=None,
+        gtol=1e-14,  # the residuals are so small that the default would end it early
         max_nfev=_MOST_EVALUATIONS,
     )
     return found.cost, found.x

@@ -40,7 +40,7 @@ class Sizes:
         self._known: dict[str, Size] = {}
 
     def of(self, trial: Trial) -> Size:
-        key = json.dumps([trial.config["model"], trial.config["task"], trial.settings.get("train.segments")])
+        key = json.dumps([*map(trial.config.get, ("plugin", "model", "task")), trial.settings.get("train.segments")])
         if key not in self._known:
             self._known[key] = Size()
             with suppress(ValueError):  # its plug-in may not run here

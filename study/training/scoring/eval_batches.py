@@ -53,14 +53,16 @@ def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
     task = part.task
     every = list(splits.scored_examples(task, part.data).rows_by_level if part.data else task.levels())
     held_out = [level for level in every if not splits.trained_on(task, level)]
+    of_the_file = {level: splits.scored_rows(task, part.data, level) for level in every} if part.data else {}
+    if of_the_file and (most := splits.evaluation.most_examples.get("val" if split == "val" else "test")):
+        kept = _evenly_spaced(torch.cat(list(of_the_file.values())), most)  # so the difficulties keep their shares
+        of_the_file = {level: rows[torch.isin(rows, kept)] for level, rows in of_the_file.items()}
     found = []
     for level in every:
         among = held_out if level in held_out else every
         count = len(range(among.index(level), part.examples, len(among)))
         if part.data:
-            numbers = splits.scored_rows(task, part.data, level)
-            if most := splits.evaluation.most_examples.get("val" if split == "val" else "test"):
-                numbers = _evenly_spaced(numbers, len(range(among.index(level), most, len(among))))
+            numbers = of_the_file[level]
         elif count:
             numbers = splits.scored_numbers(task, split, level, count)
         else:
@@ -72,7 +74,7 @@ def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
 
 
 def _evenly_spaced(numbers: Tensor, most: int) -> Tensor:
-    return numbers if len(numbers) <= most else numbers[torch.arange(most) * len(numbers) // max(1, most)]
+    return numbers if len(numbers) <= most else numbers[torch.arange(most) * len(numbers) // most]
 
 
 def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatch]:

@@ -37,15 +37,20 @@ def _of_a_piece(backend: Backend, config: TrialConfig, batch: Batch, counts: tup
     network: Any = backend.network
     run = backend.scoring_run(max(counts))
     padding = config.layout.positions_after_the_last_target(batch)
-    before = network.begin_run(batch, run).x
+    before = _x_of(network.begin_run(batch, run))
     found = []
     for done, state in enumerate(run_loop(network, batch, run), start=1):
+        x = _x_of(state)
         if done in counts:
-            norm = _mean_norm(state.x, padding)
-            change = _mean_norm(state.x - before, padding) if state.x.shape == before.shape else norm * torch.nan
+            norm = _mean_norm(x, padding)
+            change = _mean_norm(x - before, padding) if x.shape == before.shape else norm * torch.nan
             found.append(torch.stack([norm, change / norm]))
-        before = state.x
+        before = x
     return torch.stack(found)
+
+
+def _x_of(state: Any) -> Tensor:
+    return state if isinstance(state, Tensor) else state.x
 
 
 def _mean_norm(x: Tensor, padding: Tensor) -> Tensor:
