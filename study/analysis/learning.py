@@ -37,9 +37,9 @@ def is_beyond(score: Score, shortcut: float, measure: Measure) -> bool:
 
 
 def learned(results: Results, runs: Runs) -> Learned | None:
-    """None if the verdict's metric has no shortcut. Where searches are repeated, a search is one run."""
+    """None without a shortcut, or if runs do not differ. Where searches are repeated, a search is one run."""
     summary = runs.summary(results.study.verdict_metric)
-    if summary is None or summary.shortcut is None or not summary.can_be_judged:
+    if summary is None or summary.shortcut is None or not summary.can_be_judged or runs.exact:
         return None
     scores = [trial.scores[summary.metric] for trial in runs.trials if summary.metric in trial.scores]
     typical = replace(scores[0], examples=summary.examples, deviation=max(score.deviation for score in scores))

@@ -85,6 +85,7 @@ def run(arguments: Namespace) -> int:
             "metric": fitted.metric,
             "runs": len(found.runs),
             "parameters": [parameter._asdict() for parameter in found.parameters],
+            "factors": found.factors,
             "forecast_error": found.forecast_error,
             "findings": paragraphs(fitted.findings),
         }
@@ -93,4 +94,6 @@ def run(arguments: Namespace) -> int:
         console().print(f"{fitted.metric} = {laws.FORMULAS[found.law]}.", soft_wrap=True)
         print_table(laws.parameters_table(found))
         console().print("\n".join(paragraphs(fitted.findings)), soft_wrap=True)
+        if figure:
+            console().print(f"Figure: {arguments.figure}", soft_wrap=True)
     return 0

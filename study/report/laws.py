@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from study.analysis.formats import listed
 from study.analysis.laws.findings import estimate_of, label_of
 from study.analysis.laws.fitting import Fit
 from study.report import style
@@ -67,7 +68,7 @@ def figure_of(fit: Fit, metric: str) -> Figure:
         keys.append(Line2D([], [], linestyle="", label=label, **look))
     sizes = "parameters, without embeddings and head" if fit.law == "depth" else "parameters"
     losses.set(xlabel="training FLOPs" if fit.law == "compute" else sizes, ylabel=metric)
-    errors.set(xlabel="training FLOPs", ylabel="law less run")
+    errors.set(xlabel="training FLOPs", ylabel="fitted − observed")
     errors.axhline(0, color="black", linewidth=1)
     for axes in (losses, errors):
         style.log_scale(axes, "x")
@@ -81,6 +82,8 @@ def parameters_table(fit: Fit) -> Table:
         unknown = "unknown: on its bound" if parameter.at_bound else "unknown: the runs cannot tell"
         rows.append([label_of(parameter), str(estimate_of(parameter) or unknown)])
     note = "Intervals come from resampling whole cells of design, size and budget, so they hold the law's misfit too."
+    if all(parameter.value is not None for parameter in fit.parameters):
+        note += f" With these values, {listed(f'{name} is {value:.4g}' for name, value in fit.factors.items())}."
     return Table(["parameter", "value [95%]"], rows, f"The parameters of the law {fit.law}", note)
 
 

@@ -18,11 +18,14 @@ _TERMS = {
     "shortcut is the one that scores best on the same examples.",
     r"\bsearch(es)?\b(?! does)": "A search tries several configurations, and its winner is the one that is "
     "best on the validation split.",
-    r"\bruns?\b": "A run is one training from a fresh seed, which is then scored on the test split.",
+    r"\bruns?\b": "A run is one model from a fresh seed, trained for its budget and then scored on the test split.",
     r"\brepeats?\b(?! exactly)": "A repeat is one independent try of a family at each budget that it visits.",
     "slice": "A slice is a named part of the test.",
     "unroll": "An unroll is one pass through the looped blocks.",
-    r"\bp [=<]": "A p is of Welch's test, but never below the chance that luck alone puts all runs of one arm ahead. "
+    "stretches of the test": "Between two arms in which nothing is random, p is of a paired t-test over up to 32 "
+    "stretches of the test set.",
+    r"\bp [=<]": "Between runs that differ, a p is of Welch's test, but never below the chance that luck "
+    "alone puts all runs of one arm ahead. "
     "It is corrected for the number of comparisons and of looks at the test scores. A "
     "finding needs it below 0.05. Intervals are not corrected, so one can exclude zero, or a ratio of 1, without a "
     "finding. They hold the spread of the runs, and the test set's own error.",

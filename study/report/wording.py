@@ -92,13 +92,13 @@ TEMPLATES = {
     "no_fit": Template("There is no fit. {obstacle}"),
     "law_basis": Template(
         "The law {law} is fitted to {runs:run} in {cells} cells of design, size and budget, and misses them by "
-        "{error:.3f} on average. Its brackets are 95% intervals."
+        "{error:.2g} on average and by {worst:.2g} at most. Its brackets are 95% intervals."
     ),
     "law_corrected": Template(
         "A finding on γ is corrected for the {comparisons} comparisons. The intervals are not, so one can exclude zero "
         "without a finding."
     ),
-    "law_forecast": Template("Fitted without the costliest {runs:run}, it misses those by {error:.3f} on average."),
+    "law_forecast": Template("Fitted without the costliest {runs:run}, it misses those by {error:.2g} on average."),
     "law_not_tried": Template(
         "Without the costliest runs, too few are left for a fit. So the law is not tried on runs that it has not seen."
     ),
@@ -120,7 +120,7 @@ TEMPLATES = {
     "from_searches": Template("Brackets are 95% intervals, from {runs:range} independent searches of each family."),
     "from_seeds": Template("Brackets are 95% intervals, from {runs:range} seeds of each arm."),
     "scored_once": Template(
-        "Nothing is random in {families:list}, so one run stands for all, and its interval is the test set's error. "
+        "Scoring {families:list} involves no chance, so one run is enough, and its interval is the test set's error. "
         "A comparison with such a run is paired over stretches of the test set."
     ),
     "dearer_than_its_source": Template(

@@ -38,7 +38,8 @@ def check_enough_is_left(valid: ValidSpace, evaluation: Eval) -> None:
         return
     for family in valid.space.arms:
         for splits in splits_of(family, valid, evaluation):
-            _check_training(family, splits)
+            if splits.config.budget.trains:
+                _check_training(family, splits)
             _check_scoring(family, splits)
 
 
@@ -88,6 +89,9 @@ def data_notes(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
 
 
 def _remarks(splits: Splits) -> Iterator[str]:
+    if not splits.config.budget.trains:
+        yield from (note for use in splits.every_file[TEST] for note in _of_copies(splits, *use))
+        return
     for task, data in [*splits.every_file[VAL], *splits.every_file[TEST]]:
         with suppress(BadInput):  # it is one of the study's objections
             yield from remarks_on(splits, task, data)

@@ -1,5 +1,6 @@
 """A trial of a pretrained model as a folder that `transformers` loads with no code of ours."""
 
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ def write_plain_model(study: Folder, name: str, destination: str) -> PlainModel:
         for member, content in model.source.members(weights=False):
             if member != CONFIG:
                 (draft / member).write_bytes(content)
+        for weights in draft.glob("*.safetensors"):  # the library lets only their owner read them
+            shutil.copymode(draft / CONFIG, weights)
         if why := _why_not_the_same(draft, network, config, unrolls):
             raise BadInput(f"{refusal}: {why}. Its layers may depend on their number in the list.")
         draft.replace(target)

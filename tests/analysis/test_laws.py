@@ -47,6 +47,10 @@ def test_the_law_size_finds_the_exponents_and_forecasts_the_costliest_runs(tmp_p
     document = command_json(capsys, "fit", source, "--law", "size", *flags)
     for name, truth in {"E": 1.7, "alpha": 0.34, "beta": 0.28, "size_exponent": 0.28 / 0.62}.items():
         assert covers(by_name(document)[name, None], truth), name
+    values = {name: each["value"] for (name, _), each in by_name(document).items()} | document["factors"]
+    size, tokens, loss = size_rows()[7]
+    by_hand = values["E"] + values["A"] / size ** values["alpha"] + values["B"] / tokens ** values["beta"]
+    assert by_hand == pytest.approx(loss, rel=0.005)
     assert 0 < document["forecast_error"] < 0.02
     assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
 

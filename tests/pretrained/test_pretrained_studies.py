@@ -390,3 +390,15 @@ def test_a_checkpoint_is_borrowed_by_a_study_with_other_files(healed, tmp_path, 
     folder = drive(write(tmp_path, renamed, tmp_path / "other.txt", model, stages=[{"borrow": borrow}]), tmp_path)
     ours = api.open_study(folder.path).load_model("main").network
     torch.testing.assert_close(ours.state_dict(), api.open_study(healed.path).load_model("cut").network.state_dict())
+
+
+def test_frozen_models_are_scored_on_a_whole_table(tmp_path, source):
+    table = tmp_path / "questions.csv"
+    table.write_text(
+        "input,target\n" + "".join(f"{number} + 1 =,{number + 1}\n" for number in range(60)), encoding="utf-8"
+    )
+    arms = {"original": {}, "twice": {"model": TWICE}}
+    space = write(tmp_path, source(), table, task={"kind": "sequences"}, eval={"test_data": str(table)}, arms=arms)
+    folder = drive(space, tmp_path)
+    assert [trial.scores["test/loss"].examples for trial in trials_of(folder)] == [60, 60]
+    assert "padding" not in report_page(folder).partition("<body>")[2]

@@ -41,9 +41,18 @@ def of_a_fit(fit: Fit) -> Iterator[Finding]:
     asked = [each for each in fit.parameters if each.name in _OF_THE_ANSWER[fit.law]]
     for parameter in asked or [each for each in fit.parameters if each.name == "gamma"]:
         yield _answer(parameter, baseline, comparisons=len(asked))
+    errors = abs(fit.fitted - fit.runs.loss)
     if len(asked) > 1:
         yield Finding(Part.BESIDE, "law_corrected", comparisons=len(asked))
-    yield Finding(Part.BESIDE, "law_basis", law=fit.law, runs=len(fit.runs), cells=fit.runs.cells, error=fit.fit_error)
+    yield Finding(
+        Part.BESIDE,
+        "law_basis",
+        law=fit.law,
+        runs=len(fit.runs),
+        cells=fit.runs.cells,
+        error=errors.mean(),
+        worst=errors.max(),
+    )
     if fit.forecast_error is None:
         yield Finding(Part.CAVEAT, "law_not_tried")
     else:

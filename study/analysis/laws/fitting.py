@@ -39,6 +39,8 @@ class Fit:
     law: LawName
     runs: Runs
     parameters: list[Parameter]
+    factors: dict[str, float]
+    """A and B, which go with the exponents' values. They have no intervals, as they move with those."""
     fitted: np.ndarray
     """The law's loss for each run."""
     forecast: np.ndarray
@@ -52,10 +54,6 @@ class Fit:
     def forecast_error(self) -> float | None:
         """The mean distance of the forecast from the runs that were left out. None if too few others remain."""
         return float(np.nanmean(np.abs(self.forecast - self.runs.loss))) if self.left_out.any() else None
-
-    @property
-    def fit_error(self) -> float:
-        return float(np.abs(self.fitted - self.runs.loss).mean())
 
 
 def fit(law: LawName, runs: Runs, baseline: str | None = None, resamples: int = _RESAMPLES) -> Fit:
@@ -78,7 +76,17 @@ def fit(law: LawName, runs: Runs, baseline: str | None = None, resamples: int = 
         _parameter(quantity, value, interval, untold, on_a_bound - untold)
         for quantity, value, interval in zip(form.quantities, form.values(best), intervals, strict=True)
     ]
-    return Fit(law, runs, parameters, fitted, _forecast(law, runs, generator))
+    # What is derived from an unknown parameter is unknown too.
+    simple = {
+        own.made_of[0]: found for own, found in zip(form.quantities, parameters, strict=True) if len(own.made_of) == 1
+    }
+    parameters = [
+        found
+        if all(simple[place].value is not None for place in own.made_of)
+        else found._replace(value=None, low=None, high=None)
+        for own, found in zip(form.quantities, parameters, strict=True)
+    ]
+    return Fit(law, runs, parameters, form.factors(best), fitted, _forecast(law, runs, generator))
 
 
 def _parameter(

@@ -51,6 +51,9 @@ class Form(Protocol):
     def values(self, unknowns: np.ndarray) -> list[float]:
         """The value of each of the `quantities`."""
 
+    def factors(self, unknowns: np.ndarray) -> dict[str, float]:
+        """A and B for plain counts of FLOPs, parameters and tokens."""
+
 
 class ComputeLaw:
     """Its unknowns are E, then each family's log A, and then each family's γ."""
@@ -91,6 +94,11 @@ class ComputeLaw:
     def values(self, unknowns: np.ndarray) -> list[float]:
         gammas = unknowns[1 + len(self._families) :]
         return [unknowns[0], *gammas, *np.delete(gammas - gammas[self._baseline], self._baseline)]
+
+    def factors(self, unknowns: np.ndarray) -> dict[str, float]:
+        log_factors, gammas = np.split(unknowns[1:], 2)
+        names = (f"A of {family}" for family in self._families)
+        return dict(zip(names, np.exp(log_factors + gammas * self._typical).tolist(), strict=True))
 
 
 class SizeLaw:
@@ -147,6 +155,13 @@ class SizeLaw:
     def values(self, unknowns: np.ndarray) -> list[float]:
         floor, _, alpha, _, beta, *phi = unknowns
         return [floor, alpha, beta, beta / (alpha + beta), *phi]
+
+    def factors(self, unknowns: np.ndarray) -> dict[str, float]:
+        _, log_a, alpha, log_b, beta = unknowns[:5]
+        return {
+            "A": float(np.exp(log_a) * self._typical_size**alpha),
+            "B": float(np.exp(log_b) * self._typical_tokens**beta),
+        }
 
 
 def form_of(law: LawName, runs: Runs, baseline: str | None = None) -> Form:

@@ -89,6 +89,8 @@ def runs_of_a_study(results: Results, law: LawName) -> Runs:
     """Raises BadInput if its trials lack what the law needs."""
     trials = fitted_trials(results)
     metric = fitted_metric(results)
+    if not trials:
+        raise BadInput("No confirm trial has trained to its end, and a law is fitted to those.")
     sizes = Sizes(results)
     for trial in trials:
         if not trial.scores[metric].value > 0:

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from search_spaces.spec.laws import LawName
+from study.analysis.formats import listed
 from study.analysis.laws.runs import Runs, numbered
 from tasks.errors import BadInput, first_line, suggest
 from tasks.reading.data_file import DataFile
@@ -25,7 +26,6 @@ COLUMNS: dict[LawName, list[tuple[str, ...]]] = {
 }
 """The sets of columns that each law can be fitted from."""
 
-_REMEDY = "Give another name for it with --column, as in --column loss=val_loss"
 _MAY_BE_ZERO = ("parameters_once", "parameters_looped")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _SWAPPED_MARKS = str.maketrans(",.", ".,")
@@ -65,25 +65,27 @@ def runs_of_a_table(path: Path, law: LawName, renamed: Mapping[str, str]) -> Tab
 
 def _first_that_opens(file: DataFile, choices: Sequence[tuple[str, ...]], renamed: Mapping[str, str]) -> Read:
     """The table with the first of these sets of columns that it has."""
+    needed = ", or ".join(listed(names) for names in choices)
+    remedy = f"The law needs {needed}. Give the table's own name for each as --column NAME=COLUMN"
     errors = []
     for names in choices:
         columns = {name: renamed.get(name, name) for name in names}
         try:
             is_parquet = file.name.lower().endswith(".parquet")
-            return _parquet(file, columns) if is_parquet else Table.with_columns(file, columns, _REMEDY).read
+            return _parquet(file, columns, remedy) if is_parquet else Table.with_columns(file, columns, remedy).read
         except BadInput as error:
             errors.append(error)
     raise errors[0]
 
 
-def _parquet(file: DataFile, columns: Mapping[str, str]) -> Read:
+def _parquet(file: DataFile, columns: Mapping[str, str], remedy: str) -> Read:
     try:
         frame = pl.read_parquet(io.BytesIO(file.read_bytes()))
     except (pl.exceptions.PolarsError, OSError) as error:
         raise BadInput(f"{file.name} is no Parquet file: {first_line(error)}.") from None
     for own in columns.values():
         if own not in frame.columns:
-            raise BadInput(f"{file.name} has no column {own}. {_REMEDY}.")
+            raise BadInput(f"{file.name} has no column {own}. {remedy}.")
     cells = {name: ["" if value is None else str(value) for value in frame[own]] for name, own in columns.items()}
 
     def read(take: Callable[[Rows], None]) -> None:

@@ -48,7 +48,8 @@ def _every_shortcut(
     """By measure."""
     learned = None
     if splits.data[TRAIN] and type(part.task).learned_shortcuts is not Task.learned_shortcuts:
-        learned = part.task.learned_shortcuts(splits.training_examples(splits.config.stage_tasks()[0]))
+        training = splits.training_examples(splits.config.stage_tasks()[0])
+        learned = part.task.learned_shortcuts(training) if len(training) else None  # a frozen model needs none
     # There can be one for each trained difficulty, so only their sums are kept.
     sums: dict[tuple[str, str], float] = defaultdict(float)
     counts: dict[tuple[str, str], float] = defaultdict(float)
