@@ -79,15 +79,13 @@ def scales(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "scale"), [(name, scale) for name in shipped() for scale in scales(name)])
-def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read):
+def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read, tmp_path):
     needs = what_it_needs(name)
     valid = read_space(name, scale, needs)
     assert not valid.objections
     space = valid.space
-    text = to_yaml(space)
-    if needs:  # the file's copy is only in a study's folder
-        text = re.sub(r"files/\w+/public_surface.txt", needs[0].partition("=")[2], text)
-    assert read(text) == space
+    valid.files.keep_in(Storage(str(tmp_path)))  # as in a study's folder
+    assert read(to_yaml(space)) == space
 
 
 def test_the_json_schema_accepts_every_shipped_space_and_refuses_a_typo():
