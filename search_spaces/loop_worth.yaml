@@ -36,3 +36,16 @@ scales:
     sweep: {model.width: [8, 16]}
     arms: {unrolls_2: null, unrolls_8: null}
     search: {trials_per_arm: 1}
+  paper:
+    notes: Every model applies sixteen blocks between two first and two last ones. With r unrolls, it has 16 / r different ones there.
+    budget: {flops: 4e18}
+    ladder: [0.125, 0.25, 0.5]
+    task: {context: 1024, tokenizer: openai-community/gpt2, held_out: 0.002}
+    eval: {times: 4, most_examples: {val: 512, test: 2048}}
+    model: {stem: 2, coda: 2, mlp_ratio: 4, heads: 8, tie_embeddings: true}
+    train: {batch_size: 32, lr: {log_uniform: [1e-3, 1e-2]}}
+    sweep: {model.width: [192, 256, 384, 512]}
+    arms.unrolls_1.model.depth: 16
+    arms.unrolls_2.model.depth: 8
+    arms.unrolls_4.model.depth: 4
+    arms.unrolls_8.model.depth: 2

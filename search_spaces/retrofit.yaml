@@ -54,7 +54,6 @@ scales:
     question: At equal training FLOPs, does a model that has lost some layers recover sooner if its middle loops?
     notes: Only the four layers after the cut train. The uncut model trains the same four, to show what the text alone gives.
     budget: {flops: 1e17}
-    ladder: [0.0625, 0.25]
     task: {context: 1024, held_out: 0.01}
     eval: {times: 4, most_examples: {val: 128, test: 1024}}
     model: {source: HuggingFaceTB/SmolLM2-1.7B}
@@ -72,6 +71,6 @@ scales:
       uncut:
         about: the whole model
         model: {stem: 14, depth: 4}
-    search: {trials_per_arm: 4, startup_trials: 4}
-    confirm: {baseline: cut}
+    search: {trials_per_arm: 4, startup_trials: 4, repeats: 4}
+    confirm: {baseline: cut, seeds: 4}
     checkpoints: {keep: winners}

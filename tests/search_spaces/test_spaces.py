@@ -20,6 +20,7 @@ from search_spaces.spec.schema import Asha
 from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.changes import Stored, grow
 from search_spaces.validate.space import ValidSpace, read_space
+from study.record.storage import Storage
 from study.session import estimate
 from study.session.estimate import searched_share
 from study.training.trainer import Trainer
