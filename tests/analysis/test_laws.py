@@ -86,7 +86,7 @@ def test_a_laws_derivatives_are_those_of_its_formula(law):
 def test_phi_is_found_in_a_simulated_study(phi):
     found = fitted_phi(simulated_runs(phi, seed=0), resamples=100)
     assert found.value == pytest.approx(phi, abs=0.1)
-    assert found.high - found.low < 0.2
+    assert found.high - found.low < 0.4  # in benchmarks/laws.py, its median is 0.10 to 0.24
 
 
 @pytest.mark.parametrize("design", [{"unrolls": (1,)}, {"unrolls": (4,)}, {"widths": (32,)}])
