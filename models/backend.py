@@ -82,8 +82,13 @@ class Backend:
         return partial(self._loss_and_gradients, parameters)
 
     @torch.no_grad()
-    def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        """[1 or unrolls, examples, answers, outputs]."""
+    def logits(
+        self, inputs: Examples, unrolls: int, every_unroll: bool = False, needed_answers: Tensor | None = None
+    ) -> Tensor:
+        """The network's outputs: [1 or unrolls, examples, answers, outputs].
+
+        `needed_answers` says how many of its first answers each example needs. The others may then get zeros.
+        """
         with self.products():
             return outputs_of(self.network, inputs, self.scoring_run(unrolls, every_unroll))
 
@@ -110,7 +115,7 @@ class Backend:
     ) -> Differentiated:
         objective = targets.objective()
         examples = len(inputs.tokens)
-        size = min(self._piece_size(inputs, targets), self.micro_batch or examples)
+        size = min(self._piece_size(inputs, run, targets, carry), self.micro_batch or examples)
         losses = []
         total: list[Tensor] = []
         readouts = 0
@@ -130,7 +135,7 @@ class Backend:
                 total = gradients
         return Differentiated(torch.stack(losses).sum(), total, run.with_only(readouts))
 
-    def _piece_size(self, inputs: Inputs, targets: Targets) -> int:
+    def _piece_size(self, inputs: Inputs, run: Run, targets: Targets, carry: Carry | None) -> int:
         """How many examples are best computed together."""
         return len(inputs.tokens)
 

@@ -56,12 +56,20 @@ def add_rows_at(x: Tensor, embedding: nn.Module, rows: Tensor) -> Tensor:
 
 @wrap_torch_function(_tensors)
 def attend(
-    queries: Tensor, keys: Tensor, values: Tensor, *, heads: int, causal: bool, apart: tuple[Tensor, Tensor] | None
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    heads: int,
+    causal: bool,
+    alibi_positions: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
-    """softmax(QKᵀ / √d) V for each head. `apart` is the queries' and the keys' positions, for ALiBi."""
+    """softmax(QKᵀ / √d) V for each head. `alibi_positions` are those of the queries and of the keys."""
     by_head = [split_heads(x, heads) for x in (queries, keys, values)]
-    bias = None if apart is None else _hide_later_keys(alibi(*apart, heads), causal).type_as(queries)
-    return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], bias, 0, causal and not apart))
+    if alibi_positions is None:
+        return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=causal))
+    bias = _hide_later_keys(alibi(*alibi_positions, heads), causal).type_as(queries)
+    return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], bias))
 
 
 def _hide_later_keys(scores: Tensor, causal: bool) -> Tensor:
@@ -74,7 +82,7 @@ class Editable(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, nn.Module) and callable(getattr(type(self), name, None)):
-            vars(self)[name] = value  # torch keeps its layers apart, where the method would hide them
+            vars(self)[name] = value  # torch keeps its layers alibi_positions, where the method would hide them
 
 
 class KeyProjection(nn.Linear):
@@ -102,8 +110,12 @@ class Attention(Editable):
         if not self._is_as_defined():  # else one fused operation does the same
             return self.out(join_heads(self.weights(x, seen, positions) @ split_heads(seen.values, self.heads)))
         queries = self._rotated(self.query(x), positions)
-        apart: Any = (positions, seen.positions) if self.scheme == "alibi" else None
-        return self.out(attend(queries, seen.keys, seen.values, heads=self.heads, causal=self.causal, apart=apart))
+        alibi_positions: Any = (positions, seen.positions) if self.scheme == "alibi" else None
+        return self.out(
+            attend(
+                queries, seen.keys, seen.values, heads=self.heads, causal=self.causal, alibi_positions=alibi_positions
+            )
+        )
 
     def keys_and_values(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
         keys = self._rotated(self.key(x), positions)

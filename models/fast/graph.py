@@ -29,20 +29,25 @@ class Node:
         return Shape(self.positions, self.features, self.inputs[0].features if self.inputs else 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
     nodes: list[Node]
-    """In the order of computing."""
+    """The nodes in the order of computing."""
     readouts: list[Node]
     answers: range
     """The positions at which each readout is read."""
     hashes: Callable[[Tensor], Tensor] | None
-    """Gives those indices from the tokens, if a node embeds them."""
+    """Computes the indices of the source `hashes` from the tokens, if a node embeds them."""
 
     @property
     def attended(self) -> list[Node]:
         """The keys and the values, which decoding keeps from one token to the next."""
         return [source for node in self.nodes if isinstance(node.operation, Attend) for source in node.inputs[1:]]
+
+    @property
+    def shortest(self) -> int:
+        """The least length to which an input can be cut, if nothing is read after it, with no change to the rest."""
+        return max(node.operation.looks_ahead_to() for node in self.nodes)
 
     def pruned(self) -> "Graph":
         """Narrows each node, in place, to the positions that are read. That spares most of a last block."""
@@ -57,18 +62,18 @@ class Graph:
         return replace(self, nodes=[node for node in self.nodes if node in needed])
 
 
-def _contains(outer: range, inner: range) -> bool:
+def contains(outer: range, inner: range) -> bool:
     return all(position in outer for position in (*inner[:2], inner[-1]))
 
 
 def _covering(first: range, second: range, everything: range) -> range:
-    if _contains(first, second):
+    if contains(first, second):
         return first
-    return second if _contains(second, first) else everything
+    return second if contains(second, first) else everything
 
 
 def overlap(positions: range, window: range) -> range:
-    """Those of the positions that lie in a window without gaps."""
+    """The positions that lie in a window. The window has no gaps."""
     before = len(range(positions.start, window.start, positions.step))
     through = len(range(positions.start, window.stop, positions.step))
     return positions[before:through]

@@ -1,8 +1,8 @@
-"""Linear layers through oneDNN, for a pretrained model.
+"""Linear layers through oneDNN, for the back end `torch` and for a pretrained model.
 
 Torch multiplies float32 matrices with MKL, which on AMD's processors reaches under half of oneDNN's speed. The products
-are the same ones, so no proof is needed. A user's own network does not get this, as it breaks `vmap` and activation
-checkpoints.
+are the same ones, so no proof is needed. A user's code that runs as it is written does not get this, as it breaks
+`vmap` and activation checkpoints.
 """
 
 from contextlib import AbstractContextManager
@@ -54,13 +54,16 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows = slope.reshape(-1, slope.shape[-1])
         return (
-            None if weight is None else _linear(slope, weight.T),
-            None if x is None else _linear(rows.T, x.reshape(len(rows), -1).T),
+            None if weight is None else linear(slope, weight.T),
+            None if x is None else linear(rows.T, x.reshape(len(rows), -1).T),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, through oneDNN where that is faster."""
+    if not input.is_cpu or not _is_faster_here():
+        return F.linear(input, weight, bias)
     is_large = weight.dim() == 2 and weight.numel() >= _LEAST_WEIGHTS and input.numel() >= _LEAST_ROWS * weight.shape[1]
     is_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter)
     is_plain = is_plain and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
@@ -69,13 +72,13 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return F.linear(input, weight, bias)
 
 
-class _ThroughOneDnn(TorchFunctionMode):
+class ThroughOneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:
-            return _linear(*args, **kwargs or {})
+            return linear(*args, **kwargs or {})
         if func is torch.addmm and len(args) == 3 and not kwargs and args[0].shape == args[2].shape[1:]:
             bias, x, transposed_weight = args  # as GPT-2 writes a linear layer
-            return _linear(x, transposed_weight.T, bias)
+            return linear(x, transposed_weight.T, bias)
         return func(*args, **kwargs or {})
 
 
@@ -83,4 +86,4 @@ class OneDnn(Backend):
     name = "onednn"
 
     def products(self) -> AbstractContextManager[Any]:
-        return _ThroughOneDnn()
+        return ThroughOneDnn()

@@ -1,8 +1,10 @@
 """The kinds of operation in a graph. Each says here all that the fast paths know of it.
 
-The kernel runs the struct of the same name in `kernel/operations.h`, and `tracing.py` says which function becomes it.
+The kernel runs the struct of the same name in `kernel/operations.h`, and `functions/` says which calls become it.
 """
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,14 +15,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from models.fast import onednn
 from models.layers import embed_fields, join_heads, split_heads
 from models.positions import alibi, rotate, turns
 
 _MOST_LANES = 16
 _FEWEST_LANES = 4
+# These two are the constants of the same names in `kernel/linear.h` and `kernel/attention.h`.
+_POSITIONS_AT_ONCE = 24
+_QUERIES_AT_ONCE = 12
+_MOST_SAVED_WEIGHTS = 128**2  # of one head. More are computed again in the backward pass, which keeps them in the cache
 
 Source = Literal["tokens", "positions", "hashes"]
-Activation = Literal["gelu", "gelu_tanh", "silu", "sigmoid"]
+Activation = Literal[
+    "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu", "softplus", "clamp",
+    "exp", "log", "sqrt", "length", "reciprocal", "abs",
+]  # fmt: skip
+"""`length` is a square root whose slope at 0 is 0, as in torch's norms."""
 
 
 class Shape(NamedTuple):
@@ -29,7 +40,7 @@ class Shape(NamedTuple):
     positions: range
     features: int
     input_features: int
-    """Of its first input."""
+    """The features of the operation's first input."""
 
     @property
     def size(self) -> int:
@@ -43,6 +54,10 @@ class Place(NamedTuple):
     of_the_batch: Callable[[Source | Literal["values"]], Tensor]
     """Gives the batch's tensor of that name, [examples, all positions, ...]."""
     carry: Any = None
+
+    @property
+    def examples(self) -> int:
+        return len(self.of_the_batch("tokens"))
 
 
 class Operation(ABC):
@@ -60,6 +75,14 @@ class Operation(ABC):
     def reads(self, positions: range, inputs: int) -> list[range]:
         """The positions of each input that go into these positions of its own."""
         return [positions] * inputs
+
+    def looks_ahead_to(self) -> int:
+        """If a position's result depends on later positions, the end of those. Otherwise 0."""
+        return 0
+
+    def flops(self, shape: Shape) -> int:
+        """The FLOPs of one example's matrix products in the forward pass."""
+        return 0
 
     def weight_and_bias(self) -> tuple[Tensor | None, Tensor | None]:
         return None, None
@@ -137,11 +160,81 @@ class AddRows(Operation):
         }
 
 
+@dataclass(frozen=True, eq=False)
+class Weights(Operation):
+    """A weight as a value that all examples share: its element `first + row_step × position + step × feature`."""
+
+    weight: Tensor
+    first: int
+    row_step: int
+    step: int
+    features: int
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        positions = place.positions
+        size = (len(positions) if self.row_step else 1, self.features)
+        offset = self.weight.storage_offset() + self.first + self.row_step * positions.start
+        rows = self.weight.as_strided(size, (self.row_step * positions.step, self.step), offset)
+        return rows.expand(place.examples, len(positions), self.features)
+
+    def weight_and_bias(self) -> tuple[Tensor, None]:
+        return self.weight, None
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        return {"first_row": self.first, "row_step": self.row_step, "feature_step": self.step}
+
+
+@dataclass(frozen=True)
+class Fill(Operation):
+    """One number everywhere."""
+
+    value: float
+    features: int
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        size = (place.examples, len(place.positions), self.features)
+        return torch.full(size, float(self.value), device=place.of_the_batch("tokens").device)
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        return {"shift": self.value}
+
+
+@dataclass(frozen=True)
+class Features(Operation):
+    """The features `first + step × i` of its input. With a step of 0 it repeats one."""
+
+    first: int
+    step: int
+    count: int
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        last = self.first + self.step * (self.count - 1)
+        return inputs[0][..., self.first : last + 1 : self.step or 1].expand(-1, -1, self.count)
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        return {"first_feature": self.first, "feature_step": self.step}
+
+
+class Sum(Operation):
+    """The sum of its input's features."""
+
+    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+        return inputs[0].sum(-1, keepdim=True)
+
+
+@dataclass(frozen=True)
 class Add(Operation):
+    """The first input plus `factor` times the second."""
+
+    factor: float
+
     works_in_place = True
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return inputs[0] + inputs[1]
+        return torch.add(inputs[0], inputs[1], alpha=self.factor)
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        return {"factor": self.factor}
 
 
 class Multiply(Operation):
@@ -153,15 +246,20 @@ class Multiply(Operation):
 
 @dataclass(frozen=True)
 class Scale(Operation):
+    """Its input times `factor`, plus `shift`."""
+
     factor: float
+    shift: float = 0
 
     works_in_place = True
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return inputs[0] * self.factor
+        if not self.shift:
+            return inputs[0] * self.factor
+        return inputs[0] + self.shift if self.factor == 1 else inputs[0] * self.factor + self.shift
 
     def fields(self, shape: Shape) -> dict[str, Any]:
-        return {"factor": self.factor}
+        return {"factor": self.factor, "shift": self.shift}
 
 
 @dataclass(frozen=True)
@@ -175,6 +273,9 @@ class Transpose(Operation):
 
     def reads(self, positions: range, inputs: int) -> list[range]:
         return [self.of_the_input]
+
+    def looks_ahead_to(self) -> int:
+        return sys.maxsize
 
 
 class Carried(Operation):
@@ -199,6 +300,9 @@ class Keep(Operation):
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
         return place.carry.x.copy_(inputs[0].detach())
 
+    def looks_ahead_to(self) -> int:
+        return sys.maxsize  # the next segment gets every position
+
 
 class Join(Operation):
     """The features of one input, and then those of another."""
@@ -215,15 +319,19 @@ class Linear(Operation):
     reads_inputs_backwards = True
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return F.linear(inputs[0], self.weight, self.bias).float()  # under autocast, only products are in bfloat16
+        return onednn.linear(inputs[0], self.weight, self.bias).float()  # under autocast, only products are in bfloat16
 
     def weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
         return self.weight, self.bias
 
+    def flops(self, shape: Shape) -> int:
+        return 2 * shape.size * shape.input_features
+
     def scratch(self, shape: Shape) -> int:
         input_as_rows = len(shape.positions) * (shape.input_features + _MOST_LANES)
-        weight_gradient = shape.features * (shape.input_features // _FEWEST_LANES + 1)
-        return max(input_as_rows + weight_gradient, shape.features + _MOST_LANES)
+        weight_or_its_gradient = (shape.features + 1) * (shape.input_features // _FEWEST_LANES + 1)
+        in_bfloat16 = max(len(shape.positions), _POSITIONS_AT_ONCE) * (shape.features + shape.input_features)
+        return input_as_rows + weight_or_its_gradient + in_bfloat16
 
 
 @dataclass(frozen=True, eq=False)
@@ -253,19 +361,29 @@ class Norm(Operation):
 
 @dataclass(frozen=True)
 class Activate(Operation):
+    """A function of each element. `low` and `high` are the limits of `clamp`."""
+
     function: Activation
+    low: float = -math.inf
+    high: float = math.inf
 
     works_in_place = True
 
     def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        if self.function == "silu":
-            return F.silu(inputs[0])
-        if self.function == "sigmoid":
-            return inputs[0].sigmoid()
-        return F.gelu(inputs[0], approximate="tanh" if self.function == "gelu_tanh" else "none")
+        [x] = inputs
+        match self.function:
+            case "gelu" | "gelu_tanh":
+                return F.gelu(x, approximate="tanh" if self.function == "gelu_tanh" else "none")
+            case "silu" | "softplus":
+                return getattr(F, self.function)(x)
+            case "clamp":
+                return x.clamp(self.low, self.high)
+            case "length":
+                return x.masked_fill(x == 0, 1).sqrt().masked_fill(x == 0, 0)
+        return getattr(x, self.function)()
 
     def fields(self, shape: Shape) -> dict[str, Any]:
-        return {"variant": get_args(Activation).index(self.function)}
+        return {"variant": get_args(Activation).index(self.function), "low": self.low, "high": self.high}
 
     def saved(self, shape: Shape) -> int:
         return shape.size
@@ -322,8 +440,15 @@ class Attend(Operation):
         keys = {"keys": len(self.keys), "first_key": self.keys.start}
         return {"heads": self.heads, "causal": self.causal, "alibi": self.alibi, **keys}
 
+    def looks_ahead_to(self) -> int:
+        return 0 if self.causal else self.keys.stop
+
+    def flops(self, shape: Shape) -> int:
+        return (2 if self.causal else 4) * shape.size * len(self.keys)
+
     def saved(self, shape: Shape) -> int:
-        return self.heads * self.scratch(shape)
+        weights = len(shape.positions) * len(self.keys)
+        return self.heads * weights if weights <= _MOST_SAVED_WEIGHTS else 0
 
     def scratch(self, shape: Shape) -> int:
-        return len(shape.positions) * len(self.keys)
+        return 2 * _QUERIES_AT_ONCE * len(self.keys)  # a block's weights, and their gradients

@@ -1,7 +1,7 @@
 """Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
 
-It supports, on every device, the networks that `known.py` finds nothing strange in. One that has no graph gets only
-the pieces. With a large vocabulary, or an objective that wraps the plain one, it trains as the reference does.
+It runs on every device. A step without a graph, with a large vocabulary, or with an objective that wraps the plain one
+is computed as the reference does it.
 """
 
 from collections import Counter
@@ -25,13 +25,19 @@ _TOKENS_IN_A_PIECE = 6000
 class Pruned(Backend):
     name = "torch"
 
-    def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, network: nn.Module, precision: torch.dtype = torch.float32, graphs: Graphs | None = None
+    ) -> None:
         super().__init__(network, precision)
-        self._graphs = Graphs(network)
+        self._graphs = graphs or Graphs(network)
 
     @torch.no_grad()
-    def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
+    def logits(
+        self, inputs: Examples, unrolls: int, every_unroll: bool = False, needed_answers: Tensor | None = None
+    ) -> Tensor:
         run = self.scoring_run(unrolls, every_unroll)
+        if self._graphs.of(Signature.of(inputs, run)) is None:
+            return super().logits(inputs, unrolls, every_unroll)
         size = self._fitting_the_cache(inputs)
         pieces = (inputs.rows(slice(start, start + size)) for start in range(0, len(inputs.tokens), size))
         return torch.cat([self._forward(piece, run) for piece in pieces], dim=1)
@@ -64,9 +70,12 @@ class Pruned(Backend):
 
         return decode
 
-    def _piece_size(self, inputs: Inputs, targets: Targets) -> int:
-        is_as_the_reference = targets.wrap or self._split_if_too_large(inputs, targets.by_readout.shape[2])
-        return len(inputs.tokens) if is_as_the_reference else self._fitting_the_cache(inputs)
+    def _piece_size(self, inputs: Inputs, run: Run, targets: Targets, carry: Carry | None) -> int:
+        """Only a graph shows that a network treats each example by itself."""
+        is_as_the_reference = targets.wrap or self._split_if_too_large(inputs, run.readouts)
+        if is_as_the_reference or self._graphs.of(Signature.of(inputs, run, carry)) is None:
+            return len(inputs.tokens)
+        return self._fitting_the_cache(inputs)
 
     def _training_outputs(
         self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
@@ -76,7 +85,7 @@ class Pruned(Backend):
         return self._forward(inputs, run, carry)
 
     def _fitting_the_cache(self, inputs: Inputs) -> int:
-        """The examples of a piece."""
+        """How many examples a piece has."""
         examples, length = inputs.tokens.shape[:2]
         count = max(1, round(examples * length / _TOKENS_IN_A_PIECE)) if self.device.type == "cpu" else 1
         return -(-examples // count)

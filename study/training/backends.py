@@ -57,7 +57,9 @@ def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: t
     if config.model.is_pretrained:  # the other fast paths do not know the library's layers
         takes_onednn = wanted != Backend.name and suits_onednn(reference)
         return OneDnn(model).set_up_as(reference) if takes_onednn else reference
-    return choose_backend(reference, Signature.of(batch, longest), partial(_exercise, config, batch), wanted)
+    return choose_backend(
+        reference, Signature.of(batch, longest), config.train.batch_size, partial(_exercise, config, batch), wanted
+    )
 
 
 def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dtype = torch.float32) -> Backend:

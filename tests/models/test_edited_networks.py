@@ -51,6 +51,10 @@ def halved(_module, _arguments, output):
     return 0.5 * output
 
 
+def without_keys_and_values(attention):
+    attention.key = attention.value = nn.Identity()
+
+
 def transposed_in_memory(layer):
     layer.weight = nn.Parameter(layer.weight.detach().T.contiguous().T)
 
@@ -86,10 +90,17 @@ EDITS = {
     "dropout": assign("unroll_norm", lambda _: nn.Dropout(0.5)),
     "a mean over the batch": assign("looped.0.after_mlp", lambda _: AcrossExamples()),
     "a shared weight": assign("looped.0.attention.value.weight", lambda net: net.looped[0].attention.query.weight),
+    "keys that are the values": on("looped.1.attention", without_keys_and_values),
     "a shared block": lambda network: network.blocks.__setitem__(0, network.blocks[1]),
     "a frozen weight": on("looped.0.attention.query", lambda layer: layer.bias.requires_grad_(False)),
 }
 HARMLESS = {"a weight that is not contiguous": on("looped.1.down", transposed_in_memory)}
+# The edits that the fast paths take. Each of the others leaves the network to the reference.
+TRACED = {
+    *("a norm without a bias", "a norm without weights", "an RMS norm", "an RMS norm with an epsilon"),
+    *("another epsilon", "a layer as the MLP", "another forward", "a gate", "a gate of one feature"),
+    *("a layer without a bias", "a shared weight", "a shared block", "a frozen weight", "keys that are the values"),
+}
 
 
 def config_of(task):
@@ -148,15 +159,9 @@ def test_every_back_end_gives_the_references_results(names):
         backend = backend_for(network, config, wanted)
         torch.testing.assert_close(results(backend, config), expected, rtol=2e-3, atol=2e-4)
         assert "wrong results" not in backend.notice  # so the proof is a second guard, and not the only one
-        assert backend.notice or backend.name == {"auto": "kernel", "torch": "torch"}[wanted]
-
-
-@pytest.mark.parametrize(
-    "name", ["a shared weight", "a shared block", "a frozen weight", "a gate", "a layer as the MLP"]
-)
-def test_an_edit_that_the_kernel_knows_stays_fast(name):
-    config = config_of(TASKS[0])
-    assert backend_for(edited(config, [name]), config, "auto").name == "kernel"
+        if len(names) == 1 or set(names) <= TRACED:  # of several edits, one may undo another
+            assert backend.name == ({"auto": "kernel", "torch": "torch"}[wanted] if names[0] in TRACED else "reference")
+        assert bool(backend.notice) == (backend.name == "reference")
 
 
 def test_a_hook_on_all_modules_leaves_a_network_to_the_reference():

@@ -14,6 +14,8 @@ from models.backend import Backend
 from models.fast.kernel.backend import Kernel
 from models.fast.kernel.build import load_library
 from models.fast.pruned import Pruned
+from models.fast.tracing import Graphs, Signature
+from models.loop import Run
 from search_spaces.spec.schema import Train
 from search_spaces.spec.trial import TrialConfig
 from study.training.backends import backend_for
@@ -21,6 +23,7 @@ from study.training.checkpoint import build_model
 from study.training.scoring.decoding import write
 from study.training.steps.optimizer import KernelOptimizer, Optimizer
 from study.training.steps.step import Learner
+from tasks.batch import IGNORE
 from tasks.draws import Draws
 
 POINTERS = [{"kind": "pointer", "states": states, "max_hops": 3} for states in (2, 7, 33)]
@@ -138,6 +141,7 @@ def assert_agrees(fast, network, config, batch):
     in_float64 = replace(batch, values=None if batch.values is None else batch.values.double())
     exact = results(Backend(copy.deepcopy(network).double()), config, in_float64)
     rounded = results(Backend(network), config, batch)
+    assert Graphs(network)[Signature.of(batch, Run(2))]  # without one, a fast path would be the reference itself
     largest_gradient = max(gradient.abs().max() for gradient in exact[2:])
     for ours, single, double in zip(results(fast(network), config, batch), rounded, exact, strict=True):
         allowed = 1e-4 * double.abs().max() + 1e-6 * largest_gradient + 20 * (single - double).abs().max()
@@ -256,19 +260,99 @@ def test_they_are_for_layers_too_large_for_the_cache(fast, width):
     assert_agrees(fast, network_of(config), config, batch_of(config))
 
 
-def test_a_model_whose_attention_weights_would_fill_the_memory_is_left_to_torch():
-    task = {"kind": "pointer", "states": 500}
-    config = TrialConfig(task=task, model={"width": 16, "heads": 8, "loop": {"unrolls": 24}}, budget={"steps": 1})
-    assert backend_for(network_of(config), config, "auto").name == "torch"
+@pytest.mark.parametrize(
+    ("task", "model"),
+    [
+        ({"kind": "path_star", "length": 30, "labels": 99}, {"positions": "alibi"}),  # causal
+        ({"kind": "pointer", "states": 140}, {}),
+    ],
+)
+def test_they_are_where_attention_weights_are_too_many_to_save(fast, task, model):
+    model = {"width": 8, "heads": 2, "depth": 2, **model}
+    config = TrialConfig(task=task, model=model, train={"batch_size": 3}, budget={"steps": 1})
+    assert config.layout.length > 128
+    assert_agrees(fast, network_of(config), config, batch_of(config))
 
 
-def test_a_model_with_an_unknown_operation_is_left_to_torch():
-    config = TrialConfig(task=POINTERS[1], model={"width": 8}, budget={"steps": 1})
+def cut_short(batch):
+    """Each example keeps a random number of its first targets, as a table's rows do."""
+    kept = torch.randint(1, batch.answers + 1, (len(batch.tokens),), generator=torch.Generator().manual_seed(0))
+    is_padding = torch.arange(batch.answers) >= kept[:, None]
+    return replace(batch, targets=batch.targets.masked_fill(is_padding, IGNORE), trace=None), kept
+
+
+@given(config=configs([*WRITTEN, REGRESSION, *LEGOS, SUDOKU]))
+def test_the_kernel_skips_padding_and_changes_no_result(library, config):
     network = network_of(config)
-    assert backend_for(network, config, "auto").name == "kernel"
-    network.unroll_norm = torch.nn.LayerNorm(8, bias=False)
-    assert backend_for(network, config, "auto").name == "torch"
-    assert_agrees(Pruned, network, config, batch_of(config))
+    batch, kept = cut_short(batch_of(config))
+    assume(config.train.segments == 1 and (batch.targets != IGNORE).any())
+    assert_agrees(lambda network: Kernel(network, library), network, config, batch)
+    kernel = Kernel(network, library)
+    is_needed = torch.arange(batch.answers) < kept[:, None]
+    found = kernel.logits(batch, 1, needed_answers=kept)[0]
+    torch.testing.assert_close(found[is_needed], kernel.logits(batch, 1)[0][is_needed], rtol=1e-4, atol=1e-4)
+
+
+def test_the_kernel_never_reads_a_token_in_the_padding_of_a_whole_group(library):
+    config = TrialConfig(task=WRITTEN[2], model={"width": 8}, train={"batch_size": 37}, budget={"steps": 1})
+    batch = batch_of(config)
+    batch.targets[:, -1] = IGNORE
+    batch.tokens[:, -1] = 10**9
+    assert Learner(Kernel(network_of(config), library), config, 0).step(batch, 1).loss.isfinite()
+
+
+@given(config=configs(halting=False))
+def test_the_kernel_in_bfloat16_is_as_close_to_float32_as_torch_is(library, config):
+    if not library.has_bfloat16:
+        pytest.skip("this CPU has no instructions for bfloat16")
+    network = network_of(config)
+    batch = batch_of(config)
+
+    def gradients(backend):
+        step = Learner(backend, config, 0).step(batch, config.model.most_unrolls(config.layout))
+        return torch.cat([gradient.flatten() for gradient in step.gradients])
+
+    exact = gradients(Backend(network))
+    error = (gradients(Kernel(network, library, precision=torch.bfloat16)) - exact).norm()
+    assert error <= 3 * (gradients(Backend(network, torch.bfloat16)) - exact).norm() + 0.01 * exact.norm()
+    assert error >= 1e-5 * exact.norm()
+
+
+@pytest.mark.parametrize(("width", "mlp_width"), [(64, 130), (100, 37), (160, 300)])
+def test_the_kernels_muon_takes_the_references_steps_on_wide_layers(library, width, mlp_width):
+    config = TrialConfig(task=POINTERS[1], model={"width": width, "mlp_width": mlp_width}, budget={"steps": 1})
+    ours = KernelOptimizer(Kernel(network_of(config), library), Train(optimizer="muon"))
+    theirs = Optimizer(network_of(config), Train(optimizer="muon"))
+    gradients = [torch.randn_like(parameter) for parameter in ours.parameters.values()]
+    ours.step([gradient.clone() for gradient in gradients], 0.1)
+    theirs.step(gradients, 0.1)
+    torch.testing.assert_close(ours.parameters, theirs.parameters, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("gate_bias", "least", "most"), [(3, 1, 3), (-1.5, 5, 16), (-9, 24, 24)])
+def test_they_are_wherever_act_halts_under_a_high_cap(fast, gate_bias, least, most):
+    loop = {"kind": "halting", "rule": "act", "max_unrolls": 24, "gate_bias": gate_bias}
+    config = TrialConfig(task=POINTERS[1], model={"width": 8, "loop": loop}, budget={"steps": 1})
+    network = build_model(config, 0)
+    step = Learner(fast(network), config, 0).step(batch_of(config), 24)
+    assert config.charged_flops(Run(least, least), 0) <= step.flops <= config.charged_flops(Run(most, most), 0)
+    assert step.flops == Learner(Backend(network), config, 0).step(batch_of(config), 24).flops
+    assert_agrees(fast, network, config, batch_of(config))
+
+
+@pytest.mark.parametrize(
+    ("model", "batch_size", "expected"),
+    [
+        ({"width": 16}, 1, "kernel"),  # torch would spend its time in Python
+        ({"width": 256}, 1, "torch"),  # the kernel would compute a whole vector of examples
+        ({"width": 256}, 16, "kernel"),
+        ({"width": 256, "loop": {"unrolls": 400}}, 16, "torch"),  # its activations would fill the memory
+    ],
+)
+def test_the_back_end_follows_from_the_shapes(model, batch_size, expected):
+    model = {"loop": {"unrolls": 2}, **model}
+    config = TrialConfig(task=POINTERS[2], model=model, train={"batch_size": batch_size}, budget={"steps": 1})
+    assert backend_for(build_model(config, 0), config, "auto").name == expected
 
 
 @settings(max_examples=150)

@@ -34,7 +34,8 @@ def backend_with_a_new_library(monkeypatch):
 def small_sources(tmp_path, monkeypatch, lanes):
     """In place of the real ones, which take seconds to compile."""
     (tmp_path / "kernel.cpp").write_text(
-        f'extern "C" {{ int lanes() {{ return {lanes}; }} void run() {{}} void optimize() {{}} void train() {{}} }}'
+        f'extern "C" {{ int lanes() {{ return {lanes}; }} bool has_bfloat16() {{ return false; }} '
+        "void run() {} void optimize() {} void train() {} }"
     )
     monkeypatch.setattr(build, "_SOURCES", tmp_path)
 

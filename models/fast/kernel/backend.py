@@ -1,8 +1,10 @@
-"""The kernel as a back end. It supports, in float32 on a CPU, every network that has a graph."""
+"""The kernel as a back end. On a CPU it runs every graph, and leaves a step without one to the reference."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,22 +17,15 @@ from models.fast.graph import Graph
 from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import OUT_OF_RANGE, Call
 from models.fast.kernel.program import Program, decoding_programs, scoring_program, training_program
+from models.fast.stand_ins import Unsupported
 from models.fast.tracing import Graphs, Signature
 from models.loop import Run
-from models.loss import Targets
+from models.loss import Objective, Targets
 
-# A group keeps every attention weight of a vector's worth of examples, however small the batch is.
-_MOST_WORKSPACE_VECTORS = 2**24  # 1 GB, with AVX-512
-# From here on torch's own products are as fast, and its threads share a small batch better.
-_MOST_WIDTH = 512
 _ALIGNMENT = 16  # floats
-
-
-def suits_the_kernel(network: nn.Module, graph: Graph) -> bool:
-    """`graph` is that of the largest training step."""
-    width = graph.readouts[0].inputs[0].features
-    workspace = training_program(graph, dict.fromkeys(network.parameters(), 0)).workspace
-    return width <= _MOST_WIDTH and workspace <= _MOST_WORKSPACE_VECTORS
+# Where the loss is computed in torch, a batch this small keeps its forward pass for the backward one.
+_MOST_VECTORS_KEPT = 2**19  # 32 MB, with AVX-512
+_FIRST_TRY_AT_HALTING = 4  # unrolls
 
 
 class _Memory:
@@ -91,6 +86,7 @@ class _Read(NamedTuple):
             positions=_address(self.positions),
             hashes=_address(self.hashes),
             values=_address(self.values),
+            shortest=self.program.shortest,
             **fields,
         )
 
@@ -105,58 +101,63 @@ class Prepared(NamedTuple):
 class Kernel(Backend):
     name = "kernel"
 
-    def __init__(self, network: nn.Module, library: Library, graphs: Graphs | None = None) -> None:
-        super().__init__(network)
+    def __init__(
+        self, network: nn.Module, library: Library, graphs: Graphs | None = None, precision: torch.dtype = torch.float32
+    ) -> None:
+        super().__init__(network, precision)
         self.graphs = graphs or Graphs(network)
         self.library = library
         self.threads = torch.get_num_threads()
         self._workspaces = [_Memory(library.lanes) for _ in range(self.threads)]
         self._scratches = [_Memory(library.lanes) for _ in range(self.threads)]
-        self._decoding_workspace = _Memory(library.lanes)
+        self._lasting_workspace = _Memory(library.lanes)
         self._helpers = ThreadPoolExecutor(self.threads, initializer=torch.set_flush_denormal, initargs=(True,))
-        self._scoring: dict[Signature, tuple[Program, tuple[int, int]]] = {}
-        self._decoding: dict[Signature, tuple[list[Program], tuple[int, int]]] = {}
+        self._scoring_program = cache(scoring_program)
+        self._decoding_programs = cache(decoding_programs)
 
     def differentiator(self, parameters: list[Tensor]) -> Differentiate:
-        return KernelDifferentiator(self, parameters)
+        return KernelDifferentiator(self, parameters, without_a_graph=super().differentiator(parameters))
 
-    def logits(self, inputs: Examples, unrolls: int, every_unroll: bool = False) -> Tensor:
-        run = self.scoring_run(unrolls, every_unroll)
-        if self.graphs.of(Signature.of(inputs, run)) is None:
+    def logits(
+        self, inputs: Examples, unrolls: int, every_unroll: bool = False, needed_answers: Tensor | None = None
+    ) -> Tensor:
+        graph = self.graphs.of(Signature.of(inputs, self.scoring_run(unrolls, every_unroll)))
+        if graph is None:
             return super().logits(inputs, unrolls, every_unroll)
-        return self.outputs(inputs, run)
+        needed_answers = _dense(needed_answers, torch.int64, inputs.tokens.shape[:1])
+        return self.outputs(graph, inputs, needed_answers=_address(needed_answers))
 
-    def outputs(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Tensor:
-        """The forward pass alone: [readouts, examples, answers, outputs]."""
-        signature = Signature.of(inputs, run, carry)
-        if signature not in self._scoring:
-            graph = self.graphs[signature]
-            self._scoring[signature] = (scoring_program(graph), _readouts_and_outputs(graph))
-        program, (readouts, outputs) = self._scoring[signature]
-        logits = torch.empty(readouts, len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
-        self.run(program, inputs, [{"logits": logits.data_ptr(), **_carry_fields(carry)}] * self.threads)
+    def outputs(self, graph: Graph, inputs: Inputs, program: Program | None = None, **fields: Any) -> Tensor:
+        """Runs the forward pass alone, and returns [readouts, examples, answers, outputs]. `fields` are a Call's."""
+        shape = (len(graph.readouts), len(inputs.tokens), inputs.answers, graph.readouts[0].features)
+        logits = (torch.zeros if fields.get("needed_answers") else torch.empty)(shape, dtype=torch.float32)
+        self.run(
+            program or self._scoring_program(graph), inputs, [{"logits": logits.data_ptr(), **fields}] * self.threads
+        )
         return logits
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
-        """It serves until the next one is made, which takes its memory over."""
-        signature = Signature.of(inputs, self.scoring_run(unrolls))
-        if signature not in self._decoding:
-            if (graph := self.graphs.of(signature)) is None:
-                return super().decoder(inputs, unrolls)
-            windows = [new_positions(inputs, answer) for answer in range(inputs.answers)]
-            self._decoding[signature] = (decoding_programs(graph, windows), _readouts_and_outputs(graph))
-        programs, (_, outputs) = self._decoding[signature]
-        logits = torch.empty(len(inputs.tokens), inputs.answers, outputs, dtype=torch.float32)
-        stride = programs[0].workspace
-        groups = -(-len(inputs.tokens) // self.library.lanes)
-        workspace = self._decoding_workspace.address(groups * stride)
-        own = {"logits": logits.data_ptr(), "workspace": workspace, "workspace_stride": stride}
+        """A decoder serves until the next one is made, which takes its memory over."""
+        graph = self.graphs.of(Signature.of(inputs, self.scoring_run(unrolls)))
+        if graph is None:
+            return super().decoder(inputs, unrolls)
+        programs = self._decoding_programs(graph, tuple(new_positions(inputs, each) for each in range(inputs.answers)))
+        logits = torch.empty(len(inputs.tokens), inputs.answers, graph.readouts[0].features, dtype=torch.float32)
+        own = {"logits": logits.data_ptr(), **self.workspace_for_each_group(programs[0], inputs)}
 
         def decode(answer: int) -> Tensor:
             self.run(programs[answer], inputs, [own] * self.threads)
             return logits[:, answer]
 
         return decode
+
+    def groups(self, inputs: Inputs) -> int:
+        return -(-len(inputs.tokens) // self.library.lanes)
+
+    def workspace_for_each_group(self, program: Program, inputs: Inputs) -> dict[str, Any]:
+        """The fields of a Call whose values outlast it, until this method is called again."""
+        address = self._lasting_workspace.address(self.groups(inputs) * program.workspace)
+        return {"workspace": address, "workspace_stride": program.workspace}
 
     def run(self, program: Program, inputs: Inputs, by_thread: Sequence[dict[str, Any]]) -> list[Call]:
         """Shares the batch among the threads. `by_thread` has the fields of each one's Call that the caller sets."""
@@ -189,12 +190,8 @@ def _has_the_loss(targets: Targets) -> bool:
     return targets.is_cross_entropy and targets.wrap is None
 
 
-def _readouts_and_outputs(graph: Graph) -> tuple[int, int]:
-    return len(graph.readouts), graph.readouts[0].features
-
-
 def _target_fields(program: Program, inputs: Inputs, targets: Targets) -> tuple[dict[str, Any], object]:
-    """Those of a Call, and the tensors that they point to."""
+    """The fields of a Call that describe the targets, and the tensors that they point to."""
     shape = (inputs.tokens.shape[0], inputs.answers)
     readouts = program.instructions[-1].readout + 1
     classes = _dense(targets.by_readout, torch.int64, (*shape, readouts))
@@ -211,11 +208,13 @@ def _carry_fields(carry: Carry | None) -> dict[str, Any]:
 
 
 class KernelDifferentiator:
-    """Its gradients are the same tensors at every step. It works a few examples at a time, so it needs no pieces."""
+    """Computes a step's loss and gradients in the kernel. The gradients are the same tensors at every step."""
 
-    def __init__(self, kernel: Kernel, parameters: list[Tensor]) -> None:
+    def __init__(self, kernel: Kernel, parameters: list[Tensor], without_a_graph: Differentiate) -> None:
         self._kernel = kernel
-        self._programs: dict[Signature, Program] = {}
+        self._without_a_graph = without_a_graph
+        self._precision = {"bfloat16": kernel.precision == torch.bfloat16}
+        self._programs: dict[Graph, Program] = {}
         self._offsets: dict[Tensor, int] = {}
         size = 0
         for parameter in parameters:
@@ -228,18 +227,28 @@ class KernelDifferentiator:
         ]
 
     def __call__(self, inputs: Examples, run: Run, targets: Targets, carry: Carry | None = None) -> Differentiated:
-        if not _has_the_loss(targets):
-            return self._with_the_loss_in_torch(inputs, run, targets, carry)
-        program = self._program(inputs, run, carry)
-        fields, _kept_alive = _target_fields(program, inputs, targets)
-        calls = self._both_passes(program, inputs, fields | _carry_fields(carry))
-        return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self.gradients, run)
+        def graph_of(run: Run) -> Graph:
+            return self._kernel.graphs[Signature.of(inputs, run, carry)]
 
-    def prepare(self, inputs: Examples, run: Run, targets: Targets) -> Prepared:
-        program = self._program(inputs, run)
+        with suppress(Unsupported):  # which is raised before anything has changed
+            if not _has_the_loss(targets):
+                return self._with_the_loss_in_torch(graph_of, inputs, run, targets.objective(), carry)
+            program = self._program(graph_of(run))
+            fields, _kept_alive = _target_fields(program, inputs, targets)
+            calls = self._differentiate(program, inputs, fields | _carry_fields(carry))
+            return Differentiated(torch.scalar_tensor(sum(call.loss for call in calls)), self.gradients, run)
+        return self._without_a_graph(inputs, run, targets, carry)
+
+    def prepare(self, inputs: Examples, run: Run, targets: Targets) -> Prepared | None:
+        """A training call on all of these examples, or None if the run has no graph."""
+        graph = self._kernel.graphs.of(Signature.of(inputs, run))
+        if graph is None:
+            return None
+        program = self._program(graph)
         read = _Read.of(program, inputs)
         fields, tensors = _target_fields(program, inputs, targets)
-        call = read.call(gradients=self._by_thread[0].data_ptr(), gradient_count=len(self._by_thread[0]), **fields)
+        gradients = self._by_thread[0]
+        call = read.call(gradients=gradients.data_ptr(), gradient_count=len(gradients), **self._precision, **fields)
         return Prepared(ctypes.addressof(call), (call, read, tensors))
 
     def memory(self) -> tuple[int, int]:
@@ -248,27 +257,50 @@ class KernelDifferentiator:
         return self._kernel.memory(max(each.workspace for each in programs), max(each.scratch for each in programs))
 
     def _with_the_loss_in_torch(
-        self, inputs: Examples, run: Run, targets: Targets, carry: Carry | None
+        self, graph_of: Callable[[Run], Graph], inputs: Examples, run: Run, objective: Objective, carry: Carry | None
     ) -> Differentiated:
-        """The kernel keeps nothing between calls, so the forward pass runs twice. The first has a copy of the carry."""
-        objective = targets.objective()
-        outputs = self._kernel.outputs(inputs, run, carry and carry.with_each(torch.clone))
-        outputs = objective.needed(outputs).requires_grad_()
+        """Runs the forward pass, has torch differentiate the loss, and runs the backward pass from those slopes."""
+        fields = {"readouts": run.readouts, **_carry_fields(carry)}
+        program = None if objective.may_end_early else self._program(graph_of(run))
+        if program and program.workspace * self._kernel.groups(inputs) <= _MOST_VECTORS_KEPT and carry is None:
+            fields |= self._kernel.workspace_for_each_group(program, inputs)
+            outputs = self._kernel.outputs(graph_of(run), inputs, program, **fields, **self._precision)
+            fields["skips_forward"] = True
+        else:
+            outputs = self._outputs_until_settled(graph_of, inputs, run, objective, carry)
+            run = run.with_only(len(outputs))
+            program = self._program(graph_of(run))
+        outputs.requires_grad_()
         with torch.enable_grad():
             loss = objective(outputs)
         slopes = _dense(torch.autograd.grad(loss, outputs)[0], torch.float32, outputs.shape)
-        run = run.with_only(len(outputs))
-        fields = {"logit_gradients": slopes.data_ptr(), "readouts": run.readouts, **_carry_fields(carry)}
-        self._both_passes(self._program(inputs, run, carry), inputs, fields)
+        self._differentiate(program, inputs, fields | {"logit_gradients": slopes.data_ptr(), "readouts": run.readouts})
         return Differentiated(loss.detach(), self.gradients, run)
 
-    def _program(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Program:
-        signature = Signature.of(inputs, run, carry)
-        if signature not in self._programs:
-            self._programs[signature] = training_program(self._kernel.graphs[signature], self._offsets)
-        return self._programs[signature]
+    def _outputs_until_settled(
+        self, graph_of: Callable[[Run], Graph], inputs: Examples, run: Run, objective: Objective, carry: Carry | None
+    ) -> Tensor:
+        """The readouts that bear on the loss. A loop that may end early is tried with twice the unrolls each time.
 
-    def _both_passes(self, program: Program, inputs: Inputs, fields: dict[str, Any]) -> list[Call]:
+        The counts do not depend on earlier steps, so a trial that is resumed rounds as it would have.
+        """
+        readouts = _FIRST_TRY_AT_HALTING if objective.may_end_early else run.readouts
+        while True:
+            is_whole = 3 * readouts > 2 * run.readouts
+            own_carry = carry and carry.with_each(torch.clone)  # the pass that trains needs it unchanged
+            graph = graph_of(run if is_whole else run.with_only(readouts))
+            outputs = self._kernel.outputs(graph, inputs, **_carry_fields(own_carry), **self._precision)
+            if is_whole or objective.is_settled_by(list(outputs)):
+                return objective.needed(outputs)
+            readouts *= 2
+
+    def _program(self, graph: Graph) -> Program:
+        if graph not in self._programs:
+            self._programs[graph] = training_program(graph, self._offsets)
+        return self._programs[graph]
+
+    def _differentiate(self, program: Program, inputs: Inputs, fields: dict[str, Any]) -> list[Call]:
+        fields = fields | self._precision
         by_thread = [{**fields, "gradients": own.data_ptr(), "gradient_count": own.shape[0]} for own in self._by_thread]
         calls = self._kernel.run(program, inputs, by_thread)
         for others in self._by_thread[1 : len(calls)]:  # always in this order, so that a trial repeats exactly

@@ -28,6 +28,8 @@ class Library:
     def __init__(self, path: Path) -> None:
         loaded = ctypes.CDLL(str(path))
         self.lanes: int = loaded.lanes()
+        loaded.has_bfloat16.restype = ctypes.c_bool
+        self.has_bfloat16: bool = loaded.has_bfloat16()
         self.run = loaded.run
         self.run.argtypes = [ctypes.POINTER(Call)]
         self.run.restype = None

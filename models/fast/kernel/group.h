@@ -12,20 +12,23 @@ struct Positions {
 // LANES examples. Spare lanes of the last group repeat the last example, and get no loss.
 struct Group {
   Call& call;
-  Index first_example;
+  const Index* examples;  // their rows in the batch
+  Index count;
+  Index length;  // later positions are padding in all of them, and are not computed
   Vec* workspace;
   float loss_scale;
-  // The input whose rows the scratch memory holds. Queries, keys and values share one.
-  const Instruction* transposed = nullptr;
+  // The input whose rows the scratch memory holds, and how many of its positions. Queries, keys and values share one.
+  View transposed{};
+  Index transposed_positions = 0;
 
-  Index example(int lane) const { return least(first_example + lane, call.examples - 1); }
-  Index real_lanes() const { return least(LANES, call.examples - first_example); }
+  Index example(int lane) const { return examples[least(lane, count - 1)]; }
+  Index real_lanes() const { return count; }
   Positions<Vec> at(View view) const { return {workspace + view.offset, view.stride}; }
   Vec* saved(const Instruction& op) const { return op.saved == ABSENT ? nullptr : workspace + op.saved; }
   float* gradient(Index offset) const { return offset == ABSENT ? nullptr : call.gradients + offset; }
 
   Vec* scratch() {
-    transposed = nullptr;
+    transposed_positions = 0;
     return call.scratch;
   }
 

@@ -33,10 +33,11 @@ struct Instruction {
   Index weight_gradient, bias_gradient;  // offsets in the gradients, in floats
   Index variant;                         // which source an Embed reads, or which function an Activate is
   Index table_rows, first_row, row_step;
+  Index first_feature, feature_step;
   const int64_t* lookup;                 // an AddRows' rows of the table, if they are not in a row
   Index heads, keys, causal, alibi, first_key;
   Index readout, first_answer;
-  double eps, factor;
+  double eps, factor, shift, low, high;
 };
 
 // One call's batch, and the share of it that one thread works on.
@@ -53,7 +54,11 @@ struct Call {
   const float* logit_gradients;  // like the logits; if given, they take the place of the loss on the targets
   const int64_t* targets;  // [examples, answers, readouts]
   const float* weights;    // [examples, answers], or null
+  const int64_t* needed_answers;  // [examples]: in scoring, how many of its first answers each needs, or null for all
   Index readouts, ahead;
+  Index shortest;       // no input may be cut to fewer positions
+  Index bfloat16;       // whether linear layers multiply in that type
+  Index skips_forward;  // whether the workspace still holds the forward pass of every group
   const bool* fresh;  // [examples]: in training by segments, whether each starts anew
   float* carried;     // [examples, positions, features]: the state that goes from one segment to the next
   float* last_logits;  // [examples, answers, outputs], or null

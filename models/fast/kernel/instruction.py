@@ -49,10 +49,10 @@ class Instruction(ctypes.Structure):
         ("output_gradient", View),
         ("input_gradients", Sink * 3),
         *_pointers("weight bias"),
-        *_indices("weight_gradient bias_gradient variant table_rows first_row row_step"),
+        *_indices("weight_gradient bias_gradient variant table_rows first_row row_step first_feature feature_step"),
         *_pointers("lookup"),
         *_indices("heads keys causal alibi first_key readout first_answer"),
-        *_doubles("eps factor"),
+        *_doubles("eps factor shift low high"),
     )
 
 
@@ -62,8 +62,8 @@ class Call(ctypes.Structure):
         *_indices("instruction_count examples first_example last_example length fields channels answers"),
         *_pointers("tokens positions hashes values workspace scratch"),
         *_indices("workspace_stride"),
-        *_pointers("logits logit_gradients targets weights"),
-        *_indices("readouts ahead"),
+        *_pointers("logits logit_gradients targets weights needed_answers"),
+        *_indices("readouts ahead shortest bfloat16 skips_forward"),
         *_pointers("fresh carried last_logits gradients"),
         *_indices("gradient_count"),
         *_doubles("loss"),

@@ -1,7 +1,6 @@
-// Each operation of a graph, forwards and backwards, on one group of examples.
+// A graph's operations, forwards and backwards, on one group of examples. The larger ones have their own files.
 #pragma once
 #include "group.h"
-#include "product.h"
 
 struct Embed {
   enum { TOKENS, POSITIONS, HASHES };
@@ -83,18 +82,85 @@ struct AddRows {
   }
 };
 
-struct Add {
+struct Weights {
+  static Index row_offset(const Instruction& op, Index p) {
+    return op.first_row + op.row_step * (op.first_position + p * op.position_step);
+  }
+
   static void forward(Group& group, const Instruction& op) {
-    Positions<Vec> a = group.at(op.inputs[0]), b = group.at(op.inputs[1]);
-    send(group, op, Sink{op.output}, [=](Index p, Index f) { return a[p][f] + b[p][f]; });
+    send(group, op, Sink{op.output},
+         [&](Index p, Index f) { return splat(op.weight[row_offset(op, p) + f * op.feature_step]); });
   }
 
   static void backward(Group& group, const Instruction& op) {
     Positions<Vec> dy = group.at(op.output_gradient);
+    Vec* sums = group.scratch();
+    Index at_once = op.row_step ? 1 : op.positions;  // the positions that share a row
+    for (Index p = 0; p < op.positions; p += at_once) {
+      zero(sums, vectors_for(op.features));
+      add_sums(floats(sums), {dy[p], dy.stride}, at_once, op.features);
+      float* total = group.gradient(op.weight_gradient) + row_offset(op, p);
+      for (Index f = 0; f < op.features; f++) total[f * op.feature_step] += floats(sums)[f];
+    }
+  }
+};
+
+struct Fill {
+  static void forward(Group& group, const Instruction& op) {
+    send(group, op, Sink{op.output}, [&](Index, Index) { return splat(float(op.shift)); });
+  }
+
+  static void backward(Group&, const Instruction&) {}
+};
+
+struct Features {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> x = group.at(op.inputs[0]);
+    Index first = op.first_feature, step = op.feature_step;
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return x[p][first + f * step]; });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    const Sink& sink = op.input_gradients[0];
+    if (!wanted(sink)) return;
+    Positions<Vec> dy = group.at(op.output_gradient), dx = group.at(sink.view);
+    for (Index p = 0; p < op.positions; p++) {
+      if (!sink.accumulate) zero(dx[p], op.input_features);
+      for (Index f = 0; f < op.features; f++) dx[p][op.first_feature + f * op.feature_step] += dy[p][f];
+    }
+  }
+};
+
+struct Sum {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> x = group.at(op.inputs[0]);
+    send(group, op, Sink{op.output},
+         [&](Index p, Index) { return sum_of(op.input_features, [=](Index f) { return x[p][f]; }); });
+  }
+
+  static void backward(Group& group, const Instruction& op) {
+    Positions<Vec> dy = group.at(op.output_gradient);
+    Instruction of_the_input = op;
+    of_the_input.features = op.input_features;
+    send(group, of_the_input, op.input_gradients[0], [=](Index p, Index) { return dy[p][0]; });
+  }
+};
+
+struct Add {
+  static void forward(Group& group, const Instruction& op) {
+    Positions<Vec> a = group.at(op.inputs[0]), b = group.at(op.inputs[1]);
+    float factor = op.factor;
+    send(group, op, Sink{op.output}, [=](Index p, Index f) { return a[p][f] + factor * b[p][f]; });
+  }
+
+  // Either input's gradient may lie where the output's does. The first is sent first, as it changes nothing there.
+  static void backward(Group& group, const Instruction& op) {
+    Positions<Vec> dy = group.at(op.output_gradient);
     for (int i = 0; i < 2; i++) {
       const Sink& sink = op.input_gradients[i];
-      bool already_there = sink.view.offset == op.output_gradient.offset;
-      if (!already_there) send(group, op, sink, [=](Index p, Index f) { return dy[p][f]; });
+      float factor = i ? op.factor : 1;
+      bool already_there = sink.view.offset == op.output_gradient.offset && !sink.accumulate && factor == 1;
+      if (!already_there) send(group, op, sink, [=](Index p, Index f) { return factor * dy[p][f]; });
     }
   }
 };
@@ -115,16 +181,16 @@ struct Multiply {
 };
 
 struct Scale {
-  static void scale(Group& group, const Instruction& op, View from, const Sink& sink) {
+  static void scale(Group& group, const Instruction& op, View from, const Sink& sink, float shift) {
     Positions<Vec> x = group.at(from);
     float factor = op.factor;
-    send(group, op, sink, [=](Index p, Index f) { return x[p][f] * factor; });
+    send(group, op, sink, [=](Index p, Index f) { return x[p][f] * factor + shift; });
   }
 
-  static void forward(Group& group, const Instruction& op) { scale(group, op, op.inputs[0], Sink{op.output}); }
+  static void forward(Group& group, const Instruction& op) { scale(group, op, op.inputs[0], Sink{op.output}, op.shift); }
 
   static void backward(Group& group, const Instruction& op) {
-    scale(group, op, op.output_gradient, op.input_gradients[0]);
+    scale(group, op, op.output_gradient, op.input_gradients[0], 0);
   }
 };
 
@@ -240,52 +306,6 @@ struct Rotate {
   }
 };
 
-struct Linear {
-  static void forward(Group& group, const Instruction& op) {
-    Positions<Vec> x = group.at(op.inputs[0]), y = group.at(op.output);
-    product<float>({y.data, 1, y.stride, false, op.bias}, {op.weight, op.input_features, 1}, {x.data, x.stride, 1},
-                   {op.features, op.positions, op.input_features});
-  }
-
-  static void backward(Group& group, const Instruction& op) {
-    Positions<Vec> dy = group.at(op.output_gradient);
-    if (const Sink& sink = op.input_gradients[0]; wanted(sink)) {
-      Positions<Vec> dx = group.at(sink.view);
-      product<float>({dx.data, 1, dx.stride, bool(sink.accumulate)}, {op.weight, 1, op.input_features},
-                     {dy.data, dy.stride, 1}, {op.input_features, op.positions, op.features});
-    }
-    if (float* bias = group.gradient(op.bias_gradient)) add_sums(bias, dy, op.positions, op.features);
-    if (float* weight = group.gradient(op.weight_gradient)) add_weight_gradient(group, op, weight);
-  }
-
-  // With the input transposed, the examples are terms of the product, and no sum across lanes is left to do.
-  static void add_weight_gradient(Group& group, const Instruction& op, float* total) {
-    Positions<Vec> x = group.at(op.inputs[0]), dy = group.at(op.output_gradient);
-    Index row_vectors = vectors_for(op.input_features);
-    Positions<Vec> rows{group.call.scratch, LANES * row_vectors};
-    // A large layer takes a few positions at a time, which then stay in the cache.
-    bool large = op.positions * (op.features + op.input_features) * sizeof(Vec) > (1 << 19);
-    Index at_once = large ? least(4, op.positions) : op.positions;
-    const Instruction* last = large ? nullptr : group.transposed;
-    bool transposed = last && last->inputs[0].offset == op.inputs[0].offset && last->inputs[0].stride == x.stride &&
-                      last->positions >= op.positions;
-    group.transposed = large ? nullptr : &op;
-
-    // Rows that end within a vector cannot be summed in place.
-    bool in_place = op.input_features % LANES == 0;
-    Vec* sums = in_place ? reinterpret_cast<Vec*>(total) : rows[at_once];
-    for (Index first = 0; first < op.positions; first += at_once) {
-      Index count = least(at_once, op.positions - first);
-      for (Index p = 0; p < count && !transposed; p++) to_rows(x[first + p], op.input_features, rows[p]);
-      product<float>({sums, row_vectors, 1, in_place || first > 0}, {floats(dy[first]), LANES, 1, LANES * dy.stride},
-                     {rows.data, 1, row_vectors, rows.stride}, {op.features, row_vectors, LANES, count});
-    }
-    for (Index f = 0; f < op.features && !in_place; f++) {
-      add_floats(total + f * op.input_features, floats(sums + f * row_vectors), op.input_features);
-    }
-  }
-};
-
 // It saves the mean and the reciprocal deviation of each position. Without a bias it is RMS norm, whose mean is 0.
 struct Norm {
   static void forward(Group& group, const Instruction& op) {
@@ -339,129 +359,5 @@ struct Norm {
     }
     if (float* total = group.gradient(op.weight_gradient)) add_sums(total, {gain_sums, 0}, 1, features);
     if (float* total = group.gradient(op.bias_gradient)) add_sums(total, {bias_sums, 0}, 1, features);
-  }
-};
-
-// x times a gate, or a sigmoid, which is the gate alone. It saves the slope at each x.
-struct Activate {
-  enum { GELU, GELU_TANH, SILU, SIGMOID };
-
-  struct Gate {
-    Vec value, slope;
-  };
-
-  // The normal distribution function, by formula 26.2.17 of Abramowitz and Stegun, which errs by under 1e-7.
-  static INLINE Gate exact(Vec x) {
-    Vec density = exponential(x * x * -0.5f) * 0.398942280f;
-    Vec t = 1.0f / (1.0f + 0.2316419f * (Vec)((Bits)x & 0x7fffffff));
-    Vec series = (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t + 0.319381530f;
-    Vec tail = density * series * t;
-    return {x < 0.0f ? tail : 1.0f - tail, density};
-  }
-
-  static INLINE Gate logistic(Vec z) {
-    Vec small = exponential(z < 0.0f ? z : -z);
-    Vec large = 1.0f / (1.0f + small);
-    return {z < 0.0f ? small * large : large, small * large * large};
-  }
-
-  // (1 + tanh u) / 2 is the logistic function of 2u.
-  static INLINE Gate with_tanh(Vec x) {
-    Gate gate = logistic(1.595769122f * x * (1.0f + 0.044715f * x * x));
-    return {gate.value, gate.slope * (1.595769122f * (1.0f + 3 * 0.044715f * x * x))};
-  }
-
-  template <Gate (*gate_at)(Vec), bool TIMES_X = true>
-  static void forward_with(Group& group, const Instruction& op) {
-    Index features = op.features;
-    Vec* slopes = group.saved(op);
-    for (Index p = 0; p < op.positions; p++) {
-      const Vec* inputs = group.at(op.inputs[0])[p];
-      Vec* y = group.at(op.output)[p];
-      for (Index f = 0; f < features; f++) {
-        Vec x = inputs[f];
-        Gate gate = gate_at(x);
-        y[f] = TIMES_X ? x * gate.value : gate.value;
-        if (slopes) slopes[p * features + f] = TIMES_X ? gate.value + x * gate.slope : gate.slope;
-      }
-    }
-  }
-
-  static void forward(Group& group, const Instruction& op) {
-    if (op.variant == GELU) forward_with<exact>(group, op);
-    if (op.variant == GELU_TANH) forward_with<with_tanh>(group, op);
-    if (op.variant == SILU) forward_with<logistic>(group, op);
-    if (op.variant == SIGMOID) forward_with<logistic, false>(group, op);
-  }
-
-  static void backward(Group& group, const Instruction& op) {
-    Positions<Vec> dy = group.at(op.output_gradient), slopes{group.saved(op), op.features};
-    send(group, op, op.input_gradients[0], [=](Index p, Index f) { return dy[p][f] * slopes[p][f]; });
-  }
-};
-
-// It saves the attention weights, as [head][query][key].
-struct Attend {
-  static Index visible_keys(const Instruction& op, Index query) {
-    Index position = op.first_position + query * op.position_step;
-    return op.causal ? least(op.keys, position - op.first_key + 1) : op.keys;
-  }
-
-  // The scores are still to be multiplied by `scale`.
-  static void subtract_distances(const Instruction& op, Index head, Index query, Vec* scores, Index keys, float scale) {
-    float slope = std::exp2(-8.0f * (head + 1) / op.heads) / scale;
-    Index own = op.first_position + query * op.position_step - op.first_key;
-    for (Index key = 0; key < keys; key++) scores[key] -= slope * (key < own ? own - key : key - own);
-  }
-
-  static void forward(Group& group, const Instruction& op) {
-    Positions<Vec> q = group.at(op.inputs[0]), k = group.at(op.inputs[1]), v = group.at(op.inputs[2]);
-    Positions<Vec> y = group.at(op.output);
-    Index size = op.features / op.heads, queries = op.positions;
-    Index keys = visible_keys(op, queries - 1);  // in decoding, the later ones are not there yet
-    float scale = 1 / std::sqrt(float(size));
-    for (Index head = 0, at = 0; head < op.heads; head++, at += size) {
-      Positions<Vec> weights{group.saved(op) ? group.saved(op) + head * queries * keys : group.scratch(), keys};
-      product<Vec>({weights.data, keys, 1}, {q.data + at, q.stride, 1}, {k.data + at, k.stride, 1},
-                   {queries, keys, size});
-      for (Index query = 0; query < queries; query++) {
-        Index visible = visible_keys(op, query);
-        if (op.alibi) subtract_distances(op, head, query, weights[query], visible, scale);
-        softmax(weights[query], weights[query], visible, scale);
-        zero(weights[query] + visible, keys - visible);
-      }
-      product<Vec>({y.data + at, 1, y.stride}, {v.data + at, 1, v.stride}, {weights.data, keys, 1},
-                   {size, queries, keys});
-    }
-  }
-
-  static void backward(Group& group, const Instruction& op) {
-    Positions<Vec> q = group.at(op.inputs[0]), k = group.at(op.inputs[1]), v = group.at(op.inputs[2]);
-    Positions<Vec> dy = group.at(op.output_gradient);
-    Index size = op.features / op.heads, queries = op.positions;
-    Index keys = visible_keys(op, queries - 1);
-    float scale = 1 / std::sqrt(float(size));
-    Positions<Vec> slopes{group.scratch(), keys};
-    for (Index head = 0, at = 0; head < op.heads; head++, at += size) {
-      Positions<Vec> weights{group.saved(op) + head * queries * keys, keys};
-      // An input's gradient is a weighted sum of the rows of x.
-      auto send_mixture = [&](const Sink& sink, Positions<Vec> x, Factor<Vec> mixture, Index rows, Index terms) {
-        if (!wanted(sink)) return;
-        Positions<Vec> to = group.at(sink.view);
-        product<Vec>({to.data + at, 1, to.stride, bool(sink.accumulate)}, {x.data + at, 1, x.stride}, mixture,
-                     {size, rows, terms});
-      };
-      send_mixture(op.input_gradients[2], dy, {weights.data, 1, keys}, keys, queries);
-
-      product<Vec>({slopes.data, keys, 1}, {dy.data + at, dy.stride, 1}, {v.data + at, v.stride, 1},
-                   {queries, keys, size});
-      for (Index query = 0; query < queries; query++) {
-        Vec *slope = slopes[query], *weight = weights[query];
-        Vec mean = sum_of(keys, [=](Index key) { return slope[key] * weight[key]; });
-        for (Index key = 0; key < keys; key++) slope[key] = (slope[key] - mean) * weight[key] * scale;
-      }
-      send_mixture(op.input_gradients[0], k, {slopes.data, keys, 1}, queries, keys);
-      send_mixture(op.input_gradients[1], q, {slopes.data, 1, keys}, keys, queries);
-    }
   }
 };

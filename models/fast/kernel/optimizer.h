@@ -65,19 +65,43 @@ inline void adamw(const Update& update, const Slot& slot, float clipping) {
   }
 }
 
-// Pushes the singular values of x, which is [tall][narrow] in whole vectors, towards 1. Returns where the result is.
+// The vectors from one row of Muon's matrices to the next. It is odd, or a column would fill one set of the cache.
+inline Index row_stride_for(Index columns) { return vectors_for(columns) | (columns > 4 * LANES); }
+
+// c = a b, where the result is symmetric, with `size` rows and columns. It computes the strips that reach the upper
+// triangle, and mirrors them.
+inline void symmetric_product(Vec* c, Factor<float> a, const Vec* b, Index size, Index terms) {
+  Index width = vectors_for(size), stride = row_stride_for(size);
+  Index strip = width <= 3 ? width : width <= 8 ? 2 : 3;
+  for (Index first = 0; first < width; first += strip) {
+    Index end = least(first + strip, width);
+    product<float>({c + first, stride, 1}, a, {b + first, 1, stride}, {least(size, end * LANES), end - first, terms});
+    for (Index column = first; column < end; column++) {
+      for (Index row = 0; row < first; row++) {
+        Vec tile[LANES];
+        UNROLLED for (int i = 0; i < LANES; i++) tile[i] = c[(row * LANES + i) * stride + column];
+        transpose(tile);
+        for (int i = 0; i < least(LANES, size - column * LANES); i++) c[(column * LANES + i) * stride + row] = tile[i];
+      }
+    }
+  }
+}
+
+// Pushes the singular values of x, which is [tall][narrow], towards 1. Returns where the result is.
 inline Vec* orthogonalize(const Update& update, Vec* x, Index tall, Index narrow) {
-  Index width = vectors_for(narrow), row = width * LANES;
-  Vec* next = x + tall * width;
-  Vec* gram = next + tall * width;
-  Vec* factor = gram + narrow * width;
+  Index width = vectors_for(narrow), stride = row_stride_for(narrow), row = stride * LANES;
+  Vec* next = x + tall * stride;
+  Vec* gram = next + tall * stride;
+  Vec* factor = gram + narrow * stride;
   float a = update.newton_schulz[0], b = update.newton_schulz[1], c = update.newton_schulz[2];
   for (Index iteration = 0; iteration < update.iterations; iteration++) {
-    product<float>({gram, width, 1}, {floats(x), 1, row}, {x, 1, width}, {narrow, width, tall});
-    product<float>({factor, width, 1}, {floats(gram), row, 1}, {gram, 1, width}, {narrow, width, narrow});
-    for (Index i = 0; i < narrow * width; i++) factor[i] = b * gram[i] + c * factor[i];
+    symmetric_product(gram, {floats(x), 1, row}, x, narrow, tall);
+    symmetric_product(factor, {floats(gram), row, 1}, gram, narrow, narrow);
+    for (Index r = 0; r < narrow; r++) {
+      for (Index i = r * stride; i < r * stride + width; i++) factor[i] = b * gram[i] + c * factor[i];
+    }
     for (Index i = 0; i < narrow; i++) floats(factor)[i * row + i] += a;
-    product<float>({next, width, 1}, {floats(x), row, 1}, {factor, 1, width}, {tall, width, narrow});
+    product<float>({next, stride, 1}, {floats(x), row, 1}, {factor, 1, stride}, {tall, width, narrow});
     std::swap(x, next);
   }
   return x;
@@ -96,7 +120,7 @@ inline void muon(const Update& update, const Slot& slot, float clipping) {
   float shrink = 1 / (norm < 1e-7 ? 1e-7 : norm);
 
   // A wide matrix is worked as its transpose, whose Gram matrix is the smaller.
-  Index narrow = least(rows, columns), tall = rows + columns - narrow, width = vectors_for(narrow);
+  Index narrow = least(rows, columns), tall = rows + columns - narrow, width = row_stride_for(narrow);
   Index row_stride = columns == narrow ? width * LANES : 1, column_stride = columns == narrow ? 1 : width * LANES;
   zero(update.scratch, tall * width);
   float* __restrict x = floats(update.scratch);

@@ -52,10 +52,10 @@ class KernelUpdate:
 def _slot(parameter: Parameter) -> Slot:
     rule, decay, *tensors = parameter
     addresses = [tensor.data_ptr() if isinstance(tensor, Tensor) else None for tensor in tensors]
-    rows = len(parameter.weight)
+    rows = len(parameter.weight) if parameter.weight.dim() else 1
     return Slot(*addresses, RULES.index(rule), rows, parameter.weight.numel() // rows, decay)
 
 
 def _muon_floats(weight: Tensor, lanes: int) -> int:
     """Two copies of the matrix, and two of its Gram matrix, in rows of whole vectors."""
-    return 2 * sum(weight.shape) * (min(weight.shape) + lanes)
+    return 2 * sum(weight.shape) * (min(weight.shape) + 2 * lanes)

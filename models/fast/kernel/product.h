@@ -3,8 +3,11 @@
 //     c[m][n] = sum over j and k of a[m][j][k] * b[n][j][k]
 //
 // b and c hold vectors. a holds vectors too, or floats that are the same for every lane, such as weights.
+// If a holds Pairs of bfloat16, then so does each lane of b, and k counts pairs.
 #pragma once
-#include "vector.h"
+#include <type_traits>
+
+#include "bfloat16.h"
 
 template <class T>
 struct Factor {
@@ -28,6 +31,12 @@ constexpr int WIDEST_TILE = REGISTERS == 32 ? 6 : 3;
 // This many vectors of each row of b, in a widest tile, stay in the first cache.
 constexpr Index TERMS_AT_ONCE = 1024 / LANES;
 
+template <class A>
+INLINE Vec add_product(Vec sum, Vec a, Vec b) {
+  if constexpr (std::is_same_v<A, Pair>) return add_products_of_pairs(sum, a, b);
+  return sum + a * b;
+}
+
 template <int M, int N, class A>
 INLINE void tile(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   Vec sums[M][N];
@@ -44,14 +53,14 @@ INLINE void tile(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
         UNROLLED for (int m = 0; m < M; m++) held[m] = splat(from_a[m * a.outer]);
         UNROLLED for (int n = 0; n < N; n++) {
           Vec passing = from_b[n * b.outer];
-          UNROLLED for (int m = 0; m < M; m++) sums[m][n] += held[m] * passing;
+          UNROLLED for (int m = 0; m < M; m++) sums[m][n] = add_product<A>(sums[m][n], held[m], passing);
         }
       } else {
         Vec held[N];
         UNROLLED for (int n = 0; n < N; n++) held[n] = from_b[n * b.outer];
         UNROLLED for (int m = 0; m < M; m++) {
           Vec passing = splat(from_a[m * a.outer]);
-          UNROLLED for (int n = 0; n < N; n++) sums[m][n] += passing * held[n];
+          UNROLLED for (int n = 0; n < N; n++) sums[m][n] = add_product<A>(sums[m][n], passing, held[n]);
         }
       }
     }

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from models.fast.graph import Graph, Node, overlap, rows_of
 from models.fast.kernel.instruction import ABSENT, CODES, READOUT, Instruction, Sink, View
-from models.fast.operations import Attend
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class Program:
     """A ctypes array."""
     workspace: int
     scratch: int
+    shortest: int
     hashes: Callable[[Tensor], Tensor] | None
 
 
@@ -178,15 +178,15 @@ class _Gradients:
         self.live = live
         self.places: dict[Node, int] = {}
 
-    def sink(self, node: Node, positions: range, may_skip: bool = False) -> Sink:
-        """For a gradient at these positions. `may_skip` says that its sender may leave some of them unwritten."""
+    def sink(self, node: Node, positions: range, adds_only: bool = False) -> Sink:
+        """Where a gradient for these positions of a node goes. With `adds_only`, its sender never overwrites."""
         if node not in self.live:
             return Sink(View(ABSENT, 0))
         first = node not in self.places
         if first:
             self.places[node] = self.workspace.take(_size(node))
         view = _view(node, self.places[node], positions)
-        if first and (positions != node.positions or may_skip):
+        if first and (positions != node.positions or adds_only):
             return Sink(view, True, self.places[node], _size(node))
         return Sink(view, not first)
 
@@ -203,11 +203,10 @@ def _add_backward(
     if node.operation.works_in_place:
         gradients.workspace.give_back(place, _size(node))
 
-    # Keys after the last causal query get no gradient.
-    operation = node.operation
-    skips_keys = isinstance(operation, Attend) and operation.causal and node.positions[-1] < operation.keys[-1]
+    # Attention sends its three gradients in turns, so where two go to one input, neither can be the one to overwrite.
+    adds_only = len(node.inputs) == 3 and len(set(node.inputs)) < 3
     for index, (source, read) in enumerate(zip(node.inputs, node.reads(node.positions), strict=True)):
-        instruction.input_gradients[index] = gradients.sink(source, read, may_skip=skips_keys)
+        instruction.input_gradients[index] = gradients.sink(source, read, adds_only)
     if not node.operation.works_in_place:
         gradients.workspace.give_back(place, _size(node))
 
@@ -215,4 +214,4 @@ def _add_backward(
 def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
     array = (Instruction * len(instructions))(*instructions)
     scratch = max(node.operation.scratch(node.shape) for node in graph.nodes)
-    return Program(array, workspace.size, scratch, graph.hashes)
+    return Program(array, workspace.size, scratch, graph.shortest, graph.hashes)

@@ -25,6 +25,7 @@ typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
 INLINE Vec splat(float x) { return x - Vec{}; }
 INLINE Vec splat(Vec x) { return x; }
 INLINE Vec maximum(Vec a, Vec b) { return a > b ? a : b; }
+INLINE Vec absolute(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 INLINE Index vectors_for(Index floats) { return (floats + LANES - 1) / LANES; }
 INLINE float* floats(Vec* x) { return reinterpret_cast<float*>(x); }
@@ -39,7 +40,7 @@ INLINE Vec square_root(Vec x) {
   return x;
 }
 
-// e^x for x <= 0, to float precision. NaN stays NaN, so that a trial that diverges is seen to.
+// e^x for x <= 88, to float precision. NaN stays NaN, so that a trial that diverges is seen to.
 INLINE Vec exponential(Vec x) {
   const float rounder = 12582912.0f;  // adding 1.5 * 2^23 leaves a whole number in the lowest bits
   Vec shifted = x * 1.44269504f + rounder;
@@ -50,6 +51,16 @@ INLINE Vec exponential(Vec x) {
   series = series * r + 1.0f;
   Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
   return x < -80.0f ? Vec{} : series * power_of_two;  // 0 well before numbers get denormal, and slow
+}
+
+// The natural logarithm. With x = m 2^e and m near 1, log m is the series of 2 atanh((m - 1) / (m + 1)).
+INLINE Vec logarithm(Vec x) {
+  Bits twos = ((Bits)x - 0x3f3504f3) >> 23;  // that constant is the square root of a half
+  Vec m = (Vec)((Bits)x - (twos << 23));
+  Vec s = (m - 1.0f) / (m + 1.0f), square = s * s;
+  Vec series = (((square * (2.0f / 9) + 2.0f / 7) * square + 2.0f / 5) * square + 2.0f / 3) * square + 2.0f;
+  Vec value = s * series + __builtin_convertvector(twos, Vec) * 0.693147181f;
+  return x == 0.0f ? splat(-INFINITY) : x > 0.0f ? (x == INFINITY ? x : value) : splat(NAN);
 }
 
 // a0 b0 a1 b1 ..., starting at the lane `First` of each.

@@ -42,7 +42,9 @@ class Stopping(Backend):
             1
         ) / needed
 
-    def logits(self, inputs: Batch, unrolls: int, every_unroll: bool = False) -> Tensor:  # type: ignore[override]
+    def logits(
+        self, inputs: Any, unrolls: int, every_unroll: bool = False, needed_answers: Tensor | None = None
+    ) -> Tensor:
         return self.stopped(inputs, unrolls).logits[None]
 
     def decoder(self, inputs: Batch, unrolls: int) -> Decode:  # type: ignore[override]

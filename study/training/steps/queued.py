@@ -27,12 +27,14 @@ def can_queue(backend: Backend, config: TrialConfig) -> bool:
 
 
 class QueuedUpdates(Updates):
-    """It gives exactly the numbers of one call a step."""
+    """Queues its steps for the kernel. The results are exactly those of one call for each step."""
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         super().__init__(backend, config, state, loss_sum)
+        assert isinstance(backend, Kernel)
+        self._purity = backend.graphs.purity
         self._config = config
-        self._prepared: dict[tuple[int, Run], Prepared] = {}  # by the id of the batch, which each keeps alive
+        self._prepared: dict[tuple[int, Run], Prepared | None] = {}  # by the id of the batch, which each keeps alive
         self._queue: list[QueuedStep] = []
         self._queued_flops = 0
         self._flops_a_call = 0.0
@@ -41,6 +43,9 @@ class QueuedUpdates(Updates):
         run = self.learner.passes(unrolls)[0].run
         flops = self.learner.flops(run)
         prepared = self._prepared.get((id(rows.whole), run)) or self._prepare(rows, run)
+        if prepared is None or self._purity.objection():  # this step has no graph, so the reference takes it
+            self.finish()
+            return super().take(rows, unrolls, rate_of)
         self._queue.append((prepared.address, rows.first, rows.examples, rate_of(flops)))
         self._queued_flops += flops
         if self._queued_flops >= self._flops_a_call:
@@ -60,7 +65,7 @@ class QueuedUpdates(Updates):
         self._queued_flops = 0
         self._prepared = {}
 
-    def _prepare(self, rows: Rows, run: Run) -> Prepared:
+    def _prepare(self, rows: Rows, run: Run) -> Prepared | None:
         targets = training_targets(rows.whole, self._config, run)
         assert isinstance(self.learner.differentiate, KernelDifferentiator)
         prepared = self.learner.differentiate.prepare(rows.whole, run, targets)
