@@ -1,4 +1,4 @@
-"""One statement about a study, as data. `report/wording.py` has the one template of each kind."""
+"""A finding: one statement about a study, as data. `report/wording.py` has the sentence for each kind."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -6,22 +6,24 @@ from typing import Any, NamedTuple
 
 
 class Part(StrEnum):
-    """Where a finding stands, in the order of reading."""
+    """The part of the report that a finding belongs to. The members are in reading order."""
 
     STATE = "state"
     ANSWER = "answer"
     BESIDE = "beside"
-    """What the answer must be read with."""
+    """Context that is shown directly beside the answer, such as how many runs it rests on."""
     CAVEAT = "caveat"
-    """What could change the answer."""
+    """Something that could change the answer."""
     FURTHER = "further"
-    """What else was found."""
+    """A result other than the answer."""
     NOTE = "note"
-    """What to know before quoting it."""
+    """Something to know before quoting the answer."""
 
 
 @dataclass(init=False)
 class Finding:
+    """A statement about a study. `kind` names its template in `report/wording.py`, and `facts` fill that template."""
+
     part: Part
     kind: str
     facts: dict[str, Any]
@@ -42,7 +44,7 @@ class Estimated(NamedTuple):
     low: float
     high: float
     form: str
-    """The format of all three."""
+    """The format spec of the value and of both ends, such as `.2f`."""
 
     def __str__(self) -> str:
         return f"{self.value:{self.form}} [{self.low:{self.form}}, {self.high:{self.form}}]"

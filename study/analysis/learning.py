@@ -20,7 +20,7 @@ from tasks.measures import Measure
 
 
 class Learned(NamedTuple):
-    """How many runs got clearly beyond the best shortcut."""
+    """How many of a family's runs clearly beat the best shortcut."""
 
     learners: int
     runs: int
@@ -31,13 +31,20 @@ class Learned(NamedTuple):
 
 
 def is_beyond(score: Score, shortcut: float, measure: Measure) -> bool:
-    """The shortcut's score has a sampling error too, so a model at chance can be well beyond it by luck."""
-    ours, theirs = (Estimate.of(measure, [[each]]).sampling for each in (score, replace(score, value=shortcut)))
-    return max(map(measure.cost, ours)) < min(map(measure.cost, theirs))
+    """Whether the score's whole interval is better than the whole interval of the shortcut's score.
+
+    The shortcut's score has a sampling error too, so a model that only guesses can be well above that score by chance.
+    """
+    model_interval = Estimate.of(measure, [[score]]).sampling
+    shortcut_interval = Estimate.of(measure, [[replace(score, value=shortcut)]]).sampling
+    return max(map(measure.cost, model_interval)) < min(map(measure.cost, shortcut_interval))
 
 
 def learned(results: Results, runs: Runs) -> Learned | None:
-    """None without a shortcut, or if runs do not differ. Where searches are repeated, a search is one run."""
+    """Counts the runs that clearly beat the best shortcut. If searches are repeated, each search counts as one run.
+
+    Returns None if there is no shortcut, if a shortcut solves the task, or if the runs are deterministic.
+    """
     summary = runs.summary(results.study.verdict_metric)
     if summary is None or summary.shortcut is None or not summary.can_be_judged or runs.exact:
         return None
@@ -49,7 +56,11 @@ def learned(results: Results, runs: Runs) -> Learned | None:
 
 
 def on_validation(results: Results, runs: Runs) -> Summary | None:
-    """The verdict's measure on the validation split, where the test comes from another file or range. Else None."""
+    """The runs' score on the validation split, in the verdict's measure, if the test goes beyond the training data.
+
+    The test does so if it has its own file, or harder or longer problems. Returns None otherwise, and also if the
+    task's plug-in is not trusted.
+    """
     with suppress(Untrusted):
         return _on_validation(results, runs)
     return None
@@ -67,14 +78,17 @@ def _on_validation(results: Results, runs: Runs) -> Summary | None:
     if tested is None or not is_beyond_training(results, first, tested):
         return None
     if is_beyond_training(results, first, validation) and validation.task != splits.config.task:
-        return None  # it shows no more of the trained range than the test does
+        return None  # Validation is beyond training too, so it says no more about the trained range than the test.
     batches = eval_batches(validation, splits, "val")
     shortcut = best_shortcuts(validation, "val", batches, splits, splits.config.trained).get(measure)
     examples = sum(len(level.numbers) for level in levels_of(validation, splits, "val") if not level.apart)
 
-    def with_that_score(trial: Trial) -> Trial:
+    def with_validation_score(trial: Trial) -> Trial:
+        """A copy of the trial whose only score is its last one on the validation split."""
         _, value = results.curve(trial, metric.name)[-1]
         deviation = math.sqrt(value * (1 - value)) if metric.measure.bounds == (0, 1) else 0
-        return trial.model_copy(update={"scores": {metric.name: Score(value, examples, deviation, *shortcut or ())}})
+        score = Score(value, examples, deviation, *(shortcut or ()))
+        return trial.model_copy(update={"scores": {metric.name: score}})
 
-    return replace(runs, units=[list(map(with_that_score, unit)) for unit in runs.units]).summary(metric)
+    units = [list(map(with_validation_score, unit)) for unit in runs.units]
+    return replace(runs, units=units).summary(metric)

@@ -1,4 +1,4 @@
-"""Some confirm trials of one family, and their scores as a mean with its interval."""
+"""A group of one family's confirm trials, and the summary of their scores as a mean with its interval."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from study.analysis.statistics import Estimate
 from study.record.entries import Trial
 from tasks.measures import Measure
 
-_SOLVED_WITHIN = 0.01
+_SOLVED_WITHIN = 0.01  # A shortcut solves a slice if it is within this share of the metric's range of the best score.
 
 
 class Budgets(NamedTuple):
-    """The least and the greatest budget of some trials. They are in steps only if all were given in steps."""
+    """The smallest and the largest budget of some trials, in steps if all were given in steps, else in FLOPs."""
 
     least: float
     most: float
@@ -29,24 +29,30 @@ class Budgets(NamedTuple):
         return cls(min(amounts), max(amounts), "steps" if are_in_steps else "training FLOPs")
 
     def __str__(self) -> str:
-        ends = dict.fromkeys(f"{end:,}" if self.unit == "steps" else flops(end) for end in (self.least, self.most))
-        return f"{' to '.join(ends)} {'step' if self.most == 1 else self.unit}"
+        ends = [f"{end:,}" if self.unit == "steps" else flops(end) for end in (self.least, self.most)]
+        distinct_ends = dict.fromkeys(ends)
+        unit = "step" if self.most == 1 else self.unit
+        return f"{' to '.join(distinct_ends)} {unit}"
 
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """Either an arm's, or those of several budgets that a family's cost was read from."""
+    """Confirm trials of one family that are summarized together.
+
+    They are either the trials of one arm, or the trials at several budgets from which the family's cost was read.
+    """
 
     arm: str
-    """The arm's name, or else the family's."""
+    """The arm's name, or the family's name if these are the runs that its cost was read from."""
     family: str
     units: list[list[Trial]]
-    """The trials in groups that are independent: by search if it is repeated, and else by seed."""
+    """The trials in statistically independent groups: one for each search if `repeated`, else one for each seed."""
     search: list[Trial]
-    """The trials of the searches that chose them."""
+    """The search trials from which the runs' configurations were chosen."""
     repeated: bool
+    """Whether the family was searched more than once."""
     exact: bool = False
-    """Whether one run stands for all, as nothing in it is random."""
+    """Whether the arm is deterministic, so that one run stands for all."""
 
     @property
     def trials(self) -> list[Trial]:
@@ -62,16 +68,17 @@ class Runs:
         return Budgets.of(self.trials)
 
     def search_of(self, winner: Trial) -> list[Trial]:
+        """The trials of the search that chose this confirm trial's configuration."""
         return [trial for trial in self.search if (trial.arm, trial.search) == (winner.arm, winner.search)]
 
     def summary(self, metric: Metric) -> "Summary | None":
-        """None if no trial has a value."""
+        """The metric's mean and interval over these runs, or None if no trial has a value for it."""
         units = [[trial.scores[metric.name] for trial in unit if metric.name in trial.scores] for unit in self.units]
         scores = [score for unit in units for score in unit]
         if not scores:
             return None
         with_shortcut = [score for score in scores if score.shortcut is not None]
-        best = min(with_shortcut, key=lambda score: metric.cost(score.shortcut or 0), default=None)
+        best_shortcut = min(with_shortcut, key=lambda score: metric.cost(score.shortcut or 0), default=None)
         return Summary(
             runs=self,
             metric=metric.name,
@@ -79,25 +86,28 @@ class Runs:
             estimate=Estimate.of(metric.measure, [unit for unit in units if unit], self.exact),
             seeds=len(scores),
             examples=min(score.examples for score in scores),
-            shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best else None,
-            shortcut_name=best.shortcut_name if best else None,
+            shortcut=fmean(score.shortcut or 0 for score in with_shortcut) if best_shortcut else None,
+            shortcut_name=best_shortcut.shortcut_name if best_shortcut else None,
             trained_on=any(score.trained_on for score in scores),
         )
 
 
 @dataclass(frozen=True)
 class Summary:
-    """One metric of some runs."""
+    """One metric over a group of runs: its mean and interval, and the best shortcut's score."""
 
     runs: Runs
     metric: str
     measure: Measure
     estimate: Estimate
     seeds: int
+    """The number of trials that have a value."""
     examples: int
+    """The fewest examples that any of the trials was scored on."""
     shortcut: float | None
     shortcut_name: str | None
     trained_on: bool = False
+    """Whether the scored examples include training examples."""
 
     @property
     def arm(self) -> str:
@@ -105,7 +115,7 @@ class Summary:
 
     @property
     def clears_shortcut(self) -> bool:
-        """Whether the whole interval is better than the best shortcut."""
+        """Whether the whole interval is better than the best shortcut's score. True if there is no shortcut."""
         if self.shortcut is None:
             return True
         worst = max(map(self.measure.cost, self.estimate.interval or self.estimate.sampling))
@@ -113,11 +123,12 @@ class Summary:
 
     @property
     def can_be_judged(self) -> bool:
-        """A slice that a shortcut solves tells nothing of a model."""
+        """False if a shortcut all but solves the slice, because a model's score on it then shows nothing."""
         if self.shortcut is None or not self.measure.bounded:
             return True
         low, high = self.measure.bounds
-        return abs(self.shortcut - min(low, high, key=self.measure.cost)) > _SOLVED_WITHIN * (high - low)
+        best_possible = min(low, high, key=self.measure.cost)
+        return abs(self.shortcut - best_possible) > _SOLVED_WITHIN * (high - low)
 
     def __str__(self) -> str:
         form = form_for(self.estimate.mean, self.measure.bounds)

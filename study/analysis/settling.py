@@ -1,4 +1,4 @@
-"""Whether each family's loop settles, from its slices with set unroll counts."""
+"""Whether each family's loop converges to a fixed state, judged on the test slices that set several unroll counts."""
 
 from collections.abc import Iterator
 from statistics import fmean
@@ -8,59 +8,57 @@ from search_spaces.spec.metrics import STATE_CHANGE, STATE_NORM
 from study.analysis.finding import Finding, Part
 from study.analysis.results import Results
 from study.analysis.runs import Summary
-from study.analysis.slices import is_a_loop
+from study.analysis.slices import is_a_loop, summaries_by_unrolls
 
+# A loop has settled if its last unroll changes the state by less than this share of the state's norm.
 SETTLED_CHANGE = 0.01
-_SETTLED_DRIFT = 0.1  # of the norm, in as many unrolls again. A state that grows steadily also changes ever less
+# The relative change of a steadily growing state shrinks too. So doubling the unrolls, at the last unroll's rate, must
+# also change the state by less than this share.
+_SETTLED_DRIFT = 0.1
 
 
-class Course(NamedTuple):
-    """A loop's state by unroll count."""
+class Trajectory(NamedTuple):
+    """The norm of a loop's state, and its relative change in one unroll, by unroll count."""
 
     norms: dict[int, Summary]
     changes: dict[int, Summary]
     trained: float
-    """The mean count at which its runs are scored by default."""
+    """The unroll count that the runs were trained with, as the mean over the runs."""
 
     @property
     def settles(self) -> bool:
-        most = max(self.changes)
-        change = self.changes[most].estimate.mean
-        return change < SETTLED_CHANGE and change * most < _SETTLED_DRIFT
+        most_unrolls = max(self.changes)
+        change = self.changes[most_unrolls].estimate.mean
+        return change < SETTLED_CHANGE and change * most_unrolls < _SETTLED_DRIFT
 
 
-def courses(results: Results) -> dict[str, Course]:
-    """Of each looped family, on the first task that has several counts."""
-    found = {}
+def trajectories(results: Results) -> dict[str, Trajectory]:
+    """Each looped family's trajectory, on its first test slice that has several unroll counts and no exit rule."""
+    by_family = {}
     for family in (row.arm for row in results.headline if is_a_loop(results.winner(row.arm))):
-        parts = [part for part in results.test_slices(family) if len(part.unrolls) > 1 and not part.exit]
-        for part in parts[:1]:
-            by_measure = [
-                {
-                    count: summary
-                    for count, name in zip(part.unrolls, part.unroll_names, strict=True)
-                    if (summary := results.summary(family, part.metric("test", measure, name)))
-                }
-                for measure in (STATE_NORM, STATE_CHANGE)
-            ]
-            if all(by_measure):
-                configs = map(results.config, results.standings[family].scored)
-                trained = fmean(config.train.segments * config.model.most_unrolls(config.trained) for config in configs)
-                found[family] = Course(by_measure[0], by_measure[1], trained)
-    return found
+        part = next((part for part in results.test_slices(family) if len(part.unrolls) > 1 and not part.exit), None)
+        if part is None:
+            continue
+        norms = summaries_by_unrolls(results, family, part, STATE_NORM)
+        changes = summaries_by_unrolls(results, family, part, STATE_CHANGE)
+        if norms and changes:
+            configs = map(results.config, results.standings[family].scored)
+            trained = fmean(config.train.segments * config.model.most_unrolls(config.trained) for config in configs)
+            by_family[family] = Trajectory(norms, changes, trained)
+    return by_family
 
 
 def whether_loops_settle(results: Results) -> Iterator[Finding]:
-    for family, course in courses(results).items():
-        most = max(course.changes)
-        first, last = min(course.norms), max(course.norms)
+    for family, trajectory in trajectories(results).items():
+        most_unrolls = max(trajectory.changes)
+        first, last = min(trajectory.norms), max(trajectory.norms)
         yield Finding(
             Part.FURTHER,
-            "settles" if course.settles else "does_not_settle",
+            "settles" if trajectory.settles else "does_not_settle",
             family=family,
-            unrolls=most,
-            change=course.changes[most].estimate.mean,
+            unrolls=most_unrolls,
+            change=trajectory.changes[most_unrolls].estimate.mean,
             counts=(first, last),
-            first_norm=course.norms[first].estimate.mean,
-            last_norm=course.norms[last].estimate.mean,
+            first_norm=trajectory.norms[first].estimate.mean,
+            last_norm=trajectory.norms[last].estimate.mean,
         )

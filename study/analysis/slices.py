@@ -1,4 +1,4 @@
-"""The arms' scores on each test slice, and on each at several unroll counts."""
+"""The arms' scores on each test slice, at their own unroll counts and at the counts that a slice sets."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -12,9 +12,11 @@ from study.record.upgrade import hardest_trained
 
 
 class SliceScores(NamedTuple):
+    """The arms' scores on one test slice."""
+
     by_arm: dict[str, Summary]
     untrained_in: list[str]
-    """The arms for which its problems are harder, longer or from another file than those of training."""
+    """The arms for which the slice's problems are harder, longer or from another file than those of training."""
 
     @property
     def can_be_judged(self) -> bool:
@@ -22,13 +24,15 @@ class SliceScores(NamedTuple):
 
 
 def main_measure(results: Results) -> str:
-    """That of the verdicts, unless it is a fact about a whole trial, which no slice has."""
-    own = measure_name(results.metric)
-    has_slices = any(
-        metric != results.metric and metric.count("/") == 2 and measure_name(metric) == own
-        for metric in results.summaries
-    )
-    return own if has_slices or own in (LOSS, *results.study.measures) else ACCURACY
+    """The name of the measure to show for each slice.
+
+    This is the verdict's measure, unless that describes a whole trial (like the steps to a threshold) and so has no
+    value on a slice. Accuracy is shown then.
+    """
+    measure = measure_name(results.metric)
+    slice_metrics = (metric for metric in results.summaries if metric.count("/") == 2)  # split/slice/measure
+    has_slices = any(metric != results.metric and measure_name(metric) == measure for metric in slice_metrics)
+    return measure if has_slices or measure in (LOSS, *results.study.measures) else ACCURACY
 
 
 def is_beyond_training(results: Results, trial: Trial, part: Slice) -> bool:
@@ -39,14 +43,17 @@ def is_beyond_training(results: Results, trial: Trial, part: Slice) -> bool:
 
 
 def is_a_loop(trial: Trial) -> bool:
-    """And no plain stack, which has nothing that it was trained to repeat."""
+    """Whether the trial's model was trained to apply the same weights more than once, unlike a plain stack."""
     settings = trial.settings
     repeats = settings.get("model.loop.unrolls", 2) > 1 or settings.get("train.segments", 1) > 1
     return bool(repeats and settings.get("model.tied", True))
 
 
 def scores_by_slice(results: Results) -> dict[str, SliceScores]:
-    """Of the runs behind the answer, at their own unroll counts, by the slice's name. The default slice's is empty."""
+    """The scores of the runs behind the answer at their own unroll counts, by slice name.
+
+    The default slice has the empty name.
+    """
     measure = main_measure(results)
     found: dict[str, SliceScores] = defaultdict(lambda: SliceScores({}, []))
     for family, runs in results.behind.items():
@@ -60,35 +67,44 @@ def scores_by_slice(results: Results) -> dict[str, SliceScores]:
 
 
 class ByUnrolls(NamedTuple):
-    """One arm on one slice."""
+    """One arm's scores on one slice, by unroll count."""
 
     scores: dict[int, Summary]
     collapsed: int | None
-    """The runs that at the most unrolls have under half of their best score, if that is a share of successes."""
+    """How many runs have under half of their best accuracy at the most unrolls. None for other measures."""
     runs: int
 
 
+def summaries_by_unrolls(results: Results, arm: str, part: Slice, measure: str) -> dict[int, Summary]:
+    """The arm's summary of a measure on a test slice, at each of the slice's unroll counts that has a value."""
+    summaries = {}
+    for count, name in zip(part.unrolls, part.unroll_names, strict=True):
+        if summary := results.summary(arm, part.metric("test", measure, name)):
+            summaries[count] = summary
+    return summaries
+
+
 def scores_by_unrolls(results: Results) -> dict[str, dict[str, ByUnrolls]]:
-    """By the name of each slice that has several counts and the trained difficulties, and then by looped arm."""
+    """The looped arms' scores at several unroll counts, by slice name and then by arm.
+
+    A slice is included if it sets several counts, has no exit rule, and has the default slice's difficulties.
+    """
     measure = main_measure(results)
     found: dict[str, dict[str, ByUnrolls]] = defaultdict(dict)
     for arm in (row.arm for row in results.headline if is_a_loop(results.winner(row.arm))):
         default, *others = results.test_slices(arm)
+        trials = results.standings[arm].scored
         for part in others:
             if len(part.unrolls) < 2 or part.exit or part.task.levels() != default.task.levels():
                 continue
-            metrics = {
-                count: part.metric("test", measure, name)
-                for count, name in zip(part.unrolls, part.unroll_names, strict=True)
-            }
-            scores = {count: row for count, metric in metrics.items() if (row := results.summary(arm, metric))}
-            if not scores:
-                continue
-            trials = results.standings[arm].scored
-            curves = [
-                [trial.scores[name].value if name in trial.scores else 0 for name in metrics.values()]
-                for trial in trials
-            ]
-            collapsed = sum(curve[-1] < max(curve) / 2 for curve in curves) if measure == ACCURACY else None
-            found[part.name][arm] = ByUnrolls(scores, collapsed, len(trials))
+            if scores := summaries_by_unrolls(results, arm, part, measure):
+                collapsed = sum(_collapses(trial, part) for trial in trials) if measure == ACCURACY else None
+                found[part.name][arm] = ByUnrolls(scores, collapsed, len(trials))
     return dict(found)
+
+
+def _collapses(trial: Trial, part: Slice) -> bool:
+    """Whether the trial's accuracy at the slice's last unroll count is under half of its best on that slice."""
+    metrics = [part.metric("test", ACCURACY, name) for name in part.unroll_names]
+    accuracies = [trial.scores[metric].value if metric in trial.scores else 0 for metric in metrics]
+    return accuracies[-1] < max(accuracies) / 2

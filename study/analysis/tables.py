@@ -1,4 +1,4 @@
-"""A study's tables."""
+"""A study's results as data frames, which are exported as Parquet and CSV files."""
 
 import io
 import json
@@ -107,6 +107,7 @@ _SCALING_COLUMNS: dict[str, Any] = {
 
 
 def trials_table(results: Results) -> pl.DataFrame:
+    """A row for each trial, with the fixed columns and then a column for each setting."""
     contenders = results.study.every_contender
     behind = {trial.id for runs in results.behind.values() for trial in runs.trials}
     sizes = Sizes(results)
@@ -137,12 +138,14 @@ def trials_table(results: Results) -> pl.DataFrame:
 
 
 def _setting_column(results: Results, path: str) -> pl.Series:
+    """Every trial's value of one setting. Lists and mappings become JSON text."""
     values = [trial.settings.get(path) for trial in results.trials]
     cells = [json.dumps(value) if isinstance(value, list | dict) else value for value in values]
     return pl.Series(path, cells, strict=False)
 
 
 def metrics_table(results: Results) -> pl.DataFrame:
+    """A row for each metric at each evaluation of each trial."""
     rows = []
     for trial in results.trials:
         for point in results.curves[trial.id]:
@@ -152,6 +155,7 @@ def metrics_table(results: Results) -> pl.DataFrame:
 
 
 def summary_table(results: Results) -> pl.DataFrame:
+    """A row for each arm and test metric, with the mean and its interval."""
     rows = []
     for arm, contender in results.contenders.items():
         for row in results.summaries_of(arm):
@@ -162,6 +166,7 @@ def summary_table(results: Results) -> pl.DataFrame:
 
 
 def verdicts_table(results: Results) -> pl.DataFrame:
+    """A row for each comparison of two arms at one budget."""
     rows = [
         {
             **vars(comparison.verdict),
@@ -177,20 +182,29 @@ def verdicts_table(results: Results) -> pl.DataFrame:
 
 
 def scaling_table(results: Results) -> pl.DataFrame:
-    """A reference that is compared with no other has a row too, for its FLOPs."""
+    """A row for each multiplier. A family that is only a reference gets a row against itself, to show its FLOPs."""
     compared = Comparisons(results)
     rows = [vars(row) | {"caveats": ";".join(codes(compared.caveats_of(row)))} for row in compared.multipliers]
+    with_a_multiplier = {row.family for row in compared.multipliers}
     for family, costs in compared.costs.items():
-        if family not in {row["family"] for row in rows}:
-            flops = geometric_mean(cost.flops for cost in costs)
-            outside = outside_the_ladder(costs)
-            own = Multiplier(family, family, results.space.confirm.target or 0, flops, None if outside else 1.0)
-            rows.append(vars(own) | {"bound": "unknown" if outside else None})
-    rows = [{"caveats": ""} | row | {"repeats": len(compared.costs[row["family"]])} for row in rows]
+        if family in with_a_multiplier:
+            continue
+        outside = outside_the_ladder(costs)
+        against_itself = Multiplier(
+            family=family,
+            reference=family,
+            target=results.space.confirm.target or 0,
+            flops=geometric_mean(cost.flops for cost in costs),
+            multiplier=None if outside else 1.0,
+            bound="unknown" if outside else None,
+        )
+        rows.append(vars(against_itself) | {"caveats": ""})
+    rows = [row | {"repeats": len(compared.costs[row["family"]])} for row in rows]
     return pl.DataFrame(rows, schema=_SCALING_COLUMNS)
 
 
 def laws_table(fit: Fit | None) -> pl.DataFrame:
+    """A row for each parameter of a fitted law. Without a fit, the table has its columns and no rows."""
     rows = [(fit.law, *parameter, fit.forecast_error) for parameter in fit.parameters] if fit else []
     return pl.DataFrame(rows, schema=_LAW_COLUMNS, orient="row")
 
@@ -202,6 +216,6 @@ def as_parquet(table: pl.DataFrame) -> bytes:
 
 
 def as_csv(table: pl.DataFrame) -> bytes:
-    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    """The table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
     escaped = pl.col(pl.String).str.replace(r"^(\s*[=+\-@])", "'${1}")
     return table.with_columns(escaped).write_csv().encode()

@@ -20,10 +20,10 @@ from study.analysis.scaling import Bound
 from study.analysis.statistics import Estimate, standard_error
 from study.record.entries import Trial
 
-# On a plateau the score is above the floor, and yet stays within the band.
+# On a plateau the score is at least the floor, and varies by no more than the band.
 PLATEAU_FLOOR = 0.2
 PLATEAU_BAND = 0.1
-# A plateau lasts at least this share of the way to the threshold, and at least this many evaluations.
+# A plateau lasts for at least this share of the steps to the threshold, and for at least this many evaluations.
 _PLATEAU_SHARE = 1 / 3
 _PLATEAU_EVALUATIONS = 3
 
@@ -55,13 +55,14 @@ def plateau(curve: Curve, threshold: float) -> tuple[float, float] | None:
     if not spans:
         return None
     first, last = max(spans, key=lambda span: span[1] - span[0])
-    whole_way, _ = curve[min(crossing, len(curve) - 1)]
-    if last - first < _PLATEAU_SHARE * whole_way:
+    steps_to_threshold, _ = curve[min(crossing, len(curve) - 1)]
+    if last - first < _PLATEAU_SHARE * steps_to_threshold:
         return None
     return first, last
 
 
 def curves(results: Results, threshold: Threshold, arm: str) -> list[Curve]:
+    """The learning curve of the threshold's metric, for each of the arm's scored trials."""
     return [results.curve(trial, threshold.metric) for trial in results.standings[arm].scored]
 
 
@@ -74,10 +75,12 @@ def seeds_that_reached(trials: list[Trial]) -> int:
 
 
 def some_missed(trials: list[Trial]) -> bool:
+    """Whether any of the trials never reached the threshold."""
     return seeds_that_reached(trials) < len(trials)
 
 
 def _cost(trial: Trial, unit: str, with_donor: bool) -> float:
+    """The trial's `steps` or `flops` to the threshold. `with_donor` adds what its borrowed weights cost to train."""
     cost = trial.scores[_OWN_COST[unit]].value
     if with_donor and _DONOR_COST[unit] in trial.scores:
         cost += trial.scores[_DONOR_COST[unit]].value
@@ -85,35 +88,49 @@ def _cost(trial: Trial, unit: str, with_donor: bool) -> float:
 
 
 class SpeedUp(NamedTuple):
+    """How many times faster an arm reaches the threshold than its baseline does."""
+
     ratio: float
     interval: tuple[float, float] | None
     bound: Bound
 
 
 def speed_up(baseline: list[Trial], trials: list[Trial], unit: str, with_donor: bool) -> SpeedUp | None:
-    """The geometric mean of the ratios, seed by seed. A run that never got there makes it a bound."""
+    """The geometric mean, over the seeds that both arms have, of the baseline's cost divided by the trial's.
+
+    `unit` is "steps" or "flops". `with_donor` adds the cost of borrowed weights. A run that never reached the threshold
+    makes the result a bound. Returns None if both arms have such a run, or if they share no seed.
+    """
     baseline_by_seed = {trial.seed: trial for trial in baseline}
     ours = [trial for trial in trials if trial.seed in baseline_by_seed]
     theirs = [baseline_by_seed[trial.seed] for trial in ours]
     if not ours or (some_missed(ours) and some_missed(theirs)):
         return None
-    pairs = zip(theirs, ours, strict=True)
-    ratios = [_cost(other, unit, with_donor) / _cost(own, unit, with_donor) for other, own in pairs]
-    bound: Bound = "at_least" if some_missed(theirs) else "at_most" if some_missed(ours) else None
-    errors = [
-        fmean(standard_error(trial.scores[_OWN_COST[unit]]) / _cost(trial, unit, with_donor) for trial in side)
-        for side in (theirs, ours)
-    ]
-    return SpeedUp(*Estimate.ratio(ratios, math.hypot(*errors)), bound)
+    bound: Bound = None
+    if some_missed(theirs):
+        bound = "at_least"
+    elif some_missed(ours):
+        bound = "at_most"
+
+    def cost(trial: Trial) -> float:
+        return _cost(trial, unit, with_donor)
+
+    def relative_error(side: list[Trial]) -> float:
+        return fmean(standard_error(trial.scores[_OWN_COST[unit]]) / cost(trial) for trial in side)
+
+    ratios = [cost(reference) / cost(trial) for reference, trial in zip(theirs, ours, strict=True)]
+    ratio, interval = Estimate.ratio(ratios, math.hypot(relative_error(theirs), relative_error(ours)))
+    return SpeedUp(ratio, interval, bound)
 
 
 def starts_past_threshold(results: Results, threshold: Threshold, arm: str) -> bool:
+    """Whether any of the arm's runs has reached the threshold by its first evaluation."""
     first_scores = [curve[0][1] for curve in curves(results, threshold, arm) if curve]
     return max(first_scores, default=0) >= threshold.value
 
 
 def compared_with_each_reference(results: Results, arms: list[str]) -> dict[str, list[str]]:
-    """By the named pairs, or by the baseline."""
+    """For each reference arm, the `arms` that are compared with it, by `confirm.pairs` or else `confirm.baseline`."""
     confirm = results.space.confirm
     compared = defaultdict(list)
     for arm, reference in confirm.pairs or [[arm, confirm.baseline or ""] for arm in arms]:
@@ -123,4 +140,5 @@ def compared_with_each_reference(results: Results, arms: list[str]) -> dict[str,
 
 
 def has_donors(results: Results) -> bool:
+    """Whether any arm borrows weights from another."""
     return any(arm.donors() for arm in results.space.arms.values())

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from search_spaces.spec.schema import Confirm
 from study.analysis.statistics import ALPHA, FIRST_LOOK, Difference, Estimate, holm, look_factor
 
-Finding = Literal["better", "worse", "equivalent", "unclear", "none"]
+Conclusion = Literal["better", "worse", "equivalent", "unclear", "none"]
+"""What a comparison concludes of the arm against its reference. `none` means that no test could be made."""
 
 
 class Pair(NamedTuple):
@@ -18,24 +19,27 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of testing one arm's mean against a reference arm's."""
+
     arm: str
     reference: str
     better: bool
     """Whether the arm's mean is better than the reference's."""
     p: float | None
-    """After the corrections for comparisons and for looks. None if there is no verdict."""
+    """The p-value, corrected for the number of comparisons and of looks. None if there is no verdict."""
     withheld: str = ""
-    """Why there is none, if not for lack of units."""
+    """Why there is no verdict. Empty if there is one, or if the only reason is too few runs."""
     difference: float | None = None
+    """The arm's mean minus the reference's. `low` and `high` are the ends of its uncorrected interval."""
     low: float | None = None
     high: float | None = None
     equivalent_within: float | None = None
-    """The margin, if the typical runs of the arms were shown to be within it."""
+    """`confirm.margin`, if the arms' typical runs were shown to differ by less than it."""
     searched_once: tuple[str, ...] = ()
-    """The arms for which one search's winner stands, so that nothing is shown of their designs."""
+    """The arms that rest on a single search. For them the verdict is about one configuration, not the design."""
 
     @property
-    def finding(self) -> Finding:
+    def finding(self) -> Conclusion:
         if self.p is None:
             return "none"
         if self.equivalent_within is not None:
@@ -50,16 +54,25 @@ class Verdict:
 
     @property
     def obstacle(self) -> str:
+        """Why there is no verdict. It has a meaning only if `p` is None."""
         return self.withheld or "a test needs two seeds of each, or two searches where they are repeated"
 
 
 def interval_alpha(confirm: Confirm) -> float:
-    """A study that stops once its intervals are narrow tends to stop on too narrow ones, so it starts from 96%."""
+    """The alpha at which the intervals of differences are computed.
+
+    A study that stops once its intervals are narrow tends to stop when they are too narrow by chance. Such a study
+    computes them at 96%, so that they still cover 95%.
+    """
     return FIRST_LOOK if confirm.settles else ALPHA
 
 
 def planned_pairs(arms: Sequence[str], confirm: Confirm) -> list[Pair]:
-    """Those that the correction counts. A leader is picked from the data, so without a plan every pair counts."""
+    """The pairs of arms that the correction for multiple comparisons counts.
+
+    Without `confirm.pairs` or a baseline, arms are compared with the leader. The data pick the leader, so every pair
+    then counts.
+    """
     if confirm.pairs:
         return [Pair(*pair) for pair in confirm.pairs]
     if confirm.baseline is not None:
@@ -74,9 +87,10 @@ def verdicts(
     looks: Callable[[Pair], int] = lambda _: 1,
     obstacle: Callable[[Pair], str] = lambda _: "",
 ) -> list[Verdict]:
-    """For the named pairs, or each arm against the baseline, or else against the leader.
+    """The verdicts on `confirm.pairs`, or else on each arm against the baseline, or else against the leader.
 
-    An arm's estimate is None if its metric has no value. `obstacle` says why a pair cannot be compared, if so.
+    An arm's estimate is None if its metric has no value. `looks` gives the number of looks at a pair's test scores.
+    `obstacle` gives the reason why a pair cannot be compared, or an empty string if it can.
     """
     ranked = ranking(estimates, minimize)
     pairs = [pair for pair in planned_pairs(ranked, confirm) if set(pair) <= estimates.keys()]
@@ -87,6 +101,7 @@ def verdicts(
         if first and second and first.has_an_error and second.has_an_error and not obstacle(pair):
             tests[pair] = Difference.between(first, second)
 
+    # The p-values, by pair and by the claim that is tested.
     raw = {(pair, "different"): test.p for pair, test in tests.items()}
     if margin := confirm.margin:
         for pair, test in tests.items():
@@ -97,12 +112,12 @@ def verdicts(
     def verdict(pair: Pair) -> Verdict:
         better = ranked.index(pair.arm) < ranked.index(pair.reference)
         if pair not in tests:
-            return Verdict(*pair, better, None, obstacle(pair))
+            return Verdict(*pair, better, p=None, withheld=obstacle(pair))
         test = tests[pair]
         within = confirm.margin if corrected.get((pair, "equivalent"), 1) < ALPHA else None
-        return Verdict(
-            *pair, better, corrected[pair, "different"], "", test.value, *test.interval(interval_alpha(confirm)), within
-        )
+        p = corrected[pair, "different"]
+        low, high = test.interval(interval_alpha(confirm))
+        return Verdict(*pair, better, p, difference=test.value, low=low, high=high, equivalent_within=within)
 
     if confirm.pairs or confirm.baseline is not None:
         return [verdict(pair) for pair in pairs]
@@ -110,16 +125,16 @@ def verdicts(
 
 
 def _against_the_leader(ranked: list[str], obstacle: Callable[[Pair], str]) -> list[Pair]:
-    """Each arm with the best arm that it can be compared with. One that has no such rival gets the leader."""
+    """Pairs each arm with the best arm ahead of it that it can be compared with, or failing that, with the leader."""
     pairs = []
-    for place, arm in enumerate(ranked[1:], 1):
-        comparable = (Pair(arm, ahead) for ahead in ranked[:place] if not obstacle(Pair(arm, ahead)))
+    for rank, arm in enumerate(ranked[1:], 1):
+        comparable = (Pair(arm, ahead) for ahead in ranked[:rank] if not obstacle(Pair(arm, ahead)))
         pairs.append(next(comparable, Pair(arm, ranked[0])))
     return pairs
 
 
 def ranking(estimates: Mapping[str, Estimate | None], minimize: bool) -> list[str]:
-    """The best first, and those without a value last."""
+    """The arms from the best mean to the worst, followed by the arms without an estimate."""
     means = {arm: estimate.mean for arm, estimate in estimates.items() if estimate}
     ranked = sorted(means, key=means.__getitem__, reverse=not minimize)
     return ranked + [arm for arm in estimates if arm not in means]

@@ -1,4 +1,4 @@
-"""The report's sections on a trained loop in use: what its scores cost, and whether its state settles."""
+"""The report's sections on inference: score against inference FLOPs, and whether a loop's state settles."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ from study.analysis.costs import unit_of_inference
 from study.analysis.formats import flops
 from study.analysis.results import Results
 from study.analysis.runs import Summary
-from study.analysis.settling import SETTLED_CHANGE, courses
+from study.analysis.settling import SETTLED_CHANGE, trajectories
 from study.analysis.slices import is_a_loop, main_measure
 from study.report import style
 from study.report.section import Section
 from study.report.table import Cell, Score, Table, basis
 
 _AS_TRAINED = "as trained"
+# The style of the marks for each mode of choosing the unroll count at inference. The keys are the legend's labels.
 _LOOKS: dict[str, dict[str, Any]] = {
     _AS_TRAINED: {"linestyle": "", "markersize": 8, "markeredgecolor": "black", "zorder": 3},
     "set unroll counts": {"markersize": 3.5, "linewidth": 1},
@@ -29,66 +30,77 @@ _TRAINED_COUNT = Line2D([], [], color="black", linestyle=":", label="the trained
 
 
 class _Point(NamedTuple):
-    way: str
+    """An arm's score and inference cost on one slice, at one unroll count or exit rule."""
+
+    mode: str
+    """A key of `_LOOKS`."""
     name: str
     cost: float
+    """The FLOPs of a forward pass, for one example or one token."""
     score: Summary
     unrolls: Summary | None
+    """The unrolls that were used, if the model or an exit rule chooses them."""
 
 
-def _way_of(part: Slice) -> str:
+def _mode_of(part: Slice) -> str:
     if part.exit:
         return "exits for each token" if part.exit.per_token else "exits"
     return "set unroll counts" if part.unrolls else _AS_TRAINED
 
 
 def _points(results: Results, arm: str, measure: str) -> Iterator[_Point]:
-    """The arm's slices that have the same problems as the verdict's metric."""
+    """The arm's points on the slices that have the same problems as the slice of the verdict's metric."""
     parts = [part for part in results.test_slices(arm) if part.temperature is None]
-    named = [
+    with_the_verdicts_metric = [
         part for part in parts for name in part.unroll_names if part.metric("test", measure, name) == results.metric
     ]
-    judged = (named or parts)[0]
-    tokens = unit_of_inference(results, results.winner(arm), judged).tokens
+    verdict_slice = (with_the_verdicts_metric or parts)[0]
+    tokens = unit_of_inference(results, results.winner(arm), verdict_slice).tokens
     for part in parts:
-        is_alike = (part.task, part.data) == (judged.task, judged.data)
-        if not is_alike or (_way_of(part) != _AS_TRAINED and not is_a_loop(results.winner(arm))):
+        has_the_same_problems = (part.task, part.data) == (verdict_slice.task, verdict_slice.data)
+        suits_the_model = _mode_of(part) == _AS_TRAINED or is_a_loop(results.winner(arm))
+        if not has_the_same_problems or not suits_the_model:
             continue
         for name in part.unroll_names:
             cost, score, unrolls = (
-                results.summaries.get(part.metric("test", each, name), {}).get(arm)
-                for each in (INFERENCE_FLOPS, measure, UNROLLS)
+                results.summaries.get(part.metric("test", quantity, name), {}).get(arm)
+                for quantity in (INFERENCE_FLOPS, measure, UNROLLS)
             )
             if cost and score:
                 label = ".".join(filter(None, [part.name, name])) or _AS_TRAINED
-                yield _Point(_way_of(part), label, cost.estimate.mean / tokens, score, unrolls)
+                yield _Point(_mode_of(part), label, cost.estimate.mean / tokens, score, unrolls)
 
 
 def cost_of_use(results: Results) -> Section | None:
+    """The section with score against inference FLOPs.
+
+    It is shown only if some model can run at several costs, or if an arm has a constraint on its inference FLOPs.
+    """
     measure = main_measure(results)
     by_arm = {row.arm: list(_points(results, row.arm, measure)) for row in results.headline[: style.MOST_ARMS]}
-    every = [point for points in by_arm.values() for point in points]
-    is_held_to_a_limit = any("inference_flops" in arm.constraints for arm in results.space.arms.values())
-    has_a_choice = any(point.way != _AS_TRAINED or point.unrolls for point in every)
-    if not (has_a_choice or is_held_to_a_limit) or len(every) < 2:
+    all_points = [point for points in by_arm.values() for point in points]
+    has_an_inference_limit = any("inference_flops" in arm.constraints for arm in results.space.arms.values())
+    has_a_choice = any(point.mode != _AS_TRAINED or point.unrolls for point in all_points)
+    if not (has_a_choice or has_an_inference_limit) or len(all_points) < 2:
         return None
 
     figure, [axes] = style.panels(1, 3.2)
     for arm, points in by_arm.items():
-        for way, look in _LOOKS.items():
-            if own := sorted((point.cost, point.score.estimate.mean) for point in points if point.way == way):
-                axes.plot(*zip(*own, strict=True), **style.look(results, arm) | look)
+        for mode, look in _LOOKS.items():
+            if marks := sorted((point.cost, point.score.estimate.mean) for point in points if point.mode == mode):
+                axes.plot(*zip(*marks, strict=True), **style.look(results, arm) | look)
     unit = unit_of_inference(results, results.winner(results.headline[0].arm)).name
-    costs = [point.cost for point in every]  # with room on both sides, a difference of 1% does not fill the plot
+    # The x axis has a margin on both sides, so that a difference of 1% does not fill the plot.
+    costs = [point.cost for point in all_points]
     axes.set(
         xlabel=f"FLOPs of one {unit}'s forward pass",
         ylabel=f"test {measure}",
         xlim=(min(costs) / 1.3, max(costs) * 1.3),
     )
     style.log_scale(axes, "x")
-    ways = [way for way in _LOOKS if any(point.way == way for point in every)]
+    modes = [mode for mode in _LOOKS if any(point.mode == mode for point in all_points)]
     plain: dict[str, Any] = {"color": style.GREY, "marker": "o"}
-    keys = [Line2D([], [], label=way, **plain | _LOOKS[way]) for way in ways]
+    keys = [Line2D([], [], label=mode, **plain | _LOOKS[mode]) for mode in modes]
     style.legend(figure, results, list(by_arm), *keys)
 
     rows: list[list[Cell]] = [
@@ -112,24 +124,25 @@ def cost_of_use(results: Results) -> Section | None:
 
 
 def settling(results: Results) -> Section | None:
-    by_family = dict(list(courses(results).items())[: style.MOST_ARMS])
+    """The section with the relative change and the norm of each loop's state, by unroll count."""
+    by_family = dict(list(trajectories(results).items())[: style.MOST_ARMS])
     if not by_family:
         return None
-    figure, [of_changes, of_norms] = style.panels(2, 2.6, sharex=True)
-    for family, course in by_family.items():
+    figure, [changes_plot, norms_plot] = style.panels(2, 2.6, sharex=True)
+    for family, trajectory in by_family.items():
         look = style.look(results, family)
-        for axes, by_count in ((of_changes, course.changes), (of_norms, course.norms)):
+        for axes, by_count in ((changes_plot, trajectory.changes), (norms_plot, trajectory.norms)):
             rows = list(by_count.values())
             means = [row.estimate.mean for row in rows]
             axes.errorbar(list(by_count), means, style.error_bars(rows), markersize=4, elinewidth=0.7, **look)
-    trained = {course.trained for course in by_family.values()}
-    for family, course in by_family.items():
-        for axes in (of_changes, of_norms):
+    trained = {trajectory.trained for trajectory in by_family.values()}
+    for family, trajectory in by_family.items():
+        for axes in (changes_plot, norms_plot):
             color = style.look(results, family)["color"] if len(trained) > 1 else "black"
-            axes.axvline(course.trained, color=color, linestyle=":", linewidth=1)
-    of_changes.set(xlabel="unrolls in scoring", ylabel="change / norm", ylim=(0, None))
-    of_norms.set(xlabel="unrolls in scoring", ylabel="the state's norm", ylim=(0, None))
-    for axes in (of_changes, of_norms):
+            axes.axvline(trajectory.trained, color=color, linestyle=":", linewidth=1)
+    changes_plot.set(xlabel="unrolls in scoring", ylabel="change / norm", ylim=(0, None))
+    norms_plot.set(xlabel="unrolls in scoring", ylabel="the state's norm", ylim=(0, None))
+    for axes in (changes_plot, norms_plot):
         style.log_scale(axes, "x")
         axes.xaxis.set_major_locator(LogLocator(base=2))
     style.legend(figure, results, list(by_family), _TRAINED_COUNT, style.INTERVAL)

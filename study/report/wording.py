@@ -1,10 +1,12 @@
-"""The one template of each kind of finding.
+"""Turns findings into sentences, with one template for each kind of finding.
+
+A template is a format string over the finding's facts. Besides Python's format specs, it may use those in `_FORMATS`,
+and `subject` for the name of a family.
 
 A ratio is always the reference's cost over the family's, and a difference the family's score less the reference's,
 as in scaling.csv and verdicts.csv.
 """
 
-import itertools
 from collections.abc import Iterable
 from string import Formatter
 from typing import Any, NamedTuple
@@ -12,15 +14,15 @@ from typing import Any, NamedTuple
 from study.analysis.finding import Finding, Part
 from study.analysis.formats import flops, listed, number, plural
 
-_MOST_OF_A_KIND = 6  # in one paragraph
+_MOST_OF_A_KIND = 6  # the most statements that one paragraph lists
 
 
 class Template(NamedTuple):
     statement: str
     remedy: str = ""
-    """It is said once, after all statements of the kind."""
+    """What follows from the statement, or what to do about it. It is said once, after all statements of the kind."""
     in_brief: str = ""
-    """For a table's cell."""
+    """A few words that stand for the statement in a table's cell."""
 
 
 _NEEDS = "{reference:subject} needs {bound:bound}{ratio} times the FLOPs of {family:subject} ({p:p})."
@@ -140,11 +142,12 @@ TEMPLATES = {
     ),
     "not_learned_on_validation": Template(
         f"At {{budget}}, the {{metric}} of {{family}}, {{score}}, {_FALLS_SHORT}. Nor is its score on validation, "
-        "{validation} against {there:number}.",
+        "{validation} against {validation_shortcut:number}.",
         "That is no evidence of learning the task.",
     ),
     "not_carried_over": Template(
-        "At {budget}, {family} has {validation} on validation, where the best shortcut has {there:number}. "
+        "At {budget}, {family} has {validation} on validation, where the best shortcut has "
+        "{validation_shortcut:number}. "
         f"But its {{metric}}, {{score}}, {_FALLS_SHORT}.",
         "So what was learned does not carry over to the test, which comes from another file or range.",
     ),
@@ -295,11 +298,12 @@ TEMPLATES = {
 
 
 def range_text(ends: tuple[int, int]) -> str:
+    """A range such as `256 to 1,024`, or a single number if both ends are equal."""
     return " to ".join(f"{end:,}" for end in dict.fromkeys(ends))
 
 
 def bound_text(bound: str | None) -> str:
-    """What goes before the number."""
+    """The words that go before a number which is only a bound, such as `at least `."""
     return {"at_least": "at least ", "at_most": "at most ", "unknown": "⚠ roughly ", None: ""}[bound]
 
 
@@ -308,6 +312,7 @@ def p_text(p: float) -> str:
 
 
 def _now_or_later(counts: tuple[int, int]) -> str:
+    """The number of runs that a finding needs, and the number after another look if that is larger."""
     now, later = counts
     return str(now) if now == later else f"{now}, or {later} if they are added after a look at the test scores"
 
@@ -327,43 +332,51 @@ _FORMATS: dict[str, Any] = {
 }
 
 
-class _Writer(Formatter):
+class _FindingFormatter(Formatter):
+    """Formats one finding's facts, with the additional format specs that templates use."""
+
     def __init__(self, finding: Finding) -> None:
         self._searched_once = finding.facts.get("searched_once", ())
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        if format_spec == "subject":  # one search shows nothing of a design
+        if format_spec == "subject":  # One search supports a claim about its winner only, not about the design.
             return f"the configuration found for {value}" if value in self._searched_once else str(value)
         return str(_FORMATS[format_spec](value) if format_spec in _FORMATS else format(value, format_spec))
 
 
-def _filled(template: str, finding: Finding) -> str:
-    text = _Writer(finding).format(template, **finding.facts)
-    return f"The{text[3:]}" if text.startswith("the configuration found for ") else text  # a name keeps its case
+def _fill(template: str, finding: Finding) -> str:
+    text = _FindingFormatter(finding).format(template, **finding.facts)
+    # A sentence that opens with our own words gets a capital. One that opens with a family's name does not.
+    return f"The{text[3:]}" if text.startswith("the configuration found for ") else text
 
 
 def statement(finding: Finding) -> str:
-    return _filled(TEMPLATES[finding.kind].statement, finding)
+    """The finding as text, without its remedy."""
+    return _fill(TEMPLATES[finding.kind].statement, finding)
 
 
 def paragraphs(findings: Iterable[Finding]) -> list[str]:
-    """One for each finding. Those of a kind that has a remedy share one."""
-    groups: dict[object, list[Finding]] = {}
-    for place, finding in enumerate(findings):
-        groups.setdefault(finding.kind if TEMPLATES[finding.kind].remedy else place, []).append(finding)
+    """A paragraph for each finding. Findings of a kind that has a remedy share one paragraph, which ends with it."""
+    groups: dict[str | int, list[Finding]] = {}
+    for index, finding in enumerate(findings):
+        key = finding.kind if TEMPLATES[finding.kind].remedy else index
+        groups.setdefault(key, []).append(finding)
     written = []
-    for first, *others in groups.values():
-        sentences = list(map(statement, itertools.islice([first, *others], _MOST_OF_A_KIND)))
-        if (left_out := 1 + len(others) - _MOST_OF_A_KIND) > 0:
-            sentences.append(f"{left_out} more like these are in findings.csv.")
-        written.append(" ".join([*sentences, _filled(TEMPLATES[first.kind].remedy, first)]).strip())
+    for group in groups.values():
+        sentences = [statement(finding) for finding in group[:_MOST_OF_A_KIND]]
+        if len(group) > _MOST_OF_A_KIND:
+            sentences.append(f"{len(group) - _MOST_OF_A_KIND} more like these are in findings.csv.")
+        remedy = _fill(TEMPLATES[group[0].kind].remedy, group[0])
+        written.append(" ".join([*sentences, remedy]).strip())
     return written
 
 
 def in_brief(kinds: Iterable[str]) -> str:
+    """The short forms of these kinds of caveat, for a table's cell. A dash if there are none."""
     return "; ".join(TEMPLATES[kind].in_brief for kind in kinds) or "-"
 
 
 def summary_of(findings: Iterable[Finding]) -> list[str]:
-    """For a place that has room only for the answer and what it must be read with."""
-    return paragraphs(each for each in findings if each.part in (Part.STATE, Part.ANSWER, Part.BESIDE, Part.CAVEAT))
+    """The paragraphs for a short summary: the study's state, the answer with its context, and the caveats."""
+    parts = (Part.STATE, Part.ANSWER, Part.BESIDE, Part.CAVEAT)
+    return paragraphs(finding for finding in findings if finding.part in parts)

@@ -21,12 +21,17 @@ from study.training.scoring.eval_batches import eval_batches
 from tasks.errors import BadInput
 
 TARGETS = ("preceding clause", "first clause", "identical tokens")
+"""The positions whose attention weight is measured."""
 _EXAMPLES = 64
 _PARAMETERS_TO_LOAD = 2e7  # This bounds how many seeds the attention analysis reads.
 
 
 def by_clause(maps: Tensor, order: Tensor) -> Tensor:
-    """From [layers, examples, heads, tokens, tokens] to the same between clauses, in the chain's order."""
+    """Pools attention between tokens into attention between clauses, and sorts the clauses into the chain's order.
+
+    `maps` is [layers, examples, heads, tokens, tokens]. `order` is [examples, clauses], and has each shown clause's
+    position in the chain. The result is [layers, examples, heads, clauses, clauses].
+    """
     clauses = order.shape[1]
     to_clauses = maps.unflatten(-1, (clauses, -1)).sum(-1)  # [layers, examples, heads, tokens, clauses]
     pooled = to_clauses.unflatten(-2, (clauses, -1)).mean(-2)  # [layers, examples, heads, clauses, clauses]
@@ -46,8 +51,8 @@ def _between_identical_tokens(maps: Tensor, order: Tensor) -> Tensor:
     else:
         # A name stands first in its own clause, and next to last in the following one.
         starts = order.argsort(dim=1) * clause_length  # [examples, clauses]
-        defined = starts[:, :-1]
-        used = starts[:, 1:] + clause_length - 2
+        defined = starts[:, :-1]  # [examples, clauses - 1]
+        used = starts[:, 1:] + clause_length - 2  # [examples, clauses - 1]
         examples = torch.arange(len(order))[:, None]
         by_example = maps.permute(1, 3, 4, 0, 2)  # [examples, tokens, tokens, layers, heads]
         forwards = by_example[examples, defined, used].permute(2, 0, 3, 1)
@@ -58,7 +63,7 @@ def _between_identical_tokens(maps: Tensor, order: Tensor) -> Tensor:
 def weights(maps: Tensor, order: Tensor) -> Tensor:
     """[targets, layers, heads]: the mean weight on each of TARGETS.
 
-    The second clause is left out of the first two, as for it they are the same clause.
+    The chain's second clause is left out of the first two targets, because its preceding clause is the first clause.
     """
     chain = by_clause(maps, order)
     preceding = chain.diagonal(-1, -2, -1)[..., 1:]  # [layers, examples, heads, clauses - 2]
@@ -68,21 +73,25 @@ def weights(maps: Tensor, order: Tensor) -> Tensor:
 
 
 def similarity(before: Tensor, after: Tensor) -> Tensor:
-    """[layers]: the cosine between two sets of maps, as the mean over examples and heads."""
+    """[layers]: the cosine similarity of two sets of attention maps, averaged over examples and heads."""
     return torch.cosine_similarity(before.flatten(-2), after.flatten(-2), dim=-1).mean((1, 2))
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One trial's, on test examples of its first stage's task, at the end of that stage."""
+    """One trial's attention at the end of its first stage, on test examples of that stage's task."""
 
-    example: Tensor  # [layers, clauses, clauses], the mean over heads
+    example: Tensor  # [layers, clauses, clauses]: the first example's map, averaged over heads
     weights: Tensor  # [targets, layers, heads]
-    similarity: Tensor | None  # [layers]: with the same at the end of the second stage
+    similarity: Tensor | None  # [layers]: between these maps and the maps at the end of the second stage
 
 
 def analyze(results: Results, trial: Trial) -> Attention | None:
-    """Raises BadInput or OSError if a checkpoint that it needs is not to be had."""
+    """Reads a trial's attention from its checkpoints at the ends of its first two stages.
+
+    Returns None unless the model is the built-in transformer and answers at least three variables. Raises BadInput or
+    OSError if a checkpoint cannot be loaded.
+    """
     last_step_by_stage = {point.stage: point.step for point in results.curves[trial.id]}
     steps = list(last_step_by_stage.values())[:2]
     if not steps:
@@ -111,7 +120,7 @@ class Shape(NamedTuple):
 
 
 def _kind_and_shape(results: Results, trial: Trial) -> tuple[str, Shape]:
-    """The kind is "tied" or "untied"."""
+    """Whether the trial's model is "tied" (it reuses its weights) or "untied", and its layers and heads."""
     config = results.config(trial)
     unrolls = config.model.most_unrolls(config.layout)
     kind = "tied" if unrolls > 1 and trial.settings.get("model.tied", True) else "untied"
@@ -120,7 +129,7 @@ def _kind_and_shape(results: Results, trial: Trial) -> tuple[str, Shape]:
 
 
 def shape_grids(results: Results) -> dict[str, dict[Shape, str]]:
-    """The first arm of each shape, for each kind of model that comes in several shapes."""
+    """For "tied" and for "untied" models, the first arm of each shape. A kind with only one shape is left out."""
     grids: dict[str, dict[Shape, str]] = defaultdict(dict)
     for arm, trial in results.winners("lego").items():
         kind, shape = _kind_and_shape(results, trial)
@@ -130,7 +139,7 @@ def shape_grids(results: Results) -> dict[str, dict[Shape, str]]:
 
 
 def largest_arms(results: Results) -> list[str]:
-    """The tied and the untied arm with the most layers, and of those the most heads."""
+    """The largest tied arm and the largest untied arm, by layers and then by heads."""
     shapes: dict[str, Shape] = {}
     arms = {}
     for arm, trial in results.winners("lego").items():
@@ -142,7 +151,7 @@ def largest_arms(results: Results) -> list[str]:
 
 
 def attention_by_seed(results: Results, arm: str) -> list[Attention]:
-    """It is empty if the arm's model cannot be analyzed, or if a checkpoint is missing."""
+    """The attention of the arm's first few seeds. Empty if its model cannot be analyzed or a checkpoint is missing."""
     trials = results.standings[arm].scored
     most_seeds = 1 + int(_PARAMETERS_TO_LOAD / trials[0].parameters)
     try:

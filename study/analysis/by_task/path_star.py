@@ -19,6 +19,8 @@ _CANDIDATES = 32  # The graph that is drawn is one of this many.
 
 
 class Graph(NamedTuple):
+    """One test graph, with its right path and the path that a model wrote."""
+
     edges: list[list[int]]
     right_path: list[int]
     model_path: list[int]
@@ -29,7 +31,10 @@ class Graph(NamedTuple):
 
 
 def is_clever_hans(first_step: float, later_steps: float, degree: int) -> bool:
-    """Whether the later steps are nearly always right while the first is near chance."""
+    """Whether the accuracy on the later steps of a path is high, while that on the first step is near chance.
+
+    Such a model only follows an edge from the node that it is given, and has not learned to choose a branch.
+    """
     chance = 1 / degree
     return later_steps >= 0.9 and abs(first_step - chance) <= 0.1 * (1 - chance)
 
@@ -41,6 +46,7 @@ def shows_clever_hans(results: Results, trial: Trial) -> bool:
 
 
 def clever_hans(results: Results) -> Iterator[Finding]:
+    """Yields a finding that names the path-star arms which show the Clever Hans pattern, if any do."""
     if arms := [arm for arm, trial in results.winners("path_star").items() if shows_clever_hans(results, trial)]:
         yield Finding(Part.FURTHER, "clever_hans", families=arms)
 

@@ -1,4 +1,4 @@
-"""What the winners of a study on text write."""
+"""The task `text`: samples of what a trained model writes."""
 
 from study.analysis.results import Results
 from study.record.entries import Trial
@@ -6,8 +6,9 @@ from study.training.scoring.eval_batches import eval_batches
 from study.training.scoring.prediction import Predictor
 
 _PROMPT_CHARACTERS = 48
-_WRITTEN = {"characters": 240, "bytes": 240}
-_TOKENS_WRITTEN = 60
+# The length of a sample in tokens, by tokenizer. Any other tokenizer has longer tokens, and gets the default.
+_SAMPLE_TOKENS = {"characters": 240, "bytes": 240}
+_DEFAULT_SAMPLE_TOKENS = 60
 
 
 def prompt(results: Results, trial: Trial) -> str:
@@ -18,5 +19,7 @@ def prompt(results: Results, trial: Trial) -> str:
 
 
 def continuation(results: Results, trial: Trial, start: str) -> str:
-    tokens = _WRITTEN.get(trial.settings["task.tokenizer"], _TOKENS_WRITTEN)
-    return str(Predictor(*results.load_model(trial)).predict([{"prompt": start, "tokens": tokens}])[0])
+    """The text that the trial's model writes after `start`."""
+    tokens = _SAMPLE_TOKENS.get(trial.settings["task.tokenizer"], _DEFAULT_SAMPLE_TOKENS)
+    predictor = Predictor(*results.load_model(trial))
+    return str(predictor.predict([{"prompt": start, "tokens": tokens}])[0])

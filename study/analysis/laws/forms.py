@@ -26,17 +26,17 @@ class Quantity(NamedTuple):
     name: str
     family: str | None
     made_of: tuple[int, ...]
-    """The places of the unknowns that it depends on."""
+    """The indices of the unknowns that the quantity depends on."""
     extent: float
-    """The width of the range that it can lie in."""
+    """The width of the range that the quantity can lie in."""
 
 
 class Form(Protocol):
-    """A law as a function of a vector of unknowns, whose first is E."""
+    """A law as a function of a vector of unknowns. The first unknown is E, the irreducible loss."""
 
     bounds: np.ndarray  # [unknowns, 2]
-    untold: set[int]
-    """The places of the unknowns that the choice of runs cannot tell, whatever their losses."""
+    unidentifiable: set[int]
+    """The indices of the unknowns that runs of these designs cannot determine, whatever their losses."""
     quantities: list[Quantity]
 
     def starts(self, generator: np.random.Generator, count: int) -> np.ndarray:
@@ -46,27 +46,27 @@ class Form(Protocol):
         """[runs, columns]: what `predict` needs of these runs."""
 
     def predict(self, unknowns: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each run's loss, and its derivatives as [runs, unknowns]."""
+        """Each run's predicted loss as [runs], and its derivatives as [runs, unknowns]."""
 
     def values(self, unknowns: np.ndarray) -> list[float]:
         """The value of each of the `quantities`."""
 
     def factors(self, unknowns: np.ndarray) -> dict[str, float]:
-        """A and B for plain counts of FLOPs, parameters and tokens."""
+        """The coefficients A and B, converted from relative to absolute counts of FLOPs, parameters and tokens."""
 
 
 class ComputeLaw:
-    """Its unknowns are E, then each family's log A, and then each family's γ."""
+    """The law `compute`. The unknowns are E, then each family's log A, and then each family's γ."""
 
     def __init__(self, runs: Runs, baseline: str | None) -> None:
         self._families = runs.families
         count = len(self._families)
         self._baseline = self._families.index(baseline) if baseline in self._families else 0
-        self._typical = np.log(runs.flops).mean()
+        self._mean_log_flops = np.log(runs.flops).mean()
         self._least_loss = runs.loss.min()
         self._mean_loss = runs.loss.mean()
         self.bounds = np.array([(0, self._least_loss), *[_LOG_FACTOR] * count, *[_EXPONENT] * count])
-        self.untold: set[int] = set()
+        self.unidentifiable: set[int] = set()
         first_gamma = 1 + count
         self.quantities = [Quantity("E", None, (0,), self._least_loss)]
         for number, family in enumerate(self._families):
@@ -83,7 +83,9 @@ class ComputeLaw:
         return np.hstack([floor, np.log(self._mean_loss - floor).repeat(families, 1), gamma.repeat(families, 1)])
 
     def inputs(self, runs: Runs) -> np.ndarray:
-        return np.column_stack([np.log(runs.flops) - self._typical, *(runs.family == each for each in self._families)])
+        return np.column_stack(
+            [np.log(runs.flops) - self._mean_log_flops, *(runs.family == family for family in self._families)]
+        )
 
     def predict(self, unknowns: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         log_flops, is_of_family = inputs[:, :1], inputs[:, 1:]
@@ -98,11 +100,11 @@ class ComputeLaw:
     def factors(self, unknowns: np.ndarray) -> dict[str, float]:
         log_factors, gammas = np.split(unknowns[1:], 2)
         names = (f"A of {family}" for family in self._families)
-        return dict(zip(names, np.exp(log_factors + gammas * self._typical).tolist(), strict=True))
+        return dict(zip(names, np.exp(log_factors + gammas * self._mean_log_flops).tolist(), strict=True))
 
 
 class SizeLaw:
-    """Its unknowns are E, log A, α, log B, β and, if the law has unrolls, φ."""
+    """The laws `size` and `depth`. The unknowns are E, log A, α, log B, β and, for `depth`, φ."""
 
     def __init__(self, runs: Runs, has_unrolls: bool) -> None:
         self._has_unrolls = has_unrolls
@@ -110,8 +112,9 @@ class SizeLaw:
         self._typical_tokens = np.exp(np.log(runs.tokens).mean())
         self._least_loss = runs.loss.min()
         self._mean_loss = runs.loss.mean()
-        self.bounds = np.array([(0, self._least_loss), *[_LOG_FACTOR, _EXPONENT] * 2, *[_PHI] * has_unrolls])
-        self.untold = set()
+        bounds = [(0, self._least_loss), _LOG_FACTOR, _EXPONENT, _LOG_FACTOR, _EXPONENT]
+        self.bounds = np.array([*bounds, _PHI] if has_unrolls else bounds)
+        self.unidentifiable = set()
         self.quantities = [
             Quantity("E", None, (0,), self._least_loss),
             Quantity("alpha", None, (2,), _EXPONENT[1]),
@@ -120,20 +123,22 @@ class SizeLaw:
         ]
         if has_unrolls:
             self.quantities.append(Quantity("phi", None, (5,), _PHI[1] - _PHI[0]))
-            counts = len(np.unique(runs.unrolls))
-            if counts == 1:
-                self.untold = {5}
-            elif len(set(zip(runs.unrolls, runs.parameters, strict=True))) == counts:
-                self.untold = {0, 2, 5}  # with one size for each count, an effect of either is one of the other
+            unroll_counts = set(runs.unrolls)
+            designs = set(zip(runs.unrolls, runs.parameters, strict=True))
+            if len(unroll_counts) == 1:
+                self.unidentifiable = {5}  # φ
+            elif len(designs) == len(unroll_counts):
+                # With one size for each unroll count, the effects of size and of unrolls are confounded.
+                self.unidentifiable = {0, 2, 5}  # E, α and φ
 
     def starts(self, generator: np.random.Generator, count: int) -> np.ndarray:
         floor = generator.uniform(0.05, 0.95, count) * self._least_loss
         share = generator.uniform(0.2, 0.8, count)
-        log_a, log_b = (np.log(own * (self._mean_loss - floor)) for own in (share, 1 - share))
+        log_a, log_b = (np.log(fraction * (self._mean_loss - floor)) for fraction in (share, 1 - share))
         alpha, beta = generator.uniform(0.1, 1, (2, count))
-        return np.column_stack(
-            [floor, log_a, alpha, log_b, beta, *[generator.uniform(0, 1, count)] * self._has_unrolls]
-        )
+        phi = generator.uniform(0, 1, count)
+        columns = [floor, log_a, alpha, log_b, beta]
+        return np.column_stack([*columns, phi] if self._has_unrolls else columns)
 
     def inputs(self, runs: Runs) -> np.ndarray:
         sizes = (runs.parameters_once / self._typical_size, runs.parameters_looped / self._typical_size)
@@ -145,12 +150,12 @@ class SizeLaw:
         in_the_loop = looped * np.exp(unknowns[5] * log_unrolls) if self._has_unrolls else looped
         size = once + in_the_loop
         log_size = np.log(size)
-        of_size = np.exp(log_a - alpha * log_size)
-        of_data = np.exp(log_b - beta * log_tokens)
-        slopes = [np.ones_like(size), of_size, -of_size * log_size, of_data, -of_data * log_tokens]
+        size_term = np.exp(log_a - alpha * log_size)
+        data_term = np.exp(log_b - beta * log_tokens)
+        derivatives = [np.ones_like(size), size_term, -size_term * log_size, data_term, -data_term * log_tokens]
         if self._has_unrolls:
-            slopes.append(-of_size * alpha * in_the_loop / size * log_unrolls)
-        return floor + of_size + of_data, np.column_stack(slopes)
+            derivatives.append(-size_term * alpha * in_the_loop / size * log_unrolls)
+        return floor + size_term + data_term, np.column_stack(derivatives)
 
     def values(self, unknowns: np.ndarray) -> list[float]:
         floor, _, alpha, _, beta, *phi = unknowns
@@ -169,7 +174,7 @@ def form_of(law: LawName, runs: Runs, baseline: str | None = None) -> Form:
 
 
 def strata(law: LawName, runs: Runs) -> Sequence[np.ndarray]:
-    """The groups of cells that are resampled apart, so that every family keeps a curve of its own."""
+    """The groups of cells that the bootstrap resamples separately, so that no resample loses a family's curve."""
     if law == "compute":
         return [np.unique(runs.cell[runs.family == family]) for family in runs.families]
     return [np.unique(runs.cell)]

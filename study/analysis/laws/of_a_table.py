@@ -1,4 +1,4 @@
-"""The runs of anyone's table."""
+"""Reads the training runs for a scaling law from a user's table, in a text format or in Parquet."""
 
 import io
 import math
@@ -32,30 +32,29 @@ _SWAPPED_MARKS = str.maketrans(",.", ".,")
 _SPACES_IN_NUMBERS = re.compile(r"(?<=\d)[\s_'](?=\d{3})")
 
 Read = Callable[[Callable[[Rows], None]], None]
-"""Hands all rows of a table to a function, which may refuse one with BadRow."""
+"""A function that passes a table's rows to a callback. The callback may reject a row by raising BadRow."""
 
 
 class TableRuns(NamedTuple):
     runs: Runs
     without_a_loss: int
-    """The rows that were left out, as their loss is empty."""
+    """The number of rows that were left out because their loss is empty."""
 
 
 def runs_of_a_table(path: Path, law: LawName, renamed: Mapping[str, str]) -> TableRuns:
-    """`renamed` has the table's own name for some of the law's columns."""
+    """Reads the runs in a table, or raises BadInput. `renamed` maps some of the law's column names to the table's."""
     known = list(dict.fromkeys(name for names in COLUMNS[law] for name in names))
     for name in renamed:
         if name not in known:
             raise BadInput(f"--column names {name}, which the law {law} does not use. {suggest(name, known)}")
     files = Files()
     file = DataFile.among(files, files.add(path))
-    read = _first_that_opens(
-        file, [names for names in COLUMNS[law] if renamed.keys() <= set(names)] or COLUMNS[law], renamed
-    )
+    with_all_renamed = [names for names in COLUMNS[law] if renamed.keys() <= set(names)]
+    read = _first_that_opens(file, with_all_renamed or COLUMNS[law], renamed)
 
     losses: list[str] = []
     read(lambda rows: losses.extend(rows.columns.get("loss", ())))
-    has_decimal_commas = any("," in loss for loss in losses)  # a loss is too small to have a separator of thousands
+    has_decimal_commas = any("," in loss for loss in losses)  # A loss is too small to have a thousands separator.
     found: list[dict[str, str | float]] = []
     read(lambda rows: found.extend(_parsed(rows, has_decimal_commas)))
     if not found:
@@ -64,7 +63,7 @@ def runs_of_a_table(path: Path, law: LawName, renamed: Mapping[str, str]) -> Tab
 
 
 def _first_that_opens(file: DataFile, choices: Sequence[tuple[str, ...]], renamed: Mapping[str, str]) -> Read:
-    """The table with the first of these sets of columns that it has."""
+    """Opens the table with the first set of columns in `choices` that it has. Raises BadInput if it has none."""
     needed = ", or ".join(listed(names) for names in choices)
     remedy = f"The law needs {needed}. Give the table's own name for each as --column NAME=COLUMN"
     errors = []
@@ -79,14 +78,15 @@ def _first_that_opens(file: DataFile, choices: Sequence[tuple[str, ...]], rename
 
 
 def _parquet(file: DataFile, columns: Mapping[str, str], remedy: str) -> Read:
+    """Opens a Parquet table. `columns` maps the law's names to the file's, and `remedy` is said if one is missing."""
     try:
         frame = pl.read_parquet(io.BytesIO(file.read_bytes()))
     except (pl.exceptions.PolarsError, OSError) as error:
         raise BadInput(f"{file.name} is no Parquet file: {first_line(error)}.") from None
-    for own in columns.values():
-        if own not in frame.columns:
-            raise BadInput(f"{file.name} has no column {own}. {remedy}.")
-    cells = {name: ["" if value is None else str(value) for value in frame[own]] for name, own in columns.items()}
+    for column in columns.values():
+        if column not in frame.columns:
+            raise BadInput(f"{file.name} has no column {column}. {remedy}.")
+    cells = {name: ["" if value is None else str(value) for value in frame[column]] for name, column in columns.items()}
 
     def read(take: Callable[[Rows], None]) -> None:
         try:
@@ -98,6 +98,7 @@ def _parquet(file: DataFile, columns: Mapping[str, str], remedy: str) -> Read:
 
 
 def _parsed(rows: Rows, has_decimal_commas: bool) -> list[dict[str, str | float]]:
+    """Each row that has a loss, as a mapping from column to value. Raises BadRow for an invalid row."""
     found = []
     for row, loss in enumerate(rows.columns.get("loss", ())):
         if not loss.strip():
@@ -107,14 +108,15 @@ def _parsed(rows: Rows, has_decimal_commas: bool) -> list[dict[str, str | float]
             cell = cells[row].strip()
             if name == "family" and not cell:
                 raise BadRow(row, "its family is empty")
-            run[name] = cell if name == "family" else _amount(row, name, cell, has_decimal_commas)
-        if not any(run.get(name, 1) for name in _MAY_BE_ZERO):
+            run[name] = cell if name == "family" else _parse_number(row, name, cell, has_decimal_commas)
+        if all(run.get(name) == 0 for name in _MAY_BE_ZERO):
             raise BadRow(row, "it has no parameters")
         found.append(run)
     return found
 
 
-def _amount(row: int, name: str, cell: str, has_decimal_commas: bool) -> float:
+def _parse_number(row: int, name: str, cell: str, has_decimal_commas: bool) -> float:
+    """The positive number in a cell of the column `name`. It may have a decimal comma and thousands separators."""
     text = _SPACES_IN_NUMBERS.sub("", cell)
     with_a_point = text.translate(_SWAPPED_MARKS) if has_decimal_commas else text
     is_in_thousands = name != "loss" and _IN_THOUSANDS.fullmatch(with_a_point)
@@ -122,24 +124,27 @@ def _amount(row: int, name: str, cell: str, has_decimal_commas: bool) -> float:
         value = float(with_a_point.replace(",", "") if is_in_thousands else text.replace(",", "."))
     except ValueError:
         value = math.nan
-    if not (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO)):
+    is_positive = math.isfinite(value) and value > 0
+    is_an_allowed_zero = value == 0 and name in _MAY_BE_ZERO
+    if not (is_positive or is_an_allowed_zero):
         raise BadRow(row, f"its {name} is {cell[:40]!r}, and should be a positive number")
     return value
 
 
 def _as_runs(rows: list[dict[str, str | float]]) -> Runs:
+    """Turns parsed rows into columns. Missing FLOPs or tokens follow from FLOPs = 6 × parameters × tokens."""
     columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
     ones = np.ones(len(rows))
     once = columns.get("parameters_once", columns.get("parameters", ones))
     looped = columns.get("parameters_looped", 0 * ones)
     unrolls = columns.get("unrolls", ones)
-    flops_a_token = 6 * (once + unrolls * looped)
-    flops = columns["flops"] if "flops" in columns else flops_a_token * columns["tokens"]
+    flops_per_token = 6 * (once + unrolls * looped)
+    flops = columns["flops"] if "flops" in columns else flops_per_token * columns["tokens"]
     return Runs(
         family=columns.get("family", np.full(len(rows), "")),
         loss=columns["loss"],
         flops=flops,
-        tokens=columns.get("tokens", flops / flops_a_token),
+        tokens=columns.get("tokens", flops / flops_per_token),
         parameters_once=once,
         parameters_looped=looped,
         unrolls=unrolls,
