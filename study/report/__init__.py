@@ -1,4 +1,4 @@
-"""Words and pictures: the report's page, its sections and figures, and LaTeX."""
+"""The report: its HTML page, its sections and figures, the sentences of its findings, and their LaTeX export."""
 
 import os
 import sys
@@ -6,7 +6,10 @@ from contextlib import suppress
 
 
 def _import_matplotlib() -> None:
-    """Our figures need no back end, but its import fails on one that is not installed, as a notebook's may not be."""
+    """Imports matplotlib even if MPLBACKEND names a backend that is not installed, as it can in a notebook.
+
+    A plain import would fail then, although the report's figures need no backend.
+    """
     if "matplotlib" in sys.modules or not (backend := os.environ.get("MPLBACKEND")):
         return
     del os.environ["MPLBACKEND"]

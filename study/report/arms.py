@@ -14,10 +14,11 @@ from study.report import evidence, style
 from study.report.section import Section
 from study.report.table import Table, basis, marked, shortcut_cell
 
-_SAME_SIZE = 0.05
+_SAME_SIZE = 0.05  # A size within this share of the published one counts as the same.
 
 
 def draw_scores(axes: Axes, results: Results) -> None:
+    """Draws a row for each arm: its mean and interval, a tick for each independent run, and its best shortcut."""
     rows = results.headline[: style.MOST_ARMS]
     for y, row in enumerate(rows):
         look = style.look(results, row.arm)
@@ -33,6 +34,7 @@ def draw_scores(axes: Axes, results: Results) -> None:
 
 
 def scores(results: Results) -> Section | None:
+    """The section with the arms' scores and comparisons at the full budget."""
     if not results.headline:
         return None
     shown = results.headline[: style.MOST_ARMS]
@@ -45,12 +47,12 @@ def scores(results: Results) -> Section | None:
         tables.append(evidence.verdicts_table(results, compared.at_the_full_budget))
     title = "The arms at the full budget" if results.space.ladder else "The arms"
     note = basis((row.runs for row in shown), shown)
-    return Section(
-        "arms", title, [note], figure, tables, leads=not compared.multipliers and not results.space.asks_only_for_a_law
-    )
+    is_the_answer = not compared.multipliers and not results.space.asks_only_for_a_law
+    return Section("arms", title, [note], figure, tables, leads=is_the_answer)
 
 
 def winners(results: Results) -> Section | None:
+    """The section with each family's size and best configuration."""
     if not results.behind:
         return None
     return Section(
@@ -70,6 +72,7 @@ class _Published(NamedTuple):
 
 
 def published(results: Results) -> Section | None:
+    """The section that sets the arms' scores and sizes beside the published ones that the space gives."""
     comparisons = {}
     for arm, settings in results.space.arms.items():
         trial = results.standings[arm].example

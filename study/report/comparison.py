@@ -18,6 +18,7 @@ _MOST_METRICS = 40
 
 
 def _scores(studies: dict[str, Results]) -> Section | None:
+    """The section with a plot of each study's arms, and one table of all their scores."""
     scored = {name: results for name, results in studies.items() if results.headline}
     if not scored:
         return None
@@ -38,6 +39,7 @@ def _scores(studies: dict[str, Results]) -> Section | None:
 
 
 def _shared_metrics(studies: dict[str, Results]) -> Section | None:
+    """The section with a table for each metric that all the studies have."""
     first, *others = studies.values()
     shared = [name for name in first.summaries if all(name in other.summaries for other in others)]
     tables = []
@@ -55,29 +57,38 @@ def _shared_metrics(studies: dict[str, Results]) -> Section | None:
 
 def _notes(studies: dict[str, Results]) -> list[str]:
     notes = []
-    test_sets = [(each.space.eval.seed, each.problems(row.arm)) for each in studies.values() for row in each.headline]
+    test_sets = [
+        (study.space.eval.seed, study.problems(row.arm)) for study in studies.values() for row in study.headline
+    ]
     if any(test_set != test_sets[0] for test_set in test_sets):
         notes.append("These arms are not all scored on the same problems.")
     return notes
 
 
 def compare(results: Sequence[Results]) -> bytes:
-    """The page. Studies are named by their folders, with as much of the path as tells them apart."""
-    common = os.path.commonpath([each.folder.path.parent for each in results])
-    studies = {str(each.folder.path.relative_to(common)): each for each in results}
-    lead = "There is no verdict between studies: each chose its own budget, search and test set."
-    findings = {name: Findings(each) for name, each in studies.items()}
+    """An HTML page that shows the studies side by side.
 
-    def of_each(*parts: Part) -> list[str]:
-        return [f"{name}: {text}" for name, own in findings.items() for text in paragraphs(own.of(*parts))]
+    Each study is named by its folder, with as much of the path as is needed to tell the studies apart.
+    """
+    common = os.path.commonpath([study.folder.path.parent for study in results])
+    studies = {str(study.folder.path.relative_to(common)): study for study in results}
+    no_verdict = "There is no verdict between studies: each chose its own budget, search and test set."
+    findings = {name: Findings(study) for name, study in studies.items()}
+
+    def paragraphs_of_all(*parts: Part) -> list[str]:
+        return [
+            f"{name}: {text}"
+            for name, study_findings in findings.items()
+            for text in paragraphs(study_findings.of(*parts))
+        ]
 
     return compose(
         [partial(_scores, studies), partial(_shared_metrics, studies)],
         results,
         name=" · ".join(studies),
         question=f"{len(studies)} studies side by side",
-        answer=of_each(Part.STATE, Part.ANSWER),
-        beside=[lead, *_notes(studies)],
-        caveats=of_each(Part.BESIDE, Part.CAVEAT),
-        notes=of_each(Part.NOTE),
+        answer=paragraphs_of_all(Part.STATE, Part.ANSWER),
+        beside=[no_verdict, *_notes(studies)],
+        caveats=paragraphs_of_all(Part.BESIDE, Part.CAVEAT),
+        notes=paragraphs_of_all(Part.NOTE),
     )

@@ -19,16 +19,19 @@ _TRAINED = Patch(color=style.TRAINED_COLOR, label="trained range")
 
 
 class Axis(NamedTuple):
-    """A task's difficulty."""
+    """What makes a kind of task harder. `task` is the kind, and `unit` labels the axis, as in "hops"."""
 
     task: str
     unit: str
     variant: str = ""
-    """The task's setting of which each value gets a plot."""
+    """The name of a task setting. Each of its values gets a plot of its own."""
 
 
 def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[str, int]) -> None:
-    """The difficulties are evenly spaced, whatever their values."""
+    """Draws each arm's accuracy by difficulty. `trained` has the hardest difficulty that each arm was trained on.
+
+    The difficulties are evenly spaced, whatever their values.
+    """
     levels = sorted(accuracies)
     columns = [accuracies[level] for level in levels]
     for index, arm in enumerate(trained):
@@ -43,8 +46,10 @@ def _draw(axes: Axes, results: Results, accuracies: Accuracies, trained: dict[st
 
 
 def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
+    """The section with accuracy against difficulty. `name`, `title` and `note` are the section's."""
     by_variant = difficulty.accuracies(results, axis.task, axis.variant)
-    by_variant = {variant: own for variant, own in by_variant.items() if len(own) > 1}  # one level makes no curve
+    # A single difficulty makes no curve.
+    by_variant = {variant: by_level for variant, by_level in by_variant.items() if len(by_level) > 1}
     winners = results.winners(axis.task)
     arms = [row.arm for row in results.headline if row.arm in winners and row.arm in results.behind][: style.MOST_ARMS]
     if not by_variant or not arms or main_measure(results) != ACCURACY:
@@ -56,11 +61,13 @@ def accuracy(results: Results, axis: Axis, name: str, title: str, note: str) -> 
         axes.set(title=variant, xlabel=axis.unit)
     figure.supylabel("test accuracy", fontsize="medium")
     style.legend(figure, results, arms, style.INTERVAL, style.SHORTCUT, _TRAINED)
-    shown = [by_arm[arm] for own in by_variant.values() for by_arm in own.values() for arm in arms if arm in by_arm]
+    levels = [by_arm for by_level in by_variant.values() for by_arm in by_level.values()]
+    shown = [by_arm[arm] for by_arm in levels for arm in arms if arm in by_arm]
     return Section(name, title, [f"{note} {basis((row.runs for row in shown), shown)}"], figure)
 
 
 def against_unrolls(results: Results, axis: Axis, name: str, title: str, note: str) -> Section | None:
+    """The section with a heat map for each looped arm, of its accuracy by difficulty and unroll count."""
     shown = list(difficulty.grids(results, axis.task, axis.variant).items())[: style.MOST_ARMS]
     if not shown or main_measure(results) != ACCURACY:
         return None

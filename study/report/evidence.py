@@ -21,6 +21,7 @@ from study.report.wording import bound_text, in_brief, p_text
 
 
 def costs_table(compared: Comparisons) -> Table:
+    """A row for each family and reference, with the family's cost of reaching the target and its multiplier."""
     results = compared.results
     against: dict[str, list[Multiplier | None]] = {family: [] for family in compared.costs}
     for row in compared.multipliers:
@@ -32,19 +33,19 @@ def costs_table(compared: Comparisons) -> Table:
         bounds = {cost.bound for cost in costs} - {None}
         bound = bound_text("unknown" if len(bounds) > 1 else next(iter(bounds), None))
         mean = f"{bound}{flops(geometric_mean(cost.flops for cost in costs))}"
-        own = [family, mean, str(len(costs)), str(outside or "-")]
-        rows += [[*own, *_multiplier_cells(row)] for row in multipliers or [None]]
+        family_cells = [family, mean, str(len(costs)), str(outside or "-")]
+        rows += [[*family_cells, *_multiplier_cells(row)] for row in multipliers or [None]]
     header = ["family", "FLOPs", "repeats", "outside the ladder", "reference", "multiplier [95%]", "finding"]
     note = (
         "FLOPs are the geometric mean of the repeats' costs. A multiplier is the reference's FLOPs over the family's, "
         "so above 1 the family is cheaper."
     )
-    return Table(
-        header, rows, f"The training FLOPs to first reach a {results.metric} of {results.space.confirm.target:g}", note
-    )
+    caption = f"The training FLOPs to first reach a {results.metric} of {results.space.confirm.target:g}"
+    return Table(header, rows, caption, note)
 
 
 def _multiplier_cells(row: Multiplier | None) -> list[str]:
+    """The cells for the reference, the multiplier and the finding."""
     if row is None:
         return ["-", "-", "-"]
     if row.multiplier is None or row.low is None or row.high is None or row.bound == "unknown":
@@ -58,6 +59,7 @@ def _multiplier_cells(row: Multiplier | None) -> list[str]:
 
 
 def scores_table(results: Results, summaries: list[Summary], caption: str = "The scores") -> Table:
+    """A row for each summary, with its score, how many runs beat the best shortcut, and that shortcut."""
     rows: list[list[Cell]] = []
     for row in summaries:
         validation = on_validation(results, row.runs)
@@ -71,7 +73,7 @@ def scores_table(results: Results, summaries: list[Summary], caption: str = "The
                 shortcut_cell(row),
             ]
         )
-    if len({cells[1] for cells in rows}) == 1:  # the basis names it
+    if len({cells[1] for cells in rows}) == 1:  # A budget that all rows share is stated in the table's note.
         rows = [[family, "-", *others] for family, _, *others in rows]
     header = [
         "arm",
@@ -90,28 +92,30 @@ def scores_table(results: Results, summaries: list[Summary], caption: str = "The
 
 
 def verdicts_table(results: Results, comparisons: list[Comparison], caption: str = "The comparisons") -> Table:
+    """A row for each comparison, with its difference, its finding and its caveats."""
     bounds = results.study.verdict_metric.measure.bounds
     family = results.study.family
-    several_budgets = len({each.share for each in comparisons}) > 1
+    several_budgets = len({comparison.share for comparison in comparisons}) > 1
     rows = []
     runs = []
-    for each in comparisons:
-        verdict = each.verdict
-        runs += [results.runs(verdict.arm), results.runs(verdict.reference)]
+    for comparison in comparisons:
+        verdict = comparison.verdict
+        first, second = results.runs(verdict.arm), results.runs(verdict.reference)
+        runs += [first, second]
         difference = "-"
         if verdict.difference is not None and verdict.low is not None and verdict.high is not None:
             form = "+" + form_for(verdict.difference, bounds)
             difference = str(Estimated(verdict.difference, verdict.low, verdict.high, form))
-        budget = str(Budgets.of([*runs[-2].trials, *runs[-1].trials])) if several_budgets else "-"
+        budget = str(Budgets.of([*first.trials, *second.trials])) if several_budgets else "-"
         finding = verdict.finding if verdict.p is None else f"{verdict.finding} ({p_text(verdict.p)})"
-        rows.append(
-            [family(verdict.arm), family(verdict.reference), budget, difference, finding, in_brief(codes(each.caveats))]
-        )
+        caveats = in_brief(codes(comparison.caveats))
+        rows.append([family(verdict.arm), family(verdict.reference), budget, difference, finding, caveats])
     header = ["arm", "reference", "budget", "difference [95%]", "finding", "caveats"]
     return Table(header, rows, caption, f"A difference is the arm's {results.metric} less the reference's.", runs)
 
 
 def sizes_table(results: Results) -> Table:
+    """A row for each family, with the mean parameters, steps and FLOPs of its runs behind the answer."""
     rows = []
     for family, runs in results.behind.items():
         size = size_of(results, runs)
@@ -136,16 +140,17 @@ def sizes_table(results: Results) -> Table:
 
 
 def configurations_table(results: Results) -> Table:
+    """A row for each family, with its best configuration. The settings that all share go into the note."""
     best = {family: best_trial(results, runs) for family, runs in results.behind.items()}
-    settings = {family: _whole(results, trial) for family, trial in best.items()}
+    settings = {family: _setting_texts(results, trial) for family, trial in best.items()}
     first, *others = settings.values()
-    shared = [each for each in first if others and all(each in own for own in others)]
+    shared = [setting for setting in first if others and all(setting in other for other in others)]
     rows = [
         [
             family,
             trial.id,
             str(Budgets.of([trial])),
-            ", ".join(each for each in settings[family] if each not in shared) or "-",
+            ", ".join(setting for setting in settings[family] if setting not in shared) or "-",
         ]
         for family, trial in best.items()
     ]
@@ -157,18 +162,22 @@ def configurations_table(results: Results) -> Table:
     return Table(["family", "trial", "budget", "settings"], rows, "Each family's best configuration", note)
 
 
-def _whole(results: Results, trial: Trial) -> list[str]:
-    """A configuration's defaults are known only if its plug-in may run."""
+def _setting_texts(results: Results, trial: Trial) -> list[str]:
+    """The trial's settings that are searched or differ from their defaults, each as `path=value`.
+
+    The defaults are unknown if the trial's plug-in is not trusted. All its settings are then listed.
+    """
     settings = trial.settings
     with suppress(Untrusted):
         config = results.config(trial)
         stages = [stage.model_dump(mode="json", exclude_defaults=True) for stage in config.stages]
         searched = {path: value_at(trial.config, path) for path in trial.point if path not in config.idle_settings()}
         settings = config.changed_settings() | searched | ({"stages": stages} if stages else {})
-    return [f"{path}={_value(value)}" for path, value in settings.items() if not path.startswith("budget.")]
+    return [f"{path}={_value_text(value)}" for path, value in settings.items() if not path.startswith("budget.")]
 
 
-def _value(value: object) -> str:
+def _value_text(value: object) -> str:
+    """A setting's value as short text. A file that the study has stored is shown by its name alone."""
     if isinstance(value, str) and value.startswith("files/"):
         return value.rpartition("/")[2]
     return f"{value:.3g}" if isinstance(value, float) else show(value)

@@ -18,7 +18,7 @@ from study.report.table import basis
 from study.report.wording import range_text
 
 _TARGET = Line2D([], [], color="black", linestyle=":", label="target")
-_TYPICAL_COST = Line2D([], [], color="black", marker="o", linestyle="", label="geometric mean")
+_MEAN_COST = Line2D([], [], color="black", marker="o", linestyle="", label="geometric mean")
 _COST_MARKS: dict[Bound, Line2D] = {
     None: Line2D([], [], color="black", marker="|", linestyle="", label="one repeat"),
     "at_least": Line2D([], [], color="black", marker=">", linestyle="", label="one that needs more"),
@@ -31,29 +31,30 @@ def _families(results: Results) -> list[str]:
 
 
 def _draw_family(axes: Axes, results: Results, family: str) -> None:
+    """Draws the family's mean score and its interval at each budget, with a mark for each independent run."""
     rungs = along_the_ladder(results, family)
     look = style.look(results, family)
-    amounts = [amount for amount, _ in rungs]
+    budgets = [budget for budget, _ in rungs]
     means = [row.estimate.mean for _, row in rungs]
     intervals = [row.estimate.interval or (row.estimate.mean,) * 2 for _, row in rungs]
-    axes.plot(amounts, means, **look)
+    axes.plot(budgets, means, **look)
     lows = [low for low, _ in intervals]
     highs = [high for _, high in intervals]
-    axes.fill_between(amounts, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
-    for amount, row in rungs:
-        axes.plot([amount] * len(row.estimate.values), row.estimate.values, "_", color=look["color"], alpha=0.6)
+    axes.fill_between(budgets, lows, highs, color=look["color"], alpha=0.13, linewidth=0)
+    for budget, row in rungs:
+        axes.plot([budget] * len(row.estimate.values), row.estimate.values, "_", color=look["color"], alpha=0.6)
 
 
 def costs(results: Results) -> Section | None:
-    """It shows just the numbers that the multipliers are ratios of."""
+    """The section with each repeat's cost of reaching the target, and the means that the multipliers are ratios of."""
     families = [family for family in _families(results) if family in results.costs]
     if not families:
         return None
     figure, [axes] = style.panels(1, 0.3 + 0.4 * len(families))
     for y, family in enumerate(families):
-        own = results.costs[family]
+        family_costs = results.costs[family]
         look = style.look(results, family)
-        for cost in own:
+        for cost in family_costs:
             axes.plot(
                 cost.flops,
                 y + 0.22,
@@ -62,9 +63,9 @@ def costs(results: Results) -> Section | None:
                 markersize=5,
                 alpha=0.7,
             )
-        typical = geometric_mean(cost.flops for cost in own)
-        axes.plot(typical, y - 0.08, **look)
-        axes.annotate(flops(typical), (typical, y - 0.08), (6, 0), textcoords="offset points", va="center")
+        mean_cost = geometric_mean(cost.flops for cost in family_costs)
+        axes.plot(mean_cost, y - 0.08, **look)
+        axes.annotate(flops(mean_cost), (mean_cost, y - 0.08), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(families)), map(style.label, families))
     least, most = axes.dataLim.intervalx
     target = results.space.confirm.target
@@ -73,18 +74,18 @@ def costs(results: Results) -> Section | None:
     )
     style.log_scale(axes, "x")
     bounds = dict.fromkeys(cost.bound for family in families for cost in results.costs[family])
-    style.legend(figure, results, [], _TYPICAL_COST, *(_COST_MARKS[bound] for bound in bounds))
+    style.legend(figure, results, [], _MEAN_COST, *(_COST_MARKS[bound] for bound in bounds))
     counts = [len(results.costs[family]) for family in families]
     note = (
-        f"A repeat's cost is where its best {results.metric} so far reaches {target:g}, on a straight line in "
-        "log FLOPs "
-        f"between two budgets. From {range_text((min(counts), max(counts)))} repeats of each family."
+        f"A repeat's cost is where its best {results.metric} so far reaches {target:g}, on a straight line in log "
+        f"FLOPs between two budgets. From {range_text((min(counts), max(counts)))} repeats of each family."
     )
     tables = [evidence.costs_table(Comparisons(results))]
     return Section("costs", f"The cost of reaching {target:g}", [note], figure, tables, leads=True)
 
 
 def scores_by_budget(results: Results) -> Section | None:
+    """The section with each family's score against its training FLOPs, if the study has several budgets."""
     scored = [family for family in _families(results) if along_the_ladder(results, family)]
     if not any(len(along_the_ladder(results, family)) > 1 for family in scored):
         return None
@@ -116,30 +117,36 @@ def scores_by_budget(results: Results) -> Section | None:
     rungs = [row for family in scored for _, row in along_the_ladder(results, family)]
     note = "Each family is trained anew at each budget, and searched anew if it has ranges. "
     note += basis((row.runs for row in rungs), rungs)
-    below = sorted((each for each in Comparisons(results).all if each.share != 1), key=lambda each: each.share)
+    at_other_budgets = sorted(
+        (comparison for comparison in Comparisons(results).all if comparison.share != 1),
+        key=lambda comparison: comparison.share,
+    )
     tables = [
         evidence.scores_table(results, rungs, "The scores at each budget"),
-        evidence.verdicts_table(results, below, "The comparisons at the other budgets"),
+        evidence.verdicts_table(results, at_other_budgets, "The comparisons at the other budgets"),
     ]
     folded = [replace(table, folded=True) for table in tables]
     return Section("ladder", "Score against training FLOPs", [note], figure, folded)
 
 
 def _climbs(results: Results, families: list[str]) -> Section:
-    """A mean at one budget would be of the repeats that had failed below it, so each repeat is drawn by itself."""
+    """The section on score against FLOPs for a study whose repeats climb the ladder. Each repeat is its own line.
+
+    A mean at one budget would mislead, because it would cover only the repeats that missed the target at lower budgets.
+    """
     target = results.space.confirm.target or 0
     figure, plots = style.panels(len(families), 2.0, columns=4, sharex=True, sharey=True)
     curves = curves_by_family(results.study, results.trials)
     for axes, family in zip(plots, families, strict=True):
         color = style.look(results, family)["color"]
         for curve in curves[family]:
-            amounts, scores = zip(*sorted(point[:2] for point in curve), strict=True)
-            axes.plot(amounts, scores, ".-", color=color, alpha=0.35, linewidth=0.8, markersize=3)
+            budgets, scores = zip(*sorted((point.flops, point.score) for point in curve), strict=True)
+            axes.plot(budgets, scores, ".-", color=color, alpha=0.35, linewidth=0.8, markersize=3)
         axes.axhline(target, color="black", linestyle=":", linewidth=1)
-        if own := results.costs.get(family, []):
-            typical = geometric_mean(cost.flops for cost in own)
-            axes.axvline(typical, color="black", linewidth=1.2)
-        axes.set(title=f"{style.label(family)}, {plural(len(own), 'repeat')}")
+        if family_costs := results.costs.get(family, []):
+            mean_cost = geometric_mean(cost.flops for cost in family_costs)
+            axes.axvline(mean_cost, color="black", linewidth=1.2)
+        axes.set(title=f"{style.label(family)}, {plural(len(family_costs), 'repeat')}")
     style.log_scale(plots[0], "x")
     plots[0].xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     figure.supylabel(results.metric, fontsize="medium")

@@ -23,7 +23,7 @@ _MOST_UNROLL_COUNTS = 8
 
 
 def _groups(fit: Fit) -> dict[str, np.ndarray]:
-    """The runs that share a color, by its label."""
+    """For each legend label, a mask of the runs that are drawn in its color: by family, or by unroll count."""
     runs = fit.runs
     if fit.law == "compute":
         return {style.label(family): runs.family == family for family in runs.families[: style.MOST_ARMS]}
@@ -34,24 +34,26 @@ def _groups(fit: Fit) -> dict[str, np.ndarray]:
 
 
 def _draw_losses(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -> None:
+    """Draws the observed, fitted and forecast losses of the runs that the mask `rows` selects."""
     runs = fit.runs
-    along = runs.flops if fit.law == "compute" else runs.parameters
+    x = runs.flops if fit.law == "compute" else runs.parameters
     color = look["color"]
-    axes.plot(along[rows], runs.loss[rows], linestyle="", markersize=3.5, alpha=0.8, **look)  # type: ignore[arg-type]
-    axes.plot(along[rows], fit.forecast[rows], "x", color=color, markersize=5, markeredgewidth=0.8)
+    axes.plot(x[rows], runs.loss[rows], linestyle="", markersize=3.5, alpha=0.8, **look)  # type: ignore[arg-type]
+    axes.plot(x[rows], fit.forecast[rows], "x", color=color, markersize=5, markeredgewidth=0.8)
     if fit.law == "compute":
         curves = [rows]
     elif runs.budget.any():
         curves = [rows & (runs.budget == budget) for budget in np.unique(runs.budget)]
     else:  # a table's runs need not lie on common budgets
-        axes.plot(along[rows], fit.fitted[rows], "_", color="black", markersize=4, markeredgewidth=0.7)
+        axes.plot(x[rows], fit.fitted[rows], "_", color="black", markersize=4, markeredgewidth=0.7)
         return
     for curve in curves:
-        order = np.argsort(along[curve])
-        axes.plot(along[curve][order], fit.fitted[curve][order], color=color, linewidth=0.9)
+        order = np.argsort(x[curve])
+        axes.plot(x[curve][order], fit.fitted[curve][order], color=color, linewidth=0.9)
 
 
 def _draw_errors(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -> None:
+    """Draws the errors of the fit and of the forecast against FLOPs, for the runs that the mask `rows` selects."""
     flops = fit.runs.flops[rows]
     errors, forecast_errors = ((losses - fit.runs.loss)[rows] for losses in (fit.fitted, fit.forecast))
     axes.plot(flops, errors, linestyle="", markersize=3, alpha=0.8, **look)  # type: ignore[arg-type]
@@ -59,6 +61,7 @@ def _draw_errors(axes: Axes, fit: Fit, rows: np.ndarray, look: dict[str, str]) -
 
 
 def figure_of(fit: Fit, metric: str) -> Figure:
+    """A figure with two plots: the runs' losses with the fitted law, and the law's error on each run."""
     figure, [losses, errors] = style.panels(2, 3.3)
     keys = []
     for index, (label, rows) in enumerate(_groups(fit).items()):
@@ -72,7 +75,10 @@ def figure_of(fit: Fit, metric: str) -> Figure:
     errors.axhline(0, color="black", linewidth=1)
     for axes in (losses, errors):
         style.log_scale(axes, "x")
-    style.key(figure, [*keys, _FIT, *[_FORECAST] * bool(fit.left_out.any())])
+    keys.append(_FIT)
+    if fit.left_out.any():
+        keys.append(_FORECAST)
+    style.legend_of(figure, keys)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""The report: one page that needs nothing else, and its figures and tables as files for a paper."""
+"""Assembles the report: one self-contained HTML page, and its figures and tables as files for a paper."""
 
 import base64
 import hashlib
@@ -41,23 +41,25 @@ from study.report.next_step import next_step
 from study.report.section import Section
 from study.report.wording import paragraphs, statement
 
-_MOST_ANSWERS = 8  # on the first screen
+_MOST_ANSWERS = 8  # Any further answers are collapsed, so that the answer fits on the first screen.
 _SCRIPT = files(__package__).joinpath("report.js").read_text(encoding="utf-8")
 
 Make = Callable[[], Section | list[Section] | None]
-"""Draws some sections, in the style that is in force."""
+"""A function that builds some sections, with their figures in the style that `style.drawing` has set."""
 
 
 class _Drawn(NamedTuple):
+    """A section with its figure saved at both widths."""
+
     section: Section
     wide: bytes
-    """Its figure for a screen, as SVG. It is empty if there is none."""
+    """The figure at the page's width, as SVG. Empty if the section has no figure."""
     sheets: dict[str, dict[str, bytes]]
-    """The same for a column, by the name of each file and then by its format."""
+    """The figure at a column's width: each sheet's file contents, by base name and then by format."""
 
 
 def render(findings: Findings) -> dict[str, bytes]:
-    """The files by their paths in the study's folder."""
+    """The contents of report.html and of its figures and tables, by their paths in the study's folder."""
     results = findings.results
     task_kinds = dict.fromkeys(arm.task["kind"] for arm in results.space.arms.values())
 
@@ -88,10 +90,10 @@ def render(findings: Findings) -> dict[str, bytes]:
         search.failures,
         search.rerun,
     ]
-    drawn = [each for maker in makers for each in _draw(partial(_unless_untrusted, maker, results))]
+    drawn = [section for maker in makers for section in _draw(partial(_unless_untrusted, maker, results))]
     sentences = (setting.task_sentence(results), setting.score_sentence(results), setting.arms_sentence(results))
     background = " ".join(filter(None, sentences))
-    for_a_paper = _for_a_paper(drawn, background)
+    paper_files = _paper_files(drawn, background)
     answer = paragraphs(findings.of(Part.ANSWER))
     page = _page(
         drawn,
@@ -102,81 +104,90 @@ def render(findings: Findings) -> dict[str, bytes]:
         state=paragraphs(findings.of(Part.STATE)),
         answer=answer[:_MOST_ANSWERS],
         more_answers=answer[_MOST_ANSWERS:],
-        clear=[statement(each) for each in findings.of(Part.ANSWER) if is_clear(each)],
+        clear=[statement(finding) for finding in findings.of(Part.ANSWER) if is_clear(finding)],
         beside=paragraphs(findings.of(Part.BESIDE)),
         next_step=next_step(findings),
         caveats=paragraphs(findings.of(Part.CAVEAT)),
         further=paragraphs(findings.of(Part.FURTHER)),
         notes=paragraphs(findings.of(Part.NOTE)),
-        files={name: list(files) for name, files in for_a_paper.items()},
+        files={name: list(files) for name, files in paper_files.items()},
     )
-    return {**{path: data for files in for_a_paper.values() for path, data in files.items()}, "report.html": page}
+    by_path = {path: data for files in paper_files.values() for path, data in files.items()}
+    return by_path | {"report.html": page}
 
 
 def compose(makers: Sequence[Make], studies: Sequence[Results], **content: Any) -> bytes:
-    """A page that has no files beside it. `content` is what the template needs."""
-    return _page([each for make in makers for each in _draw(make)], studies, files={}, **content)
+    """An HTML page of these sections, without files for a paper. `content` holds the template's other variables."""
+    drawn = [section for make in makers for section in _draw(make)]
+    return _page(drawn, studies, files={}, **content)
 
 
 def _unless_untrusted(maker: Callable[[Results], Any], results: Results) -> Section | list[Section] | None:
-    """A finding says that sections are missing."""
+    """Calls `maker`, or returns None if it needs a plug-in that is not trusted. A finding tells the reader so."""
     with suppress(Untrusted):
         return maker(results)
     return None
 
 
-def _made(make: Make, inches: float, sheet: int = 0) -> list[Section]:
+def _build_sections(make: Make, inches: float, sheet: int = 0) -> list[Section]:
+    """The sections that `make` builds at this width, with their tables as text. Empty ones are dropped."""
     with style.drawing(inches, sheet):
-        made = make()
-    sections = made if isinstance(made, list) else [made] if made else []
-    sections = [
-        replace(each, tables=[table.for_a_reader() for table in each.tables if table.rows]) for each in sections
-    ]
-    return [each for each in sections if each.paragraphs or each.figure or each.tables]
+        made = make() or []
+    sections = []
+    for section in made if isinstance(made, list) else [made]:
+        tables = [table.for_a_reader() for table in section.tables if table.rows]
+        if section.paragraphs or section.figure or tables:
+            sections.append(replace(section, tables=tables))
+    return sections
 
 
-def _saved(figure: Figure, inches: float, *forms: str) -> dict[str, bytes]:
+def _save_figure(figure: Figure, inches: float, *formats: str) -> dict[str, bytes]:
+    """The figure's file contents in each format. They hold no date, so the same figure gives the same bytes."""
     undated = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}}
     saved = {}
     with style.drawing(inches):
         style.fit_text(figure)
-        for form in forms:
+        for extension in formats:
             buffer = io.BytesIO()
-            figure.savefig(buffer, format=form, metadata=undated[form])
+            figure.savefig(buffer, format=extension, metadata=undated[extension])
             figure.set_layout_engine("none")  # Laying it out is most of the work, and once is enough.
-            saved[form] = buffer.getvalue()
+            saved[extension] = buffer.getvalue()
     return saved
 
 
 def _draw(make: Make) -> Iterator[_Drawn]:
-    in_a_column = cache(partial(_made, make, style.COLUMN_INCHES))
-    for place, section in enumerate(_made(make, style.PAGE_INCHES)):
+    """Builds the sections at the page's width, and again for each sheet at a column's width, and saves the figures."""
+    sections_on_sheet = cache(partial(_build_sections, make, style.COLUMN_INCHES))
+    for index, section in enumerate(_build_sections(make, style.PAGE_INCHES)):
         if section.figure is None:
             yield _Drawn(section, b"", {})
             continue
         sheets = {}
-        for sheet in range(getattr(in_a_column(0)[place].figure, "sheets", 1)):
-            figure: Any = in_a_column(sheet)[place].figure
-            sheets[f"{section.name}-{sheet + 1}" if sheet else section.name] = _saved(
-                figure, style.COLUMN_INCHES, "svg", "pdf"
-            )
-        yield _Drawn(section, _saved(section.figure, style.PAGE_INCHES, "svg")["svg"], sheets)
+        sheet_count = getattr(sections_on_sheet(0)[index].figure, "sheets", 1)
+        for sheet in range(sheet_count):
+            figure: Any = sections_on_sheet(sheet)[index].figure
+            name = f"{section.name}-{sheet + 1}" if sheet else section.name
+            sheets[name] = _save_figure(figure, style.COLUMN_INCHES, "svg", "pdf")
+        yield _Drawn(section, _save_figure(section.figure, style.PAGE_INCHES, "svg")["svg"], sheets)
 
 
-def _for_a_paper(drawn: list[_Drawn], background: str) -> dict[str, dict[str, bytes]]:
-    """Each section's files by path. `background` is what every caption ends with."""
+def _paper_files(drawn: list[_Drawn], background: str) -> dict[str, dict[str, bytes]]:
+    """The figure and LaTeX files, by section name and then by path. Every caption ends with `background`."""
     found = {}
     for section, _, sheets in drawn:
-        files = {f"figures/{name}.{form}": data for name, forms in sheets.items() for form, data in forms.items()}
+        files = {
+            f"figures/{name}.{extension}": data
+            for name, formats in sheets.items()
+            for extension, data in formats.items()
+        }
         if sheets:
             caption = " ".join([f"{section.title}.", *section.paragraphs, background])
             files[f"figures/{section.name}.tex"] = latex.figure(section.name, caption, list(sheets)).encode()
         shown = [table for table in section.tables if table.header and not table.folded]
         for number, table in enumerate(shown, start=1):
             name = section.name if number == 1 else f"{section.name}_{number}"
-            files[f"tables/{name}.tex"] = latex.table(
-                name, " ".join(filter(None, [f"{table.caption}.", table.note, background])), table
-            ).encode()
+            caption = " ".join(filter(None, [f"{table.caption}.", table.note, background]))
+            files[f"tables/{name}.tex"] = latex.table(name, caption, table).encode()
         found[section.name] = files
     return found
 
@@ -189,6 +200,7 @@ def _last_activity(studies: Sequence[Results]) -> date:
 
 
 def _page(drawn: list[_Drawn], studies: Sequence[Results], **content: Any) -> bytes:
+    """Fills the HTML template."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("study.report", "."),
         autoescape=True,
@@ -198,15 +210,17 @@ def _page(drawn: list[_Drawn], studies: Sequence[Results], **content: Any) -> by
     write = partial(
         templates.get_template("report.html.jinja").render,
         date=_last_activity(studies).isoformat(),
-        sections=[each.section for each in drawn],
-        wide={each.section.name: _data_uri(each.wide) for each in drawn},
-        narrow={each.section.name: [_data_uri(forms["svg"]) for forms in each.sheets.values()] for each in drawn},
+        sections=[section for section, _, _ in drawn],
+        wide={section.name: _data_uri(wide) for section, wide, _ in drawn},
+        narrow={section.name: [_data_uri(sheet["svg"]) for sheet in sheets.values()] for section, _, sheets in drawn},
         script=_SCRIPT,
         script_digest=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
         **content,
     )
-    text = write(terms=[]).partition("<body>")[2].partition("<script>")[0]
-    return write(terms=setting.terms_in(Markup(text).striptags())).encode()
+    # The glossary explains only the terms that the page uses, so the page is first rendered without it.
+    body = write(terms=[]).partition("<body>")[2].partition("<script>")[0]
+    terms = setting.terms_in(Markup(body).striptags())
+    return write(terms=terms).encode()
 
 
 def _data_uri(svg: bytes) -> str:

@@ -14,6 +14,7 @@ _MOST_ARMS = 4
 
 
 def sections(results: Results) -> list[Section]:
+    """A section for each of the first few arms that have probes."""
     arms = [arm for arm in results.space.arms if arm in results.space.eval.probes and results.standings[arm].scored]
     probed = {arm: _features_and_layers(results, arm) for arm in arms}
     shown = [(arm, features, layers) for arm, (features, layers) in probed.items() if layers][:_MOST_ARMS]
@@ -23,6 +24,7 @@ def sections(results: Results) -> list[Section]:
 
 
 def _features_and_layers(results: Results, arm: str) -> tuple[list[str], int]:
+    """The names of the arm's probed features, and the number of probed layers, counting the embeddings as one."""
     features = feature_names(results.test_slices(arm)[0].task)
     layers = 0
     while features and arm in results.summaries.get(probe_metric(features[0], layers, PROBE_KINDS[0]), {}):
@@ -43,7 +45,7 @@ def _section(results: Results, number: int, arm: str, features: list[str], last_
 
 
 def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figure:
-    """One panel for each kind of probe, and one for erasure."""
+    """The learning curves at this layer, with one plot for each kind of probe and one for erasure."""
 
     def curves(metric: str) -> list[list[tuple[int, float]]]:
         return [results.curve(trial, metric) for trial in results.standings[arm].scored]
@@ -79,6 +81,7 @@ def _figure(results: Results, arm: str, features: list[str], layer: int) -> Figu
 
 
 def _table(results: Results, arm: str, features: list[str], last_layer: int) -> Table:
+    """Each probe's final accuracy at each layer, beside the same probe's accuracy on the untrained encoder."""
     layers = range(last_layer + 1)
     rows = []
     for feature in features:

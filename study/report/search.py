@@ -1,4 +1,4 @@
-"""The report's sections on how the study went: curves, settings, failures, and how to run it again."""
+"""The report's sections on how the study went: learning curves, winning settings, failures, and how to rerun it."""
 
 from collections import Counter
 from datetime import date
@@ -46,10 +46,12 @@ def _draw_curve(axes: Axes, results: Results, trial: Trial) -> list[float]:
 
 
 def _end_key(outcome: str, label: str) -> Line2D:
+    """The legend entry for the mark at the end of a curve whose trial had this outcome."""
     return Line2D([], [], color="black", marker=_END_MARKERS[outcome], linestyle="", label=label)
 
 
 def curves(results: Results) -> Section | None:
+    """The section with a plot for each arm, of its trials' objective against their training FLOPs."""
     rows = [row for row in results.standings.values() if _has_curves(results, row)][: style.MOST_ARMS]
     if not rows:
         return None
@@ -60,7 +62,9 @@ def curves(results: Results) -> Section | None:
             drawn += _draw_curve(axes, results, trial)
         axes.set(title=style.label(row.arm), xlabel="training FLOPs", xlim=(0, None))
         axes.xaxis.set_major_formatter(style.short_numbers())
-    if results.study.objective.measure.better == "lower" and drawn and 0 < 20 * min(drawn) < max(drawn):
+    lowest, highest = min(drawn, default=0), max(drawn, default=0)
+    has_a_wide_range = lowest > 0 and highest > 20 * lowest
+    if results.study.objective.measure.better == "lower" and has_a_wide_range:
         style.log_scale(plots[0], "y")
     figure.supylabel(results.space.objective.metric, fontsize="medium")
 
@@ -78,7 +82,8 @@ def curves(results: Results) -> Section | None:
     return Section("curves", "Learning curves", [note], figure)
 
 
-def _rank_in_arm(results: Results, trial: Trial) -> str:
+def _rank_in_search(results: Results, trial: Trial) -> str:
+    """The trial's final rank in its search, such as `2 of 8`, or its outcome if it did not complete."""
     costs = final_costs(rivals_of(results, trial), results.study.objective)
     if trial.id not in costs:
         return trial.outcome
@@ -91,7 +96,7 @@ def _spared_table(results: Results, asha: Asha, trials: list[Trial]) -> Table:
         rung = max(trial.rungs)
         share_of_budget = f"{float(asha.rungs()[rung]):.0%}"
         objectives = [number(trial.rungs[rung]), number(trial.objective)]
-        rows.append([trial.id, share_of_budget, *objectives, _rank_in_arm(results, trial)])
+        rows.append([trial.id, share_of_budget, *objectives, _rank_in_search(results, trial)])
     return Table(
         ["trial", "would have stopped at", "objective then", "at the end", "rank in its arm"],
         rows,
@@ -100,16 +105,15 @@ def _spared_table(results: Results, asha: Asha, trials: list[Trial]) -> Table:
 
 
 def spared(results: Results) -> Section | None:
-    """What became of the trials that `asha.spare` let run on."""
+    """The section on the trials that ASHA would have stopped, but that `asha.spare` let run on."""
     asha = results.space.asha
-    return (
-        Section("spared", "A check on early stopping", tables=[_spared_table(results, asha, spared_trials(results))])
-        if asha
-        else None
-    )
+    if not asha:
+        return None
+    return Section("spared", "A check on early stopping", tables=[_spared_table(results, asha, spared_trials(results))])
 
 
 def _winning_values(winners: list[Trial], path: str) -> str:
+    """The winners' values of one setting as text: a range if they are differing floats, else each with its count."""
     values = [trial.settings.get(path) for trial in winners]
     numbers = [value for value in values if isinstance(value, float)]
     if len(numbers) == len(values) and len(set(values)) > 1:
@@ -119,7 +123,10 @@ def _winning_values(winners: list[Trial], path: str) -> str:
 
 
 def _importances(results: Results, runs: Runs) -> dict[str, str]:
-    """Scores at different budgets cannot be ranked together, so these are of one."""
+    """Each searched setting's importance, as a percentage, in the searches at the budget of the family's best trial.
+
+    Only one budget is used, because scores at different budgets cannot be ranked together.
+    """
     arm = best_trial(results, runs).arm
     shares = importances(
         results.study, arm, [trial for trial in runs.search if trial.arm == arm], results.snapshot.files
@@ -128,45 +135,37 @@ def _importances(results: Results, runs: Runs) -> dict[str, str]:
 
 
 def settings(results: Results) -> Section | None:
+    """The section with the winners' values of the searched settings, and each setting's importance."""
     searched = {family: runs for family, runs in list(results.behind.items())[: style.MOST_ARMS] if runs.search}
-    won = {
-        family: {
-            path: _winning_values(runs.winners, path) for path in chosen(runs.winners[0], results.space.arms[family])
-        }
-        for family, runs in searched.items()
-    }
-    paths = dict.fromkeys(path for own in won.values() for path in own)
+    winning_values = {}
+    for family, runs in searched.items():
+        searched_paths = chosen(runs.winners[0], results.space.arms[family])
+        winning_values[family] = {path: _winning_values(runs.winners, path) for path in searched_paths}
+    importance = {family: _importances(results, runs) for family, runs in searched.items()}
+    paths = dict.fromkeys(path for by_path in winning_values.values() for path in by_path)
 
     def rows(by_family: dict[str, dict[str, str]]) -> list[list[str]]:
-        every = ([path, *(own.get(path, "-") for own in by_family.values())] for path in paths)
-        return [row for row in every if set(row[1:]) != {"-"}]
+        """A row for each setting that some family has a value for."""
+        all_rows = ([path, *(by_path.get(path, "-") for by_path in by_family.values())] for path in paths)
+        return [row for row in all_rows if set(row[1:]) != {"-"}]
 
     header = ["setting", *searched]
-    counts = (
-        "In brackets is how many winners have a value."
-        if any(len(own.winners) > 1 for own in searched.values())
-        else ""
-    )
+    has_several_winners = any(len(runs.winners) > 1 for runs in searched.values())
+    counts = "In brackets is how many winners have a value." if has_several_winners else ""
     method = (
         "This is Optuna's PED-ANOVA on the ranks of the search trials, at the budget of each family's best "
-        "configuration. "
-        "They have one seed each, and vary several settings at once, so take it as a lead."
+        "configuration. They have one seed each, and vary several settings at once, so take it as a lead."
     )
+    caption = "The searched settings of the winners behind the answer"
     tables = [
-        Table(
-            header, rows(won), "The searched settings of the winners behind the answer", counts, list(searched.values())
-        ),
-        Table(
-            header,
-            rows({family: _importances(results, runs) for family, runs in searched.items()}),
-            "Each setting's importance",
-            method,
-        ),
+        Table(header, rows(winning_values), caption, counts, list(searched.values())),
+        Table(header, rows(importance), "Each setting's importance", method),
     ]
     return Section("settings", "Which settings won", tables=tables)
 
 
 def failures(results: Results) -> Section | None:
+    """The section with the last launch's error message, and the trials that failed or diverged."""
     launches = results.snapshot.launches
     notes = [launches[-1].message.partition("\n")[0]] if launches and launches[-1].message else []
     rows = [
@@ -184,6 +183,7 @@ def _hardware_text(hardware: Hardware) -> str:
 
 
 def rerun(results: Results) -> Section:
+    """The section with the command, code version, hardware and time of the study, and the changes to its space."""
     launches = results.snapshot.launches
     hardware = {_hardware_text(trial.hardware) for trial in results.trials if trial.hardware}
     wall_seconds = sum(launch.ended - launch.started for launch in launches if launch.ended)
@@ -193,7 +193,7 @@ def rerun(results: Results) -> Section:
         ["code", ", ".join(dict.fromkeys(trial.code for trial in results.trials))],
         ["hardware", "; ".join(sorted(hardware))],
         ["time", f"{duration(wall_seconds)} on the clock, {duration(worker_seconds)} in workers"],
-        *([f"on {date.fromtimestamp(each.until)}", "; ".join(each.changes)] for each in results.study.earlier),
+        *([f"on {date.fromtimestamp(version.until)}", "; ".join(version.changes)] for version in results.study.earlier),
     ]
     note = (
         "Every setting is in space.yaml in the study's folder: python -m study.launch --space "

@@ -1,4 +1,4 @@
-"""A part of the report."""
+"""The data of one section of the report."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from study.report.table import Table
 
 
 class Sample(NamedTuple):
-    """A model's text."""
+    """A text that a model wrote after a prompt. `writer` is the heading, which names the arm and the trial."""
 
     writer: str
     prompt: str
@@ -19,12 +19,12 @@ class Sample(NamedTuple):
 @dataclass(frozen=True)
 class Section:
     name: str
-    """Its anchor, and the name of its figure's files."""
+    """The section's HTML anchor, and the base name of its exported files."""
     title: str
     paragraphs: list[str] = field(default_factory=list)
-    """How to read its figure, and what that rests on. Each table has a note of its own."""
+    """Text that says how to read the figure and which runs it shows. Each table has its own note."""
     figure: Figure | None = None
     tables: list[Table] = field(default_factory=list)
     leads: bool = False
-    """Whether it is the evidence for the answer, and so stands before the notes."""
+    """Whether the section is the evidence for the answer, and so is placed before the further findings and notes."""
     samples: list[Sample] = field(default_factory=list)

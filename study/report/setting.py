@@ -1,4 +1,4 @@
-"""What a reader needs to understand any one part of the report: the task, the score, the arms and the terms."""
+"""Background sentences for the report and its captions: the task, the score, the arms, and a glossary."""
 
 import re
 from contextlib import suppress
@@ -9,6 +9,7 @@ from study.analysis.results import Results
 from tasks.reading.files import base_name
 
 _MOST_ARMS_EXPLAINED = 8
+# The glossary. An entry is shown if the page's text matches its regular expression.
 _TERMS = {
     "famil": "A family is a design, and an arm is a family at one budget.",
     "ladder|full budget": "The full budget is the one that the space names. The ladder adds lower or higher ones.",
@@ -33,17 +34,18 @@ _TERMS = {
 
 
 def task_sentence(results: Results) -> str:
-    """Empty if the arms' tasks differ, or say nothing of themselves."""
+    """A sentence that describes the task. Empty if the arms' tasks differ or have no description."""
     with suppress(Untrusted):
         scored = [arm for arm, row in results.all_standings.items() if row.winner]
-        abouts = {results.task(arm).changed(results.space.eval.task).about() for arm in scored}
-        if len(abouts) == 1 and all(abouts):
+        descriptions = {results.task(arm).changed(results.space.eval.task).about() for arm in scored}
+        if len(descriptions) == 1 and all(descriptions):
             file = results.space.eval.test_data
-            return f"The task is to {abouts.pop()}." + (f" The test is {base_name(file)}." if file else "")
+            return f"The task is to {descriptions.pop()}." + (f" The test is {base_name(file)}." if file else "")
     return ""
 
 
 def score_sentence(results: Results) -> str:
+    """A sentence that explains the metric which the verdicts rest on."""
     measure = results.study.verdict_metric.measure
     unit = "token" if measure.per_token else "example"
     meanings = {
@@ -57,10 +59,11 @@ def score_sentence(results: Results) -> str:
 
 
 def arms_sentence(results: Results) -> str:
+    """A sentence with each arm's `about` text. Empty if no arm has one, or if too many have."""
     explained = [f"{name} is {arm.about}" for name, arm in results.space.arms.items() if arm.about]
     return f"Of the arms, {'; '.join(explained)}." if 0 < len(explained) <= _MOST_ARMS_EXPLAINED else ""
 
 
 def terms_in(text: str) -> list[str]:
-    """The explanations of those of our terms that a text uses."""
+    """The glossary entries for the terms that the text uses."""
     return [meaning for term, meaning in _TERMS.items() if re.search(term, text)]

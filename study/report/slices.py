@@ -18,6 +18,7 @@ def _best_shortcut_cell(scores: SliceScores) -> str:
 
 
 def by_slice(results: Results) -> Section | None:
+    """The section with a table of each family's score on each test slice."""
     slices = scores_by_slice(results)
     if len(slices) < 2:
         return None
@@ -32,14 +33,15 @@ def by_slice(results: Results) -> Section | None:
 
 
 def by_unrolls(results: Results) -> Section | None:
+    """The section with the looped arms' scores against the unroll count, with a plot and a table for each slice."""
     slices = scores_by_unrolls(results)
     if not slices:
         return None
     measure = f"test {main_measure(results)}"
     figure, plots = style.panels(len(slices), 2.4, sharey=True)
-    arms = [arm for arm in results.space.arms if any(arm in own for own in slices.values())][: style.MOST_ARMS]
+    arms = [arm for arm in results.space.arms if any(arm in by_arm for by_arm in slices.values())][: style.MOST_ARMS]
     for axes, (name, by_arm) in zip(plots, slices.items(), strict=True):
-        counts = sorted({count for own in by_arm.values() for count in own.scores})
+        counts = sorted({count for result in by_arm.values() for count in result.scores})
         for index, arm in enumerate(arm for arm in arms if arm in by_arm):
             points = {counts.index(count): row for count, row in by_arm[arm].scores.items()}
             style.dodged(axes, points, index, len(arms), style.look(results, arm))
@@ -54,16 +56,17 @@ def by_unrolls(results: Results) -> Section | None:
 
 
 def _unrolls_table(name: str, measure: str, by_arm: dict[str, ByUnrolls]) -> Table:
-    counts = sorted({count for own in by_arm.values() for count in own.scores})
+    counts = sorted({count for result in by_arm.values() for count in result.scores})
     header = ["arm", *(f"{count} unrolls" if count > 1 else "1 unroll" for count in counts)]
     rows: list[list[Cell]] = [
-        [arm, *(Score(own.scores[count]) if count in own.scores else "-" for count in counts)]
-        for arm, own in by_arm.items()
+        [arm, *(Score(result.scores[count]) if count in result.scores else "-" for count in counts)]
+        for arm, result in by_arm.items()
     ]
     note = ""
-    if all(own.collapsed is not None for own in by_arm.values()):
+    if all(result.collapsed is not None for result in by_arm.values()):
         header.append("runs that collapse")
         note = "A run collapses if, at the most unrolls, it has under half of its best accuracy."
-        for row, own in zip(rows, by_arm.values(), strict=True):
-            row.append(f"{own.collapsed} of {own.runs}")
-    return Table(header, rows, f"{measure.capitalize()} [95%] by unroll count{f', on {name}' if name else ''}", note)
+        for row, result in zip(rows, by_arm.values(), strict=True):
+            row.append(f"{result.collapsed} of {result.runs}")
+    on_the_slice = f", on {name}" if name else ""
+    return Table(header, rows, f"{measure.capitalize()} [95%] by unroll count{on_the_slice}", note)

@@ -1,4 +1,4 @@
-"""The report's sections on trials of several stages: what was learned when, and what was kept."""
+"""The report's sections on continual learning: what trials of several stages learn in each, and what they forget."""
 
 import itertools
 
@@ -28,13 +28,13 @@ _MEANINGS = (
 
 
 def continual(results: Results) -> list[str]:
-    """The tasks' own continual measures, and those that follow from them."""
-    own = []
+    """The names of the continual-learning measures: the tasks' per-stage ones, then the ones across stages."""
+    per_stage = []
     for metric in results.summaries:
         measure = measure_name(metric)
         if metric == stage_metric(measure, stage=0, after=0):
-            own.append(measure)
-    return [*own, *(measure for measure in ACROSS_STAGES if on_test(measure) in results.summaries)]
+            per_stage.append(measure)
+    return [*per_stage, *(measure for measure in ACROSS_STAGES if on_test(measure) in results.summaries)]
 
 
 def _staged_arms(results: Results) -> list[str]:
@@ -43,6 +43,7 @@ def _staged_arms(results: Results) -> list[str]:
 
 
 def curves(results: Results) -> Section | None:
+    """The section with a plot for each arm, of the accuracy on each stage's task throughout training."""
     arms = _staged_arms(results)
     if not arms:
         return None
@@ -88,6 +89,7 @@ def _stage_by_stage_table(results: Results, arm: str) -> Table:
 
 
 def metrics(results: Results) -> Section | None:
+    """The section with the continual-learning metrics, and each arm's accuracy on each task after each stage."""
     arms = _staged_arms(results)
     if not arms:
         return None

@@ -1,4 +1,4 @@
-"""The report's section on models that pick their own unroll count, by a gate or by an exit."""
+"""The report's section on models that choose their own unroll count, with a halting gate or an exit rule."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,14 +20,15 @@ _DIAGONAL = Line2D([], [], color=style.GREY, linestyle=":", label="as many unrol
 
 @dataclass(frozen=True)
 class _Scored:
-    """One arm on one test slice, at one cap."""
+    """One arm's scores on one test slice, with one cap on its unrolls."""
 
     results: Results
     arm: str
     part: Slice
     cap_name: str
+    """The name of the unroll count that caps the loop. It is empty for the model's own cap."""
 
-    def __getitem__(self, measure: str) -> Summary | None:
+    def summary(self, measure: str) -> Summary | None:
         return self.results.summaries.get(self.part.metric("test", measure, self.cap_name), {}).get(self.arm)
 
     @property
@@ -43,51 +44,62 @@ def _each_slice(results: Results) -> Iterator[_Scored]:
 
 
 def section(results: Results) -> Section | None:
-    stopping = [each for each in _each_slice(results) if each[CAP_REACHED] and _can_run_several(each)]
+    stopping = [
+        scored for scored in _each_slice(results) if scored.summary(CAP_REACHED) and _can_unroll_more_than_once(scored)
+    ]
     return _unrolls_used(results, stopping) if stopping else None
 
 
-def _can_run_several(each: _Scored) -> bool:
-    config = each.results.config(each.results.winner(each.arm))
-    return max(config.model.most_unrolls(config.layout), *each.part.unrolls, 1) > 1
+def _can_unroll_more_than_once(scored: _Scored) -> bool:
+    config = scored.results.config(scored.results.winner(scored.arm))
+    return max(config.model.most_unrolls(config.layout), *scored.part.unrolls, 1) > 1
+
+
+def _rule_label(part: Slice) -> str:
+    """The title that says what stops the loop on this slice."""
+    if not part.exit:
+        return "the model's gate"
+    label = f"exit at {part.exit.kind} {part.exit.level:g}"
+    return f"{label}, for each token" if part.exit.per_token else label
 
 
 def _unrolls_used(results: Results, stopping: list[_Scored]) -> Section:
-    curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))  # by way and arm
-    for each in stopping:
-        way = f"exit at {each.part.exit.kind} {each.part.exit.level:g}" if each.part.exit else "the model's gate"
-        way += ", for each token" if each.part.exit and each.part.exit.per_token else ""
-        for level in each.part.task.levels():
-            if used := each[each.part.unrolls_at(level)[-1]]:
-                curves[way][each.arm].append((level, used.estimate.mean))
+    """The section with a table of the unrolls used, and their plot against difficulty if that varies."""
+    curves: dict[str, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))  # by rule, by arm
+    for scored in stopping:
+        rule = _rule_label(scored.part)
+        for level in scored.part.task.levels():
+            if used := scored.summary(scored.part.unrolls_at(level)[-1]):
+                curves[rule][scored.arm].append((level, used.estimate.mean))
 
     measures = (UNROLLS, CAP_REACHED, main_measure(results))
     rows = [
-        [each.arm, each.name, *(Score(row) if (row := each[measure]) else "-" for measure in measures)]
-        for each in stopping
+        [scored.arm, scored.name, *(Score(row) if (row := scored.summary(measure)) else "-" for measure in measures)]
+        for scored in stopping
     ]
-    counting = "An example's count is that of its slowest answer. One that never halts counts at the cap."
-    if any(each.part.exit and each.part.exit.per_token for each in stopping):
-        counting += " With an exit for each token, the count and the share are means over its positions."
+    how_counted = "An example's count is that of its slowest answer. One that never halts counts at the cap."
+    if any(scored.part.exit and scored.part.exit.per_token for scored in stopping):
+        how_counted += " With an exit for each token, the count and the share are means over its positions."
     table = Table(
         ["arm", "slice", "unrolls", "share that ran to the cap", measures[-1]],
         rows,
         "The unrolls used on each slice",
-        counting,
+        how_counted,
     )
-    if all(len(dict(points)) == 1 for by_arm in curves.values() for points in by_arm.values()):  # one difficulty
+    has_one_difficulty = all(len(dict(points)) == 1 for by_arm in curves.values() for points in by_arm.values())
+    if has_one_difficulty:
         return Section("halting", "Unrolls used", tables=[table])
 
     figure, plots = style.panels(len(curves), 2.8)
-    for axes, (way, by_arm) in zip(plots, curves.items(), strict=True):
+    for axes, (rule, by_arm) in zip(plots, curves.items(), strict=True):
         levels = sorted({level for points in by_arm.values() for level, _ in points})
         axes.plot(levels, levels, color=style.GREY, linestyle=":")
         for arm, points in by_arm.items():
             axes.plot(*zip(*sorted(points), strict=True), markersize=4, **style.look(results, arm))
-        axes.set(title=way, xlabel="difficulty", ylabel="mean unrolls")
+        axes.set(title=rule, xlabel="difficulty", ylabel="mean unrolls")
         style.log_scale(axes, "x")
         style.log_scale(axes, "y")
-    style.legend(figure, results, list(dict.fromkeys(each.arm for each in stopping)), _DIAGONAL)
+    style.legend(figure, results, list(dict.fromkeys(scored.arm for scored in stopping)), _DIAGONAL)
 
-    note = f"{counting} {basis(results.runs(each.arm) for each in stopping)}"
+    note = f"{how_counted} {basis(results.runs(scored.arm) for scored in stopping)}"
     return Section("halting", "Unrolls used against difficulty", [note], figure, [table])

@@ -1,4 +1,8 @@
-"""What the figures share."""
+"""The style and the drawing helpers that all figures share.
+
+Each figure is drawn twice: at the width of the page, and at the width of a paper's column. In a column, a figure with
+many plots is split into several images, called sheets.
+"""
 
 import math
 import re
@@ -28,10 +32,10 @@ GREY = "#777777"
 TRAINED_COLOR = "#e3eef7"
 PAGE_INCHES = 9.0
 COLUMN_INCHES = 3.25
-"""Of a paper with two columns. A phone gets these figures too."""
+"""The width of a column in a two-column paper. The page also shows figures of this width on a phone."""
 _PLOTS_ON_A_SHEET = 8
-_LOWER_IN_A_COLUMN = 0.62
-_MOST_INCHES_HIGH = 5.5  # of a sheet's plots, which leaves room on a page for their key and caption
+_COLUMN_HEIGHT_SCALE = 0.62  # a plot's height in a column, as a share of its height on the page
+_MOST_INCHES_HIGH = 5.5  # The height limit of a sheet's plots. It leaves room on a page for the legend and caption.
 MOST_ARMS = 30
 
 _SETTINGS: dict[Any, Any] = {
@@ -69,20 +73,26 @@ SCORE_KEYS = (
 
 
 def look(results: Results, arm: str) -> dict[str, Any]:
+    """The color and marker of a family, as keyword arguments for matplotlib. They are the same in every figure."""
     return nth_look(list(results.space.arms).index(arm))
 
 
 def nth_look(index: int) -> dict[str, Any]:
+    """The color and marker of the series with this index, as keyword arguments for matplotlib."""
     return {"color": nth_color(index), "marker": _MARKERS[index % len(_MARKERS)]}
 
 
 def label(name: str) -> str:
+    """The name, shortened in the middle if it is too long for a figure."""
     return name if len(name) <= 32 else f"{name[:15]}…{name[-16:]}"
 
 
 @contextmanager
 def drawing(inches: float, sheet: int = 0) -> Iterator[None]:
-    """Figures are then this wide. In a column, one of many plots takes several sheets, and only this one is drawn."""
+    """Applies the report's style, and makes `panels` create figures that are `inches` wide.
+
+    If a figure is split into sheets, only the sheet with the index `sheet` is drawn.
+    """
     settings = _SETTINGS | {"figure.figsize": (inches, inches)} | (_IN_A_COLUMN if inches < PAGE_INCHES else {})
     token = _SHEET.set(sheet)
     with matplotlib.style.context(["default", settings]), warnings.catch_warnings():
@@ -95,8 +105,10 @@ def drawing(inches: float, sheet: int = 0) -> Iterator[None]:
 
 
 class Sheet(Figure):
+    """A figure that may hold only some of the plots that were asked for."""
+
     sheets = 1
-    """How many its plots take."""
+    """The number of sheets that all the plots take."""
 
 
 def small() -> float:
@@ -104,57 +116,73 @@ def small() -> float:
     return float(min(8, rcParams["font.size"]))
 
 
-def _characters_an_inch() -> float:
+def _characters_per_inch() -> float:
     return float(114 / rcParams["font.size"])
+
+
+def _column_layout(count: int, page_height: float, share_a_column: bool) -> tuple[int, float, int]:
+    """For `count` plots in a paper's column: the plots in a row, the height of each, and the plots on a sheet."""
+    columns = 2 if share_a_column and count > 2 else 1
+    scaled = page_height * _COLUMN_HEIGHT_SCALE
+    height = min(page_height, max(1.35, scaled)) if count > 1 else 0.3 + scaled
+    height = min(height, 1.6 if columns == 2 else _MOST_INCHES_HIGH)
+    rows = max(1, int(_MOST_INCHES_HIGH / height))
+    return columns, height, min(_PLOTS_ON_A_SHEET, columns * rows)
 
 
 def panels(
     count: int, height: float, columns: int = 3, share_a_column: bool = True, sharex: bool = False, sharey: bool = False
 ) -> tuple[Figure, list[Axes]]:
-    """A figure with this many plots, each `height` inches high at the page's width."""
+    """A figure and `count` plots. On the page, each plot is `height` inches high, and a row has up to `columns`.
+
+    `share_a_column` lets two plots stand side by side in a paper's column. The plots that belong to another sheet are
+    returned too, so that the caller can draw on all of them, but they are not part of the figure.
+    """
     width = rcParams["figure.figsize"][0]
     shown = range(count)
     sheets = 1
     if width < PAGE_INCHES:
-        columns = 2 if share_a_column and count > 2 else 1
-        height = min(height, max(1.35, height * _LOWER_IN_A_COLUMN)) if count > 1 else 0.3 + height * _LOWER_IN_A_COLUMN
-        height = min(height, 1.6 if columns == 2 else _MOST_INCHES_HIGH)
-        size = min(_PLOTS_ON_A_SHEET, columns * max(1, int(_MOST_INCHES_HIGH / height)))
-        sheets = math.ceil(count / size)
-        shown = shown[size * _SHEET.get() :][:size] or shown[:size]
+        columns, height, per_sheet = _column_layout(count, height, share_a_column)
+        sheets = math.ceil(count / per_sheet)
+        first = per_sheet * _SHEET.get()
+        # Sections are made together, so this figure may have fewer sheets than the one being drawn.
+        shown = shown[first : first + per_sheet] or shown[:per_sheet]
     rows = math.ceil(len(shown) / columns)
     columns = math.ceil(len(shown) / rows)
     figure = Sheet((width, rows * height + 0.4), layout="constrained")
     figure.sheets = sheets
     grid = figure.add_gridspec(rows, columns)
-    elsewhere = Figure()
+    discarded = Figure()
     plots: list[Axes] = []
     for number in range(count):
         sharing = {name: plots[0] for name, shares in (("sharex", sharex), ("sharey", sharey)) if shares and plots}
         if number not in shown:
-            plots.append(elsewhere.add_subplot(**sharing))
+            plots.append(discarded.add_subplot(**sharing))
             continue
         plots.append(figure.add_subplot(grid[shown.index(number)], **sharing))
-        plots[-1].tick_params(labelleft=not sharey or shown.index(number) % columns == 0)
+        starts_a_row = shown.index(number) % columns == 0
+        plots[-1].tick_params(labelleft=starts_a_row or not sharey)
     return figure, plots
 
 
 def fit_text(figure: Figure) -> None:
-    """Breaks the titles and labels that are wider than their plot, and turns tick labels that would overlap."""
+    """Wraps the titles and axis labels that are wider than their plot, and rotates tick labels that would overlap."""
     for axes in figure.axes:
-        place = axes.get_subplotspec()
-        columns = place.get_geometry()[1] if place else 1
+        spec = axes.get_subplotspec()
+        columns = spec.get_geometry()[1] if spec else 1
         inches = (figure.get_figwidth() - 0.7) / columns
         for text in (axes.title, axes.xaxis.label):
-            lines = (textwrap.fill(line, int(inches * _characters_an_inch())) for line in text.get_text().split("\n"))
+            lines = (textwrap.fill(line, int(inches * _characters_per_inch())) for line in text.get_text().split("\n"))
             text.set_text("\n".join(lines))
         low, high = sorted(axes.get_xlim())
         ticks = [tick for tick in axes.get_xticklabels() if low <= tick.get_position()[0] <= high]
-        if sum(len(tick.get_text()) + 1 for tick in ticks) > inches * _characters_an_inch() and place:
+        tick_characters = sum(len(tick.get_text()) + 1 for tick in ticks)
+        if spec and tick_characters > inches * _characters_per_inch():
             axes.tick_params(axis="x", labelrotation=90)
 
 
 def color_bar(figure: Figure, image: Any, label: str) -> None:
+    """Adds a color bar for the image's scale above the plots."""
     scale = ScalarMappable(image.norm, image.cmap)
     figure.colorbar(
         scale, ax=figure.axes, label=label, location="top", shrink=min(1.0, 3 / figure.get_figwidth()), aspect=30
@@ -163,22 +191,23 @@ def color_bar(figure: Figure, image: Any, label: str) -> None:
 
 
 def legend(figure: Figure, results: Results, arms: Sequence[str], *more: Any) -> None:
+    """Adds a legend below the plots, with an entry for each of the `arms` and then the handles in `more`."""
     handles = [Line2D([], [], label=label(arm), **look(results, arm)) for arm in arms]
-    key(figure, [*handles, *more])
+    legend_of(figure, [*handles, *more])
 
 
-def key(figure: Figure, handles: Sequence[Any]) -> None:
-    """A legend below the plots."""
+def legend_of(figure: Figure, handles: Sequence[Any]) -> None:
+    """Adds a legend of these handles below the plots, and makes the figure taller if it takes several rows."""
     labels = [str(handle.get_label()) for handle in handles]
     column_width = max(map(len, labels)) + 6  # in characters
-    columns = max(1, min(len(handles), int(1.1 * _characters_an_inch() * figure.get_figwidth()) // column_width))
+    columns = max(1, min(len(handles), int(1.1 * _characters_per_inch() * figure.get_figwidth()) // column_width))
     further_rows = math.ceil(len(handles) / columns) - 1
     figure.set_figheight(figure.get_figheight() + rcParams["font.size"] / 48 * further_rows)
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 def shortcut_key(results: Results) -> list[Line2D]:
-    """For a figure of the metric that verdicts rest on, which may have no shortcut."""
+    """The legend entry for the best shortcut, or no entry if the verdict's metric has no shortcut."""
     has_shortcut = any(row.shortcut is not None for row in results.headline)
     return [SHORTCUT] if has_shortcut else []
 
@@ -196,14 +225,20 @@ def error_bars(rows: Sequence[Summary]) -> list[list[float]]:
 
 
 def dodged(axes: Axes, rows: Mapping[int, Summary], index: int, count: int, look: Mapping[str, Any]) -> None:
-    """One of `count` lines of means with intervals, moved a little so that they do not hide each other."""
+    """Draws line number `index` of `count`, with error bars. `rows` has the summary at each x.
+
+    Each line is shifted a little along x, so that the lines' error bars do not hide each other.
+    """
     shifted = np.array(list(rows)) + 0.3 * (index + 0.5) / count - 0.15
     means = [row.estimate.mean for row in rows.values()]
     axes.errorbar(shifted, means, error_bars(list(rows.values())), markersize=4, elinewidth=0.7, **look)
 
 
 def band(axes: Axes, seeds: Sequence[Sequence[tuple[float, float]]], **look: Any) -> None:
-    """The mean of the seeds' curves, and a band from the lowest to the highest. It ends with the shortest."""
+    """Draws the mean of the seeds' (step, value) curves, in a band from the lowest to the highest.
+
+    The line ends where the shortest curve does.
+    """
     points = np.array(list(zip(*seeds, strict=False)))  # [evaluations, seeds, 2]
     if len(points) == 0:
         return
@@ -214,12 +249,12 @@ def band(axes: Axes, seeds: Sequence[Sequence[tuple[float, float]]], **look: Any
 
 
 def short_numbers() -> FuncFormatter:
-    """Each tick has its own exponent, as in 2e10. A shared one at the axis's end would run into its label."""
+    """A formatter that gives each tick its own exponent, as in 2e10. A shared one would overlap the axis label."""
     return FuncFormatter(lambda value, _: re.sub(r"e\+?(-?)0?", r"e\1", f"{value:.3g}"))
 
 
 def log_scale(axes: Axes, axis: str) -> None:
-    """With plain numbers as ticks, as the usual ones need math text."""
+    """Makes the "x" or "y" axis logarithmic, with plain tick labels, because the default ones need math text."""
     axes.set(**{f"{axis}scale": "log"})
     ticks = axes.xaxis if axis == "x" else axes.yaxis
     low, high = ticks.get_view_interval()
@@ -236,7 +271,11 @@ def heat_map(
     limits: tuple[float, float],
     numbers: bool = False,
 ) -> Any:
-    """With the first row at the top. Returns the image, for a color bar."""
+    """Draws `grid` with its first row at the top, and returns the image for a color bar.
+
+    `rows` and `columns` are the tick labels, and `limits` the ends of the color scale. `numbers` writes each cell's
+    value.
+    """
     image = axes.imshow(grid, vmin=limits[0], vmax=limits[1], cmap="cividis", aspect="auto", interpolation="none")
     every = 1 + len(columns) // 10
     axes.set_xticks(range(0, len(columns), every), map(str, columns[::every]))

@@ -1,4 +1,4 @@
-"""A table of the report. What it rests on is worked out from its own cells."""
+"""A table of the report. The note on which runs it rests on is derived from its cells."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -32,41 +32,55 @@ class Table:
     rows: Sequence[Sequence[Cell]]
     caption: str
     note: str = ""
-    """How to read it."""
+    """Text that says how to read the table."""
     runs: Sequence[Runs] = ()
-    """Those that it is of, if its cells do not show that."""
+    """The runs that the table rests on, besides the runs of its `Score` cells."""
     folded: bool = False
+    """Whether the page shows the table collapsed. A collapsed table is not exported to LaTeX."""
 
     def for_a_reader(self) -> "Table":
-        """As text, with its basis in the note. A column that is the same in every row moves there too."""
+        """A copy for display, whose cells are all text and whose note says which runs it rests on.
+
+        A column with the same value in every row is dropped, and that value is stated in the note.
+        """
         scores = [cell.summary for row in self.rows for cell in row if isinstance(cell, Score)]
         rows = [list(map(str, row)) for row in self.rows]
         has_a_tick = any(cell.endswith(_TICK) for row in rows for cell in row)
         tick = "A tick marks a score whose whole interval is better than the best shortcut." if has_a_tick else ""
         notes = [basis([*self.runs, *(score.runs for score in scores)], scores), self.note, tick]
-        kept = []
-        for place, cells in enumerate(zip(*rows, strict=True)):
-            has_scores = any(isinstance(row[place], Score) for row in self.rows)
-            stands_alone = len(rows) == 1 and cells[0] not in _EMPTY
-            if place == 0 or len(set(cells)) > 1 or has_scores or stands_alone or not self.header:
-                kept.append(place)
+        shown_columns = []
+        for column, cells in enumerate(zip(*rows, strict=True)):
+            varies = len(set(cells)) > 1
+            has_scores = any(isinstance(row[column], Score) for row in self.rows)
+            is_in_the_only_row = len(rows) == 1 and cells[0] not in _EMPTY
+            if column == 0 or varies or has_scores or is_in_the_only_row or not self.header:
+                shown_columns.append(column)
             elif cells[0] not in _EMPTY:
-                notes.append(f"In every row, {self.header[place]}: {cells[0]}.")
-        header = [self.header[place] for place in kept if self.header]
-        rows = [[row[place] for place in kept] for row in rows]
+                notes.append(f"In every row, {self.header[column]}: {cells[0]}.")
+        header = [self.header[column] for column in shown_columns if self.header]
+        rows = [[row[column] for column in shown_columns] for row in rows]
         return replace(self, header=header, rows=rows, note=" ".join(filter(None, notes)), runs=())
 
 
 def basis(runs: Iterable[Runs], scores: Iterable[Summary] = ()) -> str:
-    """Such as `From 4 runs of each arm at 500 steps, on 256 to 1,024 test examples.`"""
-    distinct = list({own.arm: own for own in runs if own.units}.values())
-    if not distinct:
+    """The sentence that says which runs a table or figure rests on. `scores` supply the number of test examples.
+
+    For example: `From 4 runs of each arm at 500 steps, on 256 to 1,024 test examples.`
+    """
+    groups = list({group.arm: group for group in runs if group.units}.values())
+    if not groups:
         return ""
-    counts = [len(own.trials) for own in distinct]
+    counts = [len(group.trials) for group in groups]
     how_many = plural(counts[0], "run") if len(set(counts)) == 1 else f"{range_text((min(counts), max(counts)))} runs"
-    spans_budgets = any(len({trial.arm for trial in own.trials}) > 1 for own in distinct)
-    of_whom = distinct[0].family if len(distinct) == 1 else "each family" if spans_budgets else "each arm"
-    text = f"From {how_many} of {of_whom} at {Budgets.of(trial for own in distinct for trial in own.trials)}"
+    spans_budgets = any(len({trial.arm for trial in group.trials}) > 1 for group in groups)
+    if len(groups) == 1:
+        whose = groups[0].family
+    elif spans_budgets:
+        whose = "each family"
+    else:
+        whose = "each arm"
+    budgets = Budgets.of(trial for group in groups for trial in group.trials)
+    text = f"From {how_many} of {whose} at {budgets}"
     examples = [score.examples for score in scores if score.measure.sampled and score.metric.startswith("test/")]
     return f"{text}, on {range_text((min(examples), max(examples)))} test examples." if examples else f"{text}."
 
@@ -78,6 +92,7 @@ def summary_cell(results: Results, metric: str, arm: str) -> Cell:
 
 
 def shortcut_cell(row: Summary) -> str:
+    """The best shortcut's score and name, or a dash if there is no shortcut."""
     if row.shortcut is None:
         return "-"
     text = f"{row.shortcut:.3f} ({row.shortcut_name})"
@@ -85,7 +100,7 @@ def shortcut_cell(row: Summary) -> str:
 
 
 def marked(row: Summary | None) -> Cell:
-    """With a tick if it is clearly better than the best shortcut."""
+    """A cell with the score, and with a tick if that is clearly better than the best shortcut. None gives a dash."""
     if row is None:
         return "-"
     return Score(row, _TICK if row.shortcut is not None and row.clears_shortcut else "")

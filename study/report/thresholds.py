@@ -39,7 +39,7 @@ def section(results: Results) -> Section | None:
 
     figure = _figure(results, threshold, arms[: style.MOST_ARMS], baseline)
     tables = [_times_table(results, threshold, arms)]
-    speed_ups = [_speed_up_table(results, own, reference) for reference, own in compared.items()]
+    speed_ups = [_speed_up_table(results, compared_arms, reference) for reference, compared_arms in compared.items()]
     tables += [table for table in speed_ups if table.rows]
 
     note = "Each line is the mean over seeds, in a band from the lowest to the highest. "
@@ -50,6 +50,7 @@ def section(results: Results) -> Section | None:
 
 
 def _figure(results: Results, threshold: Threshold, arms: list[str], baseline: str | None) -> Figure:
+    """A plot for each arm, with its learning curve, the baseline's curve and the threshold."""
     columns = 4 if len(arms) >= 10 and max(map(len, arms)) <= _LETTERS_IN_A_NARROW_TITLE else 3
     figure, plots = style.panels(len(arms), 2.0, columns=columns, sharey=True)
     for axes, arm in zip(plots, arms, strict=True):
@@ -63,7 +64,8 @@ def _figure(results: Results, threshold: Threshold, arms: list[str], baseline: s
         Line2D([], [], color=style.look(results, arms[-1])["color"], label="the arm's mean, in its color"),
         style.SEEDS_BAND,
     ]
-    keys += [Line2D([], [], color=style.GREY, label=style.label(baseline))] if baseline else []
+    if baseline:
+        keys.append(Line2D([], [], color=style.GREY, label=style.label(baseline)))
     style.legend(figure, results, [], *keys, Line2D([], [], color="black", linestyle=":", label="threshold"))
     return figure
 
@@ -88,6 +90,7 @@ def _times_table(results: Results, threshold: Threshold, arms: list[str]) -> Tab
 
 
 def speed_up_text(found: SpeedUp | None) -> str:
+    """A speed-up as text, such as `at least 2.10× [1.50, 2.94]`."""
     if found is None:
         return "unknown"
     interval = f" [{found.interval[0]:.2f}, {found.interval[1]:.2f}]" if found.interval else ""
@@ -95,7 +98,7 @@ def speed_up_text(found: SpeedUp | None) -> str:
 
 
 def _speed_up_table(results: Results, arms: list[str], baseline: str) -> Table:
-    """It has a row for each arm that is scored on the same problems as the baseline."""
+    """The speed-ups over the baseline, with a row for each arm that is scored on the baseline's problems."""
     columns = {"in steps": ("steps", False), "in FLOPs": ("flops", False)}
     if has_donors(results):
         columns["in steps, with the donor's"] = ("steps", True)
@@ -105,8 +108,8 @@ def _speed_up_table(results: Results, arms: list[str], baseline: str) -> Table:
     for arm in arms:
         if arm != baseline and results.problems(arm) == results.problems(baseline):
             trials = results.standings[arm].scored
-            cells = [speed_up_text(speed_up(baseline_trials, trials, *counting)) for counting in columns.values()]
-            rows.append([arm, *cells])
+            speed_ups = [speed_up(baseline_trials, trials, unit, with_donor) for unit, with_donor in columns.values()]
+            rows.append([arm, *map(speed_up_text, speed_ups)])
     note = f"It is the time of {baseline} over the arm's, seed by seed. A run that never gets there makes it a bound."
     runs = [results.runs(arm) for arm in (baseline, *(row[0] for row in rows))]
     return Table(["arm", *columns], rows, f"Speed-up over {baseline} [95%]", note, runs)

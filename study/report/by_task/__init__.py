@@ -1,4 +1,4 @@
-"""The report's sections that belong to one task."""
+"""The report's sections that apply to only one task. `SECTIONS` lists their makers by the task's kind."""
 
 from collections.abc import Callable
 

@@ -18,8 +18,11 @@ Series = dict[str, dict[int, str]]
 
 
 def _series(results: Results) -> Series:
-    """If several arms share an encoding and a base, the arms' names become part of the series' names."""
-    places = {}
+    """Groups the Collatz arms into one series for each encoding.
+
+    If several arms share an encoding and a base, each series' name also gets the arm's name without its base.
+    """
+    places = {}  # each arm's encoding and base
     for arm, trial in results.winners("collatz").items():
         task = trial.config["task"]
         padding = "padded" if task["padded"] else "natural length"

@@ -33,6 +33,7 @@ _COLOR_LIMITS = {FORWARD_TRANSFER: (-0.5, 0.5), TRANSFER_LOG_RATIO: (-3, 3), PER
 
 
 def by_variable(results: Results) -> Section | None:
+    """The section with each arm's accuracy on each variable of the chain."""
     arms = dict(list(results.winners("lego").items())[: style.MOST_ARMS])
     if not arms:
         return None
@@ -40,14 +41,16 @@ def by_variable(results: Results) -> Section | None:
     shortcuts: dict[int, float] = defaultdict(float)
     for index, (arm, trial) in enumerate(arms.items()):
         variables = results.space.eval.task.get("variables", trial.settings["task.variables"])
-        rows = {place: results.summaries[on_test(ACCURACY, f"a{place}")][arm] for place in range(1, variables + 1)}
+        rows = {
+            position: results.summaries[on_test(ACCURACY, f"a{position}")][arm] for position in range(1, variables + 1)
+        }
         style.dodged(axes, rows, index, len(arms), style.look(results, arm))
-        for place, row in rows.items():
-            shortcuts[place] = max(shortcuts[place], row.shortcut or 0)
+        for position, row in rows.items():
+            shortcuts[position] = max(shortcuts[position], row.shortcut or 0)
     axes.plot(list(shortcuts), list(shortcuts.values()), "--_", color=style.GREY)
     supervised = min(trial.settings["task.supervised"] for trial in arms.values())
     axes.axvspan(0.5, supervised + 0.5, color=style.TRAINED_COLOR, zorder=0)
-    axes.set_xticks(list(shortcuts), [f"a{place}" for place in shortcuts])
+    axes.set_xticks(list(shortcuts), [f"a{position}" for position in shortcuts])
     axes.set(xlabel="variable", ylabel="test accuracy", xlim=(0.5, len(shortcuts) + 0.5), ylim=(-0.03, 1.03))
     style.legend(figure, results, list(arms), style.INTERVAL, style.SHORTCUT, _SUPERVISED)
     note = (
@@ -60,6 +63,7 @@ def by_variable(results: Results) -> Section | None:
 
 
 def by_operation(results: Results) -> Section | None:
+    """The section with each arm's accuracy by the operation in a variable's clause."""
     winners = results.winners("lego")
     tasks: list[Any] = [results.test_slices(arm)[0].task for arm in winners]
     reflections = sorted({f"reflection_{experience}" for task in tasks for experience in task.pool})
@@ -94,6 +98,7 @@ def _draw_shape_grid(axes: Axes, results: Results, arms: dict[Shape, str], measu
 
 
 def layers_by_heads(results: Results) -> Section | None:
+    """The section with a heat map of each continual metric by layers and heads, for tied and for untied models."""
     grids = shape_grids(results)
     if not grids:
         return None
@@ -113,13 +118,14 @@ def layers_by_heads(results: Results) -> Section | None:
 
 
 def attention(results: Results) -> list[Section]:
+    """Two sections on the largest tied and untied arms: attention on one example, and by layer and head."""
     if not results.winners("lego"):
         return []
     by_arm = {}
     for arm in largest_arms(results):
         if seeds := attention_by_seed(results, arm):
             by_arm[arm] = seeds
-    if not by_arm:  # it needs our transformer, three variables, and the checkpoints at the ends of the stages
+    if not by_arm:  # The analysis needs the built-in transformer, three variables, and the stages' last checkpoints.
         return []
 
     first_seeds = {arm: seeds[0] for arm, seeds in by_arm.items()}
@@ -140,7 +146,7 @@ def attention(results: Results) -> list[Section]:
 
 
 def _example_figure(by_arm: dict[str, Attention]) -> Figure:
-    """One row of panels for each arm, and one column for each layer."""
+    """Heat maps of the attention between clauses, with a row for each arm and a column for each layer."""
     deepest = max(len(seed.example) for seed in by_arm.values())
     layers = min(_MOST_LAYERS, deepest)
     figure, plots = style.panels(layers * len(by_arm), 0.6 + style.PAGE_INCHES / max(5, layers), columns=layers)
@@ -159,7 +165,7 @@ def _example_figure(by_arm: dict[str, Attention]) -> Figure:
 
 
 def _weights_figure(by_arm: dict[str, Attention]) -> Figure:
-    """One row of panels for each arm, and one column for each target."""
+    """Heat maps of the attention weight by layer and head, with a row for each arm and a column for each target."""
     figure, plots = style.panels(len(TARGETS) * len(by_arm), 2.4, columns=len(TARGETS))
     for axes, (arm, target) in zip(plots, itertools.product(by_arm, TARGETS), strict=True):
         grid = by_arm[arm].weights[TARGETS.index(target)]  # [layers, heads]

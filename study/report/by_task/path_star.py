@@ -47,6 +47,7 @@ def _position_figure(results: Results, winners: dict[str, Trial]) -> Figure:
 
 
 def by_position(results: Results) -> Section | None:
+    """The section with each arm's accuracy at each position on the path, which shows the Clever Hans pattern."""
     winners = dict(list(results.winners("path_star").items())[: style.MOST_ARMS])
     if not winners or main_measure(results) != ACCURACY:
         return None
@@ -74,6 +75,7 @@ def by_position(results: Results) -> Section | None:
 
 
 def by_temperature(results: Results) -> Section | None:
+    """The section with the accuracy of sampled paths, at each temperature that a test slice sets."""
     rows = []
     for arm in results.winners("path_star"):
         for part in results.test_slices(arm):
@@ -83,8 +85,8 @@ def by_temperature(results: Results) -> Section | None:
             one_sample = summary_cell(results, part.metric("test", ACCURACY), arm)
             repeats = summary_cell(results, part.metric("test", REPEAT_RATE), arm)
             any_sample = f"{within} in {part.samples}"
-            is_named_by_it = part.name == f"temperature_{part.temperature:g}"
-            temperature = f"{part.temperature:g}" if is_named_by_it else f"{part.temperature:g} ({part.name})"
+            has_the_derived_name = part.name == f"temperature_{part.temperature:g}"
+            temperature = f"{part.temperature:g}" if has_the_derived_name else f"{part.temperature:g} ({part.name})"
             rows.append([arm, temperature, one_sample, any_sample, f"{within.shortcut:.3f}", repeats])
     if not rows:
         return None
@@ -101,34 +103,35 @@ def by_temperature(results: Results) -> Section | None:
 
 
 def _star_layout(edges: list[list[int]], root: int, length: int) -> dict[int, tuple[float, float]]:
-    """Each node's place, with the root in the middle and the branches evenly spread around it."""
+    """Each node's (x, y), with the root in the middle and the branches evenly spread around it."""
     following = {edge[0]: edge[1] for edge in edges}
     first_steps = sorted(end for start, end in edges if start == root)
-    places = {root: (0.0, 0.0)}
+    positions = {root: (0.0, 0.0)}
     for branch, node in enumerate(first_steps):
         angle = 2 * math.pi * branch / len(first_steps)
         for distance in range(1, length):
-            places[node] = (distance * math.cos(angle), distance * math.sin(angle))
+            positions[node] = (distance * math.cos(angle), distance * math.sin(angle))
             node = following.get(node, node)
-    return places
+    return positions
 
 
 def _draw(axes: Axes, graph: Graph, color: str) -> None:
+    """Draws the graph, with the model's path as arrows in this color."""
     edges = [edge for edge in graph.edges if edge[0] != NONE]
     root = graph.right_path[0]
     goal = graph.right_path[-1]
-    places = _star_layout(edges, root, len(graph.right_path))
+    positions = _star_layout(edges, root, len(graph.right_path))
     for start, end in edges:
-        xs, ys = zip(places[start], places[end], strict=True)
+        xs, ys = zip(positions[start], positions[end], strict=True)
         axes.plot(xs, ys, color="#bbbbbb", zorder=1)
 
     arrow = {"arrowstyle": "-|>", "color": color, "shrinkA": 9, "shrinkB": 9, "connectionstyle": "arc3,rad=-0.4"}
     for start, end in itertools.pairwise(graph.model_path):
-        if start in places and end in places:  # The model may write a node that the graph lacks.
-            axes.annotate("", places[end], places[start], arrowprops=arrow)
+        if start in positions and end in positions:  # The model may write a node that the graph lacks.
+            axes.annotate("", positions[end], positions[start], arrowprops=arrow)
 
     fills = {root: _FILLS["root"], goal: _FILLS["goal"]}
-    for node, (x, y) in places.items():
+    for node, (x, y) in positions.items():
         circle = {"boxstyle": "circle", "fc": fills.get(node, "white"), "ec": style.GREY}
         axes.text(x, y, str(node), ha="center", va="center", fontsize=style.small(), bbox=circle)
     radius = len(graph.right_path) - 0.5
@@ -137,7 +140,7 @@ def _draw(axes: Axes, graph: Graph, color: str) -> None:
 
 
 def _graphs_by_arm(results: Results, winners: dict[str, Trial]) -> dict[str, list[Graph]]:
-    """For the best few arms and the worst one, if their graphs are small enough to draw."""
+    """The test graphs and written paths of the best few arms and the worst arm, if small enough to draw."""
     ranked = [row.arm for row in results.headline if row.arm in winners]
     found = {}
     for arm in dict.fromkeys([*ranked[: _MOST_GRAPHS - 1], *ranked[-1:]]):
@@ -149,14 +152,15 @@ def _graphs_by_arm(results: Results, winners: dict[str, Trial]) -> dict[str, lis
 
 
 def example(results: Results) -> Section | None:
+    """The section that draws one test graph for each of a few arms, with the path that the arm's winner writes."""
     winners = results.winners("path_star")
     by_arm = _graphs_by_arm(results, winners)
     if not by_arm:
         return None
-    *_, of_last_arm = by_arm.values()
-    first_unsolved = next((index for index, graph in enumerate(of_last_arm) if not graph.solved), 0)
-    flat = all(winners[arm].config["task"]["degree"] == 2 for arm in by_arm)
-    figure, plots = style.panels(len(by_arm), 1.3 if flat else 3.0, share_a_column=False)
+    *_, last_arms_graphs = by_arm.values()
+    first_unsolved = next((index for index, graph in enumerate(last_arms_graphs) if not graph.solved), 0)
+    has_two_branches = all(winners[arm].config["task"]["degree"] == 2 for arm in by_arm)
+    figure, plots = style.panels(len(by_arm), 1.3 if has_two_branches else 3.0, share_a_column=False)
     for axes, (arm, graphs) in zip(plots, by_arm.items(), strict=True):
         graph = graphs[first_unsolved % len(graphs)]
         _draw(axes, graph, style.look(results, arm)["color"])

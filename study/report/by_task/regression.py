@@ -16,10 +16,10 @@ def by_points(results: Results) -> Section | None:
         return None
     figure, [axes] = style.panels(1, 2.3)
     shown: list[Summary] = []
-    for place, arm in enumerate(arms):
+    for index, arm in enumerate(arms):
         points = range(1, winners[arm].config["task"]["points"] + 1)
         scores = {point: row for point in points if (row := results.summary(arm, on_test(error_at(point))))}
-        style.dodged(axes, scores, place, len(arms), style.look(results, arm))
+        style.dodged(axes, scores, index, len(arms), style.look(results, arm))
         axes.plot(list(scores), [row.shortcut or 0 for row in scores.values()], "--", color=style.GREY)
         shown += scores.values()
     axes.set(xlabel="point", ylabel="test error")

@@ -13,6 +13,7 @@ _MOST_ARMS = 4
 
 
 def mistakes(results: Results) -> Section | None:
+    """The section with a table of wrong answers for each of the first few families."""
     tables = []
     for family, runs in list(results.behind.items())[:_MOST_ARMS]:
         trial = best_trial(results, runs)

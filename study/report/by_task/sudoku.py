@@ -19,10 +19,16 @@ _FILLS = {"given": "#d9d9d9", "right": "white", "wrong": "#f6b48f"}
 
 
 def _draw(axes: Axes, found: Solving, grid: Tensor) -> None:
+    """Draws one of the model's grids, with each cell colored as given, right or wrong."""
     size = round(len(grid) ** 0.5)
     for cell, (digit, given, right) in enumerate(zip(grid.tolist(), found.givens, found.solution, strict=True)):
         row, column = divmod(cell, size)
-        fill = "wrong" if digit != right else "given" if given else "right"
+        if digit != right:
+            fill = "wrong"
+        elif given:
+            fill = "given"
+        else:
+            fill = "right"
         axes.add_patch(Rectangle((column, row), 1, 1, facecolor=_FILLS[fill], edgecolor="#bbbbbb", linewidth=0.4))
         axes.text(column + 0.5, row + 0.54, str(digit), ha="center", va="center")
     axes.hlines(range(0, size + 1, found.box_rows), 0, size, color="black", linewidth=1, clip_on=False)
@@ -32,10 +38,13 @@ def _draw(axes: Axes, found: Solving, grid: Tensor) -> None:
 
 
 def one_grid(results: Results) -> Section | None:
+    """The section that shows the leading Sudoku arm's answer to one puzzle, unroll by unroll."""
     winners = results.winners("sudoku")
-    for trial in [winners[row.arm] for row in results.headline if row.arm in winners][:1]:
-        with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
-            return _section(results, trial.id, solving(results, trial))
+    trial = next((winners[row.arm] for row in results.headline if row.arm in winners), None)
+    if trial is None:
+        return None
+    with suppress(BadInput, OSError):  # Its checkpoint may not have been kept.
+        return _section(results, trial.id, solving(results, trial))
     return None
 
 

@@ -11,6 +11,7 @@ _MOST_ARMS = 6
 
 
 def samples(results: Results) -> Section | None:
+    """The section with each winner's continuation of the same prompt."""
     written = []
     start = ""
     for trial in list(results.winners("text").values())[:_MOST_ARMS]:

@@ -18,6 +18,7 @@ def by_length(results: Results) -> Section | None:
 
 
 def length_by_unrolls(results: Results) -> Section | None:
+    """The section with accuracy by length and unroll count, and a table of the positions solved per unroll."""
     note = (
         f"A length is solved if {SOLVED:.0%} of its words are right, in the mean over seeds. The speed is the "
         "slope of the longest solved length, over the unroll counts up to the trained one. Zhang et al. "
