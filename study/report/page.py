@@ -22,9 +22,11 @@ from study.analysis.laws.of_a_study import fitted_metric
 from study.analysis.results import Results
 from study.report import (
     arms,
+    curves,
     inference,
     ladder,
     latex,
+    launches,
     laws,
     probes,
     search,
@@ -85,10 +87,10 @@ def render(findings: Findings) -> dict[str, bytes]:
         inference.settling,
         arms.winners,
         search.settings,
-        search.curves,
+        curves.section,
         search.spared,
-        search.failures,
-        search.rerun,
+        launches.failures,
+        launches.rerun,
     ]
     drawn = [section for maker in makers for section in _draw(partial(_unless_untrusted, maker, results))]
     sentences = (setting.task_sentence(results), setting.score_sentence(results), setting.arms_sentence(results))
