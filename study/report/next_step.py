@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
-from search_spaces.spec.ladder import beyond_the_ladder
+from search_spaces.spec.ladder import beyond_the_ladder, search_name
 from search_spaces.spec.paths import nest, value_at
 from search_spaces.spec.schema import Space
 from study.analysis.finding import Part
@@ -107,7 +107,13 @@ def _study_after(study: Study, remedy: Remedy) -> Study:
     further = study.further_shares
     if "ladder" in remedy.settings:
         further = [share for side in beyond_the_ladder(space, further) for share in side]
-    exhausted = [name for name in study.exhausted if not name.startswith(tuple(remedy.ranges))]
+    reopened = {  # A search with a wider range has untried configurations again.
+        search_name(arm, search)
+        for arm, contender in study.every_contender.items()
+        if contender.family in remedy.ranges
+        for search in study.confirm_plan
+    }
+    exhausted = [name for name in study.exhausted if name not in reopened]
     changes = {
         "space": space,
         "further_shares": further,

@@ -177,3 +177,24 @@ def test_a_range_is_widened_but_no_loop_is_made_a_single_pass(tmp_path, capsys):
     ]
     assert "In looped it stays, as a further value cannot be built, or is another design" in step.advice
     command_json(capsys, "launch", *step.arguments, "--dry-run")
+
+
+def test_widening_one_family_does_not_charge_for_another_whose_name_begins_alike(tmp_path):
+    def fewer_unrolls_are_better(job, update):
+        if update.result and "val/loss" in update.result.metrics:
+            unrolls = job.assignment.config["model"]["loop"]["unrolls"]
+            update.result.metrics["val/loss"] = float(unrolls)
+        return update
+
+    def flops_of_the_step(other_name):
+        # At one unroll `tied` has no effect, so this search ends after three of its four points.
+        exhausted = {"model": {"loop": {"unrolls": {"choice": [1, 2]}}, "tied": {"choice": [True, False]}}}
+        arms = {"loop": {"model": {"loop": {"unrolls": {"int": [4, 6]}}}}, other_name: exhausted}
+        out = tmp_path / other_name
+        out.mkdir()
+        space = write_space(out, **SMALL | {"arms": arms, "search": {"trials_per_arm": 5, "repeats": 3}})
+        step = step_of(drive(space, out, tamper=fewer_unrolls_are_better))
+        assert step.reason == "at_range_edge"
+        return step.flops
+
+    assert flops_of_the_step("loop_short") == pytest.approx(flops_of_the_step("short"))
