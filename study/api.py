@@ -23,14 +23,14 @@ from study.analysis.examples import examples_table
 from study.analysis.findings import Findings
 from study.analysis.laws.of_a_study import fit_of_a_study
 from study.analysis.results import Results
-from study.cli.progress import overview, watcher
+from study.cli.progress import overview, progress_display
 from study.cluster.request import Request
 from study.cluster.watch import PATIENCE_SECONDS
 from study.record.errors import StudyFailed
 from study.record.folder import Folder
 from study.report.export import export
 from study.report.wording import statement
-from study.session import apart
+from study.session import in_subprocess
 from study.session.exporting import exported_space
 from study.session.options import Options
 from study.training.backends import backend_for
@@ -215,7 +215,7 @@ def launch(
         time_limit=time_limit,
         redo=again,
     )
-    ending = apart.launch(options, watcher())
+    ending = in_subprocess.launch(options, progress_display())
     for warning in ending.warnings:
         warnings.warn(warning, stacklevel=2)
     if ending.launch.state == "failed":

@@ -13,7 +13,7 @@ from study.cli.terminal import console, table
 from study.record.entries import Study
 from study.record.schedule import most_work
 from study.record.standings import standings
-from study.session import outlook
+from study.session import preflight
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch
 from study.session.options import Options
@@ -24,7 +24,7 @@ def _search_trials(space: Space, found: ArmConfigs) -> int:
     """Those of one search, which ends early once it has tried every configuration."""
     if not found.region.ranges:
         return 0
-    return min(space.search.trials_per_arm, outlook.distinct_configs(found) or space.search.trials_per_arm)
+    return min(space.search.trials_per_arm, preflight.distinct_configs(found) or space.search.trials_per_arm)
 
 
 def _arm_plan(study: Study, arm: Arm, found: ArmConfigs, searches: int, confirms: int) -> dict[str, Any]:
@@ -110,7 +110,7 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     study = plan.study
     study.storage = storage.location if storage else study.storage
     store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
-    notices += outlook.notices(plan, valid) + outlook.disk_notices(plan, valid, folder, store)
+    notices += preflight.notices(plan, valid) + preflight.disk_notices(plan, valid, folder, store)
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders
@@ -120,7 +120,7 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     }
     left = _trials_left(plan, plans)
     most_flops = _flops(plans, {name: (own["search_trials"], own["confirm_trials"]) for name, own in plans.items()})
-    most_bytes = outlook.bytes_needed(plan, valid, at_most=True)
+    most_bytes = preflight.bytes_needed(plan, valid, at_most=True)
     flops_left = _flops(plans, left)
 
     timing = _timing(valid, plan, left, options) if timed else {}

@@ -94,7 +94,7 @@ def overview(study: Study, trials: Collection[Trial], workers: int, notices: Seq
     return Padding(Group(standings_table(study, rows), "", *map(Text, lines)), 0, expand=False)
 
 
-def watcher() -> "Progress | NotebookProgress":
+def progress_display() -> "Progress | NotebookProgress":
     return NotebookProgress() if Console().is_jupyter else Progress()
 
 

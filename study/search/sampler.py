@@ -60,7 +60,7 @@ class Sampler:
                 return Proposal(point, config, origin)
         return None
 
-    def told(self, trial: Trial, costs: Mapping[str, float]) -> optuna.trial.FrozenTrial:
+    def as_optuna_trial(self, trial: Trial, costs: Mapping[str, float]) -> optuna.trial.FrozenTrial:
         """The trial as Optuna should know it. A stopped one is never complete with its early score."""
         state = optuna.trial.TrialState.RUNNING
         value = None
@@ -107,7 +107,7 @@ class Sampler:
         study = quiet_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
         costs = final_costs(history, self.objective)
         best = sorted((trial for trial in history[:-_LATEST] if trial.id in costs), key=lambda trial: costs[trial.id])
-        study.add_trials(self.told(trial, costs) for trial in [*best[:_BEST], *history[-_LATEST:]])
+        study.add_trials(self.as_optuna_trial(trial, costs) for trial in [*best[:_BEST], *history[-_LATEST:]])
         for _ in range(_TPE_TRIES):
             asked = study.ask(self.distributions)
             yield asked.params, "tpe"

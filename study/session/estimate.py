@@ -90,7 +90,7 @@ def _trial_seconds(config: TrialConfig, valid: ValidSpace, on: torch.device) -> 
     return _Seconds(start, steps + times * seconds(trainer.validate) + checkpoints, testing)
 
 
-def crowding(workers: int) -> float:
+def contention_slowdown(workers: int) -> float:
     """How many times longer work takes with so many cores busy, as two that the system counts may share one."""
     square = torch.randn(256, 256)
 
@@ -128,7 +128,7 @@ def estimate(valid: ValidSpace, study: Study, plans: Sequence[Counts], request: 
     on = device.prepare(max(1, int(request.cpus or 1)), gpu=request.gpus != 0)
     space = study.space
     workers = local_workers(request, valid, max(sum(map(sum, counts.values())) for counts in plans))
-    slowing = 1.0 if request.address or on.type == "cuda" else crowding(workers)
+    slowing = 1.0 if request.address or on.type == "cuda" else contention_slowdown(workers)
     arms = [name for name in valid.configs_by_arm if any(sum(counts[name]) for counts in plans)]
     for name in arms[:1]:  # a process's first trial also loads the kernel and the examples
         _arm_seconds(name, valid, on, count=1)

@@ -58,9 +58,8 @@ def test_the_winner_is_confirmed_on_fresh_seeds_that_all_arms_share(finished):
 def test_optuna_hears_of_a_stopped_trial_as_pruned_at_its_rung(finished):
     study = finished.snapshot().study
     trial = next(trial for trial in trials_of(finished) if trial.outcome == "pruned")
-    told = Sampler(trial.arm, Region(study.space.arms[trial.arm], Files()), study.space.search, study.objective).told(
-        trial, {}
-    )
+    sampler = Sampler(trial.arm, Region(study.space.arms[trial.arm], Files()), study.space.search, study.objective)
+    told = sampler.as_optuna_trial(trial, {})
     assert (told.state, told.value, told.intermediate_values) == (TrialState.PRUNED, None, trial.rungs)
     assert trial.steps in (2, 4)
 

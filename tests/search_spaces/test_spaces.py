@@ -451,7 +451,7 @@ def test_an_estimate_adds_up_what_each_trial_takes(capsys, tmp_path, monkeypatch
 
     monkeypatch.setattr(estimate, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     monkeypatch.setattr(estimate, "local_workers", lambda *_: workers)
-    monkeypatch.setattr(estimate, "crowding", lambda _: 1.5)
+    monkeypatch.setattr(estimate, "contention_slowdown", lambda _: 1.5)
     monkeypatch.setattr(Trainer, "train_steps", taking(lambda count: count, Trainer.train_steps))
     monkeypatch.setattr(Trainer, "validate", taking(lambda: 10, Trainer.validate))
     monkeypatch.setattr(Trainer, "test", taking(lambda ended: 100 * ended, Trainer.test))
