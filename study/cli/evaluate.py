@@ -23,7 +23,7 @@ from study.analysis.formats import number
 from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.record.storage import user_path
-from study.session.data import remarks_on
+from study.session.data_notes import remarks_on
 from study.session.leaks import mostly_trained_on
 from study.training import device
 from study.training.backends import backend_for

@@ -13,7 +13,7 @@ from study.cli.terminal import console, table
 from study.record.entries import Study
 from study.record.schedule import most_work
 from study.record.standings import standings
-from study.session import preflight
+from study.session import disk_space, preflight
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch
 from study.session.options import Options
@@ -110,7 +110,7 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     study = plan.study
     study.storage = storage.location if storage else study.storage
     store = Store.choose(folder.path.parent, options.tracking_uri, study.tracking_uri)
-    notices += preflight.notices(plan, valid) + preflight.disk_notices(plan, valid, folder, store)
+    notices += preflight.notices(plan, valid) + disk_space.notices(plan, valid, folder, store)
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders
@@ -120,7 +120,7 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     }
     left = _trials_left(plan, plans)
     most_flops = _flops(plans, {name: (own["search_trials"], own["confirm_trials"]) for name, own in plans.items()})
-    most_bytes = preflight.bytes_needed(plan, valid, at_most=True)
+    most_bytes = disk_space.bytes_needed(plan, valid, at_most=True)
     flops_left = _flops(plans, left)
 
     timing = _timing(valid, plan, left, options) if timed else {}

@@ -14,7 +14,8 @@ from search_spaces.validate.space import ValidSpace
 from study.record.folder import LEDGER
 from study.record.schedule import searched_paths
 from study.record.storage import Storage
-from study.session.data import files_of, remarks_on, splits_of
+from study.session.data import files_of, splits_of
+from study.session.data_notes import remarks_on
 from study.training.checkpoint import Checkpoint
 from study.training.overlap import overlap
 from study.training.scoring.eval_batches import eval_batches

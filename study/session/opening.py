@@ -18,7 +18,8 @@ from study.record.errors import redact
 from study.record.folder import LEDGER, Folder, Snapshot
 from study.record.ledger import DamagedLedger
 from study.record.storage import Storage
-from study.session.data import check_enough_is_left, data_notes
+from study.session.data import check_enough_is_left
+from study.session.data_notes import data_notes
 from study.session.growth import Plan, grown
 from study.session.leaks import leaks
 from study.session.options import Options

@@ -25,7 +25,7 @@ from study.record.storage import SPACE, write_whole
 from study.report.export import export
 from study.report.wording import summary_of
 from study.search.planner import Planner
-from study.session import preflight
+from study.session import disk_space, preflight
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch, shipped_digest
 from study.session.options import Options
@@ -62,7 +62,7 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     record = Launch(started=time.time(), command=options.command(), code=code_version())
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)
-    preflight.check_room_for_the_files(valid, folder)
+    disk_space.check_room_for_the_files(valid, folder)
     check_cluster_answers(options.request)
     if not storage and not folder.ledger_path.exists():
         plan_launch(valid, folder, redo=options.redo)  # a study that is refused leaves no folder
@@ -93,7 +93,7 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
             *held.notices,
             *notices,
             *preflight.notices(plan, valid),
-            *preflight.disk_notices(plan, valid, folder, store),
+            *disk_space.notices(plan, valid, folder, store),
         ]:
             progress.say_once(notice)
         run = _Run(folder, planner, record, held, store, stop, progress, stack)

@@ -10,7 +10,7 @@ from support import command_json, data_file, drive, parse_examples, statements
 from search_spaces.validate.space import read_space
 from study import api
 from study.analysis.results import Results
-from study.session.data import data_notes
+from study.session.data_notes import data_notes
 from tasks.batch import IGNORE
 from tasks.catalog import TASKS
 from tasks.draws import Draws
