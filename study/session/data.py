@@ -13,22 +13,26 @@ from tasks.base import Task
 from tasks.errors import BadInput
 from tasks.splits import TEST, TRAIN, VAL
 
-_MOST_DATA_SETS = 16  # of one arm
+_MOST_DATA_SETS = 16  # this many of an arm's data sets are checked, and also its last one
 
 
 def splits_of(family: str, valid: ValidSpace, evaluation: Eval) -> list[Splits]:
-    """For each of an arm's configurations that have other examples."""
-    unlike = {
-        (*(task.plain() for task in (config.task, *config.stage_tasks())), config.train.data): config
-        for config in valid.configs_by_arm[family].configs
-    }
-    configs = list(unlike.values())
-    some = [*configs[:_MOST_DATA_SETS], *configs[_MOST_DATA_SETS:][-1:]]
-    return [Splits(config, evaluation, valid.files) for config in some]
+    """The `Splits` of an arm: one for each different combination of tasks and training file in its configs."""
+    by_data = {}
+    for config in valid.configs_by_arm[family].configs:
+        tasks = tuple(task.plain() for task in (config.task, *config.stage_tasks()))
+        by_data[tasks, config.train.data] = config
+    configs = list(by_data.values())
+    if len(configs) > _MOST_DATA_SETS:
+        configs = [*configs[:_MOST_DATA_SETS], configs[-1]]
+    return [Splits(config, evaluation, valid.files) for config in configs]
 
 
 def check_enough_is_left(valid: ValidSpace, evaluation: Eval) -> None:
-    """`evaluation` is the study's, which may have begun with other defaults than the space has."""
+    """Refuses an arm that has nothing to train on, or nothing to score, once the splits are held out.
+
+    `evaluation` is the stored study's, which may have begun with other defaults than the space has.
+    """
     if evaluation.splits != "held_out":
         return
     for family in valid.space.arms:
@@ -39,6 +43,7 @@ def check_enough_is_left(valid: ValidSpace, evaluation: Eval) -> None:
 
 
 def files_of(splits: Splits, *which: int) -> str:
+    """The names of the files of the splits `which` (TRAIN, VAL or TEST), as a phrase for a message."""
     return listed(dict.fromkeys(data.name for split in which for _, data in splits.every_file[split]))
 
 
@@ -46,10 +51,10 @@ def _check_training(family: str, splits: Splits) -> None:
     for task in splits.config.stage_tasks():
         for level in task.levels():
             if splits.data[TRAIN]:
-                is_left = len(splits.training_rows(task, range(level, level + 1))) > 0
+                has_problems = len(splits.training_rows(task, range(level, level + 1))) > 0
             else:
-                is_left = splits.can_draw_for_training(task, level)
-            if not is_left:
+                has_problems = splits.can_draw_for_training(task, level)
+            if not has_problems:
                 of_level = f" of difficulty {level}" if len(task.levels()) > 1 else ""
                 raise BadInput(
                     f"The arm {family} has nothing left to train on: every problem{of_level} that it could use is in "
@@ -62,20 +67,26 @@ def _check_scoring(family: str, splits: Splits) -> None:
         for part in slices(splits.config.task, splits.evaluation, split):
             if not levels_of(part, splits, split):
                 name = "/".join(filter(None, [split, part.name]))
-                cause = f"every problem is in {files}" if (files := files_of(splits, TRAIN, VAL, TEST)) else ""
+                files = files_of(splits, TRAIN, VAL, TEST)
+                cause = f"every problem is in {files}" if files else "the task has too few"
                 raise BadInput(
-                    f"The arm {family} has no problem to hold out for {name}: {cause or 'the task has too few'}. "
+                    f"The arm {family} has no problem to hold out for {name}: {cause}. "
                     "Make the task larger, or give each split a file of its own."
                 )
 
 
 def check_other_slice_files(valid: ValidSpace, before: Eval, now: Eval, families: Iterable[str]) -> None:
-    """Training leaves out what a slice's file has. So one can come or go only if that changes no trial's examples."""
+    """Refuses to add or remove a test slice with a file, if that would change the examples of existing trials.
+
+    Training and validation leave out the problems in a slice's file. `before` and `now` are the study's `eval` section
+    before and after the edit, and `families` are those that have trials.
+    """
     for family in families:
         for old, new in zip(splits_of(family, valid, before), splits_of(family, valid, now), strict=True):
             for having, lacking in ((new, old), (old, new)):
-                for task, data in (use for use in having.every_file[TEST] if use not in lacking.every_file[TEST]):
-                    if shared := _needed_apart_from_the_test(task, data, lacking):
+                only_in_one = [use for use in having.every_file[TEST] if use not in lacking.every_file[TEST]]
+                for task, data in only_in_one:
+                    if shared := _count_in_training_or_validation(task, data, lacking):
                         unit = "problems" if task.has_identity else examples_of(task, data, valid.files).unit
                         raise BadInput(
                             f"Without {data.name} as a slice, {shared:,} of its {unit} belong to the training or the "
@@ -84,20 +95,21 @@ def check_other_slice_files(valid: ValidSpace, before: Eval, now: Eval, families
                         )
 
 
-def _needed_apart_from_the_test(task: Task, data: Data, splits: Splits) -> int:
+def _count_in_training_or_validation(task: Task, data: Data, splits: Splits) -> int:
     """How many of a file's problems belong to training or validation under these splits."""
     examples = examples_of(task, data, splits.files)
     if not splits.held_out:
         validation = [splits.scored_examples(*use) for use in splits.every_file[VAL]]
-        is_scored_whole = task.scores_copies() or splits.evaluation.splits == "streams"
-        return 0 if is_scored_whole else sum(own.size - task.apart_from(own, examples).size for own in validation)
+        if task.scores_copies() or splits.evaluation.splits == "streams":  # validation leaves nothing out
+            return 0
+        return sum(scored.size - task.apart_from(scored, examples).size for scored in validation)
     count = 0
     for level in examples.rows_by_level:
         for problems in examples.pieces(level):
-            prints = splits.fingerprints(task, problems)
+            fingerprints = splits.fingerprints(task, problems)
             owners = splits.owners(task, problems)
-            is_drawn = level in splits.config.task.levels() and splits.can_hold(task)
+            can_be_generated = level in splits.config.task.levels() and splits.can_hold(task)
             for split in (TRAIN, VAL):
-                in_use = splits.in_file(split, prints) | (is_drawn and not splits.data[split])
+                in_use = splits.in_file(split, fingerprints) | (can_be_generated and not splits.data[split])
                 count += int(((owners == split) & in_use).sum())
     return count

@@ -15,54 +15,65 @@ from study.tracking.store import Store
 from tasks.errors import BadInput
 
 _HEADER_BYTES = 30_000
-_COUNTS_BYTES = 32  # of an example's segments and unrolls so far
+_COUNTS_BYTES = 32  # for the counters of an example's segments and unrolls
 
 
 def _checkpoint_bytes(config: TrialConfig) -> int:
-    """The most that one can have, with four bytes a number."""
+    """An upper bound on the size of one checkpoint, at four bytes a number."""
     model = config.model
     weights = config.parameters - config.parameters_in(config.unchanged_parts)
     optimizer_state = weights * (2 + bool(config.train.ema)) if config.budget.trains else 0
-    if getattr(model, "tie_embeddings", False):  # the table is stored under both of its names
+    if getattr(model, "tie_embeddings", False):  # the embedding table is stored under both of its names
         weights += config.layout.vocabulary * getattr(model, "width", 0)
     rewinds = {at for stage in config.stages for at in stage.rewind.values()}
     numbers = weights * (1 + len(rewinds)) + optimizer_state
-    return _HEADER_BYTES + 4 * numbers + (_segment_bytes(config) if config.train.segments > 1 else 0)
+    carried_batch = _segment_bytes(config) if config.train.segments > 1 else 0
+    return _HEADER_BYTES + 4 * numbers + carried_batch
 
 
 def _segment_bytes(config: TrialConfig) -> int:
-    """Each example of the batch is stored with its state, and with a target for each unroll."""
+    """The size of the batch that is carried between segments.
+
+    Each example is stored with its state and, under dense supervision, with a target for each unroll.
+    """
     example = config.example()
     targets_by_unroll = example.targets.nbytes * config.scored_unrolls(config.layout.hardest) * config.dense
     state = 4 * config.layout.length * getattr(config.model, "width", 0)
-    one = sum(part.nbytes for part in example.parts().values()) + targets_by_unroll + state + _COUNTS_BYTES
-    return config.train.batch_size * one
+    per_example = sum(part.nbytes for part in example.parts().values()) + targets_by_unroll + state + _COUNTS_BYTES
+    return config.train.batch_size * per_example
 
 
-def _checkpoints_a_trial(space: Space, family: str) -> int:
-    lent = len(set(space.borrowed_at(family)) - {1})
+def _checkpoints_per_trial(space: Space, family: str) -> int:
+    for_borrowers = len(set(space.borrowed_at(family)) - {1})  # the one at the end is the trial's last anyway
     if space.checkpoints.keep != "all":
-        return 1 + lent
-    return max(1, len(space.arms[family].stages)) + len(space.asha.rungs() if space.asha else []) + lent
+        return 1 + for_borrowers
+    stages = max(1, len(space.arms[family].stages))
+    rungs = len(space.asha.rungs()) if space.asha else 0
+    return stages + rungs + for_borrowers
 
 
 def bytes_needed(plan: Plan, valid: ValidSpace, at_most: bool = False) -> int:
-    """The most that the trials which are still to be trained can leave. `at_most` adds those that it may not need."""
+    """An upper bound on the checkpoints that the planned trials have yet to write.
+
+    With `at_most`, it includes the repeats that a study adds only if its intervals are too wide.
+    """
     study = plan.study
     space = study.space
     most = most_work(study, plan.trials)
     total = 0
     for row in standings(study, plan.trials):
-        searches, confirms = most[row.arm]
+        most_searches, most_confirms = most[row.arm]
         search_trials = row.search_planned
         if at_most and space.confirm.settles:
-            search_trials = searches * space.search.trials_per_arm
-        kept = search_trials - sum(trial.kept for trial in row.search)
-        if space.checkpoints.keep == "winners":
-            kept = min(kept, searches)
-        trials = kept + (confirms if at_most else row.confirm_planned) - sum(trial.kept for trial in row.confirm)
+            search_trials = most_searches * space.search.trials_per_arm
+        search_trials -= sum(trial.kept for trial in row.search)
+        if space.checkpoints.keep == "winners":  # one trial of each search keeps its checkpoint
+            search_trials = min(search_trials, most_searches)
+        confirm_trials = most_confirms if at_most else row.confirm_planned
+        confirm_trials -= sum(trial.kept for trial in row.confirm)
+        trials = search_trials + confirm_trials
         largest = max(map(_checkpoint_bytes, valid.configs_by_arm[row.arm].configs))
-        total += trials * _checkpoints_a_trial(space, study.family(row.arm)) * largest
+        total += trials * _checkpoints_per_trial(space, study.family(row.arm)) * largest
     return total
 
 
@@ -82,10 +93,14 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def notices(plan: Plan, valid: ValidSpace, folder: Folder, store: Store) -> list[str]:
-    """One for each disk that has less."""
+    """A notice for each local disk, the study's or MLflow's, that may be too small for the checkpoints."""
     needed = bytes_needed(plan, valid)
     place = folder.places(plan.study)[-1]
-    paths = [*([] if place.remote else [Path(place.location)]), *([] if store.served else [store.home])]
+    paths = []
+    if not place.remote:
+        paths.append(Path(place.location))
+    if not store.served:
+        paths.append(store.home)
     by_disk = {}
     for path in reversed(paths):
         existing = _nearest_existing(path)

@@ -17,22 +17,30 @@ from tasks.errors import BadInput
 
 
 class Exported(NamedTuple):
+    """A space that trains one trial's configuration."""
+
     trial: str
     settings: dict[str, Any]
     origin: str
+    """A sentence that names the trial and its study."""
 
     @property
     def text(self) -> str:
-        """A line for each section."""
+        """The space as YAML, with one line for each section."""
         lines = [f"# {self.origin}"]
         for key, value in self.settings.items():
+            # Dumped inside a list, whose brackets are then cut off, a scalar takes one line like any other value.
             [section] = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**9).splitlines()
             lines.append(f"{key}: {section[1:-1]}")
         return "\n".join([*lines, ""])
 
 
 def exported_space(folder: Folder, name: str, weights: bool) -> Exported:
-    """Its files are the study's own copies, by their whole paths."""
+    """A space for the trial `name`, which is a trial's id or an arm's name for its winner.
+
+    With `weights`, the space starts from the trial's last checkpoint. It names the study's own copies of any files, by
+    their absolute paths.
+    """
     snapshot = folder.snapshot()
     study = snapshot.study
     trial = snapshot.trial(name)
@@ -43,20 +51,20 @@ def exported_space(folder: Folder, name: str, weights: bool) -> Exported:
 
     stages = _stages(config, trial, path_of)
     if weights:
-        folder.checkpoint(study, trial)  # which says why, if there is none
+        folder.checkpoint(study, trial)  # raises BadInput with the reason, if the trial has no checkpoint
         stages = _starting_from(path_of(trial.checkpoints[-1]), stages, config)
-    settings = {**nest(config.changed_settings()), "stages": stages, **_scoring(study, trial, config)}
+    settings = {**nest(config.changed_settings()), "stages": stages, **_scoring_sections(study, trial, config)}
 
-    def with_its_folder(value: Any) -> Any:
+    def as_absolute_path(value: Any) -> Any:
         is_a_file = isinstance(value, str) and value.startswith("files/") and (folder.path / value).is_file()
         return str(folder.path / value) if is_a_file else value
 
-    settings = tree_map(with_its_folder, {key: value for key, value in settings.items() if value})
+    settings = tree_map(as_absolute_path, {key: value for key, value in settings.items() if value})
     return Exported(trial.id, settings, f"The trial {json.dumps(trial.id)} of the study {json.dumps(study.name)}.")
 
 
 def _stages(config: TrialConfig, trial: Trial, path_of: Callable[[StoredCheckpoint], str]) -> list[dict[str, Any]]:
-    """What was borrowed from another arm becomes the very checkpoint that this trial had."""
+    """The trial's stages as settings. Where a stage borrows from an arm, it names the checkpoint that it got."""
     donors = {(donor.arm, donor.at): donor.checkpoint for donor in trial.donors}
     stages = []
     for stage in config.stages:
@@ -69,6 +77,7 @@ def _stages(config: TrialConfig, trial: Trial, path_of: Callable[[StoredCheckpoi
 
 
 def _starting_from(checkpoint: str, stages: list[dict[str, Any]], config: TrialConfig) -> list[dict[str, Any]]:
+    """The stages, with the first one changed to borrow every part of the model from `checkpoint`."""
     if not config.model.parts():
         raise BadInput(f"--weights needs a model that names its parts, and {config.model.kind} has no parts().")
     first, *others = stages or [{}]
@@ -76,24 +85,24 @@ def _starting_from(checkpoint: str, stages: list[dict[str, Any]], config: TrialC
     return [first | {"borrow": {part: {"file": checkpoint} for part in config.model.parts()}}, *others]
 
 
-def _scoring(study: Study, trial: Trial, config: TrialConfig) -> dict[str, Any]:
-    """The examples that it is scored on, which training also leaves out, and the seeds."""
+def _scoring_sections(study: Study, trial: Trial, config: TrialConfig) -> dict[str, Any]:
+    """The `eval`, `search` and `confirm` sections that give the same held-out examples, seeds and metric."""
     evaluation = study.assignment(trial).evaluation
     space = study.space
-    needs_probes = space.confirm.metric not in metric_names(config, evaluation, "test") | continual_names(
-        config, evaluation
-    )
+    # A single trial is exported without probes, so it cannot keep a verdict's metric that is a probe's.
+    available_metrics = metric_names(config, evaluation, "test") | continual_names(config, evaluation)
+    confirm = {}
+    if space.confirm.metric in available_metrics:
+        confirm = space.confirm.model_dump(include={"metric", "mode"}, exclude_defaults=True)
     return {
         "eval": evaluation.model_dump(mode="json", exclude_defaults=True, exclude={"probes"}),
         "search": space.search.model_dump(include={"seed"}, exclude_defaults=True),
-        "confirm": space.confirm.model_dump(include={"metric", "mode"}, exclude_defaults=True)
-        if not needs_probes
-        else {},
+        "confirm": confirm,
     }
 
 
 def _local_copy(stored: StoredCheckpoint, folder: Folder, study: Study) -> str:
-    """One that lies only in the study's storage is fetched into its folder."""
+    """The path of a checkpoint in the study's folder. It is fetched first if only the study's storage has it."""
     path = folder.path / stored.path
     if not path.exists():
         data = read_checkpoint(stored, *folder.places(study))

@@ -1,4 +1,4 @@
-"""A stored study as an edited space continues it. Nothing here writes."""
+"""Plans how a stored study continues under an edited space. Nothing here writes."""
 
 import time
 from collections import defaultdict
@@ -26,17 +26,21 @@ from tasks.reading.files import Files
 
 @dataclass(frozen=True)
 class Plan:
-    """What a launch starts from."""
+    """The study and the trials that a launch starts from."""
 
     study: Study
     trials: list[Trial] = field(default_factory=list)
     changed: list[Trial] = field(default_factory=list)
-    """Those of the trials that differ from their record."""
+    """The trials that must be written to the ledger again."""
     changes: list[str] = field(default_factory=list)
+    """How the space has changed since the last launch, in words."""
     notices: list[str] = field(default_factory=list)
 
     def counts(self) -> dict[str, int]:
-        """In trials. A search that finds a new winner adds that winner's confirm trials."""
+        """How many trials are kept, scored again, set aside and still to train.
+
+        More may be trained: a search that finds a new winner adds that winner's confirm trials.
+        """
         table = standings(self.study, self.trials)
         kept = [trial for row in table for trial in row.search + row.confirm if trial.kept]
         return {
@@ -54,6 +58,7 @@ class Plan:
 
 
 def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> Plan:
+    """The plan for continuing a stored study with the space `valid`. `redo` names the arms to train again."""
     stored = snapshot.study
     family_of = {name: contender.family for name, contender in stored.every_contender.items()}
     trials = [trial.model_copy() for trial in snapshot.trials]
@@ -67,7 +72,8 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
     if stored.space.eval.test != growth.space.eval.test:
         with_all_files = replace(valid, files=valid.files.including(snapshot.files))
         check_other_slice_files(with_all_files, stored.space.eval, growth.space.eval, with_trials)
-    study = _grown_study(stored, growth, valid, looked=any(trial.scores or trial.unscored for trial in trials))
+    has_test_scores = any(trial.scores or trial.unscored for trial in trials)
+    study = _grown_study(stored, growth, valid, has_test_scores)
     for trial in trials:
         family = family_of[trial.arm]
         if trial.redone_in is None and family in growth.redone:
@@ -76,17 +82,19 @@ def grown(snapshot: Snapshot, valid: ValidSpace, redo: tuple[str, ...] = ()) -> 
         if trial.redone_in is None and family in growth.widened:
             trial.point = carried(trial.point, *growth.widened[family]) or {}
     review(study, trials)
-    _follow_the_test_slices(study, trials, valid.files.including(snapshot.files))
-    moved = stored.contenders.keys() ^ study.contenders.keys()  # MLflow tags the runs of a removed arm
+    _update_test_scores(study, trials, valid.files.including(snapshot.files))
+    added_or_removed = stored.contenders.keys() ^ study.contenders.keys()  # MLflow tags the runs of a removed arm
     changed = [
-        trial for trial, before in zip(trials, snapshot.trials, strict=True) if trial != before or trial.arm in moved
+        trial
+        for trial, before in zip(trials, snapshot.trials, strict=True)
+        if trial != before or trial.arm in added_or_removed
     ]
-    return Plan(
-        study, trials, changed, growth.changes, _notices(stored, growth, redo) + _kept_counts(growth.space, valid)
-    )
+    notices = _notices(stored, growth, redo) + _counts_that_cannot_fall(growth.space, valid)
+    return Plan(study, trials, changed, growth.changes, notices)
 
 
-def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool) -> Study:
+def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, has_test_scores: bool) -> Study:
+    """The stored study with the edited space. Edits made after test scores exist are recorded for the report."""
     study = stored.model_copy(update={"space": growth.space, "measures": stored.measures | valid.measures})
     study.presentation = stored.presentation | valid.presentation
     study.written = sorted({*stored.written, *valid.written})
@@ -97,12 +105,11 @@ def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool)
         aim: {family: count for family, count in counts.items() if family not in growth.redone}
         for aim, counts in stored.repeats.items()
     }
-    if (
-        study.space.confirm.span and not stored.space.confirm.span
-    ):  # what has run at the full budget stays in its tables
+    gains_a_span = study.space.confirm.span and not stored.space.confirm.span
+    if gains_a_span:  # the repeats that have run at the full budget stay in the study's tables
         study.repeats["width"] = {family: repeats_for(stored, "width", family) for family in stored.space.arms}
     if growth.changes:
-        version = Version(space=stored.space, until=time.time(), changes=growth.changes, after_a_look=looked)
+        version = Version(space=stored.space, until=time.time(), changes=growth.changes, after_a_look=has_test_scores)
         version.further_shares = stored.further_shares
         study.earlier = [*stored.earlier, version]
     reopened = {
@@ -112,33 +119,36 @@ def _grown_study(stored: Study, growth: Growth, valid: ValidSpace, looked: bool)
         for search in range(len(study.confirm_plan))
     }
     study.exhausted = [name for name in stored.exhausted if name not in reopened]
-    if looked:
+    if has_test_scores:
         if len(study.confirm_plan) > len(stored.confirm_plan):
             study.seeds_at_first_look = stored.seeds_at_first_look or len(stored.confirm_plan)
         study.question_changed |= growth.other_comparisons
     return study
 
 
-def _follow_the_test_slices(study: Study, trials: list[Trial], files: Files) -> None:
+def _update_test_scores(study: Study, trials: list[Trial], files: Files) -> None:
+    """Makes the trials follow an edit of `eval.test`: drops outdated scores, and notes the metrics to score."""
     evaluation = study.space.eval
-    known: dict[str, dict[str, Slice]] = {}
+    cached: dict[str, dict[str, Slice]] = {}
 
-    def meanings(trial: Trial, entries: list[dict[str, Any]]) -> dict[str, Slice]:
+    def slices_of(trial: Trial, entries: list[dict[str, Any]]) -> dict[str, Slice]:
+        """The slice behind each of the trial's test metrics, if `eval.test` had these entries."""
         key = f"{trial.config_id} {entries}"
-        if key not in known:
+        if key not in cached:
             config = TrialConfig.of(trial.config, files)
-            known[key] = slices_by_metric(config, evaluation.model_copy(update={"test": entries}), "test")
-        return known[key]
+            cached[key] = slices_by_metric(config, evaluation.model_copy(update={"test": entries}), "test")
+        return cached[key]
 
     current = study.contenders
     for trial in trials:
         if trial.arm in current and trial.redone_in is None:
             had_the_score = study.space.confirm.metric in trial.scores
-            follow_slices(trial, evaluation.test, partial(meanings, trial))
+            follow_slices(trial, evaluation.test, partial(slices_of, trial))
             study.question_changed |= had_the_score and study.space.confirm.metric not in trial.scores
 
 
 def _notices(stored: Study, growth: Growth, redo: tuple[str, ...]) -> list[str]:
+    """Notices for edits that do less than a user may expect: a wider range without more trials, an idle --redo."""
     notices = []
     trials = stored.space.search.trials_per_arm
     searched = [family for family, (old, _) in growth.widened.items() if old.ranges]
@@ -152,7 +162,8 @@ def _notices(stored: Study, growth: Growth, redo: tuple[str, ...]) -> list[str]:
     return notices
 
 
-def _kept_counts(space: Space, valid: ValidSpace) -> list[str]:
+def _counts_that_cannot_fall(space: Space, valid: ValidSpace) -> list[str]:
+    """A notice for each count that the edited space `valid` lowers, and that the study's `space` keeps."""
     notices = []
     for path in ("search.trials_per_arm", "search.repeats", "confirm.seeds"):
         kept, asked = map(attrgetter(path), (space, valid.space))

@@ -1,8 +1,8 @@
-"""Runs a launch in a process of its own, for a caller whose process must stay as it is.
+"""Runs a launch in a subprocess, so that the caller's process, such as a notebook's, stays as it is.
 
 Ray, MLflow and torch each set environment variables, loggers and signal handlers for a whole process, and Ray cannot
-be started twice in one. The two talk through a pipe, and the launch winds down when that is closed, as it is when the
-caller ends.
+be started twice in one process. The caller and the subprocess talk through a pipe. The launch stops when that pipe is
+closed, as it is when the caller ends.
 """
 
 import os
@@ -14,7 +14,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, NamedTuple
 
 from study.cluster.executor import on_ray
 from study.record.entries import Study, Trial
@@ -26,61 +26,80 @@ from study.session.options import Options
 from tasks.errors import BadInput
 
 
+class _Message(NamedTuple):
+    """What the subprocess sends to the caller."""
+
+    kind: str
+    """`return`, `raise`, or the name of the `Progress` method to call."""
+    content: Any
+    """The launch's `Ending`, its exception, or the method's arguments."""
+    changed_trials: dict[str, Trial]
+    """The trials that have changed since the last message, by id."""
+
+
 def launch(options: Options, progress: runner.Progress) -> runner.Ending:
-    """As `runner.launch`. After Ctrl-C, it waits for the trials to write their checkpoints."""
-    ours, theirs = Pipe()
-    command = [*python_calling(__name__, "module.serve(int(sys.argv[2]))"), str(theirs.fileno())]
-    with theirs:  # in a session of its own, it gets each Ctrl-C once, from us
+    """Calls `runner.launch` in a subprocess. After Ctrl-C, it waits for the trials to write their checkpoints."""
+    parent_end, child_end = Pipe()
+    command = [*python_calling(__name__, "module.subprocess_main(int(sys.argv[2]))"), str(child_end.fileno())]
+    with child_end:
         process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[child_end.fileno()],
             env=plain_environment(),
-            start_new_session=True,
+            start_new_session=True,  # so that it gets each Ctrl-C once, from us, and not from the terminal too
         )
-    with process, ours:
-        ours.send(options)
-        return _follow(ours, process, progress)
+    with process, parent_end:
+        parent_end.send(options)
+        return _relay_progress(parent_end, process, progress)
 
 
-def _follow(pipe: Connection, process: "subprocess.Popen[bytes]", progress: runner.Progress) -> runner.Ending:
+def _relay_progress(pipe: Connection, process: "subprocess.Popen[bytes]", progress: runner.Progress) -> runner.Ending:
+    """Passes the subprocess's messages on to `progress`, and then returns or raises what the launch did."""
     trials: dict[str, Trial] = {}
     interrupted = False
-    signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a read go on through Ctrl-C
+    signal.siginterrupt(signal.SIGINT, True)  # once polars is imported, Ctrl-C would not interrupt a read
     while True:
         try:
-            name, arguments, changed = pipe.recv()
-            trials |= changed
-            if name == "return":
-                return replace(arguments, signal=signal.SIGINT) if interrupted else arguments
-            if name == "raise":
+            kind, content, changed_trials = pipe.recv()
+            trials |= changed_trials
+            if kind == "return":
+                return replace(content, signal=signal.SIGINT) if interrupted else content
+            if kind == "raise":
+                error = content  # raised outside the `try`, as it may be a KeyboardInterrupt
                 break
-            getattr(progress, name)(*arguments, *([trials.values()] if name == "begin" else []))
+            if kind == "begin":
+                folder, study = content
+                progress.begin(folder, study, trials.values())
+            else:
+                getattr(progress, kind)(*content)
         except KeyboardInterrupt:
             interrupted = True
             process.send_signal(signal.SIGINT)
         except (EOFError, ConnectionResetError):
             progress.end()
-            arguments = StudyFailed(f"The launch's process ended with status {process.wait()}. What is done is kept.")
+            error = StudyFailed(f"The launch's process ended with status {process.wait()}. What is done is kept.")
             break
-    raise arguments
+    raise error
 
 
-class _Reporter:
-    """Stands for the caller's `Progress`. Each message carries the trials that have changed since the last."""
+class _PipeProgress:
+    """The subprocess's `Progress`, which sends every call through the pipe to the caller's."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._trials: Collection[Trial] = ()
-        self._sent: dict[str, tuple[int, int]] = {}
+        self._sent_versions: dict[str, tuple[int, int]] = {}  # by trial id: its revision and its steps
 
-    def send(self, name: str, arguments: Any) -> None:
-        changed = {
-            trial.id: trial for trial in self._trials if self._sent.get(trial.id) != (trial.revision, trial.steps)
-        }
-        self._sent |= {trial.id: (trial.revision, trial.steps) for trial in changed.values()}
+    def send(self, kind: str, content: Any) -> None:
+        changed = {}
+        for trial in self._trials:
+            version = (trial.revision, trial.steps)
+            if self._sent_versions.get(trial.id) != version:
+                self._sent_versions[trial.id] = version
+                changed[trial.id] = trial
         with suppress(ConnectionError):  # the caller has gone
-            self._pipe.send((name, arguments, changed))
+            self._pipe.send(_Message(kind, content, changed))
 
     def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
         self._trials = trials
@@ -96,23 +115,24 @@ class _Reporter:
         self.send("end", ())
 
 
-def _stop_with_the_caller(pipe: Connection) -> None:
-    pipe.poll(None)  # it sends nothing more, so this is its end
+def _interrupt_when_the_caller_ends(pipe: Connection) -> None:
+    pipe.poll(None)  # the caller sends nothing after the options, so this returns only when the pipe closes
     os.kill(os.getpid(), signal.SIGINT)
 
 
-def serve(descriptor: int) -> None:
+def subprocess_main(descriptor: int) -> None:
+    """Runs the launch inside the subprocess. `descriptor` is the file descriptor of its end of the pipe."""
     os.set_inheritable(descriptor, False)
     pipe = Connection(descriptor)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # the caller may have had it ignored
-    reporter = _Reporter(pipe)
+    progress = _PipeProgress(pipe)
     try:
         options = pipe.recv()
-        threading.Thread(target=_stop_with_the_caller, args=[pipe], daemon=True).start()
-        message: tuple[str, Any] = ("return", runner.launch(options, reporter, on_ray))
+        threading.Thread(target=_interrupt_when_the_caller_ends, args=[pipe], daemon=True).start()
+        message: tuple[str, Any] = ("return", runner.launch(options, progress, on_ray))
     except (BadInput, StudyFailed, OSError, KeyboardInterrupt) as error:
         message = ("raise", error)
     except Exception:
         message = ("raise", StudyFailed(redact(traceback.format_exc())))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    reporter.send(*message)
+    progress.send(*message)

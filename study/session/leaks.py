@@ -1,4 +1,8 @@
-"""Whether a study would train or pick on what it scores: through its files, its arms or its donors."""
+"""Finds leaks: ways in which a study would train on, or select on, the examples that it scores.
+
+A leak can come through the study's files, through another arm, or through a donor: the arm or checkpoint whose weights
+an arm borrows.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -26,30 +30,33 @@ from tasks.splits import TEST, TRAIN, VAL
 
 
 def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
-    """Reasons to refuse the study. `evaluation` is the study's, which may have begun with other defaults."""
+    """One message for each leak, each a reason to refuse the study.
+
+    `evaluation` is the stored study's, which may have begun with other defaults than the space has.
+    """
     by_family = {family: splits_of(family, valid, evaluation) for family in valid.space.arms}
-    yield from _of_the_task(splits for every in by_family.values() for splits in every)
+    yield from _refused_by_the_task(splits for variants in by_family.values() for splits in variants)
     if evaluation.splits != "held_out":
         return
-    for family, every in by_family.items():
+    for family, variants in by_family.items():
         sources = [source for stage in valid.space.arms[family].stages for source in stage.borrow.values()]
-        for splits in every:
+        for splits in variants:
             for task, data in _scored_files(splits):
                 yield from mostly_trained_on(splits, task, data)
             if _picks_on_validation(valid.space, family):
                 yield from _validation_is_the_test(splits)
             for source in dict.fromkeys(sources):
-                yield from _of_a_donor(family, splits, source, valid)
-    yield from _scored_on_other_text(by_family)
+                yield from _leaks_through_a_donor(family, splits, source, valid)
+    yield from _arms_scored_on_different_text(by_family)
 
 
 def _scored_files(splits: Splits) -> list[tuple[Task, Data]]:
     return [*splits.every_file[TEST], *splits.every_file[VAL]]
 
 
-def _of_the_task(every: Iterable[Splits]) -> Iterator[str]:
-    """What a task itself refuses to score after its training."""
-    for splits in every:
+def _refused_by_the_task(all_splits: Iterable[Splits]) -> Iterator[str]:
+    """The messages of tasks that refuse to score a file after training on another."""
+    for splits in all_splits:
         for task, data in _scored_files(splits):
             try:
                 remarks_on(splits, task, data)
@@ -58,6 +65,7 @@ def _of_the_task(every: Iterable[Splits]) -> Iterator[str]:
 
 
 def mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:
+    """A refusal if more than half of a scored file is also in the training file."""
     whole = examples_of(task, data, splits.files)
     trained_on = whole.size - splits.apart_from_training(task, data).size
     if 2 * trained_on > whole.size:
@@ -68,6 +76,7 @@ def mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:
 
 
 def _picks_on_validation(space: Space, family: str) -> bool:
+    """Whether validation scores choose anything for this family: a search's winner, or an unroll count."""
     return bool(searched_paths(space.arms[family])) or BEST_UNROLLS in space.confirm.metric
 
 
@@ -80,16 +89,20 @@ def _validation_is_the_test(splits: Splits) -> Iterator[str]:
             )
 
 
-def _scored_on_other_text(by_family: dict[str, list[Splits]]) -> Iterator[str]:
-    """Where examples are cuts of a whole, scoring gives way to training. That must leave the same for all trials."""
-    sizes: dict[Data, tuple[str, Splits, Task]] = {}
-    for family, every in by_family.items():
-        for splits in every:
+def _arms_scored_on_different_text(by_family: dict[str, list[Splits]]) -> Iterator[str]:
+    """A refusal if two arms would be scored on different parts of one text.
+
+    Scoring leaves out the passages that an arm's training text has too. That must leave the same text for all arms.
+    """
+    first_use: dict[Data, tuple[str, Splits, Task]] = {}
+    for family, variants in by_family.items():
+        for splits in variants:
             for task, data in _scored_files(splits):
-                other_family, other, other_task = sizes.setdefault(data, (family, splits, task))
+                other_family, other, other_task = first_use.setdefault(data, (family, splits, task))
                 if splits.data[TRAIN] == other.data[TRAIN]:
                     continue
-                if _copies_in(other, task, data, splits) or _copies_in(splits, other_task, data, other):
+                seen_by_the_other = _amount_trained_on(other, task, data, splits)
+                if seen_by_the_other or _amount_trained_on(splits, other_task, data, other):
                     yield (
                         f"{files_of(other, TRAIN)} of the arm {other_family} and {files_of(splits, TRAIN)} of the arm "
                         f"{family} share different passages with {data.name}, so the two would be scored on "
@@ -97,17 +110,21 @@ def _scored_on_other_text(by_family: dict[str, list[Splits]]) -> Iterator[str]:
                     )
 
 
-def _copies_in(trained: Splits, task: Task, data: Data, splits: Splits) -> int:
-    """How much of what `splits` scores of a file is also in another trial's training, where the task can tell."""
+def _amount_trained_on(trained: Splits, task: Task, data: Data, splits: Splits) -> int:
+    """How much of the text that `splits` scores in a file is also in the training file of `trained`.
+
+    The amount is in the unit of the task's examples. It is 0 for a task that cannot compare texts.
+    """
     training = trained.data[TRAIN]
-    theirs = trained.config.stage_tasks()[0]
-    if task.has_identity or not training or type(theirs) is not type(task):
+    trained_task = trained.config.stage_tasks()[0]
+    if task.has_identity or not training or type(trained_task) is not type(task):
         return 0
     scored = splits.unseen(task, data)
-    return scored.size - task.apart_from(scored, examples_of(theirs, training, trained.files)).size
+    return scored.size - task.apart_from(scored, examples_of(trained_task, training, trained.files)).size
 
 
-def _of_a_donor(family: str, splits: Splits, source: Source, valid: ValidSpace) -> Iterator[str]:
+def _leaks_through_a_donor(family: str, splits: Splits, source: Source, valid: ValidSpace) -> Iterator[str]:
+    """A refusal for each test slice of the family that the donor `source` was trained on."""
     for part in slices(splits.config.task, splits.evaluation, "test"):
         if source.arm:
             seen = _seen_by_an_arm(source.arm, part, splits, valid)
@@ -121,23 +138,28 @@ def _of_a_donor(family: str, splits: Splits, source: Source, valid: ValidSpace) 
             )
 
 
-def _seen_as_copies(donor: Splits, part: Slice, splits: Splits) -> Iterator[str]:
-    if part.data and (count := _copies_in(donor, part.task, part.data, splits)):
+def _text_seen_by(donor: Splits, part: Slice, splits: Splits) -> Iterator[str]:
+    """How much of a slice's text the donor trains on, as a phrase. Yields nothing if there is none."""
+    if part.data and (count := _amount_trained_on(donor, part.task, part.data, splits)):
         yield f"{count:,} {examples_of(part.task, part.data, splits.files).unit} of {part.data.name}"
 
 
 def _seen_by_an_arm(donor: str, part: Slice, splits: Splits, valid: ValidSpace) -> Iterator[str]:
-    for theirs in splits_of(donor, valid, splits.evaluation):
-        yield from _seen_as_copies(theirs, part, splits)
-        if part.task.has_identity and _may_train_on(theirs, part, splits):
+    """Phrases for the parts of a slice that the arm `donor`, or a donor of that arm, trains on."""
+    for donor_splits in splits_of(donor, valid, splits.evaluation):
+        yield from _text_seen_by(donor_splits, part, splits)
+        if part.task.has_identity and _may_train_on(donor_splits, part, splits):
             yield "test examples"
     for source in valid.space.arms[donor].donors():  # its weights hold what its own donors were taught
         yield from _seen_by_an_arm(source.arm or "", part, splits, valid)
 
 
 def _may_train_on(donor: Splits, part: Slice, splits: Splits) -> bool:
+    """Whether the donor's training can include a problem that the slice `part` holds out."""
     trained: list[Task] = [task for task in donor.config.stage_tasks() if task.kind == part.task.kind]
-    for examples in eval_batches(part, splits, "test") if trained else ():
+    if not trained:
+        return False
+    for examples in eval_batches(part, splits, "test"):
         level = examples.levels.start
         if examples.trained_on:
             continue
@@ -153,22 +175,26 @@ def _may_train_on(donor: Splits, part: Slice, splits: Splits) -> bool:
 
 
 def _seen_by_a_checkpoint(name: str, part: Slice, splits: Splits) -> Iterator[str]:
-    """Nothing can be said of one whose plug-in or training file is neither in this study nor in its own."""
+    """Phrases for the parts of a slice that the checkpoint file `name` was trained on.
+
+    This cannot be known if the checkpoint's plug-in or training file is neither in this study nor in its own study. It
+    then yields nothing.
+    """
     state = Checkpoint.from_bytes(splits.files.read(name)).state
-    files = _with_the_donors_own(name, splits.files)
+    files = _with_the_donors_files(name, splits.files)
     with suppress(ValueError):
         config = TrialConfig.of(state.config, files)
         if config.task.kind != part.task.kind:
             return
-        theirs = Splits(config, Eval.model_validate({"splits": state.splits, **state.scored_files}), files)
-        yield from _seen_as_copies(theirs, part, splits)
-        found = overlap(theirs, state.seed, state.step, part, splits)
+        donor_splits = Splits(config, Eval.model_validate({"splits": state.splits, **state.scored_files}), files)
+        yield from _text_seen_by(donor_splits, part, splits)
+        found = overlap(donor_splits, state.seed, state.step, part, splits)
         if found.shared:
             yield str(found)
 
 
-def _with_the_donors_own(checkpoint: str, files: Files) -> Files:
-    """This study's files, and those of the study in whose folder the checkpoint lies. The latter are not kept."""
+def _with_the_donors_files(checkpoint: str, files: Files) -> Files:
+    """This study's files, and those of the study in whose folder the checkpoint lies, which are not copied."""
     folders = files.origins[checkpoint].resolve().parents if checkpoint in files.origins else ()
     places = [Storage(str(folder)) for folder in folders if (folder / LEDGER).is_file()]
     return files.including(Files(*places[:1]))

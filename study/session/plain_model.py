@@ -27,7 +27,10 @@ class PlainModel(NamedTuple):
 
 
 def write_plain_model(study: Folder, name: str, destination: str) -> PlainModel:
-    """Writes the whole folder or nothing. `name` is a trial's id, or an arm's name for its winner."""
+    """Writes a trial's model with its loop unrolled into layers. `destination` gets all of it or nothing.
+
+    `name` is a trial's id, or an arm's name for its winner.
+    """
     target = user_path(destination)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise BadInput(f"{destination} exists, and is not an empty folder. Name another.")
@@ -43,7 +46,8 @@ def write_plain_model(study: Folder, name: str, destination: str) -> PlainModel:
     if why := why_no_plain_layers(model):
         raise BadInput(f"{refusal}: {why}.")
 
-    network: Any = Checkpoint.from_bytes(study.checkpoint(snapshot.study, trial)).load_model(snapshot.files)[0]
+    checkpoint = Checkpoint.from_bytes(study.checkpoint(snapshot.study, trial))
+    network: Any = checkpoint.load_model(snapshot.files)[0]
     unrolls = config.scored_unrolls(config.layout.hardest)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -56,9 +60,9 @@ def write_plain_model(study: Folder, name: str, destination: str) -> PlainModel:
         for member, content in model.source.members(weights=False):
             if member != CONFIG:
                 (draft / member).write_bytes(content)
-        for weights in draft.glob("*.safetensors"):  # the library lets only their owner read them
+        for weights in draft.glob("*.safetensors"):  # transformers lets only their owner read them
             shutil.copymode(draft / CONFIG, weights)
-        if why := _why_not_the_same(draft, network, config, unrolls):
+        if why := _why_logits_differ(draft, network, config, unrolls):
             raise BadInput(f"{refusal}: {why}. Its layers may depend on their number in the list.")
         draft.replace(target)
     window = network.window
@@ -66,16 +70,16 @@ def write_plain_model(study: Folder, name: str, destination: str) -> PlainModel:
 
 
 @torch.no_grad()
-def _why_not_the_same(folder: Path, network: Any, config: TrialConfig, unrolls: int) -> str:
-    """Loads the folder as a user would, and compares its logits with the loop's."""
+def _why_logits_differ(folder: Path, network: Any, config: TrialConfig, unrolls: int) -> str:
+    """Loads the folder as a user would, and says how its logits differ from the loop's. Empty if they agree."""
     batch = config.example()
-    ours = outputs_of(network, batch, Run(unrolls))[0]
+    looped_logits = outputs_of(network, batch, Run(unrolls))[0]
     with library() as transformers:
         try:
             plain = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-        except Exception as error:  # the library raises nothing narrower
+        except Exception as error:  # transformers raises nothing narrower
             return f"transformers does not load them ({first_line(error)})"
-    theirs = plain(network.with_start_tokens(batch.tokens), use_cache=False).logits[:, -batch.answers :]
-    if torch.allclose(ours, theirs, rtol=TOLERANCE, atol=TOLERANCE):
+    plain_logits = plain(network.with_start_tokens(batch.tokens), use_cache=False).logits[:, -batch.answers :]
+    if torch.allclose(looped_logits, plain_logits, rtol=TOLERANCE, atol=TOLERANCE):
         return ""
-    return f"they give logits that are off by {float((ours - theirs).abs().max()):.2g}"
+    return f"they give logits that are off by {float((looped_logits - plain_logits).abs().max()):.2g}"

@@ -1,4 +1,4 @@
-"""A launch from start to end: opens the study, runs its trials, and leaves its files."""
+"""A launch from start to end: opens the study, runs its trials, and writes its report."""
 
 import time
 from collections.abc import Collection
@@ -40,20 +40,30 @@ _TAKEN_OVER = "Another launch has taken this study over, so this one ends."
 
 
 class Progress(Protocol):
-    """Whoever watches a launch."""
+    """A display of a launch's progress."""
 
-    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None: ...
-    def update(self, workers: int, notices: list[str], last: bool = False) -> None: ...
-    def say_once(self, notice: str) -> None: ...
-    def end(self) -> None: ...
+    def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
+        """Starts the display. `trials` is a live view, which changes as the study runs."""
+
+    def update(self, workers: int, notices: list[str], last: bool = False) -> None:
+        """Shows the current state. `notices` hold only for now, and `last` says that training has ended."""
+
+    def say_once(self, notice: str) -> None:
+        """Shows a notice that holds for the whole launch, unless it has been shown before."""
+
+    def end(self) -> None:
+        """Closes the display."""
 
 
 @dataclass(frozen=True)
 class Ending:
+    """How a launch ended."""
+
     folder: Folder
     launch: Launch
     warnings: list[str]
     signal: int | None
+    """The signal that interrupted the launch, if one did."""
 
 
 def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
@@ -104,14 +114,18 @@ def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
 def open_study(
     folder: Folder, valid: ValidSpace, digest: str | None = None, redo: tuple[str, ...] = ()
 ) -> tuple[Ledger, Plan]:
-    """The ledger, new or old, and the study as this launch would continue it. The caller holds the lock."""
+    """Opens or creates the ledger, and plans the launch. The caller holds the study's lock.
+
+    `digest` is the hash of a shipped space's file, and `redo` names the arms to train again.
+    """
     plan = plan_launch(valid, folder, digest, redo)
     path = folder.ledger_path
-    return Ledger(path) if path.exists() else Ledger.create(path, plan.study), plan
+    ledger = Ledger(path) if path.exists() else Ledger.create(path, plan.study)
+    return ledger, plan
 
 
 def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None:
-    """Makes the plan the study's record. The files that its space names come first, so that it never lacks one."""
+    """Writes the plan to the ledger. The space's files are copied first, so the ledger never names a missing one."""
     _trust_the_plugins(plan, valid.files.including(Files(*folder.places(plan.study))))
     for place in folder.places(plan.study):
         valid.files.keep_in(place)
@@ -121,7 +135,7 @@ def adopt(plan: Plan, valid: ValidSpace, folder: Folder, ledger: Ledger) -> None
 
 
 def _trust_the_plugins(plan: Plan, files: Files) -> None:
-    """A user who launches with them allows them to run from now on."""
+    """Records that the user trusts the space's plug-ins: launching with one lets later commands run it too."""
     for plugin in plugins.used_in(plan.study.space):
         plugins.kinds(plugin, files)
     try:
@@ -132,6 +146,8 @@ def _trust_the_plugins(plan: Plan, files: Files) -> None:
 
 @dataclass
 class _Run:
+    """The part of a launch that follows its checks: training, and then the report."""
+
     folder: Folder
     planner: Planner
     record: Launch
@@ -143,6 +159,7 @@ class _Run:
     mirror: BackgroundMirror | None = None
 
     def train(self, executor: Executor, request: Request, valid: ValidSpace) -> None:
+        """Runs the trials, and notes in the launch's record whether it finished, was interrupted or failed."""
         record = self.record
         try:
             finished = not self.planner.has_work() or executor(self.planner, request, valid, self.stop, self._tick)
@@ -155,18 +172,19 @@ class _Run:
             self._fail(f"No trial completed in the arm {', '.join(empty)}.")
 
     def _fail(self, message: str) -> None:
-        """The first cause is the one that is kept."""
+        """Marks the launch as failed. If it has failed before, the first message is kept."""
         self.record.state = "failed"
         self.record.message = self.record.message or message
 
     def _tick(self, workers: int, notices: list[str]) -> None:
+        """Records the number of workers and updates the display. The executor calls this about once a second."""
         if self.held.lost:
             raise StudyFailed(_TAKEN_OVER)
         if workers != self.record.workers or (self.planner.first_step and not self.record.first_step):
             self.record.workers = workers
             self.record.first_step = self.planner.first_step
             self.planner.ledger.put_launch(self.record)
-        if self.planner.first_step:  # loading MLflow takes seconds, which the workers need more at the start
+        if self.planner.first_step:  # loading MLflow takes seconds, so it waits until the workers have started
             self._start_mirror()
         self._pass_on_notices()
         stopping = ["Stopping once the running trials have written a checkpoint."] if self.stop.requested else []
@@ -186,6 +204,7 @@ class _Run:
             self.progress.say_once(notice)
 
     def _warnings(self) -> list[str]:
+        """A warning for each copy of the study that is behind the ledger: MLflow's, and the one in storage."""
         warnings = []
         if self.mirror and self.mirror.problem:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
@@ -194,7 +213,7 @@ class _Run:
         return warnings
 
     def finish(self) -> Ending:
-        """Does as much as it can, since a full disk may be why the launch ends."""
+        """Writes the report and brings MLflow up to date. It goes on after errors, as the disk may be full."""
         record = self.record
         stop = self.stop
         self._pass_on_notices()
