@@ -1,4 +1,4 @@
-"""The public names for a task or a model of your own."""
+"""The public names for writing a task, a model or an optimizer of your own."""
 
 from models.base import Inputs, ModelConfig, Sizes
 from models.block import Block

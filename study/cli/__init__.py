@@ -14,21 +14,23 @@ from study.record.provenance import plain_environment, python_calling
 from tasks.errors import BadInput
 
 
-def _terminate(number: int, _: object) -> None:
+def _exit_on_signal(number: int, _: object) -> None:
     raise SystemExit(128 + number)
 
 
-def _start_again(arguments: Sequence[str]) -> NoReturn:
+def _restart_without_optimization(arguments: Sequence[str]) -> NoReturn:
+    """Replaces this process with one that has no -O flag, which drops docstrings that Ray needs, and assertions."""
     command = python_calling(__name__, "sys.exit(module.main(sys.argv[2:]))")
     os.execve(command[0], [*command, *arguments], plain_environment())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status: 2 for bad input, 1 for a failure, and 128 + N for signal N."""
     parsed = build_parser().parse_args(arguments)
     if sys.flags.optimize:
-        _start_again(sys.argv[1:] if arguments is None else arguments)
-    signal.signal(signal.SIGTERM, _terminate)
-    signal.signal(signal.SIGUSR1, _terminate)
+        _restart_without_optimization(sys.argv[1:] if arguments is None else arguments)
+    signal.signal(signal.SIGTERM, _exit_on_signal)
+    signal.signal(signal.SIGUSR1, _exit_on_signal)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

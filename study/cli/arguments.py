@@ -18,22 +18,25 @@ _POSITIONAL_HELP = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that refuses empty values, and whose errors never quote a password."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.register("type", None, _text)
+        self.register("type", None, _nonempty_text)  # the type of every argument that names none
 
     def error(self, message: str) -> NoReturn:
-        """It quotes what it did not understand, which may be an address with a password, or a piece of one."""
+        """Cuts any address from the message, as argparse quotes what it did not understand, passwords too."""
         super().error(re.sub(r"\S*(://|@).*", "…", message))
 
 
-def _text(text: str) -> str:
+def _nonempty_text(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("it is empty")
     return text
 
 
 def _duration(text: str) -> float:
+    """The seconds in a duration such as `90s`, `2 hours` or `1h30m`."""
     part = r"(\d+(?:\.\d+)?)\s*([smhd])(?:ec(?:ond)?s?|in(?:ute)?s?|(?:ou)?rs?|ays?)?\s*"
     seconds = sum(float(amount) * _SECONDS_PER_UNIT[unit] for amount, unit in re.findall(part, text.lower()))
     if not seconds or not re.fullmatch(f"(?:{part})+", text.lower()):
@@ -42,6 +45,8 @@ def _duration(text: str) -> float:
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], float]:
+    """An argument type for an int or a float from `least` to `most`. A value above 1 must be a whole number."""
+
     def parse(text: str) -> float:
         try:
             value = kind(text)
@@ -58,7 +63,7 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
     return parse
 
 
-def _launch_flags(parser: argparse.ArgumentParser) -> None:
+def _add_launch_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--space",
@@ -91,7 +96,7 @@ def _launch_flags(parser: argparse.ArgumentParser) -> None:
     add("--time-limit", type=_duration, metavar="2h", help="stop after this long; the same command continues")
 
 
-def _resource_flags(parser: argparse.ArgumentParser) -> None:
+def _add_resource_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("resources").add_argument
     add("--max-concurrent", type=_number(int, 1), metavar="N", help="trials at once (default: as many as fit)")
     add("--cpus-per-trial", type=_number(float, 0.001), metavar="N", help="also its threads (default: 1)")
@@ -127,17 +132,21 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str, *positional: str, tracking: bool = False) -> argparse.ArgumentParser:
-        found = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.", allow_abbrev=False)
+        """Adds a command with `--json`, and with `--tracking-uri` if `tracking` is set. `text` is its help."""
+        sentence = f"{text[0].upper()}{text[1:]}."
+        subparser = commands.add_parser(name, help=text, description=sentence, allow_abbrev=False)
         for argument in positional:
-            found.add_argument(argument, metavar=argument.upper(), help=_POSITIONAL_HELP[argument])
-        found.add_argument("--json", action="store_true", help="print one JSON document")
+            subparser.add_argument(argument, metavar=argument.upper(), help=_POSITIONAL_HELP[argument])
+        subparser.add_argument("--json", action="store_true", help="print one JSON document")
         if tracking:
-            found.add_argument("--tracking-uri", metavar="URI", help="the MLflow store (default: MLFLOW_TRACKING_URI)")
-        return found
+            subparser.add_argument(
+                "--tracking-uri", metavar="URI", help="the MLflow store (default: MLFLOW_TRACKING_URI)"
+            )
+        return subparser
 
     launch = command("launch", "start a study, or continue it", tracking=True)
-    _launch_flags(launch)
-    _resource_flags(launch)
+    _add_launch_flags(launch)
+    _add_resource_flags(launch)
 
     spaces = command("spaces", "list the shipped spaces, or print one to start from")
     spaces.add_argument("name", nargs="?", metavar="NAME", help="the space to print")

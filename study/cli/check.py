@@ -1,4 +1,4 @@
-"""`study check`."""
+"""`study check`: tests that a plug-in's or a space's tasks and models keep their contract."""
 
 import json
 from argparse import Namespace
@@ -20,8 +20,11 @@ from tasks.errors import BadInput
 from tasks.reading.files import Files
 
 
-def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
-    """Each of its tasks, models and optimizers with default settings, and with shipped ones for the rest."""
+def _plugin_configs(path: Path) -> Iterator[tuple[str, TrialConfig]]:
+    """The kind and a config for each task, model and optimizer of a plug-in.
+
+    Each has its default settings, and the other parts of its config are shipped ones.
+    """
     files = Files()
     plugin = add_plugin(files, path)
     files.trusted.add(plugin)
@@ -30,9 +33,10 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
         for kind in kinds:
             if kind in plugins.SHIPPED[section]:
                 continue
-            own = nest({f"{'train.optimizer' if section == 'optimizer' else section}.kind": kind})
+            setting = "train.optimizer" if section == "optimizer" else section
+            override = nest({f"{setting}.kind": kind})
             try:
-                config = TrialConfig.of({**defaults, "plugin": plugin, **own}, files)
+                config = TrialConfig.of({**defaults, "plugin": plugin, **override}, files)
             except Exception as error:
                 cause = reason(error) if isinstance(error, ValueError) else summarize(error)
                 advice = BadInput(
@@ -40,15 +44,15 @@ def _of_plugin(path: Path) -> Iterator[tuple[str, TrialConfig]]:
                     "To check it with settings of your own, give a space that uses it: study check SPACE.yaml"
                 )
                 raise plugins.blame(error, plugin) or advice from None
-            if config.layout.channels:  # the file's models may need real inputs, which pointer chasing lacks
+            if config.layout.channels:  # the file's models may need real-valued inputs, which pointer chasing lacks
                 defaults["task"] = {"kind": config.task.kind}
             yield kind, config
 
 
 def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
-    """What to check, by the name of a plug-in's task or model, or by the name of a space's arm."""
+    """The configs to check, by the kind of a plug-in's task, model or optimizer, or by the name of an arm."""
     if source.endswith(".py") or (source not in shipped() and Path(source).is_dir()):
-        return dict(_of_plugin(user_path(source)))
+        return dict(_plugin_configs(user_path(source)))
     valid = read_space(source, scale)
     for objection in valid.objections:
         raise BadInput(objection)

@@ -1,4 +1,4 @@
-"""`study evaluate`."""
+"""`study evaluate`: scores a trial's checkpoint on other settings, or on a file."""
 
 import json
 import os
@@ -39,10 +39,10 @@ _ALIASES = {"model.loop.unrolls": "unrolls", "eval.unrolls": "unrolls"}
 _SCORING_KEYS = {"examples", "most_examples", "seed", "task", "test"}
 
 
-def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
-    """Sorts the `--set` flags into those that describe the slices, and those that change `eval`."""
-    entry = Node({}, "--set")
-    changes = Node({}, "--set")
+def _split_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
+    """Splits the `--set` flags into two documents: an entry as in `eval.test`, and changes to `eval` itself."""
+    slice_entry = Node({}, "--set")
+    eval_changes = Node({}, "--set")
     for _, path, node in settings:
         path = _ALIASES.get(path, path).removeprefix("eval.task.").removeprefix("task.")
         if path.startswith("eval."):
@@ -50,40 +50,47 @@ def _sorted_settings(settings: Sequence[Setting]) -> tuple[Node, Node]:
                 raise node.error(
                     f"{path} has no effect here. Set eval.examples, eval.seed or eval.test, or give --data."
                 )
-            changes = merge(changes, Node({path.removeprefix("eval."): node}, node.where))
+            eval_changes = merge(eval_changes, Node({path.removeprefix("eval."): node}, node.where))
         elif path.startswith("exit."):
-            entry = merge(entry, Node({"exit": Node({path.removeprefix("exit."): node}, node.where)}, node.where))
+            exit_rule = Node({path.removeprefix("exit."): node}, node.where)
+            slice_entry = merge(slice_entry, Node({"exit": exit_rule}, node.where))
         elif "." in path:
             raise node.error(
                 "a checkpoint's model and training are fixed. Set task.*, unrolls, temperature, exit or eval.*."
             )
         else:
-            entry = merge(entry, Node({path: node}, node.where))
-    for found in (entry, *changes.walk()):
+            slice_entry = merge(slice_entry, Node({path: node}, node.where))
+    for found in (slice_entry, *eval_changes.walk()):
         if "data" in found.children:
             raise found.children["data"].error("give a file with --data.")
-    if entry.children and "test" in changes.children:
-        raise changes.children["test"].error("the other flags make the slices, so this would change nothing.")
-    return entry, changes
+    if slice_entry.children and "test" in eval_changes.children:
+        raise eval_changes.children["test"].error("the other flags make the slices, so this would change nothing.")
+    return slice_entry, eval_changes
 
 
-def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]) -> tuple[Eval, list[Slice]]:
-    """The study's own test, unless a task setting or `unrolls` is given: then those make the slices."""
-    entry, changes = _sorted_settings(settings)
+def _requested_slices(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]) -> tuple[Eval, list[Slice]]:
+    """The `eval` section with the flags applied, and the slices to score.
+
+    Flags that set the task, `unrolls`, `temperature` or `exit` define the slices. Without such flags, the slices are
+    the study's own test.
+    """
+    slice_entry, eval_changes = _split_settings(settings)
     try:
-        evaluation = Eval.model_validate(evaluation.model_dump() | changes.plain())
+        evaluation = Eval.model_validate(evaluation.model_dump() | eval_changes.plain())
     except ValidationError as error:
-        raise explain(error, Eval, changes) from None
+        raise explain(error, Eval, eval_changes) from None
     try:
-        if not entry.children:
+        if not slice_entry.children:
             return evaluation, slices(config.task, evaluation, "test")
-        parts = list(expand(config.task.changed(evaluation.task), entry.plain(), evaluation.examples, config.layout))
+        parts = list(
+            expand(config.task.changed(evaluation.task), slice_entry.plain(), evaluation.examples, config.layout)
+        )
         for part in parts:
             part.check_can_be_scored(config)
     except ValidationError as error:
-        raise explain(error, type(config.task), entry, also=list(SliceOptions.model_fields)) from None
+        raise explain(error, type(config.task), slice_entry, also=list(SliceOptions.model_fields)) from None
     except ValueError as error:
-        raise entry.error(f"{error}.") from None
+        raise slice_entry.error(f"{error}.") from None
     pinned = config.task.changed(evaluation.task)
     parts = [on_its_file(part, pinned, evaluation, "test") for part in parts]
     if len(parts) == 1:
@@ -91,24 +98,28 @@ def requested(config: TrialConfig, evaluation: Eval, settings: Sequence[Setting]
     return evaluation, parts
 
 
-def _check_file(part: Slice, data: Data, splits: Splits, of_the_study: Eval, state: TrialState) -> None:
-    """A file that comes after training cannot be held out from it."""
-    studys = Splits(splits.config, of_the_study, splits.files)
-    training = studys.data[TRAIN]
+def _check_file(part: Slice, data: Data, splits: Splits, studys_eval: Eval, state: TrialState) -> None:
+    """Refuses a `--data` file that does not suit the trial, and warns if the trial has trained on some of it.
+
+    The file is given after training, so training could not leave its examples out.
+    """
+    training_splits = Splits(splits.config, studys_eval, splits.files)
+    training = training_splits.data[TRAIN]
     check_length(part, splits.config, splits.files)
-    trained_as_we_solve = not training or agrees_with_the_solver(splits.config.task, training, splits.files)
-    if trained_as_we_solve and not agrees_with_the_solver(part.task, data, splits.files):
+    training_matches_the_solver = not training or agrees_with_the_solver(splits.config.task, training, splits.files)
+    if training_matches_the_solver and not agrees_with_the_solver(part.task, data, splits.files):
         raise BadInput(f"The targets in {data.name} are not those of the task that this trial was trained on.")
     for why in mostly_trained_on(splits, part.task, data):
         raise BadInput(why)
     for remark in remarks_on(splits, part.task, data):
         print(remark, file=sys.stderr)
-    found = overlap(studys, state.seed, state.step, part, splits)
+    found = overlap(training_splits, state.seed, state.step, part, splits)
     if found.shared:
         print(f"This trial was trained on {found} in {data.name}, so its scores flatter it.", file=sys.stderr)
 
 
 def _without_unroll_count(metric: str, unrolls: int) -> str:
+    """The metric's name without the part that names this unroll count."""
     name = unroll_name(unrolls)
     return metric.replace(f"/{name}/", "/").replace(f".{name}/", "/")
 
@@ -140,7 +151,7 @@ def run(arguments: Namespace) -> int:
     threads = trial.hardware.threads if trial.hardware else 1
     torch_device = device.prepare(min(threads, os.cpu_count() or 1), gpu=True)
     model, config = checkpoint.load_model(snapshot.files, torch_device)
-    evaluation, parts = requested(config, snapshot.study.space.eval, settings)
+    evaluation, parts = _requested_slices(config, snapshot.study.space.eval, settings)
     if settings and (why := why_not_one_split([config.task, *(part.task for part in parts)])):
         raise BadInput(why)
     backend = backend_for(model, config, trial.backend or "auto")

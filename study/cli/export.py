@@ -1,4 +1,4 @@
-"""`study export`."""
+"""`study export`: prints a space for one trial, or writes a pretrained model's loop as a plain model."""
 
 import json
 from argparse import Namespace

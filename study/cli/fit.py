@@ -1,4 +1,4 @@
-"""`study fit`."""
+"""`study fit`: fits a scaling law to a study, or to a table of runs."""
 
 import io
 import json
@@ -20,7 +20,7 @@ from study.report import laws, style
 from study.report.wording import paragraphs
 from tasks.errors import BadInput, suggest
 
-_FORMATS_OF_A_FIGURE = (".pdf", ".png", ".svg")
+_FIGURE_SUFFIXES = (".pdf", ".png", ".svg")
 
 
 class _Fitted(NamedTuple):
@@ -29,7 +29,7 @@ class _Fitted(NamedTuple):
     findings: list[Finding]
 
 
-def _of_a_study(arguments: Namespace) -> _Fitted:
+def _fit_study(arguments: Namespace) -> _Fitted:
     if arguments.column:
         raise BadInput("--column is for a table, and this is a study.")
     results = Results(Folder.existing(arguments.source))
@@ -38,15 +38,15 @@ def _of_a_study(arguments: Namespace) -> _Fitted:
     return _Fitted(found, fitted_metric(results), list(of_a_studys_fit(results, found)))
 
 
-def _of_a_table(arguments: Namespace, path: Path) -> _Fitted:
+def _fit_table(arguments: Namespace, path: Path) -> _Fitted:
     if not arguments.law:
         raise BadInput("Name the law with --law: compute, size or depth.")
     renamed = {}
     for flag in arguments.column:
-        name, _, own = (part.strip() for part in flag.partition("="))
-        if not name or not own:
+        name, _, column = (part.strip() for part in flag.partition("="))
+        if not name or not column:
             raise BadInput(f"--column {flag}: write it as NAME=COLUMN, for example --column loss=val_loss.")
-        renamed[name] = own
+        renamed[name] = column
     runs, without_a_loss = runs_of_a_table(path, arguments.law, renamed)
     _check_baseline(arguments, runs.families)
     found = fit(arguments.law, runs, arguments.baseline)
@@ -72,10 +72,10 @@ def _write_figure(fitted: _Fitted, path: Path) -> None:
 
 def run(arguments: Namespace) -> int:
     figure = user_path(arguments.figure) if arguments.figure else None
-    if figure and figure.suffix.lower() not in _FORMATS_OF_A_FIGURE:
-        raise BadInput(f"--figure needs a file that ends in one of {', '.join(_FORMATS_OF_A_FIGURE)}.")
+    if figure and figure.suffix.lower() not in _FIGURE_SUFFIXES:
+        raise BadInput(f"--figure needs a file that ends in one of {', '.join(_FIGURE_SUFFIXES)}.")
     path = Path(arguments.source).expanduser()
-    fitted = _of_a_study(arguments) if path.is_dir() or path.name == LEDGER else _of_a_table(arguments, path)
+    fitted = _fit_study(arguments) if path.is_dir() or path.name == LEDGER else _fit_table(arguments, path)
     if figure:
         _write_figure(fitted, figure)
     found = fitted.fit

@@ -1,4 +1,4 @@
-"""`study launch`."""
+"""`study launch`: starts a study or continues it, or with `--dry-run` shows what it would train."""
 
 import sys
 from argparse import Namespace

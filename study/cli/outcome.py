@@ -27,7 +27,7 @@ _MOST_FAILURES = 5
 
 
 def shell_path(path: Path) -> str:
-    """As a user would type it here."""
+    """A path as a user would type it in a shell in the current folder."""
     return shlex.quote(as_typed_here(path))
 
 
@@ -75,6 +75,7 @@ def _failure_lines(results: Results) -> Iterator[str]:
 
 
 def _compute_lines(results: Results) -> Iterator[str]:
+    """Sentences on the FLOPs and the time that the study spent, and on what ASHA saved."""
     trials = results.trials
     if not any(trial.flops for trial in trials):
         yield f"Nothing was trained. Scoring took {duration(sum(trial.seconds for trial in trials))} of worker time."
@@ -92,11 +93,12 @@ def _compute_lines(results: Results) -> Iterator[str]:
 
 
 def python_command() -> str:
-    """This interpreter, which after `make study` is not the one on PATH."""
+    """The command that runs this interpreter. After `make study`, that is not the `python` on the PATH."""
     return "python" if shutil.which("python") == sys.executable else shell_path(Path(sys.executable))
 
 
 def _arm_document(results: Results, row: Summary) -> dict[str, Any]:
+    """An arm's entry in the JSON document."""
     low, high = row.estimate.interval or (None, None)
     return {
         "mean": row.estimate.mean,

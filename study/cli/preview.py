@@ -1,7 +1,7 @@
-"""`--dry-run`: what a launch would train."""
+"""`study launch --dry-run`: shows what a launch would train."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from search_spaces.load.messages import show
 from search_spaces.spec.paths import flatten
@@ -12,7 +12,7 @@ from study.analysis.formats import duration, size
 from study.cli.terminal import console, table
 from study.record.entries import Study
 from study.record.schedule import most_work
-from study.record.standings import standings
+from study.record.standings import Standing, standings
 from study.session import disk_space, preflight
 from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch
@@ -20,38 +20,61 @@ from study.session.options import Options
 from study.tracking.store import Store
 
 
-def _search_trials(space: Space, found: ArmConfigs) -> int:
-    """Those of one search, which ends early once it has tried every configuration."""
-    if not found.region.ranges:
+class _ArmPlan(NamedTuple):
+    """An arm's entry in the JSON document. The first three fields are the least and the most for one trial."""
+
+    parameters: tuple[float, float]
+    steps: tuple[float, float]
+    flops: tuple[float, float]
+    search_trials: int
+    confirm_trials: int
+    settings: dict[str, Any]
+
+
+_TrialCounts = dict[str, tuple[int, int]]
+"""The number of search trials and of confirm trials, by arm."""
+
+
+def _trials_per_search(space: Space, configs: ArmConfigs) -> int:
+    """The number of trials in one search of an arm. A search ends early once it has tried every configuration."""
+    if not configs.region.ranges:
         return 0
-    return min(space.search.trials_per_arm, preflight.distinct_configs(found) or space.search.trials_per_arm)
+    return min(space.search.trials_per_arm, preflight.distinct_configs(configs) or space.search.trials_per_arm)
 
 
-def _arm_plan(study: Study, arm: Arm, found: ArmConfigs, searches: int, confirms: int) -> dict[str, Any]:
-    """The arm's entry in the JSON document. Each size is a pair: the least and the most."""
-    return {
-        "parameters": found.span("parameters"),
-        "steps": found.span("steps"),
-        "flops": found.span("flops"),
-        "search_trials": searches * _search_trials(study.space, found),
-        "confirm_trials": confirms,
-        "settings": flatten(arm.model_dump(exclude={"published"}, exclude_none=True)),
-    }
+def _arm_plan(study: Study, arm: Arm, configs: ArmConfigs, searches: int, confirms: int) -> _ArmPlan:
+    return _ArmPlan(
+        parameters=configs.span("parameters"),
+        steps=configs.span("steps"),
+        flops=configs.span("flops"),
+        search_trials=searches * _trials_per_search(study.space, configs),
+        confirm_trials=confirms,
+        settings=flatten(arm.model_dump(exclude={"published"}, exclude_none=True)),
+    )
 
 
-def _trials_left(plan: Plan, plans: dict[str, dict[str, Any]]) -> dict[str, tuple[int, int]]:
-    """Each arm's search trials and confirm trials that are still to be trained."""
+def _trials_done(row: Standing) -> tuple[int, int]:
+    """How many of an arm's search trials and confirm trials need no more training."""
+    return sum(trial.kept for trial in row.search), sum(trial.kept for trial in row.confirm)
+
+
+def _trials_left(plan: Plan, arm_plans: dict[str, _ArmPlan]) -> _TrialCounts:
+    """The most trials that each arm may still train."""
     left = {}
     for row in standings(plan.study, plan.trials):
-        searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
-        to_search = max(0, plans[row.arm]["search_trials"] - searched)
+        searched, confirmed = _trials_done(row)
+        to_search = max(0, arm_plans[row.arm].search_trials - searched)
         # A search that goes on may find a new winner, which is then confirmed on every seed.
-        left[row.arm] = (to_search, plans[row.arm]["confirm_trials"] - (0 if to_search else confirmed))
+        left[row.arm] = (to_search, arm_plans[row.arm].confirm_trials - (0 if to_search else confirmed))
     return left
 
 
-def _timing(valid: ValidSpace, plan: Plan, left: dict[str, tuple[int, int]], options: Options) -> dict[str, float]:
-    """A study that decides when to stop gets two: for what it must do, and for all repeats up the whole ladder."""
+def _timing(valid: ValidSpace, plan: Plan, left: _TrialCounts, options: Options) -> dict[str, float]:
+    """The estimated `seconds` of the launch, and the `workers` that they assume.
+
+    For a study that decides itself when to stop, `seconds` is for the trials that are planned so far, and
+    `most_seconds` for every repeat at every budget of the ladder.
+    """
     from study.session.estimate import estimate
 
     study = plan.study
@@ -61,42 +84,43 @@ def _timing(valid: ValidSpace, plan: Plan, left: dict[str, tuple[int, int]], opt
     least = {}
     most = {}
     for row in standings(study, plan.trials):
-        searched, confirmed = (sum(trial.kept for trial in own) for own in (row.search, row.confirm))
+        searched, confirmed = _trials_done(row)
         least[row.arm] = (row.search_planned - searched, row.confirm_planned - confirmed)
         most[row.arm] = least[row.arm] if row.share in study.further_shares else left[row.arm]
     (seconds, most_seconds), workers = estimate(valid, study, [least, most], options.request)
     return {"seconds": seconds, "most_seconds": most_seconds, "workers": workers}
 
 
-def _flops(plans: dict[str, dict[str, Any]], trials: dict[str, tuple[int, int]]) -> float:
-    """The most that these trials can take."""
-    return sum(sum(counts) * plans[name]["flops"][1] for name, counts in trials.items())
+def _most_flops(arm_plans: dict[str, _ArmPlan], trials: _TrialCounts) -> float:
+    """The FLOPs of these trials, if each has its arm's costliest configuration."""
+    return sum(sum(counts) * arm_plans[name].flops[1] for name, counts in trials.items())
 
 
-def _span(ends: tuple[float, float], form: str) -> str:
+def _format_range(ends: tuple[float, float], form: str) -> str:
     least = format(ends[0], form)
     most = format(ends[1], form)
     return least if least == most else f"{least} to {most}"
 
 
-def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
-    settings = [plans[name]["settings"] for name in families]
+def _print_plans(arm_plans: dict[str, _ArmPlan], families: list[str]) -> None:
+    """Prints each family's settings, and then a table with a row for each arm."""
+    all_settings = [arm_plans[name].settings for name in families]
     lines = []
-    for name, own in zip(families, settings, strict=True):
+    for name, settings in zip(families, all_settings, strict=True):
         lines.append(name)
-        for path, value in sorted(own.items()):
+        for path, value in sorted(settings.items()):
             if value not in ({}, []):
-                mark = " " if all(other.get(path) == value for other in settings) else "*"
+                mark = " " if all(other.get(path) == value for other in all_settings) else "*"
                 lines.append(f"{mark} {path}: {show(value)}")
         lines.append("")
     if len(families) > 1:
         lines += ["* marks the settings in which the arms differ.", ""]
 
     rows = table("arm", "search + confirm trials", "parameters", "steps", "FLOPs a trial")
-    for name, plan in plans.items():
-        trials = f"{plan['search_trials']} + {plan['confirm_trials']}"
-        parameters = _span(plan["parameters"], ",")
-        rows.add_row(name, trials, parameters, _span(plan["steps"], ","), _span(plan["flops"], ".3g"))
+    for name, arm in arm_plans.items():
+        trials = f"{arm.search_trials} + {arm.confirm_trials}"
+        parameters = _format_range(arm.parameters, ",")
+        rows.add_row(name, trials, parameters, _format_range(arm.steps, ","), _format_range(arm.flops, ".3g"))
 
     out = console()
     out.print("\n".join(lines), soft_wrap=True)
@@ -104,6 +128,7 @@ def _print_plans(plans: dict[str, dict[str, Any]], families: list[str]) -> None:
 
 
 def print_preview(options: Options, as_json: bool, timed: bool) -> None:
+    """Prints what a launch with these options would do. With `timed`, it also estimates how long that takes."""
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)
     plan = plan_launch(valid, folder, redo=options.redo)
@@ -114,26 +139,34 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
     if plan.trials and not plan.changes:
         notices.append(plan.summary())
     contenders = study.contenders
-    plans = {
-        name: _arm_plan(study, contenders[name].arm, valid.configs_by_arm[name], *counts)
-        for name, counts in most_work(study, plan.trials).items()
+    arm_plans = {
+        name: _arm_plan(study, contenders[name].arm, valid.configs_by_arm[name], searches, confirms)
+        for name, (searches, confirms) in most_work(study, plan.trials).items()
     }
-    left = _trials_left(plan, plans)
-    most_flops = _flops(plans, {name: (own["search_trials"], own["confirm_trials"]) for name, own in plans.items()})
+    all_trials = {name: (arm.search_trials, arm.confirm_trials) for name, arm in arm_plans.items()}
+    left = _trials_left(plan, arm_plans)
+    most_flops = _most_flops(arm_plans, all_trials)
     most_bytes = disk_space.bytes_needed(plan, valid, at_most=True)
-    flops_left = _flops(plans, left)
+    flops_left = _most_flops(arm_plans, left)
 
     timing = _timing(valid, plan, left, options) if timed else {}
 
     if as_json:
-        growth = {"changes": plan.changes, **plan.counts(), "flops_to_train": flops_left}
-        document = {"study": str(folder.path), "most_flops": most_flops, **timing, "arms": plans}
-        print(json.dumps(document | {"notices": notices, "growth": growth, "most_bytes": most_bytes}))
+        document = {
+            "study": str(folder.path),
+            "most_flops": most_flops,
+            **timing,
+            "arms": {name: arm._asdict() for name, arm in arm_plans.items()},
+            "notices": notices,
+            "growth": {"changes": plan.changes, **plan.counts(), "flops_to_train": flops_left},
+            "most_bytes": most_bytes,
+        }
+        print(json.dumps(document))
         return
-    on_the_ladder = {name: own for name, own in plans.items() if contenders[name].share not in study.further_shares}
+    on_the_ladder = {name: arm for name, arm in arm_plans.items() if contenders[name].share not in study.further_shares}
     _print_plans(on_the_ladder, list(study.space.arms))
     if study.space.confirm.settles:
-        notices.insert(0, _how_it_settles(study))
+        notices.insert(0, _stopping_rule(study))
     out = console()
     for notice in notices:
         out.print(f"\n{notice}", soft_wrap=True)
@@ -143,16 +176,14 @@ def print_preview(options: Options, as_json: bool, timed: bool) -> None:
         soft_wrap=True,
     )
     if timing:
-        seconds = duration(timing["seconds"])
-        time = (
-            f"between {seconds} and {duration(timing['most_seconds'])}"
-            if "most_seconds" in timing
-            else f"about {seconds}"
-        )
+        time = f"about {duration(timing['seconds'])}"
+        if "most_seconds" in timing:
+            time = f"between {duration(timing['seconds'])} and {duration(timing['most_seconds'])}"
         out.print(f"It takes {time} on this machine, {timing['workers']} trials at a time.")
 
 
-def _how_it_settles(study: Study) -> str:
+def _stopping_rule(study: Study) -> str:
+    """A notice on how many repeats and budgets a study may use, if it decides itself when to stop."""
     space = study.space
     text = (
         f"These counts are the most. Each family gets {space.first_repeats} repeats, and up to {space.most_repeats} "

@@ -17,12 +17,12 @@ from study.record.entries import Study, Trial
 from study.record.folder import Folder
 from study.record.standings import Standing, overhead_seconds, seconds_left, share_done, standings
 
-_LINE_SECONDS = 15
+_LINE_SECONDS = 15  # between two lines of progress, where there is no live table
 _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
 
 
-def sharpness(study: Study, trials: Collection[Trial]) -> list[dict[str, Any]]:
-    """Each interval's span or width, and the one that is asked for."""
+def interval_widths(study: Study, trials: Collection[Trial]) -> list[dict[str, Any]]:
+    """For each comparison, how wide its interval is `now`, and what `confirm.span` or `confirm.width` asks."""
     if not study.space.confirm.settles:
         return []
     from study.analysis.widths import as_asked, asked_of, widths  # scipy is slow to import
@@ -34,16 +34,20 @@ def sharpness(study: Study, trials: Collection[Trial]) -> list[dict[str, Any]]:
     ]
 
 
-def _sharpness_text(study: Study, trials: Collection[Trial]) -> str:
+def _interval_widths_text(study: Study, trials: Collection[Trial]) -> str:
+    """The intervals' widths as the end of the progress line."""
     by_aim = defaultdict(list)
-    for row in sharpness(study, trials):
+    for row in interval_widths(study, trials):
         name = row["arm"] if study.space.confirm.baseline else f"{row['arm']} against {row['reference']}"
         by_aim[f"{row['aim']} (asked: {row['asked']:g})"].append(f"{name} {row['now']:.3g}")
     return "".join(f"; {aim}: {', '.join(texts)}" for aim, texts in by_aim.items())
 
 
 def time_left(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> float | None:
-    """In seconds. A study that decides when to stop adds what its climbs and its intervals' widths foretell."""
+    """The estimated seconds until the study ends, or None if that cannot be told yet.
+
+    For a study that decides itself when to stop, this includes a forecast of the trials that are not planned yet.
+    """
     left = seconds_left(rows, workers) if workers else None
     if left is None or not study.space.confirm.settles:
         return left
@@ -53,7 +57,7 @@ def time_left(study: Study, rows: list[Standing], trials: Collection[Trial], wor
     return left + Forecast(study, trials, lambda trial: trial.seconds + overhead).unplanned() / workers
 
 
-def overall(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
+def progress_line(study: Study, rows: list[Standing], trials: Collection[Trial], workers: int) -> str:
     """One line: the work done, the compute spent, the time left if there are workers, and the intervals' widths."""
     settles = study.space.confirm.settles
     planned = sum(row.planned for row in rows)
@@ -66,15 +70,18 @@ def overall(study: Study, rows: list[Standing], trials: Collection[Trial], worke
     left = time_left(study, rows, trials, workers)
     if left:
         line += f", about {duration(left)} left on {plural(workers, 'worker')}"
-    return line + _sharpness_text(study, trials)
+    return line + _interval_widths_text(study, trials)
 
 
 def standings_table(study: Study, rows: list[Standing]) -> Table:
+    """A table with a row for each arm: its trials so far, and its best scores."""
     objective = study.space.objective.metric
     metric = study.space.confirm.metric
-    found = table("arm", "search", "stopped", "running", f"best {objective}", "confirm", metric, "trouble")
-    for row in (row for row in rows if row.planned):
-        found.add_row(
+    result = table("arm", "search", "stopped", "running", f"best {objective}", "confirm", metric, "trouble")
+    for row in rows:
+        if not row.planned:
+            continue
+        result.add_row(
             row.arm,
             f"{sum(trial.finished for trial in row.search)}/{row.search_planned}" if row.search_planned else "-",
             str(row.count("pruned")),
@@ -84,28 +91,29 @@ def standings_table(study: Study, rows: list[Standing]) -> Table:
             number(row.mean(metric)),
             ", ".join(f"{row.count(outcome)} {outcome}" for outcome in ("diverged", "failed") if row.count(outcome)),
         )
-    return found
+    return result
 
 
 def overview(study: Study, trials: Collection[Trial], workers: int, notices: Sequence[str] = ()) -> Padding:
-    """The standings and what to say below them, for a terminal or a notebook."""
+    """The table of standings, with the progress line and the notices below it, for a terminal or a notebook."""
     rows = standings(study, trials)
-    lines = [overall(study, rows, trials, workers), *notices]
+    lines = [progress_line(study, rows, trials, workers), *notices]
     return Padding(Group(standings_table(study, rows), "", *map(Text, lines)), 0, expand=False)
 
 
 def progress_display() -> "Progress | NotebookProgress":
+    """The display that suits where this process runs."""
     return NotebookProgress() if Console().is_jupyter else Progress()
 
 
 class NotebookProgress:
-    """One output of the cell, which is replaced at each update."""
+    """Shows progress as one output of a notebook's cell, which is replaced at each update."""
 
     def __init__(self) -> None:
-        self._said: dict[str, None] = {}
+        self._lasting_notices: dict[str, None] = {}
 
     def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
-        from IPython.display import DisplayHandle  # which a notebook has
+        from IPython.display import DisplayHandle  # installed wherever a notebook runs
 
         self._study = study
         self._trials = trials
@@ -113,10 +121,10 @@ class NotebookProgress:
         self._output.display(overview(study, trials, 0, ["Starting."]))
 
     def update(self, workers: int, notices: list[str], last: bool = False) -> None:
-        self._output.update(overview(self._study, self._trials, workers, [*self._said, *notices]))
+        self._output.update(overview(self._study, self._trials, workers, [*self._lasting_notices, *notices]))
 
     def say_once(self, notice: str) -> None:
-        self._said[notice] = None
+        self._lasting_notices[notice] = None
 
     def end(self) -> None:
         if hasattr(self, "_output"):
@@ -124,11 +132,11 @@ class NotebookProgress:
 
 
 class Progress:
-    """Writes to standard error, which leaves standard output to the results."""
+    """Shows progress on standard error, which leaves standard output to the results."""
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
-        # A study goes on when nobody reads its progress any more, where rich would exit.
+        # Rich exits on a broken pipe, but a study must go on when nobody reads its progress any more.
         self._console.on_broken_pipe = lambda: setattr(self._console, "quiet", True)  # type: ignore[method-assign]
         self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
         self._last_notices: set[str] = set()
@@ -136,7 +144,6 @@ class Progress:
         self._last_line_time = time.monotonic()
 
     def begin(self, folder: Folder, study: Study, trials: Collection[Trial]) -> None:
-        """`trials` is a view that follows the study."""
         self._study = study
         self._trials = trials
         verb = "Continuing" if trials else "Starting"
@@ -159,7 +166,7 @@ class Progress:
     def _print_line(self, workers: int) -> None:
         self._last_line_time = time.monotonic()
         rows = standings(self._study, self._trials)
-        line = overall(self._study, rows, self._trials, workers)
+        line = progress_line(self._study, rows, self._trials, workers)
         space = self._study.space
         at_full_budget = [row for row in rows if row.arm in space.arms]
         scores = [f"{row.arm} {number(row.mean(space.confirm.metric))}" for row in at_full_budget if row.scored]
@@ -173,7 +180,6 @@ class Progress:
         self._console.print(line, soft_wrap=True)
 
     def say_once(self, notice: str) -> None:
-        """For what holds all through a launch."""
         if notice not in self._said_once:
             self._said_once.add(notice)
             self._console.print(notice, soft_wrap=True)

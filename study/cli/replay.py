@@ -1,4 +1,4 @@
-"""`study replay`."""
+"""`study replay`: trains one trial again in this process, and compares its metrics with the recorded ones."""
 
 import json
 import sys
@@ -29,7 +29,11 @@ def _trainer(folder: Folder, snapshot: Snapshot, trial: Trial) -> Trainer:
 
 
 def _differences(replayed: dict[str, float], recorded: dict[str, float]) -> list[float]:
-    """A recorded metric that is missing counts as a difference of 1. A later version may measure more."""
+    """How far each replayed metric of one step is from its recorded value.
+
+    A recorded metric that the replay lacks counts as a difference of 1, and so does an evaluation at a step that has no
+    record. A metric that only the replay has is ignored, as a later version may measure more.
+    """
     differences = [abs(value - recorded[name]) for name, value in replayed.items() if name in recorded]
     if recorded.keys() - replayed.keys() or (replayed and not recorded):
         differences.append(1.0)

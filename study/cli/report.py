@@ -1,4 +1,4 @@
-"""`study report`."""
+"""`study report`: writes a study's tables and report again, or one page that compares several studies."""
 
 import json
 from argparse import Namespace

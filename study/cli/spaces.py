@@ -1,4 +1,4 @@
-"""`study spaces`."""
+"""`study spaces`: lists the shipped spaces, or prints one of them or the JSON Schema of a space."""
 
 import json
 from argparse import Namespace

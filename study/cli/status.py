@@ -1,10 +1,10 @@
-"""`study status`. It reads the ledger alone, and imports neither torch nor Ray."""
+"""`study status`: shows a study's progress. It reads the ledger alone, and imports neither torch nor Ray."""
 
 import json
 from argparse import Namespace
 from collections import Counter
 
-from study.cli.progress import overall, sharpness, standings_table, time_left
+from study.cli.progress import interval_widths, progress_line, standings_table, time_left
 from study.cli.terminal import console
 from study.record.folder import Folder
 from study.record.standings import share_done, standings
@@ -18,9 +18,8 @@ def run(arguments: Namespace) -> int:
     message = snapshot.launches[-1].message if snapshot.state == "failed" else ""
     if not arguments.json:
         heading = f"{study.name}: {snapshot.state}. {message}".strip()
-        console().print(
-            f"{heading}\n", standings_table(study, rows), f"\n{overall(study, rows, snapshot.trials, workers)}"
-        )
+        line = progress_line(study, rows, snapshot.trials, workers)
+        console().print(f"{heading}\n", standings_table(study, rows), f"\n{line}")
         return 0
     arms = {
         row.arm: {
@@ -41,7 +40,7 @@ def run(arguments: Namespace) -> int:
         "flops": sum(trial.flops for trial in snapshot.trials),
         "seconds_left": time_left(study, rows, snapshot.trials, workers),
         "arms": arms,
-        "intervals": sharpness(study, snapshot.trials),
+        "intervals": interval_widths(study, snapshot.trials),
     }
     print(json.dumps(status))
     return 0

@@ -1,4 +1,4 @@
-"""`study sync`."""
+"""`study sync`: brings an MLflow store up to date with a study's ledger."""
 
 import json
 import sys

@@ -7,7 +7,7 @@ from rich.text import Text
 
 
 def console(stderr: bool = False) -> Console:
-    """Prints users' text as it is: no markup, no emoji, and no line breaks inside a command."""
+    """A console that prints users' text as it is: no markup, no emoji, and no line breaks inside a command."""
     out = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not out.is_terminal:
         out.width = 200
@@ -15,7 +15,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def table(*columns: str) -> Table:
-    found = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
-        found.add_column(Text(column), overflow="fold")
-    return found
+        result.add_column(Text(column), overflow="fold")
+    return result

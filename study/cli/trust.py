@@ -1,4 +1,4 @@
-"""`study trust`."""
+"""`study trust`: allows the plug-ins of a study that someone else launched to run."""
 
 import json
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""`study ui`."""
+"""`study ui`: starts MLflow's UI on a study's store, and prints the link to the study."""
 
 import json
 import signal
@@ -16,6 +16,7 @@ from tasks.errors import BadInput
 
 
 def _folder(arguments: Namespace) -> Folder:
+    """The study that was named. Given a folder of studies, or nothing, it is the one that changed last."""
     home = Folder(arguments.study or arguments.out).path
     ledgers = [] if (home / LEDGER).exists() else list(home.glob(f"*/{LEDGER}"))
     if ledgers:
@@ -45,7 +46,7 @@ def run(arguments: Namespace) -> int:
             when = "Once the launch has ended, run" if folder.running() else "First run"
             raise BadInput(f"{chosen.public} does not hold {study.name} yet. {when} 'study sync {folder.path}'.")
         serving = nullcontext(Serving(store.public)) if store.served else serve(store, arguments.port)
-        signal.siginterrupt(signal.SIGINT, True)  # importing polars makes a wait go on through Ctrl-C
+        signal.siginterrupt(signal.SIGINT, True)  # once polars is imported, Ctrl-C would not interrupt a wait
         with serving as server:
             link = server.link(view_path(experiment, WINNERS if has_winners else TRIALS, on_charts=not has_winners))
             print(json.dumps({"url": link}) if arguments.json else f"Open {link}", flush=True)
