@@ -20,9 +20,9 @@ from study.training.scoring.scorers import score_checkpoint
 from study.training.trainer import Trainer
 from tasks.reading.files import Files, PlaceFailed
 
-# A worker is heard from at least this often, which bounds how long a study takes to wind down.
+# A worker sends an update at least this often, which bounds how long a launch takes to stop.
 _UPDATE_SECONDS = 2.0
-RETRY_SECONDS = 1.0
+RETRY_SECONDS = 1.0  # the pause after the storage has failed
 _MANY_PARAMETERS = 10**6
 
 
@@ -32,11 +32,11 @@ class Attempt:
         self.device = device
         self.hardware = hardware
         self.files = files
-        self.pausing = False
+        self.pausing = False  # if set, the next `advance` writes a checkpoint and trains no further
         self._trainer: Trainer | None = None
         self._saved_at = time.monotonic()
         self._saved_step = 0
-        self._unsaved: Update | None = None  # it is held back until its checkpoint is stored
+        self._unsaved: Update | None = None  # an update that is held back until its checkpoint is stored
         self._storage_failed = False
 
     @property
@@ -44,7 +44,7 @@ class Attempt:
         return self._trainer is not None and self._trainer.config.parameters >= _MANY_PARAMETERS
 
     def advance(self) -> Update:
-        """Trains a little further. It never raises: a failure is part of the update."""
+        """Trains for a few seconds, and reports on that. It never raises: a failure is part of the update."""
         if self._storage_failed:
             time.sleep(RETRY_SECONDS)
         self._storage_failed = False
@@ -66,13 +66,13 @@ class Attempt:
             self._unsaved = None
             update.result = None
             update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
-            update.error_is_cudas = bool(self.hardware.gpus) and is_cudas(error)
+            update.is_cuda_error = bool(self.hardware.gpus) and is_cudas(error)
         finally:
             update.seconds += time.monotonic() - started
         return update
 
     def _train(self, update: Update, deadline: float) -> None:
-        """Fills the update in as it goes, so that a failure keeps what was learned before it."""
+        """Trains until the deadline. It fills `update` in as it goes, so that a failure keeps the earlier fields."""
         if self._trainer is None:
             self._trainer = self._resume(update)
         trainer = self._trainer
@@ -94,6 +94,7 @@ class Attempt:
             self._unsaved = update
 
     def _score(self, update: Update) -> None:
+        """Scores a finished trial's last checkpoint on the test metrics that the trial lacks."""
         data = self._read(self.job.checkpoints[-1]) if self.job.checkpoints else None
         if data is None:
             update.error = "Its last checkpoint is missing or damaged."
@@ -106,8 +107,10 @@ class Attempt:
             return read_checkpoint(stored, self.job.storage)
 
     def _resume(self, update: Update) -> Trainer:
-        with self._using_storage():  # before any work that it could not store
-            read_donor = self._using_storage()(donor_reader(self.job.donors, self.job.storage))
+        """A trainer at the latest readable checkpoint, or else at step 0. Unreadable ones go into `update.broken`."""
+        with self._using_storage():  # checks the storage now, before any work that could not be stored
+            guarded = self._using_storage()  # as a decorator, since the trainer reads its donors later
+            read_donor = guarded(donor_reader(self.job.donors, self.job.storage))
         trainer = Trainer(self.job.assignment, self.device, self.files, read_donor)
         for stored in reversed(self.job.checkpoints):
             if data := self._read(stored):
@@ -138,6 +141,7 @@ class Attempt:
 
     @contextmanager
     def _using_storage(self) -> Iterator[None]:
+        """Checks that the storage is there, and turns an OSError inside the block into PlaceFailed."""
         try:
             self.job.storage.check_is_there()
             yield

@@ -31,6 +31,7 @@ def _is_loopback(address: str) -> bool:
 
 @contextmanager
 def connect(request: Request) -> Iterator[None]:
+    """Connects to the requested cluster, or to a private Ray that it starts, for the length of a `with` block."""
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     if request.address and _is_loopback(request.address):
@@ -38,22 +39,22 @@ def connect(request: Request) -> Iterator[None]:
     private = None if request.address else private_ray.start(local_gpus(request), ROOT)
     try:
         import ray
-        import ray.tune  # while the private Ray starts
+        import ray.tune  # this slow import overlaps with the private Ray's start
 
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
         try:
             with chdir(ROOT.anchor):  # Ray puts the current folder first on the workers' path, before our code
                 if private:
-                    ray.init(_address_of(private), **options)
+                    ray.init(private_ray.read_address(private), **options)
                 else:
-                    ray.init(request.address, runtime_env=_shipped_code(), **options)
+                    ray.init(request.address, runtime_env=_runtime_env(), **options)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             failure = StudyFailed if private else BadInput
             raise failure(f"Cannot connect to Ray: {summarize(error)}") from None
         try:
             yield
         finally:
-            gc.disable()  # Ray ends the process if another thread's collection frees a handle meanwhile
+            gc.disable()  # Ray ends the process if a collection in another thread frees a handle during shutdown
             try:
                 ray.shutdown()
             finally:
@@ -64,22 +65,15 @@ def connect(request: Request) -> Iterator[None]:
                 private.communicate(timeout=30)
 
 
-def _address_of(private: "subprocess.Popen[str]") -> str:
-    line = private.stdout.readline().strip() if private.stdout else ""
-    if not line or line.startswith("error"):
-        raise RuntimeError(f"it did not start. {line}")
-    return line
-
-
-def _shipped_code() -> dict[str, Any]:
-    """Our packages, for workers that have no checkout. A Ray job's own py_modules must bring them instead."""
+def _runtime_env() -> dict[str, Any]:
+    """Ships our packages to workers that have no checkout. In a Ray job with py_modules, those must bring them."""
     if '"py_modules"' in os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", ""):
         return {}
     return {"py_modules": [str(package) for package in PACKAGES]}
 
 
 def on_a_node(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function that runs a plug-in, in a process of its own."""
+    """Calls a function that runs a plug-in's code in a fresh process on some node, and returns its result."""
     import ray
 
     try:

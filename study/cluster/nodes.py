@@ -1,4 +1,4 @@
-"""Checks each node of a user's cluster once: that it can run a trial and shares the storage, and what its cards do."""
+"""Checks each node of a user's cluster once: whether it can run a trial, shares the storage, and has usable GPUs."""
 
 import os
 import time
@@ -11,37 +11,42 @@ from study.record.errors import summarize
 from study.record.storage import Storage
 from study.training import card
 
-CHECK_SECONDS = 600 + 120  # Ray allows a runtime_env the first part to be set up, and then torch is imported
+CHECK_SECONDS = 600 + 120  # Ray's own limit for setting up a runtime_env, and then the time to import torch
 
 
 def _probe(storage: Storage, name: str) -> card.Cards:
-    """Runs on a node. It needs what a worker needs, and answers the launch through the storage."""
+    """Runs on a node: imports what a worker imports, appends to the file `name` in storage, and describes the GPUs."""
     import study.cluster.worker  # noqa: F401
 
     storage.write(name, storage.read(name) + b".")
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the cards from a task that holds none
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the GPUs from a task that holds none
     return card.cards_here()
 
 
 class _Check(NamedTuple):
+    """A check of one node that is under way."""
+
     address: str
     file: str
     call: Any
+    """Ray's reference to the result of `_probe`."""
     deadline: float
 
 
 class NodeChecks:
+    """The checks of a cluster's nodes. Each node's id is a key of `running`, and later of `passed` or `refused`."""
+
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
         self.refused: dict[str, str] = {}
-        """Why, by the node's id."""
+        """The reason for each refusal."""
         self.running: dict[str, _Check] = {}
         self.passed: dict[str, card.Cards] = {}
 
     def advance(self, nodes: Iterable[dict[str, Any]]) -> None:
-        """Starts on the nodes that are new, and takes in the answers that have come. It does not wait.
+        """Starts a check on each new node, and collects the results that are ready, without waiting.
 
-        It raises OSError if the launch itself cannot use the storage, and the next call then goes on.
+        Raises OSError if the launch itself cannot use the storage. The next call then carries on.
         """
         import ray
 
@@ -65,8 +70,8 @@ class NodeChecks:
         self.storage.check_is_there()
         file = f".probe-{uuid.uuid4().hex}"
         self.storage.write(file, b"")
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0, scheduling_strategy=there)(_probe)
+        on_this_node = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        probe = ray.remote(num_cpus=0, max_calls=1, max_retries=0, scheduling_strategy=on_this_node)(_probe)
         return _Check(
             node["NodeManagerAddress"], file, probe.remote(self.storage, file), time.monotonic() + CHECK_SECONDS
         )
@@ -79,9 +84,9 @@ class NodeChecks:
         try:
             self.passed[node_id] = ray.get(check.call, timeout=1)
         except ray.exceptions.RayError as error:
-            self.refused[node_id] = self._why(check.address, getattr(error, "cause", error))
+            self.refused[node_id] = self._refusal(check.address, getattr(error, "cause", error))
 
-    def _why(self, address: str, cause: BaseException) -> str:
+    def _refusal(self, address: str, cause: BaseException) -> str:
         if isinstance(cause, OSError) and not isinstance(cause, TimeoutError):
             return (
                 f"The node {address} cannot use {self.storage.location}: {summarize(cause)}. "

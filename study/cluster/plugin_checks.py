@@ -1,4 +1,4 @@
-"""Has a node test a user's tasks and models before they train, as it may lack a library that they import."""
+"""Tests a user's tasks and models on a node before they train, as the node may lack a library that they import."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ def check_plugins(planner: Planner, valid: ValidSpace, on_a_node: Callable[..., 
 
 
 def _untried(planner: Planner, valid: ValidSpace) -> dict[str, TrialConfig]:
-    """A configuration of each arm that has a user's task or model, and has not begun."""
+    """One configuration of each arm that uses a plug-in and has no trial yet."""
     study = planner.study
     begun = {study.family(trial.arm) for trial in planner.trials.values() if not trial.superseded}
     families = [name for name, arm in study.space.arms.items() if name not in begun and plugins.uses_a_plugin(arm)]

@@ -32,7 +32,11 @@ class Request:
 
     @classmethod
     def of(cls, address: str | None, *resources: Any) -> "Request":
-        address = address or _running_ray() or os.environ.get("RAY_ADDRESS") or _of_symmetric_run() or "local"
+        """A request whose address, if none is given, is looked up in the environment.
+
+        `resources` are the other fields, in their order. The address `local` stands for a private Ray.
+        """
+        address = address or _running_ray() or os.environ.get("RAY_ADDRESS") or _symmetric_run_address() or "local"
         return cls(None if address == "local" else address, *resources)
 
 
@@ -43,7 +47,7 @@ def _running_ray() -> str | None:
 
 
 def symmetric_run() -> psutil.Process | None:
-    """The `ray symmetric-run` that has started this process. It passes on neither its address nor any signal."""
+    """The `ray symmetric-run` process that started this one, if any. It passes on neither address nor signals."""
     with suppress(psutil.Error):
         for parent in psutil.Process().parents():
             if {"symmetric-run", "--"} <= set(parent.cmdline()):
@@ -51,7 +55,7 @@ def symmetric_run() -> psutil.Process | None:
     return None
 
 
-def _of_symmetric_run() -> str | None:
+def _symmetric_run_address() -> str | None:
     parent = symmetric_run()
     if parent is None:
         return None
@@ -63,7 +67,7 @@ def _of_symmetric_run() -> str | None:
 
 
 def local_gpus(request: Request) -> int:
-    """Those that torch can use."""
+    """The number of this machine's GPUs that torch can use. Raises BadInput if a trial asks for more."""
     gpus = 0 if why_no_gpu() else torch.cuda.device_count()
     if request.gpus and request.gpus > gpus:
         raise BadInput(
@@ -98,7 +102,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def check_cluster_answers(request: Request) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """Raises BadInput if nothing listens at the cluster's address. Ray would keep trying for many minutes."""
     if request.address is None or request.address == "auto":
         return
     try:

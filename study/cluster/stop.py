@@ -13,31 +13,37 @@ import psutil
 
 
 class Stop:
-    """The first signal, or the time limit, lets trials write a checkpoint. A second signal does not wait."""
+    """Tracks requests to stop a launch.
+
+    After the first signal, or at the time limit, trials may still write a checkpoint. A second signal ends that wait.
+    """
 
     def __init__(self, time_limit: float | None = None, parent: psutil.Process | None = None) -> None:
-        """`parent` is one that passes no signal on, so its end stands for the SIGTERM that it got."""
+        """`parent` is a process that passes no signal on, so its end counts as the SIGTERM that ended it."""
         self._parent = parent
         self.signals: list[int] = []
         self._deadline = time.monotonic() + time_limit if time_limit else None
-        self._since: float | None = None
+        self._requested_at: float | None = None
 
     @property
     def requested(self) -> bool:
         if self._parent and not self.signals and _has_ended(self._parent):
             self.signals.append(signal.SIGTERM)
         out_of_time = self._deadline is not None and time.monotonic() > self._deadline
-        if self._since is None and (self.signals or out_of_time):
-            self._since = time.monotonic()
-        return self._since is not None
+        if self._requested_at is None and (self.signals or out_of_time):
+            self._requested_at = time.monotonic()
+        return self._requested_at is not None
 
     def overdue(self, seconds: float) -> bool:
-        """Whether the user has waited this long, or has asked twice."""
-        return self.requested and (len(self.signals) > 1 or time.monotonic() - (self._since or 0) > seconds)
+        """Whether a stop was requested more than `seconds` ago, or has been requested twice."""
+        if not self.requested:
+            return False
+        waited = time.monotonic() - (self._requested_at or 0)
+        return len(self.signals) > 1 or waited > seconds
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Enter it after `ray.init`, which installs handlers of its own."""
+        """Handles the stop signals inside a `with` block. Enter it after `ray.init`, which sets its own handlers."""
         before = self.listen()
         try:
             yield
@@ -46,7 +52,7 @@ class Stop:
                 signal.signal(number, handler)
 
     def listen(self) -> dict[int, Any]:
-        """Takes the signals, and returns the handlers that they had. SIGUSR1 is how Slurm usually warns a job."""
+        """Installs handlers for the stop signals, and returns the previous ones. Slurm usually warns by SIGUSR1."""
         numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup, a launch is meant to go on
             numbers.append(signal.SIGHUP)
@@ -55,13 +61,14 @@ class Stop:
         return {number: signal.signal(number, lambda received, _: self.note(received)) for number in numbers}
 
     def note(self, number: int) -> None:
+        """Records the signal with this number as a request to stop."""
         if number == signal.SIGHUP:
-            _leave_the_terminal()
-        # `timeout` and `make` pass a signal on to a group that has it already, which is not asking twice.
+            _detach_from_the_terminal()
+        # `timeout` and `make` pass a signal on to a group that has had it already. So a quick repeat counts once.
         if not self.signals or self.overdue(0.5):
             self.signals.append(number)
-        if self._since is None:
-            self._since = time.monotonic()
+        if self._requested_at is None:
+            self._requested_at = time.monotonic()
 
 
 def _has_ended(process: psutil.Process) -> bool:
@@ -71,8 +78,8 @@ def _has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def _leave_the_terminal() -> None:
-    """A write to one that has hung up is an error."""
+def _detach_from_the_terminal() -> None:
+    """Sends the terminal's output to the null device, as writing to a terminal that has hung up is an error."""
     for output in (1, 2):
         if stat.S_ISCHR(os.fstat(output).st_mode):
             os.dup2(os.open(os.devnull, os.O_WRONLY), output)

@@ -17,20 +17,23 @@ from study.search.messages import Job
 from study.training import card, device
 from tasks.reading.files import Files
 
-_SECONDS_BETWEEN_GREETINGS = 0.5
+_SECONDS_BETWEEN_HANDSHAKES = 0.5
 
 
 @dataclass(repr=False)
-class Greeting:
-    """What a fresh worker says until it is admitted."""
+class Handshake:
+    """The message that a fresh worker repeats until the launch admits it."""
 
     hardware: Hardware
     fault: card.Fault | None
-    """Why its card cannot train."""
+    """Why the worker's GPU cannot train, if it cannot."""
     worker: Any
+    """Ray's handle of the worker."""
 
 
 class Worker(tune.Trainable):
+    """A Tune trainable whose every step returns one message: a `Handshake` at first, and then an `Update`."""
+
     def setup(self, config: dict[str, Any]) -> None:
         if USER_HOME in os.environ:  # credentials for storage may lie there
             os.environ["HOME"] = os.environ[USER_HOME]
@@ -42,8 +45,8 @@ class Worker(tune.Trainable):
         if gpus:
             self.fault = card.Fault(device.why_no_gpu()) if device.why_no_gpu() else card.known_good_step(self.device)
         self.precision = ""
-        """The study's. The worker trains nothing until the launch has admitted it, and told it this."""
-        self._has_greeted = False
+        """The study's precision. It is empty, and the worker trains nothing, until the launch calls `admit`."""
+        self._has_sent_a_handshake = False
         self.hardware = Hardware(
             device=device.describe(self.device),
             threads=threads,
@@ -53,27 +56,31 @@ class Worker(tune.Trainable):
         )
         # All of a worker's trials are of one study.
         self.files = Files(config["job"].storage, trusted=config["job"].plugins)
-        gc.freeze()  # else each full collection walks through all that torch and Ray have imported
+        gc.freeze()  # otherwise each full garbage collection walks through all that torch and Ray have imported
         self.attempt: Attempt | None = None
         self.reset_config(config)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
+        """Takes the next job, and frees the last one's memory. Tune calls this to reuse the actor."""
         self.job: Job = new_config["job"]
-        holds_much = self.attempt and (self.attempt.has_a_large_network or self.attempt.job.unscored)
+        held_much_memory = self.attempt and (self.attempt.has_a_large_network or self.attempt.job.unscored)
         self.attempt = None
-        if holds_much:  # a trainer has reference cycles, so many networks could pile up before Python collects them
+        if (
+            held_much_memory
+        ):  # a trainer has reference cycles, so many networks could pile up before Python collects them
             gc.collect()
-        self.usable = device.free_memory(self.device)
+        self.device_works = device.free_memory(self.device)
         return True
 
     def step(self) -> dict[str, Any]:
         handle = ray.get_runtime_context().current_actor
         if not self.precision:
-            time.sleep(_SECONDS_BETWEEN_GREETINGS * self._has_greeted)
-            self._has_greeted = True
-            return {"message": Greeting(self.hardware, self.fault, handle)}
-        if not self.usable:
-            os._exit(1)  # the trial goes to a fresh worker, as after any death
+            if self._has_sent_a_handshake:
+                time.sleep(_SECONDS_BETWEEN_HANDSHAKES)
+            self._has_sent_a_handshake = True
+            return {"message": Handshake(self.hardware, self.fault, handle)}
+        if not self.device_works:
+            os._exit(1)  # the trial then goes to a fresh worker, as whenever a worker dies
         if self.attempt is None:
             job = replace(self.job, assignment=replace(self.job.assignment, precision=self.precision))
             self.attempt = Attempt(job, self.device, self.hardware, self.files)
@@ -82,6 +89,7 @@ class Worker(tune.Trainable):
         return {"message": update}
 
     def admit(self, precision: str) -> None:
+        """Lets the worker start training, in this precision."""
         self.precision = precision
 
     def wind_down(self) -> None:

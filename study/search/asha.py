@@ -13,7 +13,7 @@ from search_spaces.spec.schema import Asha
 
 
 class Rungs:
-    """The costs that one arm's trials had at each rung. Lower is better."""
+    """The costs that the trials of one search had at each rung. Lower is better."""
 
     def __init__(self, settings: Asha) -> None:
         self.settings = settings
@@ -24,8 +24,10 @@ class Rungs:
         costs = self._costs[rung]
         ahead = bisect_right(costs, cost)
         insort(costs, cost)
-        return len(costs) < self.settings.min_trials or ahead < math.ceil(len(costs) / self.settings.reduction)
+        too_few_to_judge = len(costs) < self.settings.min_trials
+        promoted = math.ceil(len(costs) / self.settings.reduction)
+        return too_few_to_judge or ahead < promoted
 
     def withdraw(self, rung: int, cost: float) -> None:
-        """Forgets a cost whose trial cannot win, so that it stops no other."""
+        """Removes the cost of a trial that can no longer win, so that it stops no other trial."""
         self._costs[rung].remove(cost)

@@ -11,21 +11,22 @@ from study.search.sampler import Sampler
 from tasks.reading.files import Files
 
 _FEWEST_TRIALS = 6
+_OUTCOMES_BEST_FIRST = ("completed", "pruned", "diverged")
 
 
 def importances(study: Study, arm: str, trials: Sequence[Trial], files: Files) -> dict[str, float]:
-    """Shares that sum to 1, by path; none if there are too few trials, or only one setting.
+    """Each searched setting's importance, by its path. They sum to 1. Empty for few trials or a single setting.
 
-    Trials are taken by rank, as a stopped one has no final score: by how far they got, then by their objective.
+    A stopped trial has no final score, so Optuna gets the trials' ranks: by how far they got, then by their objective.
     """
-    judged = [trial for trial in trials if trial.outcome in ("completed", "pruned", "diverged")]
+    judged = [trial for trial in trials if trial.outcome in _OUTCOMES_BEST_FIRST]
     region = Region(study.contenders[arm].arm, files)
     if len(judged) < _FEWEST_TRIALS or len(region.ranges) < 2:
         return {}
     costs = final_costs(judged, study.objective)
     judged.sort(
         key=lambda trial: (
-            ("completed", "pruned", "diverged").index(trial.outcome),
+            _OUTCOMES_BEST_FIRST.index(trial.outcome),
             0 if trial.id in costs else -len(trial.rungs),
             costs.get(trial.id, study.objective.cost(trial.objective or 0.0)),
         )

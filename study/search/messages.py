@@ -1,4 +1,4 @@
-"""What passes between the planner and a worker."""
+"""The messages that pass between the planner and a worker."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,24 +10,29 @@ from study.training.interface import Assignment, Result
 
 @dataclass(frozen=True, repr=False)
 class Job:
+    """What the planner gives a worker: one trial to train, or to score."""
+
     trial: str
     assignment: Assignment
     storage: Storage
     checkpoints: list[StoredCheckpoint]
-    """Those to continue from, oldest first."""
+    """The checkpoints to continue from, oldest first."""
     checkpoint_seconds: float
+    """The time between two checkpoints that are written for recovery."""
     donors: list[Donor]
     unscored: list[str] = field(default_factory=list)
     """Test metrics to score a finished trial on, in place of training it."""
     plugins: list[str] = field(default_factory=list)
-    """Those that the user allows to run."""
+    """The plug-ins that the user allows to run."""
 
 
 @dataclass(repr=False)
 class Update:
+    """What a worker reports on its trial, every few seconds."""
+
     result: Result | None = None
     seconds: float = 0.0
-    """Spent since the last update."""
+    """The worker's time since the last update."""
     optimizer_flops: float = 0.0
     checkpoint: StoredCheckpoint | None = None
     broken: list[str] = field(default_factory=list)
@@ -40,12 +45,12 @@ class Update:
     paused: bool = False
     error: str = ""
     """Why the trial failed."""
-    error_is_cudas: bool = False
-    """If so, the card may be to blame, and not the trial."""
+    is_cuda_error: bool = False
+    """Whether `error` came from CUDA, so that the GPU may be to blame, and not the trial."""
     capture_failed: bool = False
-    """If so, the worker's process can no longer be trusted on its card."""
+    """Whether the capture of a CUDA graph failed, after which the worker's process cannot use its GPU safely."""
     storage_error: str = ""
-    """Why the trial cannot go on for now."""
+    """The error of the storage, for which the trial is waiting."""
     disk_is_full: bool = False
     worker: Any = None
-    """A handle on the sender."""
+    """Ray's handle of the worker that sent this."""

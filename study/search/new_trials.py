@@ -16,7 +16,7 @@ _FIRST_SEARCH_SEED = 2**30  # above every confirm seed
 
 
 class _Group(NamedTuple):
-    """One repeat of the arms at one budget."""
+    """The trials of one repeat at one budget, over all arms."""
 
     repeat: int
     seeds: dict[ArmState, list[int]]
@@ -24,50 +24,61 @@ class _Group(NamedTuple):
 
 
 class NewTrials:
+    """Creates the trials that a schedule calls for, one at a time."""
+
     def __init__(self, study: Study, arms: dict[str, ArmState], ledger: Ledger) -> None:
         self.study = study
         self.space = study.space
         self.arms = arms
         self.ledger = ledger
         self._confirm_plan = study.confirm_plan
-        self._followed: Schedule | None = None
-        self._open: list[_Group] = []
+        self._schedule: Schedule | None = None
+        self._open_groups: list[_Group] = []
 
-    def _follow(self, schedule: Schedule) -> None:
-        """Repeat by repeat, and within one the full budget first, so that every family has a test score early."""
-        if schedule is self._followed:
+    def _use_schedule(self, schedule: Schedule) -> None:
+        """Orders the schedule's work by repeat, and in a repeat the full budget first.
+
+        That order gives every family a test score early.
+        """
+        if schedule is self._schedule:
             return
-        self._followed = schedule
+        self._schedule = schedule
         contenders = self.study.contenders
-        places = {share: place for place, share in enumerate(dict.fromkeys(each.share for each in contenders.values()))}
+        shares = list(dict.fromkeys(contender.share for contender in contenders.values()))
         groups: dict[tuple[int, int], dict[ArmState, list[int]]] = defaultdict(lambda: defaultdict(list))
         for name, numbers in schedule.seeds.items():
+            budget_index = shares.index(contenders[name].share)
             for number in sorted(numbers):
-                groups[self._confirm_plan[number], places[contenders[name].share]][self.arms[name]].append(number)
-        self._open = [_Group(repeat, groups[repeat, place]) for repeat, place in sorted(groups)]
+                repeat = self._confirm_plan[number]
+                groups[repeat, budget_index][self.arms[name]].append(number)
+        self._open_groups = [_Group(repeat, groups[repeat, budget_index]) for repeat, budget_index in sorted(groups)]
 
     def any_left(self, schedule: Schedule) -> bool:
-        self._follow(schedule)
-        return any(self._proposing(group) or self._unconfirmed(group) for group in self._open)
+        self._use_schedule(schedule)
+        return any(self._arms_to_search(group) or self._unconfirmed(group) for group in self._open_groups)
 
     def next(self, schedule: Schedule) -> Trial | None:
-        self._follow(schedule)
-        for group in list(self._open):
+        """The next trial to train, or None if none can start before a running one ends, or none is left."""
+        self._use_schedule(schedule)
+        for group in list(self._open_groups):
             if trial := self._propose(group) or self._confirm(group):
                 return trial
             if all(arm.searched(group.repeat) for arm in group.seeds) and not self._unconfirmed(group):
-                self._open.remove(group)  # only a new schedule can give it work again
+                self._open_groups.remove(group)  # only a new schedule can give it work again
         return None
 
     def _donors(self, arm: ArmState, number: int) -> list[Donor] | None:
-        """What the arm borrows from its donors' confirm trials of this number. None while one is not done."""
+        """The checkpoints that the arm borrows from its donors' confirm trials with this seed number.
+
+        None if one of those trials is not done yet.
+        """
         donors = []
         for source in arm.region.arm.donors():
             donor = self.arms[source.arm or ""]
-            trial = donor.confirming.get(number)
+            trial = donor.confirm_by_seed.get(number)
             if trial is None or not trial.scores or not donor.searched(trial.search):
                 return None
-            # A donor that was trained before it had a borrower has marked none, and is borrowed from at its end.
+            # A donor that was trained before it had a borrower has no marked checkpoint, so its last one is used.
             marked = [stored for stored in trial.checkpoints if source.at in stored.borrowed_at]
             stored = (marked or trial.checkpoints)[-1]
             if not marked:
@@ -77,19 +88,20 @@ class NewTrials:
         return donors
 
     def _donors_of_search(self, arm: ArmState, search: int) -> list[Donor] | None:
-        """Those of the search's first seed whose donors have not failed."""
+        """The donors for a search's trials: those of the search's first seed for which no donor has failed."""
         for number in (number for number, owner in enumerate(self._confirm_plan) if owner == search):
-            trials = [self.arms[source.arm or ""].confirming.get(number) for source in arm.region.arm.donors()]
+            trials = [self.arms[source.arm or ""].confirm_by_seed.get(number) for source in arm.region.arm.donors()]
             if not any(trial and trial.outcome == "failed" for trial in trials):
                 return self._donors(arm, number)
         return None
 
-    def _proposing(self, group: _Group) -> list[ArmState]:
+    def _arms_to_search(self, group: _Group) -> list[ArmState]:
         return [arm for arm in group.seeds if arm.has_ranges and arm.search(group.repeat).wants_proposals]
 
     def _propose(self, group: _Group) -> Trial | None:
+        """A new search trial for the group's arm that has had the fewest, or None if no arm can start one."""
         repeat = group.repeat
-        for arm in sorted(self._proposing(group), key=lambda arm: len(arm.search(repeat).trials)):
+        for arm in sorted(self._arms_to_search(group), key=lambda arm: len(arm.search(repeat).trials)):
             search = arm.search(repeat)
             donors = self._donors_of_search(arm, repeat)
             if donors is None:
@@ -117,16 +129,20 @@ class NewTrials:
         return None
 
     def _unconfirmed(self, group: _Group) -> list[tuple[ArmState, int]]:
-        """The lacking confirm trials that a search has a finalist for. The arm with the fewest comes first."""
-        lacking = []
+        """The arm and the seed number of each missing confirm trial whose search has a finalist.
+
+        The arm with the fewest confirm trials comes first.
+        """
+        missing = []
         for arm in sorted(group.seeds, key=lambda arm: len(arm.confirm)):
-            confirming = arm.confirming
-            numbers = [number for number in group.seeds[arm] if number not in confirming]
+            confirm_by_seed = arm.confirm_by_seed
+            numbers = [number for number in group.seeds[arm] if number not in confirm_by_seed]
             if numbers and (not arm.has_ranges or arm.search(group.repeat).finalist):
-                lacking += [(arm, number) for number in numbers]
-        return lacking
+                missing += [(arm, number) for number in numbers]
+        return missing
 
     def _confirm(self, group: _Group) -> Trial | None:
+        """A new confirm trial for an arm whose search has ended and whose donors are ready, if there is one."""
         for arm, number in self._unconfirmed(group):
             donors = self._donors(arm, number)
             if donors is not None and arm.searched(group.repeat):

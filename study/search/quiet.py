@@ -1,4 +1,4 @@
-"""Optuna, without a trace in the process: a notebook that reads a study imports it too."""
+"""Uses Optuna without warnings, logs or changes to the environment, as a notebook that reads a study imports it too."""
 
 import importlib
 import logging
@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING
 
 
 def import_quietly(name: str) -> ModuleType:
-    """Optuna's progress bar warns in a notebook, and scikit-learn sets variables of OpenMP's."""
+    """Imports a module without its warnings, and removes any environment variables that it sets.
+
+    Optuna's progress bar warns in a notebook, and scikit-learn sets variables for OpenMP.
+    """
     variables = set(os.environ)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -26,7 +29,7 @@ else:
 
 
 def quiet_study(sampler: optuna.samplers.BaseSampler | None = None) -> optuna.Study:
-    """Optuna announces each study that is made."""
+    """A new Optuna study, without the log line that announces it."""
     logger = logging.getLogger("optuna")
     level = logger.level
     logger.setLevel(logging.ERROR)

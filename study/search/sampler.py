@@ -40,7 +40,7 @@ def _distribution(axis: Range) -> optuna.distributions.BaseDistribution:
 
 class Sampler:
     def __init__(self, name: str, region: Region, search: Search, objective: Metric) -> None:
-        """`name` is the search's, and goes into every seed."""
+        """`name` is the name of the search, which goes into every seed."""
         self.name = name
         self.region = region
         self.search = search
@@ -49,7 +49,7 @@ class Sampler:
         self._starts = [point for point in map(region.locate, search.start) if point]
 
     def propose(self, history: Sequence[Trial]) -> Proposal | None:
-        """The first candidate that is valid and new, or None if the arm is used up."""
+        """The first candidate that is valid and not in `history`, or None if the arm has no such configuration."""
         tried = {trial.config_id for trial in history}
         for point, origin in self._candidates(history):
             try:
@@ -61,7 +61,10 @@ class Sampler:
         return None
 
     def as_optuna_trial(self, trial: Trial, costs: Mapping[str, float]) -> optuna.trial.FrozenTrial:
-        """The trial as Optuna should know it. A stopped one is never complete with its early score."""
+        """The trial in Optuna's form. One that ASHA stopped is pruned, and never complete with its early score.
+
+        `costs` has the final cost of each completed trial, by its id.
+        """
         state = optuna.trial.TrialState.RUNNING
         value = None
         rungs = {}
@@ -77,6 +80,7 @@ class Sampler:
         )
 
     def _candidates(self, history: Sequence[Trial]) -> Candidates:
+        """Points to try, in order: those of `search.start`, the sampler's own, random ones, and the whole grid."""
         seed = key(self.search.seed, self.name, len(history)) % 2**32
         yield from self._from_starts(history, random.Random(seed))
         if self.search.sampler == "grid":
@@ -93,7 +97,7 @@ class Sampler:
         yield from self._shuffled_grid(0, "random")
 
     def _from_starts(self, history: Sequence[Trial], generator: random.Random) -> Candidates:
-        """Those of `search.start` that are still untried, with random values for the ranges that they leave open."""
+        """The untried points of `search.start`, with random values for the ranges that they leave open."""
         started = [trial.point for trial in history if trial.origin == "start"]
         for start in self._starts:
             matches = [point for point in started if start.items() <= point.items()]
@@ -106,7 +110,8 @@ class Sampler:
     def _from_tpe(self, history: Sequence[Trial], seed: int) -> Candidates:
         study = quiet_study(optuna.samplers.TPESampler(seed=seed, n_startup_trials=0))
         costs = final_costs(history, self.objective)
-        best = sorted((trial for trial in history[:-_LATEST] if trial.id in costs), key=lambda trial: costs[trial.id])
+        older = [trial for trial in history[:-_LATEST] if trial.id in costs]
+        best = sorted(older, key=lambda trial: costs[trial.id])
         study.add_trials(self.as_optuna_trial(trial, costs) for trial in [*best[:_BEST], *history[-_LATEST:]])
         for _ in range(_TPE_TRIES):
             asked = study.ask(self.distributions)
@@ -114,21 +119,28 @@ class Sampler:
             study.tell(asked, state=optuna.trial.TrialState.PRUNED)  # it was invalid or a repeat: look elsewhere
 
     def _latin_hypercube(self, number: int, generator: random.Random) -> Point:
-        """One of its points, so that a few starting trials cover each range from end to end."""
+        """Point `number` of a Latin hypercube, so that the few startup trials cover each range from end to end."""
         count = self.search.startup_trials
         point = {}
         for path, axis in self.region.ranges.items():
             shuffler = random.Random(key(self.search.seed, self.name, path, number // count))
             stratum = shuffler.sample(range(count), count)[number % count]
-            each_gets_a_turn = axis.discrete and len(axis.steps) <= count
-            point[path] = axis.at((stratum + (0.5 if each_gets_a_turn else generator.random())) / count)
+            # The strata's midpoints reach every value of a range that has no more values than strata.
+            has_few_values = axis.discrete and len(axis.steps) <= count
+            offset = 0.5 if has_few_values else generator.random()
+            point[path] = axis.at((stratum + offset) / count)
         return point
 
     def _shuffled_grid(self, start: int, origin: Origin) -> Candidates:
-        """Every point once, in an order that leaves no setting unvaried when the search ends early."""
+        """Every point of the grid once, in an order that varies all settings even if the search ends early.
+
+        The order steps through the grid by a stride near the golden ratio of its size, and coprime to that size.
+        `start` is the number of steps to skip.
+        """
         size = self.region.grid_size
         stride = int(size * 0.618) + key(self.search.seed, self.name) % (1 + size // 8)
         while math.gcd(stride, size) != 1:
             stride += 1
-        for index in range(start, start + min(size, _GRID_TRIES)):  # round again, as a wider grid has another order
+        # This wraps around to the skipped points: a grid that was widened has another order, so they may be untried.
+        for index in range(start, start + min(size, _GRID_TRIES)):
             yield self.region.grid_point(index * stride % size), origin

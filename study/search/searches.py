@@ -43,6 +43,8 @@ class SearchState:
 
 
 class ArmState:
+    """One arm's searches and confirm trials."""
+
     def __init__(self, study: Study, name: str, files: Files, trials: list[Trial]) -> None:
         self.study = study
         self.name = name
@@ -52,13 +54,13 @@ class ArmState:
         self.rebuild_searches(trials)
 
     def rebuild_searches(self, trials: Iterable[Trial]) -> None:
-        """From those of the trials that are its own, and count."""
-        own = defaultdict(list)
+        """Builds the searches anew from this arm's search trials among `trials`, without the superseded ones."""
+        by_search = defaultdict(list)
         for trial in trials:
             if (trial.arm, trial.phase) == (self.name, "search") and not trial.superseded:
-                own[trial.search].append(trial)
+                by_search[trial.search].append(trial)
         self._searches = {
-            number: SearchState(self.study, self.name, self.region, number, own[number]) for number in own
+            number: SearchState(self.study, self.name, self.region, number, by_search[number]) for number in by_search
         }
 
     @property
@@ -71,21 +73,26 @@ class ArmState:
         return self._searches[number]
 
     @property
-    def confirming(self) -> dict[int, Trial]:
-        """The confirm trials that count, by their seed's number."""
+    def confirm_by_seed(self) -> dict[int, Trial]:
+        """The confirm trials that are not superseded, by the number of their seed."""
         return {trial.number: trial for trial in self.confirm if not trial.superseded}
 
     def searched(self, search: int) -> bool:
+        """Whether the search with this number has ended. True for an arm with nothing to search."""
         return not self.has_ranges or self.search(search).done
 
     def has_completed(self) -> bool:
-        return any(trial.outcome == "completed" for trial in self.confirming.values())
+        return any(trial.outcome == "completed" for trial in self.confirm_by_seed.values())
 
-    def take_id(self, start: str, number: int, digits: int = 1) -> str:
-        """The id with this number, or with the first free one beyond all of its kind if a superseded trial has that."""
-        found = f"{start}{number:0{digits}d}"
-        if found in self._ids:
-            beyond = itertools.count(sum(name.startswith(start) for name in self._ids))
-            found = next(name for each in beyond if (name := f"{start}{each:0{digits}d}") not in self._ids)
-        self._ids.add(found)
-        return found
+    def take_id(self, prefix: str, number: int, digits: int = 1) -> str:
+        """Reserves the id of `prefix` and `number`, such as `looped-s007`.
+
+        A superseded trial may have that id. The new trial then gets the first free number from the count of ids with
+        this prefix onwards.
+        """
+        trial_id = f"{prefix}{number:0{digits}d}"
+        later_numbers = itertools.count(sum(taken.startswith(prefix) for taken in self._ids))
+        while trial_id in self._ids:
+            trial_id = f"{prefix}{next(later_numbers):0{digits}d}"
+        self._ids.add(trial_id)
+        return trial_id
