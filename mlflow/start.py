@@ -35,19 +35,21 @@ def fail(message: str) -> NoReturn:
 
 
 def read_settings(arguments: list[str]) -> argparse.Namespace:
+    """The settings in settings.toml, each of which a flag of the same name overrides."""
     defaults = tomllib.loads((HERE / "settings.toml").read_text(encoding="utf-8-sig"))
     defaults["data"] = str(HERE / Path(defaults["data"]).expanduser())
     parser = argparse.ArgumentParser(description=__doc__, epilog="settings.toml explains each flag.")
     for name, value in defaults.items():
-        kind: dict[str, Any] = (
-            {"action": argparse.BooleanOptionalAction} if isinstance(value, bool) else {"type": type(value)}
-        )
-        parser.add_argument(f"--{name.replace('_', '-')}", default=value, **kind)
+        flag = f"--{name.replace('_', '-')}"
+        if isinstance(value, bool):
+            parser.add_argument(flag, default=value, action=argparse.BooleanOptionalAction)
+        else:
+            parser.add_argument(flag, default=value, type=type(value))
     settings = parser.parse_args(arguments)
     settings.data = Path(settings.data).expanduser().resolve()
     if "://" not in settings.artifacts:
         settings.artifacts = Path(settings.artifacts or settings.data / "artifacts").expanduser().resolve().as_uri()
-    if settings.allowed_hosts or not is_loopback(settings.host):  # others can reach it
+    if settings.allowed_hosts or not is_loopback(settings.host):  # other machines can reach the server
         settings.auth = True
     return settings
 
@@ -59,6 +61,7 @@ def is_loopback(host: str) -> bool:
 
 
 def postgres_program(name: str) -> str:
+    """The path of one of PostgreSQL's programs, such as `initdb`."""
     if on_path := shutil.which(name):
         return on_path
     # Debian keeps the server's programs off the PATH, in a folder for each version.
@@ -70,6 +73,7 @@ def postgres_program(name: str) -> str:
 
 @contextmanager
 def running(command: list[str], stop: signal.Signals, **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """Runs a command for the length of a `with` block, and then ends its process group with the signal `stop`."""
     process = subprocess.Popen(command, process_group=0, **options)
     try:
         yield process
@@ -81,7 +85,7 @@ def running(command: list[str], stop: signal.Signals, **options: Any) -> Iterato
 
 @contextmanager
 def private_postgres(data: Path) -> Iterator[str]:
-    """Yields its URI. It has no TCP port: only its owner can reach its socket."""
+    """Runs PostgreSQL in the data folder, and yields its URI. It has no TCP port, only its owner's Unix socket."""
     with tempfile.TemporaryDirectory(dir="/tmp") as sockets, (data / "postgres.log").open("ab") as log:
         options: dict[str, Any] = {"cwd": "/", "stdout": log, "stderr": log}
         files = data / "postgres"
@@ -108,7 +112,7 @@ def private_postgres(data: Path) -> Iterator[str]:
 
 
 def secret(path: Path) -> str:
-    """Made on first use, and readable by its owner alone."""
+    """The random secret in this file. The file is created on first use, readable by its owner alone."""
     if not path.exists():
         path.touch(mode=0o600)
         path.write_text(secrets.token_urlsafe(24))
@@ -116,7 +120,7 @@ def secret(path: Path) -> str:
 
 
 def authentication(data: Path, database: str, scratch: Path) -> dict[str, str]:
-    """The environment for MLflow's own authentication. Its users are kept in the same database."""
+    """The environment that turns on MLflow's authentication, whose users are kept in the same database."""
     config = scratch / "auth.ini"
     config.write_text(
         "[mlflow]\ndefault_permission = READ\nadmin_username = admin\nauth_cache_ttl_seconds = 30\n"
@@ -129,7 +133,7 @@ def authentication(data: Path, database: str, scratch: Path) -> dict[str, str]:
     }
 
 
-def await_answer(address: str, server: "subprocess.Popen[bytes]", log: str) -> None:
+def wait_until_ready(address: str, server: "subprocess.Popen[bytes]", log: str) -> None:
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     deadline = time.monotonic() + _START_SECONDS
     while server.poll() is None and time.monotonic() < deadline:
@@ -166,7 +170,7 @@ def main() -> int:
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         database = os.environ.get("MLFLOW_BACKEND_STORE_URI") or stack.enter_context(private_postgres(settings.data))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        # Secrets go by the environment, as every user of a machine can read a command line.
+        # Secrets are passed in the environment, as every user of a machine can read a command line.
         environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": database}
         if settings.auth:
             environment |= authentication(settings.data, database, scratch)
@@ -179,7 +183,7 @@ def main() -> int:
         )
         host = "127.0.0.1" if settings.host == "0.0.0.0" else settings.host
         address = f"http://{host}:{settings.port}"
-        await_answer(address, server, log.name)
+        wait_until_ready(address, server, log.name)
         if settings.auth:
             password = shlex.quote(str(settings.data / "admin-password"))
             print(f"Sign in as admin, with the password in {password}. For a launch:")

@@ -1,4 +1,4 @@
-"""The files of one MLflow run."""
+"""Sends a trial's checkpoints to its MLflow run."""
 
 import os
 import tempfile
@@ -16,14 +16,17 @@ _FOLDER = "checkpoints"
 _TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 # A proxy can take in a whole file, and answer only once it has passed it on.
 _LEAST_UPLOAD_SECONDS = 120
-_SLOWEST_BYTES_A_SECOND = 200_000
+_SLOWEST_BYTES_PER_SECOND = 200_000
 
 
 @contextmanager
 def time_to_upload(size: int) -> Iterator[None]:
-    """MLflow has one limit for all requests, which it reads at each."""
+    """Raises MLflow's request timeout inside a `with` block, so that `size` bytes can be uploaded.
+
+    MLflow has one timeout for all requests, which it reads from the environment for each.
+    """
     usual = os.environ[_TIMEOUT]
-    os.environ[_TIMEOUT] = str(max(int(usual), _LEAST_UPLOAD_SECONDS + size // _SLOWEST_BYTES_A_SECOND))
+    os.environ[_TIMEOUT] = str(max(int(usual), _LEAST_UPLOAD_SECONDS + size // _SLOWEST_BYTES_PER_SECOND))
     try:
         yield
     finally:
@@ -31,8 +34,10 @@ def time_to_upload(size: int) -> Iterator[None]:
 
 
 class RunCheckpoints:
+    """The checkpoints among the artifacts of one MLflow run."""
+
     def __init__(self, client: Any, info: Any, is_new: bool) -> None:
-        """`info` is MLflow's about the run."""
+        """`info` is MLflow's `RunInfo`. A run that `is_new` has no artifacts, so they need not be listed."""
         self._client = client
         self._run = info.run_id
         self._uri = info.artifact_uri
@@ -40,14 +45,14 @@ class RunCheckpoints:
 
     @property
     def sizes(self) -> dict[str, int | None]:
-        """Of those that the store holds, by name."""
+        """The size of each checkpoint that the store holds, by its file name."""
         if self._sizes is None:
             listed = self._repository().list_artifacts(_FOLDER)
             self._sizes = {Path(file.path).name: file.file_size for file in listed}
         return self._sizes
 
     def send(self, checkpoint: StoredCheckpoint, places: list[Storage]) -> None:
-        """Unless the store has it whole. An upload that was cut short shows in its size."""
+        """Uploads a checkpoint, unless the store has it in full. An upload that was cut short has the wrong size."""
         name = Path(checkpoint.path).name
         if name in self.sizes and self.sizes[name] == checkpoint.size:
             return
@@ -64,7 +69,10 @@ class RunCheckpoints:
             del self.sizes[name]
 
     def _repository(self) -> Any:
-        """The client cannot delete a file, and to list files it asks for logged models, which MLflow 2 lacks."""
+        """The run's artifact repository, which is used directly for what MLflow's client cannot do.
+
+        The client cannot delete a file. To list files it asks for logged models, which a server of MLflow 2 lacks.
+        """
         from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
         return get_artifact_repository(self._uri, tracking_uri=self._client.tracking_uri)
@@ -73,10 +81,10 @@ class RunCheckpoints:
         from mlflow.utils.file_utils import local_file_uri_to_path
 
         if self._uri.startswith("file:"):
-            # MLflow would write into a file that is there, which may be the study's own under another name.
+            # MLflow would write into an existing file, which may be a hard link to the study's own checkpoint.
             target = Path(local_file_uri_to_path(self._uri), _FOLDER, name)
-            with_it_whole = (place for place in places if not place.remote and read_checkpoint(checkpoint, place))
-            if not share(checkpoint.path, with_it_whole, target):
+            intact_copies = (place for place in places if not place.remote and read_checkpoint(checkpoint, place))
+            if not hard_link(checkpoint.path, intact_copies, target):
                 write_whole(target, data)
             return
         with tempfile.TemporaryDirectory() as scratch, time_to_upload(len(data)):
@@ -84,8 +92,8 @@ class RunCheckpoints:
             self._client.log_artifact(self._run, str(Path(scratch, name)), _FOLDER)
 
 
-def share(path: str, places: Iterable[Storage], target: Path) -> bool:
-    """Gives a study's file a second name, from the first place where that works, and says whether one did.
+def hard_link(path: str, places: Iterable[Storage], target: Path) -> bool:
+    """Links `target` to the study's file `path` in the first of `places` that allows it. Says whether one did.
 
     A hard link takes no more space, and stays when the study's own name for the file is deleted.
     """

@@ -55,21 +55,24 @@ _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 @dataclass
 class _Run:
+    """What the mirror knows of a trial's run in the store."""
+
     id: str
     config_id: str
     checkpoints: RunCheckpoints
     revision: int = 0
-    """That of the trial as the store holds it whole."""
+    """The revision of the trial that the store holds in full, or 0 if it holds none in full."""
     step: int | None = -1
-    """The last one whose metrics the store holds; None until it is asked."""
+    """The last step whose metrics the store holds. None until the store has been asked."""
     in_sample: str = ""
-    """Its tag, which can change while the trial does not."""
+    """The value of the run's tag `in_sample`, which can change without a new revision of the trial."""
 
 
 class Mirror:
-    """While the store is down, any method can raise any of MLflow's errors. A new Mirror then carries on.
+    """Copies one study's trials, results and winners from its ledger to a store.
 
-    What a working store does not take costs only that item.
+    While the store is down, any method can raise any of MLflow's errors, and a new Mirror then carries on. If a working
+    store refuses one item, such as a checkpoint, only that item is left out: see `gaps`.
     """
 
     def __init__(
@@ -83,20 +86,20 @@ class Mirror:
         self.client = store.client()
         self.experiment = claim_experiment(self.client, store, self.study, ledger.launches())
         self._runs: dict[str, _Run] = {}
-        self._left_out: dict[tuple[str, str], str] = {}  # the cause, by owner and item
-        self._cursor = -1
+        self._left_out: dict[tuple[str, str], str] = {}  # the cause, by the trial or study and its item
+        self._pushed_revision = -1
         self._contenders = self.study.every_contender
         every_family = (contender.family for contender in self._contenders.values())
         self._families = list(dict.fromkeys([*self.study.space.arms, *every_family]))
-        self._current = self.study.contenders
-        self._take_over()
-        with self._item(self.study.name, "views"):
+        self._current_arms = self.study.contenders
+        self._load_runs()
+        with self._sending(self.study.name, "views"):
             save_views(self.client, self.experiment, self.study)
         on_progress()
 
     @property
     def gaps(self) -> str:
-        """What the store lacks, in words."""
+        """A sentence on the items that the store has refused, or an empty string if there are none."""
         if not self._left_out:
             return ""
         (owner, item), cause = next(iter(self._left_out.items()))
@@ -104,16 +107,17 @@ class Mirror:
         return f"It lacks the {item} of {owner} ({cause}){more}."
 
     def push(self, again: bool = False, check: bool = False) -> None:
-        """Sends every trial that changed since the last call.
+        """Sends every trial that has changed since the last call.
 
-        `again` also tries what was left out once more. `check` does not trust the store to have what it was once given.
+        With `again`, it also retries the items that were left out. With `check`, it sends a trial even if the run's tag
+        says that the store has it.
         """
         if again:
             # Somebody may have deleted runs in the meantime.
             if self._left_out or self.client.get_run(self.parent).info.lifecycle_stage != "active":
-                self._take_over()
+                self._load_runs()
             self._left_out.clear()
-        trials = self.ledger.trials(-1 if again else self._cursor)
+        trials = self.ledger.trials(-1 if again else self._pushed_revision)
         if not trials:
             return
         schedule = Schedule(self.ledger.study(), trials=())
@@ -121,12 +125,12 @@ class Mirror:
             run = self._runs.get(trial.id)
             in_sample = str(trial.phase == "confirm" and schedule.is_in_the_sample(trial)).lower()
             if run is None or run.revision != trial.revision or run.in_sample != in_sample or check:
-                with self._item(trial.id, "run"):
+                with self._sending(trial.id, "run"):
                     self._send(trial, run or self._create_run(trial), in_sample)
-        self._cursor = max([self._cursor, *(trial.revision for trial in trials)])
+        self._pushed_revision = max([self._pushed_revision, *(trial.revision for trial in trials)])
 
     def describe(self, answer: Sequence[str], has_a_report: bool = False) -> None:
-        with self._item(self.study.name, "description"):
+        with self._sending(self.study.name, "description"):
             describe(self.client, self.experiment, self.study, self.parent if has_a_report else None, answer)
 
     def close(self, state: str, answer: Sequence[str] = ()) -> None:
@@ -138,11 +142,11 @@ class Mirror:
         self._send_winners(study, trials, state)
         for path in (self.folder.path / name for name in RESULT_FILES):
             if path.exists():
-                with self._item(study.name, path.name), time_to_upload(path.stat().st_size):
+                with self._sending(study.name, path.name), time_to_upload(path.stat().st_size):
                     self.client.log_artifact(self.parent, str(path))
         for folder in (self.folder.path / name for name in _RESULT_FOLDERS):
             if folder.is_dir():
-                with self._item(study.name, folder.name):
+                with self._sending(study.name, folder.name):
                     self.client.log_artifacts(self.parent, str(folder), folder.name)
         self.describe(answer, has_a_report=True)
         self.client.set_tag(self.parent, "outcome", state)
@@ -150,7 +154,7 @@ class Mirror:
         self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
 
     def _send_winners(self, study: Study, trials: list[Trial], state: str) -> None:
-        """Each arm's model, and its mean score as a metric of the parent."""
+        """Logs each arm's winning model, and the arm's mean score as a metric of the parent run."""
         from mlflow.entities import Metric, RunTag
 
         metric = study.space.confirm.metric
@@ -159,8 +163,8 @@ class Mirror:
         settled = [row for row in rows if state in ("finished", "failed") or row.done >= row.planned]
         by_arm = {row.arm: row.winner for row in settled if row.winner and row.winner.id in self._runs}
         winners = Winners(self.client, self.experiment, self.folder.places(study))
-        won = {self._runs[row.winner.id].id for row in rows if row.winner and row.winner.id in self._runs}
-        self._mark_the_winners_runs(won)
+        winning_runs = {self._runs[row.winner.id].id for row in rows if row.winner and row.winner.id in self._runs}
+        self._mark_the_winners_runs(winning_runs)
         metrics = []
         tags = []
         for row in rows:
@@ -170,32 +174,33 @@ class Mirror:
             )
         for arm, trial in by_arm.items():
             settings = chosen(trial, self._contenders[arm].arm)
-            with self._item(trial.id, "model"):
+            with self._sending(trial.id, "model"):
                 if uri := winners.log(trial, self._runs[trial.id].id, settings, metric):
                     tags.append(RunTag(f"model.{file_name(arm)}", uri))
-        winners.mark(won, self.parent)
+        winners.mark(winning_runs, self.parent)
         for start in range(0, len(metrics), 100):
             self.client.log_batch(self.parent, metrics=metrics[start : start + 100], tags=tags[start : start + 100])
 
     def _mark_the_winners_runs(self, run_ids: set[str]) -> None:
         ours = f"tags.`{STUDY_TAG}` = '{self.study.id}' and tags.{WINNER_TAG} = 'true'"
         marked = {run.info.run_id for run in every_page(partial(self.client.search_runs, [self.experiment], ours))}
-        for run_id in marked ^ run_ids:
+        for run_id in marked ^ run_ids:  # the runs whose tag is wrong
             self.client.set_tag(run_id, WINNER_TAG, str(run_id in run_ids).lower())
 
     @contextmanager
-    def _item(self, owner: str, item: str) -> Iterator[None]:
+    def _sending(self, owner: str, item: str) -> Iterator[None]:
+        """Wraps the sending of one item of a trial or study. If the store refuses it, it is noted as left out."""
         try:
             yield
         except InterruptedError:
             raise
         except Exception as error:  # MLflow's errors share no base class
-            self.client.get_experiment(self.experiment)  # this raises too, if the fault is not the item's
+            self.client.get_experiment(self.experiment)  # raises if the whole store is down
             self._left_out[owner, item] = self.store.explain(error)
         self.on_progress()
 
-    def _take_over(self) -> None:
-        """Takes over the runs that the store has. Those of a parent that was deleted are sent again, to a new one."""
+    def _load_runs(self) -> None:
+        """Reads which runs the store has for this study. If their parent was deleted, they get a new one."""
         ours = f"tags.`{STUDY_TAG}` = '{self.study.id}'"
         runs = every_page(partial(self.client.search_runs, [self.experiment], ours, max_results=500))
         parents = [run.info.run_id for run in runs if TRIAL_TAG not in run.data.tags]
@@ -204,7 +209,7 @@ class Mirror:
         self._runs = {}
         for run in (run for run in runs if TRIAL_TAG in run.data.tags):
             tags = run.data.tags
-            if tags[TRIAL_TAG] in self._runs:  # a request that timed out, and was served after all
+            if tags[TRIAL_TAG] in self._runs:  # a duplicate, from a request that timed out but was served
                 self.client.delete_run(run.info.run_id)
                 continue
             has_its_tags = tags.get(_PARENT_TAG) == self.parent and ORDER_TAG in tags
@@ -229,7 +234,7 @@ class Mirror:
             "config_id": trial.config_id,
             "arm": trial.arm,
             "phase": trial.phase,
-            **self._place_in_the_study(trial),
+            **self._view_tags(trial),
             "origin": trial.origin,
         }
         created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
@@ -238,7 +243,7 @@ class Mirror:
         self.ledger.put_run_ids({trial.id: run.id})
         return run
 
-    def _place_in_the_study(self, trial: Trial) -> dict[str, str]:
+    def _view_tags(self, trial: Trial) -> dict[str, str]:
         """The tags that the views nest, filter, group and color by."""
         contender = self._contenders[trial.arm]
         return {
@@ -251,6 +256,7 @@ class Mirror:
         }
 
     def _send(self, trial: Trial, run: _Run, in_sample: str) -> None:
+        """Brings a trial's run up to date: its settings, metrics, checkpoints, status and tags."""
         from mlflow.entities import Param, RunTag
 
         if run.config_id != trial.config_id:  # the lost ledger had proposed something else under this id
@@ -262,9 +268,9 @@ class Mirror:
             params = [
                 Param(mlflow_name(name), "null" if value is None else str(value)) for name, value in named.items()
             ]
-            with self._item(trial.id, "settings"):
+            with self._sending(trial.id, "settings"):
                 self.client.log_batch(run.id, params=params)
-        with self._item(trial.id, "metrics"):
+        with self._sending(trial.id, "metrics"):
             self._send_metrics(trial, run)
         self._send_checkpoints(trial, run)
         if trial.outcome in ("pending", "running"):
@@ -272,16 +278,16 @@ class Mirror:
         else:
             self.client.set_terminated(run.id, STATUS[trial.outcome], int(1000 * (trial.ended or time.time())))
         tags = {
-            **self._place_in_the_study(trial),
+            **self._view_tags(trial),
             "outcome": trial.outcome,
             "superseded": str(trial.superseded).lower(),
-            "removed": str(trial.arm not in self._current).lower(),
+            "removed": str(trial.arm not in self._current_arms).lower(),
             "in_sample": in_sample,
             "error": trial.error[-4000:],
             "code_version": trial.code,
             "backend": trial.backend,
             "precision": trial.precision,
-            **{f"hardware.{key}": value for key, value in (dict(trial.hardware or {})).items()},
+            **{f"hardware.{name}": value for name, value in dict(trial.hardware or {}).items()},
         }
         is_whole = all(owner != trial.id for owner, _ in self._left_out)
         run.revision = trial.revision if is_whole else 0
@@ -296,14 +302,15 @@ class Mirror:
             run.step = max((point.step for point in self.client.get_metric_history(run.id, "flops")), default=-1)
         metrics = []
         for evaluation in self.ledger.evaluations(trial.id):
-            # MLflow takes a value that it has for this step and time only once.
+            # The last step may be sent again, as MLflow ignores a value that it has for the same step and time.
             if evaluation.step > run.step or (trial.scored_again and evaluation.step == trial.steps):
                 # The FLOPs go last, so that their arrival says that the whole step has arrived.
                 values = {**evaluation.metrics, "flops": evaluation.flops}
                 for name, value in values.items():
-                    is_replaced = trial.replaced_at and evaluation.step == trial.steps and name in trial.scores
-                    milliseconds = int(1000 * ((is_replaced and trial.replaced_at) or evaluation.time))
-                    metrics.append(Metric(mlflow_name(name), value, milliseconds, evaluation.step))
+                    logged_at = evaluation.time
+                    if trial.replaced_at and evaluation.step == trial.steps and name in trial.scores:
+                        logged_at = trial.replaced_at  # of two values at one step, MLflow shows the later
+                    metrics.append(Metric(mlflow_name(name), value, int(1000 * logged_at), evaluation.step))
         for start in range(0, len(metrics), _BATCH):
             self.client.log_batch(run.id, metrics=metrics[start : start + _BATCH])
         if metrics:
@@ -316,6 +323,6 @@ class Mirror:
         for checkpoint in lasting:
             item = f"checkpoint {Path(checkpoint.path).name}"
             if (trial.id, item) not in self._left_out:
-                with self._item(trial.id, item):
+                with self._sending(trial.id, item):
                     run.checkpoints.send(checkpoint, self.folder.places(self.study))
         run.checkpoints.keep_only(lasting)

@@ -1,7 +1,8 @@
-"""MLflow's server for one user. It lets in only who has its token, and ends when its standard input is closed.
+"""MLflow's server for one user. It serves only requests with its token, and ends when its standard input is closed.
 
 A browser gives the token once, in a link's query, and keeps it as a cookie. MLflow's client gives it as
-MLFLOW_TRACKING_TOKEN. The token and the store come by the environment, as every user can read a command line.
+MLFLOW_TRACKING_TOKEN. The server gets the token and the store's address from the environment, as every user of a
+machine can read a command line.
 """
 
 import os
@@ -14,7 +15,9 @@ TOKEN_VARIABLE = "STUDY_UI_TOKEN"
 _REFUSAL = "Open the whole link that 'study ui' has printed, with its token."
 
 
-class _Guard:
+class _TokenGuard:
+    """ASGI middleware that refuses every request without the token, apart from the health check."""
+
     def __init__(self, app: Any, token: str, port: int) -> None:
         self._app = app
         self._token = token
@@ -27,13 +30,16 @@ class _Guard:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
             return await self._app(scope, receive, send)
         request = HTTPConnection(scope)
-        answer: Any = PlainTextResponse(_REFUSAL, 403)
+        response: Any = PlainTextResponse(_REFUSAL, 403)
         if self._is_the_token(request.query_params.get("token", "")):
-            answer = RedirectResponse("/")  # which keeps what follows the # in the link
-            answer.set_cookie(self._cookie, self._token, httponly=True, samesite="lax")
+            response = RedirectResponse("/")  # the browser keeps what follows the # in the link
+            response.set_cookie(self._cookie, self._token, httponly=True, samesite="lax")
         bearer = request.headers.get("authorization", "").removeprefix("Bearer ")
-        is_let_in = any(map(self._is_the_token, (bearer, request.cookies.get(self._cookie, ""))))
-        await (self._app if is_let_in and "token" not in request.query_params else answer)(scope, receive, send)
+        has_the_token = any(map(self._is_the_token, (bearer, request.cookies.get(self._cookie, ""))))
+        if has_the_token and "token" not in request.query_params:
+            await self._app(scope, receive, send)
+        else:
+            await response(scope, receive, send)
 
     def _is_the_token(self, given: str) -> bool:
         return secrets.compare_digest(given.encode(), self._token.encode())
@@ -56,4 +62,4 @@ def main(host: str, port: int, artifacts: str) -> None:
     handlers.initialize_backend_stores(uri, uri, artifacts)
     from mlflow.server.fastapi_app import app
 
-    uvicorn.run(_Guard(app, os.environ.pop(TOKEN_VARIABLE), port), host=host, port=port, log_level="warning")
+    uvicorn.run(_TokenGuard(app, os.environ.pop(TOKEN_VARIABLE), port), host=host, port=port, log_level="warning")

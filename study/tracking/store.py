@@ -34,13 +34,13 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_CONFIGURE_LOGGING": "false",
 }
 _SCHEMES = ("http", "https", "sqlite", "postgresql", "mysql", "mssql")
-_PACKAGES = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary", "MySQLdb": "mysqlclient"}
+_DRIVER_PACKAGES = {"psycopg": "psycopg[binary]", "psycopg2": "psycopg2-binary", "MySQLdb": "mysqlclient"}
 STUDY_TAG = "study.id"
 TRIAL_TAG = "trial"
 
 
 def every_page(search: Callable[..., Any]) -> list[Any]:
-    """All the results of one of MLflow's searches."""
+    """All the results of one of MLflow's paged searches."""
     page = search()
     found = list(page)
     while page.token:
@@ -55,38 +55,40 @@ def _sqlite_uri(path: Path) -> str:
     return str(URL.create("sqlite", database=str(path)))
 
 
-def _kind(uri: str) -> str:
-    """The scheme without a driver, such as that of postgresql+psycopg2."""
+def _scheme(uri: str) -> str:
+    """The address's scheme without any driver: `postgresql` for `postgresql+psycopg2://...`."""
     return uri.partition(":")[0].partition("+")[0]
 
 
-def _start_afresh(file: Path) -> None:
-    """Empties an SQLite store in place, as MLflow keeps its connections. What it held stays beside it."""
+def _empty_sqlite_store(file: Path) -> None:
+    """Empties an SQLite store, and leaves a backup beside it. This is in place, as MLflow keeps connections open."""
     aside = file.with_name(f"{file.name}.half-made-{time.time_ns()}")
-    with closing(sqlite3.connect(file)) as store, closing(sqlite3.connect(aside)) as kept:
-        store.backup(kept)
+    with closing(sqlite3.connect(file)) as store, closing(sqlite3.connect(aside)) as backup:
+        store.backup(backup)
         with closing(sqlite3.connect(":memory:")) as empty:
             empty.backup(store)
 
 
-class StoreUnfit(Exception):
-    """It can be reached, and cannot be used until somebody acts."""
+class StoreUnusable(Exception):
+    """The store can be reached, but cannot be used until somebody repairs or upgrades it."""
 
 
 @dataclass(frozen=True)
 class Store:
+    """The address of an MLflow store: a server, or a database."""
+
     uri: str
     home: Path
     """The folder of the studies, which holds the artifacts of a store that has no server."""
 
     @classmethod
     def choose(cls, home: Path, given: str | None = None, last_used: str | None = None) -> "Store":
-        """The flag, else MLFLOW_TRACKING_URI, else the study's last store, else the one in `home`."""
+        """The store of the flag `given`, else of MLFLOW_TRACKING_URI, else the study's last, else the one in `home`."""
         named = given or os.environ.get("MLFLOW_TRACKING_URI")
         uri = named or last_used or cls.local(home).uri
         if uri.endswith(f"://{HIDDEN}"):
             raise BadInput("The study could not keep its MLflow address without a secret. Give --tracking-uri again.")
-        if _kind(uri) not in _SCHEMES or "://" not in uri:
+        if _scheme(uri) not in _SCHEMES or "://" not in uri:
             raise BadInput(
                 f"MLflow cannot track to {harmless(uri)}. Give a server (http://HOST:PORT) "
                 "or a database (sqlite:///PATH, postgresql://...)."
@@ -101,16 +103,17 @@ class Store:
 
     @classmethod
     def local(cls, home: Path) -> "Store":
+        """The default store: an SQLite file in the folder of the studies."""
         return cls(_sqlite_uri(home / "mlflow.db"), home)
 
     def _check_address(self) -> None:
         try:
             if self.served:
-                urlsplit(self.uri).port  # noqa: B018 (it raises)
+                urlsplit(self.uri).port  # noqa: B018 (reading a bad port raises ValueError)
             else:
                 self._engine().dispose()
         except ImportError as error:
-            driver = _PACKAGES.get(error.name or "", error.name)
+            driver = _DRIVER_PACKAGES.get(error.name or "", error.name)
             raise BadInput(f"{self.public} needs a database driver. Install it: pip install '{driver}'") from None
         except Exception as error:  # SQLAlchemy's errors, and ValueError
             raise BadInput(
@@ -124,23 +127,25 @@ class Store:
         return sqlalchemy.create_engine(self.uri, poolclass=sqlalchemy.NullPool)
 
     def explain(self, error: BaseException) -> str:
-        """One line, without any secret of the address."""
-        return str(error) if isinstance(error, StoreUnfit) else summarize(error, secrets_in(self.uri))
+        """The error as one line, without any secret of the store's address."""
+        return str(error) if isinstance(error, StoreUnusable) else summarize(error, secrets_in(self.uri))
 
     @property
     def default(self) -> bool:
+        """Whether this is the default store, in the folder of the studies."""
         return self == self.local(self.home)
 
     @property
     def served(self) -> bool:
-        return _kind(self.uri) in ("http", "https")
+        """Whether the address is that of an MLflow server, and not of a database."""
+        return _scheme(self.uri) in ("http", "https")
 
     @property
     def file(self) -> Path | None:
-        """That of an SQLite store."""
+        """The file of an SQLite store, or None for any other store."""
         from sqlalchemy import make_url
 
-        return Path(make_url(self.uri).database or "") if _kind(self.uri) == "sqlite" else None
+        return Path(make_url(self.uri).database or "") if _scheme(self.uri) == "sqlite" else None
 
     @property
     def public(self) -> str:
@@ -149,14 +154,15 @@ class Store:
 
     @property
     def remembered(self) -> str | None:
-        """What the ledger keeps. The default store is not named, so that it follows a moved study."""
+        """The address that the ledger keeps. It is None for the default store, which so follows a moved study."""
         return None if self.default else self.public
 
     def artifact_location(self, study_id: str) -> str | None:
-        """A server chooses its own. Without this, MLflow would write under the current folder."""
+        """The URI for a study's artifacts, or None if a server chooses it. MLflow's default is the current folder."""
         return None if self.served else (self.home / "artifacts" / study_id).as_uri()
 
     def client(self) -> Any:
+        """An `MlflowClient` for the store. A database gets its tables if it has none yet."""
         os.environ.update(QUIET_ENVIRONMENT)
         for name, value in _CLIENT_DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -173,17 +179,17 @@ class Store:
             is_half_made = self._check_schema()
             try:
                 client = MlflowClient(self.uri)
-            except Exception:  # MLflow can finish only some of those
+            except Exception:  # MLflow can complete only some half-made schemas
                 if not is_half_made or not file:
                     raise
-                _start_afresh(file)
+                _empty_sqlite_store(file)
                 client = MlflowClient(self.uri)
             if self.default:
                 self._follow_move()
         return client
 
     def _check_schema(self) -> bool:
-        """Says whether it is half made. One of another MLflow is refused.
+        """Returns whether the database's schema is half made. Raises StoreUnusable for another MLflow version's.
 
         MLflow's client would migrate an older database unasked, and lock out the server that it belongs to.
         """
@@ -194,7 +200,7 @@ class Store:
 
         if self.file and not self.file.exists():
             return False
-        afresh = f" Or move {self.file} away, and 'study sync' fills a new store." if self.file else ""
+        or_start_anew = f" Or move {self.file} away, and 'study sync' fills a new store." if self.file else ""
         try:
             with self._engine().connect() as connection:
                 has_tables = sqlalchemy.inspect(connection).has_table("experiments")
@@ -204,20 +210,23 @@ class Store:
                 found = MigrationContext.configure(connection).get_current_revision()
         except sqlalchemy.exc.DatabaseError as error:
             if self.file and not isinstance(error, sqlalchemy.exc.OperationalError):
-                raise StoreUnfit(f"It is damaged. Put a backup in its place.{afresh}") from None
+                raise StoreUnusable(f"It is damaged. Put a backup in its place.{or_start_anew}") from None
             raise
         scripts = ScriptDirectory(str(Path(db_migrations.__file__).parent))
         if found == scripts.get_current_head():
             return False
         if found and found not in {script.revision for script in scripts.walk_revisions()}:
-            raise StoreUnfit(f"It is of a newer MLflow. Upgrade the mlflow that is installed here.{afresh}")
-        raise StoreUnfit(
+            raise StoreUnusable(f"It is of a newer MLflow. Upgrade the mlflow that is installed here.{or_start_anew}")
+        raise StoreUnusable(
             "It is of an older MLflow, and was left as it is. Give its server's address, or back it up and run "
-            f"'mlflow db upgrade' with its own.{afresh}"
+            f"'mlflow db upgrade' with its own.{or_start_anew}"
         )
 
     def _follow_move(self) -> None:
-        """MLflow records artifact folders as absolute paths, and has no call to change them after a move."""
+        """Updates the artifact paths if the folder of the studies has moved.
+
+        MLflow records them as absolute paths, and has no call to change them.
+        """
         with closing(sqlite3.connect(self.home / "mlflow.db", timeout=60)) as db, db:
             query = (
                 "SELECT experiment_id, artifact_location, value "
@@ -236,7 +245,11 @@ _LAUNCH_TAG = "study.launch"
 
 
 def find_experiment(client: Any, study: Study, launches: Iterable[Launch]) -> str | None:
-    """One that was last written by a launch that this ledger does not know belongs to a copy of the study."""
+    """The id of the study's experiment, or None if the store has none.
+
+    An experiment is tagged with the last launch that wrote to it. If that is none of these `launches`, the experiment
+    belongs to a copy of the study, and is not returned.
+    """
     known = ["", *(repr(launch.started) for launch in launches)]
     found = client.search_experiments(filter_string=f"tags.`{STUDY_TAG}` = '{study.id}'")
     by_launch = {each.tags.get(_LAUNCH_TAG, ""): str(each.experiment_id) for each in found}
@@ -244,13 +257,14 @@ def find_experiment(client: Any, study: Study, launches: Iterable[Launch]) -> st
 
 
 def claim_experiment(client: Any, store: Store, study: Study, launches: list[Launch]) -> str:
-    experiment = find_experiment(client, study, launches) or _create(client, store, study)
+    """Finds or creates the study's experiment, tags it with the latest launch, and returns its id."""
+    experiment = find_experiment(client, study, launches) or _create_experiment(client, store, study)
     if launches:
         client.set_experiment_tag(experiment, _LAUNCH_TAG, repr(launches[-1].started))
     return experiment
 
 
-def _create(client: Any, store: Store, study: Study) -> str:
+def _create_experiment(client: Any, store: Store, study: Study) -> str:
     name = study.name
     number = 1
     while client.get_experiment_by_name(name):

@@ -28,9 +28,10 @@ _START_SECONDS = 180
 
 @contextmanager
 def writable(store: Store) -> Iterator[Store]:
-    """The store, or a passing copy of one whose file is read-only. MLflow writes to a store that it only shows."""
+    """Yields the store, or a temporary copy if it is read-only. MLflow writes even to a store that it only shows."""
     file = store.file
-    if store.served or all(os.access(path, os.W_OK) or not path.exists() for path in (store.home, file or store.home)):
+    paths = [store.home, file] if file else [store.home]
+    if store.served or all(os.access(path, os.W_OK) or not path.exists() for path in paths):
         yield store
         return
     with tempfile.TemporaryDirectory() as scratch:
@@ -50,17 +51,20 @@ def _free_port(wanted: int | None) -> int:
 
 
 class Serving(NamedTuple):
+    """A running MLflow server. It has a `token` and a `process` only if we have started it."""
+
     address: str
     token: str = ""
     process: "subprocess.Popen[bytes] | None" = None
 
     def link(self, path: str) -> str:
-        return f"{self.address.rstrip('/')}/{f'?token={self.token}' if self.token else ''}{path}"
+        query = f"?token={self.token}" if self.token else ""
+        return f"{self.address.rstrip('/')}/{query}{path}"
 
 
 @contextmanager
 def serve(store: Store, port: int | None) -> Iterator[Serving]:
-    """Yields once the server answers."""
+    """Runs a private MLflow server on loopback for the length of a `with` block, which begins once it answers."""
     port = _free_port(port)
     token = secrets.token_urlsafe(24)
     environment = {**os.environ, **QUIET_ENVIRONMENT, "MLFLOW_BACKEND_STORE_URI": store.uri, TOKEN_VARIABLE: token}

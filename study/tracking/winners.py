@@ -18,20 +18,24 @@ from study.record.folder import read_checkpoint
 from study.record.names import mlflow_name
 from study.record.provenance import PACKAGES
 from study.record.storage import Storage
-from study.tracking.artifacts import share, time_to_upload
+from study.tracking.artifacts import hard_link, time_to_upload
 from study.tracking.store import TRIAL_TAG, every_page
 from study.tracking.views import WINNER_TAG
 from tasks.reading.files import Files
 
 _REQUIREMENTS = ("mlflow", "torch", "numpy", "pydantic", "safetensors", "pyyaml", "chardet")
-_OF_A_PRETRAINED_MODEL = ("transformers", "tokenizers")
-_DATA = "data/trial"  # in a saved model
-_IN_A_RUN = "model"
-_ABOVE_THE_MODEL = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
+_PRETRAINED_REQUIREMENTS = ("transformers", "tokenizers")
+_DATA = "data/trial"  # the folder of the weights and the study's files, inside a saved model
+_RUN_ARTIFACT = "model"  # the model's folder in its run, on a server without logged models
+_UNNEEDED_PACKAGES = ("tracking", "search", "cluster", "analysis", "report", "session", "cli")
 
 
 def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
-    """It carries its code, and nothing in it is pickled. Afterwards, `files` has read all that the model needs."""
+    """Saves a checkpoint as a pyfunc model under `scratch`, and returns its folder.
+
+    The model carries its code, and nothing in it is pickled. This reads every file that the model needs through
+    `files`, so that `files.sizes` lists them afterwards.
+    """
     import mlflow.pyfunc
 
     from search_spaces.spec.trial import TrialConfig
@@ -46,8 +50,8 @@ def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
     with suppress(Untrusted):
         for file in TrialConfig.of(settings, files).files_in_settings():
             file.content()
-    requirements = [*_REQUIREMENTS, *(_OF_A_PRETRAINED_MODEL if settings["model"]["kind"] == "pretrained" else ())]
-    unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", *_ABOVE_THE_MODEL)
+    requirements = [*_REQUIREMENTS, *(_PRETRAINED_REQUIREMENTS if settings["model"]["kind"] == "pretrained" else ())]
+    unneeded = shutil.ignore_patterns("__pycache__", "*.yaml", *_UNNEEDED_PACKAGES)
     code = [str(shutil.copytree(package, scratch / "code" / package.name, ignore=unneeded)) for package in PACKAGES]
     mlflow.pyfunc.save_model(
         scratch / "model",
@@ -60,28 +64,30 @@ def _save_model(checkpoint: bytes, files: Files, scratch: Path) -> Path:
 
 
 class Winners:
+    """Logs the winners' models to one experiment, and marks which of its models are the current winners."""
+
     def __init__(self, client: Any, experiment: str, places: list[Storage]) -> None:
         from mlflow import MlflowException
 
         self._client = client
         self._experiment = experiment
         self._places = places
-        self._has_a_models_page = True
+        self._has_logged_models = True
         try:
             logged = every_page(partial(client.search_logged_models, [experiment]))
         except MlflowException as error:
             if error.get_http_status_code() != HTTPStatus.NOT_FOUND:
                 raise
-            self._has_a_models_page = False  # as on a server of MLflow 2
+            self._has_logged_models = False  # as on a server of MLflow 2
             logged = []
         self._logged = [model for model in logged if TRIAL_TAG in model.tags]
         for model in [model for model in self._logged if model.status != "READY"]:  # its upload was cut short
             self._remove(model)
 
     def mark(self, run_ids: set[str], parent: str) -> None:
-        """Marks the models of these runs as the winners. The others stay, as someone may have their URI.
+        """Marks the models of these runs as the winners. The others are not deleted, as someone may have their URI.
 
-        The page of models shows no tags, so each also has a metric, which belongs to the `parent` run.
+        MLflow's page of models shows no tags, so the mark is also a metric, which belongs to the `parent` run.
         """
         from mlflow.entities import Metric
 
@@ -99,12 +105,12 @@ class Winners:
                 self._client.log_batch(parent, [mark])
 
     def log(self, trial: Trial, run_id: str, settings: dict[str, Any], metric: str) -> str | None:
-        """Returns the model's URI, or None if the trial's weights are gone."""
+        """Logs a trial's model unless the store has it, and returns its URI. None if the trial's weights are gone."""
         logged = [model for model in self._logged if model.source_run_id == run_id]
         if logged and self._client.list_logged_model_artifacts(logged[0].model_id):
             return str(logged[0].model_uri)
-        in_the_run = f"runs:/{run_id}/{_IN_A_RUN}"
-        if not self._has_a_models_page and self._client.get_run(run_id).data.tags.get("model") == in_the_run:
+        in_the_run = f"runs:/{run_id}/{_RUN_ARTIFACT}"
+        if not self._has_logged_models and self._client.get_run(run_id).data.tags.get("model") == in_the_run:
             return in_the_run
         data = read_checkpoint(trial.checkpoints[-1], *self._places) if trial.checkpoints else None
         if not data:
@@ -115,25 +121,26 @@ class Winners:
         with tempfile.TemporaryDirectory() as scratch:
             saved = _save_model(data, files, Path(scratch))
             with time_to_upload(len(data) + sum(files.sizes.values())):
-                if self._has_a_models_page:
+                if self._has_logged_models:
                     uri = self._upload(saved, files, trial, run_id, settings, metric)
                 else:
                     self._add_files(files, saved)
-                    self._client.log_artifacts(run_id, str(saved), _IN_A_RUN)
+                    self._client.log_artifacts(run_id, str(saved), _RUN_ARTIFACT)
                     uri = in_the_run
         self._client.set_tag(run_id, "model", uri)
         return uri
 
     def _add_files(self, files: Files, model: Path) -> None:
-        """Puts the files that a model has needed, which a corpus is not, into its folder."""
+        """Puts the files that a model needs to run, such as a plug-in but not a corpus, into the model's folder."""
         local_places = [place for place in self._places if not place.remote]
         for name in files.sizes:
-            share(name, local_places, model / _DATA / name)
+            hard_link(name, local_places, model / _DATA / name)
         files.keep_in(Storage(str(model / _DATA)))  # any that could not be linked, or whose link is damaged
 
     def _upload(
         self, saved: Path, files: Files, trial: Trial, run_id: str, settings: dict[str, Any], metric: str
     ) -> str:
+        """Uploads the folder `saved` as one of MLflow's logged models, with its score, and returns its URI."""
         from mlflow.entities import LoggedModelOutput, Metric
         from mlflow.utils.file_utils import local_file_uri_to_path
 
@@ -142,7 +149,7 @@ class Winners:
         params = {mlflow_name(path): str(value) for path, value in settings.items()}
         tags = {TRIAL_TAG: trial.id, WINNER_TAG: "true"}
         model = client.create_logged_model(self._experiment, name, run_id, tags, params)
-        # In a store on this disk, a pretrained model's source then takes no further space.
+        # In a store on this disk the files are hard-linked, so a pretrained model's source takes no further space.
         is_local = model.artifact_location.startswith("file:")
         self._add_files(files, Path(local_file_uri_to_path(model.artifact_location)) if is_local else saved)
         client.log_model_artifacts(model.model_id, str(saved))
