@@ -1,5 +1,6 @@
-"""A causal language model of Hugging Face's as a `Looped`. It runs the library's layers, and knows no architecture.
+"""A Hugging Face causal language model as a `Looped`, with no code for any one architecture.
 
-`source` takes the model apart, `network` loops some of its layers, `counts` has its sizes, and `unrolled` turns a loop
-back into a plain model.
+The pretrained model is called the source, and its own layers from `transformers` do the computing. The module `source`
+takes the model apart, `network` loops some of its layers, `counts` gives its parameters and FLOPs, and `unrolled` turns
+a loop back into a plain model.
 """

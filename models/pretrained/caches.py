@@ -1,7 +1,7 @@
-"""Keys and values for writing token by token.
+"""The key-value caches of a looped pretrained model, for generating token by token.
 
-A layer stores them under its own number, so a layer that runs twice would overwrite them. Each unroll therefore has a
-cache of its own.
+A layer stores its keys and values under its own index, so a layer that runs twice would overwrite them. Each unroll
+therefore has a cache of its own.
 """
 
 from typing import Any, Self
@@ -16,20 +16,21 @@ class Caches:
 
     @classmethod
     def of(cls, ends: Ends, window: Window, unrolls: int) -> Self | None:
-        """None for a model whose memory is more than keys and values, such as a recurrent one."""
+        """Empty caches for this many unrolls. None for a model that caches other state, such as a recurrent one."""
         from transformers.cache_utils import DynamicCache, DynamicLayer
 
         by_unroll = [DynamicCache(config=ends.model.config) for _ in range(unrolls)]
-        places = by_unroll[0].layers
-        has_a_place_for_each_layer = len(places) == len(ends.model.get_submodule(ends.path_of_the_layers))
-        holds_keys_and_values = all(isinstance(place, DynamicLayer) for place in places)
-        if not (ends.name_of_the_cache and has_a_place_for_each_layer and holds_keys_and_values):
+        slots = by_unroll[0].layers
+        has_a_slot_for_each_layer = len(slots) == len(ends.model.get_submodule(ends.layers_path))
+        holds_keys_and_values = all(isinstance(slot, DynamicLayer) for slot in slots)
+        if not (ends.cache_argument and has_a_slot_for_each_layer and holds_keys_and_values):
             return None
-        # The model reads the length so far from any layer's place. That of a dropped layer would stay empty.
-        kept = [*window.stem, *window.looped, *window.coda]
-        for dropped in set(range(len(places))).difference(kept):
-            alike = (number for number in kept if type(places[number]) is type(places[dropped]))
-            places[dropped] = places[next(alike, kept[0])]
+        # The model may read the cached length from any layer's slot, and a dropped layer's would stay empty.
+        # So a dropped layer shares the slot of a layer that runs, one of the same type if there is one.
+        used = [*window.stem, *window.looped, *window.coda]
+        for dropped in set(range(len(slots))).difference(used):
+            of_the_same_type = (number for number in used if type(slots[number]) is type(slots[dropped]))
+            slots[dropped] = slots[next(of_the_same_type, used[0])]
         return cls(by_unroll)
 
     @property

@@ -1,7 +1,8 @@
 """The parameters and FLOPs of a looped pretrained model.
 
-Torch's counter runs one layer of each shape, and each end. A configuration's FLOPs are a sum of those counts.
-A tensor is live if the backward pass needs its gradient: if it trains, or something before it does.
+Torch's FLOP counter runs one layer of each shape, the embeddings and the head. A configuration's FLOPs are a sum of
+those counts. What a backward pass costs depends on two flags. `trains` says that a module's weights need gradients.
+`live` says that its input needs a gradient, because something before the module trains.
 """
 
 from collections.abc import Callable, Collection, Iterable
@@ -17,26 +18,33 @@ from models.pretrained.settings import PretrainedSettings
 from models.pretrained.source import Source, trainable
 
 _STRIDE = 256
-"""A longer input than three times this is not run. Its count follows from those at one, two and three times this."""
+"""An input longer than three strides is not run. Its FLOPs are extrapolated from one, two and three strides."""
 
 
 class Counts:
+    """Counts parameters and FLOPs for any loop over one source. What it has measured is cached."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
         shapes = [(type(layer), *(weight.shape for weight in layer.parameters())) for layer in source.layers]
-        self._first_alike = [shapes.index(own) for own in shapes]
+        self._first_of_same_shape = [shapes.index(shape) for shape in shapes]
         self._layer_sizes = [_size(layer.parameters()) for layer in source.layers]
-        self._counted_layer = cache(self._count_layer)
-        self._counted_embeddings = cache(self._count_embeddings)
-        self._counted_head = cache(self._count_head)
+        self._layer_flops = cache(self._count_layer)
+        self._embedding_flops = cache(self._count_embeddings)
+        self._head_flops = cache(self._count_head)
 
     def parameters(self, settings: PretrainedSettings, unrolls: int, gates: int, parts: Collection[str]) -> int:
-        """The parameters of these parts. A weight that two of them share counts once."""
+        """The number of parameters in these parts. A weight that two of them share counts once.
+
+        `unrolls` is the number of copies in an untied loop, and `gates` is 1 for a loop that halts, else 0.
+        """
         source = self._source
         window = settings.window(len(source.layers))
         stem, looped, coda = (sum(self._layer_sizes[number] for number in numbers) for numbers in window)
         looped *= 1 if settings.tied else unrolls
-        looped += 2 * source.width**2 * bool(settings.input_injection) + gates * (source.width + 1)
+        if settings.input_injection:
+            looped += 2 * source.width**2
+        looped += gates * (source.width + 1)
         in_layers = {"stem": stem, "looped": looped, "coda": coda}
         in_ends = {"embeddings": source.embedding_weights, "head": source.head_weights}
         weights = {weight for part in parts for weight in in_ends.get(part, {}).values()}
@@ -50,16 +58,16 @@ class Counts:
         loop_trains = "looped" not in frozen
 
         def layers(numbers: range, live: bool, trains: bool) -> int:
-            return sum(
-                _at_length(
-                    self._counted_layer, length, self._first_alike[number], live or (trains and place > 0), trains
-                )
-                for place, number in enumerate(numbers)
-            )
+            total = 0
+            for number in numbers:
+                total += _at_length(self._layer_flops, length, self._first_of_same_shape[number], live, trains)
+                live = live or trains
+            return total
 
         def unroll(live: bool, trains: bool) -> int:
             if not settings.input_injection:
                 return layers(window.looped, live, trains)
+            # A product of [length, 2 * width] and [2 * width, width]: once forward, and once for each gradient.
             injection = 2 * length * 2 * source.width**2 * (1 + live + trains)
             return injection + layers(window.looped, live or trains, trains)
 
@@ -67,13 +75,14 @@ class Counts:
             coda_trains = "coda" not in frozen and bool(window.coda)
             head_live = live or coda_trains
             gates = 2 * sizes.answers * source.width * (sizes.outputs - source.rows) * (1 + head_live + loop_trains)
-            head = _at_length(self._counted_head, sizes.answers, head_live, "head" not in frozen, stride=1)
+            head = _at_length(self._head_flops, sizes.answers, head_live, "head" not in frozen, stride=1)
             return layers(window.coda, live, coda_trains) + head + gates
 
+        # With truncated backpropagation, gradients reach the stem only through the input injection.
         reaches_the_input = not run.untrained or bool(settings.input_injection)
         embeddings_train = reaches_the_input and "embeddings" not in frozen
         stem_trains = reaches_the_input and "stem" not in frozen and bool(window.stem)
-        total = _at_length(self._counted_embeddings, length, embeddings_train)
+        total = _at_length(self._embedding_flops, length, embeddings_train)
         total += layers(window.stem, embeddings_train, stem_trains)
 
         first_live = embeddings_train or stem_trains
@@ -92,12 +101,15 @@ class Counts:
     def _count_layer(self, length: int, number: int, live: bool, trains: bool) -> int:
         layer = self._source.layers[number]
         x, calls = self._source.ends.embed(self._source.some_tokens(length))
-        return _count(lambda: calls[number].apply(layer, x), [*[x] * live, *(layer.parameters() if trains else ())])
+        inputs = [x] if live else []
+        weights = layer.parameters() if trains else ()
+        return _count(lambda: calls[number].apply(layer, x), [*inputs, *weights])
 
     def _count_head(self, answers: int, live: bool, trains: bool) -> int:
         x = torch.zeros(answers, self._source.width)
         weights = set(self._source.head_weights.values()) if trains else ()
-        return _count(lambda: self._source.ends.logits(x), [*[x] * live, *weights])
+        inputs = [x] if live else []
+        return _count(lambda: self._source.ends.logits(x), [*inputs, *weights])
 
 
 def _size(weights: Iterable[Tensor]) -> int:
@@ -105,13 +117,17 @@ def _size(weights: Iterable[Tensor]) -> int:
 
 
 def _count(forward: Callable[[], Tensor], differentiated: Iterable[Tensor]) -> int:
+    """The FLOPs of `forward()`, and of the backward pass to the `differentiated` tensors."""
     tensors = list(differentiated)
     with trainable(tensors):
         return flops_of(forward, tensors)
 
 
 def _at_length(count: Callable[..., int], length: int, *more: object, stride: int = _STRIDE) -> int:
-    """FLOPs are a quadratic function of the length, so three counts give all others by Newton's formula."""
+    """The value of `count(length, *more)`, without running a long input.
+
+    FLOPs are a quadratic function of the length, so three counts give all others by Newton's interpolation formula.
+    """
     if length <= 3 * stride:
         return count(length, *more)
     first, second, third = (count(steps * stride, *more) for steps in (1, 2, 3))

@@ -16,8 +16,8 @@ from models.pretrained.settings import PretrainedSettings
 from models.pretrained.source import Source
 
 
-class _Given(NamedTuple):
-    """What stays the same through all unrolls."""
+class _LoopInput(NamedTuple):
+    """What every unroll gets beside the state, and which does not change between unrolls."""
 
     x: Tensor  # [examples, positions, width]: the stem's output
     calls: list[Call]  # one for each layer of the source
@@ -25,7 +25,7 @@ class _Given(NamedTuple):
 
 
 class Readout(nn.Module):
-    """The source's last norm and its head. A halting loop's gate is one more output."""
+    """The source's final norm and its head. A halting loop's gate is one more output."""
 
     def __init__(self, ends: Ends, width: int, rows: int, gate_bias: float | None) -> None:
         super().__init__()
@@ -40,14 +40,18 @@ class Readout(nn.Module):
             nn.init.constant_(self.gate.bias, gate_bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.ends.logits(x)
+        logits = self.ends.logits(x)  # [..., width] to [..., rows]
         if self.gate is None:
             return logits
         return torch.cat([logits, self.gate(F.layer_norm(x, x.shape[-1:])).type_as(logits)], dim=-1)
 
 
 class PretrainedLoop(Looped):
-    """A state's positions are the tokenizer's start tokens, if it has any, and then those of the input."""
+    """A pretrained model as a stem that runs once, layers that loop, and a coda that runs once.
+
+    A state is [examples, positions, width]. Its positions are the tokenizer's start tokens, if it has any, and then
+    those of the input.
+    """
 
     start_tokens: Tensor
 
@@ -67,35 +71,36 @@ class PretrainedLoop(Looped):
         self.injection = None
         if settings.input_injection:
             self.injection = nn.Linear(2 * source.width, source.width, bias=False)
-            nn.init.eye_(self.injection.weight)  # it starts by passing the state on
+            nn.init.eye_(self.injection.weight)  # at first it passes the state on, and ignores the input
         self.coda = copies(self.window.coda)
         self.readout = Readout(source.copy_of(source.ends), source.width, source.rows, gate_bias)
 
     def begin(self, inputs: Inputs) -> State:
-        """The embeddings and the stem."""
+        """Runs the embeddings and the stem."""
         return self._begin(self.with_start_tokens(inputs.tokens), inputs.answers)
 
     def step(self, state: State, unroll: int) -> State:
         x = state.x
         if self.injection is not None:
             x = self.injection(torch.cat([x, state.input.x], dim=-1)).type_as(x)
-        x = _through(self.layers_of(unroll), self.window.looped, state.input.calls, x)
+        x = _run_layers(self.layers_of(unroll), self.window.looped, state.input.calls, x)
         if self.settings.update == "damped":
             x = state.x + self.settings.step_size * (x - state.x)
         return state._replace(x=x)
 
     def read(self, state: State) -> Tensor:
-        """The coda and the head. Logits [examples, answers, outputs]."""
+        """Runs the coda and the head, and returns logits [examples, answers, outputs]."""
         return self.readout(self.before_the_head(state))
 
     def before_the_head(self, state: State) -> Tensor:
-        return _through(self.coda, self.window.coda, state.input.calls, state.x)[:, -state.input.answers :]
+        """The coda's output at the answer positions, [examples, answers, width]."""
+        return _run_layers(self.coda, self.window.coda, state.input.calls, state.x)[:, -state.input.answers :]
 
     def split_readout(self) -> SplitReadout | None:
         return SplitReadout(self.before_the_head, self.readout) if is_as_defined(self, PretrainedLoop, "read") else None
 
     def layers_of(self, unroll: int) -> list[nn.Module]:
-        """Past the trained count, an untied loop's last layers serve again."""
+        """The layers that this unroll runs. Past its trained count, an untied loop repeats its last unroll's."""
         depth = len(self.window.looped)
         first = min(depth * unroll, len(self.looped) - depth)
         return list(self.looped)[first : first + depth]
@@ -104,7 +109,11 @@ class PretrainedLoop(Looped):
         return torch.cat([self.start_tokens.expand(len(tokens), -1), tokens], dim=1)
 
     def decoding(self, unrolls: int) -> Callable[[Tensor], Tensor]:
-        """A function from further tokens, [examples, new positions], to the outputs of the last of them."""
+        """A function for generating token by token, which remembers the tokens that it has been given.
+
+        The function takes the next tokens, [examples, new positions], and returns the outputs at the last position,
+        [examples, outputs].
+        """
         caches = Caches.of(self.readout.ends, self.window, unrolls)
         so_far: list[Tensor] = []
 
@@ -115,22 +124,22 @@ class PretrainedLoop(Looped):
                 state = self._begin(torch.cat(so_far, dim=1), answers=1)
             else:
                 state = self._begin(so_far[-1], answers=1, cache=caches.outside_the_loop)
-            given = state.input
+            loop_input = state.input
             for unroll in range(unrolls):
-                calls = caches.calls_in(unroll, given.calls) if caches else given.calls
-                state = self.step(State(state.x, input=given._replace(calls=calls)), unroll)
-            return self.read(State(state.x, input=given))[:, 0]
+                calls = caches.calls_in(unroll, loop_input.calls) if caches else loop_input.calls
+                state = self.step(State(state.x, input=loop_input._replace(calls=calls)), unroll)
+            return self.read(State(state.x, input=loop_input))[:, 0]
 
         return advance
 
     def _begin(self, tokens: Tensor, answers: int, cache: Any = None) -> State:
         x, calls = self.readout.ends.embed(tokens, cache)
-        x = _through(self.stem, self.window.stem, calls, x)
-        return State(x, input=_Given(x, calls, answers))
+        x = _run_layers(self.stem, self.window.stem, calls, x)
+        return State(x, input=_LoopInput(x, calls, answers))
 
 
-def _through(layers: Iterable[nn.Module], numbers: range, calls: list[Call], x: Tensor) -> Tensor:
-    """`numbers` are the places that these layers have in the source."""
+def _run_layers(layers: Iterable[nn.Module], numbers: range, calls: list[Call], x: Tensor) -> Tensor:
+    """Applies the layers to x, [examples, positions, width]. `numbers` are their indices in the source."""
     for layer, number in zip(layers, numbers, strict=True):
         x = calls[number].apply(layer, x)
     return x
