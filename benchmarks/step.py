@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # a bare GPU box h
 
 from stock import Albert, TorchLayers
 
+from models.fast import onednn
 from search_spaces.spec.schema import Eval
 from study.training import device as devices
 from study.training.interface import Assignment
@@ -65,7 +67,6 @@ SHAPES: dict[str, dict[str, Any]] = {
         "train": {"batch_size": 32, "segments": 8, "refill": True},
     },
 }
-SECONDS_A_TURN = 0.5
 
 Step = Callable[[int], object]
 """Takes so many steps."""
@@ -89,6 +90,20 @@ def stock_step(model: nn.Module, batch: Batch, compiled: bool) -> Step:
             optimizer.step()
 
     return step
+
+
+def all_through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return onednn.OneDnnLinear.apply(x, weight, bias)
+
+
+def with_onednn(step: Step) -> Step:
+    """The step with every linear layer through oneDNN, those inside torch's attention too."""
+
+    def patched(count: int) -> None:
+        with patch.object(nn.functional, "linear", all_through_onednn):
+            step(count)
+
+    return patched
 
 
 def disagreement(trainer: Trainer, batch: Batch) -> float:
@@ -118,20 +133,24 @@ def seconds(step: Step, count: int) -> float:
     return (time.perf_counter() - started) / count
 
 
-def in_turn(steps: dict[str, Step], rounds: int) -> dict[str, float]:
+def in_turn(steps: dict[str, Step], rounds: int, seconds_a_turn: float = 0.5) -> dict[str, float]:
     """Each side's median seconds a step. They take turns, so that a busy moment hits all alike."""
     for step in steps.values():
         seconds(step, 6 if torch.cuda.is_available() else 1)  # compiles, and records graphs
-    counts = {name: max(1, round(SECONDS_A_TURN / seconds(step, 1))) for name, step in steps.items()}
+    counts = {name: max(1, round(seconds_a_turn / seconds(step, 1))) for name, step in steps.items()}
     turns = [{name: seconds(step, counts[name]) for name, step in steps.items()} for _ in range(rounds)]
     return {name: median(turn[name] for turn in turns) for name in steps}
 
 
 def peak_flops(device: torch.device) -> float:
-    """Of a large plain product, at its best."""
+    """The FLOPs a second of a large matrix product, by torch's usual library or by oneDNN, whichever is faster."""
     size = 8192 if device.type == "cuda" else 1024
     square = torch.randn(size, size, device=device, dtype=devices.training_dtype("auto", device))
-    return 2 * size**3 / min(seconds(lambda count: [square @ square for _ in range(count)], 5) for _ in range(10))
+
+    def best_seconds(product: Callable[[Tensor, Tensor], Tensor]) -> float:
+        return min(seconds(lambda count: [product(square, square) for _ in range(count)], 3) for _ in range(5))
+
+    return 2 * size**3 / min(map(best_seconds, (torch.mm, onednn.linear)))
 
 
 def stock_steps(name: str, trainer: Trainer, batch: Batch, compiled: bool) -> dict[str, Step]:
@@ -139,6 +158,8 @@ def stock_steps(name: str, trainer: Trainer, batch: Batch, compiled: bool) -> di
     if "published" in name and importlib.util.find_spec("transformers"):
         makers["albert"] = lambda: Albert(trainer.config).to(trainer.device)
     steps = {side: stock_step(make(), batch, compiled=False) for side, make in makers.items()}
+    if onednn.is_faster_here() and not batch.tokens.is_cuda:
+        steps |= {f"{side} oneDNN": with_onednn(stock_step(make(), batch, False)) for side, make in makers.items()}
     if compiled:
         torch.compiler.reset()  # or the shapes before this one would make it compile for any size
         steps |= {f"{side} compiled": stock_step(make(), batch, compiled=True) for side, make in makers.items()}

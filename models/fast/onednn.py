@@ -22,7 +22,7 @@ _LEAST_ROWS = 16
 
 
 @cache
-def _is_faster_here() -> bool:
+def is_faster_here() -> bool:
     cpuinfo = Path("/proc/cpuinfo")
     is_amds = cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
     return is_amds and torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -30,7 +30,7 @@ def _is_faster_here() -> bool:
 
 def suits_onednn(backend: Backend) -> bool:
     """Whether most of the network's matrices are large, and are multiplied in float32 on a CPU where that gains."""
-    if backend.device.type != "cpu" or backend.precision != torch.float32 or not _is_faster_here():
+    if backend.device.type != "cpu" or backend.precision != torch.float32 or not is_faster_here():
         return False
     layers = (module for module in backend.network.modules() if not isinstance(module, nn.Embedding))
     sizes = [weight.numel() for layer in layers for weight in layer.parameters(recurse=False) if weight.dim() == 2]
@@ -42,7 +42,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
-class _Linear(torch.autograd.Function):
+class OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x_is_live, weight_is_live, _ = ctx.needs_input_grad
@@ -54,25 +54,25 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         rows = slope.reshape(-1, slope.shape[-1])
         return (
-            None if weight is None else linear(slope, weight.T),
-            None if x is None else linear(rows.T, x.reshape(len(rows), -1).T),
+            None if weight is None else _product(slope, weight.T),
+            None if x is None else _product(rows.T, x.reshape(len(rows), -1).T),
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`, through oneDNN where that is faster."""
-    if not input.is_cpu or not _is_faster_here():
+    if not input.is_cpu or not is_faster_here():
         return F.linear(input, weight, bias)
     is_large = weight.dim() == 2 and weight.numel() >= _LEAST_WEIGHTS and input.numel() >= _LEAST_ROWS * weight.shape[1]
     is_plain = type(input) is Tensor and type(weight) in (Tensor, nn.Parameter)
     is_plain = is_plain and input.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if is_large and is_plain and (bias is None or bias.shape == weight.shape[:1]):
-        return _Linear.apply(input, weight, bias)
+        return OneDnnLinear.apply(input, weight, bias)
     return F.linear(input, weight, bias)
 
 
-class ThroughOneDnn(TorchFunctionMode):
+class _ThroughOneDnn(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear:
             return linear(*args, **kwargs or {})
@@ -86,4 +86,4 @@ class OneDnn(Backend):
     name = "onednn"
 
     def products(self) -> AbstractContextManager[Any]:
-        return ThroughOneDnn()
+        return _ThroughOneDnn()

@@ -8,13 +8,15 @@ from torch import nn
 
 from models.fast.graph import Graph
 from models.fast.kernel.program import training_program
+from models.fast.operations import Attend
 
 # A group keeps the activations of a vector's worth of examples, however small the batch is.
 _MOST_WORKSPACE_VECTORS = 2**24  # 1 GB, with AVX-512
 _PASSES = 3  # the backward pass has twice the products of the forward one
-_KERNEL_ELEMENT = 60  # what an element of any value costs, beside the products, in both passes
-_TORCH_ELEMENT = 200
-_TORCH_NODE = 2.5e6  # what torch spends on a node in Python and in dispatch
+# What each of these costs in both passes, beside the products: an element of a value, and an attention weight.
+_KERNEL_ELEMENT, _KERNEL_WEIGHT = 250, 100
+_TORCH_ELEMENT, _TORCH_WEIGHT = 650, 500
+_TORCH_NODE = 1.2e7  # what torch spends on a node in Python and in dispatch
 _TORCH_PRODUCT = 1.15  # torch's time for a FLOP of a large matrix product
 _PARALLEL_SHARE = 0.7  # of a core, that each further thread adds in torch
 _CACHED_ROW = 4096  # features. A layer that is this wide takes the kernel twice as long for each FLOP
@@ -27,10 +29,13 @@ def kernel_is_faster(network: nn.Module, graph: Graph, examples: int, lanes: int
     in_the_kernel = 0.0
     in_torch = 0.0
     for node in graph.nodes:
-        flops = _PASSES * node.operation.flops(node.shape)
+        operation = node.operation
+        flops = _PASSES * operation.flops(node.shape)
+        elements = node.shape.size
+        weights = operation.heads * len(node.positions) * len(operation.keys) if isinstance(operation, Attend) else 0
         out_of_the_cache = min(1, max(node.features, node.shape.input_features) / _CACHED_ROW)
-        in_the_kernel += (flops + _KERNEL_ELEMENT * node.shape.size) * (1 + out_of_the_cache)
-        in_torch += _TORCH_PRODUCT * flops + _TORCH_ELEMENT * node.shape.size
+        in_the_kernel += (flops + _KERNEL_ELEMENT * elements) * (1 + out_of_the_cache) + _KERNEL_WEIGHT * weights
+        in_torch += _TORCH_PRODUCT * flops + _TORCH_ELEMENT * elements + _TORCH_WEIGHT * weights
     lanes_of_a_thread = lanes * -(-examples // (lanes * threads))
     cores_in_torch = 1 + _PARALLEL_SHARE * (threads - 1)
     return in_the_kernel * lanes_of_a_thread < in_torch * examples / cores_in_torch + _TORCH_NODE * len(graph.nodes)
