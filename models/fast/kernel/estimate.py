@@ -19,7 +19,6 @@ _TORCH_ELEMENT, _TORCH_WEIGHT = 650, 500
 _TORCH_NODE = 1.2e7  # what torch spends on a node in Python and in dispatch
 _TORCH_PRODUCT = 1.15  # torch's time for a FLOP of a large matrix product
 _PARALLEL_SHARE = 0.7  # of a core, that each further thread adds in torch
-_CACHED_ROW = 4096  # features. A layer that is this wide takes the kernel twice as long for each FLOP
 
 
 def kernel_is_faster(network: nn.Module, graph: Graph, examples: int, lanes: int, threads: int) -> bool:
@@ -33,8 +32,7 @@ def kernel_is_faster(network: nn.Module, graph: Graph, examples: int, lanes: int
         flops = _PASSES * operation.flops(node.shape)
         elements = node.shape.size
         weights = operation.heads * len(node.positions) * len(operation.keys) if isinstance(operation, Attend) else 0
-        out_of_the_cache = min(1, max(node.features, node.shape.input_features) / _CACHED_ROW)
-        in_the_kernel += (flops + _KERNEL_ELEMENT * elements) * (1 + out_of_the_cache) + _KERNEL_WEIGHT * weights
+        in_the_kernel += flops + _KERNEL_ELEMENT * elements + _KERNEL_WEIGHT * weights
         in_torch += _TORCH_PRODUCT * flops + _TORCH_ELEMENT * elements + _TORCH_WEIGHT * weights
     lanes_of_a_thread = lanes * -(-examples // (lanes * threads))
     cores_in_torch = 1 + _PARALLEL_SHARE * (threads - 1)
