@@ -264,7 +264,7 @@ class Task(BaseModel):
     def read_file(self, file: DataFile) -> Examples:
         """The same for a whole file, for a format that is neither a table nor a problem a line. Raises BadInput."""
         reads_columns = bool(self.headings) and type(self).read_rows is not Task.read_rows
-        return Examples.of_table(Table.under(file, self.headings, reads_columns), self.read_rows)
+        return Examples.of_table(Table.with_headings(file, self.headings, reads_columns), self.read_rows)
 
     def examples_in(self, file: DataFile) -> Examples:
         """A file is read once for all tasks that read it alike."""

@@ -37,7 +37,8 @@ class Examples:
         for problems, levels in pieces:
             narrow = tree_map(_narrowed, problems)
             for level in levels.unique().tolist():
-                by_level[level].append(type(narrow)(*(field[levels == level] for field in narrow)))
+                rows = (levels == level).nonzero()[:, 0]
+                by_level[level].append(type(narrow)(*(field.index_select(0, rows) for field in narrow)))
         self.rows_by_level: dict[int, range] = {}
         ordered = []
         count = 0

@@ -21,11 +21,6 @@ class BadRow(ValueError):
         self.row = row
 
 
-class BadLine(ValueError):
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
 class Numbers(NamedTuple):
     values: Tensor  # those of all cells, one after another
     counts: Tensor  # [rows]
@@ -39,13 +34,14 @@ class Numbers(NamedTuple):
 
 
 def numbers_in(lines: bytes) -> Numbers:
-    """Of lines that hold only digits and spaces, and that each end in a line feed."""
-    characters = np.frombuffer(lines, np.uint8)
-    is_a_digit = characters >= ord("0")
-    last_digits = np.flatnonzero(is_a_digit[:-1] & ~is_a_digit[1:])
-    counts = np.diff(np.searchsorted(last_digits, np.flatnonzero(characters == ord("\n"))), prepend=0)
-    values = np.fromstring(lines, np.int64, count=len(last_digits), sep=" ")  # one beyond int64 becomes its largest
-    return Numbers(torch.from_numpy(values), torch.from_numpy(counts))
+    """Parses lines that hold only digits and spaces, and that each end in a line feed.
+
+    A number beyond int64 becomes the largest int64.
+    """
+    parsed = np.fromstring(lines.replace(b"\n", b" -1 "), np.int64, sep=" ")  # -1 marks the end of a line
+    is_an_end = parsed < 0
+    counts = np.diff(np.flatnonzero(is_an_end), prepend=-1) - 1
+    return Numbers(torch.from_numpy(parsed.compress(~is_an_end)), torch.from_numpy(counts))
 
 
 def require(holds: Tensor, cause: Callable[[int], str]) -> None:
@@ -58,9 +54,6 @@ def require(holds: Tensor, cause: Callable[[int], str]) -> None:
 class Rows:
     def __init__(self, columns: Mapping[str, Sequence[str]]) -> None:
         self.columns = columns
-
-    def first(self, count: int) -> "Rows":
-        return Rows({name: cells[:count] for name, cells in self.columns.items()})
 
     def lines(self) -> Sequence[str]:
         """Each row as one line, with commas between its cells."""
@@ -107,4 +100,6 @@ class Rows:
 
 def _as_lines(cells: Sequence[str]) -> bytes:
     lines = "\n".join([*cells, ""]).replace("\t", " ")
-    return lines.replace(".0\n", "\n").encode()  # pandas writes 27 as 27.0 in a column of floats
+    if "." in lines:  # pandas writes 27 as 27.0 in a column of floats
+        lines = lines.replace(".0\n", "\n")
+    return lines.encode()

@@ -30,7 +30,7 @@ def digits_of(written: str, size: int, name: str = "puzzle") -> list[int]:
 
 
 def read_puzzles(file: DataFile, size: int, take: Take) -> None:
-    table = Table.under(file, HEADINGS, needs_columns=False)
+    table = Table.with_headings(file, HEADINGS, needs_columns=False)
 
     def take_rows(rows: Rows) -> None:
         for row, (puzzle, *answer) in enumerate(zip(*rows.columns.values(), strict=True)):
