@@ -15,6 +15,7 @@ from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY, SUCCESS_RATE, Measure
+from tasks.parsing import Parsed, Records, concatenated, naming_the_first_bad_row
 from tasks.reading.content import Write
 from tasks.reading.data_file import Context, DataFile
 from tasks.reading.examples import Examples
@@ -312,7 +313,25 @@ class Task(BaseModel):
         return [dict(zip(problems._fields, values, strict=True)) for values in rows]
 
     def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Any, range]:
-        """A user's own example as a batch of one problem, with its difficulty."""
+        """Turns a user's own example into a batch of one problem, and returns that with its difficulty."""
+        [parsed] = self._parse_records([record], layout)
+        return parsed.problems, parsed.levels
+
+    def parse_many(self, records: Records, layout: Layout) -> list[Parsed]:
+        """Turns a user's own examples into batches, each of one shape and difficulty.
+
+        It raises BadRow for the first bad example. The `__cause__` of that is the error that `parse` raises for it.
+        """
+
+        def parse(some: Records) -> list[Parsed]:
+            if type(self).parse is Task.parse:
+                return self._parse_records(some, layout)
+            return concatenated([self.parse(record, layout) for record in some])
+
+        return naming_the_first_bad_row(parse, records) if records else []
+
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        """Parses one or more examples together. A shipped task defines this in place of `parse`, for speed."""
         raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")
 
     def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> Any:

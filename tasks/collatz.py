@@ -19,6 +19,7 @@ from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws, Split
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records
 from tasks.reading.rows import Rows
 from tasks.splits import TEST, TRAIN, VAL
 
@@ -202,11 +203,11 @@ class Collatz(Task):
     def agrees_with(self, problems: Integers) -> bool:
         return True  # reading has checked them
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Integers, range]:
-        n = record.get("n")
-        if type(n) is not int or not 1 <= n <= self.largest:
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        numbers = [record.get("n") for record in records]
+        if not all(type(n) is int and 1 <= n <= self.largest for n in numbers):
             raise ValueError(f"an example has n, a whole number from 1 to {self.largest}")
-        return Integers(torch.tensor([n])), self.levels()
+        return [Parsed(list(range(len(records))), Integers(torch.tensor(numbers)), self.levels())]
 
     def about(self) -> str:
         return f"write the next Collatz number of an integer, digit by digit in base {self.base}"

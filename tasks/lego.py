@@ -19,6 +19,7 @@ from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records
 from tasks.reading.rows import Rows, require
 
 # Element 2i is the rotation of a triangle by i corners, and 2i + 1 the reflection i. So 0 and 1 are a group too.
@@ -248,22 +249,26 @@ class Lego(Task):
     def agrees_with(self, problems: Chains) -> bool:
         return True  # a file has no targets
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chains, range]:
-        first = record.get("first")
-        operations = record.get("operations")
-        if not isinstance(operations, list) or len(operations) != self.variables - 1:
-            raise ValueError(f"an example has first, an element, and operations, a list of {self.variables - 1}")
-        if not all(type(element) is int and 0 <= element < self.order for element in [first, *operations]):
-            raise ValueError(f"first and operations hold elements, numbered from 0 to {self.order - 1}")
-        places = torch.arange(self.variables)[None]
-        chain = Chains(
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        order = self.order
+        elements = []
+        for record in records:
+            operations = record.get("operations")
+            if not isinstance(operations, list) or len(operations) != self.variables - 1:
+                raise ValueError(f"an example has first, an element, and operations, a list of {self.variables - 1}")
+            elements += [record.get("first"), *operations]
+        if not all(type(element) is int and 0 <= element < order for element in elements):
+            raise ValueError(f"first and operations hold elements, numbered from 0 to {order - 1}")
+        given = torch.tensor(elements).view(len(records), self.variables)  # the first value, and then the operations
+        places = torch.arange(self.variables).repeat(len(records), 1)  # [examples, variables]
+        chains = Chains(
             names=places,
-            first=torch.tensor([first]),
-            operations=torch.tensor([[0, *operations]]),
+            first=given[:, 0],
+            operations=torch.nn.functional.pad(given[:, 1:], (1, 0)),
             order=places,
-            experience=torch.tensor([0]),
+            experience=torch.zeros(len(records), dtype=torch.int64),
         )
-        return chain, self.levels()
+        return [Parsed(list(range(len(records))), chains, self.levels())]
 
     def check_fits(self, layout: Layout) -> None:
         own = self.layout()

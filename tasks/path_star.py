@@ -7,7 +7,7 @@ Every step but the first follows from the node before it. After Bachmann and Nag
 masked target, future tokens and mixed lengths are after Frydenlund, arXiv 2503.10542.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple, Self
 
@@ -17,9 +17,10 @@ from torch import Tensor
 
 from tasks.answers import Answers
 from tasks.base import Task
-from tasks.batch import IGNORE, Batch, Layout, first_field
+from tasks.batch import IGNORE, Batch, Layout, first_field, rows_of
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.path_star_lines import parse_clean_lines, parse_line, path_to
 from tasks.reading.rows import Rows
 
@@ -241,26 +242,38 @@ class PathStar(Task):
         return Stars._make([edges, root, goal, path]), steps
 
     def read_rows(self, rows: Rows) -> tuple[Any, Tensor] | None:
-        """All at once if they are clean and right. Else line by line, which also says what is wrong."""
-        lines = rows.lines()
+        """Reads clean and correct lines all at once. Any others are read one by one, which says what is wrong."""
+        return self._read_clean_lines(rows.lines(), answered=True) or super().read_rows(rows)
+
+    def _read_clean_lines(self, lines: Sequence[str], answered: bool) -> tuple[Stars, Tensor] | None:
+        """The problems of these lines and their difficulties, or None unless all lines are clean and correct."""
         edges = torch.full((len(lines), self.edges, 2), NONE)
         paths = torch.full((len(lines), self.length), NONE)
-        for which, own_edges, own_paths in parse_clean_lines(lines, self.degree, self.levels()):
-            edges[which, -own_edges.shape[1] :] = own_edges
-            paths[which, : own_paths.shape[1]] = own_paths
-        steps = (paths != NONE).sum(1) - 1
+        for rows, own_edges, own_paths in parse_clean_lines(lines, self.degree, self.levels(), answered):
+            edges[rows, -own_edges.shape[1] :] = own_edges
+            paths[rows, : own_paths.shape[1]] = own_paths
+        steps = (paths != NONE).sum(1) - 1  # [examples]: -1 for a line that was not read
         if steps.min() < 0 or edges.max() >= self.labels:
-            return super().read_rows(rows)
+            return None
         return Stars(edges, paths[:, 0], paths.gather(1, steps[:, None])[:, 0], paths), steps
 
     def agrees_with(self, problems: Stars) -> bool:
         return True  # reading has checked them
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Stars, range]:
-        if not isinstance(record.get("line"), str):
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        lines: list[Any] = [record.get("line") for record in records]
+        if not all(isinstance(line, str) for line in lines):
             raise ValueError("an example has a line, such as 4,9|7,2|7,4|2,5/7,9")
-        problem, level = self.read_line(record["line"], answered=False)
-        return Stars(*(torch.tensor([field]) for field in problem)), range(level, level + 1)
+        if clean := self._read_clean_lines(lines, answered=False):
+            stars, levels = clean[0], clean[1].tolist()
+        else:
+            problems, levels = map(list, zip(*(self.read_line(line, answered=False) for line in lines), strict=True))
+            stars = Stars(*map(torch.tensor, zip(*problems, strict=True)))
+        groups = []
+        for rows in rows_by_key(levels):
+            level = levels[rows[0]]
+            groups.append(Parsed(rows, rows_of(stars, torch.tensor(rows)), range(level, level + 1)))
+        return groups
 
     def about(self) -> str:
         return f"write the path to a goal, in a star of {self.degree} arms of {self.length} nodes"

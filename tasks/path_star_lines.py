@@ -1,5 +1,6 @@
 """The published line format of path-star graphs: `4,9|7,2|7,4|2,5/7,9=7,4,9`."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from tasks.reading.rows import numbers_in
 
 _FORM = "a line is edges/root,goal=path, as in 4,9|7,2|7,4|2,5/7,9=7,4,9"
-_SIGNS_AS_SPACES = bytes.maketrans(b",|/=", b"    ")
+_SEPARATORS_AS_SPACES = bytes.maketrans(b",|/=", b"    ")
 _LABEL = re.compile(r"\s*[0-9]{1,18}\s*")
 
 
@@ -65,24 +66,40 @@ def _check_star(edges: list[tuple[int, int]], root: int, steps: int) -> None:
         raise ValueError("the edges are not arms of one length that leave the root, with the goal at the end of one")
 
 
-def parse_clean_lines(lines: Sequence[str], degree: int, lengths: range) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Finds the lines that have only digits between their signs, and are path-stars with their right path.
+def parse_clean_lines(
+    lines: Sequence[str], degree: int, lengths: range, answered: bool
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Parses the lines that have only digits between their separators, and are path-stars with the correct path.
 
-    For each of the `lengths` of an arm, in edges, it gives their places, their edges and their paths.
+    Unless `answered`, a line may leave its path out. `lengths` are the lengths that an arm may have, in edges.
+    It yields groups of lines: their indices [examples], their edges [examples, edges, 2] and paths [examples, nodes].
     """
-    signs = "\n".join(lines).encode().translate(None, b"0123456789").split(b"\n")
-    for steps in lengths:
+    separators = "\n".join(lines).encode(errors="replace").translate(None, b"0123456789").split(b"\n")
+    if len(separators) != len(lines):  # a text that a user gives to `predict` can hold a line feed
+        return
+    for steps, has_a_path in itertools.product(lengths, [True] if answered else [True, False]):
         count = degree * steps
-        wanted = b"|".join([b","] * count) + b"/,=" + b"," * steps
-        places = [place for place, own in enumerate(signs) if own == wanted]
-        text = "\n".join([*(lines[place] for place in places), ""])
-        labels = numbers_in(text.encode().translate(_SIGNS_AS_SPACES))
-        if not places or (labels.counts != len(wanted) + 1).any():
+        expected = b"|".join([b","] * count) + b"/," + (b"=" + b"," * steps if has_a_path else b"")
+        rows = [row for row, own in enumerate(separators) if own == expected]
+        text = "\n".join([*(lines[row] for row in rows), ""])
+        labels = numbers_in(text.encode().translate(_SEPARATORS_AS_SPACES))
+        if not rows or (labels.counts != len(expected) + 1).any():
             continue
-        edges, question, path = labels.values.view(len(places), -1).split([2 * count, 2, steps + 1], dim=1)
+        edges, question, path = labels.values.view(len(rows), -1).tensor_split([2 * count, 2 * count + 2], dim=1)
         edges = edges.unflatten(1, (count, 2))
-        right = (path[:, [0, -1]] == question).all(1) & _are_stars_with(edges, path, degree)
-        yield torch.tensor(places)[right], edges[right], path[right]
+        if not has_a_path:
+            path = _walked_back(edges, question[:, 1], steps)
+        is_correct = (path[:, [0, -1]] == question).all(1) & _are_stars_with(edges, path, degree)
+        yield torch.tensor(rows)[is_correct], edges[is_correct], path[is_correct]
+
+
+def _walked_back(edges: Tensor, goal: Tensor, steps: int) -> Tensor:
+    """The path of this many edges that ends at each goal, [examples, steps + 1]. It is arbitrary if there is none."""
+    sources, ends = edges.unbind(2)  # [examples, edges]
+    nodes = [goal[:, None]]
+    for _ in range(steps):
+        nodes.append(sources.gather(1, (ends == nodes[-1]).int().argmax(dim=1, keepdim=True)))
+    return torch.cat(nodes[::-1], dim=1)
 
 
 def _are_stars_with(edges: Tensor, path: Tensor, degree: int) -> Tensor:

@@ -8,8 +8,9 @@ After the study eac123/ptr-recurrent-depth, which does not give its tokens: this
 the targets are 2 and 3, and each but the last is the next token.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Literal, NamedTuple, Self
 
 import torch
@@ -21,6 +22,7 @@ from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.reading.rows import Rows
 from tasks.splits import fingerprints, split_by
 
@@ -201,18 +203,19 @@ class Pointer(Task):
     def agrees_with(self, problems: Chases) -> bool:
         return True  # reading has checked them
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Chases, range]:
-        if missing := [name for name in Chases._fields if name not in record]:
-            raise ValueError(f"an example has a table, a start and hops; this one lacks {', '.join(missing)}")
-        table, start, hops = (torch.tensor([record[name]]) for name in Chases._fields)
-        whole = all(part.dtype == torch.int64 for part in (table, start, hops))
-        if not whole or table.dim() != 2 or start.dim() != 1 or hops.dim() != 1:
-            raise ValueError("table is a list of whole numbers, and start and hops are whole numbers")
-        states = table.shape[1]
-        self.changed({"states": states, "hops": int(hops)}).check_fits(layout)
-        if not all(0 <= state < states for state in [*table[0].tolist(), int(start)]):
-            raise ValueError(f"a table of {states} entries and its start hold states from 0 to {states - 1}")
-        return Chases(table, start, hops), range(int(hops), int(hops) + 1)
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        tables, starts, hop_counts = zip(*map(_chase_in, records), strict=True)
+        groups = []
+        for rows in rows_by_key(zip(map(len, tables), hop_counts, strict=True)):
+            states = len(tables[rows[0]])
+            hops = hop_counts[rows[0]]
+            self.changed({"states": states, "hops": hops}).check_fits(layout)
+            table = torch.tensor([tables[row] for row in rows])  # [examples, states]
+            start = torch.tensor([starts[row] for row in rows])  # [examples]
+            if any(part.min() < 0 or part.max() >= states for part in (table, start)):
+                raise ValueError(f"a table of {states} entries and its start hold states from 0 to {states - 1}")
+            groups.append(Parsed(rows, Chases(table, start, torch.full_like(start, hops)), range(hops, hops + 1)))
+        return groups
 
     def check_fits(self, layout: Layout) -> None:
         if self.states > layout.classes:
@@ -241,6 +244,18 @@ class Pointer(Task):
 
     def idle_settings(self) -> dict[str, str]:
         return dict.fromkeys(("max_hops", "hop_draw"), "hops gives every example the same count") if self.hops else {}
+
+
+def _chase_in(record: Mapping[str, Any]) -> tuple[list[int], int, int]:
+    """The table, the start and the hop count of a user's example. Raises ValueError."""
+    if missing := [name for name in Chases._fields if name not in record]:
+        raise ValueError(f"an example has a table, a start and hops; this one lacks {', '.join(missing)}")
+    table, start, hops = record["table"], record["start"], record["hops"]
+    if isinstance(table, Sequence) and table:
+        types = {*map(type, table), type(start), type(hops)}
+        if types == {int} or all(issubclass(each, Integral) and each is not bool for each in types):
+            return list(map(int, table)), int(start), int(hops)
+    raise ValueError("table is a list of whole numbers, and start and hops are whole numbers")
 
 
 def _for_counting(uniform: Tensor, draws: Draws, levels: range) -> Tensor:

@@ -116,7 +116,7 @@ class Regression(Task):
         except (KeyError, TypeError, ValueError):
             raise ValueError(form) from None
         has_its_shapes = x.shape[2:] == (self.dimensions,) and y.dim() == 2 and x.shape[1] - y.shape[1] in (0, 1)
-        if not has_its_shapes or not x.isfinite().all() or not y.isfinite().all():
+        if not has_its_shapes or not np.isfinite(x.numpy()).all() or not np.isfinite(y.numpy()).all():
             raise ValueError(form)
         return Pairs(x, F.pad(y, (0, x.shape[1] - y.shape[1]))), self.levels()
 

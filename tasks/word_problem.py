@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal, NamedTuple, Self
 
+import numpy as np
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
@@ -20,6 +21,7 @@ from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import Draws
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.reading.rows import Rows, require
 from tasks.splits import TRAIN
 
@@ -53,10 +55,10 @@ def elements(group: Group) -> list[Permutation]:
 
 
 @cache
-def _products(group: Group) -> list[list[int]]:
-    """The element that does the row's, and then the column's."""
+def _products(group: Group) -> np.ndarray:
+    """The multiplication table, [order, order]. An entry applies its row's element first, and then its column's."""
     tokens = {element: token for token, element in enumerate(elements(group))}
-    return [[tokens[tuple(second[point] for point in first)] for second in tokens] for first in tokens]
+    return np.array([[tokens[tuple(second[point] for point in first)] for second in tokens] for first in tokens])
 
 
 class Words(NamedTuple):
@@ -195,12 +197,19 @@ class WordProblem(Task):
         solved = self.products(problems.elements, self.length)
         return bool(((problems.products == solved) | (problems.products == IGNORE)).all())
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Words, range]:
-        word = record.get("word")
-        is_a_word = isinstance(word, list) and all(type(each) is int and 0 <= each < self.order for each in word)
-        if not word or not is_a_word:
-            raise ValueError(f"an example has a word, a list of elements from 0 to {self.order - 1}")
-        return self._solved(torch.tensor([word]), torch.tensor([len(word)])), range(len(word), len(word) + 1)
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        order = self.order
+        words: list[Any] = [record.get("word") for record in records]
+        for word in words:
+            is_a_word = isinstance(word, list) and all(type(each) is int and 0 <= each < order for each in word)
+            if not is_a_word or not word:
+                raise ValueError(f"an example has a word, a list of elements from 0 to {order - 1}")
+        groups = []
+        for rows in rows_by_key(map(len, words)):
+            length = len(words[rows[0]])
+            problems = self._solved(torch.tensor([words[row] for row in rows]), torch.full([len(rows)], length))
+            groups.append(Parsed(rows, problems, range(length, length + 1)))
+        return groups
 
     def about(self) -> str:
         return f"give every running product of a word of up to {self.length} elements of the group {self.group.upper()}"

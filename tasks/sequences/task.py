@@ -5,7 +5,7 @@ What fills a row up comes after its end, and no position sees a later one. So pa
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +17,7 @@ from tasks.answers import Answers, Shortcuts
 from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.measures import ACCURACY
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.reading.data_file import DataFile
 from tasks.reading.examples import Examples
 from tasks.reading.rows import Rows
@@ -25,6 +26,7 @@ from tasks.sequences.problems import (
     MOST_TOKENS,
     PAD,
     Coding,
+    Row,
     Sequences,
     Sizes,
     check_lengths,
@@ -42,6 +44,19 @@ _COMPARISONS_AT_ONCE = 2**24
 
 def _filled_up(tokens: Tensor, length: int) -> Tensor:
     return torch.nn.functional.pad(tokens, (0, max(0, length - tokens.shape[1])))
+
+
+def _with_room_for_an_answer(row: Row, coding: Coding, layout: Layout) -> Row:
+    """Pads a user's row so that a model can write its answer. Raises ValueError."""
+    input_length, _ = coding.lengths(row)
+    if not input_length:
+        raise ValueError("an example has an input: a text, or a list of its tokens")
+    room = layout.length - len(row[0])
+    if input_length > coding.sizes.longest_input:
+        room = max(room, math.ceil(coding.sizes.growth * input_length))
+    if input_length + room > MOST_TOKENS:
+        raise ValueError(f"with its answer it may have more tokens than the limit of {MOST_TOKENS:,}")
+    return coding.with_room(row, room)
 
 
 class SequenceTable(Task):
@@ -157,21 +172,17 @@ class SequenceTable(Task):
         coding = self._coding()
         return list(map(coding.text_of_the_input, coding.inputs(problems).tolist()))
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Sequences, range]:
-        """Whatever target it has, there is as much room for an answer as the rows of training had."""
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        """Leaves as much room for each answer as the training rows had, whatever target the example has."""
         coding = self._coding()
-        question = record.get("input", record.get(str(self.columns[0])))
-        answer = record.get("target", record.get(str(self.columns[1])))
-        [row] = coding.rows([question], [answer])
-        input_length, _ = coding.lengths(row)
-        if not input_length:
-            raise ValueError("an example has an input: a text, or a list of its tokens")
-        room = layout.length - len(row[0])
-        if input_length > coding.sizes.longest_input:
-            room = max(room, math.ceil(coding.sizes.growth * input_length))
-        if input_length + room > MOST_TOKENS:
-            raise ValueError(f"with its answer it may have more tokens than the limit of {MOST_TOKENS:,}")
-        return problems_of([coding.with_room(row, room)]), self.levels()
+        input_column, target_column = map(str, self.columns)
+        questions = [record.get("input", record.get(input_column)) for record in records]
+        answers = [record.get("target", record.get(target_column)) for record in records]
+        padded = [_with_room_for_an_answer(row, coding, layout) for row in coding.rows(questions, answers)]
+        return [
+            Parsed(rows, problems_of([padded[row] for row in rows]), self.levels())
+            for rows in rows_by_key(len(given) + len(written) for given, written in padded)
+        ]
 
     def idle_settings(self) -> dict[str, str]:
         return {"end": "there is no tokenizer"} if self.tokenizer == "words" else {}

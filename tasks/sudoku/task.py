@@ -19,9 +19,11 @@ from tasks.batch import Batch, Layout
 from tasks.draws import Draws, key
 from tasks.errors import BadInput
 from tasks.measures import ACCURACY, accuracy_of
+from tasks.parsing import Parsed, Records
 from tasks.reading.data_file import DataFile
 from tasks.reading.examples import Examples
 from tasks.splits import SPLITS
+from tasks.sudoku.batch_solver import solve_batch
 from tasks.sudoku.board import Board
 from tasks.sudoku.generator import Search
 from tasks.sudoku.lines import digits_of, read_puzzles
@@ -30,6 +32,7 @@ from tasks.sudoku.solver import solutions
 _PUZZLES_AT_ONCE = 128
 _ROUNDS_IN_VAIN = 8  # after so many without a new puzzle, the size is taken to have no more
 _ROWS_AT_ONCE = 4096
+_GRIDS_IN_CACHE = 384  # hashing makes many passes over its grids
 
 Solved = tuple[list[int], list[int]]
 """A puzzle and a solution."""
@@ -149,13 +152,16 @@ class Sudoku(Task):
             accuracy_of("search"): solved.float().where(problems.by_singles == 0, torch.nan),
         }
 
+    def _first_solution(self, givens: list[int]) -> list[int]:
+        solution = next(self._search.solutions(givens), None)
+        if solution is None:
+            raise ValueError("its puzzle has no solution")
+        return solution
+
     def _solved(self, puzzle: str, answer: str) -> Solved:
         givens = digits_of(puzzle, self.size)
         if not answer.strip():
-            solution = next(self._search.solutions(givens), None)
-            if solution is None:
-                raise ValueError("its puzzle has no solution")
-            return givens, solution
+            return givens, self._first_solution(givens)
         solution = digits_of(answer, self.size, "answer")
         keeps_the_givens = all(given in (0, digit) for given, digit in zip(givens, solution, strict=True))
         if not keeps_the_givens or 0 in solution or not self._search.is_solved_by_singles(solution):
@@ -181,19 +187,36 @@ class Sudoku(Task):
     def agrees_with(self, problems: Puzzles) -> bool:
         return True  # reading has checked them
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Puzzles, range]:
-        puzzle = next((record[name] for name in ("puzzle", "question", "input") if name in record), None)
-        if not isinstance(puzzle, str | list):
-            raise ValueError("an example has a puzzle: its cells as a text or a list, with . or 0 for a blank")
-        written = puzzle if isinstance(puzzle, str) else "".join(map(str, np.ravel(puzzle)))
-        problems = _as_problems(self._records([self._solved(written, "")]))
-        return Puzzles(*(field.long() for field in problems)), self.levels()
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        givens = np.array([digits_of(_puzzle_in(record), self.size) for record in records])  # [examples, cells]
+        chunks = [givens[start : start + _ROWS_AT_ONCE] for start in range(0, len(givens), _ROWS_AT_ONCE)]
+        fields = zip(*map(self._with_solutions, chunks), strict=True)
+        return [Parsed(list(range(len(records))), Puzzles(*map(torch.cat, fields)), self.levels())]
+
+    def _with_solutions(self, givens: np.ndarray) -> Puzzles:
+        """The problems with these givens, [examples, cells]. Raises ValueError if one has no solution."""
+        solution, by_singles = solve_batch(self.board, givens)
+        for row in np.flatnonzero(solution[:, 0] == 0):
+            puzzle = givens[row].tolist()
+            solution[row] = self._first_solution(puzzle)
+            by_singles[row] = self._search.is_solved_by_singles(puzzle)
+        grids = torch.from_numpy(givens).long()
+        invariant = torch.cat([self.board.invariant(part) for part in grids.split(_GRIDS_IN_CACHE)])
+        return Puzzles(grids, torch.from_numpy(solution).long(), invariant, torch.from_numpy(by_singles).long())
 
     def decode(self, problems: Puzzles, tokens: Tensor) -> list[Any]:
         return ["".join(map(str, row)) for row in (tokens + 1).tolist()]
 
     def about(self) -> str:
         return f"fill in a whole {self.size}×{self.size} Sudoku, with no cell wrong"
+
+
+def _puzzle_in(record: Mapping[str, Any]) -> str:
+    """The cells of a user's example, as a text. Raises ValueError."""
+    puzzle = next((record[name] for name in ("puzzle", "question", "input") if name in record), None)
+    if not isinstance(puzzle, str | list):
+        raise ValueError("an example has a puzzle: its cells as a text or a list, with . or 0 for a blank")
+    return puzzle if isinstance(puzzle, str) else "".join(map(str, np.ravel(puzzle).tolist()))
 
 
 def _as_problems(records: np.ndarray) -> Puzzles:

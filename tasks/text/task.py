@@ -20,6 +20,7 @@ from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import key
 from tasks.measures import ACCURACY, LOSS, SUCCESS_RATE, Measure
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.reading.content import Content
 from tasks.reading.data_file import DataFile
 from tasks.reading.examples import Examples
@@ -208,10 +209,14 @@ class Text(Task):
             raise ValueError("an example has a prompt, which is a text of at least one token")
         return tokens
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Windows, range]:
-        """The end of the prompt. Its last token's target is not known, and stands as 0."""
-        tokens = torch.tensor([[*self._prompt(record)[-self.context :], 0]])
-        return Windows(tokens, torch.ones(1, dtype=torch.float64)), self.levels()
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        """Each window is the end of a prompt. The target of its last token is not known, and stands as 0."""
+        windows = [[*self._prompt(record)[-self.context :], 0] for record in records]
+        groups = []
+        for rows in rows_by_key(map(len, windows)):
+            tokens = torch.tensor([windows[row] for row in rows])  # [examples, length + 1]
+            groups.append(Parsed(rows, Windows(tokens, torch.ones(len(rows), dtype=torch.float64)), self.levels()))
+        return groups
 
     def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> str:
         request = _Request.model_validate({name: value for name, value in record.items() if value is not None})
