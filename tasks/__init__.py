@@ -1,1 +1,1 @@
-"""The problems. Each is one file with its settings, generator, exact solver, shortcuts and slices."""
+"""The tasks. Each has one module or package with its settings, generator, exact solver, shortcuts and slices."""

@@ -1,4 +1,4 @@
-"""What the trainer needs from a problem."""
+"""The base class of all tasks: what the trainer needs from a problem."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
@@ -26,19 +26,19 @@ from tasks.splits import fingerprints, split_by
 
 T = TypeVar("T")
 
-_CLOSE_ENOUGH = 0.01
+_TOLERANCE = 0.01
 
 
 def is_solved_as(targets: Tensor, solved: Tensor) -> Tensor:
-    """Whether each target is what a solver has found."""
+    """Whether each target equals the solver's answer. Real targets need only be close, and IGNORE matches any."""
     if not targets.is_floating_point():
         return targets == solved
-    return torch.isclose(targets, solved.type_as(targets), _CLOSE_ENOUGH, _CLOSE_ENOUGH) | (solved == IGNORE)
+    return torch.isclose(targets, solved.type_as(targets), _TOLERANCE, _TOLERANCE) | (solved == IGNORE)
 
 
 @dataclass(frozen=True)
-class _Home:
-    """The study that a task belongs to. Two tasks differ in it only if they are built on different files."""
+class _Owner:
+    """The study that a task belongs to. Only the training file counts when two tasks are compared."""
 
     files: Files | None = field(default=None, compare=False)
     training_file: str | None = None
@@ -63,64 +63,73 @@ class Task(BaseModel):
     splitting: ClassVar[frozenset[str]] = frozenset()
     """Settings that say what is held out. All arms, stages and slices of a study must share them."""
     headings: ClassVar[tuple[str, ...]] = ()
-    """Those that a CSV file of its examples can have, as `a,b,c`. Under one, `read_line` gets just those columns."""
+    """The headings that a CSV file of examples may have, as `a,b,c`. `read_line` then gets just those columns."""
 
     conventions: ClassVar[tuple[Mapping[str, Any], ...]] = ()
-    """Other settings that a file's targets may follow. Where a space leaves them out, its files decide."""
+    """Alternative settings that a file's targets may follow. If a space leaves them out, its files decide."""
     has_identity: ClassVar[bool] = True
-    """False if its examples are overlapping cuts of a whole. `apart_from` then keeps a test unseen."""
+    """False if examples are overlapping windows on one whole, as in text. `apart_from` then holds them out."""
 
-    _home: _Home = PrivateAttr(default_factory=_Home)
+    _owner: _Owner = PrivateAttr(default_factory=_Owner)
 
     @model_validator(mode="after")
-    def _find_home(self, info: ValidationInfo) -> Self:
+    def _find_owner(self, info: ValidationInfo) -> Self:
         if isinstance(info.context, Context):
-            self._home = _Home(info.context.files, None if self.generates() else info.context.training_file)
+            self._owner = _Owner(info.context.files, None if self.generates() else info.context.training_file)
         return self
 
     @classmethod
     def generates(cls) -> bool:
+        """Whether the task generates its own examples, and so needs no file."""
         return cls.draw is not Task.draw
 
     @classmethod
     def lacking(cls) -> list[str]:
-        """The methods that it needs beside those that it has."""
-        own = {name for name in vars(Task) if getattr(cls, name, None) is not getattr(Task, name, None)}
-        reads = own & {"read_line", "read_rows", "read_file"}
-        needed = set() if reads and not cls.generates() else {"draw", "solve", "shortcuts"}
-        return sorted(needed - own)
+        """The names of the methods that this class must still define."""
+        overridden = {name for name in vars(Task) if getattr(cls, name, None) is not getattr(Task, name, None)}
+        readers = overridden & {"read_line", "read_rows", "read_file"}
+        if readers and not cls.generates():
+            return []
+        return sorted({"draw", "solve", "shortcuts"} - overridden)
 
     @property
     def training_file(self) -> DataFile:
-        """`train.data`, for a task without `draw`. Its layout may depend on it."""
-        if self._home.training_file is None:
+        """The file `train.data` of a task without `draw`, whose layout may depend on that file."""
+        if self._owner.training_file is None:
             raise BadInput(f"The task {self.kind} needs a file. Name it in train.data, or with --set train.data=FILE.")
-        return DataFile.among(self._home.files, self._home.training_file)
+        return DataFile.among(self._owner.files, self._owner.training_file)
 
     @property
     def study_files(self) -> Files:
-        return self._home.files or self._home.outside_a_study
+        """The files of the task's study, or a private store if the task belongs to no study."""
+        return self._owner.files or self._owner.outside_a_study
 
     def once(self, about: Hashable, make: Callable[[], T]) -> T:
-        """What `make` gives, once a process. `about` must say all that it depends on, such as settings and files."""
+        """Returns `make()`, cached for this process.
+
+        `about` is the cache key: it must name all settings and files that the result depends on.
+        """
         return self.study_files.once((type(self), about), make)
 
     def kept(self, about: str, write: Write) -> memoryview:
-        """What `write` writes to a binary file, once a study. Workers map the study's copy into memory."""
+        """Returns the bytes that `write` writes to a binary file, cached with the study.
+
+        `about` is the cache key. Workers map the study's copy into memory.
+        """
         return self.study_files.made(f"{self.kind} {about}", write)
 
     def __hash__(self) -> int:
-        """Pydantic's own fails on a setting that is a list."""
+        """Hashes the scalar settings. Pydantic's own hash fails on a setting that is a list."""
         values = (getattr(self, name) for name in type(self).model_fields)
         return hash(tuple(value for value in values if isinstance(value, str | int | float)))
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
-        """The task with other settings, validated."""
-        context = Context(self._home.files, self._home.training_file) if self._home.files else None
+        """A validated copy of the task with these settings changed."""
+        context = Context(self._owner.files, self._owner.training_file) if self._owner.files else None
         return self.model_validate({**self.model_dump(), **settings}, context=context) if settings else self
 
     def plain(self) -> Self:
-        """The task with its default presentation."""
+        """A copy of the task with its `presentation` settings at their defaults."""
         fields = type(self).model_fields
         shown = [name for name in self.presentation if not fields[name].is_required()]
         return self.model_copy(update={name: fields[name].get_default(call_default_factory=True) for name in shown})
@@ -129,6 +138,7 @@ class Task(BaseModel):
     def layout(self) -> Layout: ...
 
     def levels(self) -> range:
+        """The difficulties that the task's examples have."""
         return range(1, 2)
 
     def level_name(self, level: int) -> str:
@@ -136,26 +146,27 @@ class Task(BaseModel):
         return f"level_{level}"
 
     def draw(self, draws: Draws, levels: range) -> Any:
-        """Problems, made by tensor operations on `draws.device`, without reading a tensor's value.
+        """Generates problems by tensor operations on `draws.device`, without reading a tensor's value.
 
-        Without a generator they are rows of the training file, of any split, which only show what a problem is like.
+        The default returns rows of the training file, of any split. Those serve only to show what a problem is like.
         """
         examples = self.examples_in(self.training_file)
         rows = examples.rows_by_level.get(levels.start, range(len(examples)))
         return examples.at(rows.start + draws.integers(len(rows), 1)[:, 0])
 
     def vary(self, problems: Any, draws: Draws) -> Any:
-        """Rows of the training file, each in one of the forms that ask the same."""
+        """Augments rows of the training file: each becomes a random equivalent problem, as by a symmetry."""
         return problems
 
     @abstractmethod
     def encode(self, problems: Any, layout: Layout, levels: range) -> Batch:
-        """The problems as input for a model that was built for `layout`."""
+        """Turns problems into the input and targets of a model that was built for `layout`."""
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """The loss of each answer, [examples, answers], from outputs [examples, answers, classes].
 
-        It must treat each answer by itself, as it may be given any of them in any arrangement. It is not given IGNORE.
+        Each answer must be treated by itself, because any subset of them can arrive in any arrangement. No target is
+        IGNORE.
         """
         return F.cross_entropy(outputs.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
 
@@ -169,13 +180,14 @@ class Task(BaseModel):
 
     @classmethod
     def picks_the_likeliest(cls) -> bool:
-        """Whether its outputs are the logits of classes."""
+        """Whether the task's outputs are logits of classes, so that an answer is their argmax."""
         return cls.decide is Task.decide
 
     def identity(self, problems: Any, layout: Layout) -> Tensor:
-        """A row of whole numbers for each problem, equal just where two are the same. Trailing zeros are ignored.
+        """A row of whole numbers for each problem, equal exactly where two problems are the same.
 
-        By default they are what a model is shown. Give your own if one problem can be shown in several ways.
+        Trailing zeros are ignored. The default is the model's input. Override it if one problem can be shown in several
+        ways.
         """
         batch = self.encode(problems, layout, self.levels())
         if batch.values is None:
@@ -184,11 +196,14 @@ class Task(BaseModel):
         return torch.cat([batch.tokens.flatten(1) - IGNORE, bits.flatten(1)], dim=1)
 
     def kin(self, problems: Any, layout: Layout) -> Tensor:
-        """As `identity`, but equal wherever training on one problem gives the other away, as a symmetry does."""
+        """A row of whole numbers for each problem, equal wherever training on one problem gives the other away.
+
+        Two problems that differ by a symmetry are an example. The default is `identity`.
+        """
         return self.identity(problems, layout)
 
     def split_of(self, problems: Any, layout: Layout) -> Tensor:
-        """[examples]: 0 for each problem that belongs to training, 1 to validation and 2 to the test."""
+        """The split of each problem, [examples]: 0 for training, 1 for validation and 2 for the test."""
         return split_by(fingerprints(self.kin(problems, layout)))
 
     def trained_on(self, level: int, trained: Layout) -> bool:
@@ -196,13 +211,13 @@ class Task(BaseModel):
         return False
 
     def disturb(self, batch: Batch, draws: Draws) -> Batch:
-        """A training batch with noise that no evaluation has. `draws` are new at every step."""
+        """Adds noise to a training batch. Evaluation has no such noise. `draws` are new at every step."""
         return batch
 
     def solve(self, problem: Any) -> list[int]:
         """The targets of one problem, whose fields are plain Python, found without the generator's help.
 
-        Real targets need only be close, and one that the problem does not determine is IGNORE.
+        Real targets need only be close. A target that the problem does not determine is IGNORE.
         """
         raise NotImplementedError
 
@@ -211,17 +226,17 @@ class Task(BaseModel):
         return cls.solve is not Task.solve
 
     def shortcuts(self, problems: Any, levels: range, trained: Layout) -> dict[str, Answers]:
-        """The answers of solvers that do not do the task, by name."""
+        """The answers of solvers that do not do the task, by name. `trained` is the layout of training."""
         return {}
 
     def learned_shortcuts(self, training: Examples) -> Shortcuts:
-        """Further ones, which are first shown the part of the training file that the model trains on."""
+        """Builds the shortcuts that learn from `training`, the part of the training file that the model sees."""
         return lambda problems: {}
 
     def score(self, problems: Any, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         """A value per example, or a `Ratio`, for each `MEASURE` or `SLICE/MEASURE`. NaN leaves an example out.
 
-        It is called on a model's answers and on each shortcut's, for examples that are all of one difficulty.
+        A model's answers and each shortcut's are scored alike. All examples of one call have the same difficulty.
         """
         right = (answers.tokens == targets) | (targets == IGNORE)
         return {ACCURACY: right.all(dim=1).float()}
@@ -231,26 +246,29 @@ class Task(BaseModel):
         return {ACCURACY: SUCCESS_RATE}
 
     def loss_parts(self, problems: Any) -> dict[str, Tensor]:
-        """Answers whose loss is also given by itself, as `NAME/loss`: a mask [examples, answers] for each name."""
+        """Subsets of the answers whose loss is also reported as `NAME/loss`: a mask [examples, answers] by name."""
         return {}
 
     def continual_measures(self) -> dict[str, str]:
-        """The measures that stand for `task_accuracy`, and any others, in a trial of several stages."""
+        """For a trial of several stages, the measure that stands for `task_accuracy`, and any further ones."""
         return {"task_accuracy": ACCURACY} if self.picks_the_likeliest() or ACCURACY in self.measures() else {}
 
     def features(self, problems: Any) -> dict[str, Tensor]:
-        """What probes try to read from an encoder: a class for each example, by name. The first is also erased."""
+        """The labels that probes try to read from an encoder: a class for each example, by name.
+
+        The first label is also the one that is erased from the encoder's state.
+        """
         return {}
 
     def read_line(self, line: str) -> tuple[Any, int] | None:
-        """A data file's line as one problem in plain Python, with its difficulty, or None for a heading.
+        """Parses a data file's line into one problem in plain Python and its difficulty.
 
-        Raises ValueError with the cause.
+        Returns None for a heading. Raises ValueError with the cause.
         """
         raise ValueError(f"the task {self.kind} has no file format")
 
     def read_rows(self, rows: Rows) -> tuple[Any, Tensor] | None:
-        """The same for many at once: their problems, and each one's difficulty. Raises BadRow with the cause."""
+        """Parses many rows of a data file into their problems and each one's difficulty. Raises BadRow."""
         examples = []
         for row, line in enumerate(rows.lines()):
             try:
@@ -263,14 +281,15 @@ class Task(BaseModel):
         return type(problems[0])(*map(torch.tensor, zip(*problems, strict=True))), torch.tensor(levels)
 
     def read_file(self, file: DataFile) -> Examples:
-        """The same for a whole file, for a format that is neither a table nor a problem a line. Raises BadInput."""
+        """Reads a whole file. Override it for a format that is no table and not one problem a line. Raises BadInput."""
         reads_columns = bool(self.headings) and type(self).read_rows is not Task.read_rows
         return Examples.of_table(Table.with_headings(file, self.headings, reads_columns), self.read_rows)
 
     def examples_in(self, file: DataFile) -> Examples:
-        """A file is read once for all tasks that read it alike."""
+        """The examples of a file, cached for all tasks that read the file alike."""
         reader = self.plain()
-        unread = {setting for convention in self.conventions for setting in convention}
+        # A file's conventions do not change how it is read, so they are left out of the cache key.
+        ignored = {setting for convention in self.conventions for setting in convention}
 
         def read() -> Examples:
             examples = reader.read_file(file)
@@ -278,18 +297,19 @@ class Task(BaseModel):
                 raise BadInput(f"{file.name} has no examples.")
             return examples
 
-        return self.once(("examples", file, self._home.training_file, reader.model_dump_json(exclude=unread)), read)
+        settings = reader.model_dump_json(exclude=ignored)
+        return self.once(("examples", file, self._owner.training_file, settings), read)
 
     def remarks(self, training: Examples, scored: Examples) -> list[str]:
-        """What a user must know of scoring these after training on those. Raises BadInput if it must not be done."""
+        """Warnings about scoring on `scored` after training on `training`. Raises BadInput if that must not be done."""
         return []
 
     def apart_from(self, scored: Examples, other: Examples) -> Examples:
-        """For a task without `has_identity`: what is left of the scored examples without all that the others have."""
+        """For a task without `has_identity`: the `scored` examples without anything that `other` has too."""
         return scored
 
     def scores_copies(self) -> bool:
-        """Whether what `apart_from` would take away is only counted, and is scored all the same."""
+        """Whether the overlap that `apart_from` finds is only reported, and is still scored."""
         return False
 
     def unmeasured(self, scored: Examples) -> dict[str, str]:
@@ -308,7 +328,10 @@ class Task(BaseModel):
         return tokens.squeeze(1).tolist()
 
     def show(self, problems: Any) -> list[Any]:
-        """Each problem for a table of examples. By default it is a dict of its fields. A text must suit `parse`."""
+        """Each problem as it appears in a table of examples: by default a dict of its fields.
+
+        If it is a text, `parse` must accept that text.
+        """
         rows = zip(*(field.tolist() for field in problems), strict=True)
         return [dict(zip(problems._fields, values, strict=True)) for values in rows]
 
@@ -320,7 +343,7 @@ class Task(BaseModel):
     def parse_many(self, records: Records, layout: Layout) -> list[Parsed]:
         """Turns a user's own examples into batches, each of one shape and difficulty.
 
-        It raises BadRow for the first bad example. The `__cause__` of that is the error that `parse` raises for it.
+        Raises BadRow for the first bad example, with the error that `parse` raises for it as its `__cause__`.
         """
 
         def parse(some: Records) -> list[Parsed]:
@@ -335,9 +358,9 @@ class Task(BaseModel):
         raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")
 
     def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> Any:
-        """What `predict` gives where an answer has no end, and else None.
+        """The result of `predict` for a task whose answer has no end, such as text. Other tasks return None.
 
-        `next_logits` takes some tokens [length], and gives the logits [classes] of the one after them.
+        `next_logits` takes some tokens [length], and returns the logits [classes] of the token after them.
         """
 
     def check_fits(self, layout: Layout) -> None:
@@ -367,7 +390,7 @@ class Task(BaseModel):
         """Raises ValueError if a donor with these task settings may have trained on this task's test examples."""
 
     def slice_name(self, changes: Mapping[str, Any]) -> str:
-        """The name of the slice that this task is, given the settings that make it one."""
+        """The name of the slice that is scored with this task. `changes` are the settings that the slice changed."""
         return ".".join(f"{name}_{value}".lower() for name, value in changes.items())
 
     def about(self) -> str:
@@ -379,5 +402,5 @@ class Task(BaseModel):
         return []
 
     def idle_settings(self) -> dict[str, str]:
-        """The settings that have no effect beside the others, each with the reason."""
+        """The settings that have no effect given the others, each with the reason."""
         return {}

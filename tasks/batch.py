@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 IGNORE = -100
-"""The target of a position that has no loss, also among real targets. It also marks a field without a token."""
+"""The target of a position that has no loss, also among real targets. In tokens, it marks an empty field."""
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class Layout:
     vocabulary: int
     length: int
     classes: int
-    """The outputs that the task's `loss` and `decide` get for each answer."""
+    """How many outputs the task's `loss` and `decide` get for each answer."""
     answers: int = 1
-    """How many positions are read: every `stride`th of the last `answers * stride`."""
+    """How many positions are read: every `stride`th of the last `answers * stride` positions."""
     hardest: int = 1
     """The greatest difficulty in training."""
     stride: int = 1
@@ -30,7 +30,7 @@ class Layout:
     causal: bool = False
     """Whether the answer is written from left to right, so that no position may see a later one."""
     feeds_back: bool = False
-    """Whether each answer is the next position's token (its first field): the true one only in training."""
+    """Whether each answer becomes the next position's token (its first field). Training feeds the true answer."""
     ahead: int = 1
     """How many answers a position is trained to predict: its own, and those after it."""
     fixed: tuple[tuple[str, Any], ...] = ()
@@ -40,27 +40,31 @@ class Layout:
     repeated_positions: int = 0
     """How many tokens take the position of an earlier one, through `Batch.positions`."""
     count_digits: int = 0
-    """Further outputs, which a halting loop is taught to set to the binary digits of the steps that are left."""
+    """How many extra outputs a halting loop is taught to set to the binary digits of the steps that are left."""
     grid: tuple[tuple[int, ...], ...] = ()
     """For each coordinate, such as the row, its value from 0 at every position."""
     vocabulary_id: str = ""
-    """Where files say what the tokens mean: a text that differs for other meanings."""
+    """Identifies what the tokens mean, where that depends on files. Different meanings give different ids."""
     channels: int = 0
-    """The real numbers that each position has in `Batch.values`, beside its token."""
+    """How many real numbers each position has in `Batch.values`, beside its token."""
     gates: int = 0
-    """Further outputs that are the loop's and not the task's. A task leaves it at 0."""
+    """How many extra outputs belong to the loop and not to the task. A task leaves this at 0."""
 
     @property
     def outputs(self) -> int:
+        """How many numbers the model puts out for each answer."""
         return self.classes * self.ahead + self.count_digits + self.gates
 
     def positions_after_the_last_target(self, batch: "Batch") -> Tensor:
-        """[examples]: the positions that only fill a row up. A model that is not causal needs all of them."""
+        """How many positions of each example are only padding, [examples].
+
+        A model that is not causal needs all its positions, so the count is then 0.
+        """
         unread = ((batch.targets != IGNORE).flip(1).cumsum(1) == 0).sum(1)
         return unread * self.stride * self.causal
 
     def stretched_for(self, other: "Layout") -> "Layout":
-        """This one as a model without learned positions sees it, when it is given inputs of the other."""
+        """This layout with the length of `other`, as a model without learned positions can take such inputs."""
         return replace(self, length=other.length, sizing=other.sizing, repeated_positions=other.repeated_positions)
 
 
@@ -72,7 +76,7 @@ class Batch:
     targets: Tensor  # [examples, answers]: classes, or real numbers for a task with its own loss
     trace: Tensor | None = None  # [examples, answers, steps]: the targets after 1, 2, ... steps of work
     positions: Tensor | None = None  # [examples, length], where they are not 0, 1, 2, ...
-    weights: Tensor | None = None  # [examples, answers]: of each target in the training loss, where they are not 1
+    weights: Tensor | None = None  # [examples, answers]: each target's weight in the training loss, if not all are 1
     difficulty: Tensor | None = None  # [examples]: the steps of work that each needs, where the task has several levels
     values: Tensor | None = None  # [examples, length, channels]: real inputs
 
@@ -82,7 +86,7 @@ class Batch:
 
     @staticmethod
     def join(batches: Sequence["Batch"]) -> "Batch":
-        """Batches of one length as one."""
+        """Concatenates batches of the same length."""
         if len(batches) == 1:
             return batches[0]
         steps = max((batch.trace.shape[2] for batch in batches if batch.trace is not None), default=0)
@@ -96,7 +100,7 @@ class Batch:
         return Batch(**joined)
 
     def targets_by_step(self, steps: int, finished: bool = True) -> Tensor:
-        """[examples, answers, steps]: the trace, then the answer once the work is done.
+        """The targets after each step of work, [examples, answers, steps]: the trace, and then the answer.
 
         If the work must be `finished`, the last step has the answer however long the trace is.
         """
@@ -112,19 +116,21 @@ class Batch:
         return replace(self, **{name: part[which] for name, part in self.parts().items()})
 
     def with_weights(self) -> "Batch":
+        """The batch with explicit loss weights, which are 1 where it had none."""
         if self.weights is not None:
             return self
         return replace(self, weights=torch.ones_like(self.targets, dtype=torch.get_default_dtype()))
 
     def parts(self) -> dict[str, Any]:
+        """The fields that are not None, by name."""
         return {name: part for name, part in vars(self).items() if part is not None}
 
 
 def first_field(tokens: Tensor) -> Tensor:
-    """[examples, length], as a view of a batch's tokens. It is the field that an answer is fed back into."""
+    """A view of each position's first token, [examples, length]. Answers are fed back into this field."""
     return tokens if tokens.dim() == 2 else tokens[:, :, 0]
 
 
 def rows_of(problems: Any, which: int | slice | Tensor) -> Any:
-    """Some of a task's problems."""
+    """Indexes every tensor of a task's problems by example."""
     return tree_map(lambda part: part[which], problems)

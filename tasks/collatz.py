@@ -24,7 +24,8 @@ from tasks.reading.rows import Rows
 from tasks.splits import TEST, TRAIN, VAL
 
 _LARGEST = (2**63 - 2) // 3
-# Of each run of this many integers, some are for the test, one for validation, and the rest for training.
+# The integers are cut into runs of this many, and each run is shuffled into slots. The first slots are for the test,
+# the last is for validation, and the rest are for training.
 _RUN = 10
 # The splits and the lookup table are the same in every study, so they have seeds of their own.
 _SPLITS_SEED = 1
@@ -36,25 +37,25 @@ class Integers(NamedTuple):
 
 
 def _shuffled(run: Tensor) -> Tensor:
-    """[examples, _RUN]: by slot, the place in the run of the integer that has it. Each run has a fixed shuffle."""
+    """The fixed shuffle of each run, [examples, _RUN]: for each slot, the offset in the run of its integer."""
     return Draws(_SPLITS_SEED, "train", run).permutation(_RUN)
 
 
 def _member(run: Tensor, slot: Tensor) -> Tensor:
-    """[examples]: the integer in this slot of this run."""
+    """The integer that has this slot of this run, [examples]."""
     return 1 + _RUN * run + _shuffled(run).gather(1, slot[:, None])[:, 0]
 
 
 class Collatz(Task):
     kind: Literal["collatz"] = "collatz"
     rule: Literal["collatz", "thirds", "lookup"] = Field(
-        "collatz", description="Or a sister: n / 3 where that is whole, else 2n + 1; or a fixed random table."
+        "collatz", description="The rule. thirds is n / 3 if that is whole, else 2n + 1. lookup is a random table."
     )
-    largest: int = Field(10_000, ge=20, description="n is from 1 to this.")
+    largest: int = Field(10_000, ge=20, description="The largest n. The smallest is 1.")
     base: int = Field(8, ge=2, le=64, description="The base of the digits.")
     order: Literal["most_first", "least_first"] = Field("most_first", description="Which digit comes first.")
     padded: bool = Field(False, description="Leading zeros give every number one width; else an end token follows it.")
-    test_tenths: int = Field(2, ge=1, le=8, description="Tenths of the integers for the test. Validation has one.")
+    test_tenths: int = Field(2, ge=1, le=8, description="Tenths of the integers in the test. Validation has one.")
 
     presentation = frozenset({"base", "order", "padded"})
     headings = ("n", "n,target")
@@ -66,7 +67,7 @@ class Collatz(Task):
         return self
 
     def width(self, largest: int) -> int:
-        """The positions that numbers up to this one take."""
+        """How many positions a number up to `largest` takes, with its end token if it has one."""
         digits = next(count for count in range(1, 65) if self.base**count > largest)
         return digits if self.padded else digits + 1
 
@@ -114,14 +115,17 @@ class Collatz(Task):
         return problems.n
 
     def split_of(self, problems: Integers, layout: Layout) -> Tensor:
-        before = problems.n - 1
-        slot = (_shuffled(before // _RUN) == before[:, None] % _RUN).int().argmax(dim=1)
-        return torch.where(slot < self.test_tenths, TEST, torch.where(slot == _RUN - 1, VAL, TRAIN))
+        run = (problems.n - 1) // _RUN  # [examples]
+        offset = (problems.n - 1) % _RUN  # [examples]
+        slot = (_shuffled(run) == offset[:, None]).int().argmax(dim=1)
+        val_or_train = torch.where(slot == _RUN - 1, VAL, TRAIN)
+        return torch.where(slot < self.test_tenths, TEST, val_or_train)
 
     def trained_on(self, level: int, trained: Layout) -> bool:
         return self.rule == "lookup"
 
     def apply(self, n: Tensor) -> Tensor:
+        """The result of the rule for each integer, [examples]."""
         if self.rule == "lookup":
             return 1 + Draws(_TABLE_SEED, "train", n).integers(3 * self.largest + 1, 1)[:, 0]
         if self.rule == "thirds":
@@ -129,7 +133,7 @@ class Collatz(Task):
         return torch.where(n % 2 == 0, n // 2, 3 * n + 1)
 
     def digits(self, n: Tensor, width: int, filler: int) -> Tensor:
-        """[examples, width]: the digits of each number, then the end token and fillers where there is room."""
+        """Each number as tokens, [examples, width]: its digits, then the end token and fillers if there is room."""
         most_digits = width if self.padded else width - 1
         n = n[:, None]  # [examples, 1]
         places = torch.arange(width, device=n.device)
@@ -213,7 +217,7 @@ class Collatz(Task):
         return f"write the next Collatz number of an integer, digit by digit in base {self.base}"
 
     def decode(self, problems: Integers, tokens: Tensor) -> list[Any]:
-        """The integers that were written."""
+        """The integer that each row of digits stands for."""
         found = []
         for row in tokens.tolist():
             end = row.index(self.base) if self.base in row else len(row)

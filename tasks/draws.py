@@ -15,8 +15,8 @@ Split = Literal["train", "val", "test"]
 
 # SplitMix64's constants, as signed integers: torch has no arithmetic on uint64.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
-_FIRST = 0xBF58476D1CE4E5B9 - 2**64
-_SECOND = 0x94D049BB133111EB - 2**64
+_FIRST_MULTIPLIER = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND_MULTIPLIER = 0x94D049BB133111EB - 2**64
 
 
 def key(*parts: int | str) -> int:
@@ -25,12 +25,14 @@ def key(*parts: int | str) -> int:
 
 
 def _shift(bits: Tensor, by: int) -> Tensor:
+    """A logical right shift. Torch's `>>` would extend the sign."""
     return (bits >> by).bitwise_and_((1 << (64 - by)) - 1)
 
 
 def mix(bits: Tensor) -> Tensor:
-    bits = _shift(bits, 30).bitwise_xor_(bits).mul_(_FIRST)
-    bits = _shift(bits, 27).bitwise_xor_(bits).mul_(_SECOND)
+    """SplitMix64's finalizer, which hashes each int64 by itself."""
+    bits = _shift(bits, 30).bitwise_xor_(bits).mul_(_FIRST_MULTIPLIER)
+    bits = _shift(bits, 27).bitwise_xor_(bits).mul_(_SECOND_MULTIPLIER)
     return _shift(bits, 31).bitwise_xor_(bits)
 
 
@@ -55,23 +57,24 @@ class Draws:
         return cls(seed, split, torch.arange(step * size, (step + 1) * size, device=device))
 
     def integers(self, below: int, count: int) -> Tensor:
-        """[examples, count], uniform on 0..below-1."""
+        """Random integers from 0 to `below - 1`, [examples, count]."""
         return self._bits(count) % below
 
     def uniform(self, count: int) -> Tensor:
-        """[examples, count], uniform on [0, 1)."""
+        """Uniform numbers in [0, 1), [examples, count]."""
         return self.integers(2**24, count) / 2**24
 
     def normal(self, count: int) -> Tensor:
-        """[examples, count], standard normal."""
+        """Standard normal numbers, [examples, count]."""
         between_minus_one_and_one = (2 * self.integers(2**40, count).double() + 1) / 2**40 - 1
         return (between_minus_one_and_one.erfinv() * 2**0.5).float()
 
     def permutation(self, size: int) -> Tensor:
-        """[examples, size], each row a uniform shuffle of 0..size-1."""
+        """A uniform shuffle of 0 to `size - 1` for each example, [examples, size]."""
         return self._bits(size).argsort(dim=1)
 
     def _bits(self, count: int) -> Tensor:
+        """The next `count` 63-bit numbers of each example's sequence, [examples, count]."""
         offsets = torch.arange(self._used + 1, self._used + count + 1, device=self.device)
         self._used += count
         return _shift(mix(self._state + offsets * _INCREMENT), 1)

@@ -9,7 +9,7 @@ class BadInput(ValueError):
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The nearest valid name as a question, or else a list of them."""
+    """A sentence that suggests the valid name nearest to `name`, or lists the valid names if none is near."""
     names = list(valid)
     if nearest := difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6):
         return f"Did you mean {nearest[0]}?"
@@ -17,5 +17,5 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error as the cause in one of our sentences. Its further lines are usually general advice."""
+    """The first line of a library's error, to quote in a message. Further lines are usually general advice."""
     return str(error).strip().partition("\n")[0].rstrip(".")

@@ -28,7 +28,7 @@ _PUBLISHED_TOKENS = 5
 
 
 def multiply(first: Tensor, second: Tensor) -> Tensor:
-    """The element that does `second`, then `first`."""
+    """The group product: the element that applies `second`, and then `first`."""
     turns = first // 2 + (1 - 2 * (first % 2)) * (second // 2)
     return 2 * (turns % 3) + (first + second) % 2
 
@@ -43,11 +43,11 @@ class Chains(NamedTuple):
     first: Tensor  # [examples]: the first variable's value
     operations: Tensor  # [examples, variables]: the first is the identity
     order: Tensor  # [examples, variables]: the place in the chain of each clause as it is shown
-    experience: Tensor  # [examples]: the one that the chain starts in
+    experience: Tensor  # [examples]: the experience that the chain starts in
 
 
 def values(chains: Chains) -> Tensor:
-    """[examples, variables], in the chain's order."""
+    """The value of every variable, [examples, variables], in the chain's order."""
     found = [chains.first]
     for operation in chains.operations.unbind(1)[1:]:
         found.append(multiply(operation, found[-1]))
@@ -76,8 +76,8 @@ class Lego(Task):
         return [value] if isinstance(value, int) else value
 
     @model_validator(mode="after")
-    def _possible(self) -> Self:
-        if not self.supervised <= self.variables <= self.names:
+    def _check_sizes(self) -> Self:
+        if self.supervised > self.variables or self.variables > self.names:
             raise ValueError("supervised must be at most variables, and variables at most names")
         if self.mixed and not self.shared_element:
             raise ValueError("mixed chains need shared_element: true")
@@ -85,10 +85,12 @@ class Lego(Task):
 
     @property
     def order(self) -> int:
+        """How many elements the group has."""
         return 6 if self.group == "d3" else 2
 
     @property
     def pool(self) -> list[int]:
+        """The experiences that chains are drawn from."""
         return sorted(set(self.experiences)) if self.group == "d3" else [0]
 
     def levels(self) -> range:
@@ -98,7 +100,7 @@ class Lego(Task):
         compact = self.encoding == "compact"
         stride = 1 if compact else _PUBLISHED_TOKENS
         return Layout(
-            vocabulary=2 * self.order + (2 * self.names if compact else self.names + 2),
+            vocabulary=2 * self.order + (2 * self.names if compact else self.names + 2),  # see _clause_fields
             length=stride * self.variables,
             classes=self.order,
             answers=self.variables,
@@ -130,7 +132,10 @@ class Lego(Task):
         return Chains(names, first, torch.stack(operations, dim=1), order, start)
 
     def _draw_experiences(self, draws: Draws) -> Tensor:
-        """[examples, variables], uniform on the pool. Indexing a table instead would copy it to the device."""
+        """A random experience of the pool for each variable, [examples, variables].
+
+        Indexing a table of the pool instead would copy that table to the device.
+        """
         picks = draws.integers(len(self.pool), self.variables)
         experiences = torch.zeros_like(picks)
         for index, experience in enumerate(self.pool):
@@ -168,7 +173,7 @@ class Lego(Task):
         return [names, torch.full_like(names, equals), operations, arguments, torch.full_like(names, semicolon)]
 
     def identity(self, problems: Chains, layout: Layout) -> Tensor:
-        """The chain, in whichever order its clauses are shown."""
+        """Identifies a chain, whatever the order in which its clauses are shown."""
         clauses = torch.stack([1 + problems.names, problems.operations], dim=2)
         return torch.cat([problems.first[:, None], clauses.flatten(1)], dim=1)
 
@@ -201,7 +206,7 @@ class Lego(Task):
         return scores | self._operation_scores(problems, right)
 
     def _experience_slices(self, problems: Chains) -> dict[str, Tensor]:
-        """Which examples belong to each slice, as [examples]."""
+        """For each slice by experience, a mask of its examples, [examples]."""
         if len(self.pool) == 1:
             return {}
         if not self.mixed:
@@ -236,7 +241,8 @@ class Lego(Task):
     def read_rows(self, rows: Rows) -> tuple[Chains, Tensor]:
         names = rows.several("names", range(self.names), count=self.variables)
         order = rows.several("order", range(self.variables), count=self.variables)
-        distinct = torch.stack([names, order]).sort().values.diff().all(dim=2).all(dim=0)
+        ascending = torch.stack([names, order]).sort().values  # [2, rows, variables]
+        distinct = ascending.diff().all(dim=2).all(dim=0)  # [rows]
         require(distinct, lambda _: "names and order each hold no number twice")
         first = rows.single("first", range(self.order))
         later = rows.several("operations", range(self.order), count=self.variables - 1)

@@ -1,4 +1,4 @@
-"""A measure says which way a value is better, and what it can be. Nothing here imports torch."""
+"""Measures: whether higher or lower is better, and the bounds. This module does not import torch."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
@@ -19,11 +19,11 @@ class Measure:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     _: KW_ONLY
     sampled: bool = True
-    """Whether it is a mean over examples, so that other examples would give another value."""
+    """Whether the measure is a mean over examples, so that other examples would give another value."""
     has_shortcuts: bool = False
-    """Whether shortcuts and unroll counts compete on it though it has no bounds. On one with bounds they always do."""
+    """Whether an unbounded measure gets a best shortcut and a best unroll count. A bounded one always does."""
     per_token: bool = False
-    """Whether it is a mean over tokens, so that models with other vocabularies cannot be compared on it."""
+    """Whether the measure is a mean over tokens, so that models with different vocabularies cannot be compared."""
 
     def __post_init__(self) -> None:
         if self.better not in ("higher", "lower"):
@@ -42,4 +42,4 @@ class Measure:
 
 
 SUCCESS_RATE = Measure("higher", (0, 1))
-"""A share of the examples that went well, as an accuracy is."""
+"""The measure for a share of successful examples, such as an accuracy."""

@@ -25,7 +25,7 @@ from tasks.path_star_lines import parse_clean_lines, parse_line, path_to
 from tasks.reading.rows import Rows
 
 NONE = -1
-"""The node of an edge or a step that a shorter graph lacks."""
+"""Stands for the node of an edge or a step that a shorter graph lacks."""
 
 
 class Stars(NamedTuple):
@@ -37,10 +37,10 @@ class Stars(NamedTuple):
 
 class PathStar(Task):
     kind: Literal["path_star"] = "path_star"
-    degree: int = Field(2, ge=2, le=256, description="The arms of the graph.")
-    length: int = Field(4, ge=3, le=256, description="The nodes of an arm, with the root.")
+    degree: int = Field(2, ge=2, le=256, description="How many arms the graph has.")
+    length: int = Field(4, ge=3, le=256, description="How many nodes an arm has, with the root.")
     min_length: int | None = Field(None, ge=3, description="Mix graphs of every length from this one up.")
-    labels: int = Field(50, ge=5, le=65_536, description="Nodes are labelled from 0 to one below this.")
+    labels: int = Field(50, ge=5, le=65_536, description="How many labels there are for nodes, from 0 up.")
     encoding: Literal["published", "compact"] = Field("published", description="Three tokens an edge, or one.")
     teacherless: bool = Field(False, description="The model gets blanks in place of the path so far.")
     reverse: bool = Field(False, description="The path is written from the goal to the root.")
@@ -51,7 +51,7 @@ class PathStar(Task):
     presentation = frozenset({"encoding", "teacherless", "reverse", "mask", "future_tokens", "hard_weight"})
 
     @model_validator(mode="after")
-    def _possible(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.edges >= self.labels:
             raise ValueError(f"G({self.degree},{self.length}) needs {self.edges + 1} labels, and has {self.labels}")
         if max(self.min_length or 0, self.future_tokens) > self.length:
@@ -60,10 +60,11 @@ class PathStar(Task):
 
     @property
     def edges(self) -> int:
+        """How many edges the largest graph has."""
         return self.degree * (self.length - 1)
 
     def levels(self) -> range:
-        """The edges of an arm."""
+        """A graph's difficulty is the number of edges in an arm."""
         return range((self.min_length or self.length) - 1, self.length)
 
     def level_name(self, level: int) -> str:
@@ -107,7 +108,7 @@ class PathStar(Task):
         return Stars(edges, root[:, 0], goal[:, 0], path)
 
     def turned(self, problems: Stars, nodes: Tensor) -> Tensor:
-        """[examples, length] from the path's order to the order of writing, or back."""
+        """Reorders nodes [examples, length] from the path's order to the order of writing, or back."""
         if not self.reverse:
             return nodes
         places = torch.arange(self.length, device=nodes.device)
@@ -137,13 +138,19 @@ class PathStar(Task):
         return self.labels
 
     def _compact_tokens(self, edges: Tensor, question: Tensor, so_far: Tensor) -> Tensor:
-        """[examples, positions, 2]. A position is the sum of two fields, so each role has its own tokens."""
+        """The compact encoding, [examples, positions, 2].
+
+        A position's two embeddings are summed, so each role has its own tokens.
+        """
         roles = (self.labels + 1) * torch.arange(1, 5, device=edges.device)  # source, end, root and goal
         answer = torch.stack([so_far, torch.full_like(so_far, self._blank)], dim=2)
         return torch.cat([edges + roles[:2], question + roles[2:], answer], dim=1)
 
     def _published_tokens(self, edges: Tensor, question: Tensor, so_far: Tensor) -> Tensor:
-        """[examples, positions]. An edge ends with "|", the last edge with "/", and the question with "="."""
+        """The published encoding, [examples, positions].
+
+        An edge ends with "|", the last edge with "/", and the question with "=".
+        """
         pairs = torch.cat([edges, question], dim=1)  # [examples, edges + 1, 2]
         kinds = (torch.arange(self.edges + 1, device=edges.device) - self.edges + 2).clamp(min=0)  # 0, ..., 0, 1, 2
         separators = (self._blank + 1 + kinds).expand(len(edges), -1)  # [examples, edges + 1]
@@ -151,13 +158,13 @@ class PathStar(Task):
         return torch.cat([triples.flatten(1), so_far], dim=1)
 
     def _loss_weights(self, problems: Stars) -> Tensor | None:
-        """[examples, length], in the order of writing."""
+        """Each target's weight, [examples, length], in the order of writing. None if all are 1."""
         if self.hard_weight == 1:
             return None
         return 1 + (self.hard_weight - 1) * self._first_step(problems)
 
     def _first_step(self, problems: Stars) -> Tensor:
-        """[examples, length]: where the first step off the root is written."""
+        """A mask of the position at which the first step off the root is written, [examples, length]."""
         from_the_root = torch.arange(self.length, device=problems.path.device) == 1
         return self.turned(problems, from_the_root.expand_as(problems.path))
 
@@ -165,7 +172,10 @@ class PathStar(Task):
         return {"first_step": self._first_step(problems)}
 
     def _walk_back(self, path: Tensor, steps: int) -> Tensor:
-        """Dense targets: each step of work goes one edge back from the goal, until it meets the position's node."""
+        """The trace for dense supervision, [examples, length, steps].
+
+        Each step of work goes one edge back from the goal, until it reaches the position's own node.
+        """
         places = torch.arange(self.length, device=path.device)[:, None]  # [length, 1]
         goal_place = (path != IGNORE).sum(1) - 1  # [examples]
         reached = goal_place[:, None, None] - torch.arange(1, steps + 1, device=path.device)  # [examples, 1, steps]
@@ -182,7 +192,7 @@ class PathStar(Task):
         return replace(batch, tokens=tokens)
 
     def identity(self, problems: Stars, layout: Layout) -> Tensor:
-        """The graph and its goal, in whichever order the edges are shown."""
+        """Identifies a graph and its goal, whatever the order in which the edges are shown."""
         sources, ends = (problems.edges - NONE).unbind(2)
         edges = (sources * 2**20 + ends).sort(dim=1, descending=True).values
         return torch.cat([problems.goal[:, None], edges], dim=1)
@@ -194,7 +204,10 @@ class PathStar(Task):
         return path + [IGNORE] * (self.length - len(path))
 
     def shortcuts(self, problems: Stars, levels: range, trained: Layout) -> dict[str, Answers]:
-        """Clever Hans follows the first edge that leaves the node before. Edges are shuffled, so its arm is random."""
+        """Clever Hans follows the first edge that leaves the previous node.
+
+        Edges are shuffled, so it picks a random arm.
+        """
         sources, ends = problems.edges.unbind(2)
 
         def follow(node: Tensor) -> Tensor:
@@ -279,7 +292,7 @@ class PathStar(Task):
         return f"write the path to a goal, in a star of {self.degree} arms of {self.length} nodes"
 
     def decode(self, problems: Stars, tokens: Tensor) -> list[Any]:
-        """Paths from the root, whichever way they were written."""
+        """Each path from the root to the goal, whichever way it was written."""
         rows = zip(self.turned(problems, tokens), problems.path, strict=True)
         return [nodes[path != NONE].tolist() for nodes, path in rows]
 

@@ -15,7 +15,7 @@ _LABEL = re.compile(r"\s*[0-9]{1,18}\s*")
 
 
 def path_to(edges: Sequence[Sequence[int]], root: int, goal: int) -> list[int]:
-    """The exact solver: it walks back from the goal, which leaves no choice."""
+    """Finds the path from the root to the goal by walking back from the goal, which leaves no choice."""
     parents = {end: source for source, end in edges}
     path = [goal]
     while path[-1] != root:
@@ -26,6 +26,7 @@ def path_to(edges: Sequence[Sequence[int]], root: int, goal: int) -> list[int]:
 
 
 def _labels(text: str, what: str, count: int | None = None) -> list[int]:
+    """Parses labels with commas between them. `what` names them in the error, and `count` is how many must be there."""
     words = text.split(",")
     wrong_count = count is not None and len(words) != count
     if wrong_count or not all(map(_LABEL.fullmatch, words)):
@@ -34,9 +35,12 @@ def _labels(text: str, what: str, count: int | None = None) -> list[int]:
 
 
 def parse_line(line: str, answered: bool = True) -> tuple[list[tuple[int, int]], int, int, list[int]]:
-    """The edges, the root, the goal and the path. Raises ValueError for all but a path-star and its right path."""
+    """Returns a line's edges, root, goal and path. Unless `answered`, the line may leave its path out.
+
+    Raises ValueError if the graph is no path-star, or the path is wrong.
+    """
     line = line.strip()
-    if len(line) > 1 and line[0] == line[-1] == '"':  # as a spreadsheet saves a cell with commas
+    if len(line) > 1 and line.startswith('"') and line.endswith('"'):  # as a spreadsheet saves a cell with commas
         line = line[1:-1]
     graph, slash, rest = line.partition("/")
     question, equals, answer = rest.partition("=")
@@ -55,6 +59,7 @@ def parse_line(line: str, answered: bool = True) -> tuple[list[tuple[int, int]],
 
 
 def _check_star(edges: list[tuple[int, int]], root: int, steps: int) -> None:
+    """Raises ValueError unless the edges form disjoint arms of `steps` edges each, which all leave the root."""
     following = {source: end for source, end in edges if source != root}
     nodes = [end for source, end in edges if source == root]
     arms = len(nodes)
@@ -62,7 +67,7 @@ def _check_star(edges: list[tuple[int, int]], root: int, steps: int) -> None:
         nodes += [following.get(node, root) for node in nodes[-arms:]]
     # An arm that ends early adds the root, and arms that meet add a node twice.
     distinct = set(nodes) - {root}
-    if not steps or not len(edges) == len(nodes) == len(distinct):
+    if not steps or len(nodes) != len(edges) or len(distinct) != len(nodes):
         raise ValueError("the edges are not arms of one length that leave the root, with the goal at the end of one")
 
 
@@ -103,22 +108,25 @@ def _walked_back(edges: Tensor, goal: Tensor, steps: int) -> Tensor:
 
 
 def _are_stars_with(edges: Tensor, path: Tensor, degree: int) -> Tensor:
-    """[examples]: whether the edges are `degree` arms from the path's first node, of which the path is one."""
+    """Whether the edges form `degree` arms from the path's first node, one of which is the path, [examples]."""
     root = path[:, :1]
     nodes, order = torch.cat([root, edges[..., 1]], dim=1).sort(dim=1)  # [examples, edges + 1]
-    parents = torch.cat([root, edges[..., 0]], dim=1).gather(1, order)  # the root is its own
+    parents = torch.cat([root, edges[..., 0]], dim=1).gather(1, order)  # the root is its own parent
 
     def places_of(wanted: Tensor) -> Tensor:
         return torch.searchsorted(nodes, wanted.contiguous()).clamp(max=nodes.shape[1] - 1)
 
-    above = places_of(parents)
-    children = torch.zeros_like(above).scatter_add(1, above, torch.ones_like(above))
-    sound = (nodes.gather(1, above) == parents) & torch.where(nodes == root, children == degree + 1, children <= 1)
+    above = places_of(parents)  # [examples, edges + 1]: the index in `nodes` of each node's parent
+    children = torch.zeros_like(above).scatter_add(1, above, torch.ones_like(above))  # [examples, edges + 1]
+    has_a_parent = nodes.gather(1, above) == parents
+    branches_only_at_the_root = torch.where(nodes == root, children == degree + 1, children <= 1)
     reached = above
     for _ in range(path.shape[1] - 2):
         reached = above.gather(1, reached)
-    sound &= nodes.gather(1, reached) == root
+    reaches_the_root = nodes.gather(1, reached) == root
+    has_distinct_nodes = nodes.diff().all(1)
+    is_a_star = (has_a_parent & branches_only_at_the_root & reaches_the_root).all(1) & has_distinct_nodes
 
     on_the_path = places_of(path[:, 1:])
     follows = (nodes.gather(1, on_the_path) == path[:, 1:]) & (parents.gather(1, on_the_path) == path[:, :-1])
-    return sound.all(1) & nodes.diff().all(1) & (follows & (path[:, 1:] != root)).all(1)
+    return is_a_star & (follows & (path[:, 1:] != root)).all(1)

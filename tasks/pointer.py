@@ -38,22 +38,24 @@ class Chases(NamedTuple):
 
 
 def walk(chases: Chases, steps: int) -> Tensor:
-    """[examples, steps + 1]: the state after 0, 1, ... hops, which stays put once the chase is over."""
+    """The state after 0, 1, ... hops, [examples, steps + 1]. Once a chase is over, its last state repeats."""
     states = chases.start[:, None]
-    jump = chases.table  # as many hops at once as there are states so far
+    jump = chases.table  # makes as many hops at once as `states` has columns, so each round doubles them
     while states.shape[1] <= steps:
         states = torch.cat([states, jump.gather(1, states[:, : steps + 1 - states.shape[1]])], dim=1)
-        jump = jump.gather(1, jump) if states.shape[1] <= steps else jump
+        if states.shape[1] <= steps:
+            jump = jump.gather(1, jump)
     done = torch.minimum(torch.arange(steps + 1, device=chases.hops.device), chases.hops[:, None])
     return states.gather(1, done)
 
 
 def _ends(chases: Chases) -> Tensor:
-    """[examples]: the state after the last hop."""
+    """The state after the last hop, [examples], found by repeated squaring of the table."""
     state = chases.start[:, None]
     jump = chases.table
     for digit in range(int(chases.hops.max()).bit_length()):
-        state = torch.where(chases.hops[:, None] >> digit & 1 == 1, jump.gather(1, state), state)
+        has_this_digit = ((chases.hops[:, None] >> digit) & 1) == 1
+        state = torch.where(has_this_digit, jump.gather(1, state), state)
         jump = jump.gather(1, jump)
     return state[:, 0]
 
@@ -61,13 +63,13 @@ def _ends(chases: Chases) -> Tensor:
 class Pointer(Task):
     kind: Literal["pointer"] = "pointer"
     states: int = Field(16, ge=2, le=4096, description="How many states the mapping is on.")
-    max_hops: int = Field(4, ge=1, le=4096, description="The hop count is uniform on 1 to this.")
-    hops: int | None = Field(None, ge=1, le=100_000, description="One hop count for every example instead.")
+    max_hops: int = Field(4, ge=1, le=4096, description="Hop counts are uniform from 1 to this.")
+    hops: int | None = Field(None, ge=1, le=100_000, description="One fixed hop count, in place of max_hops.")
     mapping: Literal["function", "permutation", "cycle"] = Field(
         "function", description="Any function, a permutation, or one cycle through all states."
     )
     hop_token: bool = Field(True, description="Whether the input tells the hop count.")
-    hop_digits: int | None = Field(None, ge=1, le=17, description="It tells it in this many binary digits.")
+    hop_digits: int | None = Field(None, ge=1, le=17, description="Give the hop count as this many binary digits.")
     count_loss: bool = Field(False, description="A halting loop gets a loss on the digits of the hops that are left.")
     hop_draw: Literal["uniform", "counting"] = Field(
         "uniform", description="With counting, training has more short chases, and more long borrows in the count."
@@ -88,7 +90,7 @@ class Pointer(Task):
         return self
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
-        """A new max_hops asks for a range of hop counts, even of a task that had one."""
+        """Setting `max_hops` clears a fixed `hops`, as it asks for a range of hop counts."""
         if "max_hops" in settings:
             settings = {"hops": None, **settings}
         return super().changed(settings)
@@ -158,7 +160,7 @@ class Pointer(Task):
         return torch.cat([problems.hops[:, None], problems.start[:, None], 1 + problems.table], dim=1)
 
     def split_of(self, problems: Chases, layout: Layout) -> Tensor:
-        """Whatever the hop count, as dense supervision and a scratchpad teach each shorter chase on the way."""
+        """The split ignores the hop count, because dense supervision and a scratchpad teach every shorter chase too."""
         return split_by(fingerprints(self.identity(problems, layout)[:, 1:]))
 
     def solve(self, problem: Any) -> list[int]:
@@ -191,7 +193,7 @@ class Pointer(Task):
         return self._last(problems, tokens).tolist()
 
     def _last(self, problems: Chases, tokens: Tensor) -> Tensor:
-        """[examples]. Of a scratchpad, only the state after the last hop counts."""
+        """Each example's final answer, [examples]. With a scratchpad, that is the state after the last hop."""
         return tokens.gather(1, problems.hops[:, None] - 1)[:, 0] if self.scratchpad else tokens[:, 0]
 
     def read_rows(self, rows: Rows) -> tuple[Chases, Tensor]:
@@ -259,7 +261,11 @@ def _chase_in(record: Mapping[str, Any]) -> tuple[list[int], int, int]:
 
 
 def _for_counting(uniform: Tensor, draws: Draws, levels: range) -> Tensor:
-    """A third of the hop counts stay, a third are few, and a third lie just above a multiple of a power of two."""
+    """Redraws hop counts for `hop_draw: counting`.
+
+    A third stay uniform, a third become small, and a third lie just above a multiple of a power of two, where counting
+    down needs a long borrow.
+    """
     few = levels.start + draws.integers(min(_FEW_HOPS, len(levels)), 1)[:, 0]
     power = 2 ** (1 + draws.integers(max(1, levels[-1].bit_length() - 1), 1)[:, 0])
     above_a_multiple = uniform // power * power + draws.integers(_FEW_HOPS, 1)[:, 0]
@@ -268,7 +274,10 @@ def _for_counting(uniform: Tensor, draws: Draws, levels: range) -> Tensor:
 
 
 def _with_digits(tokens: Tensor, place: int, hops: Tensor, digits: int, first_token: int) -> Tensor:
-    """[examples, length, 1 + digits]. Each digit has two tokens of its own, and only one position has digits."""
+    """Adds the hop count's binary digits as fields of the position `place`: [examples, length, 1 + digits].
+
+    Each digit has two tokens of its own, from `first_token` on.
+    """
     places = torch.arange(digits, device=tokens.device)
     fields = torch.full((*tokens.shape, 1 + digits), IGNORE, device=tokens.device)
     fields[:, :, 0] = tokens

@@ -40,7 +40,7 @@ def error_at(point: int) -> str:
 class Regression(Task):
     kind: Literal["regression"] = "regression"
     dimensions: int = Field(4, ge=1, le=1024, description="The size of each x.")
-    points: int = Field(12, ge=2, le=2048, description="The pairs of an example.")
+    points: int = Field(12, ge=2, le=2048, description="How many pairs of x and y an example has.")
     noise: float = Field(0, ge=0, le=1e6, description="The standard deviation of the noise on each y.")
 
     def layout(self) -> Layout:
@@ -75,9 +75,14 @@ class Regression(Task):
         return outputs[..., 0]
 
     def solve(self, problem: Any) -> list[Any]:
-        """Least squares on the earlier pairs. It is exact only without noise, once they are as many as the weights."""
+        """Fits least squares to the earlier pairs.
+
+        That is exact only without noise, and with at least as many pairs as weights. All other targets are IGNORE.
+        """
         found: list[Any] = [IGNORE] * len(problem.y)
-        for point in range(self.dimensions, len(found)) if not self.noise else ():
+        if self.noise:
+            return found
+        for point in range(self.dimensions, len(found)):
             weights = np.linalg.lstsq(problem.x[:point], problem.y[:point], rcond=None)[0]
             found[point] = float(weights @ problem.x[point])
         return found
@@ -88,10 +93,11 @@ class Regression(Task):
         earlier = is_earlier.sum(1)  # [points]
 
         distances = torch.cdist(x, x).masked_fill(~is_earlier, math.inf)  # [examples, points, points]
-        is_near = is_earlier & (distances.argsort(2).argsort(2) < _NEIGHBORS)
+        ranks = distances.argsort(2).argsort(2)  # 0 for the nearest
+        is_near = is_earlier & (ranks < _NEIGHBORS)
         nearest = (is_near * y[:, None]).sum(2) / earlier.clamp(1, _NEIGHBORS)
 
-        # A step from zero gives weights in the direction of the sum of y × x. They differ only in its size.
+        # One gradient step from zero gives weights along the sum of y × x. The two shortcuts differ in the step size.
         along_the_gradient = ((x @ x.mT) * is_earlier * y[:, None]).sum(2)  # [examples, points]
         best_divisor = earlier + self.dimensions + 1 + self.noise**2
         return {
@@ -102,7 +108,7 @@ class Regression(Task):
         }
 
     def score(self, problems: Pairs, targets: Tensor, answers: Answers, levels: range) -> dict[str, Tensor]:
-        """Dividing by the dimensions gives the answer zero an error of 1."""
+        """Squared errors, divided by the dimensions so that always answering zero has an expected error of 1."""
         errors = (answers.tokens - targets).square() / self.dimensions
         return {ERROR: errors[:, -1]} | {error_at(point): own for point, own in enumerate(errors.T, start=1)}
 

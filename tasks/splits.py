@@ -1,4 +1,4 @@
-"""The split that a problem belongs to, by a hash of what makes it that problem. It is the same in every study."""
+"""Assigns each problem to a split by a hash of its identity. The assignment is the same in every study."""
 
 from functools import cache
 
@@ -15,6 +15,7 @@ _PARTS = 10  # one is for the test, one for validation, and the rest for trainin
 
 @cache
 def _multipliers(count: int) -> Tensor:
+    """Fixed odd random numbers, [count]. A longer list starts with the shorter one."""
     return 2 * Draws(0, "train", torch.zeros(1, dtype=torch.int64)).integers(2**62, count)[0] + 1
 
 
@@ -25,5 +26,5 @@ def fingerprints(identity: Tensor) -> Tensor:
 
 
 def split_by(fingerprints: Tensor) -> Tensor:
-    """TRAIN, VAL or TEST for each."""
+    """The split of each fingerprint: a tenth are TEST, a tenth VAL, and the rest TRAIN."""
     return (TEST - fingerprints % _PARTS).clamp(min=TRAIN)

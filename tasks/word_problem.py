@@ -44,7 +44,10 @@ def _even_permutations(points: int) -> list[Permutation]:
 
 @cache
 def elements(group: Group) -> list[Permutation]:
-    """As permutations in lexicographic order. An element's token is its place here, so 0 is the identity."""
+    """The group's elements as permutations, in lexicographic order.
+
+    An element's token is its index here, so 0 is the identity.
+    """
     if group == "s5":
         return list(itertools.permutations(range(5)))
     if group == "a5":
@@ -62,7 +65,7 @@ def _products(group: Group) -> np.ndarray:
 
 
 class Words(NamedTuple):
-    elements: Tensor  # [examples, length]: a shorter word is filled up with the identity
+    elements: Tensor  # [examples, length]: a shorter word is padded with the identity
     length: Tensor  # [examples]
     products: Tensor  # [examples, length]: a file brings its own, as it may follow another convention
 
@@ -70,7 +73,7 @@ class Words(NamedTuple):
 class WordProblem(Task):
     kind: Literal["word_problem"] = "word_problem"
     group: Group = Field("a5", description="Two abelian groups, a solvable one, and two that are not solvable.")
-    length: int = Field(8, ge=2, le=4096, description="The elements of a word.")
+    length: int = Field(8, ge=2, le=4096, description="How many elements a word has.")
     min_length: int | None = Field(None, ge=1, description="Mix words of every length from this one up.")
     applied_first: Literal["left", "right"] = Field("left", description="Which factor of a product acts first.")
 
@@ -78,19 +81,20 @@ class WordProblem(Task):
     conventions = ({"applied_first": "right"},)
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
+    def _check_lengths(self) -> Self:
         if (self.min_length or 0) > self.length:
             raise ValueError(f"min_length ({self.min_length}) is above length ({self.length})")
         return self
 
     def changed(self, settings: Mapping[str, Any]) -> Self:
-        """A new length asks for words of just that length, even of a task that mixed them."""
+        """Setting `length` clears `min_length`, as it asks for words of just that length."""
         if "length" in settings:
             settings = {"min_length": None, **settings}
         return super().changed(settings)
 
     @property
     def order(self) -> int:
+        """How many elements the group has."""
         return len(elements(self.group))
 
     def levels(self) -> range:
@@ -116,18 +120,19 @@ class WordProblem(Task):
         return self._solved(word * _inside(word, length), length)
 
     def _solved(self, word: Tensor, length: Tensor) -> Words:
+        """The problems for these words [examples, length], with their running products."""
         return Words(word, length, self.products(word, word.shape[1]).masked_fill(~_inside(word, length), IGNORE))
 
     def products(self, word: Tensor, window: int) -> Tensor:
-        """[examples, length]: at each place, the product of the `window` elements that end there."""
+        """The product of the `window` elements that end at each position, [examples, length]."""
         table = torch.tensor(_products(self.group)).to(word.device)
         table = table if self.applied_first == "left" else table.T
         total = torch.zeros_like(word)
         span = 1  # `word` holds the products of this many elements, and doubles it in each round
         while window:
             if window % 2:
-                total = table[_delayed(total, span), word]
-            word = table[_delayed(word, span), word]
+                total = table[_shifted(total, span), word]
+            word = table[_shifted(word, span), word]
             span *= 2
             window //= 2
         return total
@@ -148,7 +153,7 @@ class WordProblem(Task):
         return super().split_of(problems, layout).masked_fill(problems.length <= _PAIR, TRAIN)
 
     def trained_on(self, level: int, trained: Layout) -> bool:
-        """The pairs define the group, so all are trained on. A shorter word is the start of longer ones."""
+        """All pairs are trained on, as they define the group. So is any shorter word, as a prefix of longer ones."""
         return level <= _PAIR or level < trained.hardest
 
     def solve(self, problem: Any) -> list[int]:
@@ -162,7 +167,7 @@ class WordProblem(Task):
         return found + [IGNORE] * (len(problem.elements) - problem.length)
 
     def shortcuts(self, problems: Words, levels: range, trained: Layout) -> dict[str, Answers]:
-        """Each multiplies only the last few elements, and fewer than the longest word has."""
+        """Each shortcut multiplies only the last few elements, always fewer than the longest word has."""
         windows = [window for window in sorted({1, 2, trained.hardest}) if window < max(2, levels[-1])]
         return {f"last_{window}": Answers(self.products(problems.elements, window)) for window in windows}
 
@@ -175,7 +180,7 @@ class WordProblem(Task):
         return scores
 
     def read_rows(self, rows: Rows) -> tuple[Words, Tensor]:
-        """The authors' format, in which the target is every product, or only the last."""
+        """Reads the format of the paper's authors, in which the target is every running product, or only the last."""
         word = rows.numbers("input", range(self.order))
         length = word.counts
         lengths = " to ".join(map(str, sorted({self.levels()[0], self.length})))
@@ -189,9 +194,10 @@ class WordProblem(Task):
             lambda row: f"target has {targets.counts[row]} numbers, and should have {length[row]}",
         )
         places = torch.arange(self.length)
-        given = (places < length[:, None]) & (places >= (length - targets.counts)[:, None])
+        first_given = length - targets.counts  # [rows]: 0, or the last place if only the last product is given
+        given = (places >= first_given[:, None]) & (places < length[:, None])  # [rows, length]
         products = torch.full(given.shape, IGNORE).masked_scatter(given, targets.values)
-        return Words(word.filled_up(self.length, 0), length, products), length
+        return Words(word.padded(self.length, 0), length, products), length
 
     def agrees_with(self, problems: Words) -> bool:
         solved = self.products(problems.elements, self.length)
@@ -219,9 +225,10 @@ class WordProblem(Task):
 
 
 def _inside(word: Tensor, length: Tensor) -> Tensor:
+    """A mask of the positions that lie within each word's length, [examples, length]."""
     return torch.arange(word.shape[1], device=word.device) < length[:, None]
 
 
-def _delayed(word: Tensor, places: int) -> Tensor:
-    """Moved to the right, with the identity in front."""
+def _shifted(word: Tensor, places: int) -> Tensor:
+    """Shifts each word to the right by `places`, and fills its front with the identity."""
     return torch.nn.functional.pad(word, (places, 0))[:, : word.shape[1]]

@@ -1,4 +1,4 @@
-"""The content of a file of any size. A large one is mapped, so that all the processes of a machine share one copy."""
+"""The bytes of a file of any size. A large file is memory-mapped, so all processes of a machine share one copy."""
 
 import hashlib
 import mmap
@@ -14,12 +14,12 @@ Content = bytes | mmap.mmap
 Write = Callable[[IO[bytes]], object]
 
 SMALL = 2**24
-"""Up to this many bytes are simply held in memory."""
-_AT_ONCE = 2**20
+"""A file of up to this many bytes is simply held in memory."""
+_BYTES_AT_ONCE = 2**20
 
 
 def content_of(file: IO[bytes]) -> Content:
-    """It outlasts the open file, which must not change."""
+    """Reads or maps an open file. The result stays valid after the file is closed, but the file must not change."""
     if file.seek(0, os.SEEK_END) <= SMALL:
         file.seek(0)
         return file.read()
@@ -28,7 +28,7 @@ def content_of(file: IO[bytes]) -> Content:
 
 
 def written_by(write: Write) -> Content:
-    """A large one lies in a file without a name, which even a kill does not leave behind."""
+    """The bytes that `write` writes. Large ones go to an unnamed temporary file, which no kill leaves behind."""
     with tempfile.SpooledTemporaryFile(SMALL) as file:
         try:
             write(file)
@@ -39,20 +39,21 @@ def written_by(write: Write) -> Content:
 
 
 def pieces(content: Content, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
-    """One pass through it, which leaves none of it in this process's memory."""
+    """Yields the content in pieces, and releases each from this process's memory once it has been used."""
     stop = len(content) if stop is None else stop
-    for first in range(start, stop, _AT_ONCE):
-        yield content[first : min(first + _AT_ONCE, stop)]
+    for first in range(start, stop, _BYTES_AT_ONCE):
+        yield content[first : min(first + _BYTES_AT_ONCE, stop)]
         release(content)
 
 
 def release(content: Content) -> None:
-    """Takes what has been read of a mapped file out of this process's memory."""
+    """Drops the pages that have been read of a mapped file from this process's memory."""
     if isinstance(content, mmap.mmap):
         content.madvise(mmap.MADV_DONTNEED)
 
 
 def digest(content: Content, stop: int | None = None) -> bytes:
+    """The SHA-256 of the content, or of its first `stop` bytes."""
     found = hashlib.sha256()
     for piece in pieces(content, stop=stop):
         found.update(piece)
@@ -60,14 +61,17 @@ def digest(content: Content, stop: int | None = None) -> bytes:
 
 
 def pieces_of_file(path: Path, most: int) -> Iterator[bytes]:
-    """Of a user's file, which may be a pipe, whose size is not known."""
+    """Yields a user's file in pieces. Raises BadInput if it cannot be read, or has more than `most` bytes.
+
+    The file may be a pipe, whose size is not known beforehand.
+    """
     too_large = BadInput(f"{path} is larger than the limit of {most:,} bytes.")
     size = 0
     try:
         if path.stat().st_size > most:
             raise too_large
         with path.open("rb") as file:
-            while piece := file.read(_AT_ONCE):
+            while piece := file.read(_BYTES_AT_ONCE):
                 size += len(piece)
                 if size > most:
                     raise too_large

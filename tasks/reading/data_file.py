@@ -12,22 +12,24 @@ from tasks.reading.text import decode, lines_of
 
 
 class Context(NamedTuple):
-    """What settings are validated with, so that they find their study's files."""
+    """Pydantic's validation context, through which settings find their study's files."""
 
     files: Files
     training_file: str | None = None
 
 
 class DataFile(str):
-    """In a space it is a path. The file is then hashed, kept with the study and sent to its workers.
+    """A setting that names a file. The file is hashed, stored with the study and sent to its workers.
 
-    As a string it is the name of the study's copy, which differs for other contents. Outside a study it is a path.
+    A space gives a path. Within a study, the string is the name of the study's copy, which depends on the content.
+    Outside a study, the string stays a path.
     """
 
     _files: Files | None = None
 
     @classmethod
     def among(cls, files: Files | None, name: str) -> "DataFile":
+        """The file of this name among a study's `files`. Without `files`, the name is a path."""
         file = cls(name)
         file._files = files
         return file
@@ -42,16 +44,16 @@ class DataFile(str):
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The file's name without its folders, for messages."""
         return base_name(self)
 
     @property
     def digest(self) -> str:
-        """The same for a study's files with the same content. Outside a study it is the path."""
+        """The hash of the file's content within a study, and its path outside one."""
         return self.rpartition("/")[0] if self._files else str(self)
 
     def content(self) -> Content:
-        """Its bytes, which are mapped into memory if there are many."""
+        """The file's bytes, memory-mapped if the file is large."""
         if self._files is None:
             own = Files()
             return own.content(self.add_to(own, Path(self), self))
@@ -61,15 +63,15 @@ class DataFile(str):
         return self.content()[:]
 
     def read_text(self) -> str:
-        """In whichever encoding it was saved, with plain line ends and spaces."""
+        """The file's text, whichever encoding it was saved in, with line ends and unusual spaces normalized."""
         return decode(self.content(), self.name)
 
     def lines(self) -> Iterator[str]:
-        """The same, a line at a time."""
+        """Yields the file's lines, decoded and normalized as by `read_text`."""
         return lines_of(self.content(), self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process has files of its own."""
+        """Pickles as a plain string, because another process has its own `Files`."""
         return str, (str(self),)
 
     def __deepcopy__(self, memo: Any) -> "DataFile":

@@ -1,4 +1,4 @@
-"""The problems of a file."""
+"""The examples of a data file, stored compactly and ordered by difficulty."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,13 +18,13 @@ _NUMBERS_AT_ONCE = 2**17
 _MOST_NUMBERS = 2**31
 
 Piece = tuple[Any, Tensor]
-"""Some problems, and the difficulty of each."""
+"""A batch of problems, and the difficulty of each."""
 
 
 class Examples:
-    """The easiest come first. Each number is kept in as few bytes as will hold it.
+    """A file's problems, with the easiest first. Integers are stored in the smallest type that holds them.
 
-    Rows of different lengths are filled up with zeros.
+    Rows of different lengths are padded with zeros.
     """
 
     unit = "rows"
@@ -46,11 +46,12 @@ class Examples:
             self.rows_by_level[level] = range(count, count + sum(len(piece[0]) for piece in own))
             count = self.rows_by_level[level].stop
             ordered += own
-        self._kind: Any = type(ordered[0]) if ordered else None
+        self._problem_type: Any = type(ordered[0]) if ordered else None
         self._fields = [_joined(parts, source) for parts in zip(*ordered, strict=True)]
 
     @classmethod
     def of_table(cls, table: Table, read_rows: Callable[[Rows], Piece | None]) -> "Examples":
+        """Reads a table with `read_rows`, which turns a batch of rows into problems and their difficulties."""
         pieces = []
 
         def take(rows: Rows) -> None:
@@ -65,20 +66,25 @@ class Examples:
 
     @property
     def size(self) -> int:
+        """The amount of data, in `unit`s."""
         return len(self)
 
     def at(self, rows: slice | Tensor) -> Any:
-        return self._kind(*(_widened(field[rows]) for field in self._fields))
+        """The problems at these rows, with integers as int64."""
+        return self._problem_type(*(_widened(field[rows]) for field in self._fields))
 
     def pieces(self, level: int) -> Iterator[Any]:
-        """All the problems of one difficulty, some thousands at a time."""
+        """Yields all problems of one difficulty, some thousands at a time."""
         rows = self.rows_by_level[level]
         size = max(1, _NUMBERS_AT_ONCE // sum(field.numel() for field in self.at(slice(1))))
         for start in rows[::size]:
             yield self.at(slice(start, min(start + size, rows.stop)))
 
     def where(self, is_kept: Callable[[Any, int], Tensor]) -> "Examples":
-        """`is_kept` is given some problems and their difficulty."""
+        """The examples that `is_kept` selects.
+
+        It is given a batch of problems and their difficulty, and returns a mask.
+        """
 
         def kept() -> Iterator[Piece]:
             for level in self.rows_by_level:
@@ -89,15 +95,19 @@ class Examples:
         return Examples(kept(), self.source)
 
     def portion(self, split: Split, cut_off: tuple[Split, ...], split_of: Callable[[Any], Tensor]) -> "Examples":
-        """A split's part of the file. Those that are `cut_off` have no file of their own, and training has the rest."""
+        """The part of the training file that belongs to `split`.
+
+        `cut_off` are the splits that have no file of their own and so are taken from this one. Training has the rest.
+        """
         if not cut_off:
             return self
-        own = [split] if split in cut_off else [each for each in SPLITS if each not in cut_off]
-        numbers = torch.tensor(list(map(SPLITS.index, own)))
+        included = [split] if split in cut_off else [each for each in SPLITS if each not in cut_off]
+        numbers = torch.tensor(list(map(SPLITS.index, included)))
         return self.where(lambda problems, _: torch.isin(split_of(problems), numbers))
 
 
 def _joined(parts: tuple[Tensor, ...], source: str) -> Tensor:
+    """Concatenates the parts of one field, padded with zeros to the largest shape."""
     shape = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
     rows = sum(map(len, parts))
     if rows * torch.Size(shape).numel() > _MOST_NUMBERS:
@@ -105,14 +115,15 @@ def _joined(parts: tuple[Tensor, ...], source: str) -> Tensor:
             f"{source} has {rows:,} rows, the longest of {torch.Size(shape).numel():,} numbers. "
             f"Their product is above the limit of {_MOST_NUMBERS:,}."
         )
-    kind = torch.cat([part[:0].flatten() for part in parts]).dtype
-    whole = torch.zeros(rows, *shape, dtype=kind)
+    widest_dtype = torch.cat([part[:0].flatten() for part in parts]).dtype
+    whole = torch.zeros(rows, *shape, dtype=widest_dtype)
     for place, part in zip(whole.split(list(map(len, parts))), parts, strict=True):
         place[tuple(map(slice, part.shape))] = part
     return whole
 
 
 def _narrowed(field: Tensor) -> Tensor:
+    """An int64 tensor in the smallest integer type that holds its values. Other tensors stay as they are."""
     if field.dtype != torch.int64 or not field.numel():
         return field
     least, most = map(int, field.aminmax())
@@ -121,4 +132,5 @@ def _narrowed(field: Tensor) -> Tensor:
 
 
 def _widened(field: Tensor) -> Tensor:
+    """Undoes `_narrowed`."""
     return field if field.is_floating_point() or field.dtype == torch.bool else field.long()

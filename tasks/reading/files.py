@@ -1,8 +1,8 @@
-"""The files of a study: those that its space names, and those that its tasks make of them.
+"""The files of a study: the files that its space names, and the files that its tasks derive from those.
 
-A named one is known by its content, as `files/DIGEST/NAME`. A study keeps a copy under that name, so workers need no
-access to the original, and an edited file counts as a changed space. A made one is known by what it is made of, as
-`files/made/DIGEST`, and ends in its own checksum.
+A named file is stored by its content, as `files/DIGEST/NAME`. So workers need no access to the original, and an edited
+file counts as a changed space. A derived file is stored by what it is made from, as `files/made/DIGEST`, and ends in
+its own checksum.
 """
 
 import hashlib
@@ -34,6 +34,8 @@ class PlaceFailed(BadInput):
 
 
 class Place(Protocol):
+    """A location at which a study is stored, such as a folder or a bucket."""
+
     @property
     def location(self) -> str: ...
 
@@ -47,6 +49,7 @@ def _content_name(content: Content, base: str) -> str:
 
 
 def _is_undamaged(name: str, content: Content) -> bool:
+    """Whether the content matches its checksum, or the digest in its name."""
     if name.startswith(_MADE):
         return digest(content, len(content) - _CHECKSUM_BYTES) == content[-_CHECKSUM_BYTES:]
     return _content_name(content, base_name(name)) == name
@@ -57,21 +60,21 @@ def base_name(name: str) -> str:
 
 
 class Files:
-    """Those of one study: the ones that were added, and the ones in the places where the study is stored."""
+    """A study's files: those that were added in this process, and those in the places where the study is stored."""
 
     def __init__(self, *places: Place, trusted: Iterable[str] = ()) -> None:
         self.places = places
         self.study = places[0].location if places else "STUDY"
-        """Its folder, for messages."""
+        """The study's folder, for messages."""
         self.trusted = set(trusted)
         """The plug-ins that may run without a look at the user's settings, such as one that the user has just named."""
         self.origins: dict[str, Path] = {}
-        """Where the user has each file that was added."""
-        self._made: dict[Hashable, Any] = {}
+        """The original path of each file that was added, by its name in the study."""
+        self._cache: dict[Hashable, Any] = {}
         self._contents: dict[str, Content] = {}
 
     def add(self, path: Path) -> str:
-        """Reads a user's file, and returns the name that it has from now on."""
+        """Copies a user's file, and returns the name that it has in the study."""
 
         def copy(file: IO[bytes]) -> None:
             for piece in pieces_of_file(path, MAX_BYTES):
@@ -82,25 +85,27 @@ class Files:
         return name
 
     def add_content(self, content: Content, base: str) -> str:
+        """Adds bytes as a file with the base name `base`, and returns the name that it has in the study."""
         name = _content_name(content, base)
         self._contents[name] = content
         return name
 
     def including(self, other: "Files") -> "Files":
+        """A new `Files` with the files and places of both. It shares this object's cache."""
         both = Files(*self.places, *other.places, trusted=self.trusted | other.trusted)
         both._contents = self._contents | other._contents
         both.origins = self.origins | other.origins
-        both._made = self._made
+        both._cache = self._cache
         return both
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        """Keeps what is made of the study's examples, so that a worker reads a large file for one trial only."""
-        if key not in self._made:
-            self._made[key] = make()
-        return self._made[key]
+        """Returns `make()`, cached under `key`, so that a worker parses a large file once for all its trials."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
 
     def made(self, about: str, write: Write) -> memoryview:
-        """What `write` writes, unless the study has it already. `about` must say all that it depends on."""
+        """The bytes that `write` writes, cached with the study. `about` must name all that they depend on."""
         name = _MADE + hashlib.sha256(about.encode()).hexdigest()[:32]
 
         def with_a_checksum(file: IO[bytes]) -> None:
@@ -114,7 +119,7 @@ class Files:
         return memoryview(self._contents[name])[:-_CHECKSUM_BYTES]
 
     def pinned(self, about: str, add: Callable[[], str]) -> str:
-        """The name of a file from a source that can change, such as a server. A study keeps the one that it began with.
+        """The name of a file from a source that can change, such as a server. A study keeps the version it first got.
 
         `about` says where the file comes from. `add` fetches and adds it, and returns its name.
         """
@@ -138,11 +143,11 @@ class Files:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """The bytes of all that were added, made or read so far, by name."""
+        """The size in bytes of every file that was added, made or read so far, by name."""
         return {name: len(content) for name, content in self._contents.items()}
 
     def keep_in(self, place: Place) -> None:
-        """Writes all that were added, made or read so far, unless the place has them undamaged."""
+        """Writes every file that was added, made or read so far to `place`, unless it is there undamaged."""
         for name in self._contents:
             try:
                 stored = place.content(name)
@@ -152,12 +157,14 @@ class Files:
                 place.write(name, self._contents[name])
 
     def _stored(self, name: str) -> Content | None:
+        """An undamaged copy from any of the places, or None. Raises PlaceFailed if a place that may have one fails."""
         failure = None
         for place in self.places:
             try:
                 content = place.content(name)
             except OSError as error:
-                failure = failure if isinstance(error, FileNotFoundError) else error
+                if not isinstance(error, FileNotFoundError):
+                    failure = error
                 continue
             if _is_undamaged(name, content):
                 return content

@@ -1,4 +1,4 @@
-"""A table's rows as tensors, and what a way of turning rows into tokens must provide."""
+"""A table's rows as tensors, and the interface of a coding, which turns rows into tokens."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -28,7 +28,7 @@ class Sizes(NamedTuple):
     """The positions that the longest row takes."""
     longest_input: int
     growth: float
-    """The most that a target is longer than its input, as a factor."""
+    """The largest ratio of a target's length to its input's."""
 
 
 class Coding(Protocol):
@@ -37,36 +37,39 @@ class Coding(Protocol):
     size: int
     """How many different tokens a model sees."""
     id: str
-    """A text that differs wherever the tokens mean something else."""
+    """Identifies the vocabulary: it differs wherever the tokens mean something else."""
     sizes: Sizes
 
-    def rows(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Row]: ...
+    def rows(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Row]:
+        """Tokenizes each input and its target."""
 
     def lengths(self, row: Row) -> tuple[int, int]:
-        """The tokens of the input and of the target, without a separator and an end."""
+        """How many tokens the input and the target have, without a separator and an end."""
 
     def with_room(self, row: Row, room: int) -> Row:
-        """The row with its answer filled up, so that a model can write a target of `room` tokens and end it."""
+        """Pads the row's answer, so that a model can write a target of `room` tokens and end it."""
 
     def for_the_model(self, tokens: Tensor) -> Tensor:
-        """The tokens of `Sequences` as a model sees and writes them."""
+        """Maps the tokens of `Sequences` to the tokens that a model sees and writes."""
 
     def inputs(self, problems: Sequences) -> Tensor:
-        """[examples, length]: each row's input, and then PAD."""
+        """Each row's input, padded with PAD: [examples, length]."""
 
     def text_of_the_input(self, tokens: list[int]) -> str:
-        """From a row of `inputs`."""
+        """Decodes one row of `inputs`."""
 
     def text_of_the_answer(self, written: list[int]) -> str:
-        """From a model's tokens, up to their end."""
+        """Decodes the tokens that a model has written, up to the answer's end."""
 
     def are_right(self, problems: Sequences, targets: Tensor, written: Tensor) -> Tensor:
-        """[examples]: whether each answer is exactly its target."""
+        """Whether each written answer is exactly its target, [examples]."""
 
-    def remarks(self, training: Examples, scored: Examples) -> Iterator[str]: ...
+    def remarks(self, training: Examples, scored: Examples) -> Iterator[str]:
+        """Warnings about scored rows that a model cannot get right after this training."""
 
 
 def check_lengths(row: int, input_length: int, target_length: int) -> None:
+    """Raises BadRow if the row's input or target is empty, or if both together are too long."""
     if not input_length or not target_length:
         raise BadRow(row, f"its {'target' if input_length else 'input'} is empty")
     if input_length + target_length > MOST_TOKENS:
@@ -74,32 +77,33 @@ def check_lengths(row: int, input_length: int, target_length: int) -> None:
 
 
 def sizes_of(lengths: set[tuple[int, int]]) -> Sizes:
-    """From the length of the input and of the target in each row, without a separator and an end."""
+    """The sizes of a file whose rows have these lengths of input and target, without a separator and an end."""
     longest_input = max(question for question, _ in lengths)
     growth = max(answer / question for question, answer in lengths)
     return Sizes(1 + max(map(sum, lengths)), longest_input, growth)
 
 
 def problems_of(rows: Sequence[Row]) -> Sequences:
+    """Stacks rows of tokens into problems, padded to the longest."""
     tokens = torch.tensor([token for given, written in rows for token in (*given, *written)])
     lengths = torch.tensor([len(given) + len(written) for given, written in rows])
-    joined = Numbers(tokens, lengths).filled_up(int(lengths.max()), PAD)
+    joined = Numbers(tokens, lengths).padded(int(lengths.max()), PAD)
     return Sequences(joined, torch.tensor([len(given) - 1 for given, _ in rows]))
 
 
 def first_tokens(problems: Sequences, counts: Tensor) -> Tensor:
-    """[examples, length]: so many tokens of each row, and then PAD."""
+    """The first `counts` tokens of each row, padded with PAD: [examples, length]."""
     places = torch.arange(problems.tokens.shape[1], device=problems.tokens.device)
     return problems.tokens * (places < counts[:, None])
 
 
 def targets_of(problems: Sequences) -> Tensor:
-    """[examples, length]: what is to be written, from the first place on, and then PAD."""
+    """The tokens that are to be written, moved to the front and padded with PAD: [examples, length]."""
     length = problems.tokens.shape[1]
     places = problems.input_length[:, None] + 1 + torch.arange(length)
     return problems.tokens.gather(1, places.clamp(max=length - 1)) * (places < length)
 
 
 def written_in(problems: Sequences, tokens: Tensor) -> list[list[int]]:
-    """Each example's part of a model's tokens, [examples, answers], that follows what it was given."""
+    """For each example, the part of a model's `tokens` [examples, answers] that follows the given input."""
     return [row[start:] for row, start in zip(tokens.tolist(), problems.input_length.tolist(), strict=True)]

@@ -3,7 +3,7 @@
 token    2  +  2  =   4
 target             4  \\n
 
-Each token is kept as its number plus one, as 0 is PAD.
+Each token is stored as its id plus one, because 0 is PAD.
 """
 
 import itertools
@@ -27,6 +27,8 @@ def _text(cell: Any) -> str:
 
 
 class Subwords:
+    """The `Coding` for a Hugging Face tokenizer."""
+
     sizes: Sizes
 
     def __init__(self, tokenizer: Pretrained, vocabulary_id: str, end: str) -> None:
@@ -37,6 +39,7 @@ class Subwords:
         self.id = vocabulary_id
 
     def write_sizes(self, training: Table, out: IO[bytes]) -> None:
+        """Tokenizes the training file, and writes its `Sizes` as JSON."""
         lengths: set[tuple[int, int]] = set()
 
         def take(rows: Rows) -> None:
@@ -51,7 +54,10 @@ class Subwords:
         out.write(json.dumps(sizes._replace(length=sizes.length - 1)).encode())  # there is no separator
 
     def rows(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Row]:
-        """A target has the tokens that it has in the whole text, unless one of those reaches back into the input."""
+        """Tokenizes each input together with its target, and cuts the target's tokens off the end.
+
+        If a token spans the boundary between the two, the target is tokenized by itself.
+        """
         questions = list(map(_text, inputs))
         answers = list(map(_text, targets))
         for row, answer in enumerate(answers):
@@ -70,7 +76,9 @@ class Subwords:
     @staticmethod
     def lengths(row: Row) -> tuple[int, int]:
         given, written = row
-        return len(given), max(len(written) - 1, min(1, len(written)))  # one token can hold the target and its end
+        if len(written) <= 1:  # one token can hold both the target and its end
+            return len(given), len(written)
+        return len(given), len(written) - 1
 
     def with_room(self, row: Row, room: int) -> Row:
         given, written = row
@@ -89,14 +97,14 @@ class Subwords:
         return self._up_to_the_end(written)[0]
 
     def _up_to_the_end(self, written: list[int]) -> tuple[str, bool]:
-        """The answer, and whether it has an end. A special token, such as that for a text's end, is one too."""
+        """The answer's text, and whether it was ended. A special token, such as end-of-text, ends an answer too."""
         tokens = list(itertools.takewhile(lambda token: token >= 0, written))
         plain = list(itertools.takewhile(lambda token: token not in self._tokenizer.special_tokens, tokens))
         answer, end, _ = self._tokenizer.decode(plain).partition(self._end)
         return answer.strip(), bool(end) or len(plain) < len(tokens)
 
     def are_right(self, problems: Sequences, targets: Tensor, written: Tensor) -> Tensor:
-        """The texts are compared, as a model can write one text with other tokens."""
+        """Compares texts and not tokens, as a model can write one text with other tokens."""
         pairs = zip(written_in(problems, targets), written_in(problems, written), strict=True)
         return torch.tensor([self._up_to_the_end(target) == self._up_to_the_end(answer) for target, answer in pairs])
 

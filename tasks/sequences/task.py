@@ -1,6 +1,6 @@
 """Any table of sequences: the model reads a row's input, and writes its target token by token.
 
-What fills a row up comes after its end, and no position sees a later one. So padding changes no score.
+Padding comes after a row's end, and no position sees a later one. So padding changes no score.
 """
 
 import json
@@ -42,7 +42,8 @@ _MOST_NEIGHBORS = 16_384  # training inputs, evenly spaced, among which the near
 _COMPARISONS_AT_ONCE = 2**24
 
 
-def _filled_up(tokens: Tensor, length: int) -> Tensor:
+def _padded(tokens: Tensor, length: int) -> Tensor:
+    """Pads tokens [examples, positions] with PAD to at least this length."""
     return torch.nn.functional.pad(tokens, (0, max(0, length - tokens.shape[1])))
 
 
@@ -69,7 +70,7 @@ class SequenceTable(Task):
     )
 
     tokenizer: Literal["words"] | TokenizerFile = Field(
-        "words", description="Tokens have spaces between them, or the cells are texts for this tokenizer."
+        "words", description="With words, tokens have spaces between them. Otherwise, the tokenizer for the cells."
     )
     end: str = Field("\n", min_length=1, description="With a tokenizer, the text that ends an answer.")
 
@@ -90,6 +91,7 @@ class SequenceTable(Task):
         return Table.with_columns(file, dict(zip(("input", "target"), self.columns, strict=True)))
 
     def _coding(self) -> Coding:
+        """The coding of the training file, cached for this process."""
         about = f"vocabulary of {self.training_file} in {self.columns}"
         tokenizer = self.tokenizer
         if isinstance(tokenizer, TokenizerFile):
@@ -119,7 +121,7 @@ class SequenceTable(Task):
         return problems, torch.ones_like(problems.input_length)
 
     def encode(self, problems: Sequences, layout: Layout, levels: range) -> Batch:
-        padded = _filled_up(problems.tokens, layout.length + 1)
+        padded = _padded(problems.tokens, layout.length + 1)
         places = torch.arange(padded.shape[1] - 1, device=padded.device)
         has_no_target = (places < problems.input_length[:, None]) | (padded[:, 1:] == PAD)
         tokens = self._coding().for_the_model(padded)
@@ -133,29 +135,35 @@ class SequenceTable(Task):
 
     def learned_shortcuts(self, training: Examples) -> Shortcuts:
         known = training.at(torch.linspace(0, len(training) - 1, min(len(training), _MOST_NEIGHBORS)).long())
-        return partial(self._recalled, known)
+        return partial(self._recall_shortcuts, known)
 
-    def _recalled(self, known: Sequences, problems: Sequences) -> dict[str, Answers]:
-        """The nearest input is the one that differs at the fewest places."""
+    def _recall_shortcuts(self, known: Sequences, problems: Sequences) -> dict[str, Answers]:
+        """Answers from memory: the commonest target of `known`, and the target of the nearest known input.
+
+        The nearest input is the one that differs at the fewest positions.
+        """
         coding = self._coding()
         targets, counts = targets_of(known).unique(dim=0, return_counts=True)
         width = 1 + int(max(known.input_length.max(), problems.input_length.max()))
-        theirs, ours = (_filled_up(coding.inputs(each), width)[:, :width].int() for each in (known, problems))
-        pieces = ours.split(max(1, _COMPARISONS_AT_ONCE // theirs.numel()))
-        nearest = torch.cat([(piece[:, None] != theirs).sum(2, dtype=torch.int32).argmin(1) for piece in pieces])
+        known_inputs = _padded(coding.inputs(known), width)[:, :width].int()  # [known, width]
+        inputs = _padded(coding.inputs(problems), width)[:, :width].int()  # [examples, width]
+        pieces = inputs.split(max(1, _COMPARISONS_AT_ONCE // known_inputs.numel()))
+        distances = ((piece[:, None] != known_inputs).sum(2, dtype=torch.int32) for piece in pieces)
+        nearest = torch.cat([each.argmin(1) for each in distances])  # [examples]
         guesses = {
-            "commonest_target": targets[counts.argmax()].expand(len(ours), -1),
+            "commonest_target": targets[counts.argmax()].expand(len(inputs), -1),
             "nearest_input": targets_of(known)[nearest],
         }
         length = max(problems.tokens.shape[1] - 1, coding.sizes.length)
         places = (torch.arange(length) - problems.input_length[:, None]).clamp(min=0)
-        written = {name: _filled_up(guess, length).gather(1, places) for name, guess in guesses.items()}
+        written = {name: _padded(guess, length).gather(1, places) for name, guess in guesses.items()}
         return {name: Answers(coding.for_the_model(tokens)) for name, tokens in written.items()}
 
     def remarks(self, training: Examples, scored: Examples) -> list[str]:
-        return [*self._on_padding(training), *self._coding().remarks(training, scored)]
+        return [*self._padding_remarks(training), *self._coding().remarks(training, scored)]
 
-    def _on_padding(self, training: Examples) -> Iterator[str]:
+    def _padding_remarks(self, training: Examples) -> Iterator[str]:
+        """Yields a warning with the share of the training compute that goes to padding, if there is any."""
         length = self._coding().sizes.length
         tokens = sum(int((problems.tokens != PAD).sum()) for problems in training.pieces(1))
         mean_length = tokens / len(training) - 1  # a row's last token is only a target

@@ -26,11 +26,12 @@ _SPECIAL = ("<pad>", "<separator>", "<end>", "<unknown>")
 
 
 def _split(cell: Any) -> list[str]:
+    """The words of a cell, which is a text, a list or None."""
     return cell.split() if isinstance(cell, str) else list(map(str, cell or []))
 
 
 def write_vocabulary(training: Table, out: IO[bytes]) -> None:
-    """Writes the arguments of `Words` as JSON."""
+    """Reads the training file, and writes the arguments of `Words` as JSON."""
     words: set[str] = set()
     lengths: set[tuple[int, int]] = set()
 
@@ -49,11 +50,13 @@ def write_vocabulary(training: Table, out: IO[bytes]) -> None:
 
 class _Tokens(dict[str, int]):
     def __missing__(self, word: str) -> int:
-        """An unknown word is a negative number of its own, so that two inputs with such words still differ."""
+        """Gives each unknown word a negative token of its own, so that two inputs with such words still differ."""
         return -1 - zlib.crc32(word.encode(errors="replace")) // 2
 
 
 class Words:
+    """The `Coding` in which each word of the training file is a token."""
+
     def __init__(self, words: list[str], **sizes: Any) -> None:
         self._tokens = _Tokens({word: token for token, word in enumerate(words, len(_SPECIAL))})
         self._words = [*_SPECIAL, *words]
@@ -92,23 +95,28 @@ class Words:
         return (((written == targets) & (targets != _UNKNOWN)) | (targets == IGNORE)).all(dim=1)
 
     def remarks(self, training: Examples, scored: Examples) -> Iterator[str]:
-        """A row cannot be right if training never sees a token of its target, or sees none of its input."""
+        """Counts the rows with a token that training never sees. Raises BadInput if no row can be right.
+
+        A row cannot be right if training misses a token of its target, or every token of its input.
+        """
         seen = torch.zeros(self.size + 1, dtype=torch.bool)  # the last stands for all unknown words
         for problems in training.pieces(1):
             seen[problems.tokens] = True
         seen[PAD] = True
-        with_one = 0
-        hopeless = 0
+        with_a_new_token = 0
+        unanswerable = 0
         for problems in scored.pieces(1):
             inputs = self.inputs(problems).clamp(min=-1)
             has_a_new_target = (~seen[targets_of(problems).clamp(min=-1)]).any(1)
-            with_one += int((has_a_new_target | (~seen[inputs]).any(1)).sum())
-            hopeless += int((has_a_new_target | (~seen[inputs] | (inputs == PAD)).all(1)).sum())
-        if hopeless == len(scored):
+            is_new = ~seen[inputs]  # [examples, length]
+            has_only_new_inputs = (is_new | (inputs == PAD)).all(1)
+            with_a_new_token += int((has_a_new_target | is_new.any(1)).sum())
+            unanswerable += int((has_a_new_target | has_only_new_inputs).sum())
+        if unanswerable == len(scored):
             raise BadInput(
                 f"No scored row of {scored.source} can be right: training sees no token of its input, or not all of "
                 "its target. Tokens need spaces between them, as in '1 2 + 3 4'."
             )
-        if with_one:
-            rows = f"{with_one:,} of {len(scored):,} scored rows of {scored.source}"
+        if with_a_new_token:
+            rows = f"{with_a_new_token:,} of {len(scored):,} scored rows of {scored.source}"
             yield f"{rows} have a token that training never sees."

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from tasks.draws import Draws, mix
 
-_ROUNDS = 4  # of refining a grid's hash
+_HASH_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -49,16 +49,25 @@ class Board:
         ]
 
     def keeps_the_rules(self, grids: Tensor) -> Tensor:
-        """[examples], of full grids. So many powers of two have this sum only if they all differ."""
-        return ((1 << grids)[:, torch.tensor(self.units)].sum(2) == 2 ** (self.size + 1) - 2).all(1)
+        """Whether each full grid has every digit once in each unit, [examples].
+
+        A unit's powers of two reach the expected sum only if its digits all differ.
+        """
+        sums = (1 << grids)[:, torch.tensor(self.units)].sum(2)  # [examples, units]
+        return (sums == 2 ** (self.size + 1) - 2).all(1)
 
     def candidates(self, grids: Tensor) -> Tensor:
-        """[examples, cells, digits]: those that none of a cell's units has."""
-        in_unit = F.one_hot(grids, self.size + 1)[..., 1:].bool()[:, torch.tensor(self.units)].any(2)
-        return ~in_unit[:, torch.tensor(self.coordinates) + self.size * torch.arange(3)[:, None]].any(1)
+        """A mask of the digits that none of a cell's units has yet, [examples, cells, digits]."""
+        in_cell = F.one_hot(grids, self.size + 1)[..., 1:].bool()  # [examples, cells, digits]
+        in_unit = in_cell[:, torch.tensor(self.units)].any(2)  # [examples, units, digits]
+        units_of_cells = torch.tensor(self.coordinates) + self.size * torch.arange(3)[:, None]  # [3, cells]
+        return ~in_unit[:, units_of_cells].any(1)
 
     def under_a_symmetry(self, draws: Draws, *grids: Tensor) -> list[Tensor]:
-        """The same random one for each example of every grid. Bands, stacks and their lines move, and digits change."""
+        """Applies a random symmetry to each example, and the same one to that example in each of the `grids`.
+
+        A symmetry permutes the bands, the stacks, the lines within those and the digits, and may transpose the grid.
+        """
         rows = _shuffled_in_groups(draws, self.box_columns, self.box_rows)
         columns = _shuffled_in_groups(draws, self.box_rows, self.box_columns)
         cells = self.size * rows[:, :, None] + columns[:, None, :]  # [examples, size, size]
@@ -68,9 +77,10 @@ class Board:
         return [digits.gather(1, grid.gather(1, cells.flatten(1))) for grid in grids]
 
     def invariant(self, grids: Tensor) -> Tensor:
-        """[examples]: a hash that no symmetry changes.
+        """A hash of each grid that no symmetry changes, [examples].
 
-        In each round, a cell's hash takes in those of its lines, its band and stack, its box and its digit.
+        In each round, a cell's hash takes in the hashes of its row and column, its band and stack, its box and its
+        digit.
         """
         rows, columns, boxes = torch.tensor(self.coordinates)[:, None].expand(-1, len(grids), -1)
         directions = ((rows, rows // self.box_rows), (columns, columns // self.box_columns))
@@ -80,13 +90,13 @@ class Board:
             sums = hashes.new_zeros(len(grids), self.size + 1).scatter_add_(1, groups, hashes)
             return mix(sums.gather(1, groups) + salt)
 
-        for _ in range(_ROUNDS):
+        for _ in range(_HASH_ROUNDS):
             first, second = (mix(summed_over(lines, 1) + 3 * summed_over(bands, 2)) for lines, bands in directions)
             hashes = mix(5 * hashes + first + second + summed_over(boxes, 3) + summed_over(grids, 4))
         return hashes.sum(1)
 
 
 def _shuffled_in_groups(draws: Draws, groups: int, size: int) -> Tensor:
-    """[examples, groups × size]."""
+    """Permutations that shuffle the groups, and the members within each: [examples, groups × size]."""
     within = draws.integers(2**62, groups * size).view(-1, groups, size).argsort(2)
     return (size * draws.permutation(groups)[:, :, None] + within).flatten(1)

@@ -12,16 +12,17 @@ HEADINGS = ("question,answer", "puzzle,solution", "quizzes,solutions", "question
 
 _DECORATION = re.compile(r"[\s|+,;=-]")
 _CELLS = re.compile(r"[0-9.]+")
-_CELLS_OF_A_PUZZLE = 14  # the smallest, with two slips
+_CELLS_OF_A_PUZZLE = 14  # the 16 of the smallest puzzle, less two typing errors
 
 Take = Callable[[str, str], None]
-"""Is given a puzzle and its answer, which may be empty. It raises ValueError with the cause."""
+"""A callback that is given a puzzle and its answer, which may be empty. It raises ValueError to refuse them."""
 
 
 def digits_of(written: str, size: int, name: str = "puzzle") -> list[int]:
-    """Raises ValueError."""
+    """Parses a grid into its digits, with 0 for a blank. Raises ValueError, in which `name` names the grid."""
     cells = _DECORATION.sub("", written)
-    if strange := re.search(f"[^0-{size}.]", cells) if len(cells) == size**2 else re.search("[^0-9.]", cells):
+    highest_digit = size if len(cells) == size**2 else 9  # a grid of another size is refused for its size, below
+    if strange := re.search(f"[^0-{highest_digit}.]", cells):
         raise ValueError(f"its {name} has {strange[0]!r}. A cell is 1 to {size}, or . or 0 for a blank")
     if len(cells) != size**2:
         remedy = "Set task.size" if len(cells) in (16, 36, 81) else "A spreadsheet may have dropped leading zeros"
@@ -30,6 +31,7 @@ def digits_of(written: str, size: int, name: str = "puzzle") -> list[int]:
 
 
 def read_puzzles(file: DataFile, size: int, take: Take) -> None:
+    """Hands each puzzle of a file to `take`. Raises BadInput with the line of a bad one."""
     table = Table.with_headings(file, HEADINGS, needs_columns=False)
 
     def take_rows(rows: Rows) -> None:
@@ -46,7 +48,8 @@ def read_puzzles(file: DataFile, size: int, take: Take) -> None:
 
 
 def _read_lines(file: DataFile, size: int, take: Take) -> None:
-    rows: list[str] = []  # of a grid that has begun
+    """Reads a file that is no table: each puzzle is one line, or `size` lines of one row each."""
+    rows: list[str] = []  # the rows so far of a grid that spans several lines
     start = 0
     for number, line in enumerate(file.lines(), 1):
         start = start if rows else number
@@ -71,12 +74,15 @@ def _read_lines(file: DataFile, size: int, take: Take) -> None:
 
 
 def _without_an_id(line: str, size: int) -> str:
-    """An id is a first word that a whole puzzle follows. One of about a puzzle's length is a puzzle with a slip."""
+    """Removes a first word that a whole puzzle follows.
+
+    A word of about a puzzle's length is kept, because it is more likely a mistyped puzzle than an id.
+    """
     named = re.match(rf"\s*([\w-]+)[\s,;:|]+(?=[0-9.]{{{size**2}}}(?![0-9.]))", line)
     return line[named.end() :] if named and abs(len(named[1]) - size**2) > size // 2 else line
 
 
 def _is_a_title(line: str) -> bool:
-    """And not a puzzle with a slip in it."""
+    """Whether a line is a comment or a title, and not a mistyped puzzle."""
     has_a_word = bool(re.search(r"[^\W\d_]{2}", line))
     return line.lstrip().startswith("#") or (has_a_word and sum(map(len, _CELLS.findall(line))) < _CELLS_OF_A_PUZZLE)

@@ -9,7 +9,10 @@ Move = tuple[int, int]
 
 
 def solutions(board: Board, puzzle: Sequence[int]) -> Iterator[list[int]]:
-    """Each cell needs one digit, and each unit needs each digit once. A move meets four of those needs."""
+    """Yields every solution of a puzzle.
+
+    Each cell needs one digit, and each unit needs each digit once. A move meets four of those needs.
+    """
     meets = {
         (cell, digit): [(3, cell, 0), *((kind, values[cell], digit) for kind, values in enumerate(board.coordinates))]
         for cell in range(board.cells)

@@ -30,26 +30,26 @@ from tasks.sudoku.lines import digits_of, read_puzzles
 from tasks.sudoku.solver import solutions
 
 _PUZZLES_AT_ONCE = 128
-_ROUNDS_IN_VAIN = 8  # after so many without a new puzzle, the size is taken to have no more
+_MOST_IDLE_ROUNDS = 8  # after this many rounds without a new puzzle, the size is taken to have no more
 _ROWS_AT_ONCE = 4096
 _GRIDS_IN_CACHE = 384  # hashing makes many passes over its grids
 
 Solved = tuple[list[int], list[int]]
-"""A puzzle and a solution."""
+"""A puzzle and a solution of it."""
 
 
 class Puzzles(NamedTuple):
     givens: Tensor  # [examples, cells]
     solution: Tensor  # [examples, cells]
-    invariant: Tensor  # [examples]: the same under every symmetry
-    by_singles: Tensor  # [examples]
+    invariant: Tensor  # [examples]: a hash that no symmetry changes
+    by_singles: Tensor  # [examples]: 1 if naked and hidden singles solve the puzzle
 
 
 class Sudoku(Task):
     kind: Literal["sudoku"] = "sudoku"
-    size: Literal[4, 6, 9] = Field(9, description="The cells of a row. A box of size 6 has 2 rows and 3 columns.")
+    size: Literal[4, 6, 9] = Field(9, description="The cells in a row. A box of size 6 has 2 rows and 3 columns.")
     givens: int | None = Field(None, ge=1, description="The fewest givens. If unset, no given can be left out.")
-    puzzles: int = Field(1024, ge=1, le=1_000_000, description="Those in each split's pool, apart from symmetries.")
+    puzzles: int = Field(1024, ge=1, le=1_000_000, description="Puzzles in each split's pool, up to symmetry.")
 
     @model_validator(mode="after")
     def _has_a_blank(self) -> Self:
@@ -81,38 +81,41 @@ class Sudoku(Task):
         return problems._replace(givens=givens, solution=solution)
 
     @property
-    def _record(self) -> np.dtype:
-        """How the study keeps a puzzle."""
+    def _record_dtype(self) -> np.dtype:
+        """The layout in bytes of a puzzle that is cached with the study."""
         grid = ("i1", self.size**2)
         return np.dtype([("givens", *grid), ("solution", *grid), ("invariant", "<i8"), ("by_singles", "i1")])
 
     def _records(self, solved: Sequence[Solved]) -> np.ndarray:
-        records = np.zeros(len(solved), self._record)
+        """The puzzles as an array of `_record_dtype`, with their invariants and whether singles solve them."""
+        records = np.zeros(len(solved), self._record_dtype)
         records["givens"], records["solution"] = zip(*solved, strict=True)
         records["invariant"] = self.board.invariant(torch.tensor([puzzle for puzzle, _ in solved])).numpy()
         records["by_singles"] = [self._search.is_solved_by_singles(puzzle) for puzzle, _ in solved]
         return records
 
     def _pools(self) -> list[np.ndarray]:
+        """The generated puzzles of each split. No two of them are related by a symmetry."""
         about = f"pools of {self.puzzles} of size {self.size} with {self.givens} givens"
 
         def read() -> list[np.ndarray]:
-            records = np.frombuffer(self.kept(about, self._write_pools), self._record)
+            records = np.frombuffer(self.kept(about, self._write_pools), self._record_dtype)
             return [records[records["invariant"] % len(SPLITS) == split] for split in range(len(SPLITS))]
 
         return self.once(about, read)
 
     def _write_pools(self, out: IO[bytes]) -> None:
-        luck = random.Random(key("sudoku", self.size, self.givens or 0))
+        """Generates puzzles until each split's pool is full, or until no new ones turn up."""
+        rng = random.Random(key("sudoku", self.size, self.givens or 0))
         pools: list[dict[int, bytes]] = [{} for _ in SPLITS]
-        in_vain = 0
-        while min(map(len, pools)) < self.puzzles and in_vain < _ROUNDS_IN_VAIN:
-            in_vain += 1
-            for record in self._records([self._search.puzzle(luck, self.givens or 0) for _ in range(_PUZZLES_AT_ONCE)]):
+        idle_rounds = 0
+        while min(map(len, pools)) < self.puzzles and idle_rounds < _MOST_IDLE_ROUNDS:
+            idle_rounds += 1
+            for record in self._records([self._search.puzzle(rng, self.givens or 0) for _ in range(_PUZZLES_AT_ONCE)]):
                 pool = pools[record["invariant"] % len(SPLITS)]
                 if len(pool) < self.puzzles and record["invariant"] not in pool:
                     pool[record["invariant"]] = record.tobytes()
-                    in_vain = 0
+                    idle_rounds = 0
         if not all(pools):
             raise BadInput(
                 f"Sudoku of size {self.size} has too few puzzles with {self.givens} givens to fill three splits."
@@ -135,12 +138,12 @@ class Sudoku(Task):
         return [digit - 1 for digit in next(solutions(self.board, problem.givens))]
 
     def shortcuts(self, problems: Puzzles, levels: range, trained: Layout) -> dict[str, Answers]:
-        """A blank gets the lowest digit that no given rules out."""
+        """The shortcut fills each blank with the lowest digit that no given rules out."""
         lowest = self.board.candidates(problems.givens).int().argmax(2)
         return {"one_elimination": Answers(lowest.where(problems.givens == 0, problems.givens - 1))}
 
     def score(self, problems: Puzzles, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
-        """By the rules, so any of several solutions is right, in every cell."""
+        """Scores by the rules of the game. If a puzzle has several solutions, each counts as right in every cell."""
         blank = problems.givens == 0
         grids = answers.tokens + 1
         solved = ((grids == problems.givens) | blank).all(1) & self.board.keeps_the_rules(grids)
@@ -159,6 +162,7 @@ class Sudoku(Task):
         return solution
 
     def _solved(self, puzzle: str, answer: str) -> Solved:
+        """Parses a puzzle, and checks its answer or finds one if that is empty. Raises ValueError."""
         givens = digits_of(puzzle, self.size)
         if not answer.strip():
             return givens, self._first_solution(givens)
@@ -181,7 +185,7 @@ class Sudoku(Task):
             read_puzzles(file, self.size, take)
             out.write(self._records(solved).tobytes() if solved else b"")
 
-        records = np.frombuffer(self.kept(f"puzzles of size {self.size} in {file}", write), self._record)
+        records = np.frombuffer(self.kept(f"puzzles of size {self.size} in {file}", write), self._record_dtype)
         return Examples([(_as_problems(records), torch.ones(len(records), dtype=torch.int64))], file.name)
 
     def agrees_with(self, problems: Puzzles) -> bool:

@@ -16,7 +16,7 @@ _IS_A_LETTER = ~np.isin(np.arange(256), list(_SPACES + _LINE_ENDS))
 
 
 def _with_plain_spaces(piece: bytes) -> bytes:
-    """Each byte of a wider space becomes a plain space, so that all others keep their places."""
+    """Replaces each byte of a multi-byte space by a plain space, so that all other bytes keep their offsets."""
     if not piece.isascii():
         for space in map(str.encode, filter(piece.decode().__contains__, _WIDE_SPACES)):
             piece = piece.replace(space, b" " * len(space))
@@ -24,7 +24,7 @@ def _with_plain_spaces(piece: bytes) -> bytes:
 
 
 class Letters:
-    """Those of a large text lie in a temporary file."""
+    """The letters of a text, with maps to and from the text's bytes. A large text's letters lie in a temporary file."""
 
     def __init__(self, text: Content) -> None:
         self._text = text
@@ -40,6 +40,7 @@ class Letters:
         self._letters = written_by(lambda letters: self._write(letters, edges))
 
     def _write(self, letters: IO[bytes], edges: IO[bytes]) -> None:
+        """Writes the letters and the edges of the lines, in one pass over the text."""
         last_edge = 0
         edges.write(np.int64(0).tobytes())
         for piece in pieces_of(self._text, range(len(self._text))):
@@ -60,14 +61,14 @@ class Letters:
         return letters
 
     def of_spans(self, spans: Sequence[range]) -> list[range]:
-        """The letters that these spans of the text hold."""
+        """Maps spans of the text's bytes to the spans of the letters in them."""
         edges = np.array([(span.start, span.stop) for span in spans], np.int64).flatten()
         for own, places, first_letter in self._by_piece(edges.copy(), self._text_starts):
             edges[own] = first_letter + np.searchsorted(places, edges[own])
         return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
     def in_the_text(self, spans: Sequence[range]) -> list[range]:
-        """The whole characters of the text that hold these letters, with the white space between them."""
+        """Maps spans of letters to spans of the text's bytes: whole characters, with the white space between them."""
         ends = np.array([(span[0], span[-1]) for span in spans], np.int64).flatten()
         for own, places, first_letter in self._by_piece(ends.copy(), self._letter_starts):
             ends[own] = places[ends[own] - first_letter]
@@ -79,7 +80,12 @@ class Letters:
         return found
 
     def _by_piece(self, ordered: np.ndarray, starts: list[int]) -> Iterator[tuple[slice, np.ndarray, int]]:
-        """For each piece that some of these places lie in: which do, its letters' places in the text, and its first."""
+        """Groups the rising positions `ordered` by the piece of the text that they lie in. `starts` are the pieces'
+        starts.
+
+        For each such piece it yields the slice of `ordered`, the offsets of the piece's letters in the text, and the
+        index of the piece's first letter.
+        """
         pieces = (np.searchsorted(starts, ordered, side="right") - 1).clip(max=len(starts) - 2)
         for piece, first, count in zip(*np.unique(pieces, return_index=True, return_counts=True), strict=True):
             start, stop = self._text_starts[piece : piece + 2]

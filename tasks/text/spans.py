@@ -17,22 +17,29 @@ _USUAL_BLOCK = 4096
 
 
 class Stretch(NamedTuple):
+    """A span of the text, and the part that it belongs to."""
+
     span: range
     part: int
-    """0 is always trained on. The parts 1 and 2 go to the splits that have no file, and else to training."""
+    """Part 0 is always trained on. Parts 1 and 2 go to the splits that have no file, and otherwise to training."""
 
 
 def stretches_of(text: Content, share: float, at: HeldOutAt) -> list[Stretch]:
-    """All of a text, in order. The parts 1 and 2 each have this share of its bytes."""
+    """Cuts a whole text into stretches, in order. Parts 1 and 2 each get this share of its bytes."""
     size = len(text)
-    cuts = _block_cuts(size, share) if at == "blocks" else [int((1 - 2 * share) * size), int((1 - share) * size), size]
+    cuts_at_the_end = [int((1 - 2 * share) * size), int((1 - share) * size), size]
+    cuts = _block_cuts(size, share) if at == "blocks" else cuts_at_the_end
     edges = [0, *(character_start(text, cut) for cut in cuts), size]
     stretches = (Stretch(range(edges[number], edges[number + 1]), number % 3) for number in range(len(edges) - 1))
     return [stretch for stretch in stretches if stretch.span]
 
 
 def _block_cuts(size: int, share: float) -> list[int]:
-    """Each of some equal sections has two blocks side by side, at a random place, so no period of the text matters."""
+    """The offsets at which the held-out blocks start and end.
+
+    The text is divided into equal sections. Each has two blocks side by side, at a random offset, so that a periodic
+    text does not put the same kind of passage into every block.
+    """
     held_out = int(share * size)
     count = max(1, min(_FEW_BLOCKS, held_out // _TINY_BLOCK), min(_MOST_BLOCKS, held_out // _USUAL_BLOCK))
     block = held_out // count
@@ -43,7 +50,7 @@ def _block_cuts(size: int, share: float) -> list[int]:
 
 def character_start(text: Content, place: int) -> int:
     """Where the character begins that this byte belongs to."""
-    while 0 < place < len(text) and text[place] & 0xC0 == 0x80:
+    while 0 < place < len(text) and (text[place] & 0xC0) == 0x80:  # a continuation byte
         place -= 1
     return place
 
@@ -59,7 +66,7 @@ def pieces_of(text: Content, span: range) -> Iterator[bytes]:
 
 
 def merged(spans: Iterable[range]) -> list[range]:
-    """The same bytes in order, with spans that touch or overlap as one."""
+    """The spans in rising order, with those that touch or overlap joined into one."""
     found: list[range] = []
     for span in sorted(filter(None, spans), key=lambda span: span.start):
         if found and span.start <= found[-1].stop:
@@ -70,7 +77,7 @@ def merged(spans: Iterable[range]) -> list[range]:
 
 
 def without(spans: Sequence[range], removed: Sequence[range]) -> list[range]:
-    """What is left of the spans. Both lists are merged ones."""
+    """What is left of `spans` after taking out `removed`. Both lists must be merged."""
     left = []
     place = 0
     for span in spans:

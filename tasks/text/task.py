@@ -35,11 +35,11 @@ from tasks.text.windows import TextExamples, Windows
 
 BITS_PER_BYTE = "bits_per_byte"
 
-_SURPRISE = Measure("lower", (0, math.inf), has_shortcuts=True)
+_LOG_LOSS = Measure("lower", (0, math.inf), has_shortcuts=True)
 
 
 class _Request(BaseModel):
-    """What `predict` is asked, beside the prompt."""
+    """The options of `predict`, beside the prompt."""
 
     tokens: int = Field(200, ge=1, le=100_000)
     temperature: float = Field(0.8, ge=0, le=1e6)
@@ -48,12 +48,12 @@ class _Request(BaseModel):
 
 class Text(Task):
     kind: Literal["text"] = "text"
-    context: int = Field(64, ge=1, le=131_072, description="The tokens that the model sees at once.")
+    context: int = Field(64, ge=1, le=131_072, description="How many tokens the model sees at once.")
     tokenizer: Literal["characters", "bytes"] | TokenizerFile = Field(
-        "characters", description="Or a tokenizer of Hugging Face's: its name on the Hub, or its file."
+        "characters", description="characters, bytes, or a Hugging Face tokenizer: its name on the Hub, or its file."
     )
     held_out: float = Field(0.05, gt=0, le=0.25, description="The share of train.data for each split that has no file.")
-    held_out_at: HeldOutAt = Field("blocks", description="That share is blocks spread through the file, or its end.")
+    held_out_at: HeldOutAt = Field("blocks", description="Hold out blocks spread through the file, or its end.")
     unchecked: bool = Field(
         False, description="Passages that training has too are scored, and a lossy tokenizer gets bits_per_byte."
     )
@@ -63,33 +63,35 @@ class Text(Task):
     has_identity = False
 
     def plain(self) -> "Text":
-        """Every setting bears on how a file is read."""
+        """Returns the task unchanged, because every setting affects how a file is read."""
         return self
 
     def layout(self) -> Layout:
-        size, vocabulary_id = self.once(("vocabulary", self._made_of), self._vocabulary)
+        size, vocabulary_id = self.once(("vocabulary", self._vocabulary_key), self._vocabulary)
         return Layout(size, self.context, size, answers=self.context, causal=True, vocabulary_id=vocabulary_id)
 
     @property
-    def _made_of(self) -> str:
-        """All that the vocabulary depends on."""
+    def _vocabulary_key(self) -> str:
+        """A cache key that names all that the vocabulary depends on."""
         training_file = self.training_file
         return f"characters of {training_file}" if self.tokenizer == "characters" else str(self.tokenizer)
 
     def _vocabulary(self) -> tuple[int, str]:
-        """Its size and its id. The study keeps the size, so that workers need no library to read a tokenizer."""
-        size = int(self.kept(f"size of {self._made_of}", lambda out: out.write(b"%d" % self._tokenizer().size)))
+        """The vocabulary's size and id. The study caches the size, so that workers need no tokenizer library."""
+        size = int(self.kept(f"size of {self._vocabulary_key}", lambda out: out.write(b"%d" % self._tokenizer().size)))
         if isinstance(self.tokenizer, TokenizerFile):
             return size, self.tokenizer.vocabulary_id
         meaning = self._alphabet() if self.tokenizer == "characters" else "bytes"
         return size, f"{key(meaning):x}"
 
     def _alphabet(self) -> str:
+        """The characters of the training file, in order."""
+
         def find() -> bytes:
             text = self._text_of(self.training_file)
             return alphabet_of(map(bytes.decode, pieces_of(text, range(len(text))))).encode()
 
-        return str(self.kept(self._made_of, lambda out: out.write(find())), "utf-8")
+        return str(self.kept(self._vocabulary_key, lambda out: out.write(find())), "utf-8")
 
     def _tokenizer(self) -> Tokenizer:
         def make() -> Tokenizer:
@@ -97,7 +99,7 @@ class Text(Task):
                 return Pretrained(self.tokenizer)
             return Bytes() if self.tokenizer == "bytes" else Characters(self._alphabet())
 
-        return self.once(("tokenizer", self._made_of), make)
+        return self.once(("tokenizer", self._vocabulary_key), make)
 
     def _text_of(self, file: DataFile) -> Content:
         return self.once(("text", file.digest), lambda: as_utf8(file.content(), file.name))
@@ -106,13 +108,14 @@ class Text(Task):
         def write(out: IO[bytes]) -> None:
             text = self._text_of(file)
             if file == self.training_file:
-                write_tokens(
-                    text, stretches_of(text, self.held_out, self.held_out_at), self._tokenizer(), range(1, 3), out
-                )
+                stretches = stretches_of(text, self.held_out, self.held_out_at)
+                scored_parts = range(1, 3)
             else:
-                write_tokens(text, [Stretch(range(len(text)), 0)], self._tokenizer(), range(1), out)
+                stretches = [Stretch(range(len(text)), 0)]
+                scored_parts = range(1)
+            write_tokens(text, stretches, self._tokenizer(), scored_parts, out)
 
-        about = f"tokens of {file} by {self._made_of}, with {self.held_out} held out"
+        about = f"tokens of {file} by {self._vocabulary_key}, with {self.held_out} held out"
         if self.held_out_at == "blocks" or not self.unchecked:  # stored studies have the shorter name
             about += f" of {self.training_file} at {self.held_out_at}"
         return TextExamples(file, Corpus.read(self.kept(about, write)), self.context, self._has_bits_per_byte)
@@ -124,7 +127,10 @@ class Text(Task):
         return self.unchecked
 
     def apart_from(self, scored: Any, other: Any) -> Examples:
-        """What is left is tokenized anew, so that every tokenizer is scored on the same bytes."""
+        """Cuts out the passages that `other` has too.
+
+        The rest is tokenized anew, so that every tokenizer is scored on the same bytes.
+        """
         left = without(scored.corpus.spans, self._copied(scored, other))
         if left == scored.corpus.spans:
             return scored
@@ -133,11 +139,12 @@ class Text(Task):
             stretches = (Stretch(span, 0) for span in left)
             write_tokens(self._text_of(scored.file), stretches, self._tokenizer(), range(0), out)
 
-        written = self.kept(f"tokens of {scored.file} by {self._made_of} in {left}", write)
+        written = self.kept(f"tokens of {scored.file} by {self._vocabulary_key} in {left}", write)
         has_bits_per_byte = self._has_bits_per_byte(scored.corpus)
         return replace(scored, corpus=Corpus.read(written), has_bits_per_byte=lambda _: has_bits_per_byte)
 
     def _copied(self, scored: TextExamples, other: TextExamples) -> list[range]:
+        """The spans of the scored text that `other` has too, cached with the study."""
         spans = scored.corpus.spans
         if other.split == "train" and scored.corpus.written.obj is other.corpus.written.obj:
             held_out = replace(scored.corpus, parts=range(other.corpus.parts.stop, 3)).spans
@@ -173,8 +180,8 @@ class Text(Task):
     def measures(self) -> dict[str, Measure]:
         return {
             ACCURACY: replace(SUCCESS_RATE, per_token=True),
-            LOSS: replace(_SURPRISE, per_token=True),
-            BITS_PER_BYTE: _SURPRISE,
+            LOSS: replace(_LOG_LOSS, per_token=True),
+            BITS_PER_BYTE: _LOG_LOSS,
         }
 
     def remarks(self, training: Any, scored: Any) -> list[str]:
@@ -202,6 +209,7 @@ class Text(Task):
         return [self._tokenizer().decode(row[is_text].tolist()) for row, is_text in rows]
 
     def _prompt(self, record: Mapping[str, Any]) -> list[int]:
+        """The tokens of an example's prompt. Raises ValueError if there are none."""
         prompt = record.get("prompt", record.get("input"))
         encoded = self._tokenizer().encode([prompt] if isinstance(prompt, str) else [])
         tokens = [token for _, own in encoded for token in own.tolist()]

@@ -19,6 +19,7 @@ _HUB_NAME = re.compile(r"(?!.*\.json$)\w[\w.-]*(/\w[\w.-]*)?")
 _NEEDS_THE_EXTRA = "A tokenizer of Hugging Face's needs an extra: pip install 'loopstudy[tokenizers]'."
 
 Encoded = tuple[str, np.ndarray]
+"""A piece of text, and its tokens."""
 
 
 class Tokenizer(Protocol):
@@ -26,7 +27,7 @@ class Tokenizer(Protocol):
     def size(self) -> int: ...
 
     def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
-        """The text that these pieces make in a row, cut anew, with the tokens of each piece."""
+        """Tokenizes the text that the pieces make in a row. Yields it in pieces again, which may be cut elsewhere."""
 
     def decode(self, tokens: Sequence[int]) -> str: ...
 
@@ -39,6 +40,7 @@ def _code_points(text: str) -> np.ndarray:
 
 
 def alphabet_of(pieces: Iterable[str]) -> str:
+    """The distinct characters of the pieces, in the order of their code points."""
     occurs = np.zeros(_CODE_POINTS, bool)
     for piece in pieces:
         occurs[_code_points(piece)] = True
@@ -65,7 +67,7 @@ class Characters:
 
 
 class Bytes:
-    """Those of the text in UTF-8."""
+    """A token for each byte of the text in UTF-8."""
 
     size = 256
 
@@ -96,6 +98,7 @@ class TokenizerFile(DataFile):
 
 
 def _downloaded(name: str) -> Path:
+    """Downloads the `tokenizer.json` of a model on the Hub, and returns its path."""
     try:
         from huggingface_hub import hf_hub_download
     except ImportError:
@@ -110,6 +113,8 @@ def _downloaded(name: str) -> Path:
 
 
 class Pretrained:
+    """A Hugging Face tokenizer, without truncation, padding or dropout."""
+
     def __init__(self, file: DataFile) -> None:
         try:
             import tokenizers
@@ -132,13 +137,13 @@ class Pretrained:
         self._prepends_a_space = normalizer is not None and normalizer.normalize_str("a") == "▁a"  # as Llama 2's
 
     def encode(self, pieces: Iterable[str]) -> Iterator[Encoded]:
-        begun = ""
+        unfinished = ""
         is_the_start = True
         for piece in pieces:
-            *whole, begun = _cut_between_words(begun + piece)
+            *whole, unfinished = _cut_between_words(unfinished + piece)
             yield from self._encoded(whole, is_the_start)
             is_the_start = is_the_start and not whole
-        yield from self._encoded([begun], is_the_start)
+        yield from self._encoded([unfinished], is_the_start)
 
     def encode_each(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text by itself."""
@@ -148,13 +153,15 @@ class Pretrained:
             raise BadInput(f"The tokenizer {self._name} cannot encode the text: {first_line(error)}.") from None
 
     def _encoded(self, texts: list[str], is_the_start: bool) -> Iterator[Encoded]:
+        """Tokenizes consecutive parts of one text. `is_the_start` says whether the first of them begins that text."""
         given = texts
-        if self._prepends_a_space:  # within a text, that space stands for the one at which it was cut
-            given = [*texts[:is_the_start], *(text.removeprefix(" ") for text in texts[is_the_start:])]
+        if self._prepends_a_space:  # within a text, the prepended space stands for the one at the cut
+            untouched = 1 if is_the_start else 0
+            given = [*texts[:untouched], *(text.removeprefix(" ") for text in texts[untouched:])]
         return zip(texts, (np.array(tokens, np.int64) for tokens in self.encode_each(given)), strict=True)
 
     def gives_back(self, text: str, tokens: np.ndarray) -> bool:
-        """Many tokenizers add a space before a text, or take one away."""
+        """Whether decoding gives the text back. Leading spaces are ignored, as many tokenizers add or drop one."""
         return self.decode(tokens.tolist()).lstrip(" ") == text.lstrip(" ")
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -162,7 +169,10 @@ class Pretrained:
 
 
 def _cut_between_words(text: str) -> list[str]:
-    """Into short parts, which the library works on together. No usual token reaches over the start of a space."""
+    """Cuts a text into short parts, which the library tokenizes in parallel.
+
+    The cuts are before a space where possible, as no usual token reaches across that.
+    """
     parts = []
     start = 0
     while len(text) - start > 2 * _CHARACTERS_A_CALL:

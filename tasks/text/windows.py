@@ -1,4 +1,4 @@
-"""The windows on a corpus that are a split's examples. None crosses the edge of a span."""
+"""A split's examples of text: windows on a corpus. No window crosses the edge of a span."""
 
 import math
 from collections.abc import Callable
@@ -19,12 +19,15 @@ from tasks.text.corpus import Corpus
 
 class Windows(NamedTuple):
     tokens: Tensor  # [examples, context + 1], with IGNORE after a span's end
-    bytes_a_token: Tensor  # [examples]: the mean of their split, or NaN if its tokens do not give the text back
+    bytes_a_token: Tensor  # [examples]: the split's mean bytes per token, or NaN if the tokens lose text
 
 
 @dataclass(eq=False)
 class TextExamples(Examples):
-    """Training has a window at every token. Scored windows do not overlap, so each token is predicted once."""
+    """The windows of a split.
+
+    Training has one at every token. Scored windows do not overlap, so each token is predicted once.
+    """
 
     file: DataFile
     corpus: Corpus
@@ -41,7 +44,9 @@ class TextExamples(Examples):
         self.token_count = int(lengths.sum())
         self._bytes_a_token = self.size / max(1, self.token_count) if self.has_bits_per_byte(self.corpus) else math.nan
         self._stride = 1 if self.split == "train" else self.context
-        windows = lengths - self.context if self.split == "train" else -(-(lengths - 1) // self.context)
+        targets = lengths - 1  # every token of a run but its first
+        scored_windows = (targets + self.context - 1) // self.context  # the last may be short
+        windows = lengths - self.context if self.split == "train" else scored_windows
         self._first_rows = np.r_[0, windows.clip(min=0).cumsum()].astype(np.int64)
         self.rows_by_level = {1: range(self._first_rows[-1])} if self._first_rows[-1] else {}
 
@@ -59,8 +64,13 @@ class TextExamples(Examples):
         return Windows(torch.from_numpy(tokens), torch.full([len(tokens)], self._bytes_a_token, dtype=torch.float64))
 
     def portion(self, split: Split, cut_off: tuple[Split, ...], split_of: Callable[[Any], Tensor]) -> "TextExamples":
+        # The splits that are cut off take the last of the three parts, in order. Training has the parts before them.
         first_cut = 3 - len(cut_off)
-        parts = range(first_cut, 3)[cut_off.index(split) :][:1] if split in cut_off else range(first_cut)
+        if split in cut_off:
+            part = first_cut + cut_off.index(split)
+            parts = range(part, part + 1)
+        else:
+            parts = range(first_cut)
         own = replace(self, corpus=replace(self.corpus, parts=parts), split=split)
         if split == "train" and not len(own):
             longest = max(map(len, own.corpus.runs), default=0)

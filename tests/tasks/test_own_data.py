@@ -146,7 +146,7 @@ def test_a_line_far_into_a_file_is_named():
         parse_examples(task, "\n".join(lines).encode(), "file")
 
 
-def test_it_says_which_splits_are_generated(tmp_path):
+def test_the_launch_says_which_splits_are_generated(tmp_path):
     valid = read_space(space_with(tmp_path, "collatz", {"train": ["n", *map(str, range(1, 1001))]}))
     assert list(data_notes(valid, valid.space.eval)) == [
         "The validation and test examples are generated. To read them from a file too, set eval.val_data and "
@@ -155,7 +155,7 @@ def test_it_says_which_splits_are_generated(tmp_path):
 
 
 @pytest.mark.parametrize(("largest", "idle"), [(10**10, True), (10**10 + 10, False)])
-def test_it_says_where_the_seed_of_the_examples_has_no_effect(tmp_path, largest, idle):
+def test_the_launch_says_where_the_seed_of_the_examples_has_no_effect(tmp_path, largest, idle):
     valid = read_space(space_with(tmp_path, "collatz", {}, seed=3), None, [f"task.largest={largest}"])
     assert any("eval.seed has no effect" in note for note in data_notes(valid, valid.space.eval)) == idle
 

@@ -11,7 +11,7 @@ TRAINED = Pointer(states=64, max_hops=8).layout()
 
 
 def test_the_stream_never_changes():
-    """Stored studies continue and replay on these numbers."""
+    """The generator's numbers must not change, because stored studies continue and replay on them."""
     assert Draws.at(0, "train", 0, 2).integers(1000, 3).tolist() == [[320, 538, 90], [250, 251, 833]]
 
 
@@ -74,7 +74,7 @@ def test_stopping_early_is_often_right(stop, settings, simulated):
 
 
 @pytest.mark.parametrize("hops", [16, 32, 48])
-def test_a_cycle_allows_no_luck(hops):
+def test_no_shortcut_is_right_by_chance_on_a_cycle(hops):
     scores = shortcut_scores(8, hops=hops, mapping="cycle")
     assert [scores[name] for name in ["answer_start", *(f"stop_after_{n}" for n in range(1, 9))]] == [0] * 9
 

@@ -111,7 +111,7 @@ def test_bad_input_is_told_with_its_file_and_line(content, task, message):
         config_of(content, Files(), **task)
 
 
-def test_it_keeps_the_contract():
+def test_the_task_keeps_the_contract():
     assert not any(contract.problems(config_of(table(reversals([1, 2, 3])), Files())).values())
 
 

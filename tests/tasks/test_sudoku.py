@@ -57,11 +57,11 @@ def test_givens_is_the_fewest():
 def test_both_searches_count_alike_whatever_the_givens(size):
     board = Board(size)
     search = Search(board)
-    luck = random.Random(0)
+    rng = random.Random(0)
     counts = set()
     for _ in range(150):
-        puzzle, _ = search.puzzle(luck, 0)
-        puzzle[luck.randrange(size**2)] = luck.randint(0, size)
+        puzzle, _ = search.puzzle(rng, 0)
+        puzzle[rng.randrange(size**2)] = rng.randint(0, size)
         counts.add(count := count_of(solutions(board, puzzle)))
         assert count_of(search.solutions(puzzle)) == count
     assert {0, 1, 2} <= counts

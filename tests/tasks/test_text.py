@@ -80,7 +80,7 @@ def written(config, tokens):
 
 @pytest.fixture(scope="module")
 def bpe(tmp_path_factory):
-    """As a model's file may, it asks for truncation and padding."""
+    """A tokenizer file that asks for truncation and padding, as a model's file may."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -376,7 +376,7 @@ def test_embeddings_of_other_characters_cannot_be_borrowed(tmp_path):
 
 @pytest.mark.services
 def test_gpt2s_vocabulary_trains_and_scores_with_dense_supervision_in_little_memory(tmp_path):
-    """Its logits alone would take 1.6 GB, and as much again twice over for their gradients."""
+    """Without blocks, the logits alone would take 1.6 GB, and their gradients twice as much again."""
     changes = {
         "model": {"width": 16, "heads": 2, "tie_embeddings": True},
         "arms": {"looped": {"model": {"loop": {"unrolls": 4}}}},

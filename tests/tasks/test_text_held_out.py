@@ -54,7 +54,7 @@ def scored_bytes(splits, split):
 
 
 def disguised(generator, passage):
-    """The same lines wrapped anew, shuffled, or with other ends."""
+    """A copy of some lines: wrapped anew, shuffled, or with other line ends."""
     whole = "".join(passage).replace("\n", "")
     width = generator.randint(7, 90)
     return generator.choice(
@@ -69,7 +69,7 @@ def disguised(generator, passage):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_no_copied_token_is_scored(seed):
-    """Copies are in capitals. Each has a twin that lies wholly in training."""
+    """A text with planted copies, which are in capitals. Each has a twin that lies wholly in training."""
     generator = random.Random(seed)
     task = {"held_out_at": generator.choice(["blocks", "end"]), "held_out": generator.choice([0.02, 0.1, 0.25])}
     own_files = generator.sample(["val_data", "test_data"], generator.randint(0, 2))

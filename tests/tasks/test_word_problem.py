@@ -13,7 +13,7 @@ from tasks.word_problem import elements
 
 
 def commutators(group):
-    """The subgroup that they generate."""
+    """The subgroup that the group's commutators generate."""
 
     def times(*permutations):
         result = permutations[0]
@@ -41,7 +41,7 @@ def test_each_group_has_its_derived_series(name, orders):
 
 def test_the_speed_is_the_slope_of_the_longest_solved_length():
     cells = {(length, unrolls): float(length <= 2 * unrolls) for length in range(1, 13) for unrolls in (1, 2, 3, 8)}
-    cells[12, 1] = 1.0  # by luck, beyond lengths that are not solved
+    cells[12, 1] = 1.0  # by chance, beyond lengths that are not solved
     assert longest_solved(cells) == {1: 2, 2: 4, 3: 6, 8: 12}
     assert positions_per_unroll(longest_solved(cells), trained_unrolls=3) == pytest.approx(2)
 

@@ -1,4 +1,4 @@
-"""A plug-in that reads files."""
+"""Plug-in tasks that read files: the files are hashed, stored with the study, and mapped if they are large."""
 
 import itertools
 import json
