@@ -1,11 +1,11 @@
 """Any table of sequences: the model reads a row's input, and writes its target token by token.
 
-What fills a row up comes after its end, and no position sees a later one. So padding changes no score.
+Padding comes after a row's end, and no position sees a later one. So padding changes no score.
 """
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +17,7 @@ from tasks.answers import Answers, Shortcuts
 from tasks.base import Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.measures import ACCURACY
+from tasks.parsing import Parsed, Records, rows_by_key
 from tasks.reading.data_file import DataFile
 from tasks.reading.examples import Examples
 from tasks.reading.rows import Rows
@@ -25,6 +26,7 @@ from tasks.sequences.problems import (
     MOST_TOKENS,
     PAD,
     Coding,
+    Row,
     Sequences,
     Sizes,
     check_lengths,
@@ -40,8 +42,22 @@ _MOST_NEIGHBORS = 16_384  # training inputs, evenly spaced, among which the near
 _COMPARISONS_AT_ONCE = 2**24
 
 
-def _filled_up(tokens: Tensor, length: int) -> Tensor:
+def _padded(tokens: Tensor, length: int) -> Tensor:
+    """Pads tokens [examples, positions] with PAD to at least this length."""
     return torch.nn.functional.pad(tokens, (0, max(0, length - tokens.shape[1])))
+
+
+def _with_room_for_an_answer(row: Row, coding: Coding, layout: Layout) -> Row:
+    """Pads a user's row so that a model can write its answer. Raises ValueError."""
+    input_length, _ = coding.lengths(row)
+    if not input_length:
+        raise ValueError("an example has an input: a text, or a list of its tokens")
+    room = layout.length - len(row[0])
+    if input_length > coding.sizes.longest_input:
+        room = max(room, math.ceil(coding.sizes.growth * input_length))
+    if input_length + room > MOST_TOKENS:
+        raise ValueError(f"with its answer it may have more tokens than the limit of {MOST_TOKENS:,}")
+    return coding.with_room(row, room)
 
 
 class SequenceTable(Task):
@@ -54,7 +70,7 @@ class SequenceTable(Task):
     )
 
     tokenizer: Literal["words"] | TokenizerFile = Field(
-        "words", description="Tokens have spaces between them, or the cells are texts for this tokenizer."
+        "words", description="With words, tokens have spaces between them. Otherwise, the tokenizer for the cells."
     )
     end: str = Field("\n", min_length=1, description="With a tokenizer, the text that ends an answer.")
 
@@ -75,6 +91,7 @@ class SequenceTable(Task):
         return Table.with_columns(file, dict(zip(("input", "target"), self.columns, strict=True)))
 
     def _coding(self) -> Coding:
+        """The coding of the training file, cached for this process."""
         about = f"vocabulary of {self.training_file} in {self.columns}"
         tokenizer = self.tokenizer
         if isinstance(tokenizer, TokenizerFile):
@@ -104,7 +121,7 @@ class SequenceTable(Task):
         return problems, torch.ones_like(problems.input_length)
 
     def encode(self, problems: Sequences, layout: Layout, levels: range) -> Batch:
-        padded = _filled_up(problems.tokens, layout.length + 1)
+        padded = _padded(problems.tokens, layout.length + 1)
         places = torch.arange(padded.shape[1] - 1, device=padded.device)
         has_no_target = (places < problems.input_length[:, None]) | (padded[:, 1:] == PAD)
         tokens = self._coding().for_the_model(padded)
@@ -118,29 +135,35 @@ class SequenceTable(Task):
 
     def learned_shortcuts(self, training: Examples) -> Shortcuts:
         known = training.at(torch.linspace(0, len(training) - 1, min(len(training), _MOST_NEIGHBORS)).long())
-        return partial(self._recalled, known)
+        return partial(self._recall_shortcuts, known)
 
-    def _recalled(self, known: Sequences, problems: Sequences) -> dict[str, Answers]:
-        """The nearest input is the one that differs at the fewest places."""
+    def _recall_shortcuts(self, known: Sequences, problems: Sequences) -> dict[str, Answers]:
+        """Answers from memory: the commonest target of `known`, and the target of the nearest known input.
+
+        The nearest input is the one that differs at the fewest positions.
+        """
         coding = self._coding()
         targets, counts = targets_of(known).unique(dim=0, return_counts=True)
         width = 1 + int(max(known.input_length.max(), problems.input_length.max()))
-        theirs, ours = (_filled_up(coding.inputs(each), width)[:, :width].int() for each in (known, problems))
-        pieces = ours.split(max(1, _COMPARISONS_AT_ONCE // theirs.numel()))
-        nearest = torch.cat([(piece[:, None] != theirs).sum(2, dtype=torch.int32).argmin(1) for piece in pieces])
+        known_inputs = _padded(coding.inputs(known), width)[:, :width].int()  # [known, width]
+        inputs = _padded(coding.inputs(problems), width)[:, :width].int()  # [examples, width]
+        pieces = inputs.split(max(1, _COMPARISONS_AT_ONCE // known_inputs.numel()))
+        distances = ((piece[:, None] != known_inputs).sum(2, dtype=torch.int32) for piece in pieces)
+        nearest = torch.cat([each.argmin(1) for each in distances])  # [examples]
         guesses = {
-            "commonest_target": targets[counts.argmax()].expand(len(ours), -1),
+            "commonest_target": targets[counts.argmax()].expand(len(inputs), -1),
             "nearest_input": targets_of(known)[nearest],
         }
         length = max(problems.tokens.shape[1] - 1, coding.sizes.length)
         places = (torch.arange(length) - problems.input_length[:, None]).clamp(min=0)
-        written = {name: _filled_up(guess, length).gather(1, places) for name, guess in guesses.items()}
+        written = {name: _padded(guess, length).gather(1, places) for name, guess in guesses.items()}
         return {name: Answers(coding.for_the_model(tokens)) for name, tokens in written.items()}
 
     def remarks(self, training: Examples, scored: Examples) -> list[str]:
-        return [*self._on_padding(training), *self._coding().remarks(training, scored)]
+        return [*self._padding_remarks(training), *self._coding().remarks(training, scored)]
 
-    def _on_padding(self, training: Examples) -> Iterator[str]:
+    def _padding_remarks(self, training: Examples) -> Iterator[str]:
+        """Yields a warning with the share of the training compute that goes to padding, if there is any."""
         length = self._coding().sizes.length
         tokens = sum(int((problems.tokens != PAD).sum()) for problems in training.pieces(1))
         mean_length = tokens / len(training) - 1  # a row's last token is only a target
@@ -157,21 +180,17 @@ class SequenceTable(Task):
         coding = self._coding()
         return list(map(coding.text_of_the_input, coding.inputs(problems).tolist()))
 
-    def parse(self, record: Mapping[str, Any], layout: Layout) -> tuple[Sequences, range]:
-        """Whatever target it has, there is as much room for an answer as the rows of training had."""
+    def _parse_records(self, records: Records, layout: Layout) -> list[Parsed]:
+        """Leaves as much room for each answer as the training rows had, whatever target the example has."""
         coding = self._coding()
-        question = record.get("input", record.get(str(self.columns[0])))
-        answer = record.get("target", record.get(str(self.columns[1])))
-        [row] = coding.rows([question], [answer])
-        input_length, _ = coding.lengths(row)
-        if not input_length:
-            raise ValueError("an example has an input: a text, or a list of its tokens")
-        room = layout.length - len(row[0])
-        if input_length > coding.sizes.longest_input:
-            room = max(room, math.ceil(coding.sizes.growth * input_length))
-        if input_length + room > MOST_TOKENS:
-            raise ValueError(f"with its answer it may have more tokens than the limit of {MOST_TOKENS:,}")
-        return problems_of([coding.with_room(row, room)]), self.levels()
+        input_column, target_column = map(str, self.columns)
+        questions = [record.get("input", record.get(input_column)) for record in records]
+        answers = [record.get("target", record.get(target_column)) for record in records]
+        padded = [_with_room_for_an_answer(row, coding, layout) for row in coding.rows(questions, answers)]
+        return [
+            Parsed(rows, problems_of([padded[row] for row in rows]), self.levels())
+            for rows in rows_by_key(len(given) + len(written) for given, written in padded)
+        ]
 
     def idle_settings(self) -> dict[str, str]:
         return {"end": "there is no tokenizer"} if self.tokenizer == "words" else {}
