@@ -175,8 +175,6 @@ def load_space(source: str | Path, *, scale: str | None = None, settings: Mappin
     flags = tuple(f"{path}={json.dumps(value, default=plain)}" for path, value in (settings or {}).items())
     options = Options(source, scale, flags, origin=Origin(Path.cwd()))
     valid = options.read()
-    for objection in valid.objections:
-        warnings.warn(f"{objection} Only a study that has begun can go on with this.", stacklevel=2)
     space = valid.space
     arms = {name: arm.model_dump(exclude_none=True) for name, arm in space.arms.items()}
     return Space(space.name, arms, options)

@@ -3,20 +3,17 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from search_spaces.load.document import Node
 from search_spaces.load.foreign_ranges import our_form
+from search_spaces.load.schema_lookup import Location, schema_at
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
-from search_spaces.spec.schema import Train
-from search_spaces.spec.sections import config_class
 from search_spaces.spec.trial import TrialConfig
 from tasks.errors import BadInput, suggest
-
-Location = Sequence[str | int]
 
 
 def show(value: Any) -> str:
@@ -67,6 +64,8 @@ def explain(
         return node.error(f"{path}: {text}." if path else f"{text}.")
     if kind in ("model_type", "dict_type", "model_attributes_type"):
         text = "Input should be a mapping of 'key: value' lines"
+    if isinstance(value, bool) and kind in ("int_type", "float_type"):
+        text = "Input should be a number"
     if value == {}:
         return node.error(f"{path} has no value. Give it one, or remove the line.")
     text = text.replace("Input should", "it should")
@@ -103,29 +102,3 @@ def _range_hint(values: list[Any]) -> str:
 
 def _dotted(location: Location) -> str:
     return ".".join(str(part) for part in location if part != "[key]")
-
-
-def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> type[BaseModel] | None:
-    """The class that validates the mapping at a location, if there is one."""
-    for depth, part in enumerate(location):
-        if (annotation is TrialConfig and part in ("task", "model")) or (annotation is Train and part == "optimizer"):
-            node = tree.find(location[: depth + 1])
-            settings = node.plain() if node and isinstance(node.value, dict) else {}
-            try:
-                annotation = config_class(str(part), settings, known)
-            except ValueError:
-                return None
-        elif get_origin(annotation) in (dict, list, tuple):
-            annotation = _model_in(annotation)
-        elif model := _model_in(annotation):
-            annotation = model.model_fields[part].annotation if part in model.model_fields else None
-    return _model_in(annotation)
-
-
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    for argument in get_args(annotation):
-        if model := _model_in(argument):
-            return model
-    return None

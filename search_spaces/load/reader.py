@@ -1,6 +1,6 @@
 """From a name or a file, a scale and some `--set` flags to a space that fits the schema."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from search_spaces.load.messages import explain, show
 from search_spaces.load.text_settings import eval_with_text_restored, with_text_restored
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Arm, Space
-from tasks.errors import BadInput, suggest
+from tasks.errors import suggest
 from tasks.reading.content import read_bytes
 from tasks.reading.files import Files, Place
 from tasks.reading.text import decode
@@ -34,7 +34,6 @@ class LoadedSpace:
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     files: Files
-    objections: list[BadInput]
 
 
 def load(
@@ -49,8 +48,8 @@ def load(
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
     _refuse_overridden(tree, arms, settings)
-
-    objections = [*_flags_without_effect(tree, arms, settings), *_fractions_of_a_step(tree)]
+    _refuse_replaced_flags(tree, arms, settings)
+    _refuse_fraction_of_a_step(tree)
     tree = merge.without_pairs_of_removed_arms(tree, arms)
 
     name = tree.plain().get("name", path.stem)
@@ -70,7 +69,7 @@ def load(
     except ValidationError as error:
         raise explain(error, Space, by_arm) from None
     written = [path for path, value in flatten(data).items() if value != {}]
-    return LoadedSpace(space, by_arm, tree, written, finder.files, objections)
+    return LoadedSpace(space, by_arm, tree, written, finder.files)
 
 
 def _merged_tree(path: Path, scale: str | None, settings: Sequence[merge.Setting]) -> Node:
@@ -131,8 +130,8 @@ def _refuse_overridden(tree: Node, arms: dict[str, Node], settings: Sequence[mer
         )
 
 
-def _flags_without_effect(tree: Node, arms: dict[str, Node], settings: Sequence[merge.Setting]) -> Iterator[BadInput]:
-    """Those of which nothing is left. A later flag with the same path is meant to replace an earlier one."""
+def _refuse_replaced_flags(tree: Node, arms: dict[str, Node], settings: Sequence[merge.Setting]) -> None:
+    """Refuses a flag of which nothing is left in the space, unless a later flag with the same path replaces it."""
     top_level = [node for key, node in tree.children.items() if key in Space.model_fields and key != "arms"]
     multiples = filter(None, (arm.find(["budget", "times"]) for arm in tree.under("arms").values()))
     left = _places([*top_level, *arms.values(), *multiples])
@@ -140,12 +139,13 @@ def _flags_without_effect(tree: Node, arms: dict[str, Node], settings: Sequence[
     for node in last.values():
         gives_a_value = any(found.value not in (None, {}) and not found.children for found in node.walk())
         if gives_a_value and node.where not in left:
-            yield node.error("another flag, an arm or a sweep replaces this, so it would change nothing.")
+            raise node.error("another flag, an arm or a sweep replaces this, so it would change nothing.")
 
 
-def _fractions_of_a_step(tree: Node) -> Iterator[BadInput]:
+def _refuse_fraction_of_a_step(tree: Node) -> None:
+    """Refuses a `budget.times` that leaves an arm less than one step, which would be rounded up."""
     steps = tree.find(["budget", "steps"])
     for name, arm in tree.under("arms").items():
         times = arm.find(["budget", "times"])
         if steps and times and type(steps.value) in (int, float) and 0 < steps.value * times.value < 1:
-            yield times.error(f"the arm {name} would get {steps.value * times.value:g} steps. Raise its budget.")
+            raise times.error(f"the arm {name} would get {steps.value * times.value:g} steps. Raise its budget.")

@@ -2,28 +2,20 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 from search_spaces.load.document import Node
+from search_spaces.load.schema_lookup import leaf_types
 from search_spaces.spec import plugins
 from tasks.reading.files import Files
-
-
-def _leaves(annotation: Any) -> set[Any]:
-    """The types of the plain values that a field can hold, at any depth."""
-    if get_origin(annotation) is Literal:
-        return set(map(type, get_args(annotation)))
-    arguments = get_args(annotation)
-    return set().union(*map(_leaves, arguments)) if arguments else {annotation}
 
 
 def _text_fields(schema: type[BaseModel]) -> set[str]:
     """Those of nested settings too."""
     names = set()
     for name, field in schema.model_fields.items():
-        leaves = _leaves(field.annotation)
+        leaves = leaf_types(field.annotation)
         if str in leaves and not leaves & {int, float}:
             names.add(name)
         for leaf in leaves - {schema}:
@@ -50,13 +42,25 @@ def _restored(node: Node, names: Collection[str], is_text: bool = False) -> Node
     return replace(node, value=node.text) if is_text and node.text is not None else node
 
 
+def _restored_under(node: Node, keys: Collection[str], names: Collection[str]) -> Node:
+    """Restores text only under these keys of a mapping, since a text field may have the name of one of our numbers."""
+    if isinstance(node.value, list):
+        return replace(node, value=[_restored_under(item, keys, names) for item in node.value])
+    restored = {key: _restored(child, names) for key, child in node.children.items() if key in keys}
+    return replace(node, value=node.children | restored) if restored else node
+
+
 def with_text_restored(arm: Node, files: Files) -> Node:
-    children = dict(arm.children)
-    for key, section in (("task", "task"), ("stages", "task"), ("model", "model")):
-        if key in children:
-            children[key] = _restored(children[key], _of_section(arm, section, files))
-    return replace(arm, value=children)
+    """The arm with numbers turned back into text, wherever its plug-in's task or model takes text."""
+    task_fields = _of_section(arm, "task", files)
+    arm = _restored_under(arm, ["task"], task_fields)
+    arm = _restored_under(arm, ["model"], _of_section(arm, "model", files))
+    if "stages" not in arm.children:
+        return arm
+    return replace(arm, value=arm.children | {"stages": _restored_under(arm.children["stages"], ["task"], task_fields)})
 
 
 def eval_with_text_restored(evaluation: Node, arms: Iterable[Node], files: Files) -> Node:
-    return _restored(evaluation, {name for arm in arms for name in _of_section(arm, "task", files)})
+    """The section `eval` with numbers turned back into text, wherever the task of one of the arms takes text."""
+    task_fields = {name for arm in arms for name in _of_section(arm, "task", files)}
+    return _restored_under(evaluation, ["task", "val", "test"], task_fields)

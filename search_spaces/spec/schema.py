@@ -2,14 +2,18 @@
 
 import math
 from fractions import Fraction
+from numbers import Real
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PlainValidator,
     SerializeAsAny,
+    StrictFloat,
+    StrictInt,
     TypeAdapter,
     field_validator,
     model_validator,
@@ -31,6 +35,17 @@ MAX_PARAMETERS = 10**10
 Mode = Literal["min", "max"]
 
 
+def _as_int_if_whole(value: Any) -> Any:
+    is_whole = isinstance(value, Real) and not isinstance(value, bool) and value % 1 == 0
+    return int(value) if is_whole else value
+
+
+WholeNumber = Annotated[StrictInt, BeforeValidator(_as_int_if_whole)]
+"""An integer that may be written as 1e4, but not as `true`."""
+# With `WholeNumber | None`, pydantic would leave a field's bounds out of the JSON Schema.
+OptionalWholeNumber = Annotated[StrictInt | None, BeforeValidator(_as_int_if_whole)]
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -41,8 +56,10 @@ def share(value: float) -> Fraction:
 
 
 class Budget(Section):
-    flops: float | None = Field(None, gt=0, le=1e30, description="Training FLOPs of each trial.")
-    steps: int | None = Field(None, ge=0, le=10**12, description="Optimizer steps of each trial; 0 only scores it.")
+    flops: StrictFloat | None = Field(None, gt=0, le=1e30, description="Training FLOPs of each trial.")
+    steps: OptionalWholeNumber = Field(
+        None, ge=0, le=10**12, description="Optimizer steps of each trial; 0 only scores it."
+    )
 
     @model_validator(mode="after")
     def _one_unit(self) -> Self:
@@ -76,16 +93,16 @@ class Objective(Section):
 
 class Threshold(Section):
     metric: str = Field("test/accuracy", description="An accuracy of the default test slice.")
-    value: float = Field(gt=0, le=1, description="The steps and FLOPs that it takes to get here become metrics.")
+    value: StrictFloat = Field(gt=0, le=1, description="The steps and FLOPs that it takes to get here become metrics.")
 
 
 class Eval(Section):
-    examples: int = Field(1024, ge=1, le=1_000_000, description="Examples in each slice.")
-    most_examples: dict[Literal["val", "test"], Annotated[int, Field(ge=1)]] = Field(
-        {}, description="By split, the most examples of a file that are scored. They are evenly spaced in it."
-    )
-    times: int = Field(8, ge=1, le=10_000, description="Evaluations, evenly spaced over the budget.")
-    seed: int = Field(0, ge=0, description="The seed of the validation and test examples.")
+    examples: WholeNumber = Field(1024, ge=1, le=1_000_000, description="Examples in each slice.")
+    most_examples: dict[
+        Literal["val", "test"], Annotated[StrictInt, Field(ge=1), BeforeValidator(_as_int_if_whole)]
+    ] = Field({}, description="By split, the most examples of a file that are scored. They are evenly spaced in it.")
+    times: WholeNumber = Field(8, ge=1, le=10_000, description="Evaluations, evenly spaced over the budget.")
+    seed: WholeNumber = Field(0, ge=0, description="The seed of the validation and test examples.")
     task: dict[str, Any] = Field({}, description="Task settings pinned for every slice.")
     val: list[dict[str, Any]] = Field([], description="More validation slices, scored at every evaluation.")
     test: list[dict[str, Any]] = Field([], description="More test slices, scored when a confirm trial ends.")
@@ -115,8 +132,10 @@ def _optimizer(value: Any) -> OptimizerName | OptimizerConfig:
 
 
 class Train(Section):
-    batch_size: int = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
-    micro_batch: int | None = Field(None, ge=1, le=1_000_000, description="Compute a batch in pieces of this size.")
+    batch_size: WholeNumber = Field(64, ge=1, le=1_000_000, description="Examples in a step.")
+    micro_batch: OptionalWholeNumber = Field(
+        None, ge=1, le=1_000_000, description="Compute a batch in pieces of this size."
+    )
     optimizer: Annotated[
         OptimizerName | OptimizerConfig,
         PlainValidator(_optimizer, json_schema_input_type=OptimizerName | dict[str, Any]),
@@ -124,36 +143,40 @@ class Train(Section):
     ] = Field(
         "adamw", description="Muon leaves all but hidden matrices to AdamW. A plug-in's is a mapping with a kind."
     )
-    beta1: float = Field(0.9, ge=0, lt=1, description="The decay of AdamW's mean of the gradients.")
-    beta2: float = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of their squares.")
+    beta1: StrictFloat = Field(0.9, ge=0, lt=1, description="The decay of AdamW's mean of the gradients.")
+    beta2: StrictFloat = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of their squares.")
     charge_optimizer: bool = Field(True, description="The optimizer's matrix products count as training FLOPs.")
-    lr: float = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
+    lr: StrictFloat = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
     schedule: Literal[tuple(SCHEDULES)] = Field(  # type: ignore[valid-type]
         "cosine", description="Its course after warm-up."
     )
-    cooldown: float = Field(0.2, gt=0, le=1, description="The last share of a stage, in which cooldown falls to zero.")
-    warmup: float = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
-    weight_decay: float = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
-    clip: float = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
+    cooldown: StrictFloat = Field(
+        0.2, gt=0, le=1, description="The last share of a stage, in which cooldown falls to zero."
+    )
+    warmup: StrictFloat = Field(0.05, ge=0, lt=1, description="The share of the budget spent warming up.")
+    weight_decay: StrictFloat = Field(0.01, ge=0, description="Decoupled decay of the hidden matrices.")
+    clip: StrictFloat = Field(1.0, ge=0, description="The largest gradient norm; 0 switches clipping off.")
     dense_supervision: bool = Field(False, description="A loss on every unroll, against the work done so far.")
-    last_unrolls: int | None = Field(None, ge=1, le=4096, description="A loss on this many last unrolls.")
-    progressive: float = Field(0.0, ge=0, le=1, description="The weight of the progressive loss.")
-    segments: int = Field(
+    last_unrolls: OptionalWholeNumber = Field(None, ge=1, le=4096, description="A loss on this many last unrolls.")
+    progressive: StrictFloat = Field(0.0, ge=0, le=1, description="The weight of the progressive loss.")
+    segments: WholeNumber = Field(
         1, ge=1, le=4096, description="The steps that an example stays for, each going on from the last one's state."
     )
     refill: bool = Field(False, description="An example that is solved leaves before its last segment.")
-    ema: float = Field(0.0, ge=0, lt=1, description="The decay of an average of the weights, which is what is scored.")
-    curriculum: float = Field(
+    ema: StrictFloat = Field(
+        0.0, ge=0, lt=1, description="The decay of an average of the weights, which is what is scored."
+    )
+    curriculum: StrictFloat = Field(
         0.0, ge=0, le=1, description="The share of each stage over which the greatest difficulty rises."
     )
-    examples: int | None = Field(
+    examples: OptionalWholeNumber = Field(
         None, ge=1, le=10**15, description="A fixed training set of this size a stage; else fresh data."
     )
     data: DataFile | None = Field(None, description="A file of examples to train on, in the task's format.")
-    replay: int = Field(
+    replay: WholeNumber = Field(
         0, ge=0, le=10**15, description="The replay buffer's size, in each stage that does not give its own."
     )
-    replay_share: float = Field(0.25, gt=0, lt=1, description="The share of a batch that comes from the buffer.")
+    replay_share: StrictFloat = Field(0.25, gt=0, lt=1, description="The share of a batch that comes from the buffer.")
     stage_order: Literal["written", "by_seed"] = Field(
         "written", description="With by_seed, each seed takes the stages' tasks in another order."
     )
@@ -174,7 +197,7 @@ class Train(Section):
 
 class Source(Section):
     arm: str | None = Field(None, description="The donor: this arm's confirm trial with the same seed.")
-    at: float = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
+    at: StrictFloat = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
     file: DataFile | None = Field(None, description="A checkpoint's file instead.")
 
     @model_validator(mode="after")
@@ -186,10 +209,12 @@ class Source(Section):
 
 class Stage(Section):
     task: dict[str, Any] = Field({}, description="Task settings that differ in this stage.")
-    share: float = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
-    replay: int | None = Field(None, ge=0, le=10**15, description="Examples of earlier stages to keep training on.")
+    share: StrictFloat = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
+    replay: OptionalWholeNumber = Field(
+        None, ge=0, le=10**15, description="Examples of earlier stages to keep training on."
+    )
     borrow: dict[str, Source] = Field({}, description="Parts of the model that start the stage with a donor's weights.")
-    rewind: dict[str, Annotated[float, Field(ge=0, lt=1)]] = Field(
+    rewind: dict[str, Annotated[StrictFloat, Field(ge=0, lt=1)]] = Field(
         {}, description="Parts that go back to what they were at this share of the trial's budget."
     )
     reset: list[str] = Field([], description="Parts that are drawn afresh.")
@@ -197,22 +222,26 @@ class Stage(Section):
 
 
 class Search(Section):
-    trials_per_arm: int = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials in each search of an arm.")
-    repeats: int = Field(1, ge=1, le=MAX_SEEDS, description="Independent searches of each arm.")
-    max_repeats: int = Field(64, ge=2, le=MAX_SEEDS, description="The most that confirm.span or width may call for.")
+    trials_per_arm: WholeNumber = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials in each search of an arm.")
+    repeats: WholeNumber = Field(1, ge=1, le=MAX_SEEDS, description="Independent searches of each arm.")
+    max_repeats: WholeNumber = Field(
+        64, ge=2, le=MAX_SEEDS, description="The most that confirm.span or width may call for."
+    )
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
-    startup_trials: int = Field(
+    startup_trials: WholeNumber = Field(
         4, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials that end before TPE's model takes over."
     )
-    seed: int = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
+    seed: WholeNumber = Field(0, ge=0, lt=1_000_000, description="Seeds the sampler and every trial.")
     start: list[dict[str, Any]] = Field([], description="Settings that each search tries first, if in its ranges.")
 
 
 class Asha(Section):
-    first_rung: float = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
-    reduction: float = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
-    min_trials: int = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
-    spare: float = Field(0, ge=0, le=1, description="The share of stopped trials that run on, as a check on ASHA.")
+    first_rung: StrictFloat = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
+    reduction: StrictFloat = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
+    min_trials: WholeNumber = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
+    spare: StrictFloat = Field(
+        0, ge=0, le=1, description="The share of stopped trials that run on, as a check on ASHA."
+    )
 
     def rungs(self) -> list[Fraction]:
         rungs = [share(self.first_rung)]
@@ -222,19 +251,21 @@ class Asha(Section):
 
 
 class Confirm(Section):
-    seeds: int = Field(5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm, shared among its searches.")
+    seeds: WholeNumber = Field(
+        5, ge=1, le=MAX_SEEDS, description="Fresh seeds for each arm, shared among its searches."
+    )
     metric: str = Field("test/accuracy", description="The test metric that verdicts rest on.")
     baseline: str | None = Field(None, description="The arm that the others are compared with; else the leader.")
     mode: Mode | None = Field(None, description="Which way is better, in place of what the measure declares.")
     pairs: list[Annotated[list[str], Field(min_length=2, max_length=2)]] = Field(
         [], description="The comparisons, each as [arm, reference], in place of a baseline."
     )
-    target: float | None = Field(None, description="The score whose cost in FLOPs is read off the ladder.")
-    margin: float | None = Field(None, gt=0, description="Arms that differ by less than this are equivalent.")
-    span: float | None = Field(
+    target: StrictFloat | None = Field(None, description="The score whose cost in FLOPs is read off the ladder.")
+    margin: StrictFloat | None = Field(None, gt=0, description="Arms that differ by less than this are equivalent.")
+    span: StrictFloat | None = Field(
         None, gt=1, description="Add repeats until each multiplier's high / low is at most this."
     )
-    width: float | None = Field(
+    width: StrictFloat | None = Field(
         None, gt=0, description="Likewise for high - low of each difference at the full budget."
     )
 
@@ -262,12 +293,12 @@ class Checkpoints(Section):
     keep: Literal["all", "last", "winners"] = Field(
         "all", description="Those at rungs and stage ends, each trial's last, or the last of the winners' trials."
     )
-    every_seconds: float = Field(180, gt=0, description="The longest that a trial trains without one.")
+    every_seconds: StrictFloat = Field(180, gt=0, description="The longest that a trial trains without one.")
 
 
 class Bounds(Section):
-    min: float | None = Field(None, ge=0)
-    max: float | None = Field(None, ge=0)
+    min: StrictFloat | None = Field(None, ge=0)
+    max: StrictFloat | None = Field(None, ge=0)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -279,9 +310,9 @@ class Bounds(Section):
 class Published(Section):
     """An arm's figures in the source, for the report to set beside ours."""
 
-    parameters: int | None = Field(None, ge=1)
-    flops: float | None = Field(None, gt=0)
-    scores: dict[str, float] = Field({}, description="Values by metric name.")
+    parameters: OptionalWholeNumber = Field(None, ge=1)
+    flops: StrictFloat | None = Field(None, gt=0)
+    scores: dict[str, StrictFloat] = Field({}, description="Values by metric name.")
 
 
 class Arm(Section):
@@ -310,7 +341,7 @@ class Space(Section):
     notes: list[str] = Field([], description="What a reader of the report must know.")
     objective: Objective = Objective()
     eval: Eval = Eval()
-    ladder: list[Annotated[float, Field(ge=1e-9, le=1e6)]] = Field(
+    ladder: list[Annotated[StrictFloat, Field(ge=1e-9, le=1e6)]] = Field(
         [], max_length=MAX_LADDER, description="Further budgets for every arm, as shares of its own."
     )
     search: Search = Search()

@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field, StrictFloat
 from torch import Tensor
 
 from models.halting import Exit
@@ -17,7 +17,7 @@ from search_spaces.spec import metrics
 from search_spaces.spec.counted import exits_by_token, shows_its_states
 from search_spaces.spec.examples import Data, data_of, examples_of
 from search_spaces.spec.metrics import Metric, metric_name, on_test
-from search_spaces.spec.schema import Eval, Section
+from search_spaces.spec.schema import Eval, OptionalWholeNumber, Section, WholeNumber
 from search_spaces.spec.trial import TrialConfig
 from tasks.answers import Answers
 from tasks.base import Task
@@ -34,7 +34,7 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-_Levels = Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)]
+_Levels = Annotated[list[Annotated[StrictFloat, Field(gt=0)]], BeforeValidator(_listed)]
 
 
 class Exits(Section):
@@ -58,14 +58,16 @@ class SliceOptions(Section):
     model_config = ConfigDict(extra="ignore")
 
     name: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$", description="In place of the derived name.")
-    unrolls: Annotated[list[Annotated[int, Field(ge=1, le=100_000)]], BeforeValidator(_listed)] = Field(
+    unrolls: Annotated[list[Annotated[WholeNumber, Field(ge=1, le=100_000)]], BeforeValidator(_listed)] = Field(
         [], description="Unroll counts to score at, in place of the model's own."
     )
-    examples: int | None = Field(None, ge=1, le=1_000_000, description="In place of eval.examples.")
-    temperature: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], BeforeValidator(_listed)] = Field(
+    examples: OptionalWholeNumber = Field(None, ge=1, le=1_000_000, description="In place of eval.examples.")
+    temperature: Annotated[list[Annotated[StrictFloat, Field(ge=0, le=1e6)]], BeforeValidator(_listed)] = Field(
         [], description="Temperatures to sample the answers at, in place of taking the likeliest."
     )
-    samples: int = Field(8, ge=2, le=1024, description="The answers sampled for each example, at a temperature.")
+    samples: WholeNumber = Field(
+        8, ge=2, le=1024, description="The answers sampled for each example, at a temperature."
+    )
     exit: Exits = Field(Exits(), description="Stop each answer once it is this sure, or changes by less than this.")
     data: Annotated[list[DataFile], BeforeValidator(_listed)] = Field(
         [], description="A file of examples for this slice alone. Several make a slice each."

@@ -1,12 +1,12 @@
 """Lists an arm's configurations before anything starts, to find what cannot work and what the arm spans."""
 
 from dataclasses import dataclass
-from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from search_spaces.load.document import Node
-from search_spaces.load.messages import explain, reason, schema_at, show
+from search_spaces.load.messages import explain, reason, show
+from search_spaces.load.schema_lookup import leaf_types, schema_at
 from search_spaces.spec import plugins
 from search_spaces.spec.paths import flatten, is_range, nest, within
 from search_spaces.spec.ranges import Range
@@ -62,7 +62,7 @@ def list_configs(name: str, arm: Arm, tree: Node, files: Files, arm_count: int) 
     _check_ranges(arm, tree)
     region = Region(arm, files)
     known = plugins.kinds(arm.plugin, files)
-    _refuse_coercions(region, tree, known)
+    _refuse_fractional_ranges(region, tree, known)
     _check_stage_tasks(region, tree, known)
 
     most = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL_ARMS // arm_count))
@@ -101,26 +101,15 @@ def _check_ranges(arm: Arm, tree: Node) -> None:
             raise node.error(f"{path} is {show(value)}: {error}") from None
 
 
-def _allowed_types(path: str, tree: Node, known: plugins.Kinds) -> set[Any]:
-    *parents, name = path.split(".")
-    schema = schema_at(TrialConfig, parents, tree, known)
-    if schema is None or name not in schema.model_fields:
-        return set()
-    annotation = schema.model_fields[name].annotation
-    return {annotation, *get_args(annotation)}
-
-
-def _refuse_coercions(region: Region, tree: Node, known: plugins.Kinds) -> None:
-    """Pydantic would take `true` for 1, and the ends of a continuous range for whole numbers."""
-    for path, value in region.written.items():
-        node = tree.nearest(path.split("."))
-        types = _allowed_types(path, tree, known)
-        axis = region.ranges.get(path)
-        values = axis.choices if axis else [value]
-        if types & {int, float} and any(isinstance(each, bool) for each in values):
-            raise node.error(f"{path} is {show(value)}, but it should be a number.")
-        if types & {int, bool} and axis and axis.fractional:
-            raise node.error(f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}.")
+def _refuse_fractional_ranges(region: Region, tree: Node, known: plugins.Kinds) -> None:
+    """Refuses a range of real numbers for a setting that takes whole ones. Its ends alone might pass validation."""
+    for path, axis in region.ranges.items():
+        *parents, name = path.split(".")
+        schema = schema_at(TrialConfig, parents, tree, known)
+        field = schema.model_fields.get(name) if schema else None
+        if axis.fractional and field and leaf_types(field.annotation) & {int, bool}:
+            message = f"{path} takes whole numbers. Write {{int: [{axis.low:g}, {axis.high:g}]}}."
+            raise tree.nearest([*parents, name]).error(message)
 
 
 def _check_stage_tasks(region: Region, tree: Node, known: plugins.Kinds) -> None:

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from search_spaces.spec import plugins
 from search_spaces.spec.bundle import sources_of
 from search_spaces.spec.paths import flatten, nest, within
 from search_spaces.spec.region import Point, Region
 from search_spaces.spec.schema import Arm, Space
+from search_spaces.validate.differences import differences_between
 from search_spaces.validate.space import ValidSpace
 from search_spaces.validate.widening import holds_all_of
 from tasks.errors import BadInput, suggest
@@ -96,30 +96,19 @@ def _refuse(changes: list[str], remedy: str = "") -> None:
         )
 
 
-def _differences(before: Any, after: Any, prefix: str, free: Collection[str], written: Collection[str]) -> list[str]:
-    """Between two sections, in words."""
-    old = flatten(before.model_dump(mode="json", exclude_none=True))
-    new = flatten(after.model_dump(mode="json", exclude_none=True))
-    return [
-        f"{prefix}{path} was {old.get(path, 'unset')} and is now {new.get(path, 'unset')}"
-        for path in old | new
-        if old.get(path, {}) != new.get(path, {}) and not within(path, free) and within(f"{prefix}{path}", written)
-    ]
-
-
 def _of_the_whole_study(stored: Stored, valid: ValidSpace, written: Collection[str]) -> Iterator[str]:
     before = stored.versions[-1]
     new = valid.space
     if (before.asha is None) != (new.asha is None):
         yield f"asha is now switched {'on' if new.asha else 'off'}"
         return
-    yield from _differences(before, new, "", _FREE, written)
+    yield from differences_between(before, new, "", _FREE, written)
     kept = {family: space.arms[family] for family in new.arms if (space := stored.last_with(family))}
     if not kept:
         yield "it had none of these arms"
     elif all(arm.budget != new.arms[family].budget for family, arm in kept.items()):
         family, arm = next(iter(kept.items()))
-        yield from _differences(arm.budget, new.arms[family].budget, "budget.", (), ["budget"])
+        yield from differences_between(arm.budget, new.arms[family].budget, "budget.", (), ["budget"])
 
 
 def _grown_arm(
@@ -141,7 +130,7 @@ def _grown_arm(
     uses_none = not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old)
     if uses_none or _only_gained_files(old.plugin, arm.plugin, files):
         arm = arm.model_copy(update={"plugin": old.plugin})
-    differences = _differences(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
+    differences = differences_between(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
     if old.plugin != arm.plugin:
         differences = [f"the plug-in of {family} has changed"]
     if unrecorded := _not_recorded(family, last, valid.space):
@@ -212,4 +201,4 @@ def _in_words(before: Space, growth: Growth) -> Iterator[str]:
     if before.eval.test != now.eval.test:
         yield "the test slices were changed"
     for section in ("search", "confirm"):
-        yield from _differences(getattr(before, section), getattr(now, section), f"{section}.", (), [section])
+        yield from differences_between(getattr(before, section), getattr(now, section), f"{section}.", (), [section])

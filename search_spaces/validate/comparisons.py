@@ -1,5 +1,6 @@
 """Refuses a ladder, a search or a comparison that does not fit the space's arms."""
 
+import re
 from collections.abc import Mapping
 
 from pydantic import ValidationError
@@ -37,6 +38,15 @@ def checked_contenders(space: Space, tree: Node) -> dict[str, Contender]:
             message = f"the ladder or a repeated search needs the name of the arm {name}. Rename that arm."
             raise tree.nearest(["arms", name]).error(message)
     return found
+
+
+def check_names(arms: Mapping[str, Contender], tree: Node) -> None:
+    """Refuses an arm whose name is also the id of another arm's trial, such as `a-c0` beside `a`."""
+    for name, contender in arms.items():
+        found = re.fullmatch(r"(.+?)(-c\d+|(-r\d+)?-s\d{3,})", name)
+        if found and found[1] in arms:
+            message = f"the arm {name} has the name of a trial of the arm {found[1]}. Rename it."
+            raise tree.nearest(["arms", contender.family]).error(message)
 
 
 def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node) -> None:

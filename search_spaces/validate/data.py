@@ -39,14 +39,14 @@ def _with_other_examples(found: ArmConfigs) -> list[TrialConfig]:
     return list({(config.task, config.train.data): config for config in found.configs}.values())
 
 
-def check_one_split(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> Iterator[BadInput]:
-    """Yields an objection if the study's arms, stages and slices do not all hold the same out."""
+def check_one_split(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> None:
+    """Refuses a study whose arms, stages and slices do not all hold out the same problems."""
     configs = [config for found in by_arm.values() for config in _with_other_examples(found) if config.task.splitting]
     tasks = [task for config in configs for task in (config.task, *config.stage_tasks())]
     for config, split in itertools.product(configs, SCORED):
         tasks += [part.task for part in slices(config.task, evaluation, split)]
     if why := why_not_one_split(tasks):
-        yield BadInput(why)
+        raise BadInput(why)
 
 
 def why_not_one_split(tasks: Iterable[Task]) -> str:
@@ -97,8 +97,8 @@ def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval)
     return found
 
 
-def check_data(found: ArmConfigs, evaluation: Eval) -> Iterator[BadInput]:
-    """Yields its objections."""
+def check_data(found: ArmConfigs, evaluation: Eval) -> None:
+    """Refuses a file whose targets contradict the task's solver, unless no generated example is used beside it."""
     files = found.region.files
     uses = _uses(found, evaluation)
     for task, data in uses:
@@ -113,18 +113,15 @@ def check_data(found: ArmConfigs, evaluation: Eval) -> Iterator[BadInput]:
         for convention in _other_conventions(task):
             if agrees_with_the_solver(task.changed(convention), data, files):
                 settings = ", ".join(f"task.{setting}: {value}" for setting, value in convention.items())
-                error = BadInput(f"{opening}. They are with {settings}, which the space or its other files rule out.")
-                if not all_are_files:
-                    raise error
-                yield error
+                raise BadInput(f"{opening}. They are with {settings}, which the space or its other files rule out.")
         if not all_are_files:
             raise BadInput(
                 f"{opening}, so it does not go with generated examples. It may number things otherwise. "
                 "Give all of train.data, eval.val_data and eval.test_data."
             )
         parts = [*slices(found.configs[0].task, evaluation, "val"), *slices(found.configs[0].task, evaluation, "test")]
-        for part in (part for part in parts if not part.data):
-            yield BadInput(f"{opening}, so it does not go with the generated slice {part.name}. Remove that slice.")
+        if generated := [part.name for part in parts if not part.data]:
+            raise BadInput(f"{opening}, so it does not go with the generated slice {generated[0]}. Remove that slice.")
 
 
 def _other_conventions(task: Task) -> Iterator[Mapping[str, Any]]:

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -31,7 +31,7 @@ from search_spaces.validate.arms import ArmConfigs
 from search_spaces.validate.data import ONE_SPLIT
 from tasks.base import Task
 from tasks.draws import Split
-from tasks.errors import BadInput, suggest
+from tasks.errors import suggest
 from tasks.measures import SUCCESS_RATE, Measure
 
 _TASKS_CHECKED = 16
@@ -52,8 +52,8 @@ def task_measures(by_arm: Mapping[str, ArmConfigs], tree: Node) -> dict[str, Mea
     return {name: measure for name, measure in declared.items() if BUILT_IN.get(name) != measure}
 
 
-def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> list[BadInput]:
-    """Returns its objections."""
+def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> None:
+    """Refuses a space whose slices the arm cannot be scored on, or that names a metric which the arm lacks."""
     tasks = list(dict.fromkeys(config.task for config in found.configs))
     _check_same_problems(space, name, found, tasks, tree)
     by_what_it_takes = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
@@ -71,7 +71,7 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
     _require_metric("confirm.metric", space.confirm.metric, test_metrics, f"the arm {name}", tree)
     _check_threshold(space, config, tree)
     _check_declared(name, tasks[0], set(map(measure_name, test_metrics)), tree)
-    return list(_misspelled_published(space, name, test_metrics, tree))
+    _check_published(space, name, test_metrics, tree)
 
 
 def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) -> None:
@@ -87,7 +87,8 @@ def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) 
                     raise tree.nearest(path.split(".")).error(f"{path} is {metric}. {why}")
 
 
-def _misspelled_published(space: Space, name: str, measured: Collection[str], tree: Node) -> Iterator[BadInput]:
+def _check_published(space: Space, name: str, measured: Collection[str], tree: Node) -> None:
+    """Refuses a misspelled metric under `published.scores`."""
     published = space.arms[name].published
     for metric in published.scores if published else ():
         # A scale may score other hop counts than the source did, or none of a kind of slice.
@@ -96,7 +97,7 @@ def _misspelled_published(space: Space, name: str, measured: Collection[str], tr
         if is_a_slip or not metric.startswith("test/") or measure_name(metric) not in map(measure_name, measured):
             message = f"published.scores has {metric}, which the arm {name} does not measure."
             node = tree.nearest(["arms", name, "published", "scores", metric])
-            yield node.error(f"{message} {suggest(metric, sorted(measured))}")
+            raise node.error(f"{message} {suggest(metric, sorted(measured))}")
 
 
 def _without_numbers(metric: str) -> str:

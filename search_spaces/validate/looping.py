@@ -1,6 +1,4 @@
-"""Objects to a loop that a user's network would ignore, or whose state cannot be carried."""
-
-from collections.abc import Iterator
+"""Refuses a loop that a user's network would ignore, or whose state cannot be carried."""
 
 import torch
 from torch import Tensor
@@ -19,7 +17,7 @@ from search_spaces.validate.arms import ArmConfigs
 from tasks.errors import BadInput
 
 
-def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: Node) -> Iterator[BadInput]:
+def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: Node) -> None:
     config = max(found.configs, key=_most_unrolls)
     model = config.model
     if model.kind in MODELS:
@@ -29,9 +27,9 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
         with torch.random.fork_rng(devices=[]):
             network = model.build(config.layout)
         if not is_a_loop(network):
-            yield tree.nearest(["arms", name, "train", "segments"]).error(f"In the arm {name}, {NO_STATE_TO_CARRY}")
+            raise tree.nearest(["arms", name, "train", "segments"]).error(f"In the arm {name}, {NO_STATE_TO_CARRY}")
 
-    def objection(setting: str, place: list[str], unrolls: int) -> BadInput:
+    def no_effect(setting: str, place: list[str], unrolls: int) -> BadInput:
         return tree.nearest(place).error(
             f"{setting} has no effect in the arm {name}: its network gives the same logits for 1 unroll as for "
             f"{unrolls}. Make it repeat its layers as often as its argument unrolls says, or remove the setting."
@@ -41,11 +39,11 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
     # A network may also take a fixed count from its settings.
     single_pass = model.model_copy(update={"loop": Loop()}) if model.loop.kind == "fixed" else model
     if trained > 1 and _is_the_same(config, single_pass, trained):
-        yield objection("model.loop", ["arms", name, "model", "loop"], trained)
+        raise no_effect("model.loop", ["arms", name, "model", "loop"], trained)
     for split in SCORED:
         asked = max((count for part in slices(config.task, evaluation, split) for count in part.unrolls), default=1)
         if asked > 1 and _is_the_same(config, model, asked):
-            yield objection("a slice's unrolls", ["eval", split], asked)
+            raise no_effect("a slice's unrolls", ["eval", split], asked)
 
 
 def _most_unrolls(config: TrialConfig) -> int:

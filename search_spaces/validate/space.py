@@ -18,19 +18,21 @@ from search_spaces.spec.former_defaults import Defaults
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
+from search_spaces.validate.as_written import check_as_written
 from search_spaces.validate.comparisons import (
     check_comparisons,
     check_law,
+    check_names,
     check_same_measuring,
     check_search,
     checked_contenders,
 )
 from search_spaces.validate.data import check_data, check_lengths, check_one_split, conventions_of_the_files
+from search_spaces.validate.differences import is_unedited
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.looping import check_unrolls_matter
-from search_spaces.validate.objections import objections
-from search_spaces.validate.training import check_effects, check_stages
+from search_spaces.validate.training import check_budget, check_effects, check_effects_in_choices, check_stages
 from tasks.errors import BadInput
 from tasks.measures import Measure
 from tasks.reading.files import Files, Place
@@ -48,13 +50,21 @@ class ValidSpace:
     """Those that its tasks declare."""
     files: Files
     """Those that the space names, and its study keeps a copy of."""
-    objections: list[str]
-    """Why a new study is refused. One that an earlier release began goes on."""
     notices: list[str]
     further_shares: list[float]
     """Those beyond the ladder that a repeat may climb to."""
     defaults: Defaults = field(default_factory=Defaults)
-    """Those of the study that it continues."""
+    """The defaults of the study that the space continues."""
+    is_unedited: bool = False
+    """Whether the space is the one that a stored study with trials already has."""
+
+    def refuse(self, reason: str) -> None:
+        """Raises BadInput, unless a stored study merely continues. A study is never stranded, so that gets a notice."""
+        if not self.is_unedited:
+            raise BadInput(reason)
+        notice = f"A new study would be refused for this: {reason}"
+        if notice not in self.notices:
+            self.notices.append(notice)
 
     @property
     def presentation(self) -> dict[str, list[str]]:
@@ -78,6 +88,10 @@ class Begun(NamedTuple):
     defaults: Defaults = Defaults()
     further_shares: Collection[float] = ()
     """Those that its repeats could climb to. They stay, or what was trained there would be set aside."""
+    space: Space | None = None
+    """The study's space, if the study has trials."""
+    written: Collection[str] = ()
+    """The paths that were set in that space."""
 
 
 def read_space(
@@ -99,6 +113,7 @@ def read_space(
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
     try:
+        check_as_written(loaded)
         return _validated(_with_defaults(loaded, begun.defaults), begun)
     except Exception as error:  # the checks run the plug-ins' code
         raise plugins.explain(error, used) from None
@@ -114,7 +129,6 @@ def _with_defaults(loaded: LoadedSpace, defaults: Defaults) -> LoadedSpace:
 def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     space = loaded.space
     tree = loaded.tree
-    family_trees = tree.under("arms")
     arms = checked_contenders(space, tree)
     beyond = beyond_the_ladder(space, begun.further_shares)
     count = len(arms) + len(space.arms) * sum(map(len, beyond))
@@ -122,31 +136,52 @@ def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
         return _validated(_following(loaded, by_family, conventions), begun)
-    check_effects(by_family, family_trees)
-    measures = task_measures(by_family, tree)
-    against = list(objections(loaded, arms, by_arm))
+
+    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
+    further = dict(_beyond_the_ladder(beyond, loaded, count))
+    for at_a_share in further.values():
+        by_arm |= at_a_share
+    valid = ValidSpace(
+        resolved,
+        loaded.written,
+        by_arm,
+        task_measures(by_family, tree),
+        loaded.files,
+        notices=list(_settings_left_behind(loaded, by_family)),
+        further_shares=list(further),
+        defaults=begun.defaults,
+        is_unedited=begun.space is not None and is_unedited(begun.space, resolved, {*begun.written, *loaded.written}),
+    )
+    try:
+        _check(space, arms, by_arm, valid.measures, tree)
+    except BadInput as error:
+        valid.refuse(str(error))
+    return valid
+
+
+def _check(
+    space: Space, arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], measures: dict[str, Measure], tree: Node
+) -> None:
+    """Raises BadInput at the first fault. `arms` are those at the full budget and on the ladder."""
+    arm_trees = tree.under("arms")
+    by_family = {name: by_arm[name] for name in space.arms}
+    check_effects(by_family, arm_trees)
     for name, found in by_family.items():
-        against += check_evaluation(space, name, found, tree)
-        against += check_data(found, space.eval)
+        check_effects_in_choices(name, found, arm_trees[name])
+        check_evaluation(space, name, found, tree)
+        check_data(found, space.eval)
         check_lengths(found, space.eval)
-        against += check_unrolls_matter(name, found, space.eval, tree)
-    against += check_one_split(by_family, space.eval)
+        check_unrolls_matter(name, found, space.eval, tree)
+    check_one_split(by_family, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_same_measuring(space, by_family, measures, tree)
     check_law(space, by_family, tree)
     check_search(space, by_family, tree)
     check_donors(space, by_family, tree)
-
-    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
-    reasons = list(dict.fromkeys(map(str, against)))
-    notices = list(_settings_left_behind(loaded, by_family))
-    further = dict(_beyond_the_ladder(beyond, loaded, count))
-    for at_a_share in further.values():
-        by_arm |= at_a_share
-    return ValidSpace(
-        resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further), begun.defaults
-    )
+    check_names(arms, tree)
+    for name, contender in arms.items():
+        check_budget(name, contender, by_arm[name], arm_trees[contender.family].nearest(["budget"]))
 
 
 def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> dict[str, ArmConfigs]:
@@ -156,8 +191,8 @@ def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> 
 
 
 def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], tree: Node) -> None:
-    for name, found in by_arm.items():
-        check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
+    for name, contender in arms.items():
+        check_stages(name, by_arm[name], tree.under("arms")[contender.family].find(["stages"]) or tree)
 
 
 def _beyond_the_ladder(

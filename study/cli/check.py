@@ -50,8 +50,6 @@ def _configs(source: str, scale: str | None) -> dict[str, TrialConfig]:
     if source.endswith(".py") or (source not in shipped() and Path(source).is_dir()):
         return dict(_of_plugin(user_path(source)))
     valid = read_space(source, scale)
-    for objection in valid.objections:
-        raise BadInput(objection)
     return {arm: found.configs[0] for arm, found in valid.configs_by_arm.items()}
 
 

@@ -43,8 +43,6 @@ class Study(Entry):
     """The paths in the space that were set, as opposed to defaults."""
     defaults: Defaults = Defaults()
     """Those that it began with and that have changed since. An arm that it gains gets them too, to be comparable."""
-    overrules_objections: bool = False
-    """Whether it goes on with what would refuse a new study, as the release that began it may have allowed that."""
     home: str | None = None
     """The folder in which it was last launched."""
     storage: str | None = None

@@ -25,17 +25,20 @@ def upgrade_study(study: Json, version: int) -> None:
     for space in _versions(study):
         if version == 1:
             space.setdefault("eval", {}).setdefault("splits", "streams")
+        for entry in [*space.get("eval", {}).get("val", []), *space.get("eval", {}).get("test", [])]:
+            _upgrade_slice(entry)
         for arm in space["arms"].values():
             if version == 1:
                 record_shared_start(arm)
             record_defaults_of_format_2(arm)
     study["defaults"] = OF_FORMAT_2.model_dump()
-    study["overrules_objections"] = True
 
 
 def upgrade_trial(trial: Json, version: int, study: Json, last_metrics: dict[str, float]) -> None:
     if version == 1:
         _upgrade_trial_of_format_1(trial, study, last_metrics)
+    for entry in trial.get("scored_on", []):
+        _upgrade_slice(entry)
     stored = flatten(trial["config"])
     record_defaults_of_format_2(trial["config"])
     trial["settings"] |= {path: value for path, value in flatten(trial["config"]).items() if path not in stored}
@@ -51,6 +54,20 @@ def _upgrade_trial_of_format_1(trial: Json, study: Json, last_metrics: dict[str,
         trial["settings"].setdefault("train.shared_start", True)
     trial["scored_on"] = _slices_scored(trial, study)
     trial["unscored"] = []  # it listed slices, and the next launch finds their metrics
+
+
+def _upgrade_slice(entry: Json) -> None:
+    """A slice's options were stored as written, and `true` passed for the number 1."""
+
+    def as_numbers(value: Any) -> Any:
+        if isinstance(value, list):
+            return [as_numbers(each) for each in value]
+        if isinstance(value, dict):
+            return {key: as_numbers(each) for key, each in value.items()}
+        return int(value) if isinstance(value, bool) else value
+
+    for key in entry.keys() & {"unrolls", "examples", "temperature", "samples", "exit"}:
+        entry[key] = as_numbers(entry[key])
 
 
 def _versions(study: Json) -> list[Json]:

@@ -93,7 +93,7 @@ def _remarks(splits: Splits) -> Iterator[str]:
         yield from (note for use in splits.every_file[TEST] for note in _of_copies(splits, *use))
         return
     for task, data in [*splits.every_file[VAL], *splits.every_file[TEST]]:
-        with suppress(BadInput):  # it is one of the study's objections
+        with suppress(BadInput):  # `leaks` reports it
             yield from remarks_on(splits, task, data)
 
 

@@ -4,7 +4,6 @@ import hashlib
 import shlex
 import time
 import uuid
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,21 +36,13 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     elif (snapshot := folder.snapshot(running=False)).trials:
         plan = grown(snapshot, valid, redo)
     else:  # nothing has been done that a changed space could contradict
-        plan = Plan(snapshot.study.model_copy(update=fresh | {"overrules_objections": False}))
-    _refuse_or_note(valid.objections, plan)
+        plan = Plan(snapshot.study.model_copy(update=fresh))
     evaluation = plan.study.space.eval
-    _refuse_or_note(leaks(valid, evaluation), plan)
+    for leak in leaks(valid, evaluation):
+        valid.refuse(leak)
     check_enough_is_left(valid, evaluation)
     plan.study.data_notes = list(data_notes(valid, evaluation))
     return plan
-
-
-def _refuse_or_note(objections: Iterable[str], plan: Plan) -> None:
-    for objection in objections:
-        if not plan.study.overrules_objections:
-            raise BadInput(objection)
-        if (notice := f"A new study would be refused for this: {objection}") not in plan.notices:
-            plan.notices.append(notice)
 
 
 def _refuse_to_overwrite(folder: Folder) -> None:

@@ -46,7 +46,9 @@ class Options:
                     further = study.further_shares + [
                         share for version in study.earlier for share in version.further_shares
                     ]
-                    begun = begun._replace(defaults=study.defaults, further_shares=further)
+                    begun = begun._replace(
+                        defaults=study.defaults, further_shares=further, space=study.space, written=study.written
+                    )
         return begun
 
     def folder(self, space_name: str) -> Folder:

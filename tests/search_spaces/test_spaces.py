@@ -67,7 +67,7 @@ def continued(stored, new, written):
         name: ArmConfigs(None, [Region(arm, Files()).config(first_point(arm))], True) for name, arm in new.arms.items()
     }
     points = {name: [first_point(arm)] for name, arm in stored.arms.items()}
-    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files(), [], [], [])).space
+    return grow(Stored([stored], written, points, Files()), ValidSpace(new, [], configs, {}, Files(), [], [])).space
 
 
 def first_point(arm):
@@ -83,7 +83,6 @@ def scales(name):
 def test_a_shipped_space_is_valid_and_reads_back_from_its_resolved_form(name, scale, read, tmp_path):
     needs = what_it_needs(name)
     valid = read_space(name, scale, needs)
-    assert not valid.objections
     space = valid.space
     valid.files.keep_in(Storage(str(tmp_path)))  # as in a study's folder
     assert read(to_yaml(space)) == space

@@ -73,6 +73,8 @@ def dry_run(tmp_path, capsys, monkeypatch):
                 "stages=[{task: {max_hops: true}}, {}]",
                 "model.loop={choice: [{unrolls: 2}, {unrolls: true}]}",
                 "constraints.parameters.min=true",
+                "train.lr={choice: [0.1, true]}",
+                "train.micro_batch=true",
                 "published.scores.test/accuracy=true",
             )
         ),
@@ -146,15 +148,20 @@ def test_dense_supervision_has_its_effect_in_a_later_stage(tmp_path):
 
 
 @pytest.mark.usefixtures("without_ray")
-def test_a_study_that_an_earlier_release_began_with_such_a_setting_goes_on(tmp_path, capsys):
-    folder = drive(write_space(tmp_path, confirm={"seeds": 1}), tmp_path, kill_after=3)
-    space = write_space(tmp_path, confirm={"seeds": True})
-    assert command(capsys, "launch", "--space", space, "--out", tmp_path)[0] == 2
-    with folder.ledger() as ledger:
-        ledger.put_study(ledger.study().model_copy(update={"overrules_objections": True}))
-    status, _, err = command(capsys, "launch", "--space", space, "--out", tmp_path)
-    assert status == 0 and "A new study would be refused for this" in err
-    assert command(capsys, "launch", "--space", space, "--out", tmp_path, "--name", "new")[0] == 2
+def test_a_stored_study_goes_on_with_what_would_refuse_a_new_one_until_it_is_edited(tmp_path, capsys, monkeypatch):
+    space = write_space(tmp_path, arms={"a": {}, "a-c0": {}}, confirm={"seeds": 1}, search={"trials_per_arm": 1})
+    with monkeypatch.context() as patch:
+        patch.setattr("search_spaces.validate.space.check_names", lambda *_: None)
+        drive(space, tmp_path, kill_after=3)
+    launch = ["launch", "--space", space, "--out", tmp_path]
+
+    status, _, err = command(capsys, *launch, "--trials", "2", "--set", "train.backend=reference")
+    assert status == 0, err
+    assert "A new study would be refused for this" in err
+    for flags in (["--set", "arms.b={}"], ["--set", "ladder=[0.5]"], ["--name", "new"]):
+        status, _, err = command(capsys, *launch, *flags)
+        assert status == 2
+        assert "the name of a trial of the arm a" in err
     assert not (tmp_path / "new").exists()
 
 
