@@ -4,6 +4,7 @@ Tensors are named `PART.NAME`, and the weights are the part `model`. It is in th
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 import safetensors.numpy
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 from search_spaces.spec.former_defaults import record_defaults_of_format_2, record_shared_start
+from search_spaces.spec.trial import TrialConfig
 from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 FORMAT = 3
 
@@ -64,3 +67,6 @@ def _upgrade_format_1(header: dict[str, Any]) -> None:
     for evaluation in header.get("history", []):
         evaluation[2:] = evaluation[2:] or [1]  # the points of its stage's curve that it stands for
     record_shared_start(header.get("config", {}))
+    if not header.get("hardest"):
+        with suppress(ValueError):  # the config may need a plug-in that this process has not run
+            header["hardest"] = TrialConfig.of(header.get("config", {}), Files()).trained.hardest

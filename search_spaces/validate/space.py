@@ -55,16 +55,12 @@ class ValidSpace:
     """Those beyond the ladder that a repeat may climb to."""
     defaults: Defaults = field(default_factory=Defaults)
     """The defaults of the study that the space continues."""
-    is_unedited: bool = False
-    """Whether the space is the one that a stored study with trials already has."""
 
-    def refuse(self, reason: str) -> None:
-        """Raises BadInput, unless a stored study merely continues. A study is never stranded, so that gets a notice."""
-        if not self.is_unedited:
-            raise BadInput(reason)
-        notice = f"A new study would be refused for this: {reason}"
-        if notice not in self.notices:
-            self.notices.append(notice)
+    def with_space(self, space: Space, files: Files) -> "ValidSpace":
+        """A copy that has a study's stored space in place of this one, with its arms at the full budget."""
+        no_tree = Node({}, "the stored space")
+        by_arm = {name: list_configs(name, arm, no_tree, files, len(space.arms)) for name, arm in space.arms.items()}
+        return replace(self, space=space, configs_by_arm=by_arm, files=files)
 
     @property
     def presentation(self) -> dict[str, list[str]]:
@@ -136,27 +132,26 @@ def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
         return _validated(_following(loaded, by_family, conventions), begun)
-
+    measures = task_measures(by_family, tree)
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
+    notices = list(_settings_left_behind(loaded, by_family))
+    try:
+        _check(space, arms, by_arm, measures, tree)
+    except BadInput as fault:
+        # A check may be newer than a stored study, which must be able to go on as it is.
+        if begun.space is None or not is_unedited(begun.space, resolved, {*begun.written, *loaded.written}):
+            raise
+        notices.append(tolerated(fault))
+
     further = dict(_beyond_the_ladder(beyond, loaded, count))
     for at_a_share in further.values():
         by_arm |= at_a_share
-    valid = ValidSpace(
-        resolved,
-        loaded.written,
-        by_arm,
-        task_measures(by_family, tree),
-        loaded.files,
-        notices=list(_settings_left_behind(loaded, by_family)),
-        further_shares=list(further),
-        defaults=begun.defaults,
-        is_unedited=begun.space is not None and is_unedited(begun.space, resolved, {*begun.written, *loaded.written}),
-    )
-    try:
-        _check(space, arms, by_arm, valid.measures, tree)
-    except BadInput as error:
-        valid.refuse(str(error))
-    return valid
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, notices, list(further), begun.defaults)
+
+
+def tolerated(fault: BadInput | str) -> str:
+    """The notice for a fault that a stored study already has, and goes on with."""
+    return f"A new study would be refused for this: {fault}"
 
 
 def _check(
@@ -191,8 +186,8 @@ def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> 
 
 
 def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], tree: Node) -> None:
-    for name, contender in arms.items():
-        check_stages(name, by_arm[name], tree.under("arms")[contender.family].find(["stages"]) or tree)
+    for name, found in by_arm.items():
+        check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
 
 
 def _beyond_the_ladder(

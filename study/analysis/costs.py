@@ -5,13 +5,12 @@ from statistics import fmean
 from typing import NamedTuple
 
 from search_spaces.spec.ladder import arm_name
-from search_spaces.spec.metrics import LOSS, on_test
+from search_spaces.spec.metrics import INFERENCE_FLOPS, LOSS, on_test
 from search_spaces.spec.slices import Slice
 from study.analysis.results import Results
 from study.analysis.runs import Runs, Summary
 from study.record.entries import Trial
 from study.record.standings import winner
-from study.record.upgrade import inference_flops
 
 
 class Size(NamedTuple):
@@ -22,21 +21,23 @@ class Size(NamedTuple):
     flops: float
     optimizer_share: float
     """The optimizer's FLOPs over `flops`, of which they are a part unless they are not charged."""
-    inference_flops: float
-    """Of one `unit_of_inference`."""
+    inference_flops: float | None
+    """FLOPs for one `unit_of_inference`. None while no run has that score."""
 
 
 def size_of(results: Results, runs: Runs) -> Size:
     trials = runs.trials
+    inference_flops = [
+        score.value / unit_of_inference(results, trial).tokens
+        for trial in trials
+        if (score := trial.scores.get(on_test(INFERENCE_FLOPS)))
+    ]
     return Size(
         fmean(trial.parameters for trial in trials),
         fmean(trial.steps for trial in trials),
         fmean(trial.flops for trial in trials),
         sum(trial.optimizer_flops for trial in trials) / (sum(trial.flops for trial in trials) or 1),
-        fmean(
-            inference_flops(trial, results.config, results.space.eval) / unit_of_inference(results, trial).tokens
-            for trial in trials
-        ),
+        fmean(inference_flops) if inference_flops else None,
     )
 
 

@@ -19,7 +19,6 @@ from study.record.entries import Trial
 from study.record.folder import Folder
 from study.record.ledger import Evaluation
 from study.record.standings import standings
-from study.record.upgrade import hardest_trained
 from study.training.checkpoint import Checkpoint
 from tasks.base import Task
 
@@ -60,7 +59,8 @@ class Results:
         return TrialConfig.of(trial.config, self.snapshot.files)
 
     def hardest_trained(self, arm: str) -> int:
-        return hardest_trained(self.winner(arm), self.config)
+        """The greatest difficulty that a scored arm's winner or its donors trained on."""
+        return self.winner(arm).hardest or 0
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
         """The metric by step."""

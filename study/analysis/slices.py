@@ -8,7 +8,6 @@ from search_spaces.spec.slices import Slice, slices
 from study.analysis.results import Results
 from study.analysis.runs import Summary
 from study.record.entries import Trial
-from study.record.upgrade import hardest_trained
 
 
 class SliceScores(NamedTuple):
@@ -35,7 +34,7 @@ def is_beyond_training(results: Results, trial: Trial, part: Slice) -> bool:
     """Whether a slice's problems are harder, longer or from another file than those that the trial trained on."""
     is_longer = part.task.layout().length > results.task_of(trial).layout().length
     has_its_own_file = part.data is not None and not part.data.cut_off
-    return part.task.levels()[-1] > hardest_trained(trial, results.config) or is_longer or has_its_own_file
+    return part.task.levels()[-1] > (trial.hardest or 0) or is_longer or has_its_own_file
 
 
 def is_a_loop(trial: Trial) -> bool:

@@ -84,7 +84,7 @@ class Estimate:
         scores = [score for unit in units for score in unit]
         mean = fmean(values)
         low, high = measure.bounds
-        if not low <= min(values) <= max(values) <= high:  # as an accuracy in percent is not
+        if min(values) < low or max(values) > high:  # a plug-in's task can break its bounds, as with a percentage
             low, high = _UNBOUNDED
         if not measure.sampled:
             return cls(values, (mean, mean), (low, high))

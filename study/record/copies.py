@@ -12,8 +12,10 @@ from tasks.errors import BadInput
 
 def _original(folder: Folder, study: Study) -> Path | None:
     """The folder that the study was last launched in, if it is still there and is not this one."""
+    if study.home is None:  # it has not been launched
+        return None
     try:
-        other = Folder(study.home or folder.path.parent / study.name)
+        other = Folder(study.home)
         if other.path.samefile(folder.path) or not other.ledger_path.exists():
             return None
         with other.ledger() as ledger:

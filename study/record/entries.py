@@ -137,7 +137,13 @@ class Study(Entry):
 class Launch(Entry):
     started: float
     command: str
+    """A command line that repeats the launch, to be shown to a reader."""
     code: str
+    space: str = ""
+    """The name or path that was given as `--space`."""
+    scale: str | None = None
+    settings: list[str] = []
+    """The text of each `--set`, without credentials."""
     ended: float | None = None
     state: Literal["running", "finished", "interrupted", "failed"] = "running"
     message: str = ""

@@ -18,6 +18,7 @@ from study.record.entries import Donor, Launch, StoredCheckpoint, Study, Trial
 from study.record.ledger import History, Ledger
 from study.record.standings import standings
 from study.record.storage import Storage, user_path
+from study.record.upgrade import supply_unrecorded
 from tasks.errors import BadInput, suggest
 from tasks.reading.files import Files
 
@@ -170,7 +171,9 @@ class Folder:
         killed = [trial for trial in trials if trial.outcome == "running" and not running]
         for trial in killed:
             trial.outcome = "interrupted"
-        return Snapshot(study, trials, launches, running, killed, Files(*self.places(study)))
+        files = Files(*self.places(study))
+        supply_unrecorded(trials, study.space.eval, files)
+        return Snapshot(study, trials, launches, running, killed, files)
 
     def checkpoint(self, study: Study, trial: Trial, step: int | None = None) -> bytes:
         """The content of the trial's checkpoint at this step, or of its last."""

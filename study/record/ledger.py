@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from study.record.entries import Launch, Study, Trial
 from study.record.errors import StudyFailed
-from study.record.upgrade import upgrade_study, upgrade_trial
+from study.record.upgrade import upgrade_launch, upgrade_study, upgrade_trial
 from study.training.interface import Result
 from tasks.errors import BadInput
 
@@ -106,7 +106,15 @@ class Ledger:
         return self._one("SELECT count(*) FROM trials", bool)
 
     def launches(self) -> list[Launch]:
-        return self._rows("SELECT entry FROM launches ORDER BY rowid", Launch.model_validate_json)
+        is_older = self._format() < FORMAT
+
+        def read(entry: str) -> Launch:
+            launch = json.loads(entry)
+            if is_older:
+                upgrade_launch(launch)
+            return Launch.model_validate(launch)
+
+        return self._rows("SELECT entry FROM launches ORDER BY rowid", read)
 
     def trials(self, after_revision: int = -1) -> list[Trial]:
         """In the order of their creation."""
@@ -151,7 +159,7 @@ class Ledger:
 
     def put_launch(self, launch: Launch) -> None:
         with self._transaction():
-            self._db.execute("REPLACE INTO launches VALUES (?, ?)", [launch.started, launch.model_dump_json()])
+            self._write_launch(launch)
 
     def put_trials(self, *trials: Trial, result: Result | None = None, notable: bool = True) -> None:
         """Writes the trials, and the first one's result, all or nothing.
@@ -197,8 +205,9 @@ class Ledger:
         version = self._format()
         study: dict[str, Any] = self._one("SELECT entry FROM study", json.loads)
         if version < FORMAT:
+            trials = self._rows("SELECT entry FROM trials ORDER BY rowid", json.loads)
             with _reading(self.path):
-                upgrade_study(study, version)
+                upgrade_study(study, version, trials, self.path.absolute().parent)
         return study
 
     def _rows(self, query: str, read: Callable[..., T], *values: Any) -> list[T]:
@@ -208,6 +217,9 @@ class Ledger:
     def _one(self, query: str, read: Callable[[Any], T]) -> T:
         with _reading(self.path):
             return self._rows(query, read)[0]
+
+    def _write_launch(self, launch: Launch) -> None:
+        self._db.execute("REPLACE INTO launches VALUES (?, ?)", [launch.started, launch.model_dump_json()])
 
     def _write_trials(self, trials: Iterable[Trial], notable: bool) -> None:
         for trial in trials:
@@ -227,6 +239,8 @@ class Ledger:
             self._db.execute("UPDATE study SET changes = changes + 1")
             if self._format() < FORMAT:  # reading leaves an older ledger as it is, and the first write upgrades it
                 self._write_trials(self.trials(), notable=False)
+                for launch in self.launches():
+                    self._write_launch(launch)
                 self._db.execute("UPDATE study SET entry = ?", [self.study().model_dump_json()])
                 self._db.execute(f"PRAGMA user_version = {FORMAT}")
             yield

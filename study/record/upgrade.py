@@ -1,27 +1,29 @@
-"""Entries of older ledgers in today's form. No other code asks which version wrote a ledger.
+"""Brings the entries of older ledgers into the current format. No other code asks which version wrote a ledger.
 
-An `upgrade_` function changes the JSON of one entry in place. The functions at the end supply what version 0.1.0 did
-not record. That takes a model or a task to work out, so they are called only by whoever needs it.
+Each `upgrade_` function changes the JSON of one entry in place. `version` is the format that the entry was stored in.
 """
 
-from collections.abc import Callable
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+import shlex
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from statistics import fmean, mode
+from typing import Any
 
 from search_spaces.spec.former_defaults import OF_FORMAT_2, record_defaults_of_format_2, record_shared_start
 from search_spaces.spec.metrics import INFERENCE_FLOPS, VALIDATION_LOSS, on_test
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import Eval
 from study.record.entries import Trial
-
-if TYPE_CHECKING:
-    from search_spaces.spec.trial import TrialConfig
+from study.training.interface import Score
+from tasks.errors import BadInput
+from tasks.reading.files import Files
 
 Json = dict[str, Any]
 
 
-def upgrade_study(study: Json, version: int) -> None:
-    """A study goes on as it began: with the defaults of the format `version` in which it was stored."""
+def upgrade_study(study: Json, version: int, trials: list[Json], folder: Path) -> None:
+    """Makes the study go on as it began, with the defaults of its format. `folder` holds its ledger."""
     for space in _versions(study):
         if version == 1:
             space.setdefault("eval", {}).setdefault("splits", "streams")
@@ -32,6 +34,28 @@ def upgrade_study(study: Json, version: int) -> None:
                 record_shared_start(arm)
             record_defaults_of_format_2(arm)
     study["defaults"] = OF_FORMAT_2.model_dump()
+    study["home"] = study.get("home") or str(folder.parent / study["name"])
+    if study.get("precision", "auto") == "auto":
+        study["precision"] = _precision_so_far(trials)
+
+
+def _precision_so_far(trials: list[Json]) -> str:
+    """What `auto` has stood for in most trials, or "auto" if none has trained. Version 0.1.0 had only float32."""
+    begun = [trial for trial in trials if trial.get("steps") and not trial.get("superseded")]
+    automatic = [trial for trial in begun if trial["settings"].get("train.precision", "auto") == "auto"]
+    return mode([trial.get("precision") or "float32" for trial in automatic] or ["auto"])
+
+
+def upgrade_launch(launch: Json) -> None:
+    """Reads the launch's space, scale and settings from its command line, which is all that it recorded of them."""
+    try:
+        words = shlex.split(launch["command"].removeprefix("python -m study.launch"))
+    except ValueError:  # removing a credential took a closing quote with it
+        return
+    flags = list(zip(words[::2], words[1::2], strict=False))
+    launch["space"] = dict(flags).get("--space", "")
+    launch["scale"] = dict(flags).get("--scale")
+    launch["settings"] = [value for flag, value in flags if flag == "--set"]
 
 
 def upgrade_trial(trial: Json, version: int, study: Json, last_metrics: dict[str, float]) -> None:
@@ -85,17 +109,27 @@ def _slices_scored(trial: Json, study: Json) -> list[Json]:
     return [*added, default_slice, *at_its_end]
 
 
-def hardest_trained(trial: Trial, config_of: Callable[[Trial], "TrialConfig"]) -> int:
-    return trial.hardest or config_of(trial).trained.hardest
+def supply_unrecorded(trials: Iterable[Trial], evaluation: Eval, files: Files) -> None:
+    """Gives the scored trials of version 0.1.0 their `hardest` and their inference FLOPs, which it did not record.
+
+    Both are worked out from the trial's model and task, which may need a plug-in that is not trusted yet. So this is
+    done for each snapshot, and not once and for all when the ledger is upgraded.
+    """
+    for trial in trials:
+        if trial.scores and trial.hardest is None:
+            with suppress(BadInput):
+                _supply_from_the_config(trial, evaluation, files)
 
 
-def inference_flops(trial: Trial, config_of: Callable[[Trial], "TrialConfig"], evaluation: Eval) -> float:
-    """Of the default test slice. The loops of version 0.1.0 all had set counts."""
-    if score := trial.scores.get(on_test(INFERENCE_FLOPS)):
-        return score.value
+def _supply_from_the_config(trial: Trial, evaluation: Eval, files: Files) -> None:
+    # These import torch, which no later study needs in order to open.
     from models.loop import Run
+    from search_spaces.spec.trial import TrialConfig
 
-    config = config_of(trial)
+    config = TrialConfig.of(trial.config, files)
+    trial.hardest = config.trained.hardest
+    # No loop of that version halts, and the cost is linear between the easiest and the hardest level.
     levels = config.task.changed(evaluation.task).levels()
-    ends = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]  # the cost is linear in between
-    return fmean(config.forward_flops(config.example(), Run(unrolls)) for unrolls in ends)
+    unroll_counts = [config.model.loop.scored(level) for level in (levels[0], levels[-1])]
+    flops = fmean(config.forward_flops(config.example(), Run(unrolls)) for unrolls in unroll_counts)
+    trial.scores.setdefault(on_test(INFERENCE_FLOPS), Score.exact(flops))

@@ -124,7 +124,7 @@ def sizes_table(results: Results) -> Table:
                 f"{size.steps:,.0f}",
                 flops(size.flops),
                 share,
-                flops(size.inference_flops),
+                "-" if size.inference_flops is None else flops(size.inference_flops),
             ]
         )
     header = ["family", "parameters", "steps", "training FLOPs", "the optimizer's share", "inference FLOPs"]

@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
-from statistics import mode
 
 from search_spaces.spec.metrics import VALIDATION_LOSS
 from search_spaces.spec.plugins import used_in
@@ -102,17 +101,11 @@ class Planner:
         return Files(self.places[-1], trusted=self.plugins)
 
     def fix_precision(self, suitable: str) -> str:
-        """What `auto` stands for in the study: what its trials have had, or else what suits its first workers."""
+        """Returns what `train.precision: auto` stands for in the study. The first workers' `suitable` one fixes it."""
         if self.study.precision == "auto":
-            begun = [trial for trial in self.trials.values() if trial.steps and not trial.superseded]
-            had = [
-                trial.precision or "float32"
-                for trial in begun
-                if trial.settings.get("train.precision", "auto") == "auto"
-            ]
-            self.study.precision = mode(had or [suitable])
+            self.study.precision = suitable
             self.ledger.put_study(self.study)
-        if self.study.precision == "bfloat16" != suitable:
+        if self.study.precision == "bfloat16" and suitable != "bfloat16":
             self.notices.add("The study began in bfloat16 and keeps to that, which is slow on some of these workers.")
         return self.study.precision
 

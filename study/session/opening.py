@@ -1,17 +1,17 @@
 """The study that a launch works on: a new one, or the stored one with what the launch adds to it."""
 
 import hashlib
-import shlex
 import time
 import uuid
 from dataclasses import replace
 from typing import NamedTuple
 
 from search_spaces.load.catalog import shipped
-from search_spaces.load.merge import ARM_KEYS
+from search_spaces.load.merge import ARM_KEYS, parse_setting
 from search_spaces.spec.plugins import check_may_run, used_in
+from search_spaces.spec.schema import Eval
 from search_spaces.validate.changes import check_redo
-from search_spaces.validate.space import ValidSpace
+from search_spaces.validate.space import ValidSpace, tolerated
 from study.record.entries import Study
 from study.record.errors import redact
 from study.record.folder import LEDGER, Folder, Snapshot
@@ -30,19 +30,32 @@ def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, re
     fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
     fresh |= {"presentation": valid.presentation, "further_shares": valid.further_shares, "defaults": valid.defaults}
     fresh |= {"scored_once": valid.scored_once}
-    if not folder.ledger_path.exists():
+    snapshot = folder.snapshot(running=False) if folder.ledger_path.exists() else None
+    if snapshot is None:
         _refuse_to_overwrite(folder)
         plan = Plan(Study(id=uuid.uuid4().hex, name=folder.path.name, created=time.time(), **fresh))
-    elif (snapshot := folder.snapshot(running=False)).trials:
+    elif snapshot.trials:
         plan = grown(snapshot, valid, redo)
     else:  # nothing has been done that a changed space could contradict
         plan = Plan(snapshot.study.model_copy(update=fresh))
     evaluation = plan.study.space.eval
-    for leak in leaks(valid, evaluation):
-        valid.refuse(leak)
+    plan.notices.extend(_check_leaks(valid, evaluation, snapshot))
     check_enough_is_left(valid, evaluation)
     plan.study.data_notes = list(data_notes(valid, evaluation))
     return plan
+
+
+def _check_leaks(valid: ValidSpace, evaluation: Eval, snapshot: Snapshot | None) -> list[str]:
+    """Raises BadInput for a leak of scored examples. One that the stored study already has is returned as a notice."""
+    found = list(dict.fromkeys(leaks(valid, evaluation)))
+    inherited: set[str] = set()
+    if found and snapshot and snapshot.trials:
+        stored = snapshot.study.space
+        inherited.update(leaks(valid.with_space(stored, valid.files.including(snapshot.files)), stored.eval))
+    for leak in found:
+        if leak not in inherited:
+            raise BadInput(leak)
+    return [tolerated(leak) for leak in found]
 
 
 def _refuse_to_overwrite(folder: Folder) -> None:
@@ -69,22 +82,22 @@ def read_for_launch(options: Options) -> Opening:
     try:
         valid = options.read()
     except BadInput:  # its flags may fit only the version that it was begun with
-        stored = shipped_digest(options) and _from_stored_space(options, options.folder(str(options.space)), None)
+        stored = shipped_digest(options) and _from_stored_space(options, options.folder(str(options.space)))
         if not stored:
             raise
         return stored
     folder = options.folder(valid.space.name)
-    return _from_stored_space(options, folder, valid) or Opening(valid, folder, [])
+    return _from_stored_space(options, folder) or Opening(valid, folder, [])
 
 
-def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | None) -> Opening | None:
+def _from_stored_space(options: Options, folder: Folder) -> Opening | None:
     if shipped_digest(options) is None or not folder.ledger_path.exists():
         return None
     try:
         snapshot = folder.snapshot(running=False)
     except DamagedLedger:  # the launch restores it, or says so
         return None
-    if not snapshot.trials or not _began_with_another_version(snapshot, options, valid):
+    if not snapshot.trials or not _began_with_another_version(snapshot, options):
         return None
     stored = replace(
         options,
@@ -104,10 +117,10 @@ def _from_stored_space(options: Options, folder: Folder, valid: ValidSpace | Non
 
 def _new_settings(options: Options, snapshot: Snapshot) -> tuple[str, ...]:
     """The flags as the stored space needs them. It holds the first launch's, and has no setting outside its arms."""
-    at_first = shlex.split(snapshot.launches[0].command)
+    at_first = snapshot.launches[0].settings
     settings = []
     for setting in options.settings:
-        path = setting.partition("=")[0].strip()
+        path = parse_setting(setting).path
         section = path.partition(".")[0]
         if section in (*ARM_KEYS, "arms") and redact(setting) in at_first and not path.endswith("train.backend"):
             continue
@@ -118,19 +131,10 @@ def _new_settings(options: Options, snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(settings)
 
 
-def _began_with_another_version(snapshot: Snapshot, options: Options, valid: ValidSpace | None) -> bool:
-    """`valid` is today's version, if the flags fit it."""
-    first_command = snapshot.launches[0].command if snapshot.launches else ""
-    if first_command.partition(" --set ")[0] != replace(options, settings=()).command():
-        return False  # it is of another space, or another scale
-    stored = snapshot.study
-    if stored.shipped_digest is not None:
-        return stored.shipped_digest != shipped_digest(options)
-    # Without a digest, the space counts as changed if it would change the study.
-    if valid is None:
-        return True
-    try:
-        now = grown(snapshot, valid).study.space
-    except BadInput:
-        return True
-    return (now.arms, now.ladder, now.eval) != (stored.space.arms, stored.space.ladder, stored.space.eval)
+def _began_with_another_version(snapshot: Snapshot, options: Options) -> bool:
+    """Whether the study began with the same shipped space and scale, and that space's file has changed since."""
+    if not snapshot.launches:
+        return False
+    first = snapshot.launches[0]
+    is_the_same_space = (first.space, first.scale) == (options.space, options.scale or None)
+    return is_the_same_space and snapshot.study.shipped_digest != shipped_digest(options)

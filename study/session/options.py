@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 from search_spaces.load.file_settings import Origin
 from search_spaces.validate.space import Begun, ValidSpace, read_space
 from study.cluster.request import Request, check_request
+from study.record.entries import Launch
 from study.record.errors import redact
 from study.record.folder import Folder
+from study.record.provenance import code_version
 from study.record.storage import Storage
 from study.tracking.store import Store
 from tasks.errors import BadInput
@@ -71,6 +74,17 @@ class Options:
                 f"Cannot write {folder.path}: {nearest} is no folder that you may write. Choose another --out."
             )
         return Storage.parse(self.storage) if self.storage else None
+
+    def new_launch(self) -> Launch:
+        """The ledger's entry for a launch with these options that starts at this moment."""
+        return Launch(
+            started=time.time(),
+            command=self.command(),
+            code=code_version(),
+            space=redact(str(self.space)),
+            scale=self.scale or None,
+            settings=[redact(setting) for setting in self.settings],
+        )
 
     def command(self) -> str:
         """What repeats the study anywhere: it has no address and no path but the space's."""

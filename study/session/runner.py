@@ -20,7 +20,6 @@ from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
 from study.record.hold import Hold
 from study.record.ledger import Ledger
-from study.record.provenance import code_version
 from study.record.storage import SPACE, write_whole
 from study.report.export import export
 from study.report.wording import summary_of
@@ -59,7 +58,7 @@ class Ending:
 def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
     stop = Stop(options.time_limit, symmetric_run())
-    record = Launch(started=time.time(), command=options.command(), code=code_version())
+    record = options.new_launch()
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)
     outlook.check_room_for_the_files(valid, folder)

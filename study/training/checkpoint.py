@@ -57,13 +57,6 @@ class Checkpoint:
         header, parts = unpack(data)
         return cls(TrialState(**header), parts)
 
-    def hardest_trained(self, files: Files) -> int:
-        """The first checkpoints did not say, but their config does, unless that needs a plug-in that is not here."""
-        try:
-            return self.state.hardest or TrialConfig.of(self.state.config, files).trained.hardest
-        except ValueError:
-            return 0
-
     def load_model(self, files: Files, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
         config = TrialConfig.of(self.state.config, files)
         model = build_model(config, self.state.seed)

@@ -77,7 +77,7 @@ class Stages:
             donor.state.config.get("model", {}), donor.parts["model"], config.model, config.layout, self.files
         )
         self._load(part, weights)
-        self.state.hardest = max(self.state.hardest, donor.hardest_trained(self.files))
+        self.state.hardest = max(self.state.hardest, donor.state.hardest)
         costs = donor.state.donors | {source.arm or source.file or "": [donor.state.step, donor.state.flops]}
         for name, cost in costs.items():
             self.state.donors[name] = max(cost, self.state.donors.get(name, cost))

@@ -379,8 +379,8 @@ def test_a_study_of_an_earlier_version_of_a_shipped_space_continues_by_its_name(
     old = ROOT / "tests" / "fixtures" / "iso_flop_0.1.0.yaml"
     folder = drive(old, tmp_path, flags, scale="smoke", name="iso_flop-smoke")
     with closing(sqlite3.connect(folder.ledger_path)) as db, db:
-        by_name = Options("iso_flop", "smoke", tuple(flags)).command()
-        db.execute("UPDATE launches SET entry = json_set(entry, '$.command', ?)", [by_name])
+        by_name = Options("iso_flop", "smoke", tuple(flags)).new_launch()
+        db.execute("UPDATE launches SET entry = ?", [by_name.model_dump_json()])
         db.execute("UPDATE study SET entry = json_set(entry, '$.shipped_digest', ?)", [digest])
     before = trials_of(folder)
     arguments = ["launch", "--space", "iso_flop", "--scale", "smoke", "--out", tmp_path, *(f"--set={f}" for f in flags)]

@@ -196,3 +196,10 @@ def test_a_multiplier_counts_the_test_sets_error_however_many_repeats_it_has():
 def test_arms_whose_means_agree_and_whose_typical_runs_do_not_are_not_equivalent():
     arms = {"steady": estimate([0.8] * 400), "split": estimate([0.9, 0.9, 0.9, 0.5] * 100)}
     assert verdicts(arms, Confirm(margin=0.05), False)[0].finding == "unclear"
+
+
+def test_values_beyond_a_measures_bounds_get_an_unbounded_interval():
+    percentages = Estimate.of(BUILT_IN["accuracy"], [[Score(value, 100, 40.0)] for value in (70.0, 80.0)])
+    low, high = percentages.interval
+    assert low < 70
+    assert high > 80

@@ -7,7 +7,10 @@ and logits for every trial, its summary, and the metrics that it had once it had
 """
 
 import copy
+import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import polars as pl
 import polars.testing
@@ -16,14 +19,17 @@ import safetensors.torch
 import torch
 import yaml
 from public_surface import PROMISES, surface
-from support import NEWER_MEASURES, ROOT, assert_as_if_afresh, command_json, drive, trials_of
+from support import NEWER_MEASURES, ROOT, assert_as_if_afresh, command, command_json, drive, trials_of
 
 from search_spaces.spec.slices import slices
 from search_spaces.spec.trial import TrialConfig
 from study import api
+from study.record.copies import settle
+from study.record.entries import Launch
 from study.record.folder import Folder
+from study.session.options import Options
 from study.training.backends import backend_for
-from study.training.checkpoint import build_model
+from study.training.checkpoint import Checkpoint, build_model
 from study.training.scoring.eval_batches import eval_batches
 from study.training.trainer import Trainer
 from tasks.draws import Draws
@@ -104,9 +110,11 @@ def test_a_stored_study_keeps_its_summary_and_reading_it_changes_nothing(release
     study = api.open_study(released.path)
     assert study.report().exists()
     columns = ["arm", "metric", "mean", "seeds", "shortcut", "shortcut_name"]
-    polars.testing.assert_frame_equal(
-        study.summary()[columns], pl.read_parquet(released.path / "summary.parquet")[columns], check_row_order=False
-    )
+    summary = study.summary()
+    if released.path.name in OF_0_1_0:
+        summary = summary.filter(pl.col("metric") != "test/inference_flops")
+    expected = pl.read_parquet(released.path / "summary.parquet")
+    polars.testing.assert_frame_equal(summary[columns], expected[columns], check_row_order=False)
     assert released.ledger_path.read_bytes() == before
 
 
@@ -197,3 +205,78 @@ def test_an_arm_that_a_stored_study_gains_has_the_defaults_that_the_study_began_
     paths = ("train.charge_optimizer", "task.held_out_at", "task.unchecked")
     assert {tuple(map(trial.settings.get, paths)) for trial in trials_of(folder)} == {(False, "end", True)}
     assert folder.snapshot().trial("newer").scores == folder.snapshot().trial("stack").scores
+
+
+def change_ledger(folder, statement, *values):
+    """Leaves the ledger in its release's format."""
+    with closing(sqlite3.connect(folder.ledger_path)) as db, db:
+        db.execute(statement, values)
+
+
+@pytest.mark.parametrize("name", ["pointer", "plugin"])
+def test_trials_and_checkpoints_of_0_1_0_gain_what_it_did_not_record(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "settings"))
+    folder = Folder(shutil.copytree(RELEASED / name, tmp_path / name))
+    with folder.ledger() as ledger:
+        ledger.put_study(ledger.study())  # the first write upgrades the file, before the plug-in is trusted
+    api.open_study(folder.path).trust()
+    snapshot = folder.snapshot()
+    for trial in (trial for trial in snapshot.trials if trial.scores):
+        config = TrialConfig.of(trial.config, snapshot.files)
+        assert trial.hardest == config.trained.hardest
+        assert Checkpoint.from_bytes(folder.checkpoint(snapshot.study, trial)).state.hardest == trial.hardest
+        assert trial.scores["test/inference_flops"].value == pytest.approx(config.inference_flops)
+
+
+@pytest.mark.parametrize("name", ["pointer", "text"])
+def test_a_stored_launch_gains_its_options_from_its_command_line(name, tmp_path):
+    folder = copy_of(name, tmp_path)
+    line = "python -m study.launch --space iso_flop --scale smoke --set 'ladder=[0.5, 2]' --set train.lr=0.1"
+    change_ledger(folder, "INSERT INTO launches VALUES (1, ?)", json.dumps({"started": 1, "command": line, "code": ""}))
+    expected = Launch(
+        started=1, command=line, code="", space="iso_flop", scale="smoke", settings=["ladder=[0.5, 2]", "train.lr=0.1"]
+    )
+    with folder.ledger() as ledger:
+        assert ledger.launches() == [expected]
+        ledger.put_study(ledger.study())
+        assert ledger.launches() == [expected]
+
+
+@pytest.mark.parametrize("name", ["pointer", "text"])
+def test_a_stored_study_of_a_shipped_space_continues_by_that_name(name, tmp_path, capsys):
+    folder = copy_of(name, tmp_path)
+    launch = {"started": 1, "command": Options("iso_flop", settings=("train.lr=0.5",)).command(), "code": ""}
+    change_ledger(folder, "INSERT INTO launches VALUES (1, ?)", json.dumps(launch))
+    flags = ["--space", "iso_flop", "--set", "train.lr=0.5", "--out", tmp_path, "--name", name, "--dry-run"]
+    plan = command_json(capsys, "launch", *flags)
+    assert plan["arms"].keys() == folder.snapshot().study.space.arms.keys()
+    assert "begun with an earlier version of iso_flop" in str(plan["notices"])
+
+
+def test_a_copy_of_a_study_that_recorded_no_home_is_a_study_of_its_own(tmp_path):
+    original = copy_of("pointer", tmp_path)
+    assert original.snapshot().study.name == "pointer"
+    duplicate = Folder(shutil.copytree(original.path, tmp_path / "duplicate"))
+    for folder, is_a_copy in ((duplicate, True), (original, False)):
+        with folder.ledger() as ledger:
+            assert bool(settle(folder, ledger)) == is_a_copy
+    assert duplicate.snapshot().study.id != original.snapshot().study.id
+
+
+def test_a_stored_study_with_true_for_a_number_opens_and_continues_once_its_file_is_mended(tmp_path, capsys):
+    folder = copy_of("pointer", tmp_path)
+    space = yaml.safe_load((folder.path / "space.yaml").read_text())
+    slices_before = space["eval"]["test"]
+    space["eval"]["test"] = [*slices_before, {"unrolls": [True, 2]}]
+    statement = "UPDATE study SET entry = json_set(entry, '$.space.eval.test', json(?))"
+    change_ledger(folder, statement, json.dumps(space["eval"]["test"]))
+    assert api.open_study(folder.path).report().exists()
+
+    launch = ["launch", "--space", folder.path / "space.yaml", "--out", tmp_path, "--name", "pointer", "--dry-run"]
+    (folder.path / "space.yaml").write_text(yaml.safe_dump(space))
+    assert "is true, but it should be a number" in command(capsys, *launch)[2]
+    space["eval"]["test"] = [*slices_before, {"unrolls": [1, 2]}]
+    (folder.path / "space.yaml").write_text(yaml.safe_dump(space))
+    status, out, err = command(capsys, *launch)
+    assert status == 0, err
+    assert "Since the last launch" not in out
