@@ -1,8 +1,6 @@
 """One point of a space: everything that training needs but the seed."""
 
-import hashlib
 import itertools
-import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
@@ -16,31 +14,29 @@ from torch.utils._pytree import tree_leaves
 
 from models.base import ModelConfig
 from models.loop import Run
+from search_spaces.spec.config_id import KINDS, config_id
 from search_spaces.spec.counted import (
-    builds_a_looped,
     counted_flops,
     counted_optimizer_flops,
     counted_parameters,
     counted_parameters_in,
 )
 from search_spaces.spec.curriculum import mean_costs
-from search_spaces.spec.former_defaults import UNNAMED_IN_IDS
 from search_spaces.spec.model_kinds import MODELS
 from search_spaces.spec.passes import Pass, passes
 from search_spaces.spec.paths import flatten
 from search_spaces.spec.schema import MAX_PARAMETERS, Budget, Section, Stage, Train, share
 from search_spaces.spec.sections import context_of, task_for, validated_section
+from search_spaces.spec.trial_checks import check_loop, check_parts
 from tasks.base import Task
 from tasks.batch import Batch, Layout
 from tasks.draws import Draws
-from tasks.errors import BadInput, suggest
+from tasks.errors import BadInput
 from tasks.reading.data_file import Context, DataFile
 from tasks.reading.files import Files
 
 T = TypeVar("T")
 FORMULA_TOLERANCE = 0.01
-_KINDS = ("task.kind", "model.kind", "train.optimizer.kind")
-_NO_PART_OF_TRAINING = ("train.backend", "train.micro_batch", "task.unchecked")  # the gradients are the same
 
 
 class TrialConfig(Section):
@@ -85,7 +81,9 @@ class TrialConfig(Section):
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
         self.model.check_fits(self.layout)
-        self._check_loop()
+        check_loop(self.model, self.train, self.layout, self.example)
+        if self.taught_difficulty and len(self.task.levels()) > 1 and self.example().difficulty is None:
+            raise ValueError(f"supervised halting needs Batch.difficulty, which {self.task.kind} does not give")
         if self.stages:
             self._check_stages()
         if self.train.data and self.train.examples:
@@ -97,43 +95,6 @@ class TrialConfig(Section):
         if self.train.has_a_plugins_optimizer:
             self.optimizer_flops()  # this builds it and takes some steps, so that its faults show before training
         return self
-
-    def _check_loop(self) -> None:
-        loop = self.model.loop
-        on_the_state = {
-            "loop.backprop": loop.backprop,
-            "train.progressive": self.train.progressive,
-            "train.segments": self.train.segments > 1,
-        }
-        for setting, is_on in on_the_state.items():
-            if is_on and not builds_a_looped(self.model, self.layout):
-                raise ValueError(
-                    f"{setting} cuts the gradient at the state between two unrolls, and the network of "
-                    f"{self.model.kind} shows none. Make it a Looped"
-                )
-        if loop.may_end_early and self.layout.count_digits and self.train.micro_batch:
-            raise ValueError(
-                "with act, a loss on the count lasts until the whole batch halts, so it has no micro_batch"
-            )
-        if self.train.segments > 1:
-            self._check_segments()
-        if self.layout.count_digits and not loop.halts:
-            raise ValueError("a loss on the count needs a loop of kind halting")
-        if self.taught_difficulty and len(self.task.levels()) > 1 and self.example().difficulty is None:
-            raise ValueError(f"supervised halting needs Batch.difficulty, which {self.task.kind} does not give")
-
-    def _check_segments(self) -> None:
-        self.model.check_takes_segments()
-        reasons = {
-            "aligned": "the examples of a batch would need different counts",
-            "halting": "each decides when an example is done. train.refill lets solved ones go early",
-        }
-        if reason := reasons.get(self.model.loop.kind):
-            raise ValueError(f"train.segments does not go with a loop of kind {self.model.loop.kind}: {reason}")
-        if self.train.progressive:
-            raise ValueError("train.segments and train.progressive each say which state a step starts from: keep one")
-        if self.train.refill and self.example().targets.is_floating_point():
-            raise ValueError("train.refill lets an example go once it is exactly right, which real answers never are")
 
     def example(self, count: int = 1) -> Batch:
         """Some of the easiest training examples, to see what a batch holds."""
@@ -157,38 +118,18 @@ class TrialConfig(Section):
             raise ValueError(f"{error}, as {remedy}") from None
 
     def _check_stages(self) -> None:
+        starts = [Fraction(0), *self.stage_ends]
         for number, task in enumerate(self.stage_tasks()):
             task.check_fits(self.layout)
             if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
                 raise ValueError(f"stage {number} has inputs of another length than the task")
-            self._check_parts(number)
+            check_parts(self.model, self.stages[number], number, starts[number], self.budget.trains)
         unrolls = self.model.most_unrolls(self._hardest)
         if not getattr(self.model, "tied", True) and unrolls > self.model.most_unrolls(self.layout):
             raise ValueError(
                 f"a stage runs {unrolls} unrolls, and an untied loop has blocks only for those of the arm's own task. "
                 "Make that the hardest task, and the easier ones the stages' changes"
             )
-
-    def _check_parts(self, number: int) -> None:
-        """Checks what a stage borrows, rewinds, resets and freezes."""
-        stage = self.stages[number]
-        parts = self.model.parts()
-        replaced = [*stage.borrow, *stage.rewind, *stage.reset]
-        for part in [*replaced, *stage.freeze]:
-            if part not in parts:
-                hint = suggest(part, parts).rstrip(".") if parts else "It names none"
-                raise ValueError(f"stage {number} names {part}, which is no part of the model. {hint}")
-            if replaced.count(part) > 1:
-                raise ValueError(f"stage {number} gives {part} new weights twice")
-        together = self.model.inseparable()
-        for named in (stage.borrow, stage.rewind, stage.reset, stage.freeze):
-            if 0 < len(together.intersection(named)) < len(together):
-                raise ValueError(f"{' and '.join(sorted(together))} share weights, and stage {number} names only one")
-        if parts and parts.keys() <= {*stage.freeze} and self.budget.trains:
-            raise ValueError(f"stage {number} freezes every part, so nothing would train")
-        for point in stage.rewind.values():
-            if number == 0 or share(point) > self.stage_ends[number - 1]:
-                raise ValueError(f"stage {number} can rewind only to a point of an earlier stage")
 
     def part(self, named: Mapping[str, T], part: str) -> dict[str, T]:
         """Of a network's tensors, those of one part."""
@@ -412,21 +353,12 @@ class TrialConfig(Section):
         """The settings outside the stages that have an effect and are no default, by path."""
         changed = flatten(self.model_dump(mode="json", exclude_defaults=True, exclude={"stages"}))
         effective = self.settings()
-        kinds = {path: effective[path] for path in _KINDS if effective.get(path, "transformer") != "transformer"}
+        kinds = {path: effective[path] for path in KINDS if effective.get(path, "transformer") != "transformer"}
         return kinds | {path: value for path, value in changed.items() if path in effective or value == []}
 
     @property
     def id(self) -> str:
         """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
-        settings = self.settings()
-        kinds = {path: settings[path] for path in _KINDS if path in settings}
-        changed = kinds | flatten(self.model_dump(mode="json", exclude_defaults=True))
-        telling = {path: changed[path] for path in settings if path in changed and path not in UNNAMED_IN_IDS}
-        for path, unnamed in UNNAMED_IN_IDS.items():
-            if settings.get(path, unnamed) != unnamed:
-                telling[path] = settings[path]
-        if not any(map(self.update_flops, range(len(self.stage_ends)))):
-            telling.pop("train.charge_optimizer", None)
-        for path in _NO_PART_OF_TRAINING:
-            telling.pop(path, None)
-        return hashlib.sha256(json.dumps(telling, sort_keys=True).encode()).hexdigest()[:12]
+        changed = flatten(self.model_dump(mode="json", exclude_defaults=True))
+        optimizer_is_charged = any(map(self.update_flops, range(len(self.stage_ends))))
+        return config_id(self.settings(), changed, optimizer_is_charged)
