@@ -27,8 +27,8 @@ def levels_at(train: Train, levels: range, progress: float) -> range:
 def mean_costs(
     loop: Loop, train: Train, levels: range, passes: Callable[[int, int], list[Pass]], run_flops: Callable[[Run], int]
 ) -> Costs:
-    def step_flops(unrolls: int, luck: int) -> int:
-        return sum(run_flops(each.run) for each in passes(unrolls, luck))
+    def step_flops(unrolls: int, seed: int) -> int:
+        return sum(run_flops(each.run) for each in passes(unrolls, seed))
 
     uneven = any([loop.grow, loop.backprop, loop.distribution != "uniform", train.progressive, train.last_unrolls])
     return (_simulated_costs if uneven else _even_costs)(loop, train, levels, step_flops)

@@ -15,8 +15,8 @@ class Pass(NamedTuple):
     is_the_last: bool = True
 
 
-def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, luck: int = 0) -> list[Pass]:
-    """`readable` says that the model can be read after each unroll, and `luck` is a large random number."""
+def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, seed: int = 0) -> list[Pass]:
+    """`readable` says that the model can be read after each unroll, and `seed` is a large random number."""
 
     def run(count: int, untrained: int = 0) -> Run:
         readouts = train.last_unrolls or (count if train.dense_supervision else 1)
@@ -28,7 +28,7 @@ def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, luck:
     if not train.progressive or model.loop.halts or unrolls == 1:
         return [Pass(run(unrolls))]
     # The progressive loss of Bansal et al., arXiv 2202.05826: some unrolls without gradients, and then some with.
-    generator = random.Random(luck)
+    generator = random.Random(seed)
     skipped = generator.randrange(unrolls)
     partial = Pass(run(skipped + generator.randint(1, unrolls - skipped), skipped), train.progressive)
     return (

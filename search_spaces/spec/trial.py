@@ -202,8 +202,8 @@ class TrialConfig(Section):
         """The count when the model is scored, or its cap if it picks its own."""
         return self.train.segments * self.model.loop.scored(difficulty)
 
-    def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
-        return passes(self.model, self.train, unrolls, self._readable, luck)
+    def passes(self, unrolls: int, seed: int = 0) -> list[Pass]:
+        return passes(self.model, self.train, unrolls, self._readable, seed)
 
     def run_flops(self, run: Run, stage: int = 0) -> int:
         """FLOPs of a batch's forward and backward pass, by the model's formula if it has one. It is for planning."""
@@ -241,9 +241,9 @@ class TrialConfig(Section):
         counted = counted_flops(self.model, self.layout, like(), run, frozen)
         return said if said is not None and abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
 
-    def step_flops(self, unrolls: int, stage: int = 0, luck: int = 0) -> int:
+    def step_flops(self, unrolls: int, stage: int = 0, seed: int = 0) -> int:
         """FLOPs of a training step's forward and backward passes, unless it halts early."""
-        return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, luck))
+        return sum(self.run_flops(each.run, stage) for each in self.passes(unrolls, seed))
 
     def optimizer_flops(self, stage: int = 0) -> int:
         """FLOPs of the matrix products in one update of the weights."""

@@ -66,7 +66,7 @@ def assert_counts(config):
             step = Learner(Backend(model), config, 0).step(batch_of(config), unrolls, luck=config.parameters)
         assert step.flops == counter.get_total_flops()
         if not (config.model.loop.halts and config.model.loop.rule == "act"):
-            assert step.flops == config.step_flops(unrolls, luck=config.parameters)
+            assert step.flops == config.step_flops(unrolls, seed=config.parameters)
 
 
 @pytest.mark.parametrize("loop", LOOPS, ids=lambda loop: loop["kind"])
