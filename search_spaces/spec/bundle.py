@@ -19,10 +19,14 @@ _OURS = ("study", "search_spaces", "models", "tasks")
 
 
 def add_plugin(files: Files, *paths: Path) -> str:
-    """The name of a plug-in of these files and folders. A folder's Python files keep their places in it."""
+    """Adds a plug-in that consists of these files and folders to `files`, and returns its name there.
+
+    A folder's Python files keep their relative paths.
+    """
     found: dict[str, Path] = {}
     for path in paths:
-        for name, file in _python_files(path) if path.is_dir() else [(path.name, path)]:
+        named_files = _python_files(path) if path.is_dir() else [(path.name, path)]
+        for name, file in named_files:
             if found.setdefault(name, file) != file:
                 raise BadInput(f"Two of the plug-in's files are named {name}. Rename one.")
             if len(found) > MAX_FILES:
@@ -30,8 +34,9 @@ def add_plugin(files: Files, *paths: Path) -> str:
     if not found:
         raise BadInput(f"{paths[0]} has no Python file.")
     sources = {name: read_bytes(file, _MOST_BYTES) for name, file in sorted(found.items())}
+    own_modules = {module_name(name).partition(".")[0] for name in sources}
     for name, file in found.items():
-        _check_imports(file, sources[name], {module_name(each).partition(".")[0] for each in sources})
+        _check_imports(file, sources[name], own_modules)
     if len(paths) == 1 and not paths[0].is_dir():
         return files.add_content(sources[paths[0].name], paths[0].name)
     archive = io.BytesIO()
@@ -42,7 +47,7 @@ def add_plugin(files: Files, *paths: Path) -> str:
 
 
 def sources_of(plugin: str, files: Files) -> dict[str, bytes]:
-    """By each file's path in the plug-in."""
+    """The source code of each of a plug-in's files, by its path in the plug-in."""
     data = files.read(plugin)
     if not plugin.endswith(".zip"):
         return {base_name(plugin): data}
@@ -54,11 +59,12 @@ def sources_of(plugin: str, files: Files) -> dict[str, bytes]:
 
 
 def module_name(path: str) -> str:
+    """The dotted module name of a file's path in a plug-in, such as `a.b` for `a/b.py`."""
     return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def _python_files(folder: Path) -> Iterator[tuple[str, Path]]:
-    """Without hidden folders, environments and studies."""
+    """Each Python file under a folder, with its relative path. It skips hidden folders, environments and studies."""
     for parent, folders, names in os.walk(folder):
         if {"pyvenv.cfg", "ledger.db", "mlflow.db"} & set(names):
             folders.clear()
@@ -71,7 +77,7 @@ def _python_files(folder: Path) -> Iterator[tuple[str, Path]]:
 
 def _imports(source: bytes) -> Iterator[tuple[str, int]]:
     """The top-level names that a file imports, with their lines."""
-    with suppress(SyntaxError, ValueError):  # running it says so, with the line
+    with suppress(SyntaxError, ValueError):  # running the file reports this later, with the line
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Import):
                 yield from ((alias.name.partition(".")[0], node.lineno) for alias in node.names)
@@ -80,7 +86,7 @@ def _imports(source: bytes) -> Iterator[tuple[str, int]]:
 
 
 def _check_imports(file: Path, source: bytes, own: set[str]) -> None:
-    """A file beside the plug-in can be imported here, from the current folder, and on no worker."""
+    """Refuses an import of a neighboring file that is not part of the plug-in, as no worker would have that file."""
     folder = file.resolve().parent
     if folder in (Path(each).resolve() for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each):
         return

@@ -11,10 +11,10 @@ from search_spaces.spec.schema import Train
 _SIMULATED_STEPS = 512
 
 Costs = Iterator[tuple[float, float]]
-"""The parts of a stage: each one's share of the stage, and its mean FLOPs a step."""
+"""For each phase of a stage, its share of the stage and its mean FLOPs a step."""
 
 StepFlops = Callable[[int, int], int]
-"""From a step's unroll count and a large random number."""
+"""Gives a step's FLOPs from its unroll count and its seed."""
 
 
 def levels_at(train: Train, levels: range, progress: float) -> range:
@@ -27,22 +27,28 @@ def levels_at(train: Train, levels: range, progress: float) -> range:
 def mean_costs(
     loop: Loop, train: Train, levels: range, passes: Callable[[int, int], list[Pass]], run_flops: Callable[[Run], int]
 ) -> Costs:
+    """The phases of a stage with their costs: exact where a step's cost is linear in its unrolls, else simulated."""
+
     def step_flops(unrolls: int, seed: int) -> int:
         return sum(run_flops(each.run) for each in passes(unrolls, seed))
 
-    uneven = any([loop.grow, loop.backprop, loop.distribution != "uniform", train.progressive, train.last_unrolls])
-    return (_simulated_costs if uneven else _even_costs)(loop, train, levels, step_flops)
+    is_nonlinear = any(
+        [loop.grow, loop.backprop, loop.distribution != "uniform", train.progressive, train.last_unrolls]
+    )
+    if is_nonlinear:
+        return _simulated_costs(loop, train, levels, step_flops)
+    return _linear_costs(loop, train, levels, step_flops)
 
 
-def _even_costs(loop: Loop, train: Train, levels: range, step_flops: StepFlops) -> Costs:
-    """A step's cost is linear in its unrolls, so the mean of the two extremes is the mean of all."""
+def _linear_costs(loop: Loop, train: Train, levels: range, step_flops: StepFlops) -> Costs:
+    """The costs where a step's FLOPs are linear in its unrolls, so that the mean of the extremes is the mean."""
     for part, drawn in _phases(train, levels):
         extremes = [loop.counts(drawn[0])[0], loop.counts(drawn[-1])[-1]]
         yield part, fmean(step_flops(unrolls, 0) for unrolls in extremes)
 
 
 def _phases(train: Train, levels: range) -> list[tuple[float, range]]:
-    """Each one's share of the stage, and the difficulties that it draws."""
+    """For each phase of the curriculum, its share of the stage and the difficulties that it draws."""
     rising = []
     if train.curriculum:
         for count in range(1, len(levels)):
@@ -52,6 +58,7 @@ def _phases(train: Train, levels: range) -> list[tuple[float, range]]:
 
 
 def _simulated_costs(loop: Loop, train: Train, levels: range, step_flops: StepFlops) -> Costs:
+    """The costs as means over simulated steps, in eight phases if the difficulty or the unroll count grows."""
     generator = random.Random(0)
 
     def one_step(progress: float) -> int:

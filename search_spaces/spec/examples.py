@@ -18,31 +18,37 @@ DATA_KEYS: dict[Split, str] = {"train": "train.data", "val": "eval.val_data", "t
 
 @dataclass(frozen=True)
 class Data:
-    """A file, or a split's part of it."""
+    """The source of a split's examples: a whole file, or the split's part of the training file."""
 
     file: str
     split: Split
     cut_off: tuple[Split, ...] = ()
-    """The splits that have no file of their own, and so are parts of this one."""
+    """The splits that have no file of their own, and so are cut from this file."""
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The file or its part in words, for messages."""
         name = base_name(self.file)
         return f"the {SPLIT_NAMES[self.split]} part of {name}" if self.cut_off else name
 
 
 def data_of(task: Task, split: Split, evaluation: Eval, training_file: str | None = None) -> Data | None:
-    """A task that generates nothing takes a split that has no file from the training file."""
+    """The file, or the part of one, that a split's examples come from. None if they are generated.
+
+    A task that generates nothing cuts a split that has no file from its training file.
+    """
     own: dict[Split, str | None] = {"train": training_file, "val": evaluation.val_data, "test": evaluation.test_data}
-    if file := own[split] if task.generates() or split != "train" else None:
-        return Data(str(file), split)
+    file = own[split]
     if task.generates():
-        return None
-    return Data(str(task.training_file), split, tuple(each for each in own if each != "train" and not own[each]))
+        return Data(str(file), split) if file else None
+    if file and split != "train":
+        return Data(str(file), split)
+    cut_off = tuple(each for each in SCORED if not own[each])
+    return Data(str(task.training_file), split, cut_off)
 
 
 def examples_of(task: Task, data: Data, files: Files) -> Examples:
+    """The examples in `data`, as the task reads them. They are cached in `files`."""
     whole = task.examples_in(DataFile.among(files, data.file))
 
     def portion() -> Examples:
@@ -57,6 +63,7 @@ def examples_of(task: Task, data: Data, files: Files) -> Examples:
 
 
 def training_set(task: Task, data: Data, files: Files) -> Examples:
+    """The examples in `data`. Raises BadInput if they lack a difficulty that the task trains on."""
     examples = examples_of(task, data, files)
     for level in task.levels():
         if level not in examples.rows_by_level:

@@ -9,16 +9,20 @@ _FURTHER_RUNGS = 3
 
 
 class Contender(NamedTuple):
+    """A family at one share of its budget."""
+
     family: str
     share: float
     at_full_budget: Arm
 
     @property
     def arm(self) -> Arm:
+        """The family's settings, with the budget and the donors of this share."""
         return _at_share(self.at_full_budget, self.share)
 
     @property
     def donors(self) -> list[str]:
+        """The names of the arms that it borrows weights from, which have the same share."""
         return [arm_name(source.arm or "", self.share) for source in self.at_full_budget.donors()]
 
 
@@ -27,21 +31,23 @@ def arm_name(family: str, share: float) -> str:
 
 
 def search_name(arm: str, search: int) -> str:
-    """What the ids of a search's trials start with."""
+    """The name of one of an arm's searches, with which the ids of its trials start."""
     return f"{arm}-r{search}" if search else arm
 
 
 def beyond_the_ladder(space: Space, earlier: Iterable[float] = ()) -> list[list[float]]:
-    """The shares that a climbing repeat may go on to, in lists of which each share needs those before it.
+    """The shares outside the ladder that a climbing repeat may go on to, in chains.
 
-    The first two lists lead down from the ladder and up from it. Each share that it could `earlier` go to stands alone.
+    A share is usable only if those before it in its chain are. The first chain leads down from the ladder and the
+    second up. Each `earlier` share, which the study could already climb to, is a chain of its own.
     """
     if space.confirm.span is None:
         return []
     shares = [1.0, *space.ladder]
     factors = [2**steps for steps in range(1, _FURTHER_RUNGS + 1)]
     sides = [[min(shares) / factor for factor in factors], [max(shares) * factor for factor in factors]]
-    return [*sides, *([share] for share in sorted(set(earlier).difference(shares, *sides)))]
+    only_earlier = sorted(set(earlier).difference(shares, *sides))
+    return [*sides, *([share] for share in only_earlier)]
 
 
 def contenders(space: Space, further_shares: Iterable[float] = ()) -> dict[str, Contender]:
@@ -50,6 +56,7 @@ def contenders(space: Space, further_shares: Iterable[float] = ()) -> dict[str, 
 
 
 def at_shares(space: Space, shares: Iterable[float]) -> dict[str, Contender]:
+    """The arms of every family at these shares of its budget, by name."""
     return {
         arm_name(family, share): Contender(family, share, arm) for share in shares for family, arm in space.arms.items()
     }

@@ -6,5 +6,5 @@ LawName = Literal["compute", "size", "depth"]
 
 
 def unknowns(law: LawName, families: int) -> int:
-    """How many numbers a fit must find. It needs more different runs than that."""
+    """The number of parameters that a fit of the law must find. A fit needs more distinct runs than that."""
     return {"compute": 1 + 2 * families, "size": 5, "depth": 6}[law]

@@ -65,16 +65,18 @@ BUILT_IN: Mapping[str, Measure] = {
 
 
 def metric_name(split: str, measure: str, *slice_parts: str) -> str:
-    """A dot joins the parts of the slice, and empty ones are left out."""
+    """The name `SPLIT/SLICE/MEASURE`. Dots join the parts of the slice's name, and empty parts are left out."""
     slice_name = re.sub(r"[^\w.-]", "_", ".".join(filter(None, slice_parts)), flags=re.ASCII)
     return "/".join(filter(None, [split, slice_name, measure]))
 
 
 def on_test(measure: str, *slice_parts: str) -> str:
+    """The name of a metric on the test split."""
     return metric_name("test", measure, *slice_parts)
 
 
 def measure_name(metric: str) -> str:
+    """The last part of a metric's name, such as `accuracy` for `test/hops_8/accuracy`."""
     return metric.rpartition("/")[2]
 
 
@@ -91,7 +93,7 @@ def erasure_metric(direction: str) -> str:
 
 
 def stage_metric(measure: str, stage: int, after: int) -> str:
-    """The measure on the task of one stage, at the end of the same or another stage."""
+    """The name of a measure on the task of `stage`, scored at the end of the stage `after`."""
     return on_test(measure, f"stage_{stage}", f"after_{after}")
 
 
@@ -100,21 +102,23 @@ VALIDATION_LOSS = metric_name("val", LOSS)
 
 
 def _guessed(name: str) -> Measure:
-    """How a measure that nothing declares is read. This is the only place that goes by spelling."""
+    """The direction and bounds of a measure that nothing declares, guessed from the end of its name."""
     by_ending = {**_KNOWN_BY_ENDING, "_to_threshold": _AMOUNT}
     return next((measure for ending, measure in by_ending.items() if name.endswith(ending)), Measure("higher"))
 
 
 @dataclass(frozen=True)
 class Metric:
+    """A metric's name, with the direction and the bounds of its measure."""
+
     name: str
     measure: Measure
     declared: bool
-    """False if its direction is only a guess."""
+    """False if the direction is only a guess."""
 
     @classmethod
     def of(cls, name: str, task_measures: Mapping[str, Measure], mode: Mode | None = None) -> Self:
-        """`mode` overrides the direction."""
+        """Looks the measure up among the task's and the built-in ones. `mode` overrides its direction."""
         own = measure_name(name)
         declared = task_measures.get(own) or BUILT_IN.get(own)
         measure = declared or _guessed(own)

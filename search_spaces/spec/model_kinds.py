@@ -1,4 +1,4 @@
-"""The shipped models by kind, and the config of a pretrained one. That is in this layer as it names a file."""
+"""The shipped models by kind, and the config of a pretrained model, which is here because it names a file."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
@@ -80,7 +80,7 @@ class PretrainedConfig(PretrainedSettings, ModelConfig):
         return self.source.loaded().counts.flops(self, sizes, run, self.parts() if frozen is None else frozen)
 
     def whole(self) -> "PretrainedConfig":
-        """The source as it was published."""
+        """The config of the source as it was published, with every layer and no loop."""
         return PretrainedConfig.model_construct(source=self.source)
 
     def check_fits(self, sizes: Sizes) -> None:
@@ -97,7 +97,10 @@ class PretrainedConfig(PretrainedSettings, ModelConfig):
 
     def check_takes_length(self, sizes: Sizes, length: int) -> None:
         source = self._source
-        if source.longest_input and length > (longest := source.longest_input - len(source.start_tokens)):
+        if not source.longest_input:
+            return
+        longest = source.longest_input - len(source.start_tokens)
+        if length > longest:
             raise ValueError(
                 f"a context of {length:,} tokens is beyond the {longest:,} that {self.source.model_name} takes"
             )
@@ -121,7 +124,7 @@ class PretrainedConfig(PretrainedSettings, ModelConfig):
 def whole_weights(
     donor: Mapping[str, Any], stored: Mapping[str, Tensor], borrower: ModelConfig, sizes: Sizes, files: Files
 ) -> Mapping[str, Tensor]:
-    """All weights of a donor's network, from its model's settings and what its checkpoint has stored.
+    """All weights of a donor's network, from its model's settings `donor` and its checkpoint's weights `stored`.
 
     A pretrained donor takes the rest from its source, which the borrower's study may have under another name.
     """

@@ -9,14 +9,19 @@ from search_spaces.spec.schema import Train
 
 
 class Pass(NamedTuple):
+    """One forward and backward pass through the loop."""
+
     run: Run
     weight: float = 1.0
-    """Of its loss in the step's."""
+    """The weight of this pass's loss in the step's loss."""
     is_the_last: bool = True
 
 
 def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, seed: int = 0) -> list[Pass]:
-    """`readable` says that the model can be read after each unroll, and `seed` is a large random number."""
+    """The passes of one training step: one, or two with the progressive loss.
+
+    `readable` says that the model can be read after each unroll. `seed` draws the unrolls of the progressive loss.
+    """
 
     def run(count: int, untrained: int = 0) -> Run:
         readouts = train.last_unrolls or (count if train.dense_supervision else 1)
@@ -30,9 +35,8 @@ def passes(model: ModelConfig, train: Train, unrolls: int, readable: bool, seed:
     # The progressive loss of Bansal et al., arXiv 2202.05826: some unrolls without gradients, and then some with.
     generator = random.Random(seed)
     skipped = generator.randrange(unrolls)
-    partial = Pass(run(skipped + generator.randint(1, unrolls - skipped), skipped), train.progressive)
-    return (
-        [partial]
-        if train.progressive == 1
-        else [partial._replace(is_the_last=False), Pass(run(unrolls), 1 - train.progressive)]
-    )
+    trained = generator.randint(1, unrolls - skipped)
+    progressive = Pass(run(skipped + trained, skipped), train.progressive)
+    if train.progressive == 1:
+        return [progressive]
+    return [progressive._replace(is_the_last=False), Pass(run(unrolls), 1 - train.progressive)]

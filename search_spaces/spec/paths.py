@@ -11,7 +11,10 @@ def is_range(value: Any) -> bool:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Lists, ranges and empty mappings stay whole. The arms are no range, even if one is called `uniform`."""
+    """Nested settings by dotted path. Lists, ranges and empty mappings stay whole.
+
+    `arms` is never taken for a range, even if an arm is called `uniform`.
+    """
     flat: dict[str, Any] = {}
     for name, value in settings.items():
         path = f"{prefix}{name}"
@@ -24,6 +27,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by dotted path as nested ones. This undoes `flatten`."""
     settings: dict[str, Any] = {}
     for path, value in flat.items():
         *parents, name = path.split(".")
@@ -35,6 +39,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def value_at(settings: Any, path: str, missing: Any = None) -> Any:
+    """The value at a dotted path in nested settings, or `missing`."""
     for name in path.split("."):
         settings = settings.get(name, missing) if isinstance(settings, Mapping) else missing
     return settings

@@ -28,6 +28,7 @@ _BASES = {"task": Task, "model": ModelConfig, "optimizer": OptimizerConfig}
 
 
 def is_shipped(section: str, settings: Mapping[str, Any]) -> bool:
+    """Whether the `task`, `model` or `optimizer` settings are of a kind that needs no plug-in."""
     return str(settings.get("kind", "transformer")) in SHIPPED[section]
 
 
@@ -39,12 +40,12 @@ def uses_a_plugin(arm: Arm) -> bool:
 
 
 def used_in(space: Space) -> list[str]:
-    """The plug-ins whose kinds its arms use."""
+    """The plug-ins whose kinds the space's arms use."""
     return list(dict.fromkeys(arm.plugin for arm in space.arms.values() if arm.plugin and uses_a_plugin(arm)))
 
 
 def trust_all(spaces: Iterable[Space], files: Files) -> list[str]:
-    """Allows their plug-ins to run from now on, and returns their names. Raises OSError if that cannot be noted."""
+    """Records that the plug-ins of these spaces may run, and returns their names. Raises OSError if it cannot."""
     plugins = list(dict.fromkeys(plugin for space in spaces for plugin in used_in(space)))
     for plugin in plugins:
         trust(sources_of(plugin, files))
@@ -52,11 +53,12 @@ def trust_all(spaces: Iterable[Space], files: Files) -> list[str]:
 
 
 def check_may_run(plugin: str, files: Files) -> None:
-    """Raises Untrusted, unless it has run in this process or the user has allowed all of its files together."""
+    """Raises Untrusted, unless the plug-in has run in this process, or the user has allowed all of its files."""
     if _has_run(plugin):
         return
     sources = sources_of(plugin, files)
-    if is_trusted(sources) or any(sources.items() <= sources_of(named, files).items() for named in files.trusted):
+    named_by_the_user = (sources_of(named, files) for named in files.trusted)
+    if is_trusted(sources) or any(sources.items() <= named.items() for named in named_by_the_user):
         return
     raise Untrusted(
         f"This needs the study's plug-in, {plugin}, which is code that would run as you. "
@@ -65,7 +67,7 @@ def check_may_run(plugin: str, files: Files) -> None:
 
 
 def kinds(plugin: str | None, files: Files) -> Kinds:
-    """The shipped ones, and those of the plug-in."""
+    """The classes of all shipped kinds and of the plug-in's. This runs the plug-in."""
     if plugin is None:
         return SHIPPED
     modules = _imported(plugin, files)
@@ -77,8 +79,9 @@ def kinds(plugin: str | None, files: Files) -> Kinds:
             if not isinstance(kind, str) or kind in found[section]:
                 example = 'kind: Literal["mine"] = "mine"'
                 raise BadInput(f"{name} needs a kind that no other has, as in '{example}'.")
-            if lacking := sorted([*defined.__abstractmethods__, *(defined.lacking() if base is Task else [])]):
-                raise BadInput(f"{name} lacks {', '.join(lacking)}.")
+            lacking = [*defined.__abstractmethods__, *(defined.lacking() if base is Task else [])]
+            if lacking:
+                raise BadInput(f"{name} lacks {', '.join(sorted(lacking))}.")
             found[section][kind] = defined
     if found == SHIPPED:
         raise BadInput(f"{base_name(plugin)} defines no Task, ModelConfig or OptimizerConfig with a kind of its own.")
@@ -86,6 +89,7 @@ def kinds(plugin: str | None, files: Files) -> Kinds:
 
 
 def _classes_with_a_kind(module: ModuleType, base: type) -> list[Any]:
+    """The subclasses of `base` that the module itself defines and that declare a field `kind`."""
     classes = dict.fromkeys(value for value in vars(module).values() if isinstance(value, type))
     own = [cls for cls in classes if cls.__module__ == module.__name__]
     return [cls for cls in own if issubclass(cls, base) and "kind" in cls.__annotations__]
@@ -101,7 +105,10 @@ def _has_run(plugin: str) -> bool:
 
 
 def _imported(plugin: str, files: Files) -> list[ModuleType]:
-    """The modules that define kinds. They are named after the content, so a file called models.py does no harm."""
+    """Runs the plug-in once, and returns its modules that define kinds.
+
+    The modules are named after the plug-in's content, so a file called models.py hides nothing of ours.
+    """
     name = _module_name(plugin)
     if not _has_run(plugin):
         check_may_run(plugin, files)
@@ -120,6 +127,7 @@ def _imported(plugin: str, files: Files) -> list[ModuleType]:
 
 
 def _has_a_kind(source: bytes, plugin: str, path: str) -> bool:
+    """Whether a file annotates a field called `kind`, as found without running it."""
     fields = (
         node.target for node in ast.walk(ast.parse(source, f"{plugin}/{path}")) if isinstance(node, ast.AnnAssign)
     )
@@ -127,19 +135,23 @@ def _has_a_kind(source: bytes, plugin: str, path: str) -> bool:
 
 
 def blame(error: BaseException, plugin: str | None) -> BadInput | None:
-    """An error that came from the plug-in's code, with its line."""
+    """The error as BadInput with the plug-in's file and line, or None if it did not pass through the plug-in."""
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
     own = [(path.removeprefix(f"{plugin}/"), line) for path, line in places if path.startswith(f"{plugin}/")]
     if not own:
         return None
+    path, line = own[-1]
     cause = error.msg if isinstance(error, SyntaxError) else first_line(error)
-    return BadInput(f"{own[-1][0]}, line {own[-1][1]}: {type(error).__name__}: {cause}")
+    return BadInput(f"{path}, line {line}: {type(error).__name__}: {cause}")
 
 
 def explain(error: Exception, used: Sequence[str]) -> Exception:
-    """The same among several plug-ins. An error in our code is put down to what one of them returned."""
+    """The error to raise in place of one that came up while the plug-ins `used` were in play.
+
+    An error in a plug-in's code gets its line. One in our code is put down to what a plug-in returned.
+    """
     for plugin in used:
         if blamed := blame(error, plugin):
             return blamed

@@ -9,7 +9,7 @@ from search_spaces.spec.paths import RANGE_KINDS, flatten, is_range
 from tasks.errors import suggest
 
 _MOST_STEPS = 100_000
-_EDGE = 0.05  # of a continuous range
+_EDGE = 0.05  # the share of a continuous range, at each end, that counts as its edge
 
 Coordinate = int | float
 """A value of a range of numbers, or an index into a choice."""
@@ -19,23 +19,25 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e31
 
 
-def _tidy(value: float) -> float:
-    """Without the error of adding steps up, by which 0.1 + 0.2 misses 0.3."""
+def _rounded(value: float) -> float:
+    """The value without the rounding error of added steps, by which 0.1 + 0.2 misses 0.3."""
     return float(f"{value:.12g}")
 
 
 @dataclass(frozen=True)
 class Range:
+    """A searched setting's range. For a choice, `low` and `high` are its first and last index."""
+
     kind: Literal["choice", "int", "log_int", "uniform", "log_uniform"]
     low: Any
     high: Any
     choices: tuple[Any, ...] = ()
     step: Any = None
-    """None for a continuous range."""
+    """The distance between two coordinates, or None for a continuous range."""
 
     @classmethod
     def parse(cls, written: dict[str, Any]) -> "Range":
-        """Raises ValueError with what to change."""
+        """Reads a range as a space writes it, such as {int: [1, 4]}. Raises ValueError with what to change."""
         keys = [key for key in written if key != "step"]
         if len(keys) > 1:
             unknown = [key for key in keys if key not in RANGE_KINDS]
@@ -81,7 +83,7 @@ class Range:
         if not self.fractional:
             return range(self.low, self.high + 1, self.step)
         count = round((self.high - self.low) / self.step) + 1
-        return [_tidy(self.low + number * self.step) for number in range(count)]
+        return [_rounded(self.low + number * self.step) for number in range(count)]
 
     def at(self, quantile: float) -> Coordinate:
         """The coordinate with this share of the range below it."""
@@ -97,27 +99,30 @@ class Range:
         return max(self.low, min(self.high, found))
 
     def value(self, coordinate: Any) -> Any:
+        """The setting's value at a coordinate."""
         if self.kind == "choice":
             return self.choices[coordinate]
-        return _tidy(coordinate) if self.fractional and self.discrete else coordinate
+        return _rounded(coordinate) if self.fractional and self.discrete else coordinate
 
     def coordinate(self, value: Any) -> Coordinate | None:
-        """That of a value, if the range holds it."""
+        """The coordinate of a value, or None if the range does not hold it."""
         if self.kind == "choice":
             alike = [each == value and isinstance(each, bool) == isinstance(value, bool) for each in self.choices]
             return alike.index(True) if any(alike) else None
-        if not _is_number(value) or not self.low <= value <= self.high:
+        if not _is_number(value) or value < self.low or value > self.high:
             return None
         coordinate = type(self.low)(value)
-        return coordinate if not self.discrete or (coordinate == value and coordinate in self.steps) else None
+        if not self.discrete:
+            return coordinate
+        return coordinate if coordinate == value and coordinate in self.steps else None
 
     @property
     def ends(self) -> tuple[Any, Any]:
-        """The least and the greatest value, of a range of numbers."""
+        """The least and the greatest value. The range must be one of numbers."""
         return min(self.choices, default=self.low), max(self.choices, default=self.high)
 
     def edge(self, coordinate: Any) -> Literal["lowest", "highest"] | None:
-        """The end at which a coordinate lies, if the range could be widened there."""
+        """The end of the range at which a coordinate lies, if the range could be widened there."""
         if self.kind == "choice" and (len(self.choices) < 3 or not all(map(_is_number, self.choices))):
             return None
         value = self.value(coordinate)
@@ -134,6 +139,7 @@ class Range:
 
 
 def _ends(kind: str, values: Any) -> tuple[Any, Any]:
+    """The checked low and high end of a range of numbers."""
     if not isinstance(values, list) or len(values) != 2 or not all(map(_is_number, values)):
         raise ValueError(f"a range is two numbers, as in {{{kind}: [low, high]}}.")
     low, high = values

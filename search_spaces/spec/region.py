@@ -33,7 +33,7 @@ class Region:
         return math.prod(map(len, self._steps.values()))
 
     def grid_point(self, index: int) -> Point:
-        """A point of the grid of every range's steps, counted with the last range turning fastest."""
+        """The point with this index in the grid of all ranges' steps. The last range changes fastest."""
         point = {}
         for path, steps in reversed(self._steps.items()):
             index, step = divmod(index, len(steps))
@@ -44,7 +44,7 @@ class Region:
         return {path: axis.at(generator.random()) for path, axis in self.ranges.items()}
 
     def locate(self, settings: Mapping[str, Any]) -> Point:
-        """The coordinates of those settings that the arm searches. None at all, if one lies outside its range."""
+        """The coordinates of the given settings that the arm searches. Empty if one lies outside its range."""
         point = {}
         for path, axis in self.ranges.items():
             value = value_at(settings, path, missing=...)
@@ -57,7 +57,7 @@ class Region:
         return point
 
     def test_points(self, most: int) -> Iterator[Point]:
-        """The whole grid if it has at most this many points; else its extremes, then random points without end."""
+        """The points to validate: the whole grid if it has at most `most`, else its extremes and endless samples."""
         if self.grid_size <= most:
             yield from map(self.grid_point, range(self.grid_size))
             return
@@ -72,12 +72,13 @@ class Region:
             yield self.sample(generator)
 
     def settings(self, point: Point) -> dict[str, Any]:
+        """The nested settings of the trial at a point, before validation."""
         values = self.written | {path: axis.value(point[path]) for path, axis in self.ranges.items()}
         settings = nest({path: value for path, value in values.items() if value is not None})
         return {"model": {}, **settings, **self._unsearched}
 
     def config(self, point: Point) -> TrialConfig:
-        """Raises ValueError, or its subclass ValidationError, where the point is not a valid one."""
+        """The configuration at a point. Raises ValueError if it is invalid or breaks the arm's constraints."""
         config = TrialConfig.of(self.settings(point), self.files)
         for name, bounds in self.arm.constraints.items():
             value = getattr(config, name)

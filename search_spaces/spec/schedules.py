@@ -22,11 +22,11 @@ class Settings(Protocol):
 
 
 Schedule = Callable[[Settings, float], float]
-"""The factor of the peak rate once this share of the stage is spent. Warm-up comes before it."""
+"""Gives the factor on the peak rate, from the share of the stage that is spent. It applies after warm-up."""
 
 
 def _after_warmup(train: Settings, spent: float) -> float:
-    """The share that is spent of what follows the warm-up."""
+    """The progress from 0 to 1 through the part of the stage that follows the warm-up."""
     return max(0.0, spent - train.warmup) / (1 - train.warmup)
 
 

@@ -47,6 +47,8 @@ OptionalWholeNumber = Annotated[StrictInt | None, BeforeValidator(_as_int_if_who
 
 
 class Section(BaseModel):
+    """A part of a space. It is immutable, and refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
@@ -69,6 +71,7 @@ class Budget(Section):
 
     @property
     def amount(self) -> int:
+        """The budget in its own unit: whole FLOPs, or steps."""
         return max(1, round(self.flops)) if self.flops else self.steps or 0
 
     @property
@@ -111,11 +114,12 @@ class Eval(Section):
     val_data: DataFile | None = Field(None, description="A file of examples, in place of the default validation slice.")
     test_data: DataFile | None = Field(None, description="A file of examples, in place of the default test slice.")
     splits: Literal["held_out", "streams"] = Field(
-        "held_out", description="With streams, each split is only drawn apart, so training can meet a test example."
+        "held_out",
+        description="With streams, each split is only its own random stream, so training can meet a test example.",
     )
 
     def with_files(self) -> dict[str, Any]:
-        """The settings that say which files are scored."""
+        """The settings of `eval` that name files of examples."""
         slices = {split: [entry for entry in getattr(self, split) if "data" in entry] for split in ("val", "test")}
         files = self.model_dump(mode="json", include={"val_data", "test_data"}) | slices
         return {name: value for name, value in files.items() if value}
@@ -125,7 +129,10 @@ _OPTIMIZER_NAME: TypeAdapter[OptimizerName] = TypeAdapter(OptimizerName)
 
 
 def _optimizer(value: Any) -> OptimizerName | OptimizerConfig:
-    """Only a trial's config knows its plug-in, so that replaces a mapping with a function which validates it."""
+    """Validates `train.optimizer`.
+
+    Only a `TrialConfig` knows its plug-in, so it replaces a mapping with a function that validates that mapping.
+    """
     if callable(value):
         return value()
     return value if isinstance(value, OptimizerConfig) else _OPTIMIZER_NAME.validate_python(value)
@@ -141,14 +148,15 @@ class Train(Section):
         PlainValidator(_optimizer, json_schema_input_type=OptimizerName | dict[str, Any]),
         SerializeAsAny(),
     ] = Field(
-        "adamw", description="Muon leaves all but hidden matrices to AdamW. A plug-in's is a mapping with a kind."
+        "adamw",
+        description="Muon leaves all but hidden matrices to AdamW. A plug-in's optimizer is a mapping with a kind.",
     )
     beta1: StrictFloat = Field(0.9, ge=0, lt=1, description="The decay of AdamW's mean of the gradients.")
-    beta2: StrictFloat = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of their squares.")
+    beta2: StrictFloat = Field(0.99, ge=0, lt=1, description="The decay of AdamW's mean of the squared gradients.")
     charge_optimizer: bool = Field(True, description="The optimizer's matrix products count as training FLOPs.")
     lr: StrictFloat = Field(3e-3, gt=0, le=1e30, description="The peak learning rate.")
     schedule: Literal[tuple(SCHEDULES)] = Field(  # type: ignore[valid-type]
-        "cosine", description="Its course after warm-up."
+        "cosine", description="The learning rate's course after warm-up."
     )
     cooldown: StrictFloat = Field(
         0.2, gt=0, le=1, description="The last share of a stage, in which cooldown falls to zero."
@@ -187,7 +195,8 @@ class Train(Section):
         "auto", description="The fastest path that supports the model, or the plain torch of its definition."
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of training's matrix products. With auto, bfloat16 if the first workers have it."
+        "auto",
+        description="The precision of training's matrix products. With auto, bfloat16 if the first workers have it.",
     )
 
     @property
@@ -196,9 +205,13 @@ class Train(Section):
 
 
 class Source(Section):
+    """Where a stage borrows the weights of a part from: another arm, or a checkpoint's file."""
+
     arm: str | None = Field(None, description="The donor: this arm's confirm trial with the same seed.")
-    at: StrictFloat = Field(1, gt=0, le=1, description="The share of its budget at which its weights are taken.")
-    file: DataFile | None = Field(None, description="A checkpoint's file instead.")
+    at: StrictFloat = Field(
+        1, gt=0, le=1, description="The share of the donor's budget at which its weights are taken."
+    )
+    file: DataFile | None = Field(None, description="A checkpoint's file, in place of an arm.")
 
     @model_validator(mode="after")
     def _one_donor(self) -> Self:
@@ -209,7 +222,9 @@ class Source(Section):
 
 class Stage(Section):
     task: dict[str, Any] = Field({}, description="Task settings that differ in this stage.")
-    share: StrictFloat = Field(1, ge=1e-4, le=1e9, description="Its part of the budget, relative to the other stages'.")
+    share: StrictFloat = Field(
+        1, ge=1e-4, le=1e9, description="The stage's part of the budget, relative to the other stages'."
+    )
     replay: OptionalWholeNumber = Field(
         None, ge=0, le=10**15, description="Examples of earlier stages to keep training on."
     )
@@ -225,7 +240,7 @@ class Search(Section):
     trials_per_arm: WholeNumber = Field(8, ge=1, le=MAX_TRIALS_PER_ARM, description="Trials in each search of an arm.")
     repeats: WholeNumber = Field(1, ge=1, le=MAX_SEEDS, description="Independent searches of each arm.")
     max_repeats: WholeNumber = Field(
-        64, ge=2, le=MAX_SEEDS, description="The most that confirm.span or width may call for."
+        64, ge=2, le=MAX_SEEDS, description="The most repeats that confirm.span or width may call for."
     )
     sampler: Literal["tpe", "random", "grid"] = Field("tpe", description="What proposes configurations.")
     startup_trials: WholeNumber = Field(
@@ -237,13 +252,16 @@ class Search(Section):
 
 class Asha(Section):
     first_rung: StrictFloat = Field(0.25, ge=1e-4, lt=1, description="The share of the budget at the first rung.")
-    reduction: StrictFloat = Field(2, ge=1.1, description="One in this many goes on; rungs are this factor apart.")
+    reduction: StrictFloat = Field(
+        2, ge=1.1, description="One trial in this many goes on; rungs are this factor apart."
+    )
     min_trials: WholeNumber = Field(3, ge=2, description="Scores that a rung needs before it stops any trial.")
     spare: StrictFloat = Field(
         0, ge=0, le=1, description="The share of stopped trials that run on, as a check on ASHA."
     )
 
     def rungs(self) -> list[Fraction]:
+        """The shares of the budget at which ASHA may stop a trial."""
         rungs = [share(self.first_rung)]
         while (rung := rungs[-1] * share(self.reduction)) < 0.95:
             rungs.append(share(float(rung)))
@@ -266,7 +284,7 @@ class Confirm(Section):
         None, gt=1, description="Add repeats until each multiplier's high / low is at most this."
     )
     width: StrictFloat | None = Field(
-        None, gt=0, description="Likewise for high - low of each difference at the full budget."
+        None, gt=0, description="Add repeats until high - low of each difference at the full budget is at most this."
     )
 
     @property
@@ -291,9 +309,9 @@ class Confirm(Section):
 
 class Checkpoints(Section):
     keep: Literal["all", "last", "winners"] = Field(
-        "all", description="Those at rungs and stage ends, each trial's last, or the last of the winners' trials."
+        "all", description="Keep the checkpoints at rungs and stage ends, each trial's last, or only the winners' last."
     )
-    every_seconds: StrictFloat = Field(180, gt=0, description="The longest that a trial trains without one.")
+    every_seconds: StrictFloat = Field(180, gt=0, description="The longest that a trial trains without a checkpoint.")
 
 
 class Bounds(Section):
@@ -325,13 +343,15 @@ class Arm(Section):
     budget: Budget
     constraints: dict[Literal["parameters", "flops", "steps", "inference_flops"], Bounds] = {}
     published: Published | None = None
-    about: str | None = Field(None, max_length=200, description="A plain phrase that says what it is, for the report.")
+    about: str | None = Field(
+        None, max_length=200, description="A plain phrase that describes the arm, for the report."
+    )
     plugin: str | None = Field(
         None, description="A Python file with tasks and models of your own, several, or a folder."
     )
 
     def donors(self) -> list[Source]:
-        """The other arms that it borrows weights from."""
+        """The sources in other arms from which this arm borrows weights."""
         return [source for stage in self.stages for source in stage.borrow.values() if source.arm]
 
 
@@ -362,14 +382,17 @@ class Space(Section):
 
     @property
     def asks_only_for_a_law(self) -> bool:
-        """Whether it fits a law and names no comparison, so that the law is its answer."""
+        """Whether the space fits a law and names no comparison, so that the law is its answer."""
         confirm = self.confirm
         names_a_comparison = confirm.baseline or confirm.pairs or confirm.target is not None or confirm.settles
         return self.fit is not None and not names_a_comparison
 
     @property
     def first_repeats(self) -> int:
-        """Those that every family gets. The width of an interval from only a few is itself mostly luck."""
+        """The number of repeats that every family gets at first.
+
+        A study that stops on an interval's width begins with several, as the width from only a few is mostly noise.
+        """
         if not self.confirm.settles:
             return self.search.repeats
         asked = self.search.repeats if self.search.repeats > 1 else min(REPEATS_TO_STOP_ON, self.search.max_repeats)
@@ -377,6 +400,7 @@ class Space(Section):
 
     @property
     def most_repeats(self) -> int:
+        """The number of repeats that a family can come to have."""
         return max(self.first_repeats, self.search.max_repeats if self.confirm.settles else 0)
 
     def borrowed_at(self, arm: str) -> tuple[float, ...]:

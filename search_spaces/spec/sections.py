@@ -27,6 +27,7 @@ def config_class(section: str, settings: dict[str, Any], known: plugins.Kinds) -
 
 
 def context_of(settings: Mapping[str, Any], files: Files) -> Context:
+    """The context in which a trial's sections are validated: its study's files, and its training file."""
     return Context(files, value_at(settings, "train.data"))
 
 
@@ -36,7 +37,7 @@ def validated_section(section: str, settings: dict[str, Any], plugin: str | None
 
 
 def _class_of(section: str, settings: dict[str, Any], plugin: str | None, files: Files) -> type[BaseModel]:
-    """A plug-in runs only for a kind that is not shipped."""
+    """The class of a section's settings. The plug-in is run only for a kind that is not shipped."""
     known = plugins.kinds(None if plugins.is_shipped(section, settings) else plugin, files)
     return config_class(section, settings, known)
 
@@ -50,5 +51,5 @@ def task_for(model: Any, settings: dict[str, Any], plugin: str | None, context: 
 
 
 def task_of(settings: Mapping[str, Any], files: Files) -> Task:
-    """Of a trial's settings. It runs no plug-in that only the model needs."""
+    """The task of a trial's settings. This runs no plug-in that only the model needs."""
     return validated_section("task", settings["task"], settings.get("plugin"), context_of(settings, files))

@@ -38,12 +38,14 @@ _Levels = Annotated[list[Annotated[StrictFloat, Field(gt=0)]], BeforeValidator(_
 
 
 class Exits(Section):
+    """The rules for stopping early at which a slice is scored."""
+
     confidence: _Levels = Field([], description="Stop once the likeliest answer has this chance.")
     kl: _Levels = Field([], description="Stop once an unroll changes the chances by less than this KL divergence.")
     per_token: bool = Field(False, description="A position that has stopped is computed and charged no further.")
 
     def each(self) -> list[Exit]:
-        """Raises ValueError if the settings make no exit that could be taken."""
+        """One `Exit` for each confidence and each KL. Raises ValueError if there is none, or one can never be taken."""
         if max(self.confidence, default=0) > 1:
             raise ValueError("an exit's confidence is a chance, so it is at most 1")
         if self.model_fields_set and not self.confidence and not self.kl:
@@ -57,11 +59,15 @@ class SliceOptions(Section):
 
     model_config = ConfigDict(extra="ignore")
 
-    name: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]+$", description="In place of the derived name.")
+    name: str | None = Field(
+        None, pattern=r"^[A-Za-z0-9_-]+$", description="The slice's name, in place of the derived one."
+    )
     unrolls: Annotated[list[Annotated[WholeNumber, Field(ge=1, le=100_000)]], BeforeValidator(_listed)] = Field(
         [], description="Unroll counts to score at, in place of the model's own."
     )
-    examples: OptionalWholeNumber = Field(None, ge=1, le=1_000_000, description="In place of eval.examples.")
+    examples: OptionalWholeNumber = Field(
+        None, ge=1, le=1_000_000, description="The number of examples, in place of eval.examples."
+    )
     temperature: Annotated[list[Annotated[StrictFloat, Field(ge=0, le=1e6)]], BeforeValidator(_listed)] = Field(
         [], description="Temperatures to sample the answers at, in place of taking the likeliest."
     )
@@ -75,25 +81,30 @@ class SliceOptions(Section):
 
     @classmethod
     def of(cls, entry: Mapping[str, Any], task: Task) -> tuple["SliceOptions", dict[str, Any]]:
-        """An entry's options, and its task settings. A task may have a setting called data."""
+        """Splits an entry of `eval.val` or `eval.test` into its options and its task settings.
+
+        If the task has a setting called `data`, that key is the task's.
+        """
         own = cls.model_fields.keys() - ({"data"} & type(task).model_fields.keys())
         options = cls.model_validate({name: value for name, value in entry.items() if name in own})
         return options, {name: value for name, value in entry.items() if name not in own}
 
 
 def within_samples(samples: int) -> str:
-    """The accuracy of the best of this many sampled answers, as a task would name it."""
+    """The name of the accuracy of the best of this many sampled answers, in the form `SLICE/MEASURE`."""
     return f"within_{samples}/{metrics.ACCURACY}"
 
 
 def loss_places(task: Task, problems: Any, targets: Tensor) -> dict[str, Tensor]:
-    """Each measure of the loss, with the answers that it is the mean over: [examples, answers]."""
+    """For each measure of the loss, a mask [examples, answers] of the answers that it is the mean over."""
     parts = {f"{name}/{metrics.LOSS}": places for name, places in task.loss_parts(problems).items()}
     return {metrics.LOSS: targets != IGNORE, **parts}
 
 
 @dataclass(frozen=True)
 class Slice:
+    """A named part of an evaluation: some examples of a task, and how the model is run on them."""
+
     name: str
     task: Task
     examples: int
@@ -102,13 +113,13 @@ class Slice:
     samples: int = 1
     exit: Exit | None = None
     data: Data | None = None
-    """The file that its examples come from, if they are not generated."""
+    """The file that the examples come from, if they are not generated."""
     validation_data: Data | None = None
-    """The same of the examples on which its best unroll count is picked."""
+    """The file of the examples on which the best unroll count is picked, if they are not generated."""
 
     @property
     def unroll_names(self) -> list[str]:
-        """The name of each unroll count that it is scored at. The model's own count has the empty name."""
+        """The name of each unroll count at which the slice is scored. The model's own count has the empty name."""
         return [metrics.unroll_name(count) for count in self.unrolls] or [""]
 
     def metric(self, split: str, measure: str, unroll_name: str = "") -> str:
@@ -124,11 +135,14 @@ class Slice:
         return declared.bounded or declared.has_shortcuts
 
     def stops_by_itself(self, config: TrialConfig) -> bool:
-        """A slice's own unroll counts override a gate, and are the caps of an exit."""
+        """Whether the model decides how many unrolls to run, by an exit or by its gate.
+
+        A slice's own unroll counts override a gate, and are the caps of an exit.
+        """
         return self.exit is not None or (config.model.loop.halts and not self.unrolls)
 
     def measures_the_state(self, config: TrialConfig) -> bool:
-        """Whether it has set unroll counts, of a loop that shows its state."""
+        """Whether the state's norm and change are measured, which takes set unroll counts and a `Looped`."""
         has_set_counts = bool(self.unrolls) and self.exit is None and self.temperature is None
         return has_set_counts and shows_its_states(config.model, config.layout)
 
@@ -147,12 +161,13 @@ class Slice:
             )
 
     def unrolls_at(self, level: int) -> list[str]:
-        """The measures that an example's unroll count goes into."""
-        mixed = len(self.task.levels()) > 1
-        return [metrics.UNROLLS, *([f"{self.task.level_name(level)}/{metrics.UNROLLS}"] if mixed else [])]
+        """The measures that the unroll count of an example of this difficulty goes into."""
+        if len(self.task.levels()) == 1:
+            return [metrics.UNROLLS]
+        return [metrics.UNROLLS, f"{self.task.level_name(level)}/{metrics.UNROLLS}"]
 
     def measures(self, config: TrialConfig, split: Split) -> set[str]:
-        """The names that scoring will give, found by scoring the right answers to one problem a level."""
+        """The measures that scoring will give, found by scoring the right answers to one problem of each level."""
         found = {metrics.INFERENCE_FLOPS} if split == "test" else set()
         if self.temperature is not None:
             return found | {metrics.ACCURACY, within_samples(self.samples), metrics.REPEAT_RATE}
@@ -165,9 +180,8 @@ class Slice:
             if self.stops_by_itself(config):
                 found.update([metrics.CAP_REACHED, *self.unrolls_at(level)])
             found.update(loss_places(self.task, problems, targets))
-            found.update(
-                self.task.score(problems, targets, Answers(targets, losses=torch.zeros(targets.shape)), levels)
-            )
+            right_answers = Answers(targets, losses=torch.zeros(targets.shape))
+            found.update(self.task.score(problems, targets, right_answers, levels))
         if self.data:
             found -= self.task.unmeasured(examples_of(self.task, self.data, self.task.study_files)).keys()
         return found
@@ -184,7 +198,8 @@ def expand(
     temperatures: list[float | None] = [*options.temperature] or [None]
     exits: list[Exit | None] = [*options.exit.each()] or [None]
     count = math.prod(map(len, lists.values())) * len(temperatures) * len(exits) * len(sources)
-    if not 1 <= count <= MAX_SLICES or (options.name and count > 1):
+    most = 1 if options.name else MAX_SLICES
+    if count == 0 or count > most:
         allowed = "exactly 1, as it has a name" if options.name else f"from 1 to {MAX_SLICES}"
         raise ValueError(f"its lists make {count} slices, and should make {allowed}")
     if "samples" in entry and not options.temperature:
@@ -202,7 +217,7 @@ def expand(
         if temperature is not None:
             name_parts.append(f"temperature_{temperature:g}")
         if exit is not None:
-            name_parts.append(f"exit_{exit.kind}_{exit.level:g}{'_per_token' * exit.per_token}")
+            name_parts.append(f"exit_{exit.kind}_{exit.level:g}" + ("_per_token" if exit.per_token else ""))
         name = options.name or ".".join(filter(None, name_parts))
         yield Slice(name, sliced, options.examples or examples, unrolls, temperature, options.samples, exit, data)
 
@@ -221,7 +236,10 @@ def slices(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
 
 
 def on_its_file(part: Slice, default: Task, evaluation: Eval, split: Split) -> Slice:
-    """A split's file serves every slice that has none of its own, unless that asks other problems of a generator."""
+    """The slice with the file that it is scored on. `default` is the task of the default slice.
+
+    A split's file serves every slice that has none of its own, unless the slice asks a generator for other problems.
+    """
     if part.task != default and part.task.generates():
         return part
     data = part.data or data_of(part.task, split, evaluation)
@@ -229,7 +247,7 @@ def on_its_file(part: Slice, default: Task, evaluation: Eval, split: Split) -> S
 
 
 def slices_with_a_file(task: Task, evaluation: Eval, split: Split) -> list[Slice]:
-    """Those that name one of their own."""
+    """The slices of a split that name a file of their own."""
     pinned = task.changed(evaluation.task)
     entries = [entry for entry in (evaluation.val if split == "val" else evaluation.test) if "data" in entry]
     parts = (part for entry in entries for part in expand(pinned, entry, evaluation.examples, task.layout(), split))
@@ -248,7 +266,10 @@ def stage_slices(config: TrialConfig, evaluation: Eval, seed: int) -> list[Slice
 
 
 def slices_by_metric(config: TrialConfig, evaluation: Eval, split: Split) -> dict[str, Slice]:
-    """What each metric is a score of: a slice, with just the unroll counts that bear on it. Of several, the last."""
+    """For each metric, the slice that it is a score of, with only the unroll counts that bear on that metric.
+
+    If several slices give a metric, the last counts.
+    """
     found = {}
     for part in slices(config.task, evaluation, split):
         for measure in sorted(part.measures(config, split)):
@@ -282,11 +303,12 @@ def continual_names(config: TrialConfig, evaluation: Eval) -> set[str]:
 
 
 def feature_names(task: Task) -> list[str]:
+    """The names of the task's features, which a probe predicts."""
     return list(task.features(task.draw(Draws.at(0, "train", 0, 1), task.levels())))
 
 
 def erasure_names(task: Task) -> set[str]:
-    """The accuracies of a probed trial after a direction is erased. A task without features has none."""
+    """The metrics of a probed trial's accuracy after a direction is erased. A task without features has none."""
     features = feature_names(task)
     if not features:
         return set()

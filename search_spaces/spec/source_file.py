@@ -37,7 +37,7 @@ _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/\w[\w.-]*)?)(@(?P<revision>[\w./-]+
 
 @contextmanager
 def library() -> Iterator[Any]:
-    """Gives `transformers`, which inside this prints no progress bars and no advice."""
+    """Imports `transformers` and yields it, with its progress bars and warnings off until the block ends."""
     try:
         import transformers
     except ImportError:
@@ -56,13 +56,15 @@ def library() -> Iterator[Any]:
 
 
 class Loaded(NamedTuple):
+    """A pretrained model in memory, with its counts of parameters and FLOPs, and its tokenizer.json."""
+
     source: Source
     counts: Counts
     tokenizer: bytes
 
 
 class SourceFile(DataFile):
-    """In a space it is a model's folder, or its name on the Hugging Face Hub, with `@REVISION` if that is wanted."""
+    """A pretrained model's archive. A space gives the model's folder, or `NAME` or `NAME@REVISION` on the Hub."""
 
     @classmethod
     def add_to(cls, files: Files, path: Path, written: str) -> str:
@@ -83,26 +85,30 @@ class SourceFile(DataFile):
 
     @property
     def model_name(self) -> str:
-        """For messages. That of a model from the Hub ends in its revision."""
+        """The model's name for messages. For a model from the Hub, it ends in the revision."""
         return self.name.removesuffix(".tar")
 
     def loaded(self) -> Loaded:
         return _load(self)
 
     def members(self, weights: bool) -> Iterator[tuple[str, bytes]]:
-        """The name and the content of each file of weights, or else of each other file."""
+        """The name and the content of each file of weights in the archive, or with `weights` off, of each other."""
         content = self.content()
         readable: Any = io.BytesIO(content) if isinstance(content, bytes) else content
         readable.seek(0)
         with tarfile.open(fileobj=readable, mode="r:") as archive:
             members = archive.getmembers()
         for member in members:
-            if member.name.endswith(".safetensors") if weights else member.name in _SMALL_FILES:
+            is_wanted = member.name.endswith(".safetensors") if weights else member.name in _SMALL_FILES
+            if is_wanted:
                 yield member.name, content[member.offset_data : member.offset_data + member.size]
 
 
 def _download(name: str, revision: str | None) -> Path:
-    """The model's folder in the Hub's cache. Its config comes first, so that a refusal need not wait for weights."""
+    """Downloads a model into the Hub's cache, and returns its folder there.
+
+    The config is fetched and checked first, so that a refusal need not wait for the weights.
+    """
     with library():
         from huggingface_hub import errors, hf_hub_download, snapshot_download
     try:
@@ -129,7 +135,7 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _archive(folder: Path, name: str) -> Content:
-    """It is undated, so that equal files give an equal archive."""
+    """A tar archive of a model's folder. It holds no dates, so that equal files give an equal archive."""
     if not (folder / CONFIG).is_file():
         raise BadInput(f"{name} has no {CONFIG}. Give a folder that save_pretrained has written.")
     _config_of((folder / CONFIG).read_bytes(), name)
@@ -154,6 +160,7 @@ def _archive(folder: Path, name: str) -> Content:
 
 
 def _files_of_weights(folder: Path, name: str) -> list[str]:
+    """The names of the safetensors files in a model's folder: the single one, or all shards."""
     if (folder / _WEIGHTS).is_file():
         return [_WEIGHTS]
     if not (folder / _INDEX_OF_SHARDS).is_file():
@@ -162,9 +169,8 @@ def _files_of_weights(folder: Path, name: str) -> list[str]:
             "read. If you trust them, load them yourself and give the folder that save_pretrained writes."
         )
     try:
-        shards = sorted(
-            {Path(each).name for each in json.loads((folder / _INDEX_OF_SHARDS).read_bytes())["weight_map"].values()}
-        )
+        shard_by_weight = json.loads((folder / _INDEX_OF_SHARDS).read_bytes())["weight_map"]
+        shards = sorted({Path(each).name for each in shard_by_weight.values()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise BadInput(f"The {_INDEX_OF_SHARDS} of {name} is damaged: {first_line(error)}.") from None
     for shard in shards:
@@ -186,7 +192,7 @@ def _converted_tokenizer(folder: Path, name: str) -> bytes:
 
 
 def _config_of(data: bytes, name: str) -> Any:
-    """The library's config from the content of a `config.json`. Raises BadInput unless it is a causal model's."""
+    """The `transformers` config from the content of a config.json. Raises BadInput unless the model is causal."""
     try:
         settings = dict(json.loads(data))
     except (ValueError, TypeError) as error:
@@ -215,12 +221,12 @@ def _config_of(data: bytes, name: str) -> Any:
 
 @lru_cache(maxsize=2)
 def _load(file: SourceFile) -> Loaded:
-    """A file is named by its content, so a process loads it once, for all trials and studies."""
+    """Loads the model in an archive. That is named by its content, so one load serves all trials and studies."""
     name = file.model_name
     try:
         small = dict(file.members(weights=False))
         config = _config_of(small[CONFIG], name)
-        # The first to ask may be building a network on another device, or from a seed.
+        # The caller may be in the middle of building a network on another device, or from a seed.
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             model = _model_of(file, config)
             source = Source(model, _start_tokens(small[TOKENIZER], name))
@@ -234,6 +240,7 @@ def _load(file: SourceFile) -> Loaded:
 
 
 def _model_of(file: SourceFile, config: Any) -> Any:
+    """The `transformers` model in float32, with the archive's weights. Raises ValueError if one is missing."""
     weights: dict[str, torch.Tensor] = {}
     for _, data in file.members(weights=True):
         weights |= safetensors.torch.load(data)
@@ -263,4 +270,5 @@ def _start_tokens(tokenizer: bytes, name: str) -> list[int]:
         encoding = own.encode("a")
     except Exception as error:  # the library raises nothing narrower
         raise BadInput(f"The {TOKENIZER} of {name} is damaged: {first_line(error)}.") from None
-    return list(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)])
+    first_of_the_text = [*encoding.special_tokens_mask, 0].index(0)
+    return list(encoding.ids[:first_of_the_text])

@@ -28,32 +28,36 @@ from tasks.reading.examples import Examples
 from tasks.reading.files import Files
 from tasks.splits import SPLITS, TEST, TRAIN, VAL, fingerprints
 
-_CENSUS_SIZES = (96, 8192)  # the first shows of all but small tasks that no split is empty
-_DRAWS_IN_VAIN = 16_384  # after so many without a new problem, a split is taken to have no more
+_SAMPLE_SIZES = (96, 8192)  # for all but small tasks, the first already shows that no split is empty
+_MOST_FRUITLESS_DRAWS = 16_384  # after this many without a new problem, a split is taken to have no more
 _MOST_TOKENS_AT_ONCE = 2**20
 _MOST_ROUNDS = 10_000
 
 
-class _Set:
-    """Of fingerprints."""
+class _FingerprintSet:
+    """A set of fingerprints that answers many lookups at once."""
 
     def __init__(self, members: Tensor) -> None:
         self._sorted = np.sort(members.numpy())
 
     def holds(self, wanted: Tensor) -> Tensor:
+        """A mask [examples] of the `wanted` fingerprints that are in the set."""
         if not len(self._sorted):
             return torch.zeros_like(wanted, dtype=torch.bool)
         places = np.searchsorted(self._sorted, wanted.numpy()).clip(max=len(self._sorted) - 1)
         return torch.from_numpy(self._sorted[places]) == wanted
 
 
-def _first_of_each(values: Tensor) -> Tensor:
-    """The place at which each value first occurs, in the order of those places."""
+def _first_occurrences(values: Tensor) -> Tensor:
+    """The index at which each distinct value first occurs, in rising order."""
     return torch.from_numpy(np.sort(np.unique(values.numpy(), return_index=True)[1]))
 
 
 class Splits:
-    """With `eval.splits: streams`, each split is only a random stream of its own, and nothing is held out."""
+    """Divides the problems of one configuration among training, validation and the test.
+
+    With `eval.splits: streams`, each split is only a random stream of its own, and nothing is held out.
+    """
 
     def __init__(self, config: TrialConfig, evaluation: Eval, files: Files | None = None) -> None:
         self.config = config
@@ -68,7 +72,7 @@ class Splits:
         }
         """Each split's file, if it has one."""
         self.every_file: dict[int, list[tuple[Task, Data]]] = {}
-        """The same with the slices' own files, each with the task that reads it."""
+        """Each split's files, with those of its slices, and for each the task that reads it."""
         for number, data in self.data.items():
             task = self._trained[0] if number == TRAIN else self._scored
             parts = slices_with_a_file(config.task, evaluation, SPLITS[number]) if number != TRAIN else []
@@ -78,11 +82,11 @@ class Splits:
         self._key = (self.held_out, repr(self._layout), *self._trained, self._scored, *uses_by_split)
 
     def fingerprints(self, task: Task, problems: Any) -> Tensor:
-        """Equal for problems of which one gives the other away."""
+        """A hash [examples] of each problem. It is equal for two problems of which one gives the other away."""
         return fingerprints(task.plain().kin(problems, self._layout))
 
     def owners(self, task: Task, problems: Any) -> Tensor:
-        """[examples]: TRAIN, VAL or TEST."""
+        """The split [examples] that each problem belongs to: TRAIN, VAL or TEST."""
         return self._owners(task, problems, self._moved)
 
     def trained_on(self, task: Task, level: int) -> bool:
@@ -100,7 +104,11 @@ class Splits:
         return not torch.isin(self.file_fingerprints(task, data, level), trained).any()
 
     def draw_for_training(self, task: Task, seed: int, numbers: Tensor, levels: range) -> Any:
-        """Each example is the first of its own draws that belongs to training, so it is a function of its number."""
+        """The training problems with these example numbers.
+
+        A problem that is held out is replaced by the first of its own further draws that is not, so each example stays
+        a function of its number.
+        """
         problems = task.draw(Draws(seed, "train", numbers), levels)
         if not self.held_out:
             return problems
@@ -111,12 +119,14 @@ class Splits:
         for round_ in range(_MOST_ROUNDS):
             if not len(missing):
                 return problems
+            # Each round draws more replacements for each missing example. Their numbers follow from the example's.
             spares = max(1, min(4 ** min(round_, 6), self._rows_at_once // len(missing)))
             own_numbers = (numbers[missing, None] << 24) + torch.arange(tried, tried + spares)  # [missing, spares]
             drawn = task.draw(Draws(key(seed, "spares"), "train", own_numbers.flatten()), levels)
-            usable = (self.owners(task, drawn) == TRAIN).view(-1, spares)
-            found = usable.any(1)
-            firsts = (spares * torch.arange(len(missing)) + usable.int().argmax(1))[found]
+            usable = (self.owners(task, drawn) == TRAIN).view(-1, spares)  # [missing, spares]
+            found = usable.any(1)  # [missing]
+            first_usable = spares * torch.arange(len(missing)) + usable.int().argmax(1)  # [missing], rows of `drawn`
+            firsts = first_usable[found]
             for field, spare in zip(problems, drawn, strict=True):
                 field[missing[found]] = spare[firsts]
             missing = missing[~found]
@@ -124,11 +134,12 @@ class Splits:
         raise ValueError("nearly every problem that the task draws for training is held out")
 
     def can_draw_for_training(self, task: Task, level: int) -> bool:
-        censuses = (self._census(task, "train", level, size) for size in _CENSUS_SIZES)
-        return not self.held_out or any((self.owners(task, problems) == TRAIN).any() for problems in censuses)
+        """Whether the task has problems of this difficulty that belong to training."""
+        samples = (self._sample(task, "train", level, size) for size in _SAMPLE_SIZES)
+        return not self.held_out or any((self.owners(task, problems) == TRAIN).any() for problems in samples)
 
     def training_rows(self, task: Task, levels: range) -> Tensor | range:
-        """Those of the training file at these difficulties, without the rows that a scored file has too."""
+        """The rows of the training file at these difficulties, without those that a scored file has too."""
         data = self.data[TRAIN]
         assert data
         examples = training_set(task, data, self.files)
@@ -143,29 +154,30 @@ class Splits:
         return self.once(("training rows", task.plain(), levels), kept)
 
     def training_examples(self, task: Task) -> Examples:
-        """All those rows, as examples of their own."""
+        """The examples of the training file, without those that a scored file has too."""
         data = self.data[TRAIN]
         assert data
         examples = examples_of(task, data, self.files)
 
         def is_kept(problems: Any, level: int) -> Tensor:
-            prints = self.fingerprints(task, problems)
-            return ~self.in_file(VAL, prints) & ~self.in_file(TEST, prints)
+            hashes = self.fingerprints(task, problems)
+            return ~self.in_file(VAL, hashes) & ~self.in_file(TEST, hashes)
 
         return examples.where(is_kept) if self.held_out else examples
 
     def scored_examples(self, task: Task, data: Data) -> Examples:
-        """A scored file's examples. Where those are cuts of a whole, they are cut from what no other split has."""
+        """The examples that are scored of a file. Windows of a text are cut from what no other split has."""
         if task.scores_copies() or self.evaluation.splits == "streams":
             return examples_of(task, data, self.files)
         return self.unseen(task, data)
 
     def unseen(self, task: Task, data: Data) -> Examples:
-        """What the task leaves of a scored file, apart from training, and for validation apart from the test."""
+        """A scored file's examples without what training has too, and for validation without what the test has."""
         gives_way = not task.has_identity and self.gives_way_to_the_test(task, data)
         return self._apart_from_the_test(task, data) if gives_way else self.apart_from_training(task, data)
 
     def apart_from_training(self, task: Task, data: Data) -> Examples:
+        """A scored file's examples without what the task finds in the training file too."""
         examples = examples_of(task, data, self.files)
         training = self.data[TRAIN]
         if not training:
@@ -174,6 +186,8 @@ class Splits:
         return self.once(("apart from training", task.plain(), data), lambda: task.apart_from(examples, trained))
 
     def _apart_from_the_test(self, task: Task, data: Data) -> Examples:
+        """A validation file's examples without what the task finds in the training file or a test file too."""
+
         def apart() -> Examples:
             tests = (examples_of(*use, self.files) for use in self.every_file[TEST])
             return reduce(task.apart_from, tests, self.apart_from_training(task, data))
@@ -189,7 +203,7 @@ class Splits:
         return True
 
     def scored_rows(self, task: Task, data: Data, level: int) -> Tensor:
-        """Those of a file at one difficulty: each problem once, and in validation none that a test file has too."""
+        """The scored rows of a file at one difficulty: each problem once, and in validation none of a test file."""
         examples = self.scored_examples(task, data)
         rows = examples.rows_by_level[level]
         if not self.held_out:
@@ -197,7 +211,7 @@ class Splits:
 
         def kept() -> Tensor:
             identities = (task.plain().identity(piece, self._layout) for piece in examples.pieces(level))
-            distinct = _first_of_each(torch.cat(list(map(fingerprints, identities))))
+            distinct = _first_occurrences(torch.cat(list(map(fingerprints, identities))))
             if self.gives_way_to_the_test(task, data):
                 distinct = distinct[self._in_no_file(task, data, level, (TEST,))[distinct]]
             return rows.start + distinct
@@ -205,9 +219,10 @@ class Splits:
         return self.once(("scored rows", task.plain(), data, level), kept)
 
     def gives_way_to_the_test(self, task: Task, data: Data) -> bool:
-        """A validation file does, unless it is the test: it has no other problem, or most of its text is the test's.
+        """Whether the problems that a test file has too are taken out of this file.
 
-        It is then used whole.
+        They are from a validation file, unless that is in effect the test: it has no other problem, or most of its text
+        is the test's. Such a file is used whole.
         """
         if data.split != "val":
             return False
@@ -217,7 +232,7 @@ class Splits:
         return any(self._in_no_file(task, data, level, (TEST,)).any() for level in levels)
 
     def scored_numbers(self, task: Task, split: Split, level: int, count: int) -> Tensor:
-        """Those of up to `count` generated examples of one difficulty. They belong to the split, and all differ."""
+        """The numbers of up to `count` generated examples of one difficulty, which belong to the split and differ."""
         levels = task.levels()
         stream = range(level - levels.start, 2**62, len(levels))
         if not self.held_out:
@@ -226,18 +241,22 @@ class Splits:
         return self.once(about, lambda: self._scored_numbers(task, split, level, stream, count))
 
     def _scored_numbers(self, task: Task, split: Split, level: int, stream: range, count: int) -> Tensor:
+        """Searches the example numbers in `stream` for those that `scored_numbers` returns."""
+
         def find(belongs: Callable[[Any], Tensor], most: int) -> Tensor:
+            """The numbers of the first `most` distinct problems for which `belongs` is true, or of all there are."""
             found = torch.zeros(0, dtype=torch.int64)
             seen = found
             drawn = 0
-            in_vain = 0
-            while len(found) < most and in_vain < _DRAWS_IN_VAIN:
-                numbers = _as_tensor(stream[drawn : drawn + min(self._rows_at_once, max(12 * most, drawn))])
+            fruitless = 0
+            while len(found) < most and fruitless < _MOST_FRUITLESS_DRAWS:
+                size = min(self._rows_at_once, max(12 * most, drawn))
+                numbers = _as_tensor(stream[drawn : drawn + size])
                 problems = task.draw(Draws(self.evaluation.seed, split, numbers), range(level, level + 1))
                 own = belongs(problems)
                 seen = torch.cat([seen, self.fingerprints(task, problems)[own]])
-                distinct = _first_of_each(seen)
-                in_vain = 0 if len(distinct) > len(found) else in_vain + len(numbers)
+                distinct = _first_occurrences(seen)
+                fruitless = 0 if len(distinct) > len(found) else fruitless + len(numbers)
                 found = torch.cat([found, numbers[own]])[distinct]
                 seen = seen[distinct]
                 drawn += len(numbers)
@@ -250,17 +269,21 @@ class Splits:
             return numbers
         # Nothing trains on these, so validation and the test can share what the hash gives to training.
         unused = find(lambda problems: self.owners(task, problems) == TRAIN, 2 * count)
-        prints = self.fingerprints(task, task.draw(Draws(self.evaluation.seed, split, unused), range(level, level + 1)))
-        return unused[prints.argsort()[int(split == "val") :: 2].sort().values]
+        problems = task.draw(Draws(self.evaluation.seed, split, unused), range(level, level + 1))
+        hashes = self.fingerprints(task, problems)
+        by_fingerprint = hashes.argsort()
+        own_half = by_fingerprint[1::2] if split == "val" else by_fingerprint[::2]
+        return unused[own_half.sort().values]
 
     def _is_beyond_training(self, task: Task, level: int) -> bool:
+        """Whether no stage can draw a problem of this task at this difficulty."""
         length = task.plain().layout().length
         return not self.data[TRAIN] and all(
             level not in trained.levels() or length > trained.layout().length for trained in self._trained
         )
 
     def file_fingerprints(self, task: Task, data: Data, level: int) -> Tensor:
-        """Those of a file's rows at one difficulty."""
+        """The fingerprints [rows] of a file's problems at one difficulty."""
 
         def of_every_row() -> Tensor:
             pieces = examples_of(task, data, self.files).pieces(level)
@@ -268,70 +291,78 @@ class Splits:
 
         return self.files.once(("fingerprints", repr(self._layout), task.plain(), data, level), of_every_row)
 
-    def in_file(self, split: int, prints: Tensor) -> Tensor:
-        """Whether one of the split's files has each of these problems, at a difficulty that is held out."""
+    def in_file(self, split: int, hashes: Tensor) -> Tensor:
+        """A mask [examples] of the fingerprints that one of the split's files has, at a difficulty that is held out."""
 
-        def members() -> _Set:
+        def members() -> _FingerprintSet:
             held = [
                 self.file_fingerprints(task, data, level)
                 for task, data in self.every_file[split]
                 for level in examples_of(task, data, self.files).rows_by_level
                 if not self.trained_on(task, level)
             ]
-            return _Set(torch.cat([prints[:0], *held]))
+            return _FingerprintSet(torch.cat([hashes[:0], *held]))
 
-        return self.once(("file", split), members).holds(prints)
+        return self.once(("file", split), members).holds(hashes)
 
     def _in_no_file(self, task: Task, data: Data, level: int, splits: tuple[int, ...]) -> Tensor:
-        prints = self.file_fingerprints(task, data, level)
-        return ~torch.stack([self.in_file(split, prints) for split in splits]).any(0)
+        """A mask [rows] of a file's problems at one difficulty that no file of these splits has."""
+        hashes = self.file_fingerprints(task, data, level)
+        return ~torch.stack([self.in_file(split, hashes) for split in splits]).any(0)
 
     def _owners(self, task: Task, problems: Any, moved: dict[int, int]) -> Tensor:
+        """Each problem's split [examples]: by its hash, unless it is `moved`, or a split's file has it."""
         owners = task.plain().split_of(problems, self._layout)
         if not moved and not any(self.every_file.values()):
             return owners
-        prints = self.fingerprints(task, problems)
+        hashes = self.fingerprints(task, problems)
         for fingerprint, split in moved.items():
-            owners = owners.masked_fill(prints == fingerprint, split)
+            owners = owners.masked_fill(hashes == fingerprint, split)
         for split in (TRAIN, VAL, TEST):
-            owners = owners.masked_fill(self.in_file(split, prints), split)
+            owners = owners.masked_fill(self.in_file(split, hashes), split)
         return owners
 
     @cached_property
     def _moved(self) -> dict[int, int]:
-        """The problems that fill a split which would be empty, by fingerprint, each with that split."""
+        """The problems that are moved into a split that would be empty: by fingerprint, the split of each."""
 
         def moved() -> dict[int, int]:
             found: dict[int, int] = {}
             for task in dict.fromkeys([*self._trained, self._scored]):
                 for level in task.levels():
                     for split in self._empty_splits(task, level, found):
-                        found |= self._one_to_spare(task, level, split, found)
+                        found |= self._problem_to_move(task, level, split, found)
             return found
 
         return self.once(("moved",), moved) if self.config.task.generates() else {}
 
     def _empty_splits(self, task: Task, level: int, moved: dict[int, int]) -> Iterator[int]:
-        """The most needed first."""
-        for split in () if self.trained_on(task, level) else (TRAIN, TEST, VAL):
-            censuses = (self._census(task, SPLITS[split], level, size) for size in _CENSUS_SIZES)
+        """The splits that have no problem of this difficulty, the most needed first."""
+        if self.trained_on(task, level):
+            return
+        for split in (TRAIN, TEST, VAL):
+            samples = (self._sample(task, SPLITS[split], level, size) for size in _SAMPLE_SIZES)
             is_drawn = split != TRAIN or not self.data[TRAIN]
-            if is_drawn and not any((self._owners(task, problems, moved) == split).any() for problems in censuses):
+            if is_drawn and not any((self._owners(task, problems, moved) == split).any() for problems in samples):
                 yield split
 
-    def _one_to_spare(self, task: Task, level: int, split: int, moved: dict[int, int]) -> dict[int, int]:
-        """A problem that is in no file, and whose own split has another. Training may take the last."""
-        problems = self._census(task, SPLITS[split], level, _CENSUS_SIZES[-1])
-        problems = rows_of(problems, _first_of_each(self.fingerprints(task, problems)))
-        prints = self.fingerprints(task, problems)
+    def _problem_to_move(self, task: Task, level: int, split: int, moved: dict[int, int]) -> dict[int, int]:
+        """A problem to fill an empty split, as {fingerprint: split}, or nothing if none can be spared.
+
+        The problem is in no file, and its own split has another. Only training may take a split's last problem.
+        """
+        problems = self._sample(task, SPLITS[split], level, _SAMPLE_SIZES[-1])
+        problems = rows_of(problems, _first_occurrences(self.fingerprints(task, problems)))
+        hashes = self.fingerprints(task, problems)
         owners = self._owners(task, problems, moved)
-        free = ~torch.stack([self.in_file(each, prints) for each in self.data]).any(0)
+        free = ~torch.stack([self.in_file(each, hashes) for each in self.data]).any(0)
         free &= (owners.bincount()[owners] > 1) | (split == TRAIN)
-        candidates = sorted(set(prints[free].tolist()) - moved.keys())
+        candidates = sorted(set(hashes[free].tolist()) - moved.keys())
         return dict.fromkeys(itertools.islice(candidates, 1), split)
 
-    def _census(self, task: Task, split: Split, level: int, size: int) -> Any:
-        draws = Draws.at(key("census"), split, 0, min(size, max(self._rows_at_once, _CENSUS_SIZES[0])))
+    def _sample(self, task: Task, split: Split, level: int, size: int) -> Any:
+        """A fixed sample of up to `size` problems of one difficulty, which shows which splits have any."""
+        draws = Draws.at(key("census"), split, 0, min(size, max(self._rows_at_once, _SAMPLE_SIZES[0])))
         return task.plain().draw(draws, range(level, level + 1))
 
     @property
@@ -339,7 +370,7 @@ class Splits:
         return max(64, _MOST_TOKENS_AT_ONCE // self._layout.length)
 
     def once(self, about: tuple[Any, ...], make: Callable[[], Any]) -> Any:
-        """Keeps what depends only on this and on the splits, for all of a worker's trials."""
+        """The result of `make`, cached for all of a worker's trials. It may depend only on `about` and the splits."""
         return self.files.once((*self._key, *about), make)
 
 

@@ -40,6 +40,8 @@ FORMULA_TOLERANCE = 0.01
 
 
 class TrialConfig(Section):
+    """The settings of one trial, and what follows from them: its sizes, its stages, its FLOPs and its id."""
+
     plugin: str | None = None
     model: SerializeAsAny[ModelConfig]
     task: SerializeAsAny[Task]
@@ -49,7 +51,7 @@ class TrialConfig(Section):
 
     @classmethod
     def of(cls, settings: Mapping[str, Any], files: Files) -> Self:
-        """`files` must hold those that the settings name."""
+        """Validates a trial's settings. `files` must hold the files that they name."""
         try:
             return cls.model_validate(settings, context=context_of(settings, files))
         except ValidationError as error:
@@ -74,9 +76,8 @@ class TrialConfig(Section):
         if not isinstance(optimizer, dict):
             return value
         context = info.context or Context(Files())
-        return value | {
-            "optimizer": partial(validated_section, "optimizer", optimizer, info.data.get("plugin"), context)
-        }
+        validate = partial(validated_section, "optimizer", optimizer, info.data.get("plugin"), context)
+        return value | {"optimizer": validate}  # `Train` calls it, so that an error gets this field's location
 
     @model_validator(mode="after")
     def _can_be_built(self) -> Self:
@@ -97,12 +98,12 @@ class TrialConfig(Section):
         return self
 
     def example(self, count: int = 1) -> Batch:
-        """Some of the easiest training examples, to see what a batch holds."""
+        """A batch of the easiest training examples, which shows what the task's batches hold."""
         levels = self.task.levels()[:1]
         return self.task.encode(self.task.draw(Draws.at(0, "train", 0, count), levels), self.layout, levels)
 
     def files_in_settings(self) -> list[DataFile]:
-        """Those of the task and the model."""
+        """The files that the settings of the task and the model name."""
         values = tree_leaves([dict(self.task), dict(self.model)])
         return [value for value in values if isinstance(value, DataFile)]
 
@@ -124,7 +125,7 @@ class TrialConfig(Section):
             if task.layout().length != self.layout.length:  # the FLOP count and the replay buffer rest on this
                 raise ValueError(f"stage {number} has inputs of another length than the task")
             check_parts(self.model, self.stages[number], number, starts[number], self.budget.trains)
-        unrolls = self.model.most_unrolls(self._hardest)
+        unrolls = self.model.most_unrolls(self._layout_at_hardest)
         if not getattr(self.model, "tied", True) and unrolls > self.model.most_unrolls(self.layout):
             raise ValueError(
                 f"a stage runs {unrolls} unrolls, and an untied loop has blocks only for those of the arm's own task. "
@@ -132,11 +133,11 @@ class TrialConfig(Section):
             )
 
     def part(self, named: Mapping[str, T], part: str) -> dict[str, T]:
-        """Of a network's tensors, those of one part."""
+        """The tensors among `named` that belong to one part of the model."""
         return {name: tensor for name, tensor in named.items() if self.model.is_in(name, [part])}
 
     def without_donors(self) -> Self:
-        """For timing some steps, before there is any donor."""
+        """A copy that borrows no weights, for timing some steps before any donor has trained."""
         return self.model_copy(update={"stages": [stage.model_copy(update={"borrow": {}}) for stage in self.stages]})
 
     @property
@@ -144,6 +145,7 @@ class TrialConfig(Section):
         return any(stage.borrow for stage in self.stages)
 
     def frozen(self, stage: int) -> list[str]:
+        """The parts of the model that do not train in a stage."""
         return self.stages[stage].freeze if self.stages else []
 
     @cached_property
@@ -158,29 +160,29 @@ class TrialConfig(Section):
 
     @property
     def depends_on_the_seed(self) -> bool:
-        """Only a pretrained model that does not train, and has no arm as its donor, draws nothing at random."""
+        """Whether the scores vary with the seed. Only an untrained pretrained model without a donor arm is exempt."""
         has_a_donor_arm = any(source.arm for stage in self.stages for source in stage.borrow.values())
         return self.budget.trains or has_a_donor_arm or not self.model.is_pretrained
 
     @cached_property
     def layout(self) -> Layout:
-        """The task's, with the outputs that the model and its loop add."""
+        """The task's layout, with the outputs that the model and its loop add."""
         own = self.task.layout()
         return replace(own, classes=self.model.classes(own.classes), gates=int(self.model.loop.halts))
 
     @cached_property
     def trained(self) -> Layout:
-        """The layout with the greatest difficulty of any stage, which can be above the one that it is sized for.
+        """The layout with the greatest difficulty that any stage trains on.
 
-        A halting loop cuts longer work off at its cap.
+        That can be above the difficulty that the model is sized for. A halting loop cuts it off at `max_unrolls`.
         """
         hardest = max(task.layout().hardest for task in self.stage_tasks())
         loop = self.model.loop
         return replace(self.layout, hardest=min(hardest, loop.max_unrolls) if loop.halts else hardest)
 
     @cached_property
-    def _hardest(self) -> Layout:
-        """An aligned loop may have several unrolls only in a later stage."""
+    def _layout_at_hardest(self) -> Layout:
+        """The layout at the greatest difficulty of the task or a stage. An aligned loop may unroll only there."""
         return replace(self.layout, hardest=max(self.layout.hardest, self.trained.hardest))
 
     @property
@@ -195,29 +197,32 @@ class TrialConfig(Section):
         return counted_parameters(self.model, self.layout)
 
     def parameters_in(self, parts: Collection[str]) -> int:
-        said = self.model.parameters_in(self.layout, parts)
-        return counted_parameters_in(self.model, self.layout, parts) if said is None else said
+        """The number of parameters in these parts of the model."""
+        by_formula = self.model.parameters_in(self.layout, parts)
+        return counted_parameters_in(self.model, self.layout, parts) if by_formula is None else by_formula
 
     def scored_unrolls(self, difficulty: int) -> int:
-        """The count when the model is scored, or its cap if it picks its own."""
+        """The unroll count at which the model is scored on this difficulty, or its cap if it halts by itself."""
         return self.train.segments * self.model.loop.scored(difficulty)
 
     def passes(self, unrolls: int, seed: int = 0) -> list[Pass]:
-        return passes(self.model, self.train, unrolls, self._readable, seed)
+        """The passes through the loop of a training step with this unroll count. `seed` is the step's own."""
+        return passes(self.model, self.train, unrolls, self._has_several_readouts, seed)
 
     def run_flops(self, run: Run, stage: int = 0) -> int:
-        """FLOPs of a batch's forward and backward pass, by the model's formula if it has one. It is for planning."""
+        """FLOPs of a batch's forward and backward pass, for planning. It trusts the model's formula if it has one."""
         frozen = self.frozen(stage)
-        said = self.model.run_flops(self.layout, run, frozen)
-        of_one_example = counted_flops(self.model, self.layout, self.example(), run, frozen) if said is None else said
-        return self.train.batch_size * of_one_example
+        by_formula = self.model.run_flops(self.layout, run, frozen)
+        if by_formula is not None:
+            return self.train.batch_size * by_formula
+        return self.train.batch_size * counted_flops(self.model, self.layout, self.example(), run, frozen)
 
     def charged_flops(self, run: Run, stage: int = 0) -> int:
-        """FLOPs of a batch's forward and backward pass, as a trial pays them."""
-        return self.train.batch_size * self._true_flops(self.layout, self.example, run, self.frozen(stage))
+        """FLOPs of a batch's forward and backward pass, as a trial is charged. A user's formula is verified first."""
+        return self.train.batch_size * self._verified_flops(self.layout, self.example, run, self.frozen(stage))
 
     def why_too_long(self, batch: Batch) -> str:
-        """Why the model cannot take a batch that is longer than those it trains on, with the remedy. Else empty."""
+        """Why the model cannot take a batch that is longer than its training's, with the remedy. Empty if it can."""
         is_longer = batch.positions is None and batch.tokens.shape[1] > self.layout.length
         return self.model.tied_to_length(self.layout) if is_longer else ""
 
@@ -229,17 +234,22 @@ class TrialConfig(Section):
         return fmean(map(cache(partial(self.forward_flops, example)), runs))
 
     def forward_flops(self, like: Batch, run: Run) -> int:
-        """FLOPs of the forward pass of one example with the shapes of these."""
+        """FLOPs of the forward pass of one example that has the shapes of the batch `like`."""
         sizes = replace(self.layout, length=like.tokens.shape[1], answers=like.answers)
-        return self._true_flops(sizes, lambda: like, run, frozen=None)
+        return self._verified_flops(sizes, lambda: like, run, frozen=None)
 
-    def _true_flops(self, sizes: Layout, like: Callable[[], Batch], run: Run, frozen: list[str] | None) -> int:
-        """A user's formula may hold for some settings only. Where it does not, the count takes its place."""
-        said = self.model.run_flops(sizes, run, frozen)
-        if said is not None and self.model.kind in MODELS:
-            return said
+    def _verified_flops(self, sizes: Layout, like: Callable[[], Batch], run: Run, frozen: list[str] | None) -> int:
+        """FLOPs of one example by the model's formula, or as counted in the network where that formula is wrong.
+
+        A user's formula may hold for some settings only. `frozen` is None for the forward pass alone.
+        """
+        by_formula = self.model.run_flops(sizes, run, frozen)
+        if by_formula is not None and self.model.kind in MODELS:
+            return by_formula
         counted = counted_flops(self.model, self.layout, like(), run, frozen)
-        return said if said is not None and abs(said - counted) <= FORMULA_TOLERANCE * counted else counted
+        if by_formula is not None and abs(by_formula - counted) <= FORMULA_TOLERANCE * counted:
+            return by_formula
+        return counted
 
     def step_flops(self, unrolls: int, stage: int = 0, seed: int = 0) -> int:
         """FLOPs of a training step's forward and backward passes, unless it halts early."""
@@ -260,15 +270,17 @@ class TrialConfig(Section):
         return max(self.step_flops(unrolls, stage) + self.update_flops(stage) for stage in stages)
 
     @cached_property
-    def _readable(self) -> bool:
-        return self.model.most_readouts(self._hardest) > 1
+    def _has_several_readouts(self) -> bool:
+        """Whether the model can be read after more than one unroll."""
+        return self.model.most_readouts(self._layout_at_hardest) > 1
 
     @cached_property
     def dense(self) -> bool:
-        return self.train.dense_supervision and self._readable
+        """Whether every unroll has a loss."""
+        return self.train.dense_supervision and self._has_several_readouts
 
     def stage_tasks(self, seed: int = 0) -> list[Task]:
-        """Each stage's task, in the order that this seed takes them. Seeds in a row give different orders."""
+        """Each stage's task, in the order in which this seed takes them. Consecutive seeds give different orders."""
         written = [self.task.changed(stage.task) for stage in self.stages] or [self.task]
         # Read in a mixed radix, the code picks one of the remaining tasks with each digit. Zero keeps their order.
         code = seed if self.train.stage_order == "by_seed" else 0
@@ -280,12 +292,12 @@ class TrialConfig(Section):
 
     @cached_property
     def stage_ends(self) -> list[Fraction]:
-        """As shares of the budget."""
+        """The share of the budget at which each stage ends. A trial without stages has one, which ends at 1."""
         shares = [share(stage.share) for stage in self.stages] or [Fraction(1)]
         return [end / sum(shares) for end in itertools.accumulate(shares)]
 
     def replay(self, stage: int) -> int:
-        """The size of the stage's buffer."""
+        """The size of the stage's replay buffer."""
         if not stage:
             return 0
         own = self.stages[stage].replay
@@ -293,18 +305,18 @@ class TrialConfig(Section):
 
     @cached_property
     def steps(self) -> int:
-        """The steps that the budget buys: an expectation, where unroll counts are drawn."""
+        """The number of steps that the budget buys. Where unroll counts are drawn, this is an expectation."""
         if self.budget.steps is not None:
             return self.budget.steps
-        return math.ceil(sum(part * self.budget.amount / cost for part, cost in self._costs()))
+        return math.ceil(sum(part * self.budget.amount / cost for part, cost in self._step_costs()))
 
     @cached_property
     def flops(self) -> float:
-        """The FLOPs that the budget buys, likewise."""
-        return self.budget.flops or sum(part * self.budget.amount * cost for part, cost in self._costs())
+        """The FLOPs that the budget buys. Where unroll counts are drawn, this is an expectation."""
+        return self.budget.flops or sum(part * self.budget.amount * cost for part, cost in self._step_costs())
 
-    def _costs(self) -> Iterator[tuple[float, float]]:
-        """Each part of the training: its share of the budget, and its mean FLOPs a step, at a halting loop's cap."""
+    def _step_costs(self) -> Iterator[tuple[float, float]]:
+        """For each phase of training, its share of the budget and its mean FLOPs a step, at a halting loop's cap."""
         bounds = [Fraction(0), *self.stage_ends]
         for stage, task in enumerate(self.stage_tasks()):
             run_flops = cache(partial(self.run_flops, stage=stage))
@@ -314,11 +326,11 @@ class TrialConfig(Section):
     def idle_settings(self) -> dict[str, str]:
         """The paths of the settings that have no effect in this configuration, each with the reason."""
         idle = {f"task.{name}": why for name, why in self.task.idle_settings().items()}
-        idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self._hardest).items()}
+        idle |= {f"model.{name}": why for name, why in self.model.idle_settings(self._layout_at_hardest).items()}
         loop = self.model.loop
-        if not self._readable:
+        if not self._has_several_readouts:
             idle |= dict.fromkeys(("train.dense_supervision", "train.last_unrolls"), "the model has one unroll")
-        if self.model.most_unrolls(self._hardest) == 1:
+        if self.model.most_unrolls(self._layout_at_hardest) == 1:
             idle["train.progressive"] = "the model has one unroll"
         if self.train.schedule != "cooldown":
             idle["train.cooldown"] = f"the schedule is {self.train.schedule}"
@@ -329,7 +341,9 @@ class TrialConfig(Section):
         else:
             idle.pop("model.input_injection", None)
         if loop.halts:
-            decided = ["last_unrolls", "progressive", *([] if loop.rule == "supervised" else ["dense_supervision"])]
+            decided = ["last_unrolls", "progressive"]
+            if loop.rule != "supervised":
+                decided.append("dense_supervision")
             idle |= {f"train.{name}": f"the rule {loop.rule} says which unrolls have a loss" for name in decided}
         if all(len(task.levels()) == 1 for task in self.stage_tasks()):
             idle["train.curriculum"] = "the task has one level of difficulty"
@@ -350,7 +364,7 @@ class TrialConfig(Section):
         return {path: value for path, value in flat.items() if path not in idle and value not in (None, [])}
 
     def changed_settings(self) -> dict[str, Any]:
-        """The settings outside the stages that have an effect and are no default, by path."""
+        """The settings outside the stages that have an effect and differ from their default, by path."""
         changed = flatten(self.model_dump(mode="json", exclude_defaults=True, exclude={"stages"}))
         effective = self.settings()
         kinds = {path: effective[path] for path in KINDS if effective.get(path, "transformer") != "transformer"}
@@ -358,7 +372,7 @@ class TrialConfig(Section):
 
     @property
     def id(self) -> str:
-        """The same for configurations that train alike. It leaves defaults out, so a new setting changes no id."""
+        """A hash that is equal for configurations that train alike."""
         changed = flatten(self.model_dump(mode="json", exclude_defaults=True))
         optimizer_is_charged = any(map(self.update_flops, range(len(self.stage_ends))))
         return config_id(self.settings(), changed, optimizer_is_charged)

@@ -1,4 +1,4 @@
-"""The plug-ins that this user allows to run: each an empty file, named after its content, in the user's settings."""
+"""The plug-ins that this user allows to run. Each is an empty file in the user's settings, named by its hash."""
 
 import hashlib
 import os
@@ -13,6 +13,7 @@ class Untrusted(BadInput):
 
 
 def _record(sources: Mapping[str, bytes]) -> Path:
+    """The path of the file whose existence says that a plug-in with these sources is trusted."""
     settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")  # noqa: PTH111 (it never raises)
     digest = hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()
     return Path(settings, "loopstudy", "trusted", digest)
@@ -23,7 +24,7 @@ def is_trusted(sources: Mapping[str, bytes]) -> bool:
 
 
 def trust(sources: Mapping[str, bytes]) -> None:
-    """Raises OSError if that cannot be written down."""
+    """Records that a plug-in with these sources may run. Raises OSError if it cannot."""
     record = _record(sources)
     record.parent.mkdir(parents=True, exist_ok=True)
     record.touch()

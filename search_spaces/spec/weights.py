@@ -1,6 +1,7 @@
 """A checkpoint as a file: safetensors with a JSON header, so that nothing is ever unpickled.
 
-Tensors are named `PART.NAME`, and the weights are the part `model`. It is in this layer as a space can name one.
+Tensors are named `PART.NAME`, and the weights are the part `model`. This module is in this layer because a space can
+name a checkpoint as a donor.
 """
 
 import json
@@ -23,26 +24,30 @@ Parts = dict[str, dict[str, Tensor]]
 
 
 def pack(header: dict[str, Any], parts: Parts) -> bytes:
+    """A checkpoint's file, from its header and its tensors by part and name."""
     tensors = {}
     for part, named in parts.items():
         for name, tensor in named.items():
             # Each is a copy, as safetensors refuses the shared memory of tied weights.
             tensors[f"{part}.{name}"] = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
     metadata = {"study": json.dumps({"format": FORMAT, **header}, sort_keys=True)}
-    try:  # the same bytes, several times sooner
+    try:  # this gives the same bytes as safetensors.torch, several times faster
         return safetensors.numpy.save({name: tensor.numpy() for name, tensor in tensors.items()}, metadata)
     except TypeError:  # numpy has no bfloat16
         return safetensors.torch.save(tensors, metadata)
 
 
 def _metadata(data: bytes) -> Any:
-    """safetensors reads metadata only from a path. Its files begin with the size of a JSON header, in 8 bytes."""
+    """The metadata of a safetensors file, which that library reads only from a path.
+
+    Such a file begins with the size of its JSON header, in 8 bytes.
+    """
     size = int.from_bytes(data[:8], "little")
     return json.loads(data[8 : 8 + size])["__metadata__"]
 
 
 def unpack(data: bytes, source: str = "This") -> tuple[dict[str, Any], Parts]:
-    """`source` names the file in messages."""
+    """A checkpoint's header in the current format, and its tensors by part. `source` names the file in messages."""
     try:
         tensors = safetensors.torch.load(data)
         header = json.loads(_metadata(data)["study"])
