@@ -1,1 +1,1 @@
-"""From a file and flags to a space, with the line of each value."""
+"""Reads a file and flags into a space, and keeps the line of each value for messages."""

@@ -6,11 +6,12 @@ from tasks.errors import BadInput, suggest
 
 
 def shipped() -> dict[str, Path]:
+    """The file of each shipped space, by its name."""
     return {path.stem: path for path in sorted(Path(__file__).parents[1].glob("*.yaml"))}
 
 
 def locate(source: str | Path, folder: Path = Path()) -> Path:
-    """A shipped space's name, or else a file, whose path is relative to the folder."""
+    """The file that `source` means: a shipped space of that name, or else a path relative to `folder`."""
     spaces = shipped()
     if isinstance(source, str) and source in spaces:
         return spaces[source]

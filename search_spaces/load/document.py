@@ -20,7 +20,7 @@ MAX_VALUES = 200_000
 
 _WHOLE = re.compile(r"[-+]?\d[\d_]{0,40}", re.ASCII)
 _REAL = re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?", re.ASCII)
-_WORDS = {
+_KEYWORDS = {
     "true": True,
     "yes": True,
     "on": True,
@@ -38,9 +38,12 @@ _DECIMAL_COMMA = re.compile(r"(?<![\w.])(\d+,0\d+)|\[\s*(\d+,\d+)(?:,\s+\d+,\d+)
 
 @dataclass(frozen=True)
 class Node:
+    """A value of a space file, with the place where it was written."""
+
     value: Any
     """A scalar, a list of nodes, or a dict of them."""
     where: str
+    """The file and line, or the flag, for messages."""
     text: str | None = None
     """A number as it was written, for a setting that turns out to take text."""
 
@@ -49,7 +52,7 @@ class Node:
         return self.value if isinstance(self.value, dict) else {}
 
     def under(self, key: str) -> dict[str, "Node"]:
-        """The children of a child, if it is there."""
+        """The children of the child at this key. Empty if there is no such child."""
         return self.children[key].children if key in self.children else {}
 
     def plain(self) -> Any:
@@ -59,6 +62,7 @@ class Node:
         return [node.plain() for node in self.value] if isinstance(self.value, list) else self.value
 
     def find(self, path: Sequence[str | int]) -> "Node | None":
+        """The node at a path of keys and list indices, if there is one."""
         if not path:
             return self
         if isinstance(self.value, list) and isinstance(path[0], int):
@@ -71,17 +75,19 @@ class Node:
         return self.find(path) or self.nearest(path[:-1])
 
     def walk(self) -> Iterator["Node"]:
+        """This node and all nodes under it."""
         yield self
         children = self.value if isinstance(self.value, list) else self.children.values()
         for child in children:
             yield from child.walk()
 
     def error(self, message: str) -> BadInput:
+        """An error to raise, whose message starts with this node's place."""
         return BadInput(f"{self.where}: {message}")
 
 
 def parse(text: str, source: str, numbered: bool = True) -> Node:
-    """`source` names the text in messages, followed by a line number if `numbered`."""
+    """Parses YAML or JSON into a tree. Messages name it as `source`, with a line number if `numbered`."""
     with suppress(ValueError, RecursionError):  # JSON allows tabs where YAML does not
         json.loads(text)
         text = text.replace("\t", " ")
@@ -119,6 +125,8 @@ class _Anchor(NamedTuple):
 
 
 class _Builder:
+    """Builds the tree of a document from the YAML parser's events, within the limits on size and depth."""
+
     def __init__(self, text: str, source: str, numbered: bool) -> None:
         self.text = text
         self.source = source
@@ -139,6 +147,7 @@ class _Builder:
         return nodes[0] if nodes else Node({}, self.where(0))
 
     def node(self, event: Any, key: str, depth: int) -> Node:
+        """The node that begins with this event. `key` is the key that it stands under."""
         where = self.where(event.start_mark.line)
         if isinstance(event, yaml.AliasEvent):
             return self.alias(event, depth, where)
@@ -168,6 +177,7 @@ class _Builder:
         return anchor.node
 
     def count(self, values: int, depth: int, where: str) -> None:
+        """Adds values to the running total, and refuses a document that is too large or too deep."""
         self.values += values
         self.deepest = max(self.deepest, depth)
         if depth > MAX_NESTING:
@@ -176,12 +186,13 @@ class _Builder:
             raise BadInput(f"{where}: with its aliases expanded, the file passes the limit of {MAX_VALUES:,} values.")
 
     def scalar(self, event: Any, key: str) -> Any:
+        """A scalar as a boolean, None, a number or text. Under a key that takes text, it stays text or None."""
         text = event.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes emoji in halves
         unquoted = not event.style
         if unquoted and not text and key != "question":
             return {}  # a heading with nothing under it changes nothing
-        if unquoted and text.lower() in _WORDS:
-            meaning = _WORDS[text.lower()]
+        if unquoted and text.lower() in _KEYWORDS:
+            meaning = _KEYWORDS[text.lower()]
             if meaning is None or key not in _TEXT_KEYS:
                 return meaning
         if key in _TEXT_KEYS:
@@ -233,7 +244,7 @@ class _Builder:
             raise BadInput(f"{where}: a key must be a name.")
         text = self.scalar(event, "name")
         name = text.strip() if isinstance(text, str) else ""
-        if not name or (not event.style and name.lower() in _WORDS):
+        if not name or (not event.style and name.lower() in _KEYWORDS):
             raise BadInput(f"{where}: YAML does not read '{event.value}' as a name. Write \"{event.value}\":")
         return name
 

@@ -21,10 +21,10 @@ from tasks.reading.files import Files, Place
 
 @dataclass(frozen=True)
 class Origin:
-    """Who asks for a space, and where."""
+    """Where a space is asked for, and whether the user chose its file."""
 
     folder: Path = Path()
-    """The one that the paths in flags are relative to."""
+    """The folder that the paths in flags are relative to."""
     names_the_file: bool = True
     """Whether the user has named the space's file, and so allows the plug-in that it names to run."""
 
@@ -37,7 +37,7 @@ class _Kinds:
     models: list[Any]
 
     def of_field(self, owner: type[BaseModel], key: str) -> list[Any]:
-        """The types of a key's value. The schema leaves these open, as they depend on the kind."""
+        """The types of a field's value. The schema leaves some open, as they depend on the task's or model's kind."""
         sections = {"task": self.tasks, "model": self.models, "train": [Train]}
         if owner in (Arm, Stage, Eval) and key in sections:
             return sections[key]
@@ -48,7 +48,7 @@ class _Kinds:
         return [owner.model_fields[key].annotation]
 
     def under(self, types: Sequence[Any], key: str) -> list[Any]:
-        """The types of a mapping's value at this key."""
+        """The types that the value at this key can have, in a mapping that has one of `types`."""
         if key == "choice":
             return list(types)
         owners = [each for each in _alternatives(types) if _is_a(each, BaseModel) and key in each.model_fields]
@@ -63,7 +63,7 @@ def _is_a(annotation: Any, base: type) -> bool:
 
 
 def _alternatives(types: Sequence[Any]) -> Iterator[Any]:
-    """Through unions and lists."""
+    """The types themselves, with each union and list replaced by its members."""
     for each in types:
         if get_args(each) and get_origin(each) not in (dict, Literal):
             yield from _alternatives(get_args(each))
@@ -72,10 +72,13 @@ def _alternatives(types: Sequence[Any]) -> Iterator[Any]:
 
 
 class FileFinder:
-    """A path is relative to the space file, or to the shell in a flag."""
+    """Adds the files that a space names to `files`, and replaces each path with the name of that copy.
+
+    A path in the space file is relative to that file, and a path in a flag to the current folder.
+    """
 
     def __init__(self, home: Path, origin: Origin, places: Sequence[Place] = ()) -> None:
-        """`places` are those of the study that the space continues."""
+        """`home` is the folder of the space file, and `places` are where the study that it continues is stored."""
         self.home = home
         self.origin = origin
         self.files = Files()
@@ -86,6 +89,7 @@ class FileFinder:
         self._names: dict[tuple[object, ...], str] = {}
 
     def with_its_plugin(self, arm: Node) -> Node:
+        """The arm with its `plugin` paths replaced by the name of the plug-in's copy."""
         node = arm.children.get("plugin")
         if node is None or not isinstance(node.value, str | list):
             return arm
@@ -99,10 +103,14 @@ class FileFinder:
         return Node({**arm.children, "plugin": Node(plugin, node.where)}, arm.where)
 
     def with_content_names(self, node: Node, schema: Any, arms: Sequence[Node]) -> Node:
-        """`schema` is the node's type, and `arms` are those that it applies to."""
-        return self._renamed(node, [schema], _Kinds(self._classes("task", arms), self._classes("model", arms)))
+        """The node with each path replaced by the name of that file's copy.
+
+        `schema` is the node's type, and `arms` are the arms that it applies to.
+        """
+        return self._with_files_added(node, [schema], _Kinds(self._classes("task", arms), self._classes("model", arms)))
 
     def _classes(self, section: str, arms: Sequence[Node]) -> list[Any]:
+        """The distinct classes of the arms' `task` or `model`."""
         found = []
         for arm in arms:
             plugin = arm.children["plugin"].value if "plugin" in arm.children else None
@@ -111,12 +119,14 @@ class FileFinder:
                 found.append(plugins.kinds(plugin if isinstance(plugin, str) else None, self.files)[section].get(kind))
         return list(dict.fromkeys(filter(None, found)))
 
-    def _renamed(self, node: Node, types: list[Any], kinds: _Kinds) -> Node:
+    def _with_files_added(self, node: Node, types: list[Any], kinds: _Kinds) -> Node:
         if isinstance(node.value, dict):
-            children = {key: self._renamed(child, kinds.under(types, key), kinds) for key, child in node.value.items()}
+            children = {
+                key: self._with_files_added(child, kinds.under(types, key), kinds) for key, child in node.value.items()
+            }
             return Node(children, node.where)
         if isinstance(node.value, list):
-            return Node([self._renamed(child, types, kinds) for child in node.value], node.where)
+            return Node([self._with_files_added(child, types, kinds) for child in node.value], node.where)
         written = node.text or node.value
         file_type = next((each for each in _alternatives(types) if _is_a(each, DataFile)), None)
         keywords = [word for each in _alternatives(types) if get_origin(each) is Literal for word in get_args(each)]
@@ -131,7 +141,7 @@ class FileFinder:
         return home / os.path.expanduser(written)  # noqa: PTH111 (pathlib raises on an unknown ~user)
 
     def _read(self, node: Node, key: tuple[object, ...], add: Callable[[], str]) -> str:
-        """Many arms may name one file, which is read only for the first."""
+        """The name that `add` gives a file. It is called once for each key, as many arms may name one file."""
         if key not in self._names:
             try:
                 self._names[key] = add()

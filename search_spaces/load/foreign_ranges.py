@@ -11,14 +11,18 @@ _LISTS = ("values", "choices", "categories", "grid_search")
 
 
 def our_form(value: Any, whole: bool) -> dict[str, Any] | None:
-    """`whole` says that the setting takes whole numbers."""
+    """Our form of a range in another tool's notation, or None if the value is no such range.
+
+    `whole` says that the setting takes whole numbers.
+    """
     if isinstance(value, dict):
         return _from_a_mapping(value, whole)
     return _from_text(value, whole) if isinstance(value, str) else None
 
 
 def _between(ends: list[Any], whole: bool, logarithmic: bool) -> dict[str, Any]:
-    return {("log_" if logarithmic else "") + ("int" if whole else "uniform"): ends}
+    kind = "int" if whole else "uniform"
+    return {f"log_{kind}" if logarithmic else kind: ends}
 
 
 def _from_a_mapping(value: dict[str, Any], whole: bool) -> dict[str, Any] | None:
@@ -34,6 +38,7 @@ def _from_a_mapping(value: dict[str, Any], whole: bool) -> dict[str, Any] | None
 
 
 def _from_text(text: str, whole: bool) -> dict[str, Any] | None:
+    """Our form of a range that is written as a call, such as `range(1, 5)`, or as values between commas."""
     call = _CALL.fullmatch(text)
     name, inside = call.groups() if call else ("choice", text)
     if not re.fullmatch(r"[\w.+ -]+(,[\w.+ -]+)+", inside):
@@ -46,8 +51,11 @@ def _from_text(text: str, whole: bool) -> dict[str, Any] | None:
         return {"choice": values}
     if not all(type(each) in (int, float) for each in values):
         return None
-    if name in ("range", "randint"):  # which leave their upper end out
+    if name in ("range", "randint"):  # these leave their upper end out
+        start, stop = values[:2]
         step = values[2] if len(values) > 2 and values[2] > 0 else 1
-        last = values[0] + step * (-((values[0] - values[1]) // step) - 1)
-        return _between([values[0], last], whole, logarithmic=False) | ({"step": step} if step != 1 else {})
+        count = -((start - stop) // step)  # (stop - start) / step, rounded up
+        return _between([start, start + step * (count - 1)], whole, logarithmic=False) | (
+            {"step": step} if step != 1 else {}
+        )
     return _between(values[:2], whole, "log" in text) if name in ("interval", "uniform", "loguniform") else None

@@ -19,7 +19,8 @@ _NULL = {"type": "null"}
 _NUMERAL = {"type": "string", "pattern": r"^[-+]?[\d_.]+([eE][-+]?\d+)?$"}  # YAML 1.1 takes 1e-3 for text
 
 
-def _mapping(properties: Schema) -> Schema:
+def _object_with(properties: Schema) -> Schema:
+    """The schema of a mapping that has only these keys, and dotted ones."""
     dotted: Schema = {r"\.": {}}
     return {
         "type": "object",
@@ -45,7 +46,7 @@ def _forms(schema: Schema, definitions: Schema, ranges: bool) -> list[Schema]:
     """The ways to write a value of the schema."""
     if "properties" in schema:
         properties = {name: _loosened(each, definitions, ranges) for name, each in schema["properties"].items()}
-        return [_mapping(properties)]
+        return [_object_with(properties)]
     if "anyOf" in schema:
         return [_loosened(form, definitions, ranges=False) for form in schema["anyOf"]]
     if isinstance(schema.get("additionalProperties"), dict):
@@ -58,19 +59,19 @@ def _forms(schema: Schema, definitions: Schema, ranges: bool) -> list[Schema]:
     return [schema]
 
 
-def _of(model: type[BaseModel], ranges: bool = False) -> Schema:
+def _schema_of(model: type[BaseModel], ranges: bool = False) -> Schema:
     schema = model.model_json_schema()
     return _loosened(schema, schema.get("$defs", {}), ranges)
 
 
 def json_schema() -> Schema:
-    top = _of(Space)["anyOf"][0]["properties"]
+    top = _schema_of(Space)["anyOf"][0]["properties"]
     arms = top["arms"]["anyOf"][0]  # the first form is the one that the class declares
     arm = arms["additionalProperties"]["anyOf"][0]["properties"]
-    arm["task"] = {"anyOf": [_of(task, ranges=True) for task in TASKS.values()]}
-    arm["model"] = {"anyOf": [_of(model, ranges=True) for model in MODELS.values()]}
-    arm["train"] = _of(Train, ranges=True)
-    arm["budget"]["anyOf"].append(_mapping({"times": {"type": "number", "exclusiveMinimum": 0}}))
+    arm["task"] = {"anyOf": [_schema_of(task, ranges=True) for task in TASKS.values()]}
+    arm["model"] = {"anyOf": [_schema_of(model, ranges=True) for model in MODELS.values()]}
+    arm["train"] = _schema_of(Train, ranges=True)
+    arm["budget"]["anyOf"].append(_object_with({"times": {"type": "number", "exclusiveMinimum": 0}}))
     arm["plugin"]["anyOf"].append({"type": "array", "items": {"type": "string"}})
     arm["sweep"] = {
         "type": "object",
@@ -84,7 +85,7 @@ def json_schema() -> Schema:
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "$ref": "#/$defs/space",
         "$defs": {
-            "space": _mapping({"$schema": {"type": "string"}, **top, **arm}),
-            "range": {**_mapping({**lists, "step": {}}), "oneOf": [{"required": [kind]} for kind in RANGE_KINDS]},
+            "space": _object_with({"$schema": {"type": "string"}, **top, **arm}),
+            "range": {**_object_with({**lists, "step": {}}), "oneOf": [{"required": [kind]} for kind in RANGE_KINDS]},
         },
     }

@@ -16,8 +16,8 @@ ONLY_ARM = "main"
 
 _DEFAULT_KINDS = {"model": "transformer", "loop": "fixed"}
 _HOLDS_NAMES = ("arms", "scales", "scores")  # their keys are names, in which a dot is just a dot
-# Two ways to say one thing, of which the later replaces the earlier: by key, the section and key of the other.
-_RIVALS = {
+# Keys that say the same thing as another, so that the later replaces the earlier. Each has the other's section and key.
+_ALTERNATIVES = {
     "mlp_width": ("model", "mlp_ratio"),
     "mlp_ratio": ("model", "mlp_width"),
     "pairs": ("confirm", "baseline"),
@@ -26,20 +26,23 @@ _RIVALS = {
 
 
 def merge(base: Node | None, over: Node, name: str = "") -> Node:
-    """`over` laid on `base`, path by path. A null stays in place, so that it can go over something else."""
+    """Lays `over` on `base`, path by path. `name` is the key that both stand under.
+
+    A null stays in the result, so that it can later override something else.
+    """
     if base is None or not isinstance(base.value, dict) or not isinstance(over.value, dict):
         return over
     if _replaces(base, over, name):
         return over
-    replaced = {_RIVALS[key] for key, node in over.value.items() if key in _RIVALS and node.plain()}
+    replaced = {_ALTERNATIVES[key] for key, node in over.value.items() if key in _ALTERNATIVES and node.plain()}
     merged = {key: node for key, node in base.value.items() if (name, key) not in replaced}
     for key, node in over.value.items():
-        merged[key] = merge(merged.get(key), node, _meaning(name, key))
+        merged[key] = merge(merged.get(key), node, _role(name, key))
     return Node(merged, base.where)
 
 
 def _replaces(base: Node, over: Node, name: str) -> bool:
-    """A budget, a range and a mapping of another kind are taken whole, as their keys do not mix with the old ones."""
+    """Whether `over` replaces `base` whole. A budget, a range and a mapping of another kind do not mix keys."""
     if name in _HOLDS_NAMES:
         return False
     if name == "budget" or is_range(base.value) or is_range(over.value):
@@ -50,12 +53,13 @@ def _replaces(base: Node, over: Node, name: str) -> bool:
     return bool(over.value["kind"].plain() != kind)
 
 
-def _meaning(parent: str, key: str) -> str:
-    """An arm may be called `budget` or `uniform` without being one."""
+def _role(parent: str, key: str) -> str:
+    """The key, or "" if it is only a name that the user chose. An arm may be called `budget` without being one."""
     return "" if parent in _HOLDS_NAMES else key
 
 
 def _nested(path: Sequence[str], node: Node) -> Node:
+    """The node inside mappings with the keys of this path."""
     for name in reversed(path):
         node = Node({name: node}, node.where)
     return node
@@ -70,13 +74,13 @@ def undot(node: Node, name: str = "") -> Node:
     tree = Node({}, node.where)
     for key, child in node.value.items():
         path = [key] if name in _HOLDS_NAMES else key.split(".", 16)
-        value = undot(child, reduce(_meaning, path, name))
+        value = undot(child, reduce(_role, path, name))
         tree = _joined(tree, _nested(path, value), ())
     return tree
 
 
 def _joined(first: Node, second: Node, path: tuple[str, ...]) -> Node:
-    """Keys that stand side by side. Neither goes over the other, so their order does not matter."""
+    """Joins two mappings that were written side by side. A key that both give is refused, so order is irrelevant."""
     if not isinstance(first.value, dict) or not isinstance(second.value, dict):
         raise second.error(f"{'.'.join(path)} is given twice; first at {first.where}. Keep one.")
     joined = dict(first.value)
@@ -86,6 +90,7 @@ def _joined(first: Node, second: Node, path: tuple[str, ...]) -> Node:
 
 
 def _override(tree: Node, over: Node) -> Node:
+    """Merges a scale or a flag into the tree, and refuses the removal of an arm that is not there."""
     arms = tree.under("arms")
     for name, arm in over.under("arms").items():
         if name not in arms and arm.value is None:
@@ -94,6 +99,7 @@ def _override(tree: Node, over: Node) -> Node:
 
 
 def apply_scale(tree: Node, scale: str | None) -> Node:
+    """The tree without its `scales`, and with the overrides of the chosen scale."""
     rest = dict(tree.children)
     scales = rest.pop("scales", Node({}, tree.where))
     if not isinstance(scales.value, dict | None):
@@ -122,7 +128,7 @@ def parse_setting(text: str) -> Setting:
     if not equals or not value or not all(path.split(".")):
         raise BadInput(f"--set {text}: write it as PATH=VALUE, for example --set train.lr=1e-3.")
     where = f"--set {text}"
-    key = reduce(_meaning, path.split("."), "")
+    key = reduce(_role, path.split("."), "")
     is_yaml = value[0] in "'\"" or value == "null" or (key == "plugin" and value[0] == "[")
     if key in ("question", "about", "name", "baseline", *FILE_KEYS) and not is_yaml:
         return Setting(text, path, Node(value, where))
@@ -130,7 +136,7 @@ def parse_setting(text: str) -> Setting:
 
 
 def apply_settings(tree: Node, settings: Sequence[Setting]) -> Node:
-    """A new kind replaces its mapping, but not what the flags before it have put there."""
+    """The tree with each `--set` applied. A new kind replaces its mapping, but keeps what earlier flags put there."""
     for count, (_, path, node) in enumerate(settings):
         tree = _apply_setting(tree, path, node)
         if not path.endswith(".kind"):
@@ -183,7 +189,7 @@ def expand_arms(tree: Node) -> dict[str, Node]:
 
 
 def without_pairs_of_removed_arms(tree: Node, arms: dict[str, Node]) -> Node:
-    """A scale or a flag that removes an arm removes its comparisons too, and those of its sweep."""
+    """The tree without the `confirm.pairs` that name a removed arm, or an arm of a removed sweep."""
     pairs = tree.find(["confirm", "pairs"])
     removed = [name for name, arm in tree.under("arms").items() if arm.value is None]
     if pairs is None or not isinstance(pairs.value, list):
@@ -209,19 +215,21 @@ def _with_absolute_budget(arm: Node, shared: Node) -> Node:
 
 
 def _multiplied(budget: Node | None, times: Node) -> Node:
-    if type(times.value) not in (int, float) or not 0 < times.value < 1e9:
+    if type(times.value) not in (int, float) or times.value <= 0 or times.value >= 1e9:
         raise times.error(f"budget.times should be a number above 0, not {times.plain()!r}.")
     if budget is None or "times" in budget.children:
         raise times.error("budget.times multiplies the top level's budget, which must give flops or steps.")
     scaled = dict(budget.children)
     for unit, node in scaled.items():
-        if type(node.value) in (int, float) and 0 < node.value <= 1e30:
+        is_a_valid_amount = type(node.value) in (int, float) and node.value > 0 and node.value <= 1e30
+        if is_a_valid_amount:  # the schema refuses any other
             amount = node.value * times.value
             scaled[unit] = Node(max(1, round(amount)) if unit == "steps" else amount, node.where)
     return Node(scaled, budget.where)
 
 
 def _axes(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
+    """Each path of a sweep, with the node that lists its values."""
     if isinstance(node.value, dict) and not is_range(node.value):
         for name, child in node.value.items():
             yield from _axes(child, (*path, name))

@@ -17,12 +17,13 @@ from tasks.errors import BadInput, suggest
 
 
 def show(value: Any) -> str:
+    """A value as a user would write it in YAML, cut to 80 characters."""
     text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False).replace('"', "")
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def reason(error: ValueError) -> str:
-    """The cause in one line."""
+    """The cause of an error in one line."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
@@ -39,7 +40,10 @@ def _uncapitalized(text: str) -> str:
 def explain(
     error: ValidationError, schema: type[BaseModel], tree: Node, also: Sequence[str] = (), known: Kinds = SHIPPED
 ) -> BadInput:
-    """`tree` is what `schema` refused. `also` are further keys that are valid at its top."""
+    """A validation error as BadInput, with the line, the value and a hint.
+
+    `tree` is what `schema` refused. `also` are further keys that are valid at the top of the tree.
+    """
     # A misspelled key explains a missing one, so it is told first.
     first = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error"))
     location = first["loc"]
@@ -76,6 +80,7 @@ def explain(
 
 
 def _hint(value: Any, kind: str, ranges: bool) -> str:
+    """Advice for a wrong value, or "". `kind` is pydantic's type of error, and `ranges` says if one may stand here."""
     if ranges and (ours := our_form(value, whole=kind.startswith("int"))):
         return f" To search, write {show(ours)}."
     if isinstance(value, str) and re.fullmatch(r"-?\d[\d., ]*([eE]-?\d+)?", value):
@@ -92,7 +97,7 @@ def _hint(value: Any, kind: str, ranges: bool) -> str:
 
 
 def _range_hint(values: list[Any]) -> str:
-    """For a list that stands where a range was probably meant."""
+    """Advice for a list that stands where a range was probably meant."""
     hint = f" To search, write {{choice: {show(values)}}} for these values"
     if len(values) == 2 and all(type(end) in (int, float) for end in values):
         kind = "int" if all(isinstance(end, int) for end in values) else "log_uniform"

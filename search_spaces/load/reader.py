@@ -26,9 +26,9 @@ _SPACE_KEYS = tuple(dict.fromkeys([*Space.model_fields, *merge.ARM_KEYS]))
 @dataclass(frozen=True)
 class LoadedSpace:
     space: Space
-    """As it was written, with the top level merged into each arm."""
+    """The space as it was written, with the top level merged into each arm."""
     tree: Node
-    """The same with the line of each value, for messages."""
+    """The space's values with their lines, for messages."""
     top_level: Node
     """The file with its scale and the flags, before the arms are merged."""
     written: list[str]
@@ -43,7 +43,10 @@ def load(
     origin: Origin,
     places_of: Callable[[str], Sequence[Place]] = lambda name: (),
 ) -> LoadedSpace:
-    """`places_of` takes the space's name, and says where the study that it continues is stored."""
+    """Reads a space and validates it against the schema. Raises BadInput.
+
+    `places_of` takes the space's name, and returns where the study that it continues is stored.
+    """
     path = locate(source, origin.folder)
     tree = _merged_tree(path, scale, settings)
     arms = merge.expand_arms(tree)
@@ -91,7 +94,7 @@ def _merged_tree(path: Path, scale: str | None, settings: Sequence[merge.Setting
 
 
 def _in_long_form(data: dict[str, Any]) -> dict[str, Any]:
-    """`asha` may be written as true or false, and a single note without its list."""
+    """Expands two shorthands: `asha` as true or false, and a single note without its list."""
     if isinstance(data.get("asha"), bool):
         data["asha"] = {} if data["asha"] else None
     if isinstance(data.get("notes"), str):
@@ -147,5 +150,8 @@ def _refuse_fraction_of_a_step(tree: Node) -> None:
     steps = tree.find(["budget", "steps"])
     for name, arm in tree.under("arms").items():
         times = arm.find(["budget", "times"])
-        if steps and times and type(steps.value) in (int, float) and 0 < steps.value * times.value < 1:
-            raise times.error(f"the arm {name} would get {steps.value * times.value:g} steps. Raise its budget.")
+        if not steps or not times or type(steps.value) not in (int, float) or type(times.value) not in (int, float):
+            continue
+        count = steps.value * times.value
+        if count > 0 and count < 1:
+            raise times.error(f"the arm {name} would get {count:g} steps. Raise its budget.")

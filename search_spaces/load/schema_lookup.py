@@ -43,6 +43,7 @@ def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> 
 
 
 def _model_in(annotation: Any) -> type[BaseModel] | None:
+    """The first pydantic class in an annotation, through unions and containers."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return annotation
     for argument in get_args(annotation):

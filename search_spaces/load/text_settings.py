@@ -1,4 +1,4 @@
-"""The parser reads "007" as a number, quoted or not. This gives it back to a plug-in's settings that take text."""
+"""Turns numbers back into text for a plug-in's settings that take text. The parser reads even "007" as a number."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tasks.reading.files import Files
 
 
 def _text_fields(schema: type[BaseModel]) -> set[str]:
-    """Those of nested settings too."""
+    """The names of the fields that take text and no number, in this class and in those nested in it."""
     names = set()
     for name, field in schema.model_fields.items():
         leaves = leaf_types(field.annotation)
@@ -24,7 +24,8 @@ def _text_fields(schema: type[BaseModel]) -> set[str]:
     return names
 
 
-def _of_section(arm: Node, section: str, files: Files) -> set[str]:
+def _text_fields_of(arm: Node, section: str, files: Files) -> set[str]:
+    """The text fields of an arm's `task` or `model`, if the arm has a plug-in."""
     plugin = arm.find(["plugin"])
     kind = arm.find([section, "kind"])
     if plugin is None or kind is None or not isinstance(plugin.value, str) or not isinstance(kind.value, str):
@@ -34,6 +35,7 @@ def _of_section(arm: Node, section: str, files: Files) -> set[str]:
 
 
 def _restored(node: Node, names: Collection[str], is_text: bool = False) -> Node:
+    """The node with each number under one of the keys in `names` as the text that it was written as."""
     if isinstance(node.value, dict):
         children = {key: _restored(child, names, is_text or key in names) for key, child in node.value.items()}
         return replace(node, value=children)
@@ -52,9 +54,9 @@ def _restored_under(node: Node, keys: Collection[str], names: Collection[str]) -
 
 def with_text_restored(arm: Node, files: Files) -> Node:
     """The arm with numbers turned back into text, wherever its plug-in's task or model takes text."""
-    task_fields = _of_section(arm, "task", files)
+    task_fields = _text_fields_of(arm, "task", files)
     arm = _restored_under(arm, ["task"], task_fields)
-    arm = _restored_under(arm, ["model"], _of_section(arm, "model", files))
+    arm = _restored_under(arm, ["model"], _text_fields_of(arm, "model", files))
     if "stages" not in arm.children:
         return arm
     return replace(arm, value=arm.children | {"stages": _restored_under(arm.children["stages"], ["task"], task_fields)})
@@ -62,5 +64,5 @@ def with_text_restored(arm: Node, files: Files) -> Node:
 
 def eval_with_text_restored(evaluation: Node, arms: Iterable[Node], files: Files) -> Node:
     """The section `eval` with numbers turned back into text, wherever the task of one of the arms takes text."""
-    task_fields = {name for arm in arms for name in _of_section(arm, "task", files)}
+    task_fields = {name for arm in arms for name in _text_fields_of(arm, "task", files)}
     return _restored_under(evaluation, ["task", "val", "test"], task_fields)

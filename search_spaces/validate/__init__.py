@@ -1,1 +1,1 @@
-"""Whether a space can run, and what it will cost."""
+"""Checks that a space can run, and judges an edit of a stored one."""

@@ -31,8 +31,10 @@ class ArmConfigs:
     region: Region
     configs: list[TrialConfig]
     complete: bool
+    """Whether `configs` has every point of the arm's grid."""
 
     def span(self, quantity: str) -> tuple[float, float]:
+        """The least and the greatest value of a `TrialConfig` attribute, such as `parameters`."""
         values = [getattr(config, quantity) for config in self.configs]
         return min(values), max(values)
 
@@ -58,7 +60,10 @@ class ArmConfigs:
 
 
 def list_configs(name: str, arm: Arm, tree: Node, files: Files, arm_count: int) -> ArmConfigs:
-    """`tree` is the arm as written. The more arms there are, the fewer points of each are tried."""
+    """Validates the points of an arm, and returns the valid configurations. Raises BadInput if there is none.
+
+    `tree` is the arm as written. The more arms the space has, the fewer points of each are tried.
+    """
     _check_ranges(arm, tree)
     region = Region(arm, files)
     known = plugins.kinds(arm.plugin, files)
@@ -113,7 +118,7 @@ def _refuse_fractional_ranges(region: Region, tree: Node, known: plugins.Kinds) 
 
 
 def _check_stage_tasks(region: Region, tree: Node, known: plugins.Kinds) -> None:
-    """Finds a stage's own mistakes here, where their lines are known."""
+    """Refuses a mistake in a stage's task settings. It is found here, where the stage's lines are known."""
     schema = schema_at(TrialConfig, ["task"], tree, known)
     if schema is None:
         return

@@ -14,24 +14,27 @@ from search_spaces.validate.widening import holds_all_of
 from tasks.errors import BadInput, suggest
 from tasks.reading.files import Files
 
-_FREE = (
+_MAY_CHANGE = (
     *("name", "question", "notes", "checkpoints", "ladder", "confirm", "fit", "arms"),
     *("search.trials_per_arm", "search.repeats", "search.max_repeats", "eval.test", "eval.probes"),
 )
-_FREE_IN_AN_ARM = ("published", "about", "train.backend")
+_MAY_CHANGE_IN_AN_ARM = ("published", "about", "train.backend")
 _CHANGES_NAMED = 3
 
 
 @dataclass
 class Growth:
+    """A study's space after an edit, and what that edit means for its trials."""
+
     space: Space
     changes: list[str] = field(default_factory=list)
-    """In words, such as "the new arm deep". Those of the space's text and of its checkpoints are left out."""
+    """Each change in words, such as "the arm deep was added". Changes to texts and `checkpoints` are left out."""
     widened: dict[str, tuple[Region, Region]] = field(default_factory=dict)
     """The families whose trials count in a larger search: each with its old region and its new one."""
     redone: set[str] = field(default_factory=set)
     """The families whose trials are set aside."""
     other_comparisons: bool = False
+    """Whether the edit changes which comparisons the verdicts are about."""
 
 
 @dataclass(frozen=True)
@@ -39,31 +42,35 @@ class Stored:
     """What a study has so far."""
 
     versions: Sequence[Space]
-    """The oldest first."""
+    """Each space that the study has had, the oldest first."""
     written: Collection[str]
     """The paths that were set. Any other is a default, which the study keeps, whatever it has become since."""
     points: Mapping[str, list[Point]]
-    """Those of the trials that count, for each family that has any."""
+    """The points of the trials that count, for each family that has any."""
     files: Files
 
     def last_with(self, family: str) -> Space | None:
+        """The latest version of the space that has this family."""
         return next((space for space in reversed(self.versions) if family in space.arms), None)
 
 
 def grow(stored: Stored, valid: ValidSpace, redo: Collection[str] = ()) -> Growth:
-    """Raises BadInput for an edit that would make finished trials mean something else, unless `redo` names them."""
+    """Applies the edited space `valid` to a stored study.
+
+    Raises BadInput for an edit that would make finished trials mean something else, unless `redo` names their arms.
+    """
     before = stored.versions[-1]
     new = valid.space
     written = {*stored.written, *valid.written}
     check_redo(redo, new)
-    _refuse(list(_of_the_whole_study(stored, valid, written)))
+    _refuse(list(_changes_to_the_whole_study(stored, valid, written)))
 
     growth = Growth(new)
     arms = {}
-    touched: dict[str, str] = {}
+    touched: dict[str, str] = {}  # for each family whose trials the edit affects, the first change in words
     for family, arm in new.arms.items():
         arms[family] = _grown_arm(family, arm, stored, valid, written, growth, touched)
-    _follow_donors(new, stored, touched, redo, growth)
+    _touch_borrowers(new, stored, touched, redo, growth)
     if missing := [family for family in touched if family not in redo and family not in growth.widened]:
         flags = " ".join(f"--redo {family}" for family in missing)
         _refuse([touched[family] for family in missing], f"To train again what that touches, add {flags}. ")
@@ -74,9 +81,10 @@ def grow(stored: Stored, valid: ValidSpace, redo: Collection[str] = ()) -> Growt
 
     growth.space = _merged(before, new, arms)
     growth.changes = [*_in_words(before, growth)]
-    removed = before.arms.keys() - new.arms.keys() or set(before.ladder) - set(new.ladder)
-    asked = [space.confirm.model_dump(exclude={"seeds", "span", "width"}) for space in (before, new)]
-    growth.other_comparisons = bool(removed or growth.redone) or asked[0] != asked[1]
+    removed_arms = before.arms.keys() - new.arms.keys()
+    removed_shares = set(before.ladder) - set(new.ladder)
+    asked_before, asked = (space.confirm.model_dump(exclude={"seeds", "span", "width"}) for space in (before, new))
+    growth.other_comparisons = bool(removed_arms or removed_shares or growth.redone) or asked != asked_before
     return growth
 
 
@@ -87,6 +95,7 @@ def check_redo(redo: Collection[str], space: Space) -> None:
 
 
 def _refuse(changes: list[str], remedy: str = "") -> None:
+    """Raises BadInput that names the changes, if there are any."""
     if changes:
         more = f" (and {len(changes) - _CHANGES_NAMED} more)" if len(changes) > _CHANGES_NAMED else ""
         raise BadInput(
@@ -96,13 +105,14 @@ def _refuse(changes: list[str], remedy: str = "") -> None:
         )
 
 
-def _of_the_whole_study(stored: Stored, valid: ValidSpace, written: Collection[str]) -> Iterator[str]:
+def _changes_to_the_whole_study(stored: Stored, valid: ValidSpace, written: Collection[str]) -> Iterator[str]:
+    """The changes, in words, to settings that all trials share. No `--redo` can allow them."""
     before = stored.versions[-1]
     new = valid.space
     if (before.asha is None) != (new.asha is None):
         yield f"asha is now switched {'on' if new.asha else 'off'}"
         return
-    yield from differences_between(before, new, "", _FREE, written)
+    yield from differences_between(before, new, "", _MAY_CHANGE, written)
     kept = {family: space.arms[family] for family in new.arms if (space := stored.last_with(family))}
     if not kept:
         yield "it had none of these arms"
@@ -120,7 +130,11 @@ def _grown_arm(
     growth: Growth,
     touched: dict[str, str],
 ) -> Arm:
-    """Notes in `touched` what changed in an arm that has trials, and in `growth` if they still count."""
+    """The settings that an arm goes on with.
+
+    If the arm has trials and has changed, this notes the change in `touched`. If those trials still count, because the
+    ranges only widened, it notes that in `growth`.
+    """
     last = stored.last_with(family)
     if last is None or family not in stored.points:
         return arm
@@ -130,33 +144,36 @@ def _grown_arm(
     uses_none = not plugins.uses_a_plugin(arm) and not plugins.uses_a_plugin(old)
     if uses_none or _only_gained_files(old.plugin, arm.plugin, files):
         arm = arm.model_copy(update={"plugin": old.plugin})
-    differences = differences_between(old, arm, f"arms.{family}.", _FREE_IN_AN_ARM, written)
+    differences = differences_between(old, arm, f"arms.{family}.", _MAY_CHANGE_IN_AN_ARM, written)
     if old.plugin != arm.plugin:
         differences = [f"the plug-in of {family} has changed"]
-    if unrecorded := _not_recorded(family, last, valid.space):
+    if unrecorded := _what_was_not_recorded(family, last, valid.space):
         touched[family] = unrecorded
     elif differences:
         touched[family] = differences[0]
-        regions = Region(old, files), Region(arm, files)
-        if old.plugin == arm.plugin and holds_all_of(regions[1], regions[0], stored.points[family]):
-            growth.widened[family] = regions
+        old_region = Region(old, files)
+        new_region = Region(arm, files)
+        if old.plugin == arm.plugin and holds_all_of(new_region, old_region, stored.points[family]):
+            growth.widened[family] = (old_region, new_region)
             return arm
     train = old.train | {"backend": arm.train["backend"]}
     return old.model_copy(update={"published": arm.published, "about": arm.about, "train": train})
 
 
 def _with_the_defaults_of(old: Arm, arm: Arm, prefix: str, written: Collection[str]) -> Arm:
+    """The arm with the values of `old` for every setting that no user has written."""
     before, now = (flatten(each.model_dump(include={"task", "model", "train"})) for each in (old, arm))
     kept = {path: value for path, value in before.items() if path in now and not within(f"{prefix}{path}", written)}
     return arm.model_copy(update=nest(now | kept))
 
 
 def _only_gained_files(old: str | None, new: str | None, files: Files) -> bool:
+    """Whether the new plug-in has all files of the old one, unchanged."""
     return bool(old and new and sources_of(old, files).items() <= sources_of(new, files).items())
 
 
-def _not_recorded(family: str, last: Space, new: Space) -> str:
-    """What the new space asks of an arm's trials that they could have noted only as they trained."""
+def _what_was_not_recorded(family: str, last: Space, new: Space) -> str:
+    """What the new space asks of a family's trials that they could record only while training, in words, or ""."""
     if family in new.eval.probes and family not in last.eval.probes:
         return f"{family} was not probed"
     if points := set(new.borrowed_at(family)) - {1, *last.borrowed_at(family)}:
@@ -164,10 +181,12 @@ def _not_recorded(family: str, last: Space, new: Space) -> str:
     return ""
 
 
-def _follow_donors(new: Space, stored: Stored, touched: dict[str, str], redo: Collection[str], growth: Growth) -> None:
-    """An arm whose donor must be trained again must be too."""
+def _touch_borrowers(
+    new: Space, stored: Stored, touched: dict[str, str], redo: Collection[str], growth: Growth
+) -> None:
+    """Marks as `touched` each arm whose donor must be trained again, since it must be trained again too."""
     again = [family for family in touched if family in redo or family not in growth.widened]
-    for donor in again:
+    for donor in again:  # the list grows, so borrowers of borrowers are reached too
         for family, arm in new.arms.items():
             if family in stored.points and family not in again and donor in (source.arm for source in arm.donors()):
                 touched.setdefault(family, f"{family} borrows from {donor}")
@@ -176,7 +195,7 @@ def _follow_donors(new: Space, stored: Stored, touched: dict[str, str], redo: Co
 
 
 def _merged(before: Space, new: Space, arms: dict[str, Arm]) -> Space:
-    """Counts only rise, and what the study binds stays as it is stored."""
+    """The stored space with the parts of the new one that may change. Counts of trials and seeds only rise."""
     search = {
         name: max(getattr(before.search, name), getattr(new.search, name)) for name in ("trials_per_arm", "repeats")
     }
@@ -191,6 +210,7 @@ def _merged(before: Space, new: Space, arms: dict[str, Arm]) -> Space:
 
 
 def _in_words(before: Space, growth: Growth) -> Iterator[str]:
+    """A phrase for each change from the space `before` to the grown one."""
     now = growth.space
     yield from (f"the arm {family} was added" for family in now.arms if family not in before.arms)
     yield from (f"the arm {family} was removed" for family in before.arms if family not in now.arms)

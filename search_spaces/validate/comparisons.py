@@ -21,6 +21,7 @@ from tasks.measures import Measure
 
 
 def checked_contenders(space: Space, tree: Node) -> dict[str, Contender]:
+    """The arms at the full budget and on the ladder. Refuses too many, too large a budget, or a clash of names."""
     ladder = tree.nearest(["ladder"])
     if len(space.arms) * (1 + len(space.ladder)) > MAX_ARMS:
         raise ladder.error(f"with its ladder, the space has more arms than the limit of {MAX_ARMS:,}.")
@@ -50,6 +51,7 @@ def check_names(arms: Mapping[str, Contender], tree: Node) -> None:
 
 
 def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node) -> None:
+    """Refuses settings of `confirm` that name no arm, lie outside the metric's bounds, or lack what they need."""
     confirm = space.confirm
     named = [("confirm.baseline", confirm.baseline)]
     named += [("confirm.pairs", arm) for pair in confirm.pairs for arm in pair]
@@ -61,7 +63,7 @@ def check_comparisons(space: Space, measures: Mapping[str, Measure], tree: Node)
 
     low, high = Metric.of(confirm.metric, measures).measure.bounds
     extent = f"{confirm.metric} lies between {low:g} and {high:g}"
-    if confirm.target is not None and not low <= confirm.target <= high:
+    if confirm.target is not None and (confirm.target < low or confirm.target > high):
         raise tree.nearest(["confirm", "target"]).error(f"confirm.target is {confirm.target:g}, and {extent}.")
     if confirm.margin is not None and confirm.margin >= high - low:
         raise tree.nearest(["confirm", "margin"]).error(f"confirm.margin is {confirm.margin:g}, and {extent}.")
@@ -86,13 +88,15 @@ def check_law(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> 
         return
     node = tree.nearest(["fit"])
     trained = {family: found for family, found in by_family.items() if space.arms[family].budget.trains}
+    budgets = 1 + len(space.ladder) + sum(map(len, beyond_the_ladder(space)))
     cells = 0
     for family, found in trained.items():
         if space.fit == "depth" and "looped" not in found.configs[0].model.parts():
             raise node.error(f"the law depth needs a model with a part named looped, which the arm {family} lacks.")
         sizes = 1 if space.fit == "compute" else len({config.parameters for config in found.configs})
-        cells += min(sizes, space.most_repeats) * (1 + len(space.ladder) + sum(map(len, beyond_the_ladder(space))))
-    if cells <= (count := unknowns(space.fit, len(trained))):
+        cells += min(sizes, space.most_repeats) * budgets
+    count = unknowns(space.fit, len(trained))
+    if cells <= count:
         or_sizes = "" if space.fit == "compute" else ", or arms of other sizes"
         raise node.error(
             f"the law {space.fit} needs at least {count + 1} runs that differ in design, size or budget, and "
@@ -101,6 +105,7 @@ def check_law(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> 
 
 
 def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> None:
+    """Refuses a grid over a continuous range, and a `search.start` that no arm can take."""
     regions = {name: found.region for name, found in by_family.items()}
     for name, region in regions.items():
         if space.search.sampler == "grid" and not region.discrete:
@@ -122,22 +127,24 @@ def check_search(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) 
 def check_same_measuring(
     space: Space, by_family: Mapping[str, ArmConfigs], measures: Mapping[str, Measure], tree: Node
 ) -> None:
-    """A search compares the trials of one arm, and a verdict those of all."""
+    """Refuses a metric that would mean different things for the trials that are compared on it.
+
+    A search compares the trials of one arm, and a verdict those of all arms.
+    """
     every = [config for found in by_family.values() for config in found.configs]
     groups: list[tuple[str, str, Split, list[TrialConfig]]] = [("confirm.metric", space.confirm.metric, "test", every)]
     groups += [("objective.metric", space.objective.metric, "val", found.configs) for found in by_family.values()]
     for path, metric, split, configs in groups:
         node = tree.nearest(path.split("."))
         tasks = {config.task: config for config in configs}
-        if len({data.file for task in tasks if (data := data_of(task, split, space.eval))}) > 1:
+        scored_files = {data.file for task in tasks if (data := data_of(task, split, space.eval))}
+        if len(scored_files) > 1:
             raise node.error(
                 "these trials have different training files, so they would be scored on parts of different files. "
                 "Give eval.val_data and eval.test_data."
             )
-        if (
-            Metric.of(metric, measures).measure.per_token
-            and len({each.layout.vocabulary_id for each in tasks.values()}) > 1
-        ):
+        vocabularies = {config.layout.vocabulary_id for config in tasks.values()}
+        if Metric.of(metric, measures).measure.per_token and len(vocabularies) > 1:
             others = [f"{split}/{name}" for name, measure in measures.items() if not measure.per_token]
             raise node.error(
                 f"{path} is {metric}, a mean over tokens, and these trials have different tokens. "

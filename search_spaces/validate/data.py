@@ -21,10 +21,10 @@ ONE_SPLIT = (
 )
 
 
-def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
+def _file_uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
     """Each file, with each of the arm's tasks that reads it."""
     uses = []
-    for config in _with_other_examples(found):
+    for config in _configs_with_distinct_data(found):
         training = data_of(config.task, "train", evaluation, config.train.data)
         uses += [(task, training) for task in config.stage_tasks()]
         for split in SCORED:
@@ -35,13 +35,16 @@ def _uses(found: ArmConfigs, evaluation: Eval) -> list[tuple[Task, Data]]:
     return list(dict.fromkeys((task, data) for task, data in uses if data))
 
 
-def _with_other_examples(found: ArmConfigs) -> list[TrialConfig]:
+def _configs_with_distinct_data(found: ArmConfigs) -> list[TrialConfig]:
+    """One of the arm's configurations for each combination of task and training file."""
     return list({(config.task, config.train.data): config for config in found.configs}.values())
 
 
 def check_one_split(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> None:
     """Refuses a study whose arms, stages and slices do not all hold out the same problems."""
-    configs = [config for found in by_arm.values() for config in _with_other_examples(found) if config.task.splitting]
+    configs = [
+        config for found in by_arm.values() for config in _configs_with_distinct_data(found) if config.task.splitting
+    ]
     tasks = [task for config in configs for task in (config.task, *config.stage_tasks())]
     for config, split in itertools.product(configs, SCORED):
         tasks += [part.task for part in slices(config.task, evaluation, split)]
@@ -50,6 +53,7 @@ def check_one_split(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> None:
 
 
 def why_not_one_split(tasks: Iterable[Task]) -> str:
+    """A message if two tasks of one kind differ in a setting that says what is held out, and else ""."""
     firsts: dict[tuple[str, str], Any] = {}
     for task in tasks:
         for setting in sorted(task.splitting):
@@ -61,14 +65,14 @@ def why_not_one_split(tasks: Iterable[Task]) -> str:
 
 
 def check_lengths(found: ArmConfigs, evaluation: Eval) -> None:
-    unlike = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
-    for config, split in itertools.product(unlike.values(), SCORED):
+    distinct = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
+    for config, split in itertools.product(distinct.values(), SCORED):
         for part in slices(config.task, evaluation, split):
             check_length(part, config, found.region.files)
 
 
 def check_length(part: Slice, config: TrialConfig, files: Files) -> None:
-    """A slice's file may have longer examples than the model is built for, if the model takes any length."""
+    """Refuses a slice whose file has longer examples than the model can take."""
     if not part.data or part.task.generates():  # a generator's settings say how long its problems are
         return
     batch = part.task.encode(examples_of(part.task, part.data, files).at(slice(1)), config.layout, part.task.levels())
@@ -84,11 +88,11 @@ def check_length(part: Slice, config: TrialConfig, files: Files) -> None:
 
 
 def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval) -> dict[str, Mapping[str, Any]]:
-    """By the kind of task: the settings that a file's targets follow, where the space leaves those open."""
+    """By the kind of task, the settings that make its solver agree with a file, where the space leaves them open."""
     found: dict[str, Mapping[str, Any]] = {}
     for arm in by_arm.values():
         files = arm.region.files
-        for task, data in _uses(arm, evaluation):
+        for task, data in _file_uses(arm, evaluation):
             unwritten = [each for each in task.conventions if not each.keys() & arm.region.arm.task.keys()]
             if unwritten and not agrees_with_the_solver(task, data, files):
                 for convention in unwritten:
@@ -100,7 +104,7 @@ def conventions_of_the_files(by_arm: Mapping[str, ArmConfigs], evaluation: Eval)
 def check_data(found: ArmConfigs, evaluation: Eval) -> None:
     """Refuses a file whose targets contradict the task's solver, unless no generated example is used beside it."""
     files = found.region.files
-    uses = _uses(found, evaluation)
+    uses = _file_uses(found, evaluation)
     for task, data in uses:
         if data.split == "train":
             training_set(task, data, files)
@@ -125,6 +129,7 @@ def check_data(found: ArmConfigs, evaluation: Eval) -> None:
 
 
 def _other_conventions(task: Task) -> Iterator[Mapping[str, Any]]:
+    """Each of the task's conventions, and the defaults of the same settings."""
     fields = type(task).model_fields
     for convention in task.conventions:
         yield convention

@@ -17,11 +17,12 @@ from tasks.reading.files import Files, base_name
 
 _MODELS_EXAMINED = 32
 
-Fit = dict[str, Any]
+Signature = dict[str, Any]
 """All that decides whether a part fits: its tensors' shapes, and the settings that give them their meaning."""
 
 
-def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
+def _signatures(configs: Iterable[TrialConfig], part: str) -> list[Signature]:
+    """The signature of a part in each of the distinct models, or in a sample of them."""
     distinct = list({(config.model, config.layout): config for config in configs}.values())
     if len(distinct) > _MODELS_EXAMINED:
         distinct = [*distinct[: _MODELS_EXAMINED - 1], distinct[-1]]
@@ -30,18 +31,20 @@ def _fits(configs: Iterable[TrialConfig], part: str) -> list[Fit]:
         with torch.device("meta"):
             weights = config.part(config.model.build(config.layout).state_dict(), part)
         settings = {f"model.{name}": getattr(config.model, name) for name in sorted(config.model.meaning)}
-        found.append(settings | _of_the_weights(weights, config.layout.vocabulary_id))
+        found.append(settings | _signature_of_weights(weights, config.layout.vocabulary_id))
     return found
 
 
-def _of_the_weights(weights: Mapping[str, torch.Tensor], vocabulary_id: str) -> Fit:
+def _signature_of_weights(weights: Mapping[str, torch.Tensor], vocabulary_id: str) -> Signature:
     shapes = {name: list(weight.shape) for name, weight in weights.items()}
     has_a_row_for_each_token = any(name.endswith(("tokens.weight", "head.weight")) for name in weights)
     return shapes | ({"the vocabulary": vocabulary_id} if has_a_row_for_each_token and vocabulary_id else {})
 
 
-def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: Node) -> tuple[Fit, dict[str, Any]]:
-    """The part, and the settings of the task that it was trained on."""
+def _signature_in_file(
+    name: str, part: str, borrower: TrialConfig, files: Files, node: Node
+) -> tuple[Signature, dict[str, Any]]:
+    """The signature of a part in a checkpoint's file, and the settings of the task that it was trained on."""
     try:
         header, parts = unpack(files.read(name), base_name(name))
     except BadInput as error:
@@ -51,10 +54,10 @@ def _from_file(name: str, part: str, borrower: TrialConfig, files: Files, node: 
     fields = type(borrower.model).model_fields  # a setting that is newer than the file had its default there
     settings = {f"model.{key}": model.get(key, fields[key].default) for key in sorted(borrower.model.meaning)}
     weights = borrower.part(whole_weights(model, parts["model"], borrower.model, borrower.layout, files), part)
-    return settings | _of_the_weights(weights, header.get("vocabulary_id", "")), config.get("task", {})
+    return settings | _signature_of_weights(weights, header.get("vocabulary_id", "")), config.get("task", {})
 
 
-def _first_difference(ours: Fit, theirs: Fit) -> str | None:
+def _first_difference(ours: Signature, theirs: Signature) -> str | None:
     for name in ours | theirs:
         if ours.get(name) != theirs.get(name):
             return name
@@ -64,14 +67,15 @@ def _first_difference(ours: Fit, theirs: Fit) -> str | None:
 def _check_source(
     part: str, source: Source, borrower: ArmConfigs, configs_by_arm: Mapping[str, ArmConfigs], node: Node
 ) -> None:
+    """Refuses a donor that is missing, has trained on the borrower's test, or whose part does not fit."""
     if source.file:
-        fit, task = _from_file(source.file, part, borrower.configs[0], borrower.region.files, node)
+        signature, task = _signature_in_file(source.file, part, borrower.configs[0], borrower.region.files, node)
         donor = base_name(source.file)
-        offered = [fit]
+        offered = [signature]
     elif source.arm and source.arm in configs_by_arm:
         configs = configs_by_arm[source.arm].configs
         donor = f"the arm {source.arm}"
-        offered = _fits(configs, part)
+        offered = _signatures(configs, part)
         task = configs[0].task.model_dump()
     else:
         raise node.error(f"there is no arm {source.arm} to borrow from. {suggest(source.arm or '', configs_by_arm)}")
@@ -79,7 +83,7 @@ def _check_source(
         borrower.configs[0].task.check_unseen(task)
     except ValueError as error:
         raise node.error(f"{donor} trains on this arm's test examples: {error}.") from None
-    for ours in _fits(borrower.configs, part):
+    for ours in _signatures(borrower.configs, part):
         for theirs in offered:
             if name := _first_difference(ours, theirs):
                 raise node.error(

@@ -38,7 +38,7 @@ _TASKS_CHECKED = 16
 
 
 def task_measures(by_arm: Mapping[str, ArmConfigs], tree: Node) -> dict[str, Measure]:
-    """What the arms' tasks declare. They must agree, as arms are compared on their measures."""
+    """The measures that the arms' tasks declare, beyond the built-in ones. Refuses two that contradict each other."""
     declared: dict[str, Measure] = {}
     for arm, found in by_arm.items():
         task = found.configs[0].task
@@ -57,8 +57,10 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
     tasks = list(dict.fromkeys(config.task for config in found.configs))
     _check_same_problems(space, name, found, tasks, tree)
     by_what_it_takes = {(each.task, each.model.tied_to_length(each.layout)): each for each in found.configs}
-    unlike = list(by_what_it_takes.values())
-    for config in [*unlike[:_TASKS_CHECKED], *unlike[_TASKS_CHECKED:][-1:]]:
+    distinct = list(by_what_it_takes.values())
+    if len(distinct) > _TASKS_CHECKED:
+        distinct = [*distinct[:_TASKS_CHECKED], distinct[-1]]
+    for config in distinct:
         _check_slices(space, name, config, tree)
         _check_measured_on_the_files(space, config, tree)
     # Where only some of an arm's loops halt, only what the others measure too can be named.
@@ -75,6 +77,7 @@ def check_evaluation(space: Space, name: str, found: ArmConfigs, tree: Node) -> 
 
 
 def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) -> None:
+    """Refuses an objective or a verdict's metric that the task cannot measure on a slice's file."""
     named: list[tuple[str, str, Split]] = [
         ("objective.metric", space.objective.metric, "val"),
         ("confirm.metric", space.confirm.metric, "test"),
@@ -82,7 +85,8 @@ def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) 
     for path, metric, split in named:
         for part in slices(config.task, space.eval, split):
             examples = examples_of(part.task, part.data, part.task.study_files) if part.data else None
-            for measure, why in part.task.unmeasured(examples).items() if examples else ():
+            unmeasured = part.task.unmeasured(examples) if examples else {}
+            for measure, why in unmeasured.items():
                 if metric in (part.metric(split, measure, name) for name in (*part.unroll_names, BEST_UNROLLS)):
                     raise tree.nearest(path.split(".")).error(f"{path} is {metric}. {why}")
 
@@ -90,11 +94,13 @@ def _check_measured_on_the_files(space: Space, config: TrialConfig, tree: Node) 
 def _check_published(space: Space, name: str, measured: Collection[str], tree: Node) -> None:
     """Refuses a misspelled metric under `published.scores`."""
     published = space.arms[name].published
-    for metric in published.scores if published else ():
+    if published is None:
+        return
+    for metric in published.scores:
         # A scale may score other hop counts than the source did, or none of a kind of slice.
         nearest = difflib.get_close_matches(_without_numbers(metric), {*map(_without_numbers, measured)}, 1, 0.9)
-        is_a_slip = nearest and nearest[0] != _without_numbers(metric)
-        if is_a_slip or not metric.startswith("test/") or measure_name(metric) not in map(measure_name, measured):
+        is_a_typo = nearest and nearest[0] != _without_numbers(metric)
+        if is_a_typo or not metric.startswith("test/") or measure_name(metric) not in map(measure_name, measured):
             message = f"published.scores has {metric}, which the arm {name} does not measure."
             node = tree.nearest(["arms", name, "published", "scores", metric])
             raise node.error(f"{message} {suggest(metric, sorted(measured))}")
@@ -105,7 +111,10 @@ def _without_numbers(metric: str) -> str:
 
 
 def _check_declared(name: str, task: Task, measured: Collection[str], tree: Node) -> None:
-    """A name close to one that is given and not declared is a slip. Any other may belong to other settings."""
+    """Refuses a declared measure that looks like a typo for one that the task gives and does not declare.
+
+    Any other declared measure that is not given may belong to other settings of the task.
+    """
     undeclared = [measure for measure in measured if measure not in task.measures() and measure not in BUILT_IN]
     for declared in task.measures():
         close = difflib.get_close_matches(declared, undeclared, n=1, cutoff=0.85)
@@ -141,6 +150,7 @@ def _check_threshold(space: Space, config: TrialConfig, tree: Node) -> None:
 
 
 def _probed_metrics(name: str, found: ArmConfigs, tree: Node) -> set[str]:
+    """The metrics that probing the arm gives. Refuses an arm that cannot be probed."""
     config = found.configs[0]
     names = erasure_names(config.task)
     if not names or not isinstance(config.model, EncoderDecoderConfig):
@@ -155,6 +165,7 @@ def _probed_metrics(name: str, found: ArmConfigs, tree: Node) -> set[str]:
 
 
 def _check_same_problems(space: Space, name: str, found: ArmConfigs, tasks: list[Task], tree: Node) -> None:
+    """Refuses a range over a task setting that changes the scored problems, unless `eval.task` pins it."""
     free = {*tasks[0].presentation, *space.eval.task}
     for path in found.region.ranges:
         section, setting = path.split(".")[:2]
@@ -168,7 +179,7 @@ def _check_same_problems(space: Space, name: str, found: ArmConfigs, tasks: list
 
 
 def _value_to_pin(tasks: list[Task], setting: str) -> Any:
-    """A value of the setting that the models of both ends of its range can be asked."""
+    """A value of the setting on which the models at both ends of its range can be scored."""
     first = tasks[0]
     last_value = getattr(tasks[-1], setting)
     try:

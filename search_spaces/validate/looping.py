@@ -38,11 +38,11 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
     trained = _most_unrolls(config)
     # A network may also take a fixed count from its settings.
     single_pass = model.model_copy(update={"loop": Loop()}) if model.loop.kind == "fixed" else model
-    if trained > 1 and _is_the_same(config, single_pass, trained):
+    if trained > 1 and _ignores_unrolls(config, single_pass, trained):
         raise no_effect("model.loop", ["arms", name, "model", "loop"], trained)
     for split in SCORED:
         asked = max((count for part in slices(config.task, evaluation, split) for count in part.unrolls), default=1)
-        if asked > 1 and _is_the_same(config, model, asked):
+        if asked > 1 and _ignores_unrolls(config, model, asked):
             raise no_effect("a slice's unrolls", ["eval", split], asked)
 
 
@@ -50,7 +50,8 @@ def _most_unrolls(config: TrialConfig) -> int:
     return config.scored_unrolls(config.trained.hardest)
 
 
-def _is_the_same(config: TrialConfig, single_pass: ModelConfig, unrolls: int) -> bool:
+def _ignores_unrolls(config: TrialConfig, single_pass: ModelConfig, unrolls: int) -> bool:
+    """Whether the network gives the same logits with `unrolls` as that of `single_pass` gives with one."""
     try:
         return torch.equal(_logits(config, single_pass, 1), _logits(config, config.model, unrolls))
     except Exception:  # a user's network that fails at some count does not ignore it
@@ -58,6 +59,7 @@ def _is_the_same(config: TrialConfig, single_pass: ModelConfig, unrolls: int) ->
 
 
 def _logits(config: TrialConfig, model: ModelConfig, unrolls: int) -> Tensor:
+    """The logits of a randomly perturbed network on one example. Every call draws the same weights."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         network = model.build(config.layout).eval()

@@ -40,19 +40,21 @@ from tasks.reading.files import Files, Place
 
 @dataclass(frozen=True)
 class ValidSpace:
+    """A space that has passed validation, with what was found out on the way."""
+
     space: Space
-    """With every default written out."""
+    """The space with every default written out."""
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     configs_by_arm: dict[str, ArmConfigs]
-    """Of every arm, at every budget."""
+    """The valid configurations of every arm, at every budget."""
     measures: dict[str, Measure]
-    """Those that its tasks declare."""
+    """The measures that the arms' tasks declare."""
     files: Files
-    """Those that the space names, and its study keeps a copy of."""
+    """The files that the space names, of which its study keeps a copy."""
     notices: list[str]
     further_shares: list[float]
-    """Those beyond the ladder that a repeat may climb to."""
+    """The shares of the budget beyond the ladder that a repeat may climb to."""
     defaults: Defaults = field(default_factory=Defaults)
     """The defaults of the study that the space continues."""
 
@@ -64,6 +66,7 @@ class ValidSpace:
 
     @property
     def presentation(self) -> dict[str, list[str]]:
+        """By the kind of task, the settings that change only how a problem is shown."""
         tasks = (found.configs[0].task for found in self.configs_by_arm.values())
         return {task.kind: sorted(task.presentation) for task in tasks}
 
@@ -80,10 +83,10 @@ class Begun(NamedTuple):
     """What a space takes over from the study that it continues."""
 
     places: Sequence[Place] = ()
-    """Where the study is stored, so that its tasks need make no file again."""
+    """Where the study is stored, so that its tasks can reuse the files that they have made."""
     defaults: Defaults = Defaults()
     further_shares: Collection[float] = ()
-    """Those that its repeats could climb to. They stay, or what was trained there would be set aside."""
+    """The shares that the study's repeats could climb to. They stay, or their trials would be set aside."""
     space: Space | None = None
     """The study's space, if the study has trials."""
     written: Collection[str] = ()
@@ -97,9 +100,9 @@ def read_space(
     origin: Origin | None = None,
     begun_as: Callable[[str], Begun] = lambda name: Begun(),
 ) -> ValidSpace:
-    """Raises BadInput for anything that would not work.
+    """Loads and validates a space. Raises BadInput for anything that would not work.
 
-    `begun_as` is given the space's name.
+    `settings` are the texts of `--set`. `begun_as` takes the space's name, and describes the study that it continues.
     """
     begun_as = cache(begun_as)
     flags = list(map(parse_setting, settings))
@@ -131,10 +134,10 @@ def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     by_arm = _configs_of(arms, loaded, count)
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
-        return _validated(_following(loaded, by_family, conventions), begun)
+        return _validated(_with_conventions(loaded, by_family, conventions), begun)
     measures = task_measures(by_family, tree)
     resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
-    notices = list(_settings_left_behind(loaded, by_family))
+    notices = list(_notices_of_dropped_settings(loaded, by_family))
     try:
         _check(space, arms, by_arm, measures, tree)
     except BadInput as fault:
@@ -143,7 +146,7 @@ def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
             raise
         notices.append(tolerated(fault))
 
-    further = dict(_beyond_the_ladder(beyond, loaded, count))
+    further = dict(_configs_beyond_the_ladder(beyond, loaded, count))
     for at_a_share in further.values():
         by_arm |= at_a_share
     return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, notices, list(further), begun.defaults)
@@ -180,7 +183,7 @@ def _check(
 
 
 def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> dict[str, ArmConfigs]:
-    """`count` is that of all the space's arms."""
+    """The valid configurations of these arms. `count` is the number of all arms of the space."""
     trees = loaded.tree.under("arms")
     return {name: list_configs(name, each.arm, trees[each.family], loaded.files, count) for name, each in arms.items()}
 
@@ -190,10 +193,10 @@ def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], 
         check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
 
 
-def _beyond_the_ladder(
+def _configs_beyond_the_ladder(
     beyond: list[list[float]], loaded: LoadedSpace, count: int
 ) -> Iterator[tuple[float, dict[str, ArmConfigs]]]:
-    """Each share with its arms. The ladder extends only as far as every family can train."""
+    """Each share beyond the ladder, with its arms. A chain of shares ends where a family cannot train."""
     for side in beyond:
         with suppress(BadInput, ValidationError):
             for share in side:
@@ -203,10 +206,10 @@ def _beyond_the_ladder(
                 yield share, by_arm
 
 
-def _following(
+def _with_conventions(
     loaded: LoadedSpace, by_family: dict[str, ArmConfigs], conventions: dict[str, Mapping[str, Any]]
 ) -> LoadedSpace:
-    """The space with these settings in every arm that has their kind of task, and does not give them itself."""
+    """The space with each convention's settings in every arm that has that kind of task and does not set them."""
     evaluation = loaded.space.eval
     arms = {}
     written = list(loaded.written)
@@ -219,8 +222,8 @@ def _following(
     return replace(loaded, space=loaded.space.model_copy(update={"arms": arms}), written=written)
 
 
-def _settings_left_behind(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:
-    """An arm with a kind of its own drops the top level's mapping, even the settings that its kind has too."""
+def _notices_of_dropped_settings(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:
+    """A notice for each arm that loses top-level settings by having a task or a model of another kind."""
     for name, found in by_family.items():
         for section in ("task", "model"):
             settings = getattr(found.configs[0], section)

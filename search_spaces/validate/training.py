@@ -16,7 +16,7 @@ _OFF_AT_ZERO = ("train.replay", "train.curriculum", "train.progressive", "model.
 
 
 def _switches_off(path: str, value: Any) -> bool:
-    """It is no mistake to switch off what has no effect anyway."""
+    """Whether the value turns its setting off. That is no mistake, even where the setting has no effect."""
     return value is False or (value == 0 and path in _OFF_AT_ZERO)
 
 
@@ -39,6 +39,7 @@ def check_effects(by_arm: Mapping[str, ArmConfigs], trees: Mapping[str, Node]) -
 
 
 def check_stages(name: str, found: ArmConfigs, node: Node) -> None:
+    """Refuses a stage that would get no step, and a replay buffer that only the first stage has."""
     config = found.configs[0]
     ends = [config.budget.units(end) for end in config.stage_ends]
     for number in range(1, len(ends)):

@@ -9,7 +9,7 @@ _POINTS_TRIED = 200
 
 
 def carried(point: Point, old: Region, new: Region) -> Point | None:
-    """The point of the new region that has the same values, if there is one."""
+    """The point of the new region with the same settings as this point of the old one, if there is one."""
     written = old.settings(point)
     with_defaults = old.config(point).model_dump(mode="json")
     found = {}
@@ -23,7 +23,10 @@ def carried(point: Point, old: Region, new: Region) -> Point | None:
 
 
 def holds_all_of(new: Region, old: Region, tried: list[Point]) -> bool:
-    """It looks at the points that were `tried`, and at the old region's grid, or its extremes and a sample."""
+    """Whether the new region has every configuration of the old one.
+
+    This looks at the points that trials have `tried`, and at the old region's grid, or its extremes and a sample.
+    """
     for point in [*tried, *itertools.islice(old.test_points(_POINTS_TRIED), _POINTS_TRIED)]:
         try:
             before = old.config(point)
