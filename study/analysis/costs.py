@@ -14,13 +14,13 @@ from study.record.standings import winner
 
 
 class Size(NamedTuple):
-    """Means over some runs."""
+    """The mean size and compute of some runs."""
 
     parameters: float
     steps: float
     flops: float
     optimizer_share: float
-    """The optimizer's FLOPs over `flops`, of which they are a part unless they are not charged."""
+    """The optimizer's FLOPs divided by `flops`. They are a part of `flops` if the optimizer is charged."""
     inference_flops: float | None
     """FLOPs for one `unit_of_inference`. None while no run has that score."""
 
@@ -42,23 +42,23 @@ def size_of(results: Results, runs: Runs) -> Size:
 
 
 class Unit(NamedTuple):
-    """What a cost of inference is given for."""
+    """What a cost of inference is given for: a token or an example."""
 
     name: str
     tokens: int
-    """How many of them an example has."""
+    """The number of these units in one example."""
 
 
 def unit_of_inference(results: Results, trial: Trial, part: Slice | None = None) -> Unit:
-    """A token of a text, and else an example. It is that of the default test slice, unless another is given."""
-    of_the_default = results.space.eval.task.get("context", trial.settings.get("task.context", 0))
-    context = getattr(part.task, "context", 0) if part else of_the_default
+    """A token for a text, and else an example. The context is that of `part`, or of the default test slice."""
+    default_context = results.space.eval.task.get("context", trial.settings.get("task.context", 0))
+    context = getattr(part.task, "context", 0) if part else default_context
     is_a_text = context and results.study.metric(on_test(LOSS)).measure.per_token
     return Unit("token", context) if is_a_text else Unit("example", 1)
 
 
 def best_trial(results: Results, runs: Runs) -> Trial:
-    """At the budget that most of the runs have, the first of the search that was best on validation."""
+    """The first trial of the search that was best on validation, at the budget that most of the runs have."""
     [(arm, _)] = Counter(unit[0].arm for unit in runs.units).most_common(1)
     trials = [trial for trial in runs.trials if trial.arm == arm]
     best = winner([trial for trial in runs.search if trial.arm == arm], results.study.objective)

@@ -24,7 +24,10 @@ from tasks.base import Task
 
 
 class Results:
-    """`standings`, `summaries` and `headline` are of the arms at the full budget, whose names are their families'."""
+    """A study's trials, curves and summaries.
+
+    `standings`, `summaries` and `headline` cover the arms at the full budget, which are named as their families.
+    """
 
     def __init__(self, folder: Folder, running: bool | None = None) -> None:
         self.folder = folder
@@ -44,15 +47,16 @@ class Results:
 
     @property
     def shares(self) -> list[float]:
-        """Of the budget, from the smallest. One beyond the ladder counts once a repeat has gone there."""
+        """The shares of the budget, from the smallest. One beyond the ladder counts once a repeat has gone there."""
         return sorted({1.0, *self.space.ladder, *(row.share for row in self.all_standings.values() if row.planned)})
 
     @property
     def troubled(self) -> list[Trial]:
+        """The trials that failed or diverged."""
         return [trial for trial in self.trials if trial.outcome in ("failed", "diverged")]
 
     def load_model(self, trial: Trial, step: int | None = None) -> tuple[nn.Module, TrialConfig]:
-        """Raises BadInput or OSError if the checkpoint is not to be had."""
+        """A trial's network at a step, or at its last. Raises BadInput or OSError if the checkpoint is missing."""
         return Checkpoint.from_bytes(self.folder.checkpoint(self.study, trial, step)).load_model(self.snapshot.files)
 
     def config(self, trial: Trial) -> TrialConfig:
@@ -63,17 +67,17 @@ class Results:
         return self.winner(arm).hardest or 0
 
     def curve(self, trial: Trial, metric: str) -> list[tuple[int, float]]:
-        """The metric by step."""
+        """A trial's values of a metric, as (step, value)."""
         return [(point.step, point.metrics[metric]) for point in self.curves[trial.id] if metric in point.metrics]
 
     def winner(self, arm: str) -> Trial:
-        """Of an arm that has a score."""
+        """The confirm trial that stands for an arm. The arm must have a score."""
         trial = self.all_standings[arm].winner
         assert trial
         return trial
 
     def winners(self, kind: str) -> dict[str, Trial]:
-        """That of each scored arm that has this kind of task."""
+        """The winner of each scored arm that has this kind of task."""
         scored = {arm: self.winner(arm) for arm, row in self.standings.items() if row.scored}
         return {arm: trial for arm, trial in scored.items() if trial.settings["task.kind"] == kind}
 
@@ -90,7 +94,7 @@ class Results:
         return task.model_dump(exclude={*task.presentation, *task.idle_settings()})
 
     def test_slices(self, arm: str) -> list[Slice]:
-        """Of an arm that has a score."""
+        """The test slices of an arm. The arm must have a score."""
         return slices(self.task(arm), self.space.eval, "test")
 
     def task(self, arm: str) -> Task:
@@ -104,7 +108,7 @@ class Results:
 
     @cached_property
     def untrusted(self) -> list[str]:
-        """For each plug-in that may not run, how to allow it."""
+        """For each plug-in that may not run, a message that says how to allow it."""
         remedies = []
         for plugin in used_in(self.space):
             try:
@@ -119,7 +123,7 @@ class Results:
 
     @cached_property
     def costs(self) -> dict[str, list[Cost]]:
-        """What it takes each repeat to reach the target, for the families that have any."""
+        """The FLOPs that each repeat takes to reach the target, for the families that have any such cost."""
         return {family: costs for family, costs in costs_by_family(self.study, self.trials).items() if costs}
 
     @cached_property
@@ -141,16 +145,17 @@ class Results:
         return found
 
     def summary(self, arm: str, metric: str) -> Summary | None:
-        """Of an arm at any budget."""
+        """An arm's summary of a metric, or None if it has no such score. The arm may be at any budget."""
         return self.runs(arm).summary(self.study.metric(metric))
 
     def summaries_of(self, arm: str) -> list[Summary]:
+        """An arm's summary of each metric that it has."""
         metrics = dict.fromkeys(metric for trial in self.all_standings[arm].scored for metric in trial.scores)
         return [row for metric in metrics if (row := self.summary(arm, metric))]
 
     @cached_property
     def summaries(self) -> dict[str, dict[str, Summary]]:
-        """By metric, then by arm."""
+        """The summaries at the full budget, by metric and then by arm."""
         found: dict[str, dict[str, Summary]] = defaultdict(dict)
         for arm in self.standings:
             for row in self.summaries_of(arm):
@@ -159,6 +164,6 @@ class Results:
 
     @cached_property
     def headline(self) -> list[Summary]:
-        """Each arm that has a value of the metric that verdicts rest on, the leader first."""
+        """Each arm's summary of the metric that verdicts rest on, the best first."""
         rows = self.summaries.get(self.metric, {}).values()
         return sorted(rows, key=lambda row: row.measure.cost(row.estimate.mean))

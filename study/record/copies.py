@@ -27,9 +27,10 @@ def _original(folder: Folder, study: Study) -> Path | None:
 
 
 def settle(folder: Folder, ledger: Ledger) -> list[str]:
-    """Records where the study is now, and returns what to tell the user. The caller holds the lock.
+    """Records the study's present folder, and returns notices for the user. The caller holds the lock.
 
-    A copy takes its checkpoints out of the original's storage, and its new id gives it MLflow runs of its own.
+    If the folder is a copy, it fetches its checkpoints from the original's storage and gets a new id, which gives it
+    MLflow runs of its own.
     """
     study = ledger.study()
     if study.home == str(folder.path):

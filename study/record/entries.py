@@ -14,83 +14,90 @@ from tasks.measures import Measure
 
 Origin = Literal["random", "tpe", "grid", "start", "winner", "fixed"]
 Aim = Literal["span", "width"]
-"""What a repeat is for: to climb the ladder, or to run at the full budget."""
+"""What a repeat is for: `span` to climb the ladder, or `width` to run at the full budget."""
 Outcome = Literal["pending", "running", "completed", "pruned", "diverged", "failed", "interrupted"]
 
 
 class Entry(BaseModel):
+    """A record of the ledger. It keeps fields that it does not know."""
+
     model_config = ConfigDict(extra="allow", ser_json_inf_nan="constants")
 
 
 class Version(Entry):
-    """A study's space as it was, and what was changed in it."""
+    """A space that the study had before an edit, with the time of that edit and its changes."""
 
     space: Space
     until: float
     changes: list[str]
     after_a_look: bool
-    """Whether test scores existed by then."""
+    """Whether test scores existed at the time of the edit."""
     further_shares: list[float] = []
 
 
 class Study(Entry):
     id: str
-    """Random. It stays when the study is moved, and a copy gets another."""
+    """A random id. It stays when the study is moved, and a copy gets another."""
     name: str
     created: float
     space: Space
     written: list[str]
     """The paths in the space that were set, as opposed to defaults."""
     defaults: Defaults = Defaults()
-    """Those that it began with and that have changed since. An arm that it gains gets them too, to be comparable."""
+    """The defaults that the study began with and that have changed since. New arms get them too, to be comparable."""
     home: str | None = None
-    """The folder in which it was last launched."""
+    """The folder in which the study was last launched."""
     storage: str | None = None
     tracking_uri: str | None = None
-    """Without credentials. None stands for the store beside the study's folder."""
+    """MLflow's address, without credentials. None stands for the store beside the study's folder."""
     exhausted: list[str] = []
     """The searches that have no untried configuration left."""
     seeds_at_first_look: int | None = None
-    """The number of an arm's confirm trials as it was, if it was raised after test scores existed."""
+    """The number of an arm's confirm trials before it was raised, if test scores existed by then."""
     question_changed: bool = False
     """Whether the comparisons were changed after test scores existed."""
     confirm_searches: list[int] = []
     """The `confirm_plan` of the last launch."""
     further_shares: list[float] = []
-    """Those beyond the ladder that a repeat may climb to."""
+    """The shares of the budget beyond the ladder that a repeat may climb to."""
     repeats: dict[Aim, dict[str, int]] = {}
-    """How many each family has been given, where that is more than its first: see `schedule.py`."""
+    """By aim and family, the number of repeats, where it is above the initial number. See `schedule.py`."""
     shipped_digest: str | None = None
-    """That of the shipped space's file that it was begun with."""
+    """The hash of the shipped space's file that the study began with."""
     measures: dict[str, Measure] = {}
-    """Those that its tasks declare, so that a study can be read without running them."""
+    """The measures that the tasks declare, so that a study can be read without running its tasks."""
     presentation: dict[str, list[str]] = {}
-    """Likewise the settings that change only how a problem is shown, by the kind of task."""
+    """By the kind of task, the settings that change only how a problem is shown."""
     scored_once: list[str] = []
     """The families that draw nothing at random, so that one seed stands for all."""
     earlier: list[Version] = []
     precision: str = "auto"
-    """What `train.precision: auto` stands for in all its trials, once the first worker has come."""
+    """What `train.precision: auto` stands for in all trials, once the first worker has come."""
     data_notes: list[str] = []
     """What a reader must know of the examples, such as that some occur in two splits."""
 
     @property
     def contenders(self) -> dict[str, Contender]:
+        """Every arm at every budget, by name."""
         return contenders(self.space, self.further_shares)
 
     @property
     def versions(self) -> list[Space]:
+        """Each space that the study has had, the oldest first."""
         return [*(version.space for version in self.earlier), self.space]
 
     @property
     def every_contender(self) -> dict[str, Contender]:
-        """With those that were removed, as they last were."""
+        """Every arm that the study has or had. A removed one has its last settings."""
         earlier = [contenders(version.space, version.further_shares) for version in self.earlier]
         return {name: contender for each in [*earlier, self.contenders] for name, contender in each.items()}
 
     @property
     def confirm_plan(self) -> list[int]:
-        """The search that each confirm seed belongs to, in every arm. Each search has one, and none is ever moved."""
+        """For each confirm seed, the search that it belongs to, which is the same in every arm.
+
+        Each search has at least one seed, and no seed ever moves to another search.
+        """
         plan = list(self.confirm_searches)
         counts = [plan.count(search) for search in range(self.space.most_repeats)]
         while len(plan) < self.space.confirm.seeds or 0 in counts:
@@ -115,12 +122,12 @@ class Study(Entry):
         return self.metric(self.space.confirm.metric)
 
     def guesses(self) -> list[str]:
-        """What to tell the user about directions that nothing declares."""
+        """Notices for the metrics whose direction nothing declares, and so is guessed."""
         by_key = {"objective.mode": self.objective, "confirm.mode": self.verdict_metric}
         return [metric.guess_notice(key) for key, metric in by_key.items() if not metric.declared]
 
     def assignment(self, trial: "Trial") -> Assignment:
-        """That of a trial which was set aside follows the space as it last was for that trial."""
+        """What a worker needs to run a trial. For a trial that was set aside, it follows the space of that time."""
         family = self.family(trial.arm)
         until = len(self.versions) if trial.redone_in is None else trial.redone_in
         space = next(space for space in reversed(self.versions[:until]) if family in space.arms)
@@ -135,6 +142,8 @@ class Study(Entry):
 
 
 class Launch(Entry):
+    """One run of the launch command on the study."""
+
     started: float
     command: str
     """A command line that repeats the launch, to be shown to a reader."""
@@ -149,17 +158,18 @@ class Launch(Entry):
     message: str = ""
     workers: int = 0
     first_step: float | None = None
+    """The time at which a trial of this launch was first known to train."""
 
 
 class StoredCheckpoint(Entry):
     step: int
     path: str
-    """Relative to the study's folder, or to its place in storage."""
+    """The file's path, relative to the study's folder or to its place in storage."""
     sha256: str
     borrowed_at: list[float] = []
-    """The shares of the trial's budget that it stands for, where other arms borrow from it."""
+    """The shares of the trial's budget at which other arms borrow this checkpoint."""
     for_recovery: bool = False
-    """It was written only because time had passed, or the launch was ending."""
+    """Whether it was written only because time had passed, or the launch was ending."""
     size: int | None = None
 
 
@@ -188,7 +198,7 @@ class Trial(Entry):
     number: int
     """The proposal's number in its search, or the confirm seed's."""
     search: int = 0
-    """Which of its arm's searches it is part of, or confirms."""
+    """The number of the search that the trial is part of, or confirms."""
     seed: int
     origin: Origin
     point: dict[str, int | float]
@@ -211,33 +221,33 @@ class Trial(Entry):
     rungs: dict[int, float] = {}
     """The objective at each rung reached."""
     spared: bool = False
-    """ASHA would have stopped it at its last rung, and it ran on as a check."""
+    """Whether ASHA would have stopped the trial at its last rung, and it ran on as a check."""
     scores: dict[str, Score] = {}
     hardest: int | None = None
-    """The greatest difficulty that it or its donors trained on."""
+    """The greatest difficulty that the trial or its donors trained on."""
     checkpoints: list[StoredCheckpoint] = []
     error: str = ""
     hardware: Hardware | None = None
     backend: str = ""
     precision: str = ""
-    """With `backend`, what it last trained with."""
+    """The precision that the trial last trained with, as `backend` is its last back end."""
     code: str = ""
     ended: float | None = None
     superseded: bool = False
-    """Whether it no longer counts, as `validity.py` decides."""
+    """Whether the trial no longer counts, as `validity.py` decides."""
     redone_in: int | None = None
-    """The version of the space in which its arm was begun again. It is then superseded for good."""
+    """The version of the space in which the trial's arm was begun again. The trial is then superseded for good."""
     scored_on: list[dict[str, Any]] = []
-    """The entries of `eval.test` that its scores are of."""
+    """The entries of `eval.test` that the trial was scored on."""
     unscored: list[str] = []
-    """The metrics of slices that were added or changed after it had ended, which it is still to be scored on."""
+    """The metrics that the trial still lacks, since their slices were added or changed after it had ended."""
     scored_again: bool = False
     replaced_at: float | None = None
-    """When a score last took the place of another with its name."""
+    """The time at which a score last replaced another of the same name."""
     late: bool = False
-    """A confirm seed that was added after test scores had been seen."""
+    """Whether this confirm seed was added after test scores had been seen."""
     revision: int = 0
-    """Rises with each change that MLflow should see."""
+    """A number that rises with each change that MLflow should see."""
 
     @property
     def finished(self) -> bool:
@@ -255,5 +265,5 @@ class Trial(Entry):
 
     @property
     def kept(self) -> bool:
-        """Whether the next launch leaves it as it is."""
+        """Whether the next launch leaves the trial as it is: it has finished, and has not failed."""
         return self.finished and self.outcome != "failed"

@@ -22,7 +22,7 @@ def redact(text: str) -> str:
 
 
 def summarize(error: BaseException, secrets: Iterable[str] = ()) -> str:
-    """One line, without credentials."""
+    """An error's type and first line, without credentials or any of the `secrets`."""
     lines = str(error).strip().splitlines()
     text = redact(lines[0] if lines else "")
     for secret in sorted(secrets, key=len, reverse=True):

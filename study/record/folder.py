@@ -31,7 +31,7 @@ _LONGEST_PATH = 512 - len(f"/{LEDGER}-journal") - 1
 
 
 def read_checkpoint(checkpoint: StoredCheckpoint, *places: Storage) -> bytes | None:
-    """Its content from the first place that has it undamaged."""
+    """A checkpoint's content from the first place that has it undamaged, or None."""
     for place in places:
         with suppress(FileNotFoundError):
             data = place.read(checkpoint.path)
@@ -41,6 +41,8 @@ def read_checkpoint(checkpoint: StoredCheckpoint, *places: Storage) -> bytes | N
 
 
 def donor_reader(donors: list[Donor], *places: Storage) -> Callable[[Source], bytes]:
+    """A function that reads the checkpoint of the donor which a stage's `Source` names."""
+
     def read(source: Source) -> bytes:
         donor = next(donor for donor in donors if (donor.arm, donor.at) == (source.arm, source.at))
         data = read_checkpoint(donor.checkpoint, *places)
@@ -53,7 +55,7 @@ def donor_reader(donors: list[Donor], *places: Storage) -> Callable[[Source], by
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The ledger at one time."""
+    """A study's ledger as it was at one time, with access to the study's files."""
 
     study: Study
     trials: list[Trial]
@@ -72,7 +74,7 @@ class Snapshot:
         return self.launches[-1].state
 
     def trial(self, name: str) -> Trial:
-        """By its id. An arm's name means its winner, and a removed arm's its first confirm trial."""
+        """The trial with this id. An arm's name means its winner, and a removed arm's its first confirm trial."""
         by_name = {trial.id: trial for trial in self.trials}
         for row in standings(self.study, self.trials):
             if row.winner:
@@ -96,6 +98,7 @@ class Folder:
 
     @classmethod
     def existing(cls, path: Path | str) -> "Folder":
+        """The folder of a study, given as itself or as its ledger. Raises BadInput if no study is there."""
         folder = cls(path)
         if folder.path.name == LEDGER:
             folder = cls(folder.path.parent)
@@ -122,7 +125,10 @@ class Folder:
 
     @contextmanager
     def lock(self) -> Iterator[lease.Lease]:
-        """The right to write. The system releases the lock when the process ends, and the lease soon runs out."""
+        """Holds the right to write to the study, by a file lock and a lease.
+
+        If the process dies, the system releases the lock, and the lease soon runs out.
+        """
         if not self.writable:
             raise BadInput(f"{self.path} is read-only. Copy it to a folder that you may write.")
         lock = FileLock(self.path / _LOCK)
@@ -139,10 +145,11 @@ class Folder:
             lock.release()
 
     def _lock_name(self) -> str:
-        """The same for those who share the lock for certain: one machine since its start, and one file."""
+        """A name that is equal for processes which surely share the file lock: same machine, boot and file."""
         return f"{socket.gethostname()}:{round(psutil.boot_time())}:{(self.path / _LOCK).stat().st_ino}"
 
     def running(self) -> bool:
+        """Whether a launch holds the study, on this machine or another."""
         return self._locked() or self._leased_elsewhere()
 
     def _locked(self) -> bool:
@@ -163,6 +170,7 @@ class Folder:
             return False
 
     def snapshot(self, running: bool | None = None) -> Snapshot:
+        """Reads the ledger. `running` says whether a launch holds the study, if the caller knows."""
         running = self.running() if running is None else running
         with self.ledger() as ledger:
             study = ledger.study()
@@ -193,7 +201,7 @@ class Folder:
         return data
 
     def places(self, study: Study) -> list[Storage]:
-        """Where checkpoints may be. New ones go to the last."""
+        """Where the study's checkpoints may be: its folder, and then its storage. New ones go to the last."""
         places = [Storage(str(self.path))]
         if study.storage:
             places.append(Storage(study.storage) / study.name)

@@ -1,7 +1,7 @@
 """A launch's hold on its study: in its folder, and in its storage if it has one."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -16,12 +16,15 @@ from tasks.errors import BadInput
 
 
 class Hold:
-    """Once it is entered, the folder has no ledger or a sound one, which is no older than the storage's."""
+    """Locks a study for one launch, and keeps the backup of its ledger if it has a storage.
+
+    Once this is entered, the folder has either no ledger, or a sound one that is no older than the backup.
+    """
 
     def __init__(self, folder: Folder, storage: Storage | None) -> None:
         self.folder = folder
         self.storage = storage
-        """The one that was asked for, or else the study's own."""
+        """The storage that was asked for, or else the study's own."""
         self.replica: Replica | None = None
         self.notices: list[str] = []
 
@@ -47,14 +50,16 @@ class Hold:
 
     @property
     def restored(self) -> bool:
+        """Whether the folder's ledger was replaced by the backup."""
         return bool(self.replica and self.replica.restored)
 
     @property
     def lost(self) -> bool:
+        """Whether another launch has taken the study over."""
         return self._lease.lost or bool(self.replica and self.replica.lease.lost)
 
     def move_in(self, study: Study) -> None:
-        """Notes the places in the study, after filling a storage that is new to it."""
+        """Records the folder and the storage in the study, after copying its files to a storage that is new to it."""
         study.home = str(self.folder.path)
         if not self.storage or study.storage == self.storage.location:
             return
@@ -77,7 +82,7 @@ class Hold:
             self.replica.copy()
 
     def _check_storage_is_there(self, ledger: Ledger) -> None:
-        """A folder that is not mounted looks like a new one."""
+        """Refuses a storage folder that has vanished. One that is not mounted would look like a new one."""
         study = ledger.study()
         if not self.storage or self.storage.remote or study.storage != self.storage.location:
             return
@@ -89,7 +94,13 @@ class Hold:
             )
 
     def _history(self) -> History | None:
-        """The replica refuses a damaged ledger if it has no sound one."""
-        with suppress(*([DamagedLedger] if self.storage else [])):
+        """The history of the folder's ledger, or None if there is no ledger.
+
+        With a storage, a damaged ledger gives None too. The backup then replaces it, or refuses if it is no better.
+        """
+        try:
             return self.folder.history()
-        return None
+        except DamagedLedger:
+            if not self.storage:
+                raise
+            return None

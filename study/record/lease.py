@@ -14,7 +14,9 @@ SILENT_BEATS = 4
 
 
 class Lease:
-    """A file that its holder keeps rewriting. One that stays the same for some beats is dead, so no clocks must agree.
+    """A file that its holder rewrites at each heartbeat, to show that it is alive.
+
+    A holder whose file stays the same for some beats is taken for dead, so the machines' clocks need not agree.
 
     `lock` names a file lock that the caller holds. An earlier holder of the same lock is dead, and is not waited for.
     """
@@ -24,7 +26,7 @@ class Lease:
         self.name = name
         self.lock = lock
         self.lost = False
-        """Whether another launch took it, as one may after this one was cut off for a while."""
+        """Whether another launch has taken the lease, which it may after this one was cut off for a while."""
         self._holder = f"{uuid.uuid4().hex} {lock} ".encode()
         self._beats = 0
         self._renewing = threading.Lock()
@@ -32,8 +34,8 @@ class Lease:
         self._thread = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def __enter__(self) -> Self:
-        self._await_silence()
-        self._beat()
+        self._wait_until_free()
+        self._write_beat()
         self._thread.start()
         return self
 
@@ -45,17 +47,18 @@ class Lease:
                 self.place.delete(self.name)
 
     def renew(self) -> bool:
-        """Whether it is still ours. It raises OSError while the place cannot be reached."""
+        """Writes a heartbeat if the lease is still ours, and returns whether it is. Raises OSError if unreachable."""
         with self._renewing:
             written = self.place.find(self.name)
-            if written is None:  # another launch has come and gone, unless all of the place is gone
+            if written is None:  # another launch has come and gone, unless the whole place is unmounted
                 self.place.check_is_there()
             self.lost |= not (written or b"").startswith(self._holder)
             if not self.lost:
-                self._beat()
+                self._write_beat()
         return not self.lost
 
-    def _await_silence(self) -> None:
+    def _wait_until_free(self) -> None:
+        """Waits until the last holder counts as dead. Raises BadInput if it shows a heartbeat."""
         seen = self.place.find(self.name)
         deadline = time.monotonic() + SILENT_BEATS * BEAT_SECONDS
         while seen and not held_with(self.lock, seen) and time.monotonic() < deadline:
@@ -65,7 +68,7 @@ class Lease:
                 raise BadInput(f"The study in {self.place.location} is running elsewhere. Start another with --name.")
             seen = now
 
-    def _beat(self) -> None:
+    def _write_beat(self) -> None:
         self._beats += 1
         self.place.write(self.name, self._holder + str(self._beats).encode())
 
@@ -76,4 +79,5 @@ class Lease:
 
 
 def held_with(lock: str, lease: bytes) -> bool:
+    """Whether a lease's content was written by a holder of this file lock."""
     return f" {lock} ".encode() in lease

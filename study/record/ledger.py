@@ -24,7 +24,14 @@ FORMAT = 3
 
 T = TypeVar("T")
 
-_NO_DAMAGE = ("SQLITE_BUSY", "SQLITE_CANTOPEN", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_PERM", "SQLITE_READONLY")
+_ERRORS_WITHOUT_DAMAGE = (
+    "SQLITE_BUSY",
+    "SQLITE_CANTOPEN",
+    "SQLITE_FULL",
+    "SQLITE_IOERR",
+    "SQLITE_PERM",
+    "SQLITE_READONLY",
+)
 
 _TABLES = f"""
 BEGIN;
@@ -42,6 +49,8 @@ COMMIT;
 
 
 class Evaluation(NamedTuple):
+    """The metrics of a trial at one step."""
+
     trial: str
     step: int
     stage: int
@@ -55,9 +64,9 @@ class History(NamedTuple):
 
     study: Study
     launches: set[float]
-    """When each started."""
+    """The start time of each launch."""
     extent: tuple[int, int, int]
-    """Of two copies that did not part ways, the later has the greater."""
+    """The counts of launches, evaluations and writes. Of two copies that have not diverged, the later has more."""
 
 
 class DamagedLedger(BadInput):
@@ -65,7 +74,7 @@ class DamagedLedger(BadInput):
 
 
 class Ledger:
-    """One connection, for one thread. Only the holder of the study's lock may write."""
+    """A connection to a ledger, for one thread. Only the holder of the study's lock may write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,7 +87,7 @@ class Ledger:
                 f"{path} has format version {version}, and this version of the tool reads up to {FORMAT}. "
                 "Upgrade the tool to open it."
             )
-        self._revision = self._one("SELECT coalesce(max(revision), 0) FROM trials", int)
+        self._revision = self._value("SELECT coalesce(max(revision), 0) FROM trials", int)
 
     @classmethod
     def create(cls, path: Path, study: Study) -> Self:
@@ -99,11 +108,11 @@ class Ledger:
             return Study.model_validate(self._study_json())
 
     def changes(self) -> int:
-        """How many writes it has had."""
-        return self._one("SELECT changes FROM study", int)
+        """The number of writes that the ledger has had."""
+        return self._value("SELECT changes FROM study", int)
 
     def has_trials(self) -> bool:
-        return self._one("SELECT count(*) FROM trials", bool)
+        return self._value("SELECT count(*) FROM trials", bool)
 
     def launches(self) -> list[Launch]:
         is_older = self._format() < FORMAT
@@ -117,7 +126,7 @@ class Ledger:
         return self._rows("SELECT entry FROM launches ORDER BY rowid", read)
 
     def trials(self, after_revision: int = -1) -> list[Trial]:
-        """In the order of their creation."""
+        """The trials in the order of their creation. With `after_revision`, only those that have changed since."""
         query = "SELECT entry FROM trials WHERE revision > ? ORDER BY +rowid"  # with the +, the index is still used
         version = self._format()
         if version == FORMAT:
@@ -141,18 +150,19 @@ class Ledger:
         return self._rows("SELECT * FROM evaluations ORDER BY trial, step", read)
 
     def run_ids(self) -> dict[str, str]:
+        """The id of each trial's MLflow run."""
         return dict(self._rows("SELECT trial, run_id FROM mlflow_runs", lambda *row: row))
 
     def history(self) -> History:
-        """It reads all of the file, and so finds damage anywhere in it."""
-        if (fault := self._one("PRAGMA integrity_check(1)", str)) != "ok":
+        """What tells this ledger from a copy. This reads the whole file, and so finds damage anywhere in it."""
+        if (fault := self._value("PRAGMA integrity_check(1)", str)) != "ok":
             raise _damaged(self.path, fault.splitlines()[-1])
         self.trials()
         launches = {launch.started for launch in self.launches()}
         return History(self.study(), launches, (len(launches), len(self.evaluations()), self.changes()))
 
     def put_study(self, study: Study, *trials: Trial) -> None:
-        """With the trials that its growth changes, all or nothing."""
+        """Writes the study and the trials that change with it, in one transaction."""
         with self._transaction():
             self._db.execute("UPDATE study SET entry = ?", [study.model_dump_json()])
             self._write_trials(trials, notable=True)
@@ -162,9 +172,10 @@ class Ledger:
             self._write_launch(launch)
 
     def put_trials(self, *trials: Trial, result: Result | None = None, notable: bool = True) -> None:
-        """Writes the trials, and the first one's result, all or nothing.
+        """Writes the trials, and the first one's result, in one transaction.
 
-        An evaluation that is made again after a resume keeps its first values, which MLflow may hold already.
+        A `notable` change gives the trials a new revision, so that MLflow is updated. An evaluation that is made again
+        after a resume keeps its first values, which MLflow may hold already.
         """
         with self._transaction():
             self._write_trials(trials, notable)
@@ -175,7 +186,7 @@ class Ledger:
                 self._change_metrics(trial, result.step, lambda first: result.metrics | first)
 
     def put_added_scores(self, trial: Trial, metrics: dict[str, float]) -> None:
-        """They join the trial's last evaluation, in place of any of the same name."""
+        """Writes the trial, and adds metrics to its last evaluation, in place of any of the same name."""
         with self._transaction():
             self._write_trials([trial], notable=True)
             self._change_metrics(trial.id, trial.steps, lambda earlier: earlier | metrics)
@@ -199,11 +210,11 @@ class Ledger:
             self._db.execute(f"UPDATE evaluations SET metrics = ? {where}", [json.dumps(change(metrics)), trial, step])
 
     def _format(self) -> int:
-        return self._one("PRAGMA user_version", int)
+        return self._value("PRAGMA user_version", int)
 
     def _study_json(self) -> dict[str, Any]:
         version = self._format()
-        study: dict[str, Any] = self._one("SELECT entry FROM study", json.loads)
+        study: dict[str, Any] = self._value("SELECT entry FROM study", json.loads)
         if version < FORMAT:
             trials = self._rows("SELECT entry FROM trials ORDER BY rowid", json.loads)
             with _reading(self.path):
@@ -211,10 +222,12 @@ class Ledger:
         return study
 
     def _rows(self, query: str, read: Callable[..., T], *values: Any) -> list[T]:
+        """Runs a query, and returns what `read` makes of each row's columns."""
         with _reading(self.path):
             return [read(*row) for row in self._db.execute(query, values).fetchall()]
 
-    def _one(self, query: str, read: Callable[[Any], T]) -> T:
+    def _value(self, query: str, read: Callable[[Any], T]) -> T:
+        """Runs a query, and returns what `read` makes of the single column of its first row."""
         with _reading(self.path):
             return self._rows(query, read)[0]
 
@@ -255,12 +268,13 @@ def _damaged(path: Path, cause: str) -> DamagedLedger:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turns the errors of reading a ledger into BadInput, or into DamagedLedger if its content is at fault."""
     try:
         yield
     except BadInput:
         raise
     except sqlite3.Error as error:
-        if getattr(error, "sqlite_errorname", "").startswith(_NO_DAMAGE):
+        if getattr(error, "sqlite_errorname", "").startswith(_ERRORS_WITHOUT_DAMAGE):
             raise BadInput(f"Cannot read {path}: {error}.") from None
         raise _damaged(path, str(error)[:100]) from None
     except (ValueError, TypeError, LookupError, AttributeError):
@@ -269,6 +283,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    """Turns the errors of writing a ledger into StudyFailed."""
     try:
         yield
     except sqlite3.DatabaseError as error:

@@ -30,11 +30,17 @@ def code_version() -> str:
 
 
 def python_calling(module: str, statement: str) -> list[str]:
-    """A command that imports one of our modules as `module`. Further arguments start at `sys.argv[2]`."""
+    """A command that runs `statement` with one of our modules imported as `module`.
+
+    Further arguments start at `sys.argv[2]`.
+    """
     code = f"import sys; sys.path.insert(0, sys.argv[1]); import {module} as module; {statement}"
     return [sys.executable, "-P", "-c", code, str(ROOT)]
 
 
 def plain_environment() -> dict[str, str]:
-    """An optimizing Python drops docstrings, without which Ray cannot be imported, and a plug-in's assertions."""
+    """The environment for a subprocess, without PYTHONOPTIMIZE.
+
+    That variable drops docstrings, without which Ray cannot be imported, and a plug-in's assertions.
+    """
     return {name: value for name, value in os.environ.items() if name != "PYTHONOPTIMIZE"}

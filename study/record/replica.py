@@ -1,4 +1,4 @@
-"""The ledger's copy in `--storage`, from which a study continues when its own ledger is lost, damaged or behind."""
+"""The ledger's backup in `--storage`, from which a study continues when its own ledger is lost, damaged or behind."""
 
 import tempfile
 import threading
@@ -20,12 +20,12 @@ _POLL_SECONDS = 0.1
 
 
 def seconds_between_copies(size: int) -> float:
-    """Each copy is whole, so a large ledger is copied less often."""
+    """The pause after a backup of this many bytes. Each is a whole copy, so a large ledger is copied less often."""
     return max(lease.BEAT_SECONDS, 3600 * size / _BYTES_AN_HOUR)
 
 
 class Replica:
-    """Copies the ledger again and again, under a lease that keeps launches on other machines out."""
+    """Keeps copying the ledger to the storage, under a lease that keeps launches on other machines out."""
 
     def __init__(self, folder: Folder, storage: Storage, lock: str) -> None:
         self.folder = folder
@@ -43,7 +43,7 @@ class Replica:
         self._thread = threading.Thread(target=self._keep_copying, daemon=True)
 
     def __enter__(self) -> Self:
-        """Takes the lease, and brings the folder's ledger up to the copy's if that is further on."""
+        """Takes the lease, and restores the folder's ledger from the backup if the backup is further on."""
         try:
             with ExitStack() as stack:
                 stack.enter_context(self.lease)
@@ -61,15 +61,17 @@ class Replica:
         self.lease.__exit__()
 
     def start(self, is_urgent: Callable[[], bool] = lambda: False) -> None:
-        """Makes the first copy before any trial starts. A launch that is refused before this has changed nothing.
+        """Makes the first backup, and starts the thread that makes the later ones.
 
-        While it `is_urgent`, as after a signal that a kill may follow, each change is copied at once.
+        A launch that is refused before this has changed nothing. While `is_urgent` is true, as after a signal that a
+        kill may follow, each change is copied at once.
         """
         self._is_urgent = is_urgent
         self.copy()
         self._thread.start()
 
     def copy(self) -> None:
+        """Backs the ledger up if it has changed. A failure is noted in `problem`, and not raised."""
         try:
             with self._copying:
                 if self.lease.renew():
@@ -93,6 +95,7 @@ class Replica:
             self._replace_own(data)
 
     def _check_is_ours_or_empty(self, own: History | None, has_a_ledger: bool) -> None:
+        """Refuses a storage that has a study's files but no sound ledger, unless it is this study's own storage."""
         is_ours = own and own.study.storage and Storage(own.study.storage) / own.study.name == self.storage
         if not is_ours and (has_a_ledger or self.storage.paths("checkpoints")):
             raise BadInput(
@@ -101,6 +104,7 @@ class Replica:
             )
 
     def _is_further_on(self, stored: History, own: History) -> bool:
+        """Whether the backup is ahead of the folder's ledger. Refuses one of another study, or one that diverged."""
         if own.study.id != stored.study.id:
             raise BadInput(
                 f"{self.storage.location} holds another study than {self.folder.path}. "
@@ -143,7 +147,7 @@ class Replica:
 
 
 def _history_in(data: bytes) -> History | None:
-    """None if the ledger is damaged."""
+    """The history of a ledger with this content, or None if it is damaged."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, LEDGER)
         path.write_bytes(data)

@@ -16,6 +16,7 @@ from study.record.entries import Aim, Study, Trial
 
 
 def searched_paths(arm: Arm) -> list[str]:
+    """The paths of the arm's settings that are ranges."""
     return [path for path, value in flatten(arm.model_dump()).items() if is_range(value)]
 
 
@@ -28,13 +29,17 @@ def repeats_for(study: Study, aim: Aim, family: str) -> int:
 
 
 class Climb(NamedTuple):
+    """How far one repeat of a family has come on the ladder."""
+
     rungs: dict[str, list[Trial]]
     """The confirm trials of each arm at which the repeat has its score."""
     waits_at: str | None
-    """The arm at which it needs one next. None once its cost is known."""
+    """The arm at which the repeat needs its next score. None once its cost is known."""
 
 
 class Schedule:
+    """The confirm seeds that each arm is due, given the study's trials so far."""
+
     def __init__(self, study: Study, trials: Iterable[Trial]) -> None:
         self._study = study
         self._plan = study.confirm_plan
@@ -47,12 +52,12 @@ class Schedule:
 
         self.seeds: dict[str, set[int]] = {arm: set() for arm in self._contenders}
         """The numbers of the confirm trials that each arm is to have."""
-        self._confirming: dict[tuple[str, int], Trial] = {}
+        self._confirm_trials: dict[tuple[str, int], Trial] = {}
         for trial in trials:
             if not trial.superseded and trial.arm in self.seeds:
-                self._note(trial)
+                self._note_begun(trial)
         self.unselected = self._unselected()
-        """Those that an arm gets whatever any trial scores, which makes them a fair sample."""
+        """The seeds that each arm gets whatever any trial scores, which makes them an unbiased sample."""
         self.climbs: dict[str, list[Climb]] = {}
         for arm, numbers in self.unselected.items():
             self._add(arm, numbers)
@@ -63,23 +68,27 @@ class Schedule:
             }
 
     def searches(self, arm: str) -> set[int]:
+        """The numbers of the searches that the arm is due."""
         is_searched = self._contenders[arm].family in self.searched
         return {self._plan[number] for number in self.seeds[arm] if is_searched}
 
     def is_in_the_sample(self, trial: Trial) -> bool:
-        """Of a confirm trial. One that a climb has added is not, if its arm has any that no score has led to."""
+        """Whether a confirm trial describes its arm.
+
+        A trial that a climb has added does not, if the arm has seeds that were not selected by a score.
+        """
         return trial.arm not in self.unselected or trial.number in self.unselected[trial.arm]
 
-    def _note(self, trial: Trial) -> None:
-        """What was begun is finished."""
+    def _note_begun(self, trial: Trial) -> None:
+        """Schedules the seed of an existing trial, so that whatever was begun is finished."""
         if trial.phase == "confirm":
-            self._confirming[trial.arm, trial.number] = trial
+            self._confirm_trials[trial.arm, trial.number] = trial
             self._add(trial.arm, [trial.number])
         else:
             self._add(trial.arm, self._seeds_of_search[trial.search][:1])
 
     def _add(self, arm: str, numbers: Iterable[int]) -> None:
-        """A borrower needs its donors' trials of the same seeds."""
+        """Schedules these seeds for an arm and for its donors, as a borrower needs its donors' trials of each seed."""
         if new := set(numbers) - self.seeds[arm]:
             self.seeds[arm] |= new
             for donor in self._contenders[arm].donors:
@@ -103,27 +112,30 @@ class Schedule:
         return found
 
     def _climb(self, family: str, repeat: int) -> Climb:
-        """Upwards until it reaches the target. If it does so at once, downwards until it does not."""
+        """Follows a repeat up the ladder until it reaches the target, and schedules each arm on the way.
+
+        If it reaches the target at the lowest budget, it goes down instead, until it does not.
+        """
         space = self._study.space
         numbers = self._seeds_of_search[repeat] if family in self.searched else [repeat]
         lowest = min([1.0, *space.ladder])
         shares = sorted([1.0, *space.ladder, *self._study.further_shares])
         place = shares.index(lowest)
-        direction = 0
+        direction = 0  # -1 once it moves down the ladder, and 1 once it moves up
         rungs: dict[str, list[Trial]] = {}
-        while 0 <= place < len(shares):
+        while place in range(len(shares)):
             arm = arm_name(family, shares[place])
             self._add(arm, numbers)
-            trials = [self._confirming[arm, number] for number in numbers if (arm, number) in self._confirming]
+            trials = [self._confirm_trials[arm, number] for number in numbers if (arm, number) in self._confirm_trials]
             values = [trial.scores[self._metric.name].value for trial in trials if self._metric.name in trial.scores]
             if len(values) < len(numbers):
                 return Climb(rungs, waits_at=arm)
             rungs[arm] = trials
             reached = self._metric.cost(fmean(values)) <= self._metric.cost(space.confirm.target or 0)
-            onwards = -1 if reached else 1
-            if onwards == -direction:
+            next_direction = -1 if reached else 1
+            if next_direction == -direction:
                 break
-            direction = onwards
+            direction = next_direction
             place += direction
         return Climb(rungs, waits_at=None)
 

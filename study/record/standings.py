@@ -25,22 +25,26 @@ def chosen(trial: Trial, arm: Arm) -> dict[str, Any]:
 
 
 def brief(settings: dict[str, Any]) -> str:
-    """Such as `depth=2 lr=0.0042`. A setting keeps its path only if its name alone is ambiguous."""
+    """Settings in one line, such as `depth=2 lr=0.0042`. A setting keeps its path only if its name is ambiguous."""
     names = {path: path.rpartition(".")[2] for path in settings}
     uses = Counter(names.values())
     words = []
     for path, value in settings.items():
         name = names[path] if uses[names[path]] == 1 else path
-        text = f"{value:.3g}" if isinstance(value, float) else str(value).lower()
-        text = "null" if value is None else text
+        if value is None:
+            text = "null"
+        elif isinstance(value, float):
+            text = f"{value:.3g}"
+        else:
+            text = str(value).lower()
         words.append(f"{name}={text}")
     return " ".join(words)
 
 
 def final_costs(trials: Iterable[Trial], objective: Metric) -> dict[str, float]:
-    """Those of a search's completed trials, by id. Lower is better.
+    """The objective of each completed search trial by id, with the sign that makes lower better.
 
-    An undefined objective may be the best or the worst. Once one is, all are ranked by their validation loss.
+    An undefined objective may be the best or the worst. So if any trial has one, all are ranked by validation loss.
     """
     completed = [trial for trial in trials if trial.phase == "search" and trial.outcome == "completed"]
     costs = {trial.id: objective.cost(trial.objective) for trial in completed if trial.objective is not None}
@@ -71,25 +75,27 @@ def finalist(trials: Collection[Trial], study: Study) -> Trial | None:
 
 @dataclass(frozen=True)
 class Standing:
+    """An arm's trials that count, and how many are planned."""
+
     arm: str
     search: list[Trial]
-    """Those of all its searches."""
+    """The trials of all the arm's searches."""
     confirm: list[Trial]
-    """Those of the current winners, in the order of their seeds."""
+    """The confirm trials of the searches' current winners, in the order of their seeds."""
     sample: list[Trial]
-    """Those of them that describe the arm."""
+    """The confirm trials that describe the arm. See `Schedule.is_in_the_sample`."""
     search_planned: int
     confirm_planned: int
     best_search_trial: Trial | None
-    """Of all its searches."""
+    """The best trial of all the arm's searches."""
     winner: Trial | None
-    """Of the sample, the first trial of the search that was best on validation. The arm's name stands for it."""
+    """The sample's first trial of the search that was best on validation. The arm's name stands for this trial."""
     repeated: bool = False
-    """Whether it is searched more than once."""
+    """Whether the arm is searched more than once."""
     share: float = 1.0
-    """Of the full budget."""
+    """The arm's share of the full budget."""
     exact: bool = False
-    """Whether its one configuration draws nothing at random, so that every run would have the same scores."""
+    """Whether the arm's one configuration draws nothing at random, so that every run would have the same scores."""
 
     @property
     def scored(self) -> list[Trial]:
@@ -115,14 +121,15 @@ class Standing:
 
     @property
     def done(self) -> float:
-        """In trials."""
+        """The number of trials that are done. An unfinished trial counts by its progress."""
         return sum(1 if trial.finished else trial.progress for trial in self.search + self.confirm)
 
     def mean(self, metric: str) -> float | None:
-        by_unit = (
-            [trial.scores[metric].value for trial in own if metric in trial.scores] for own in self.units.values()
-        )
-        means = [fmean(values) for values in by_unit if values]
+        """The metric's mean over the arm's units, or None if no trial has it."""
+        means = []
+        for unit in self.units.values():
+            if values := [trial.scores[metric].value for trial in unit if metric in trial.scores]:
+                means.append(fmean(values))
         return fmean(means) if means else None
 
     def count(self, outcome: str) -> int:
@@ -130,7 +137,7 @@ class Standing:
 
 
 def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
-    """Of every arm, at every budget."""
+    """The standing of every arm, at every budget."""
     by_arm_and_phase = defaultdict(list)
     for trial in trials:
         if not trial.superseded:
@@ -142,6 +149,7 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
         search = by_arm_and_phase[arm, "search"]
         confirm = sorted(by_arm_and_phase[arm, "confirm"], key=lambda trial: trial.number)
         in_the_sample = [trial for trial in confirm if schedule.is_in_the_sample(trial)]
+        is_repeated = repeated and family in schedule.searched
         found.append(
             Standing(
                 arm,
@@ -150,18 +158,18 @@ def standings(study: Study, trials: Collection[Trial]) -> list[Standing]:
                 search_planned=sum(_planned_in_search(study, arm, number, search) for number in schedule.searches(arm)),
                 confirm_planned=len(schedule.seeds[arm]),
                 best_search_trial=winner(search, study.objective),
-                winner=_of_the_best_search(in_the_sample, search, study),
-                repeated=repeated and family in schedule.searched,
+                winner=_first_of_the_best_search(in_the_sample, search, study),
+                repeated=is_repeated,
                 share=share,
                 sample=in_the_sample,
-                exact=family in study.scored_once and not (repeated and family in schedule.searched),
+                exact=family in study.scored_once and not is_repeated,
             )
         )
     return found
 
 
-def _of_the_best_search(confirm: list[Trial], search: list[Trial], study: Study) -> Trial | None:
-    """Among the confirm trials that have been scored, if any has."""
+def _first_of_the_best_search(confirm: list[Trial], search: list[Trial], study: Study) -> Trial | None:
+    """The first confirm trial of the search that was best on validation. Scored trials are preferred."""
     candidates = [trial for trial in confirm if trial.scores] or confirm
     confirmed = {trial.search for trial in candidates}
     best = winner([trial for trial in search if trial.search in confirmed], study.objective)
@@ -184,12 +192,12 @@ def asha_savings(trials: Iterable[Trial]) -> tuple[int, float, float]:
 
 
 def share_done(table: list[Standing]) -> float:
-    """A trial counts by its share of the full budget."""
+    """The share of the study's planned work that is done. Each trial is weighted by its share of the full budget."""
     return sum(row.done * row.share for row in table) / sum(row.planned * row.share for row in table)
 
 
-def _pace(trials: list[Trial], budgets: float) -> float | None:
-    """Seconds a budget, if the trials have used enough of one to tell."""
+def _seconds_per_budget(trials: list[Trial], budgets: float) -> float | None:
+    """The seconds that the trials took for each whole budget, or None if they have spent too little to tell."""
     return sum(trial.seconds for trial in trials) / budgets if budgets > 0.02 else None
 
 
@@ -198,28 +206,31 @@ def _progress(trials: list[Trial]) -> float:
 
 
 def _budgets_left(trials: list[Trial], planned: int) -> float:
-    """A trial is expected to use as much of its budget as those before it did."""
+    """The work left, in whole budgets. A new trial is expected to use as much of its budget as earlier ones did."""
     used = [trial.progress for trial in trials if trial.finished]
     unstarted = (planned - len(trials)) * fmean([1, *used])
     return unstarted + sum(1 - trial.progress for trial in trials if not trial.finished)
 
 
 def overhead_seconds(trials: Iterable[Trial]) -> float:
-    """What a trial usually takes outside its worker, which is most of a tiny one's time."""
+    """The median time that a trial takes outside its worker, which is most of a tiny trial's time."""
     gaps = [trial.ended - trial.created - trial.seconds for trial in trials if trial.ended and trial.finished]
     return min(max(0.0, median(gaps or [0])), _MOST_OVERHEAD_SECONDS)
 
 
 def seconds_left(table: list[Standing], workers: int) -> float | None:
-    """From the pace of each arm so far. Its confirm trials have their own, as they are also scored on the test."""
+    """An estimate of the time until the study ends, from each arm's pace so far. None if it is too early.
+
+    Confirm trials have a pace of their own, as they are also scored on the test split.
+    """
     every = [trial for row in table for trial in row.search + row.confirm]
-    full_budget_pace = _pace(every, sum(_progress(row.search + row.confirm) * row.share for row in table))
+    full_budget_pace = _seconds_per_budget(every, sum(_progress(row.search + row.confirm) * row.share for row in table))
     if full_budget_pace is None:
         return None
     left = overhead_seconds(every) * (sum(row.planned for row in table) - len(every))
     for row in table:
         own = row.search + row.confirm
-        arms_pace = _pace(own, _progress(own)) or full_budget_pace * row.share
+        arms_pace = _seconds_per_budget(own, _progress(own)) or full_budget_pace * row.share
         for trials, planned in ((row.search, row.search_planned), (row.confirm, row.confirm_planned)):
-            left += _budgets_left(trials, planned) * (_pace(trials, _progress(trials)) or arms_pace)
+            left += _budgets_left(trials, planned) * (_seconds_per_budget(trials, _progress(trials)) or arms_pace)
     return left / max(1, workers)

@@ -48,7 +48,7 @@ def write_whole(path: Path, data: Content | Iterable[bytes]) -> None:
 
 @cache
 def _file_system(bucket: str = "", options: str = "") -> Any:
-    """That of an S3 bucket, or else this machine's."""
+    """The pyarrow file system of an S3 bucket, or without a bucket that of this machine."""
     from pyarrow import fs  # slow to import, and most commands need only the ledger
 
     if not bucket:
@@ -68,13 +68,14 @@ def _file_system(bucket: str = "", options: str = "") -> Any:
 
 @dataclass(frozen=True)
 class Storage:
-    """Every failure is an OSError. It holds no credentials: each machine uses its own."""
+    """A folder or a prefix on S3. Every failure is an OSError. It holds no credentials: each machine uses its own."""
 
     location: str
     """An absolute path, or s3://BUCKET/PREFIX with the endpoint and the region as its query."""
 
     @classmethod
     def parse(cls, text: str) -> "Storage":
+        """The storage that the text of `--storage` means. Raises BadInput."""
         if "://" not in text or text.startswith("file://"):
             return cls(str(user_path(text.removeprefix("file://"))))
         try:
@@ -111,7 +112,10 @@ class Storage:
             return bytes(file.read())
 
     def content(self, path: str) -> Content:
-        """A large file on S3 is fetched once for all the processes of this machine, into the user's cache."""
+        """A file's bytes, mapped into memory if there are many.
+
+        A large file on S3 is fetched into the user's cache, once for all the processes of this machine.
+        """
         system, key = self._object(path)
         if not self.remote:
             with Path(key).open("rb") as file:
@@ -131,6 +135,7 @@ class Storage:
         return Storage(str(copy.parent)).content(copy.name)
 
     def find(self, path: str) -> bytes | None:
+        """A file's bytes, or None if there is no such file."""
         try:
             return self.read(path)
         except FileNotFoundError:
@@ -149,7 +154,10 @@ class Storage:
         return bool(system.get_file_info(key).is_file)
 
     def check_is_there(self) -> None:
-        """A folder that is not mounted looks empty, and would take files that nobody finds again."""
+        """Raises OSError unless the study is here.
+
+        A folder that is not mounted looks empty, and would take files that nobody finds again.
+        """
         if not self.exists(SPACE):
             raise OSError(f"the study's {SPACE} is not there")
 
@@ -162,7 +170,7 @@ class Storage:
         return [folder + file.path.removeprefix(key) for file in listed if file.is_file and file.base_name[0] != "."]
 
     def fill_from(self, other: "Storage") -> None:
-        """Copies the checkpoints, and the files that a space names, that it lacks."""
+        """Copies from `other` the checkpoints and the space's files that this storage lacks."""
         for folder in ("files", "checkpoints"):
             for path in sorted(set(other.paths(folder)) - set(self.paths(folder))):
                 try:
@@ -177,6 +185,7 @@ class Storage:
             system.delete_file(key)
 
     def _object(self, path: str) -> tuple[Any, str]:
+        """The file system that has a path, and the path's key in it."""
         if not self.remote:
             return _file_system(), str(Path(self.location, path).absolute())
         base, _, query = self.location.removeprefix("s3://").partition("?")

@@ -19,7 +19,7 @@ from study.record.schedule import searched_paths
 from study.record.standings import finalist
 
 Meanings = Callable[[list[dict[str, Any]]], Mapping[str, Any]]
-"""From entries of `eval.test` to what each metric is then a score of."""
+"""Takes the entries of `eval.test`, and gives the slice that each metric is then a score of."""
 
 
 def review(study: Study, trials: Iterable[Trial], since: str | None = None) -> list[Trial]:
@@ -42,11 +42,12 @@ def review(study: Study, trials: Iterable[Trial], since: str | None = None) -> l
         is_searched = bool(searched_paths(contenders[arm].at_full_budget))
         possible = list(filter(can_count, by_arm[arm]))
         searching = [trial for trial in possible if trial.phase == "search" and is_searched]
-        confirming = _confirming(study, possible, searching if is_searched else None)
+        confirming = _confirm_trials_that_count(study, possible, searching if is_searched else None)
         counting = {trial.id for trial in [*searching, *confirming]}
         for trial in by_arm[arm]:
-            if trial.superseded == (trial.id in counting):
-                trial.superseded = not trial.superseded
+            superseded = trial.id not in counting
+            if trial.superseded != superseded:
+                trial.superseded = superseded
                 changed.append(trial)
 
     reopened = {search_name(trial.arm, trial.search) for trial in changed if trial.phase == "search"}
@@ -55,7 +56,7 @@ def review(study: Study, trials: Iterable[Trial], since: str | None = None) -> l
 
 
 def _donors_first(contenders: Mapping[str, Contender], since: str | None) -> list[str]:
-    """All arms, or one and all that build on it."""
+    """The arms with each donor before its borrowers: all of them, or `since` and those that build on it."""
     donors = {name: set(each.donors) for name, each in contenders.items()}
     arms: list[str] = []
     for arm in graphlib.TopologicalSorter(donors).static_order():
@@ -64,8 +65,11 @@ def _donors_first(contenders: Mapping[str, Contender], since: str | None) -> lis
     return arms
 
 
-def _confirming(study: Study, possible: Collection[Trial], searching: list[Trial] | None) -> list[Trial]:
-    """For each seed, a trial of the configuration that its search has chosen. `searching` is None without a search."""
+def _confirm_trials_that_count(study: Study, possible: Collection[Trial], searching: list[Trial] | None) -> list[Trial]:
+    """For each seed, a trial of the configuration that its search has chosen.
+
+    `searching` are the search trials that count, or None if the arm has no search.
+    """
     plan = study.confirm_plan
     by_search = defaultdict(list)
     for trial in searching or ():
@@ -74,7 +78,7 @@ def _confirming(study: Study, possible: Collection[Trial], searching: list[Trial
 
     by_seed: dict[int, Trial] = {}
     for trial in sorted(possible, key=lambda trial: trial.superseded):
-        # One that was set aside counts again only if it is whole.
+        # A trial that was set aside counts again only if it has finished and still has a checkpoint.
         is_usable = not trial.superseded or (trial.kept and trial.checkpoints)
         if trial.phase != "confirm" or not is_usable or trial.number in by_seed:
             continue

@@ -34,7 +34,7 @@ _ARMS_THAT_MUST_FAIL = 10
 
 
 NextRepeat = Callable[[Study, Collection[Trial], bool], tuple[Aim, str] | None]
-"""What one more repeat is needed for, and in which family. It is also told whether any trial is under way."""
+"""Gives the aim and the family of one more repeat, if one is needed. Its last argument says if a trial is running."""
 
 
 class Planner:
@@ -48,11 +48,12 @@ class Planner:
         contenders = self.study.contenders
         current = [trial for trial in self.trials.values() if trial.arm in contenders and trial.redone_in is None]
         self.live: set[str] = set()
+        """The ids of the trials that are on a worker."""
         self.notices: set[str] = set()
         """What the workers have to tell the user."""
         self.first_step: float | None = None
         """When a trial of this launch was first known to train."""
-        self._never_captured: set[str] = set()  # families
+        self._eager_families: set[str] = set()  # capturing a CUDA graph has failed for these
         self._deaths: Counter[str] = Counter()
         self._failures: list[Trial] = []
 
@@ -61,7 +62,9 @@ class Planner:
         self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
         for trial in self._waiting:
             trial.outcome = "interrupted"
-        killed = [trial for trial in self.trials.values() if trial.outcome == "running"]  # and since set aside
+        killed = [
+            trial for trial in self.trials.values() if trial.outcome == "running"
+        ]  # these have been set aside since the kill
         for trial in killed:
             trial.outcome = "interrupted"
         ledger.put_trials(*self._waiting, *killed)
@@ -74,7 +77,7 @@ class Planner:
         self.plugins = used_in(self.space)
         self.arms = {name: ArmState(self.study, name, files, by_arm[name]) for name in contenders}
         self._new_trials = NewTrials(self.study, self.arms, ledger)
-        self._known_schedule: Schedule | None = None
+        self._cached_schedule: Schedule | None = None
         for trial in current:
             self._delete_unwanted_checkpoints(trial)
 
@@ -90,14 +93,14 @@ class Planner:
         return [name for name, arm in self.arms.items() if self._schedule().seeds[name] and not arm.has_completed()]
 
     def trials_left(self) -> int:
-        """The most that can be under way at once is no more than this."""
+        """An upper bound on the number of trials that can still run at the same time."""
         planned = sum(row.planned - row.done for row in standings(self.study, self.trials.values()))
         if self.space.confirm.settles:
             planned += len(self.space.arms) * self.space.most_repeats
         return math.ceil(planned) + len(self._waiting) + len(self._to_score)
 
     def stored_files(self) -> Files:
-        """The study's files as a node reads them. The launch's own hold what cannot travel."""
+        """The study's files as a worker reads them. The launch's own `Files` cannot be sent to another process."""
         return Files(self.places[-1], trusted=self.plugins)
 
     def fix_precision(self, suitable: str) -> str:
@@ -110,8 +113,8 @@ class Planner:
         return self.study.precision
 
     def next_job(self) -> Job | None:
-        """None if all must wait, or all is done."""
-        trial = self._unfinished() or self._new_trial()
+        """The next job for a free worker, or None if all work must wait or is done."""
+        trial = self._take_unfinished() or self._new_trial()
         if trial is None and (job := self._scoring_job()):
             return job
         while trial is None:
@@ -127,31 +130,32 @@ class Planner:
         return self._job(trial)
 
     def _add_a_repeat(self) -> bool:
-        """Says whether one was needed."""
+        """Adds a repeat to the study if one is needed, and returns whether it did."""
         needed = self._next_repeat(self.study, self.trials.values(), bool(self.live))
         if needed:
             aim, family = needed
             self.study.repeats.setdefault(aim, {})[family] = repeats_for(self.study, aim, family) + 1
             self.ledger.put_study(self.study)
-            self._known_schedule = None
+            self._cached_schedule = None
         return bool(needed)
 
     def _schedule(self) -> Schedule:
-        if self._known_schedule is None:
-            self._known_schedule = Schedule(self.study, self.trials.values())
-        return self._known_schedule
+        if self._cached_schedule is None:
+            self._cached_schedule = Schedule(self.study, self.trials.values())
+        return self._cached_schedule
 
     def _new_trial(self) -> Trial | None:
         return self._new_trials.next(self._schedule())
 
     def _scoring_job(self) -> Job | None:
+        """A job that scores a finished trial on slices that it lacks, if there is such a trial."""
         trial = next((each for each in self._to_score if not each.superseded and each.id not in self.live), None)
         return self._job(trial) if trial else None
 
     def _job(self, trial: Trial) -> Job:
         self.live.add(trial.id)
         assignment = self.study.assignment(trial)
-        if self.study.family(trial.arm) in self._never_captured:
+        if self.study.family(trial.arm) in self._eager_families:
             assignment = replace(assignment, backend="torch")
         return Job(
             trial.id,
@@ -165,7 +169,7 @@ class Planner:
         )
 
     def record(self, trial_id: str, update: Update) -> bool:
-        """Takes a worker's update in, and says whether its trial goes on."""
+        """Records a worker's update, and returns whether its trial goes on."""
         if update.storage_error:
             raise StudyFailed(
                 f"Cannot store checkpoints in {self.places[-1].location}: {update.storage_error}. "
@@ -198,7 +202,7 @@ class Planner:
         return trial.outcome == "running"
 
     def lost(self, trial_id: str, cause: str, hardware: Hardware | None = None) -> None:
-        """The trial's worker died, hung or met a CUDA error. It goes on elsewhere, unless that keeps happening."""
+        """Handles a trial whose worker died, hung or met a CUDA error. It goes on elsewhere, unless that recurs."""
         trial = self.trials[trial_id]
         if trial.unscored:
             self._take_scores(trial, Update(error=f"Its worker was lost. {cause}"))
@@ -213,23 +217,23 @@ class Planner:
             self._write(trial)
 
     def go_on_without_graphs(self, trial_id: str, update: Update) -> None:
-        """A failed capture has spoiled the trial's worker. From now on its family's steps are taken eagerly."""
+        """Requeues a trial whose CUDA graph could not be captured. Its family takes eager steps from here on."""
         self.notices.update(update.notices)
-        self._never_captured.add(self.study.family(self.trials[trial_id].arm))
+        self._eager_families.add(self.study.family(self.trials[trial_id].arm))
         self.put_back(trial_id)
 
     def acquit(self, bad: Hardware) -> None:
-        """What failed on this card was no fault of the trials', and they run again."""
+        """Requeues the trials that failed on a faulty GPU, since the fault was not theirs."""
         self._deaths.clear()
         for trial in self.trials.values():
             was_there = trial.hardware and (trial.hardware.node, trial.hardware.gpus) == (bad.node, bad.gpus)
             if was_there and trial.outcome == "failed":
                 self._failures = [failed for failed in self._failures if failed is not trial]
                 self.put_back(trial.id)
-        self._known_schedule = None
+        self._cached_schedule = None
 
     def put_back(self, trial_id: str) -> None:
-        """The trial is to go on with another worker."""
+        """Requeues a trial, to go on with another worker."""
         trial = self.trials[trial_id]
         self.live.discard(trial_id)
         if not trial.unscored:
@@ -244,20 +248,21 @@ class Planner:
                 self._write(trial)
 
     def _take_scores(self, trial: Trial, update: Update) -> None:
-        """Of test slices that are newer than the trial's end. After a failure, the next launch tries again."""
+        """Records a finished trial's scores on newer test slices. After a failure, the next launch tries again."""
         self.live.discard(trial.id)
         self._to_score.remove(trial)
         if update.result is None:
             self.notices.add(f"{trial.id} could not be scored on the new slices. {update.error.splitlines()[0]}")
             return
         scores = update.result.scores
-        if any(scores.keys() & point.metrics.keys() for point in self.ledger.evaluations(trial.id)[-1:]):
+        evaluations = self.ledger.evaluations(trial.id)
+        if evaluations and scores.keys() & evaluations[-1].metrics.keys():
             trial.replaced_at = time.time()
         trial.scores = trial.scores | scores
         trial.unscored = []
         trial.scored_again = True
         self.ledger.put_added_scores(trial, {name: score.value for name, score in scores.items()})
-        self._known_schedule = None
+        self._cached_schedule = None
 
     def _search_of(self, trial: Trial) -> SearchState:
         return self.arms[trial.arm].search(trial.search)
@@ -277,6 +282,7 @@ class Planner:
             self._judge_at_rungs(trial, result)
 
     def _judge_at_rungs(self, trial: Trial, result: Result) -> None:
+        """Applies ASHA at each rung that the trial has just reached, which may prune it."""
         rungs = self._search_of(trial).rungs
         if rungs is None:
             return
@@ -290,20 +296,21 @@ class Planner:
             trial.rungs[rung] = result.metrics[objective.name]
             goes_on = rungs.add(rung, objective.cost(trial.rungs[rung]))
             if not goes_on and trial.outcome == "running":
-                trial.spared = key(self.space.search.seed, "spare", trial.id) < rungs.settings.spare * 2**63
+                draw = key(self.space.search.seed, "spare", trial.id)  # uniform below 2**63
+                trial.spared = draw < rungs.settings.spare * 2**63
                 trial.outcome = "running" if trial.spared else "pruned"
 
     def _write(self, trial: Trial, result: Result | None = None, notable: bool = True) -> None:
+        """Writes a trial to the ledger, with all that follows from its end. A `notable` change goes to MLflow."""
         if trial.outcome != "running":
             trial.ended = time.time()
             notable = True
             self.live.discard(trial.id)
-        affected = (
-            self._update_winner(trial) if trial.phase == "search" and trial.finished and not trial.superseded else []
-        )
+        may_change_the_winner = trial.phase == "search" and trial.finished and not trial.superseded
+        affected = self._update_winner(trial) if may_change_the_winner else []
         self.ledger.put_trials(trial, *affected, result=result, notable=notable)
         if trial.scores and self.space.confirm.span:
-            self._known_schedule = None
+            self._cached_schedule = None
         for changed in (trial, *affected):
             self._delete_unwanted_checkpoints(changed)
         # Retried trials come first, and their failing again says nothing of the rest.
@@ -311,7 +318,7 @@ class Planner:
             self._stop_if_all_fail(trial)
 
     def _update_winner(self, trial: Trial) -> list[Trial]:
-        """Returns the trials that gain or lose their place, as this one's end may give its search a new leader."""
+        """Finds the search's winner after this trial's end, and returns the trials that gain or lose their place."""
         search = self._search_of(trial)
         former = search.winner
         search.winner = winner(search.trials, self.study.objective) if trial.outcome == "completed" else former
@@ -322,6 +329,7 @@ class Planner:
         return affected
 
     def _review(self, arm: str) -> list[Trial]:
+        """Decides anew which trials count, in this arm and its borrowers. Returns those for which that changed."""
         exhausted = list(self.study.exhausted)
         changed = review(self.study, self.trials.values(), since=arm)
         for borrower in {trial.arm for trial in changed if trial.phase == "search"}:
@@ -329,14 +337,14 @@ class Planner:
         if exhausted != self.study.exhausted:
             self.ledger.put_study(self.study)
         if changed:
-            self._known_schedule = None
+            self._cached_schedule = None
         return changed
 
     def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
         if trial.arm not in self.arms:
             return
         counts = not trial.superseded and (trial.phase == "confirm" or trial is self._search_of(trial).winner)
-        dropped = unwanted(trial, self.space.checkpoints, counts)
+        dropped = _unwanted_checkpoints(trial, self.space.checkpoints, counts)
         if not dropped:
             return
         trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
@@ -347,6 +355,7 @@ class Planner:
                     place.delete(stored.path)
 
     def _stop_if_all_fail(self, trial: Trial) -> None:
+        """Ends the launch if several trials have failed with the same type of error, and none has taken a step."""
         self._failures.append(trial)
         error_types = {failed.cause.partition(":")[0] for failed in self._failures}
         failed_arms = {failed.arm for failed in self._failures}
@@ -355,7 +364,8 @@ class Planner:
         if enough_trials and enough_arms and len(error_types) == 1 and not self.first_step:
             raise StudyFailed(f"All {len(self._failures)} trials so far failed alike. {trial.id}: {trial.error}")
 
-    def _unfinished(self) -> Trial | None:
+    def _take_unfinished(self) -> Trial | None:
+        """Takes from the queue the first interrupted or failed trial that can go on, if there is one."""
         for trial in self._waiting:
             if not trial.superseded and (trial.phase == "search" or self.arms[trial.arm].searched(trial.search)):
                 self._waiting.remove(trial)
@@ -366,8 +376,16 @@ class Planner:
 _TO_CONTINUE_FROM = 2  # the latest, and one in case that is broken
 
 
-def unwanted(trial: Trial, settings: Checkpoints, is_a_winner: bool) -> list[StoredCheckpoint]:
-    """A winner is a search's best trial, or a confirm trial that counts."""
-    last = int(settings.keep != "winners" or is_a_winner) if trial.kept else _TO_CONTINUE_FROM
-    older = trial.checkpoints[: max(0, len(trial.checkpoints) - last)]
+def _unwanted_checkpoints(trial: Trial, settings: Checkpoints, is_a_winner: bool) -> list[StoredCheckpoint]:
+    """The trial's checkpoints that can be deleted.
+
+    `is_a_winner` says that the trial is its search's best, or a confirm trial that counts.
+    """
+    if not trial.kept:
+        latest_kept = _TO_CONTINUE_FROM
+    elif settings.keep == "winners" and not is_a_winner:
+        latest_kept = 0
+    else:
+        latest_kept = 1
+    older = trial.checkpoints[: max(0, len(trial.checkpoints) - latest_kept)]
     return [stored for stored in older if not stored.borrowed_at and (stored.for_recovery or settings.keep != "all")]

@@ -25,11 +25,21 @@ from tasks.errors import BadInput
 
 
 def plan_launch(valid: ValidSpace, folder: Folder, digest: str | None = None, redo: tuple[str, ...] = ()) -> Plan:
-    """It writes nothing. `digest` is that of a shipped space's file."""
+    """The study as this launch would begin or continue it. Raises BadInput, and writes nothing.
+
+    `digest` is the hash of the space's file, if that is a shipped one.
+    """
     check_redo(redo, valid.space)
-    fresh = {"space": valid.space, "written": valid.written, "measures": valid.measures, "shipped_digest": digest}
-    fresh |= {"presentation": valid.presentation, "further_shares": valid.further_shares, "defaults": valid.defaults}
-    fresh |= {"scored_once": valid.scored_once}
+    fresh = {
+        "space": valid.space,
+        "written": valid.written,
+        "measures": valid.measures,
+        "presentation": valid.presentation,
+        "further_shares": valid.further_shares,
+        "defaults": valid.defaults,
+        "scored_once": valid.scored_once,
+        "shipped_digest": digest,
+    }
     snapshot = folder.snapshot(running=False) if folder.ledger_path.exists() else None
     if snapshot is None:
         _refuse_to_overwrite(folder)
@@ -67,21 +77,24 @@ def _refuse_to_overwrite(folder: Folder) -> None:
 
 
 def shipped_digest(options: Options) -> str | None:
+    """The hash of the space's file, if the options name a shipped space."""
     path = shipped().get(options.space) if isinstance(options.space, str) else None
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path else None
 
 
 class Opening(NamedTuple):
+    """The space that a launch goes on with, the study's folder, and notices for the user."""
+
     valid: ValidSpace
     folder: Folder
     notices: list[str]
 
 
 def read_for_launch(options: Options) -> Opening:
-    """The space that was asked for, or the study's own if it began with an earlier version of that shipped space."""
+    """Reads the space that was asked for, or the study's own if it began with another version of that shipped one."""
     try:
         valid = options.read()
-    except BadInput:  # its flags may fit only the version that it was begun with
+    except BadInput:  # the flags may fit only the version of the space that the study began with
         stored = shipped_digest(options) and _from_stored_space(options, options.folder(str(options.space)))
         if not stored:
             raise
@@ -91,6 +104,7 @@ def read_for_launch(options: Options) -> Opening:
 
 
 def _from_stored_space(options: Options, folder: Folder) -> Opening | None:
+    """The study's own space with the new flags, or None unless it began with another version of this shipped one."""
     if shipped_digest(options) is None or not folder.ledger_path.exists():
         return None
     try:
@@ -116,13 +130,17 @@ def _from_stored_space(options: Options, folder: Folder) -> Opening | None:
 
 
 def _new_settings(options: Options, snapshot: Snapshot) -> tuple[str, ...]:
-    """The flags as the stored space needs them. It holds the first launch's, and has no setting outside its arms."""
+    """The launch's `--set` flags, rewritten to apply to the stored space.
+
+    That space already holds the first launch's flags, and it has each arm's settings in the arm, not at the top level.
+    """
     at_first = snapshot.launches[0].settings
     settings = []
     for setting in options.settings:
         path = parse_setting(setting).path
         section = path.partition(".")[0]
-        if section in (*ARM_KEYS, "arms") and redact(setting) in at_first and not path.endswith("train.backend"):
+        is_in_the_stored_arms = section in (*ARM_KEYS, "arms") and redact(setting) in at_first
+        if is_in_the_stored_arms and not path.endswith("train.backend"):
             continue
         if section in ARM_KEYS:
             settings += [f"arms.{arm}.{setting}" for arm in snapshot.study.space.arms]

@@ -37,7 +37,10 @@ class Options:
         return read_space(self.space, self.scale, self.settings, self.origin, self._begun)
 
     def _begun(self, space_name: str) -> Begun:
-        """A bad name or a damaged ledger is left for the launch to report in its turn."""
+        """What the space takes over from the study in its folder, if one is there.
+
+        A bad name or a damaged ledger is ignored here, and reported later by the launch.
+        """
         begun = Begun()
         with suppress(BadInput):
             folder = self.folder(space_name)
@@ -46,15 +49,15 @@ class Options:
             with folder.ledger() as ledger:
                 if ledger.has_trials():
                     study = ledger.study()
-                    further = study.further_shares + [
-                        share for version in study.earlier for share in version.further_shares
-                    ]
+                    earlier_shares = [share for version in study.earlier for share in version.further_shares]
+                    further = study.further_shares + earlier_shares
                     begun = begun._replace(
                         defaults=study.defaults, further_shares=further, space=study.space, written=study.written
                     )
         return begun
 
     def folder(self, space_name: str) -> Folder:
+        """The study's folder under `out`. Raises BadInput for a name that cannot be a folder's."""
         name = self.name or "-".join(filter(None, [space_name, self.scale]))
         reserved = name.startswith((".", "mlflow.db")) or name == "artifacts"
         bad_characters = not name.isprintable() or any(character in name for character in "/\\?")
@@ -87,7 +90,7 @@ class Options:
         )
 
     def command(self) -> str:
-        """What repeats the study anywhere: it has no address and no path but the space's."""
+        """A command line that repeats the study anywhere. It has no address, and no path but the space's."""
         words = ["--space", str(self.space)]
         if self.scale:
             words += ["--scale", self.scale]

@@ -1,4 +1,4 @@
-"""A trial's whole state. Its bytes depend on nothing else."""
+"""A checkpoint: a trial's whole state. The same state always gives the same bytes."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -15,7 +15,7 @@ from tasks.reading.files import Files
 
 @dataclass
 class TrialState:
-    """All that is not a tensor. It is a checkpoint's header, so its fields keep their names."""
+    """A trial's state apart from its tensors. This is a checkpoint's header, so its fields must keep their names."""
 
     config: dict[str, Any]
     seed: int
@@ -30,18 +30,18 @@ class TrialState:
     curve: list[list[float]] = field(default_factory=list)
     """The test scores that the time to a threshold is found from."""
     stage: int = 0
-    """The last one that was begun."""
+    """The last stage that was begun."""
     optimizer_flops: int = 0
     donors: dict[str, list[int]] = field(default_factory=dict)
     """The steps and the FLOPs that went into each donor, up to the last point that was borrowed."""
     hardest: int = 0
     """The greatest difficulty that the trial or its donors train on."""
     splits: str = "held_out"
-    """Its study's `eval.splits`."""
+    """The study's `eval.splits`."""
     vocabulary_id: str = ""
-    """Its layout's, for a borrower in another study."""
+    """The layout's `vocabulary_id`, which a borrower in another study checks."""
     scored_files: dict[str, Any] = field(default_factory=dict)
-    """The settings of `eval` that name files, which it has not trained on. They are for such a borrower too."""
+    """The settings of `eval` that name files, from which a borrower in another study learns what was held out."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Checkpoint:
         return cls(TrialState(**header), parts)
 
     def load_model(self, files: Files, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
+        """The trained network in eval mode, and its configuration."""
         config = TrialConfig.of(self.state.config, files)
         model = build_model(config, self.state.seed)
         load_weights(model, config, self.parts["model"])
@@ -65,7 +66,7 @@ class Checkpoint:
 
 
 def stored_weights(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
-    """The tensors of the network that a checkpoint has. They are no copies."""
+    """The tensors of the network that go into a checkpoint. They are not copied."""
     left_out = _left_out(model, config)
     return {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
 
@@ -76,7 +77,7 @@ def load_weights(model: nn.Module, config: TrialConfig, weights: Mapping[str, Te
 
 
 def _left_out(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
-    """A pretrained model's weights that stay the source's, and the second name of a weight that has two."""
+    """The weights that no checkpoint of a pretrained model has: unchanged ones, and the second name of a tied one."""
     if not config.model.is_pretrained:
         return {}
     stored = {name for name, _ in model.named_parameters() if not config.model.is_in(name, config.unchanged_parts)}
@@ -84,8 +85,8 @@ def _left_out(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
 
 
 def build_model(config: TrialConfig, seed: int) -> nn.Module:
-    """The untrained network. It is drawn on the CPU, so that a seed means the same on every device."""
-    if config.borrows and not config.train.shared_start:  # its donor has the same seed
+    """The untrained network. Its weights are drawn on the CPU, so that a seed gives the same on every device."""
+    if config.borrows and not config.train.shared_start:  # with its donor's seed, it would start from the same weights
         seed = key(seed, "borrower")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
