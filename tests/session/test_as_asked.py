@@ -59,6 +59,7 @@ def dry_run(tmp_path, capsys, monkeypatch):
         (["budget={flops: 1e9}", "ladder=[0.001]"], "the arm main-budget_0.001 has 1e+06 FLOPs"),
         (["ladder=[0.01]"], "would get 0.1 steps"),
         (["arms.a={budget: {times: 0.01}}"], "would get 0.1 steps"),
+        (["arms.a={budget: {times: twice, steps: 3}}"], "budget.times (set to twice) is not a known key"),
         *(
             ([setting], "is true, but it should be a number")
             for setting in (
