@@ -10,7 +10,7 @@ from study.record.entries import Study
 from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
 from study.record.ledger import DamagedLedger, History, Ledger
-from study.record.replica import Replica
+from study.record.ledger_backup import LedgerBackup
 from study.record.storage import Storage
 from tasks.errors import BadInput
 
@@ -25,7 +25,7 @@ class Hold:
         self.folder = folder
         self.storage = storage
         """The storage that was asked for, or else the study's own."""
-        self.replica: Replica | None = None
+        self.backup: LedgerBackup | None = None
         self.notices: list[str] = []
 
     def __enter__(self) -> Self:
@@ -40,8 +40,8 @@ class Hold:
                     name = ledger.study().name
                     self._check_storage_is_there(ledger)
             if self.storage and (self.storage / name).location != str(self.folder.path):
-                self.replica = stack.enter_context(Replica(self.folder, self.storage / name, self._lease.lock))
-                self.notices += self.replica.notices
+                self.backup = stack.enter_context(LedgerBackup(self.folder, self.storage / name, self._lease.lock))
+                self.notices += self.backup.notices
             self._stack = stack.pop_all()
         return self
 
@@ -51,12 +51,12 @@ class Hold:
     @property
     def restored(self) -> bool:
         """Whether the folder's ledger was replaced by the backup."""
-        return bool(self.replica and self.replica.restored)
+        return bool(self.backup and self.backup.restored)
 
     @property
     def lost(self) -> bool:
         """Whether another launch has taken the study over."""
-        return self._lease.lost or bool(self.replica and self.replica.lease.lost)
+        return self._lease.lost or bool(self.backup and self.backup.lease.lost)
 
     def move_in(self, study: Study) -> None:
         """Records the folder and the storage in the study, after copying its files to a storage that is new to it."""
@@ -65,8 +65,8 @@ class Hold:
             return
         target = self.storage / study.name
         try:
-            if self.replica:  # first, so that after a kill the files there are known to be this study's
-                self.replica.copy()
+            if self.backup:  # first, so that after a kill the files there are known to be this study's
+                self.backup.copy()
             for place in reversed(self.folder.places(study)):
                 target.fill_from(place)
         except OSError as error:
@@ -74,12 +74,12 @@ class Hold:
         study.storage = self.storage.location
 
     def start_copying(self, is_urgent: Callable[[], bool]) -> None:
-        if self.replica:
-            self.replica.start(is_urgent)
+        if self.backup:
+            self.backup.start(is_urgent)
 
     def copy_now(self) -> None:
-        if self.replica:
-            self.replica.copy()
+        if self.backup:
+            self.backup.copy()
 
     def _check_storage_is_there(self, ledger: Ledger) -> None:
         """Refuses a storage folder that has vanished. One that is not mounted would look like a new one."""

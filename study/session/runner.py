@@ -188,8 +188,8 @@ class _Run:
         warnings = []
         if self.mirror and self.mirror.problem:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
-        if self.held.replica and self.held.replica.problem:
-            warnings.append(f"The ledger's copy in storage is behind. {self.held.replica.problem}")
+        if self.held.backup and self.held.backup.problem:
+            warnings.append(f"The ledger's copy in storage is behind. {self.held.backup.problem}")
         return warnings
 
     def finish(self) -> Ending:

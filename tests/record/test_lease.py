@@ -6,9 +6,9 @@ import time
 import pytest
 from support import wait_for
 
-from study.record import lease, replica
+from study.record import lease, ledger_backup
 from study.record.folder import LEDGER, Folder
-from study.record.replica import Replica, seconds_between_copies
+from study.record.ledger_backup import LedgerBackup, seconds_between_copies
 from study.record.storage import SPACE, Storage
 from tasks.errors import BadInput
 
@@ -41,8 +41,8 @@ def change(folder):
 
 def test_a_live_holder_keeps_a_second_launch_out(stored, elsewhere, storage, monkeypatch):
     monkeypatch.setattr(lease, "SILENT_BEATS", 200)  # so that a busy machine does not make the holder look dead
-    with Replica(stored, storage, "here") as holder:
-        with pytest.raises(BadInput, match="is running elsewhere"), Replica(elsewhere, storage, "there"):
+    with LedgerBackup(stored, storage, "here") as holder:
+        with pytest.raises(BadInput, match="is running elsewhere"), LedgerBackup(elsewhere, storage, "there"):
             pass
         assert not holder.lease.lost
 
@@ -61,7 +61,7 @@ def test_it_does_so_in_a_shared_folder_whose_file_lock_does_not_reach(stored, mo
 
 def test_a_dead_holders_lease_is_taken_over(stored, storage):
     storage.write(LEASE, b"dead there 7")
-    with Replica(stored, storage, "here") as successor:
+    with LedgerBackup(stored, storage, "here") as successor:
         assert not storage.read(LEASE).startswith(b"dead")
         successor.start()
         assert storage.exists(LEDGER)
@@ -71,14 +71,14 @@ def test_a_dead_holders_lease_is_taken_over(stored, storage):
 def test_a_holder_of_the_same_file_lock_is_not_waited_for(stored, storage, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", NEVER)
     storage.write(LEASE, b"dead here 7")
-    with Replica(stored, storage, "here"):
+    with LedgerBackup(stored, storage, "here"):
         assert not storage.read(LEASE).startswith(b"dead")
 
 
 @pytest.mark.parametrize("successor_has_left", [False, True])
 def test_a_displaced_holder_leaves_the_copy_and_the_lease_alone(stored, storage, monkeypatch, successor_has_left):
     monkeypatch.setattr(lease, "BEAT_SECONDS", NEVER)
-    with Replica(stored, storage, "here") as holder:
+    with LedgerBackup(stored, storage, "here") as holder:
         holder.start()
         copy = storage.read(LEDGER)
         storage.write(LEASE, b"successor there 1")
@@ -90,7 +90,7 @@ def test_a_displaced_holder_leaves_the_copy_and_the_lease_alone(stored, storage,
 
 
 def test_storage_that_is_gone_for_a_while_displaces_nobody_and_takes_no_file(stored, storage, tmp_path, monkeypatch):
-    with Replica(stored, storage, "here") as holder:
+    with LedgerBackup(stored, storage, "here") as holder:
         holder.start()
         with holder.lease._renewing:
             (tmp_path / "storage").rename(tmp_path / "away")
@@ -102,12 +102,12 @@ def test_storage_that_is_gone_for_a_while_displaces_nobody_and_takes_no_file(sto
 
 
 def test_a_clean_exit_frees_the_lease_and_leaves_the_last_change(stored, elsewhere, storage):
-    with Replica(stored, storage, "here") as holder:
+    with LedgerBackup(stored, storage, "here") as holder:
         holder.start()
         assert storage.exists(LEASE)
         change(stored)
     assert not storage.exists(LEASE)
-    with Replica(elsewhere, storage, "there"), stored.ledger() as first, elsewhere.ledger() as second:
+    with LedgerBackup(elsewhere, storage, "there"), stored.ledger() as first, elsewhere.ledger() as second:
         assert second.changes() == first.changes()
 
 
@@ -117,9 +117,9 @@ def test_the_ledgers_copies_stay_under_a_gigabyte_an_hour(megabytes):
 
 
 def test_a_large_ledger_waits_for_its_next_copy_unless_that_is_urgent(copied, tmp_path, monkeypatch):
-    monkeypatch.setattr(replica, "seconds_between_copies", lambda size: 3600)
+    monkeypatch.setattr(ledger_backup, "seconds_between_copies", lambda size: 3600)
     signals = []
-    with Replica(copied, Storage(str(tmp_path / "storage")), "lock") as copying, copied.ledger() as ledger:
+    with LedgerBackup(copied, Storage(str(tmp_path / "storage")), "lock") as copying, copied.ledger() as ledger:
         copying.start(is_urgent=lambda: bool(signals))
         stored = tmp_path / "storage" / "ledger.db"
         first = stored.read_bytes()

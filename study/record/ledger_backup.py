@@ -24,7 +24,7 @@ def seconds_between_copies(size: int) -> float:
     return max(lease.BEAT_SECONDS, 3600 * size / _BYTES_AN_HOUR)
 
 
-class Replica:
+class LedgerBackup:
     """Keeps copying the ledger to the storage, under a lease that keeps launches on other machines out."""
 
     def __init__(self, folder: Folder, storage: Storage, lock: str) -> None:
