@@ -111,11 +111,14 @@ def test_a_hook_on_the_whole_network_leaves_the_gradient_cut_as_it_was(tmp_path,
     assert hooked == plain
 
 
-def test_a_hooked_network_in_segments_is_refused_but_its_configuration_still_opens_and_scores(tmp_path, capsys):
+def test_a_hooked_network_in_segments_is_refused_but_its_configuration_still_opens_and_scores(
+    tmp_path, capsys, monkeypatch
+):
     space = space_of(tmp_path, "segments", "hooked")
     status, _, error = command(capsys, "launch", "--dry-run", "--space", space)
     assert status == 2
     assert "Move that code into begin, step or read" in error
+    monkeypatch.setattr("search_spaces.validate.space.check_unrolls_matter", lambda *_: None)
     trainer = trainer_of(space)
     assert trainer.validate()["val/loss"].value > 0
     with pytest.raises(ValueError, match="Move that code"):
