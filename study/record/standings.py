@@ -61,7 +61,7 @@ def winner(trials: Collection[Trial], objective: Metric) -> Trial | None:
 
 
 def finalist(trials: Collection[Trial], study: Study) -> Trial | None:
-    """Of one search's trials, the one whose configuration is confirmed once the search is done.
+    """The trial of one search whose configuration is confirmed once that search is done.
 
     Among repeats, a search whose trials all diverged is an outcome like any other. Dropping it would flatter the arm,
     so the trial that got furthest stands for it.
