@@ -3,29 +3,27 @@
 import json
 import re
 from collections.abc import Sequence
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from search_spaces.load.document import Node
 from search_spaces.load.foreign_ranges import our_form
+from search_spaces.load.schema_lookup import Location, schema_at
 from search_spaces.spec.paths import RANGE_KINDS
 from search_spaces.spec.plugins import SHIPPED, Kinds
-from search_spaces.spec.schema import Train
-from search_spaces.spec.sections import config_class
 from search_spaces.spec.trial import TrialConfig
 from tasks.errors import BadInput, suggest
 
-Location = Sequence[str | int]
-
 
 def show(value: Any) -> str:
+    """A value as a user would write it in YAML, cut to 80 characters."""
     text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False).replace('"', "")
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def reason(error: ValueError) -> str:
-    """The cause in one line."""
+    """The cause of an error in one line."""
     if not isinstance(error, ValidationError):
         return str(error)
     first = error.errors()[0]
@@ -42,7 +40,10 @@ def _uncapitalized(text: str) -> str:
 def explain(
     error: ValidationError, schema: type[BaseModel], tree: Node, also: Sequence[str] = (), known: Kinds = SHIPPED
 ) -> BadInput:
-    """`tree` is what `schema` refused. `also` are further keys that are valid at its top."""
+    """A validation error as BadInput, with the line, the value and a hint.
+
+    `tree` is what `schema` refused. `also` are further keys that are valid at the top of the tree.
+    """
     # A misspelled key explains a missing one, so it is told first.
     first = min(error.errors(), key=lambda found: (found["type"] != "extra_forbidden", found["type"] == "value_error"))
     location = first["loc"]
@@ -67,6 +68,8 @@ def explain(
         return node.error(f"{path}: {text}." if path else f"{text}.")
     if kind in ("model_type", "dict_type", "model_attributes_type"):
         text = "Input should be a mapping of 'key: value' lines"
+    if isinstance(value, bool) and kind in ("int_type", "float_type"):
+        text = "Input should be a number"
     if value == {}:
         return node.error(f"{path} has no value. Give it one, or remove the line.")
     text = text.replace("Input should", "it should")
@@ -77,6 +80,7 @@ def explain(
 
 
 def _hint(value: Any, kind: str, ranges: bool) -> str:
+    """Advice for a wrong value, or "". `kind` is pydantic's type of error, and `ranges` says if one may stand here."""
     if ranges and (ours := our_form(value, whole=kind.startswith("int"))):
         return f" To search, write {show(ours)}."
     if isinstance(value, str) and re.fullmatch(r"-?\d[\d., ]*([eE]-?\d+)?", value):
@@ -93,7 +97,7 @@ def _hint(value: Any, kind: str, ranges: bool) -> str:
 
 
 def _range_hint(values: list[Any]) -> str:
-    """For a list that stands where a range was probably meant."""
+    """Advice for a list that stands where a range was probably meant."""
     hint = f" To search, write {{choice: {show(values)}}} for these values"
     if len(values) == 2 and all(type(end) in (int, float) for end in values):
         kind = "int" if all(isinstance(end, int) for end in values) else "log_uniform"
@@ -103,29 +107,3 @@ def _range_hint(values: list[Any]) -> str:
 
 def _dotted(location: Location) -> str:
     return ".".join(str(part) for part in location if part != "[key]")
-
-
-def schema_at(annotation: Any, location: Location, tree: Node, known: Kinds) -> type[BaseModel] | None:
-    """The class that validates the mapping at a location, if there is one."""
-    for depth, part in enumerate(location):
-        if (annotation is TrialConfig and part in ("task", "model")) or (annotation is Train and part == "optimizer"):
-            node = tree.find(location[: depth + 1])
-            settings = node.plain() if node and isinstance(node.value, dict) else {}
-            try:
-                annotation = config_class(str(part), settings, known)
-            except ValueError:
-                return None
-        elif get_origin(annotation) in (dict, list, tuple):
-            annotation = _model_in(annotation)
-        elif model := _model_in(annotation):
-            annotation = model.model_fields[part].annotation if part in model.model_fields else None
-    return _model_in(annotation)
-
-
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    for argument in get_args(annotation):
-        if model := _model_in(argument):
-            return model
-    return None

@@ -1,29 +1,21 @@
-"""The parser reads "007" as a number, quoted or not. This gives it back to a plug-in's settings that take text."""
+"""Turns numbers back into text for a plug-in's settings that take text. The parser reads even "007" as a number."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
 from search_spaces.load.document import Node
+from search_spaces.load.schema_lookup import leaf_types
 from search_spaces.spec import plugins
 from tasks.reading.files import Files
 
 
-def _leaves(annotation: Any) -> set[Any]:
-    """The types of the plain values that a field can hold, at any depth."""
-    if get_origin(annotation) is Literal:
-        return set(map(type, get_args(annotation)))
-    arguments = get_args(annotation)
-    return set().union(*map(_leaves, arguments)) if arguments else {annotation}
-
-
 def _text_fields(schema: type[BaseModel]) -> set[str]:
-    """Those of nested settings too."""
+    """The names of the fields that take text and no number, in this class and in those nested in it."""
     names = set()
     for name, field in schema.model_fields.items():
-        leaves = _leaves(field.annotation)
+        leaves = leaf_types(field.annotation)
         if str in leaves and not leaves & {int, float}:
             names.add(name)
         for leaf in leaves - {schema}:
@@ -32,7 +24,8 @@ def _text_fields(schema: type[BaseModel]) -> set[str]:
     return names
 
 
-def _of_section(arm: Node, section: str, files: Files) -> set[str]:
+def _text_fields_of(arm: Node, section: str, files: Files) -> set[str]:
+    """The text fields of an arm's `task` or `model`, if the arm has a plug-in."""
     plugin = arm.find(["plugin"])
     kind = arm.find([section, "kind"])
     if plugin is None or kind is None or not isinstance(plugin.value, str) or not isinstance(kind.value, str):
@@ -42,6 +35,7 @@ def _of_section(arm: Node, section: str, files: Files) -> set[str]:
 
 
 def _restored(node: Node, names: Collection[str], is_text: bool = False) -> Node:
+    """The node with each number under one of the keys in `names` as the text that it was written as."""
     if isinstance(node.value, dict):
         children = {key: _restored(child, names, is_text or key in names) for key, child in node.value.items()}
         return replace(node, value=children)
@@ -50,13 +44,25 @@ def _restored(node: Node, names: Collection[str], is_text: bool = False) -> Node
     return replace(node, value=node.text) if is_text and node.text is not None else node
 
 
+def _restored_under(node: Node, keys: Collection[str], names: Collection[str]) -> Node:
+    """Restores text only under these keys of a mapping, since a text field may have the name of one of our numbers."""
+    if isinstance(node.value, list):
+        return replace(node, value=[_restored_under(item, keys, names) for item in node.value])
+    restored = {key: _restored(child, names) for key, child in node.children.items() if key in keys}
+    return replace(node, value=node.children | restored) if restored else node
+
+
 def with_text_restored(arm: Node, files: Files) -> Node:
-    children = dict(arm.children)
-    for key, section in (("task", "task"), ("stages", "task"), ("model", "model")):
-        if key in children:
-            children[key] = _restored(children[key], _of_section(arm, section, files))
-    return replace(arm, value=children)
+    """The arm with numbers turned back into text, wherever its plug-in's task or model takes text."""
+    task_fields = _text_fields_of(arm, "task", files)
+    arm = _restored_under(arm, ["task"], task_fields)
+    arm = _restored_under(arm, ["model"], _text_fields_of(arm, "model", files))
+    if "stages" not in arm.children:
+        return arm
+    return replace(arm, value=arm.children | {"stages": _restored_under(arm.children["stages"], ["task"], task_fields)})
 
 
 def eval_with_text_restored(evaluation: Node, arms: Iterable[Node], files: Files) -> Node:
-    return _restored(evaluation, {name for arm in arms for name in _of_section(arm, "task", files)})
+    """The section `eval` with numbers turned back into text, wherever the task of one of the arms takes text."""
+    task_fields = {name for arm in arms for name in _text_fields_of(arm, "task", files)}
+    return _restored_under(evaluation, ["task", "val", "test"], task_fields)

@@ -1,6 +1,4 @@
-"""Objects to a loop that a user's network would ignore, or whose state cannot be carried."""
-
-from collections.abc import Iterator
+"""Refuses a loop that a user's network would ignore, or whose state cannot be carried."""
 
 import torch
 from torch import Tensor
@@ -19,7 +17,7 @@ from search_spaces.validate.arms import ArmConfigs
 from tasks.errors import BadInput
 
 
-def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: Node) -> Iterator[BadInput]:
+def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: Node) -> None:
     config = max(found.configs, key=_most_unrolls)
     model = config.model
     if model.kind in MODELS:
@@ -29,9 +27,9 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
         with torch.random.fork_rng(devices=[]):
             network = model.build(config.layout)
         if not is_a_loop(network):
-            yield tree.nearest(["arms", name, "train", "segments"]).error(f"In the arm {name}, {NO_STATE_TO_CARRY}")
+            raise tree.nearest(["arms", name, "train", "segments"]).error(f"In the arm {name}, {NO_STATE_TO_CARRY}")
 
-    def objection(setting: str, place: list[str], unrolls: int) -> BadInput:
+    def no_effect(setting: str, place: list[str], unrolls: int) -> BadInput:
         return tree.nearest(place).error(
             f"{setting} has no effect in the arm {name}: its network gives the same logits for 1 unroll as for "
             f"{unrolls}. Make it repeat its layers as often as its argument unrolls says, or remove the setting."
@@ -40,19 +38,20 @@ def check_unrolls_matter(name: str, found: ArmConfigs, evaluation: Eval, tree: N
     trained = _most_unrolls(config)
     # A network may also take a fixed count from its settings.
     single_pass = model.model_copy(update={"loop": Loop()}) if model.loop.kind == "fixed" else model
-    if trained > 1 and _is_the_same(config, single_pass, trained):
-        yield objection("model.loop", ["arms", name, "model", "loop"], trained)
+    if trained > 1 and _ignores_unrolls(config, single_pass, trained):
+        raise no_effect("model.loop", ["arms", name, "model", "loop"], trained)
     for split in SCORED:
         asked = max((count for part in slices(config.task, evaluation, split) for count in part.unrolls), default=1)
-        if asked > 1 and _is_the_same(config, model, asked):
-            yield objection("a slice's unrolls", ["eval", split], asked)
+        if asked > 1 and _ignores_unrolls(config, model, asked):
+            raise no_effect("a slice's unrolls", ["eval", split], asked)
 
 
 def _most_unrolls(config: TrialConfig) -> int:
     return config.scored_unrolls(config.trained.hardest)
 
 
-def _is_the_same(config: TrialConfig, single_pass: ModelConfig, unrolls: int) -> bool:
+def _ignores_unrolls(config: TrialConfig, single_pass: ModelConfig, unrolls: int) -> bool:
+    """Whether the network gives the same logits with `unrolls` as that of `single_pass` gives with one."""
     try:
         return torch.equal(_logits(config, single_pass, 1), _logits(config, config.model, unrolls))
     except Exception:  # a user's network that fails at some count does not ignore it
@@ -60,6 +59,7 @@ def _is_the_same(config: TrialConfig, single_pass: ModelConfig, unrolls: int) ->
 
 
 def _logits(config: TrialConfig, model: ModelConfig, unrolls: int) -> Tensor:
+    """The logits of a randomly perturbed network on one example. Every call draws the same weights."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
         network = model.build(config.layout).eval()

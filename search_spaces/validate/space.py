@@ -18,19 +18,21 @@ from search_spaces.spec.former_defaults import Defaults
 from search_spaces.spec.ladder import Contender, at_shares, beyond_the_ladder
 from search_spaces.spec.schema import Space
 from search_spaces.validate.arms import ArmConfigs, list_configs
+from search_spaces.validate.as_written import check_as_written
 from search_spaces.validate.comparisons import (
     check_comparisons,
     check_law,
+    check_names,
     check_same_measuring,
     check_search,
     checked_contenders,
 )
 from search_spaces.validate.data import check_data, check_lengths, check_one_split, conventions_of_the_files
+from search_spaces.validate.differences import is_unedited
 from search_spaces.validate.donors import check_donors
 from search_spaces.validate.evaluation import check_evaluation, task_measures
 from search_spaces.validate.looping import check_unrolls_matter
-from search_spaces.validate.objections import objections
-from search_spaces.validate.training import check_effects, check_stages
+from search_spaces.validate.training import check_budget, check_effects, check_effects_in_choices, check_stages
 from tasks.errors import BadInput
 from tasks.measures import Measure
 from tasks.reading.files import Files, Place
@@ -38,26 +40,33 @@ from tasks.reading.files import Files, Place
 
 @dataclass(frozen=True)
 class ValidSpace:
+    """A space that has passed validation, with what was found out on the way."""
+
     space: Space
-    """With every default written out."""
+    """The space with every default written out."""
     written: list[str]
     """The paths that the file, the scale or a flag set."""
     configs_by_arm: dict[str, ArmConfigs]
-    """Of every arm, at every budget."""
+    """The valid configurations of every arm, at every budget."""
     measures: dict[str, Measure]
-    """Those that its tasks declare."""
+    """The measures that the arms' tasks declare."""
     files: Files
-    """Those that the space names, and its study keeps a copy of."""
-    objections: list[str]
-    """Why a new study is refused. One that an earlier release began goes on."""
+    """The files that the space names, of which its study keeps a copy."""
     notices: list[str]
     further_shares: list[float]
-    """Those beyond the ladder that a repeat may climb to."""
+    """The shares of the budget beyond the ladder that a repeat may climb to."""
     defaults: Defaults = field(default_factory=Defaults)
-    """Those of the study that it continues."""
+    """The defaults of the study that the space continues."""
+
+    def with_space(self, space: Space, files: Files) -> "ValidSpace":
+        """A copy that has a study's stored space in place of this one, with its arms at the full budget."""
+        no_tree = Node({}, "the stored space")
+        by_arm = {name: list_configs(name, arm, no_tree, files, len(space.arms)) for name, arm in space.arms.items()}
+        return replace(self, space=space, configs_by_arm=by_arm, files=files)
 
     @property
     def presentation(self) -> dict[str, list[str]]:
+        """By the kind of task, the settings that change only how a problem is shown."""
         tasks = (found.configs[0].task for found in self.configs_by_arm.values())
         return {task.kind: sorted(task.presentation) for task in tasks}
 
@@ -74,10 +83,14 @@ class Begun(NamedTuple):
     """What a space takes over from the study that it continues."""
 
     places: Sequence[Place] = ()
-    """Where the study is stored, so that its tasks need make no file again."""
+    """Where the study is stored, so that its tasks can reuse the files that they have made."""
     defaults: Defaults = Defaults()
     further_shares: Collection[float] = ()
-    """Those that its repeats could climb to. They stay, or what was trained there would be set aside."""
+    """The shares that the study's repeats could climb to. They stay, or their trials would be set aside."""
+    space: Space | None = None
+    """The study's space, if the study has trials."""
+    written: Collection[str] = ()
+    """The paths that were set in that space."""
 
 
 def read_space(
@@ -87,9 +100,9 @@ def read_space(
     origin: Origin | None = None,
     begun_as: Callable[[str], Begun] = lambda name: Begun(),
 ) -> ValidSpace:
-    """Raises BadInput for anything that would not work.
+    """Loads and validates a space. Raises BadInput for anything that would not work.
 
-    `begun_as` is given the space's name.
+    `settings` are the texts of `--set`. `begun_as` takes the space's name, and describes the study that it continues.
     """
     begun_as = cache(begun_as)
     flags = list(map(parse_setting, settings))
@@ -99,6 +112,7 @@ def read_space(
     for plugin in used:
         plugins.kinds(plugin, loaded.files)
     try:
+        check_as_written(loaded)
         return _validated(_with_defaults(loaded, begun.defaults), begun)
     except Exception as error:  # the checks run the plug-ins' code
         raise plugins.explain(error, used) from None
@@ -114,43 +128,62 @@ def _with_defaults(loaded: LoadedSpace, defaults: Defaults) -> LoadedSpace:
 def _validated(loaded: LoadedSpace, begun: Begun) -> ValidSpace:
     space = loaded.space
     tree = loaded.tree
-    family_trees = tree.under("arms")
     arms = checked_contenders(space, tree)
     beyond = beyond_the_ladder(space, begun.further_shares)
     count = len(arms) + len(space.arms) * sum(map(len, beyond))
     by_arm = _configs_of(arms, loaded, count)
     by_family = {name: by_arm[name] for name in space.arms}
     if conventions := conventions_of_the_files(by_family, space.eval):
-        return _validated(_following(loaded, by_family, conventions), begun)
-    check_effects(by_family, family_trees)
+        return _validated(_with_conventions(loaded, by_family, conventions), begun)
     measures = task_measures(by_family, tree)
-    against = list(objections(loaded, arms, by_arm))
+    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
+    notices = list(_notices_of_dropped_settings(loaded, by_family))
+    try:
+        _check(space, arms, by_arm, measures, tree)
+    except BadInput as fault:
+        # A check may be newer than a stored study, which must be able to go on as it is.
+        if begun.space is None or not is_unedited(begun.space, resolved, {*begun.written, *loaded.written}):
+            raise
+        notices.append(tolerated(fault))
+
+    further = dict(_configs_beyond_the_ladder(beyond, loaded, count))
+    for at_a_share in further.values():
+        by_arm |= at_a_share
+    return ValidSpace(resolved, loaded.written, by_arm, measures, loaded.files, notices, list(further), begun.defaults)
+
+
+def tolerated(fault: BadInput | str) -> str:
+    """The notice for a fault that a stored study already has, and goes on with."""
+    return f"A new study would be refused for this: {fault}"
+
+
+def _check(
+    space: Space, arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], measures: dict[str, Measure], tree: Node
+) -> None:
+    """Raises BadInput at the first fault. `arms` are those at the full budget and on the ladder."""
+    arm_trees = tree.under("arms")
+    by_family = {name: by_arm[name] for name in space.arms}
+    check_effects(by_family, arm_trees)
     for name, found in by_family.items():
-        against += check_evaluation(space, name, found, tree)
-        against += check_data(found, space.eval)
+        check_effects_in_choices(name, found, arm_trees[name])
+        check_evaluation(space, name, found, tree)
+        check_data(found, space.eval)
         check_lengths(found, space.eval)
-        against += check_unrolls_matter(name, found, space.eval, tree)
-    against += check_one_split(by_family, space.eval)
+        check_unrolls_matter(name, found, space.eval, tree)
+    check_one_split(by_family, space.eval)
     _check_stages_of(arms, by_arm, tree)
     check_comparisons(space, measures, tree)
     check_same_measuring(space, by_family, measures, tree)
     check_law(space, by_family, tree)
     check_search(space, by_family, tree)
     check_donors(space, by_family, tree)
-
-    resolved = space.model_copy(update={"arms": {name: found.resolved() for name, found in by_family.items()}})
-    reasons = list(dict.fromkeys(map(str, against)))
-    notices = list(_settings_left_behind(loaded, by_family))
-    further = dict(_beyond_the_ladder(beyond, loaded, count))
-    for at_a_share in further.values():
-        by_arm |= at_a_share
-    return ValidSpace(
-        resolved, loaded.written, by_arm, measures, loaded.files, reasons, notices, list(further), begun.defaults
-    )
+    check_names(arms, tree)
+    for name, contender in arms.items():
+        check_budget(name, contender, by_arm[name], arm_trees[contender.family].nearest(["budget"]))
 
 
 def _configs_of(arms: dict[str, Contender], loaded: LoadedSpace, count: int) -> dict[str, ArmConfigs]:
-    """`count` is that of all the space's arms."""
+    """The valid configurations of these arms. `count` is the number of all arms of the space."""
     trees = loaded.tree.under("arms")
     return {name: list_configs(name, each.arm, trees[each.family], loaded.files, count) for name, each in arms.items()}
 
@@ -160,10 +193,10 @@ def _check_stages_of(arms: dict[str, Contender], by_arm: dict[str, ArmConfigs], 
         check_stages(name, found, tree.under("arms")[arms[name].family].find(["stages"]) or tree)
 
 
-def _beyond_the_ladder(
+def _configs_beyond_the_ladder(
     beyond: list[list[float]], loaded: LoadedSpace, count: int
 ) -> Iterator[tuple[float, dict[str, ArmConfigs]]]:
-    """Each share with its arms. The ladder extends only as far as every family can train."""
+    """Each share beyond the ladder, with its arms. A chain of shares ends where a family cannot train."""
     for side in beyond:
         with suppress(BadInput, ValidationError):
             for share in side:
@@ -173,10 +206,10 @@ def _beyond_the_ladder(
                 yield share, by_arm
 
 
-def _following(
+def _with_conventions(
     loaded: LoadedSpace, by_family: dict[str, ArmConfigs], conventions: dict[str, Mapping[str, Any]]
 ) -> LoadedSpace:
-    """The space with these settings in every arm that has their kind of task, and does not give them itself."""
+    """The space with each convention's settings in every arm that has that kind of task and does not set them."""
     evaluation = loaded.space.eval
     arms = {}
     written = list(loaded.written)
@@ -189,8 +222,8 @@ def _following(
     return replace(loaded, space=loaded.space.model_copy(update={"arms": arms}), written=written)
 
 
-def _settings_left_behind(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:
-    """An arm with a kind of its own drops the top level's mapping, even the settings that its kind has too."""
+def _notices_of_dropped_settings(loaded: LoadedSpace, by_family: dict[str, ArmConfigs]) -> Iterator[str]:
+    """A notice for each arm that loses top-level settings by having a task or a model of another kind."""
     for name, found in by_family.items():
         for section in ("task", "model"):
             settings = getattr(found.configs[0], section)

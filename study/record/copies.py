@@ -12,8 +12,10 @@ from tasks.errors import BadInput
 
 def _original(folder: Folder, study: Study) -> Path | None:
     """The folder that the study was last launched in, if it is still there and is not this one."""
+    if study.home is None:  # it has not been launched
+        return None
     try:
-        other = Folder(study.home or folder.path.parent / study.name)
+        other = Folder(study.home)
         if other.path.samefile(folder.path) or not other.ledger_path.exists():
             return None
         with other.ledger() as ledger:
@@ -25,9 +27,10 @@ def _original(folder: Folder, study: Study) -> Path | None:
 
 
 def settle(folder: Folder, ledger: Ledger) -> list[str]:
-    """Records where the study is now, and returns what to tell the user. The caller holds the lock.
+    """Records the study's present folder, and returns notices for the user. The caller holds the lock.
 
-    A copy takes its checkpoints out of the original's storage, and its new id gives it MLflow runs of its own.
+    If the folder is a copy, it fetches its checkpoints from the original's storage and gets a new id, which gives it
+    MLflow runs of its own.
     """
     study = ledger.study()
     if study.home == str(folder.path):

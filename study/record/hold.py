@@ -1,7 +1,7 @@
 """A launch's hold on its study: in its folder, and in its storage if it has one."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Self
 
@@ -10,19 +10,22 @@ from study.record.entries import Study
 from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
 from study.record.ledger import DamagedLedger, History, Ledger
-from study.record.replica import Replica
+from study.record.ledger_backup import LedgerBackup
 from study.record.storage import Storage
 from tasks.errors import BadInput
 
 
 class Hold:
-    """Once it is entered, the folder has no ledger or a sound one, which is no older than the storage's."""
+    """Locks a study for one launch, and keeps the backup of its ledger if it has a storage.
+
+    Once this is entered, the folder has either no ledger, or a sound one that is no older than the backup.
+    """
 
     def __init__(self, folder: Folder, storage: Storage | None) -> None:
         self.folder = folder
         self.storage = storage
-        """The one that was asked for, or else the study's own."""
-        self.replica: Replica | None = None
+        """The storage that was asked for, or else the study's own."""
+        self.backup: LedgerBackup | None = None
         self.notices: list[str] = []
 
     def __enter__(self) -> Self:
@@ -37,8 +40,8 @@ class Hold:
                     name = ledger.study().name
                     self._check_storage_is_there(ledger)
             if self.storage and (self.storage / name).location != str(self.folder.path):
-                self.replica = stack.enter_context(Replica(self.folder, self.storage / name, self._lease.lock))
-                self.notices += self.replica.notices
+                self.backup = stack.enter_context(LedgerBackup(self.folder, self.storage / name, self._lease.lock))
+                self.notices += self.backup.notices
             self._stack = stack.pop_all()
         return self
 
@@ -47,21 +50,23 @@ class Hold:
 
     @property
     def restored(self) -> bool:
-        return bool(self.replica and self.replica.restored)
+        """Whether the folder's ledger was replaced by the backup."""
+        return bool(self.backup and self.backup.restored)
 
     @property
     def lost(self) -> bool:
-        return self._lease.lost or bool(self.replica and self.replica.lease.lost)
+        """Whether another launch has taken the study over."""
+        return self._lease.lost or bool(self.backup and self.backup.lease.lost)
 
     def move_in(self, study: Study) -> None:
-        """Notes the places in the study, after filling a storage that is new to it."""
+        """Records the folder and the storage in the study, after copying its files to a storage that is new to it."""
         study.home = str(self.folder.path)
         if not self.storage or study.storage == self.storage.location:
             return
         target = self.storage / study.name
         try:
-            if self.replica:  # first, so that after a kill the files there are known to be this study's
-                self.replica.copy()
+            if self.backup:  # first, so that after a kill the files there are known to be this study's
+                self.backup.copy()
             for place in reversed(self.folder.places(study)):
                 target.fill_from(place)
         except OSError as error:
@@ -69,15 +74,15 @@ class Hold:
         study.storage = self.storage.location
 
     def start_copying(self, is_urgent: Callable[[], bool]) -> None:
-        if self.replica:
-            self.replica.start(is_urgent)
+        if self.backup:
+            self.backup.start(is_urgent)
 
     def copy_now(self) -> None:
-        if self.replica:
-            self.replica.copy()
+        if self.backup:
+            self.backup.copy()
 
     def _check_storage_is_there(self, ledger: Ledger) -> None:
-        """A folder that is not mounted looks like a new one."""
+        """Refuses a storage folder that has vanished. One that is not mounted would look like a new one."""
         study = ledger.study()
         if not self.storage or self.storage.remote or study.storage != self.storage.location:
             return
@@ -89,7 +94,13 @@ class Hold:
             )
 
     def _history(self) -> History | None:
-        """The replica refuses a damaged ledger if it has no sound one."""
-        with suppress(*([DamagedLedger] if self.storage else [])):
+        """The history of the folder's ledger, or None if there is no ledger.
+
+        With a storage, a damaged ledger gives None too. The backup then replaces it, or refuses if it is no better.
+        """
+        try:
             return self.folder.history()
-        return None
+        except DamagedLedger:
+            if not self.storage:
+                raise
+            return None

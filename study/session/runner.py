@@ -20,7 +20,6 @@ from study.record.errors import StudyFailed, summarize
 from study.record.folder import Folder
 from study.record.hold import Hold
 from study.record.ledger import Ledger
-from study.record.provenance import code_version
 from study.record.storage import SPACE, write_whole
 from study.report.export import export
 from study.report.wording import summary_of
@@ -69,7 +68,7 @@ class Ending:
 def launch(options: Options, progress: Progress, executor: Executor) -> Ending:
     """Starts a study or continues it. Bad input raises BadInput before any trial starts."""
     stop = Stop(options.time_limit, symmetric_run())
-    record = Launch(started=time.time(), command=options.command(), code=code_version())
+    record = options.new_launch()
     valid, folder, notices = read_for_launch(options)
     storage = options.check(folder)
     disk_space.check_room_for_the_files(valid, folder)
@@ -208,8 +207,8 @@ class _Run:
         warnings = []
         if self.mirror and self.mirror.problem:
             warnings.append(f"MLflow at {self.store.public} is behind; 'study sync' catches up. {self.mirror.problem}")
-        if self.held.replica and self.held.replica.problem:
-            warnings.append(f"The ledger's copy in storage is behind. {self.held.replica.problem}")
+        if self.held.backup and self.held.backup.problem:
+            warnings.append(f"The ledger's copy in storage is behind. {self.held.backup.problem}")
         return warnings
 
     def finish(self) -> Ending:
