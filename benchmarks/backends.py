@@ -1,7 +1,7 @@
 """Times a training step with `train.backend: auto` against plain torch, over many shapes, loops and plug-ins.
 
-Each cell changes one or two things of a small language model, or of the flagship's pointer model. Its figure is the speed
-of `auto` over that of the reference, which is the model as it is defined. The last line has the worst figure.
+Each cell changes one or two things of a small language model, or of the flagship's pointer model. Its figure is the
+speed of `auto` over that of the reference, which is the model as it is defined. The last line has the worst figure.
 """
 
 import argparse
@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from step import in_turn
 
-from search_spaces.spec import plugins
+from search_spaces.spec.bundle import add_plugin
 from search_spaces.spec.schema import Eval
 from study.training import device
 from study.training.interface import Assignment
@@ -78,8 +78,8 @@ def trainer_for(base: dict[str, Any], changes: dict[str, Any], backend: str) -> 
             config[section][name] = value
     files = Files()
     if "plugin" in changes:
-        config["plugin"] = files.add(EXAMPLES / changes["plugin"])
-        plugins.kinds(config["plugin"], files)
+        config["plugin"] = add_plugin(files, EXAMPLES / changes["plugin"])
+        files.trusted.add(config["plugin"])
     if base is TEXT:
         config["train"]["data"] = files.add_content(random_text(changes.get("vocabulary", 65)), "text.txt")
     return Trainer(Assignment(config, 0, Eval(), backend=backend), device.prepare(1, gpu=False), files)

@@ -5,7 +5,8 @@ These, `Space`, `BadInput`, `StudyFailed` and the names in `study.plugin` are pu
 
 import json
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -33,8 +34,9 @@ from study.report.wording import statement
 from study.session import in_subprocess
 from study.session.exporting import exported_space
 from study.session.options import Options
-from study.training.backends import backend_for
+from study.session.signs_of_life import showing_progress
 from study.training.checkpoint import Checkpoint
+from study.training.device import threads_for
 from study.training.scoring.prediction import Predictor, Unrolled
 from tasks.errors import BadInput
 
@@ -68,21 +70,31 @@ class Model:
         return self._predictor.config.settings()
 
     def predict(self, examples: Examples) -> list[Any]:
-        return self._current().predict(examples)
+        """Each example's answer, as a user would write it."""
+        with self._running("Answering") as progress:
+            return self._current().predict(examples, progress)
 
     def logits(self, examples: Examples, unrolls: int | None = None) -> Tensor:
         """[unrolls, examples, answers, classes]. An answer that is written token by token is given the true ones."""
-        return self._current().logits(examples, unrolls)
+        with self._running("Computing logits"):
+            return self._current().logits(examples, unrolls)
 
     def states(self, examples: Examples, unrolls: int | None = None) -> Tensor:
         """[unrolls, examples, positions, width]: the loop's state after each unroll."""
-        return self._current().states(examples, unrolls)
+        with self._running("Computing states"):
+            return self._current().states(examples, unrolls)
 
     def run(
         self, examples: Examples, unrolls: int | None = None, patch: Mapping[int, Tensor] | None = None
     ) -> Unrolled:
         """`states`, `logits` and `attention`. `patch={2: x}` replaces the state after two unrolls, `states[1]`."""
-        return self._current().run(examples, unrolls, {} if patch is None else patch)
+        with self._running("Running the loop"):
+            return self._current().run(examples, unrolls, {} if patch is None else patch)
+
+    @contextmanager
+    def _running(self, activity: str) -> Iterator[Callable[[int, int], None]]:
+        with threads_for(self._predictor.config.parameters), showing_progress(activity) as progress:
+            yield progress
 
     def _current(self) -> Predictor:
         """A user may have put another network in its place."""
@@ -138,7 +150,8 @@ class Study:
 
     def report(self) -> Path:
         """Writes the tables and the report again, and returns the report's path."""
-        return export(Findings(Results(self._folder)))
+        with showing_progress("Writing the report"):
+            return export(Findings(Results(self._folder)))
 
     def load_model(self, trial: str, step: int | None = None) -> Model:
         """`trial` is a trial's id, or an arm's name for its winner."""
@@ -158,8 +171,8 @@ class Study:
     def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
         """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""
         model = self.load_model(trial)
-        backend = backend_for(model.network, model._predictor.config, "torch")
-        return examples_table(backend, model._predictor.config, self._folder.snapshot(), slice)
+        with model._running("Scoring examples") as progress:
+            return examples_table(model.network, model._predictor.config, self._folder.snapshot(), slice, progress)
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:

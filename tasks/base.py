@@ -1,7 +1,7 @@
 """The base class of all tasks: what the trainer needs from a problem."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Generator, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -25,6 +25,9 @@ from tasks.reading.tables import Table
 from tasks.splits import fingerprints, split_by
 
 T = TypeVar("T")
+
+Continuation = Generator[list[int], Tensor, Any]
+"""Yields some tokens, is sent the logits [classes] of the token after them, and so on. It returns the answer."""
 
 _TOLERANCE = 0.01
 
@@ -241,6 +244,10 @@ class Task(BaseModel):
         right = (answers.tokens == targets) | (targets == IGNORE)
         return {ACCURACY: right.all(dim=1).float()}
 
+    def scores_only_exact_matches(self) -> bool:
+        """Whether `score` asks only if an answer equals its target, so that a wrong one need not be written out."""
+        return type(self).score is Task.score
+
     def measures(self) -> dict[str, Measure]:
         """The direction and the bounds of each `MEASURE` that `score` gives."""
         return {ACCURACY: SUCCESS_RATE}
@@ -357,11 +364,8 @@ class Task(BaseModel):
         """Parses one or more examples together. A shipped task defines this in place of `parse`, for speed."""
         raise ValueError(f"the task {self.kind} does not read examples from outside: it has no parse method")
 
-    def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> Any:
-        """The result of `predict` for a task whose answer has no end, such as text. Other tasks return None.
-
-        `next_logits` takes some tokens [length], and returns the logits [classes] of the token after them.
-        """
+    def continuation(self, record: Mapping[str, Any]) -> Continuation | None:
+        """How `predict` goes on from this example, where an answer has no end, as in text. Other tasks return None."""
 
     def check_fits(self, layout: Layout) -> None:
         """Raises ValueError if a model that was built for `layout` cannot be given these problems."""

@@ -89,7 +89,8 @@ def test_only_the_cli_prints():
         for module, tree in TREES.items()
         if any(isinstance(node, ast.Name) and node.id == "print" for node in ast.walk(tree))
     }
-    assert {module for module in printing if layer(module) != "study.cli"} == {"study.cluster.private_ray"}  # to a pipe
+    outside_the_cli = {module for module in printing if layer(module) != "study.cli"}
+    assert outside_the_cli == {"study.cluster.private_ray", "study.session.signs_of_life"}  # to a pipe, and to stderr
 
 
 def test_the_mlflow_folder_is_no_package():

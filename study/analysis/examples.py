@@ -1,31 +1,46 @@
 """A trial's answer to each example of a test slice."""
 
+from collections.abc import Callable
 from typing import Any
 
 import polars as pl
+from torch import nn
 
-from models.backend import Backend
 from search_spaces.spec.metrics import ACCURACY
 from search_spaces.spec.slices import Slice, slices
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.record.folder import Snapshot
+from study.training.backends import scoring_backend
 from study.training.scoring.decoding import answer
-from study.training.scoring.eval_batches import eval_batches
+from study.training.scoring.eval_batches import EvalBatch, Level, eval_batches, levels_of
 from study.training.scoring.stopping import Stopping
 from tasks.answers import of_each_example
 from tasks.errors import BadInput, suggest
 
 
-def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, slice_name: str | None) -> pl.DataFrame:
-    """`input` is the problem as its task shows it. Answers are the likeliest, and not sampled."""
+def examples_table(
+    network: nn.Module,
+    config: TrialConfig,
+    snapshot: Snapshot,
+    slice_name: str | None,
+    progress: Callable[[int, int], None],
+) -> pl.DataFrame:
+    """A row for each example, with its greedy answer. `input` is the problem as its task shows it."""
     evaluation = snapshot.study.space.eval
     part, unrolls, level = _find(slices(config.task, evaluation, "test"), slice_name or "")
+
+    def is_wanted(examples: Level | EvalBatch, own_level: int) -> bool:
+        return not examples.apart if level is None else level == own_level
+
+    splits = Splits(config, evaluation, snapshot.files)
+    total = sum(len(each.numbers) for each in levels_of(part, splits, "test") if is_wanted(each, each.level))
+    backend = scoring_backend(network, config, total)
     if part.stops_by_itself(config):
         backend = Stopping(backend, config, part.exit)
     rows: dict[int, dict[str, Any]] = {}
-    for examples in eval_batches(part, Splits(config, evaluation, snapshot.files), "test"):
-        if examples.apart if level is None else level != examples.levels.start:
+    for examples in eval_batches(part, splits, "test"):
+        if not is_wanted(examples, examples.levels.start):
             continue
         problems = examples.problems
         count = unrolls or config.scored_unrolls(examples.levels.start)
@@ -42,11 +57,12 @@ def examples_table(backend: Backend, config: TrialConfig, snapshot: Snapshot, sl
         }
         for place, number in enumerate(examples.numbers.tolist()):
             rows[number] = {name: values[place] for name, values in columns.items()}
+        progress(len(rows), total)
     return pl.DataFrame([rows[number] for number in sorted(rows)], infer_schema_length=None)
 
 
 def _find(parts: list[Slice], name: str) -> tuple[Slice, int | None, int | None]:
-    """By its name in the metrics: the slice, and the unroll count and the difficulty that the name picks out."""
+    """The slice, the unroll count and the difficulty that a name of the metrics picks out."""
     named: dict[str, tuple[Slice, int | None, int | None]] = {}
     for part in parts:
         for count, unroll_name in zip(part.unrolls or [None], part.unroll_names, strict=True):

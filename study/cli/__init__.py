@@ -5,12 +5,15 @@ import io
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 from study.cli.arguments import build_parser
 from study.record.errors import StudyFailed, redact, summarize
 from study.record.provenance import plain_environment, python_calling
+from study.session.signs_of_life import showing_progress
 from tasks.errors import BadInput
 
 
@@ -24,6 +27,13 @@ def _restart_without_optimization(arguments: Sequence[str]) -> NoReturn:
     os.execve(command[0], [*command, *arguments], plain_environment())
 
 
+def _has_its_own_display(parsed: Namespace) -> bool:
+    """Whether the command shows by itself that it is at work, or waits for the user."""
+    if parsed.command == "launch":
+        return not (parsed.dry_run or parsed.estimate)
+    return parsed.command in ("replay", "ui")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status: 2 for bad input, 1 for a failure, and 128 + N for signal N."""
     parsed = build_parser().parse_args(arguments)
@@ -35,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command = importlib.import_module(f"study.cli.{parsed.command}")
-        status = int(command.run(parsed))
+        with nullcontext() if _has_its_own_display(parsed) else showing_progress(f"study {parsed.command}"):
+            status = int(command.run(parsed))
         sys.stdout.flush()
         return status
     except (BadInput, StudyFailed) as error:

@@ -2,18 +2,16 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
-import torch
 
 from study.analysis import tables
 from study.analysis.findings import Findings
 from study.record.storage import write_whole
 from study.report.page import render
 from study.report.wording import statement
+from study.training.device import threads_for
 
 
 def export(findings: Findings) -> Path:
@@ -28,7 +26,7 @@ def export(findings: Findings) -> Path:
     write_whole(path / "verdicts.csv", tables.as_csv(tables.verdicts_table(results)))
     write_whole(path / "scaling.csv", tables.as_csv(tables.scaling_table(results)))
     write_whole(path / "laws.csv", tables.as_csv(tables.laws_table(findings.law)))
-    with _on_one_thread():
+    with threads_for(max((trial.parameters for trial in results.snapshot.trials), default=0)):
         write_whole(path / "findings.csv", tables.as_csv(findings_table(findings)))
         earlier = _files_of_the_report(path)
         rendered = render(findings)
@@ -50,14 +48,3 @@ def findings_table(findings: Findings) -> pl.DataFrame:
     columns = ("part", "kind", "family", "reference", "statement")
     rows = [(each.part, each.kind, *map(each.facts.get, columns[2:4]), statement(each)) for each in findings.all]
     return pl.DataFrame(rows, schema=dict.fromkeys(columns, pl.String), orient="row")
-
-
-@contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """The report runs models on a few examples. On a busy machine, threads would mostly wait for each other."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -46,7 +46,7 @@ def _scoring_notes(splits: Splits) -> Iterator[str]:
             yield from _shared_text_notes(splits, task, data)
         return
     for task, data in [*splits.every_file[VAL], *splits.every_file[TEST]]:
-        with suppress(BadInput):  # `leaks` reports this refusal
+        with suppress(BadInput):  # `leaks` reports it
             yield from remarks_on(splits, task, data)
 
 

@@ -6,7 +6,8 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,8 @@ T = TypeVar("T")
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+# With a smaller network, an operation is over so soon that threads on a busy machine mostly wait for each other.
+_PARAMETERS_THAT_REPAY_THREADS = 2_000_000
 
 
 def prepare(threads: int, gpu: bool) -> torch.device:
@@ -33,6 +36,17 @@ def prepare(threads: int, gpu: bool) -> torch.device:
         return torch.device("cpu")
     _ask_for_exact_repeats()
     return torch.device("cuda")
+
+
+@contextmanager
+def threads_for(parameters: int) -> Iterator[None]:
+    """Inside it, torch has one thread for a small network, and the caller's number for a large one."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(before if parameters >= _PARAMETERS_THAT_REPAY_THREADS else 1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _ask_for_exact_repeats() -> None:

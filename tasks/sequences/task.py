@@ -133,6 +133,10 @@ class SequenceTable(Task):
     def score(self, problems: Sequences, targets: Tensor, answers: Answers, levels: range) -> dict[str, Any]:
         return {ACCURACY: self._coding().are_right(problems, targets, answers.tokens).float()}
 
+    def scores_only_exact_matches(self) -> bool:
+        """With subwords, other tokens can spell the right text."""
+        return self.tokenizer == "words" and type(self).score is SequenceTable.score
+
     def learned_shortcuts(self, training: Examples) -> Shortcuts:
         known = training.at(torch.linspace(0, len(training) - 1, min(len(training), _MOST_NEIGHBORS)).long())
         return partial(self._recall_shortcuts, known)

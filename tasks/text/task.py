@@ -5,7 +5,7 @@ target   o     b  e  ,
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import IO, Any, Literal
@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 from torch import Tensor
 
 from tasks.answers import Answers, Ratio, Shortcuts
-from tasks.base import Task
+from tasks.base import Continuation, Task
 from tasks.batch import IGNORE, Batch, Layout
 from tasks.draws import key
 from tasks.measures import ACCURACY, LOSS, SUCCESS_RATE, Measure
@@ -226,13 +226,15 @@ class Text(Task):
             groups.append(Parsed(rows, Windows(tokens, torch.ones(len(rows), dtype=torch.float64)), self.levels()))
         return groups
 
-    def continuation(self, record: Mapping[str, Any], next_logits: Callable[[Tensor], Tensor]) -> str:
+    def continuation(self, record: Mapping[str, Any]) -> Continuation:
         request = _Request.model_validate({name: value for name, value in record.items() if value is not None})
-        tokens = self._prompt(record)
+        return self._sample(self._prompt(record), request)
+
+    def _sample(self, tokens: list[int], request: _Request) -> Continuation:
         before = self._tokenizer().decode(tokens)
         draw = partial(torch.multinomial, generator=torch.Generator().manual_seed(key(request.seed)))
         for _ in range(request.tokens):
-            logits = next_logits(torch.tensor(tokens[-self.context :])).double()
+            logits = (yield tokens[-self.context :]).double()
             chances = ((logits - logits.max()) / (request.temperature or 1)).softmax(0)
             tokens.append(int(draw(chances, 1) if request.temperature else chances.argmax()))
         return self._tokenizer().decode(tokens)[len(before) :]

@@ -40,7 +40,7 @@ def _weight_as_states(weight: Weight, positions: range | None) -> States:
         raise Unsupported("a weight that is computed, or whose shape does not fit its input")
     own_positions = positions or weight.recorder.all_positions
     row_step = part.expand(1, len(own_positions), features).stride(1) if has_rows else 0
-    first = part.storage_offset() - weight.whole.storage_offset() - row_step * own_positions.start
+    first = int(part.storage_offset() - weight.whole.storage_offset()) - row_step * own_positions.start
     operation = operations.Weights(weight.whole, first, row_step, part.stride(-1) if part.dim() else 0, features)
     states = weight.recorder.record(operation, [], features, own_positions)
     states.node.differentiated &= weight.differentiated

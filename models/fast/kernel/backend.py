@@ -213,7 +213,7 @@ class KernelDifferentiator:
     def __init__(self, kernel: Kernel, parameters: list[Tensor], without_a_graph: Differentiate) -> None:
         self._kernel = kernel
         self._without_a_graph = without_a_graph
-        self._precision = {"bfloat16": kernel.precision == torch.bfloat16}
+        self._precision: dict[str, Any] = {"bfloat16": kernel.precision == torch.bfloat16}
         self._programs: dict[Graph, Program] = {}
         self._offsets: dict[Tensor, int] = {}
         size = 0

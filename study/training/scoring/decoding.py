@@ -63,24 +63,32 @@ class Answered(NamedTuple):
     """Whether a model that picks its own count ran to the cap."""
 
 
-def answer(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> list[Answered]:
-    """The model's greedy answers at each unroll count."""
+def answer(
+    backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...], only_to_compare: bool = False
+) -> list[Answered]:
+    """The model's greedy answers at each unroll count.
+
+    With `only_to_compare`, an answer holds only up to its first wrong token or its last target, whichever is sooner.
+    """
     layout = config.layout
     one_run_serves_all = config.model.passes_through_shorter_runs and not isinstance(backend, Stopping)
     if len(unrolls) > 1 and (layout.feeds_back or not one_run_serves_all):
-        return [answer(backend, config, batch, (count,))[0] for count in unrolls]
-    by_piece = [_read(backend, config, piece, unrolls) for _, piece in _pieces(backend, layout, batch)]
+        return [answer(backend, config, batch, (count,), only_to_compare)[0] for count in unrolls]
+    by_piece = [_read(backend, config, piece, unrolls, only_to_compare) for _, piece in _pieces(backend, layout, batch)]
     by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
     found = []
     for count, (tokens, losses, used, capped) in zip(unrolls, by_count, strict=True):
         answers = Answers(tokens, losses=losses)
         if layout.feeds_back:
-            answers = Answers(_free_running(backend, config, batch, count, tokens), tokens, losses)
+            written = tokens if only_to_compare else _free_running(backend, config, batch, count, tokens)
+            answers = Answers(written, tokens, losses)
         found.append(Answered(answers, used, capped))
     return found
 
 
-def _read(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...]) -> tuple[Tensor, ...]:
+def _read(
+    backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...], skips_padding: bool
+) -> tuple[Tensor, ...]:
     """The tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
     layout = config.layout
     if isinstance(backend, Stopping):
@@ -88,7 +96,10 @@ def _read(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[in
         by_count: Iterable[Tensor] = [stopped.logits]
         used, capped = (each[None] for each in backend.unrolls_used(batch, stopped, unrolls[0]))
     else:
-        by_count = _logits_at(backend, layout, batch, unrolls)
+        needed = (
+            batch.answers - layout.positions_after_the_last_target(batch) // layout.stride if skips_padding else None
+        )
+        by_count = _logits_at(backend, layout, batch, unrolls, needed)
         used = torch.tensor(unrolls)[:, None].expand(-1, len(batch.tokens))
         capped = torch.zeros_like(used, dtype=torch.bool)
     tokens = []
@@ -99,11 +110,13 @@ def _read(backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[in
     return torch.stack(tokens), torch.stack(losses), used, capped
 
 
-def _logits_at(backend: Backend, layout: Layout, batch: Batch, counts: tuple[int, ...]) -> Iterator[Tensor]:
+def _logits_at(
+    backend: Backend, layout: Layout, batch: Batch, counts: tuple[int, ...], needed_answers: Tensor | None
+) -> Iterator[Tensor]:
     """One run serves all the counts, unless the logits of its every unroll would be too many to hold."""
     if len(counts) == 1 or max(counts) * batch.targets.numel() * layout.outputs > _MOST_LOGITS_OF_A_RUN:
-        return (backend.logits(batch, count)[0] for count in counts)
-    logits = backend.logits(batch, max(counts), every_unroll=True)
+        return (backend.logits(batch, count, needed_answers=needed_answers)[0] for count in counts)
+    logits = backend.logits(batch, max(counts), every_unroll=True, needed_answers=needed_answers)
     return (logits[count - 1] for count in counts)
 
 

@@ -167,7 +167,8 @@ class Evaluator:
             return [self._sampled(backend, part, examples, split, count) for count in unrolls]
         places = loss_places(part.task, examples.problems, examples.batch.targets)
         found: list[Scored] = []
-        for answered in answer(backend, self.config, examples.batch, unrolls):
+        only_to_compare = part.task.scores_only_exact_matches()
+        for answered in answer(backend, self.config, examples.batch, unrolls, only_to_compare):
             losses: Any = answered.answers.losses
             measures = {name: (losses * own).sum(1) / own.sum(1) for name, own in places.items()}
             if stops:

@@ -2,15 +2,16 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, starmap
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from models.backend import Backend
 from models.looped import Patch, is_a_loop, run_loop
@@ -18,17 +19,21 @@ from models.settings import BlockSettings
 from search_spaces.load.messages import reason
 from search_spaces.spec.slices import Slice
 from search_spaces.spec.trial import TrialConfig
-from study.training.backends import reference_backend
+from study.training.backends import reference_backend, scoring_backend
+from study.training.scoring.continuing import PROMPTS_AT_ONCE, continue_all
 from study.training.scoring.decoding import answer
 from study.training.scoring.stopping import Stopping, every_readout
-from tasks.base import Task
-from tasks.batch import Batch
+from tasks.base import Continuation, Task
+from tasks.batch import Batch, rows_of
 from tasks.draws import Draws
 from tasks.errors import BadInput
+from tasks.parsing import Parsed, concatenated
+from tasks.reading.rows import BadRow
 
 _UNROLLS = "unrolls"
 _MOST_UNROLLS = 100_000
 _MOST_ROWS = 256
+_USUAL_NEW_TOKENS = 100
 
 
 class Unrolled(NamedTuple):
@@ -37,14 +42,6 @@ class Unrolled(NamedTuple):
     states: Tensor  # [unrolls, examples, ...]: in a transformer, positions and width
     logits: Tensor  # [unrolls, examples, answers, classes]
     attention: Tensor  # [unrolls, blocks, examples, heads, queries, keys]
-
-
-class _Example(NamedTuple):
-    task: Task
-    problems: Any
-    levels: range
-    unrolls: int | None
-    """The count that it asks for."""
 
 
 class _Group(NamedTuple):
@@ -59,31 +56,6 @@ class _Group(NamedTuple):
     """Whether the count is only the cap of a loop that halts."""
 
 
-class _NextLogits:
-    """From the tokens of a text, [length], to the logits of the next one.
-
-    A network with a method `decoding` is given only the tokens that are new, for as long as the text just grows.
-    """
-
-    def __init__(self, backend: Backend, unrolls: int, classes: int) -> None:
-        self._backend = backend
-        self._unrolls = unrolls
-        self._classes = classes
-        self._given = torch.zeros(0, dtype=torch.int64)
-
-    @torch.no_grad()
-    def __call__(self, tokens: Tensor) -> Tensor:
-        network: Any = self._backend.network
-        if isinstance(self._backend, Stopping) or not hasattr(network, "decoding"):
-            batch = Batch(tokens[None], tokens[None, -1:])
-            return self._backend.logits(batch, self._unrolls)[0, 0, -1, : self._classes]
-        has_grown = len(self._given) > 0 and torch.equal(self._given, tokens[:-1])
-        if not has_grown:
-            self._advance = network.decoding(self._unrolls)
-        self._given = tokens
-        return self._advance(tokens[None, -1:] if has_grown else tokens[None])[0, : self._classes]
-
-
 @dataclass(frozen=True)
 class Predictor:
     """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count.
@@ -96,34 +68,45 @@ class Predictor:
     slices: tuple[Slice, ...] = ()
     """Those that an example from the study's own table can name."""
 
-    def predict(self, examples: Any) -> list[Any]:
-        backend = self._backend
-        found: dict[int, Any] = {}
+    def predict(self, examples: Any, progress: Callable[[int, int], None] = lambda done, total: None) -> list[Any]:
+        """Each example's answer. `progress` is told how many of the examples are done."""
+        continuations: dict[int | None, dict[int, Continuation]] = defaultdict(dict)  # by the unrolls asked for
         others = {}
-        for row, record in enumerate(_records(examples)):
+        records = list(_records(examples))
+        for row, record in enumerate(records):
             with _blaming(row):
-                found[row] = self._continuation(backend, _plain(record))
-            if found[row] is None:
-                others[row] = record
-        for group in self._groups(others):
+                plain = _plain(record)
+                if not _is_from_a_slice(plain) and (continuation := self.config.task.continuation(plain)):
+                    continuations[_checked_unrolls(plain.get(_UNROLLS))][row] = continuation
+                else:
+                    others[row] = record
+        found = {}
+        for row, own_answer in chain(self._answers(others), *starmap(self._continued, continuations.items())):
+            found[row] = own_answer
+            progress(len(found), len(records))
+        return [found[row] for row in range(len(records))]
+
+    def _answers(self, records: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
+        groups = self._groups(records)
+        backend = scoring_backend(self.network, self.config, len(records)) if groups else self._reference
+        for group in groups:
             own = Stopping(backend, self.config) if group.picks_its_own else backend
             [answered] = answer(own, self.config, group.batch, (group.unrolls,))
-            found |= dict(zip(group.rows, group.task.decode(group.problems, answered.answers.tokens), strict=True))
-        return [found[row] for row in sorted(found)]
+            yield from zip(group.rows, group.task.decode(group.problems, answered.answers.tokens), strict=True)
 
-    def _continuation(self, backend: Backend, record: Mapping[str, Any]) -> Any:
-        if _is_from_a_slice(record):
-            return None
-        unrolls = _checked_unrolls(record.get(_UNROLLS))
+    def _continued(self, unrolls: int | None, continuations: Mapping[int, Continuation]) -> Iterator[tuple[int, Any]]:
+        together = min(len(continuations), PROMPTS_AT_ONCE)
+        backend = scoring_backend(self.network, self.config, together, _USUAL_NEW_TOKENS)
         if self.config.model.loop.halts and not unrolls:
             backend = Stopping(backend, self.config)
         count = unrolls or self.config.scored_unrolls(self.config.layout.hardest)
-        return self.config.task.continuation(record, _NextLogits(backend, count, self.config.layout.classes))
+        return continue_all(continuations, backend, count, self.config.layout.classes)
 
     @torch.no_grad()
     def logits(self, examples: Any, unrolls: int | None) -> Tensor:
         groups, count = self._all_at_once(examples, unrolls)
-        parts = [every_readout(self._backend, self.config, group.batch, count) for group in groups]
+        backend = scoring_backend(self.network, self.config, sum(len(group.rows) for group in groups))
+        parts = [every_readout(backend, self.config, group.batch, count) for group in groups]
         return _joined(groups, parts, dim=1)[..., : self.config.layout.classes]
 
     @torch.no_grad()
@@ -172,12 +155,12 @@ class Predictor:
         )
 
     @property
-    def _backend(self) -> Backend:
+    def _reference(self) -> Backend:
         return reference_backend(self.network, self.config)
 
     def _states(self, batch: Batch, unrolls: int, patch: Patch) -> Iterator[Any]:
         network: Any = self.network
-        return run_loop(network, batch, self._backend.scoring_run(unrolls), patch=patch)
+        return run_loop(network, batch, self._reference.scoring_run(unrolls), patch=patch)
 
     def _all_at_once(self, examples: Any, unrolls: Any) -> tuple[list[_Group], int]:
         """Without a count, all run as long as the one that needs most."""
@@ -196,29 +179,44 @@ class Predictor:
 
     def _groups(self, records: Mapping[int, Any]) -> list[_Group]:
         """`records` are by row."""
-        alike = defaultdict(list)
-        for row, record in records.items():
-            with _blaming(row):
-                task, problems, levels, unrolls = self._parse(_plain(record))
-            alike[task, levels, unrolls, tuple(field.shape for field in problems)].append((row, problems))
-
         loop = self.config.model.loop
         groups = []
-        for (task, levels, unrolls, _), members in alike.items():
-            for start in range(0, len(members), _MOST_ROWS):
-                rows, each = zip(*members[start : start + _MOST_ROWS], strict=True)
-                problems = tree_map(lambda *fields: torch.cat(fields), *each)
-                batch = task.encode(problems, self.config.layout, levels)
+        for task, unrolls, parsed in self._parse(records):
+            for start in range(0, len(parsed.rows), _MOST_ROWS):
+                some = slice(start, start + _MOST_ROWS)
+                rows, problems = parsed.rows[some], rows_of(parsed.problems, some)
+                batch = task.encode(problems, self.config.layout, parsed.levels)
                 _check_length(self.config, batch, rows[0])
-                count = unrolls or self.config.scored_unrolls(levels.start)
-                groups.append(_Group(list(rows), task, problems, batch, count, loop.halts and not unrolls))
+                count = unrolls or self.config.scored_unrolls(parsed.levels.start)
+                groups.append(_Group(rows, task, problems, batch, count, loop.halts and not unrolls))
         return groups
 
-    def _parse(self, plain: Mapping[str, Any]) -> _Example:
-        unrolls = _checked_unrolls(plain.get(_UNROLLS))
-        if _is_from_a_slice(plain):
-            return _Example(*self._from_a_slice(plain["slice"], plain["input"]), unrolls)
-        return _Example(self.config.task, *self.config.task.parse(plain, self.config.layout), unrolls)
+    def _parse(self, records: Mapping[int, Any]) -> Iterator[tuple[Task, int | None, Parsed]]:
+        """Yields batches of examples, each with its task and the unroll count that it asks for."""
+        own: dict[int | None, dict[int, Any]] = defaultdict(dict)
+        from_slices: dict[tuple[Task, int | None], dict[int, Any]] = defaultdict(dict)
+        for row, record in records.items():
+            with _blaming(row):
+                plain = _plain(record)
+                unrolls = _checked_unrolls(plain.get(_UNROLLS))
+                if _is_from_a_slice(plain):
+                    task, problems, levels = self._from_a_slice(plain["slice"], plain["input"])
+                    from_slices[task, unrolls][row] = problems, levels
+                else:
+                    own[unrolls][row] = plain
+
+        def by_row(batches: list[Parsed], rows: list[int]) -> list[Parsed]:
+            return [each._replace(rows=[rows[index] for index in each.rows]) for each in batches]
+
+        for unrolls, members in own.items():
+            try:
+                batches = self.config.task.parse_many(list(members.values()), self.config.layout)
+            except BadRow as bad:
+                with _blaming(list(members)[bad.row]):
+                    raise bad.__cause__ or bad from None
+            yield from ((self.config.task, unrolls, each) for each in by_row(batches, list(members)))
+        for (task, unrolls), members in from_slices.items():
+            yield from ((task, unrolls, each) for each in by_row(concatenated(list(members.values())), list(members)))
 
     def _from_a_slice(self, name: str, fields: Mapping[str, Any]) -> tuple[Task, Any, range]:
         """A row of `Study.examples` has a problem as the slice's task made it."""
@@ -251,9 +249,14 @@ def _plain(record: Any) -> dict[str, Any]:
         raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
     # Other keys are let be, as a data frame may have more columns.
     for name in record:
-        if name != _UNROLLS and difflib.get_close_matches(str(name).lower(), [_UNROLLS], cutoff=0.8):
+        if name != _UNROLLS and _resembles_unrolls(str(name)):
             raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in record.items()}
+
+
+@lru_cache
+def _resembles_unrolls(name: str) -> bool:
+    return bool(difflib.get_close_matches(name.lower(), [_UNROLLS], cutoff=0.8))
 
 
 def _is_from_a_slice(record: Mapping[str, Any]) -> bool:
