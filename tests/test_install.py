@@ -36,7 +36,8 @@ def test_the_wheel_holds_every_file_and_runs_from_an_empty_folder(tmp_path):
     assert len(list((tmp_path / "cache" / "loopstudy").iterdir())) == 1
     (report := empty / "runs" / "path_star-smoke" / "report.html").unlink()
     subprocess.run([site / "bin" / "study", "report", report.parent], **options)
-    assert "One graph" in report.read_text() and "+git." not in report.read_text()  # so it was not the checkout
+    assert "One graph" in report.read_text()
+    assert "+git." not in report.read_text()
 
 
 def test_the_newest_versions_that_the_ranges_allow_launch_a_plugin_on_a_table_and_tokenize_a_text(tmp_path):

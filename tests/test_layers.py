@@ -66,7 +66,8 @@ def imports(module):
 def test_imports_point_downwards(own):
     found = {name for module in TREES if layer(module) == own for name in imports(module)} - {"study"}
     allowed = set(LAYERS[: LAYERS.index(own) + 1]) - ({"tasks"} if own.startswith("models") else set())
-    assert found and {layer(module) for module in found} - {None} <= allowed
+    assert found
+    assert {layer(module) for module in found} - {None} <= allowed
     libraries = {module.partition(".")[0] for module in found if not layer(module)} - sys.stdlib_module_names
     assert all(OWNERS.get(library, own) == own for library in libraries)
     assert libraries <= BARE | EXTRAS or LAYERS.index(own) > LAYERS.index("study.training")

@@ -121,7 +121,8 @@ class Attempt:
         return trainer
 
     def _save(self, update: Update) -> None:
-        assert self._trainer and update.result
+        assert self._trainer
+        assert update.result
         step = self._trainer.state.step
         data = self._trainer.checkpoint().to_bytes()
         path = f"checkpoints/{file_name(self.job.trial)}/step-{step:09d}.safetensors"

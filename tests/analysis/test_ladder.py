@@ -192,7 +192,8 @@ def test_a_search_whose_trials_all_diverged_still_counts(tmp_path):
     space = small_space(tmp_path, {"a": {"train": {"lr": {"choice": [1e12, 0.01]}}}})
     folder = drive(space, tmp_path, ["search.trials_per_arm=1", "search.repeats=6"])
     outcomes = {(trial.search, trial.outcome) for trial in trials_of(folder)}
-    assert len(outcomes) == 6 and {outcome for _, outcome in outcomes} == {"completed", "diverged"}
+    assert len(outcomes) == 6
+    assert {outcome for _, outcome in outcomes} == {"completed", "diverged"}
     assert len(Results(folder).headline[0].estimate.values) == 6
 
 
@@ -209,7 +210,8 @@ def test_a_borrower_takes_from_its_donor_at_the_same_share_and_search(tmp_path):
     arms = {"donor": SEARCHED, "borrower": {**SEARCHED, "stages": [{"borrow": {"head": {"arm": "donor"}}}]}}
     folder = drive(small_space(tmp_path, arms), tmp_path, ["search.repeats=2", "confirm.seeds=3", "ladder=[0.5]"])
     donors = {trial.id: trial.donors[0].trial for trial in trials_of(folder) if trial.donors}
-    assert donors["borrower-r1-s001"] == "donor-c1" and donors["borrower-budget_0.5-s000"] == "donor-budget_0.5-c0"
+    assert donors["borrower-r1-s001"] == "donor-c1"
+    assert donors["borrower-budget_0.5-s000"] == "donor-budget_0.5-c0"
     assert donors["borrower-budget_0.5-c2"] == "donor-budget_0.5-c2"
     assert all("shared_donor" in row["caveats"] for row in comparisons(folder).values())
 
@@ -243,7 +245,8 @@ def test_a_planted_multiplier_opens_the_report(tmp_path, capsys):
         "new is cheaper than old. To first reach a test/accuracy of 0.9, old needs 3.00 [2.41, 3.74] times the FLOPs "
         "of new (p = 0.002)."
     )
-    assert answer(folder)[0] == sentence and sentence in command(capsys, "report", folder.path)[1]
+    assert answer(folder)[0] == sentence
+    assert sentence in command(capsys, "report", folder.path)[1]
     new, old = pl.read_csv(folder.path / "scaling.csv").iter_rows(named=True)
     assert (new["family"], new["reference"], new["bound"], old["family"]) == ("new", "old", None, "old")
     assert (new["multiplier"], new["flops"]) == pytest.approx((3, 0.2 * folder.snapshot().trial("new").flops))
@@ -276,7 +279,8 @@ def test_a_caveat_shows_in_the_table_the_terminal_and_the_report(tmp_path, capsy
     folder = drive(space, tmp_path, tamper=planting(lambda _, seed: scores[seed]))
     assert (comparisons(folder)["a"]["caveats"], comparisons(folder)["a"]["scope"]) == (code, "designs")
     out = command(capsys, "report", folder.path)[1]
-    assert advice in out and advice in (folder.path / "report.html").read_text()
+    assert advice in out
+    assert advice in (folder.path / "report.html").read_text()
     assert ("Caveat:" in out) == bool(code)
 
 
@@ -317,7 +321,9 @@ def test_an_undefined_score_or_other_problems_give_no_verdict_and_hide_no_arm(tm
     findings = {arm: row["finding"] for arm, row in comparisons(folder).items()}
     assert findings == {"worse": "worse", "never": "none", "once": "none", "other": "none"}
     out = command(capsys, "report", folder.path)[1]
-    assert "in 3 of the 3 runs of never" in out and "in 1 of the 3 runs of once" in out and "in task.states" in out
+    assert "in 3 of the 3 runs of never" in out
+    assert "in 1 of the 3 runs of once" in out
+    assert "in task.states" in out
 
 
 def test_a_probes_metric_can_carry_the_verdict():
@@ -344,7 +350,8 @@ def test_each_search_begins_with_the_starts_that_lie_in_its_ranges(tmp_path):
         trial for trial in trials_of(drive(small_space(tmp_path, arms, search=search), tmp_path)) if not trial.scores
     ]
     started = [(trial.id, trial.settings["model.depth"]) for trial in trials if trial.origin == "start"]
-    assert sorted(started) == [("a-s000", 7), ("a-s001", 2), ("b-s000", 2)] and trials[0].settings["train.clip"] == 0.3
+    assert sorted(started) == [("a-s000", 7), ("a-s001", 2), ("b-s000", 2)]
+    assert trials[0].settings["train.clip"] == 0.3
     assert {trial.settings["train.clip"] for trial in trials if trial.arm == "a"} <= {n / 10 for n in range(1, 10)}
 
 
@@ -393,5 +400,7 @@ def test_a_study_of_an_earlier_version_of_a_shipped_space_continues_by_its_name(
     assert "started with another space" in command(capsys, *other)[2]
     if digest is None:
         err = study(*arguments, "--set=confirm.seeds=2").err
-        assert err.count("begun with an earlier version of iso_flop") == 1 and "--name" in err
-        assert trials_of(folder)[: len(before)] == before and len(trials_of(folder)) == len(before) + 2
+        assert err.count("begun with an earlier version of iso_flop") == 1
+        assert "--name" in err
+        assert trials_of(folder)[: len(before)] == before
+        assert len(trials_of(folder)) == len(before) + 2

@@ -77,7 +77,8 @@ def test_a_perfect_split_is_a_finding_only_from_the_units_that_are_said_to_be_ne
         return any(verdict.clear for verdict in verdicts(estimates, Confirm(), False))
 
     assert units_needed(arms * (arms - 1) // 2) == needed
-    assert found(needed) and not found(needed - 1)
+    assert found(needed)
+    assert not found(needed - 1)
 
 
 def test_perfect_seeds_still_have_an_interval_and_one_example_decides_nothing():

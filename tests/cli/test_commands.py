@@ -52,7 +52,8 @@ def test_replay_notices_a_difference(copied, capsys):
 def test_evaluate_gives_the_studys_own_scores(finished, capsys):
     scores = finished.snapshot().trial("looped").scores
     found = command_json(capsys, "evaluate", finished.path, "looped")
-    assert found["examples"] == 48 and found["metrics"] == {name: score.value for name, score in scores.items()}
+    assert found["examples"] == 48
+    assert found["metrics"] == {name: score.value for name, score in scores.items()}
     cycle = command_json(
         capsys, "evaluate", finished.path, "looped", "--set", "task.mapping=cycle", "--set", "task.hops=5"
     )
@@ -64,7 +65,8 @@ def test_evaluate_on_other_settings(finished, capsys):
         return command_json(capsys, "evaluate", finished.path, "fixed", *(f"--set={setting}" for setting in settings))
 
     small = evaluate("task.states=4", "task.hops=200", "eval.examples=10")
-    assert small["examples"] == 10 and small["shortcuts"]["test/accuracy"]["name"]
+    assert small["examples"] == 10
+    assert small["shortcuts"]["test/accuracy"]["name"]
     several, one = evaluate("unrolls=[1, 20]")["metrics"], evaluate("model.loop.unrolls=20")["metrics"]
     assert one["test/loss"] == pytest.approx(several["test/unrolls_20/loss"], rel=1e-4)
     assert one["test/loss"] != pytest.approx(several["test/unrolls_1/loss"], rel=1e-4)
@@ -87,7 +89,8 @@ def test_evaluate_on_other_settings(finished, capsys):
 )
 def test_bad_input_says_what_to_change(copied, capsys, arguments, message):
     status, _, err = command(capsys, *(argument.format(copied.path) for argument in arguments))
-    assert status == 2 and message in err
+    assert status == 2
+    assert message in err
 
 
 def test_status_needs_neither_torch_nor_ray(finished):
@@ -95,7 +98,9 @@ def test_status_needs_neither_torch_nor_ray(finished):
         "import sys; from study.cli import main; main(sys.argv[1:]); print({'torch', 'ray', 'mlflow'} & {*sys.modules})"
     )
     out = subprocess.run([sys.executable, "-c", code, "status", finished.path], capture_output=True, text=True).stdout
-    assert "tiny: finished" in out and "14 of 14 trials ended" in out and out.endswith("set()\n")
+    assert "tiny: finished" in out
+    assert "14 of 14 trials ended" in out
+    assert out.endswith("set()\n")
 
 
 @pytest.mark.slow
@@ -146,7 +151,8 @@ def test_a_later_sync_leaves_the_duration_and_the_models_as_they_were(copied, ca
 
     ended, models = synced()
     assert ended == int(1000 * max(trial.ended for trial in trials_of(copied)))
-    assert [name for name, _ in models] == ["fixed", "looped"] and synced() == (ended, models)
+    assert [name for name, _ in models] == ["fixed", "looped"]
+    assert synced() == (ended, models)
     drive(copied.path / "space.yaml", copied.path.parent, ["arms.fixed=null"])
     assert synced()[1] == models  # no model is ever deleted
 
@@ -189,7 +195,9 @@ def test_a_winner_is_an_mlflow_model(copied, capsys):
 def test_sync_with_a_dead_server_names_it_without_credentials(copied, capsys):
     uri = f"http://ada:hunter2hunter2@127.0.0.1:{free_port()}"
     status, out, err = command(capsys, "sync", copied.path, "--tracking-uri", uri)
-    assert status == 1 and "http://127.0.0.1" in err and "hunter2" not in out + err
+    assert status == 1
+    assert "http://127.0.0.1" in err
+    assert "hunter2" not in out + err
 
 
 @pytest.mark.parametrize(
@@ -239,10 +247,13 @@ def test_a_newer_or_damaged_ledger_is_refused(copied, capsys):
     with closing(sqlite3.connect(copied.ledger_path)) as db:
         db.execute("PRAGMA user_version = 99")
     status, _, err = command(capsys, "status", copied.path)
-    assert status == 2 and "format version 99" in err and "Upgrade" in err
+    assert status == 2
+    assert "format version 99" in err
+    assert "Upgrade" in err
     copied.ledger_path.write_text("no database" * 50)
     status, _, err = command(capsys, "report", copied.path)
-    assert status == 2 and "not a ledger" in err
+    assert status == 2
+    assert "not a ledger" in err
 
 
 def test_a_renamed_study_opens(copied, tmp_path, capsys):

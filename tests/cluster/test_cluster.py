@@ -51,7 +51,8 @@ def placed(process, home, count):
     wait_for(lambda: len(running()) >= count, "the trials to train", process=process)
     process.terminate()
     finish(process, 143)
-    assert len(trials_of(Folder(home / "tiny"))) == count and not offspring(process)
+    assert len(trials_of(Folder(home / "tiny"))) == count
+    assert not offspring(process)
     return running()
 
 
@@ -66,7 +67,8 @@ def placed(process, home, count):
 def test_trials_are_packed_and_placed_as_asked(cluster, tmp_path, flags, cards, threads):
     hardware = placed(launch(cluster, tmp_path, *flags), tmp_path, sum(cards.values()))
     assert Counter(tuple(sorted(own.gpus)) for own in hardware) == cards
-    assert {own.threads for own in hardware} == {threads} and len({own.node for own in hardware}) == 1
+    assert {own.threads for own in hardware} == {threads}
+    assert len({own.node for own in hardware}) == 1
 
 
 def test_trials_share_a_card_as_measured_also_with_a_plugin_and_a_large_file(cluster, tmp_path):
@@ -83,7 +85,8 @@ def test_trials_share_a_card_as_measured_also_with_a_plugin_and_a_large_file(clu
 
 def test_a_request_that_no_node_meets_is_an_error(cluster, tmp_path):
     error = finish(launch(cluster, tmp_path, "--gpus-per-trial", "3"), 2).err
-    assert "8 CPUs and 2 GPUs" in error and "--wait-for-nodes" in error
+    assert "8 CPUs and 2 GPUs" in error
+    assert "--wait-for-nodes" in error
 
 
 @pytest.mark.skipif(not CAN_HIDE, reason="needs to hide a folder from a node")

@@ -147,8 +147,11 @@ def test_an_upload_that_is_refused_costs_only_itself_and_a_slow_one_nothing(tmp_
 
     with plain_server(tmp_path / "server") as address, proxy(address, interfere) as uri:
         status, _, err = command(capsys, "sync", folder.path, "--tracking-uri", uri)
-        assert status == 1 and "lacks the checkpoint step-000000002.safetensors of fixed-s000 (" in err and "413" in err
-        assert "more" not in err and len(uploads) == 12
+        assert status == 1
+        assert "lacks the checkpoint step-000000002.safetensors of fixed-s000 (" in err
+        assert "413" in err
+        assert "more" not in err
+        assert len(uploads) == 12
         command_json(capsys, "sync", folder.path)
         assert uploads[12:] == uploads[:1]
         assert_mirrored(folder, uri)
@@ -215,7 +218,8 @@ def test_a_terminal_that_closes_stops_the_study_with_its_work_kept(tmp_path):
         assert process.wait(120) == 128 + signal.SIGHUP
     finally:
         process.kill()
-    assert folder.snapshot().launches[0].state == "interrupted" and (folder.path / "report.html").exists()
+    assert folder.snapshot().launches[0].state == "interrupted"
+    assert (folder.path / "report.html").exists()
     assert all(trial.checkpoints[-1].step == trial.steps for trial in trials_of(folder) if trial.steps)
 
 

@@ -107,7 +107,8 @@ def test_the_server_turns_strangers_away(tracking):
 def test_storage_that_cannot_be_used_is_refused_before_training(s3, tmp_path):
     arguments = ("launch", "--space", write_space(tmp_path), "--out", tmp_path, "--storage", "s3://team/studies")
     error = study(*arguments, env={"AWS_SECRET_ACCESS_KEY": "the-wrong-secret"}, status=2).err
-    assert "Cannot use the storage" in error and not (tmp_path / "tiny" / "ledger.db").exists()
+    assert "Cannot use the storage" in error
+    assert not (tmp_path / "tiny" / "ledger.db").exists()
 
 
 def ended(folder):
@@ -135,12 +136,15 @@ def test_a_study_outlasts_a_node_and_the_tracking_server(s3, tracking, tmp_path,
         tracking.start()
         finish(process)
     trials = trials_of(folder)
-    assert len(trials) == 14 and {trial.outcome for trial in trials} <= {"completed", "pruned"}
-    assert "is behind" in process.err and not list(folder.path.glob("checkpoints"))
+    assert len(trials) == 14
+    assert {trial.outcome for trial in trials} <= {"completed", "pruned"}
+    assert "is behind" in process.err
+    assert not list(folder.path.glob("checkpoints"))
     assert_mirrored(folder, tracking.uri)
     assert command_json(capsys, "evaluate", folder.path, "looped")["step"] == 1200
     kept = b"".join(path.read_bytes() for path in folder.path.rglob("*") if path.is_file()) + process.err.encode()
-    assert SECRET.encode() not in kept and tracking.password.encode() not in kept
+    assert SECRET.encode() not in kept
+    assert tracking.password.encode() not in kept
 
 
 def test_a_study_whose_head_is_lost_is_finished_by_a_job_on_a_new_cluster(s3, tracking, tmp_path):
@@ -179,7 +183,8 @@ def test_a_study_whose_head_is_lost_is_finished_by_a_job_on_a_new_cluster(s3, tr
         client = Daemon(
             [*submit, "python", "-m", "study.launch", "--space", space.name, *flags], tmp_path / "job.log", cluster.env
         )
-        assert client.process.wait(400) == 0 and "Continuing lost" in client.log.read_text(), client.log.read_text()
+        assert client.process.wait(400) == 0, client.log.read_text()
+        assert "Continuing lost" in client.log.read_text(), client.log.read_text()
 
     study("launch", "--space", space, "--out", tmp_path / "fetched", *flags)  # the job's folder is gone too
     folder = Folder(tmp_path / "fetched" / "lost")

@@ -183,7 +183,8 @@ def test_a_fast_path_that_is_wrong_behind_a_layer_of_zeros_gives_way(monkeypatch
 
     monkeypatch.setattr(Kernel, "logits", with_other_queries)
     backend = backend_for(network, config, "auto")
-    assert backend.name == "torch" and "The back end kernel gives wrong results" in backend.notice
+    assert backend.name == "torch"
+    assert "The back end kernel gives wrong results" in backend.notice
 
 
 PLUGIN = """

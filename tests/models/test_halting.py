@@ -151,7 +151,8 @@ def test_each_answer_stops_where_its_naive_form_does_also_beyond_the_trained_cap
     torch.testing.assert_close(stopped.logits.flatten(0, 1)[:, :2], torch.stack(logits))
     assert stopped.unrolls.flatten().tolist() == list(unrolls)
     assert stopped.halted.flatten().tolist() == list(map(bool, halted))
-    assert len(set(unrolls)) > 1 and max(unrolls) > 5
+    assert len(set(unrolls)) > 1
+    assert max(unrolls) > 5
 
 
 def scores_of(config, model, entries):

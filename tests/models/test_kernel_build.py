@@ -72,7 +72,8 @@ def test_a_damaged_file_is_built_again_and_no_cache_is_needed(cache, tmp_path, m
     damaged = cache / f"kernel-{build._digest(['c++', *build._FLAGS])}.so"
     damaged.write_bytes(b"\0" * 100)
     monkeypatch.delenv("CXX", raising=False)
-    assert build.load_library().lanes == 4 and damaged.stat().st_size > 100
+    assert build.load_library().lanes == 4
+    assert damaged.stat().st_size > 100
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "kernel.cpp"))  # a file, so no folder can be made in it
     assert build.load_library().lanes == 4
@@ -92,7 +93,8 @@ def test_a_build_that_gives_wrong_results_or_fails_is_not_used(cache, tmp_path, 
     monkeypatch.setattr(build, "_FLAGS", (*build._FLAGS, "-O0"))
     (sources / file).write_text((sources / file).read_text().replace(old, new))
     backend = backend_with_a_new_library(monkeypatch)
-    assert backend.name == "torch" and advice in backend.notice
+    assert backend.name == "torch"
+    assert advice in backend.notice
 
 
 @pytest.mark.slow

@@ -116,7 +116,9 @@ def test_the_random_state_is_normal_noise_and_a_function_of_the_seed_and_the_exa
     noise = build_model(config, 0).initial_state(tokens)
     assert torch.equal(noise[7:9], build_model(config, 0).initial_state(tokens[7:9]))
     assert not torch.equal(noise, build_model(config, 1).initial_state(tokens))
-    assert noise.abs().max() <= 3 and noise.std() == pytest.approx(0.987, abs=0.03) and abs(noise.mean()) < 0.03
+    assert noise.abs().max() <= 3
+    assert noise.std() == pytest.approx(0.987, abs=0.03)
+    assert abs(noise.mean()) < 0.03
     assert len(noise[:, -1].unique(dim=0)) > 400
 
     tokens[:, -1] += 1

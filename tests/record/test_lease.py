@@ -85,7 +85,8 @@ def test_a_displaced_holder_leaves_the_copy_and_the_lease_alone(stored, storage,
         if successor_has_left:
             storage.delete(LEASE)
         change(stored)
-    assert holder.lease.lost and storage.read(LEDGER) == copy
+    assert holder.lease.lost
+    assert storage.read(LEDGER) == copy
     assert storage.find(LEASE) == (None if successor_has_left else b"successor there 1")
 
 

@@ -60,7 +60,8 @@ def test_a_copy_is_a_study_of_its_own_in_mlflow_and_in_the_storage(launch, tmp_p
         name: run.info for name, run in runs.items()
     }
     launch(original, "--set", "confirm.seeds=2")
-    assert len(assert_mirrored(Folder(original), uri)) == 1 + 8 and len(assert_mirrored(Folder(copy), uri)) >= 1 + 10
+    assert len(assert_mirrored(Folder(original), uri)) == 1 + 8
+    assert len(assert_mirrored(Folder(copy), uri)) >= 1 + 10
 
 
 def test_copies_on_machines_that_cannot_see_each_other_part_ways_in_mlflow_and_not_in_one_storage(launch, tmp_path):
@@ -112,7 +113,8 @@ def test_a_lost_or_damaged_ledger_is_refused_and_nothing_is_written(copied, laun
     assert "ledger.db" in launch(copied.path, status=2)
     for words in (["report"], ["sync"]):
         status, _, err = command(capsys, *words, copied.path)
-        assert status == 2 and "ledger.db" in err
+        assert status == 2
+        assert "ledger.db" in err
     assert files_under(copied.path) == before
 
 
@@ -130,7 +132,8 @@ def test_a_ledger_comes_back_from_the_storage_and_the_storages_from_the_folder(l
     (tmp_path / "storage" / "tiny" / "ledger.db").unlink()
     assert "missing or damaged there" in launch(tmp_path / "new" / "tiny", *flags, status=2)
     (tmp_path / "storage").rename(tmp_path / "unmounted")
-    assert "Mount it" in launch(folder.path, status=2) and not (tmp_path / "storage").exists()
+    assert "Mount it" in launch(folder.path, status=2)
+    assert not (tmp_path / "storage").exists()
 
 
 def test_sync_sends_again_what_the_store_has_lost_and_names_what_the_study_has(copied, capsys):
@@ -149,14 +152,16 @@ def test_sync_sends_again_what_the_store_has_lost_and_names_what_the_study_has(c
     shutil.rmtree(artifacts)
     (copied.path / trials_of(copied)[0].checkpoints[0].path).unlink()
     status, _, err = command(capsys, "sync", copied.path)
-    assert status == 1 and "lacks the checkpoint step-000000002.safetensors of fixed-s000" in err
+    assert status == 1
+    assert "lacks the checkpoint step-000000002.safetensors of fixed-s000" in err
     assert len(files_under(artifacts)) == len(names) - 1
 
 
 def test_a_local_store_shares_the_checkpoints_files(copied, capsys):
     command_json(capsys, "sync", copied.path)
     own = {path.stat().st_ino for path in copied.path.rglob("step-*")}
-    assert own and {path.stat().st_ino for path in (copied.path.parent / "artifacts").rglob("step-*")} == own
+    assert own
+    assert {path.stat().st_ino for path in (copied.path.parent / "artifacts").rglob("step-*")} == own
 
 
 def older_store(path):
@@ -182,7 +187,9 @@ def test_a_store_of_an_older_mlflow_is_left_as_it_is(copied, capsys, given):
     before = path.read_bytes()
     flags = ["--tracking-uri", f"sqlite:///{path}"] if given else []
     status, _, err = command(capsys, "sync", copied.path, *flags)
-    assert status == 1 and "mlflow db upgrade" in err and f"move {path} away" in err
+    assert status == 1
+    assert "mlflow db upgrade" in err
+    assert f"move {path} away" in err
     assert path.read_bytes() == before
 
     with closing(sqlite3.connect(path)) as db, db:

@@ -126,7 +126,8 @@ def test_the_link_opens_on_the_verdict_and_each_arms_winners(laddered, link, pag
         cells = page.locator(f".ag-row[row-id='{name.get_attribute('row-id')}']")
         expect(cells.get_by_text(str(trial.settings["train.lr"]))).to_be_in_viewport()
         expect(cells.locator("[col-id*='test/accuracy']")).to_contain_text(str(trial.scores["test/accuracy"].value)[:5])
-    assert page.get_by_text(QUESTION).count() == 1 and page.get_by_role("link", name="link", exact=True).count() == 0
+    assert page.get_by_text(QUESTION).count() == 1
+    assert page.get_by_role("link", name="link", exact=True).count() == 0
 
 
 def test_no_number_is_cut_off_and_the_sidebar_is_that_for_training(link, page):
@@ -174,7 +175,8 @@ def test_stopped_trials_are_plotted_apart_from_finished_ones(laddered, link, pag
     page = follow(page, link, f"{view} search trials")
     expect(page.get_by_text(f"{len(expected)} matching runs")).to_be_visible()
     [points] = traces(page, 1)
-    assert expected and sorted(zip(map(float, points["x"]), points["y"], strict=True)) == expected
+    assert expected
+    assert sorted(zip(map(float, points["x"]), points["y"], strict=True)) == expected
 
 
 def test_the_search_trials_that_are_loaded_first_are_not_the_best_ones(laddered, link, page):
@@ -237,7 +239,8 @@ def test_the_report_needs_no_network(laddered, page):
     page.on("request", lambda request: requests.append(request.url))
     page.goto(report := (laddered.path / "report.html").as_uri())
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-    assert len(widths) >= 5 and all(widths)
+    assert len(widths) >= 5
+    assert all(widths)
     assert [url for url in requests if not url.startswith("data:")] == [report]
 
 
@@ -272,5 +275,6 @@ def test_a_printed_report_has_its_closed_sections_and_no_heading_at_a_pages_end(
     assert all(cell.split()[0] in text for cell in closed)
     headings = set(page.locator("h2, h3, summary").all_inner_texts())
     last_lines = {sheet.strip().rpartition("\n")[2].strip() for sheet in text.split("\f")}
-    assert len(last_lines) > 3 and not last_lines & headings
+    assert len(last_lines) > 3
+    assert not last_lines & headings
     assert page.locator("details[open]").count() == 0

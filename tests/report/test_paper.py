@@ -49,7 +49,8 @@ def test_whatever_the_arms_are_called(tmp_path, capsys):
     arms = {name: {"model": {"heads": 2}, "train": {"lr": 0.01}} for name in names}
     folder = drive(write_space(tmp_path, arms=arms), tmp_path)
     text = paper_of(folder, capsys)
-    assert all(name in text for name in names) and str(Results(folder).headline[0]) in text
+    assert all(name in text for name in names)
+    assert str(Results(folder).headline[0]) in text
 
 
 EXPECTED = {

@@ -37,7 +37,8 @@ def test_the_tables_hold_the_ledger(copied, capsys):
     for row in summary.filter(metric="test/accuracy").iter_rows(named=True):
         assert row["mean"] == pytest.approx(scores.filter(arm=row["arm"])["value"].mean())
         assert row["mean"] == pytest.approx(result["arms"][row["arm"]]["mean"])
-        assert row["low"] < row["mean"] < row["high"] and row["shortcut_name"] == "stop_after_1"
+        assert row["low"] < row["mean"] < row["high"]
+        assert row["shortcut_name"] == "stop_after_1"
 
 
 def test_the_page_stands_alone_and_claims_nothing_of_untrained_models(copied):
@@ -77,7 +78,8 @@ def test_a_name_stays_text(tmp_path, capsys):
     folder = drive(write_space(tmp_path, arms=arms, question="<script>alert(1)</script>"), tmp_path / "runs")
     _, out, _ = command(capsys, "report", folder.path)
     text = (folder.path / "report.html").read_text(encoding="utf-8")
-    assert "<b>" not in text and "<script>alert" not in text
+    assert "<b>" not in text
+    assert "<script>alert" not in text
     assert all(name in html.unescape(text) and name in out for name in names)
     with (folder.path / "summary.csv").open(encoding="utf-8") as file:
         assert {row["arm"] for row in csv.DictReader(file)} == {names[0], "'=1+1", names[2]}
@@ -87,7 +89,8 @@ def test_a_name_stays_text(tmp_path, capsys):
 @pytest.mark.parametrize("kill_after", [1, 12])
 def test_a_study_in_progress_has_a_report(tmp_path, kill_after):
     text = report_page(drive(write_space(tmp_path), tmp_path, kill_after=kill_after))
-    assert "There is no answer yet" in text and "is unfinished" in text
+    assert "There is no answer yet" in text
+    assert "is unfinished" in text
 
 
 def test_diverged_seeds_count(tmp_path):
@@ -151,7 +154,8 @@ def test_arms_that_train_on_other_graphs_are_drawn_on_the_same_one(tmp_path):
     settings = {"task": {"kind": "path_star", "length": 4}, "model": {"width": 4}, "train": {}, "eval": evaluation}
     figure = example(Results(drive(write_space(tmp_path, **settings, arms=arms, budget={"steps": 1}), tmp_path))).figure
     first, second = ([text.get_text() for text in axes.texts if text.get_text()] for axes in figure.axes)
-    assert first == second and len(first) == 7
+    assert first == second
+    assert len(first) == 7
 
 
 def test_studies_side_by_side(copied, tmp_path, capsys):
@@ -161,8 +165,11 @@ def test_studies_side_by_side(copied, tmp_path, capsys):
     )
     result = command_json(capsys, "report", copied.path, other.path)
     text = (copied.path.parent / "comparison.html").read_text(encoding="utf-8")
-    assert result["report"].endswith("comparison.html") and "<b>" not in text
-    assert "runs/tiny" in text and "other/tiny" in text and "not all scored on the same problems" in text
+    assert result["report"].endswith("comparison.html")
+    assert "<b>" not in text
+    assert "runs/tiny" in text
+    assert "other/tiny" in text
+    assert "not all scored on the same problems" in text
     assert all(f"{arm['mean']:.3f} [" in text for study in result["studies"] for arm in study["arms"].values())
     assert command(capsys, "report", copied.path, other.path, "--output", other.ledger_path)[0] == 2
 

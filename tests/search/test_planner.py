@@ -114,7 +114,8 @@ def test_a_broken_checkpoint_falls_back_to_the_one_before(finished, tmp_path):
     path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     steps = []
     drive(space, tmp_path, tamper=lambda job, update: steps.append(update.result.step) or update)
-    assert steps[0] == 4 and path.read_bytes() == whole
+    assert steps[0] == 4
+    assert path.read_bytes() == whole
     assert substance(folder) == substance(finished)
 
 
@@ -200,7 +201,8 @@ def test_failed_trials_are_tried_again_by_the_next_launch(finished, tmp_path):
     with pytest.raises(StudyFailed):
         drive(write_space(tmp_path), tmp_path, tamper=lambda job, update: Update(error="ImportError: no torch"))
     folder = drive(write_space(tmp_path), tmp_path)
-    assert len(trials_of(folder)) == 14 and {t.outcome for t in trials_of(folder)} == {"completed", "pruned"}
+    assert len(trials_of(folder)) == 14
+    assert {t.outcome for t in trials_of(folder)} == {"completed", "pruned"}
 
 
 def test_trials_that_fail_again_do_not_stop_a_continued_study(tmp_path):
@@ -218,7 +220,8 @@ def test_a_trial_whose_worker_keeps_dying_fails(tmp_path):
         planner = Planner(ledger, folder.places(ledger.study()), next_repeat)
         for _ in range(3):
             job = planner.next_job()
-            assert job.trial == "fixed-s000" and [checkpoint.step for checkpoint in job.checkpoints] == [2]
+            assert job.trial == "fixed-s000"
+            assert [checkpoint.step for checkpoint in job.checkpoints] == [2]
             planner.lost(job.trial, "killed")
         assert planner.next_job().trial == "looped-s000"
     assert trials_of(folder)[0].outcome == "failed"
@@ -295,7 +298,8 @@ def test_a_stored_study_keeps_the_precision_of_its_trials(stored):
 
 def test_the_trials_that_are_measured_are_the_heaviest_and_need_no_donor():
     [trial] = heaviest_trials(read_space("collatz_transplant", settings=["arms.sister_donor.model.decoder.depth=9"]))
-    assert trial.config["model"]["decoder"]["depth"] == 9 and trial.config["stages"][0]["borrow"] == {}
+    assert trial.config["model"]["decoder"]["depth"] == 9
+    assert trial.config["stages"][0]["borrow"] == {}
 
 
 def test_the_time_left_counts_the_gaps_between_trials_but_no_interruption(finished):

@@ -84,7 +84,8 @@ def test_a_guessed_direction_is_called_a_guess_until_a_mode_settles_it(tmp_path,
     trials = trials_of(folder)
     drive(space(tmp_path), tmp_path, ["confirm.mode=min"])
     out = command(capsys, "report", folder.path)[1]
-    assert "untrained loses to the configuration found for trained" in out and "Nothing declares" not in out
+    assert "untrained loses to the configuration found for trained" in out
+    assert "Nothing declares" not in out
     assert trials_of(folder) == trials
 
 
@@ -98,7 +99,8 @@ def test_a_declared_measure_leads_the_search_the_verdict_the_interval_and_the_sh
     assert "untrained loses to the configuration found for trained" in study.verdicts()[0]
     arm = command_json(capsys, "report", folder.path)["arms"]["trained"]
     assert (arm["mean"], arm["shortcut_name"], arm["clears_shortcut"]) == (0, "last_bit", True)
-    assert arm["low"] == pytest.approx(0, abs=1e-12) and 0.01 < arm["high"] < 0.03
+    assert arm["low"] == pytest.approx(0, abs=1e-12)
+    assert 0.01 < arm["high"] < 0.03
     assert "Nothing declares" not in (folder.path / "report.html").read_text()
 
 

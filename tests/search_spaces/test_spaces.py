@@ -100,7 +100,8 @@ def test_the_json_schema_accepts_every_shipped_space_and_refuses_a_typo():
 def test_only_task_and_budget_are_required(read):
     space = read("task: {kind: pointer}\nbudget: {steps: 3}")
     assert space == read("question:\ntask: {kind: pointer}\nbudget: {steps: 3}")
-    assert list(space.arms) == ["main"] and space.arms["main"].model["width"] == 64
+    assert list(space.arms) == ["main"]
+    assert space.arms["main"].model["width"] == 64
 
 
 def test_the_scale_then_set_then_the_arm(read):
@@ -133,7 +134,8 @@ def test_a_stepped_or_logarithmic_range_gives_each_value_its_share(written, valu
     axis = Range.parse(written)
     counts = Counter(axis.value(axis.at(number / 1000)) for number in range(1000))
     assert {value: count / 1000 for value, count in counts.items()} == pytest.approx(values, abs=0.002)
-    assert list(axis.steps) == list(values) and all(axis.coordinate(value) == value for value in values)
+    assert list(axis.steps) == list(values)
+    assert all(axis.coordinate(value) == value for value in values)
     assert axis.coordinate(min(values) + 0.05) is None
 
 
@@ -143,12 +145,14 @@ def test_a_range_is_replaced_whole(read):
 
 def test_null_removes_an_arm_or_restores_a_default(read):
     arms = read(CLEAN, "arms.deep=null", "arms.looped.model.width=null").arms
-    assert list(arms) == ["looped"] and arms["looped"].model["width"] == 64
+    assert list(arms) == ["looped"]
+    assert arms["looped"].model["width"] == 64
 
 
 def test_an_empty_heading_changes_nothing(read):
     arms = read(CLEAN.replace("arms:\n", "arms:\n  plain:\n  bare:\n    model:\n")).arms
-    assert arms["plain"] == arms["bare"] and arms["plain"].model["width"] == 32
+    assert arms["plain"] == arms["bare"]
+    assert arms["plain"].model["width"] == 32
 
 
 def test_a_multiplied_budget_follows_the_scale(read):
@@ -410,7 +414,8 @@ def test_a_value_of_any_shape_never_gives_a_traceback(tmp_path_factory, path, va
 def test_a_continued_study_keeps_the_defaults_that_it_began_with(read):
     older, now = read(CLEAN, "train.warmup=0.3"), read(CLEAN, "search.trials_per_arm=20")
     space = continued(older, now, written=["search.trials_per_arm"])
-    assert space.arms["deep"].train["warmup"] == 0.3 and space.search.trials_per_arm == 20
+    assert space.arms["deep"].train["warmup"] == 0.3
+    assert space.search.trials_per_arm == 20
     with pytest.raises(BadInput, match=r"arms.deep.train.warmup was 0.3 and is now 0.05.*--name"):
         continued(older, now, written=["arms.deep.train.warmup"])
 
@@ -472,7 +477,8 @@ def test_the_manual_has_every_key():
         inner = schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ()
         return found.union(*map(keys, inner))
 
-    assert "max_unrolls" in keys(json_schema()) and keys(json_schema()) - named == {"$schema"}
+    assert "max_unrolls" in keys(json_schema())
+    assert keys(json_schema()) - named == {"$schema"}
 
 
 def test_removing_an_arm_removes_its_pairs():

@@ -106,7 +106,8 @@ def dry_run(tmp_path, capsys, monkeypatch):
 )
 def test_a_setting_that_would_be_misread_is_refused(dry_run, settings, message):
     status, _, err = dry_run(*(f"--set={setting}" for setting in settings))
-    assert status == 2 and message in err, err
+    assert status == 2, err
+    assert message in err, err
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,8 @@ def test_dense_supervision_has_its_effect_in_a_later_stage(tmp_path):
             return [point.metrics["val/loss"] for point in ledger.evaluations("main-c0")]
 
     with_it, without = losses(True), losses(False)
-    assert with_it[0] == pytest.approx(without[0]) and with_it[-1] != pytest.approx(without[-1])
+    assert with_it[0] == pytest.approx(without[0])
+    assert with_it[-1] != pytest.approx(without[-1])
 
 
 @pytest.mark.usefixtures("without_ray")
@@ -190,7 +192,8 @@ def test_a_stored_study_goes_on_with_what_would_refuse_a_new_one_until_it_is_edi
 )
 def test_the_dry_run_refuses_the_flags_that_a_launch_refuses(dry_run, flags, message):
     status, _, err = dry_run(*flags)
-    assert status == 2 and message in err, err
+    assert status == 2, err
+    assert message in err, err
 
 
 @pytest.mark.parametrize(
@@ -204,7 +207,8 @@ def test_the_dry_run_refuses_the_flags_that_a_launch_refuses(dry_run, flags, mes
 )
 def test_evaluate_passes_over_no_flag(finished, capsys, flags, message):
     status, _, err = command(capsys, "evaluate", finished.path, "fixed", *flags)
-    assert status == 2 and message in err, err
+    assert status == 2, err
+    assert message in err, err
     with pytest.raises(SystemExit):
         command(capsys, "evaluate", finished.path, "fixed", "--data", "")
 
@@ -244,7 +248,8 @@ def test_a_read_only_study_has_a_report_and_a_ui_that_ends_on_ctrl_c(copied, cap
     script = f'mount --bind {home} {home} && mount -o remount,bind,ro {home} && exec "$@"'
     prefix = ["unshare", "-rm", "sh", "-c", script, "sh"]
     report = Path(json.loads(study("report", copied.path, "--json", prefix=prefix).out)["report"])
-    assert "<h1>" in report.read_text() and not report.is_relative_to(home)
+    assert "<h1>" in report.read_text()
+    assert not report.is_relative_to(home)
     shutil.rmtree(report.parent)
     assert "read-only" in study("sync", copied.path, prefix=prefix, status=2).err
 

@@ -14,7 +14,8 @@ from study.training.trainer import Trainer
 def exported(capsys, folder, tmp_path, name, *flags):
     """The export's own study, launched from another folder."""
     status, text, _ = command(capsys, "export", folder.path, name, *flags)
-    assert status == 0 and len(text.splitlines()) <= 40
+    assert status == 0
+    assert len(text.splitlines()) <= 40
     assert text == open_study(folder.path).export(name, weights=bool(flags))
     (elsewhere := tmp_path / "elsewhere").mkdir(exist_ok=True)
     (elsewhere / "winner.yaml").write_text(text, encoding="utf-8")
@@ -87,10 +88,8 @@ def test_the_winner_is_of_the_best_search_everywhere_and_no_logged_model_is_dele
     folder = study_with(repeats=2)
     assert open_study(folder.path).winners() == {"only": "only-c1"}
     assert command_json(capsys, "report", folder.path)["arms"]["only"]["winner"] == "only-c1"
-    assert (
-        "only-c1" in command(capsys, "report", folder.path)[1]
-        and "only-c1" in (folder.path / "report.html").read_text()
-    )
+    assert "only-c1" in command(capsys, "report", folder.path)[1]
+    assert "only-c1" in (folder.path / "report.html").read_text()
     assert command_json(capsys, "status", folder.path)["arms"]["only"]["winner"] == "only-c1"
     assert {command_json(capsys, name, folder.path, "only")["trial"] for name in ("export", "evaluate", "replay")} == {
         "only-c1"

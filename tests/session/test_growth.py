@@ -81,17 +81,20 @@ def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
         plan = study.edit(changes).preview(capsys, *(f"--redo={arm}" for arm in redo))
         assert study.folder.ledger_path.read_bytes() == ledger
         trained, scored = study.launch(redo=redo)
-        assert not trained & ever and len(scored) == plan["growth"]["scored_again"]
+        assert not trained & ever
+        assert len(scored) == plan["growth"]["scored_again"]
         assert len(trained) == plan["growth"]["to_train"] or (not exact and len(trained) > plan["growth"]["to_train"])
         assert (plan["growth"]["flops_to_train"] > 0) == bool(trained)
         ever.update(trained)
         now = {trial.id: trial for trial in trials_of(study.folder)}
         for name, (config, steps, scores) in before.items():
-            assert (now[name].config, now[name].steps) == (config, steps) and now[name].scores.items() >= scores.items()
+            assert (now[name].config, now[name].steps) == (config, steps)
+            assert now[name].scores.items() >= scores.items()
         return trained, scored, " ".join(plan["notices"])
 
     trained, _, notices = step(DEEP)
-    assert {name.partition("-")[0] for name in trained} == {"deep"} and "the arm deep was added" in notices
+    assert {name.partition("-")[0] for name in trained} == {"deep"}
+    assert "the arm deep was added" in notices
     from_the_start = Growing(tmp_path / "other", **DEEP).edit({})
     from_the_start.launch()
     assert of_arm(study.folder, "deep") == of_arm(from_the_start.folder, "deep")
@@ -102,12 +105,14 @@ def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
 
     heads = {trial.id: trial.settings["model.heads"] for trial in trials_of(study.folder)}
     trained, _, notices = step({"model.heads": {"choice": [1, 4, 2]}, "train.lr": {"log_uniform": [1e-4, 3e-2]}})
-    assert not trained and "takes more to explore" in notices
+    assert not trained
+    assert "takes more to explore" in notices
     assert {trial.id: [1, 4, 2][trial.point["model.heads"]] for trial in trials_of(study.folder)} == heads
     assert "fixed-s003" in step({"search.trials_per_arm": 4}, exact=False)[0]
 
     trained, scored, _ = step({"eval.test": [{"mapping": "cycle", "hops": [4, 5, 7]}]})
-    assert not trained and len(scored) == 24
+    assert not trained
+    assert len(scored) == 24
     assert step({"confirm.metric": "test/cycle_hops_7/accuracy", "confirm.baseline": "deep"})[:2] == (set(), set())
     found = api.open_study(study.folder.path)
     assert set(found.comparisons()["metric"]) == {"test/cycle_hops_7/accuracy"}
@@ -132,7 +137,8 @@ def test_every_edit_in_turn_trains_only_what_is_new(tmp_path, capsys):
     assert "fixed" in found.comparisons()["arm"]
 
     results = Results(study.folder)
-    assert len(results.study.earlier) == 11 and results.study.earlier[0].space.arms.keys() == {"fixed", "looped"}
+    assert len(results.study.earlier) == 11
+    assert results.study.earlier[0].space.arms.keys() == {"fixed", "looped"}
     assert any(
         text.startswith("After a first look at the test scores: the arm deep was")
         for text in statements(results.folder)
@@ -259,11 +265,11 @@ def test_a_study_of_the_release_gains_an_arm_and_a_slice(tmp_path):
     drive(tmp_path / "grown.yaml", tmp_path, ["checkpoints.every_seconds=180"], name="pointer")
 
     summary = api.open_study(folder.path).summary().filter(metric="test/permutation_hops_11/accuracy")
-    assert set(summary["arm"]) == set(space["arms"]) and set(summary["seeds"]) == {space["confirm"]["seeds"]}
+    assert set(summary["arm"]) == set(space["arms"])
+    assert set(summary["seeds"]) == {space["confirm"]["seeds"]}
     now = {trial.id: trial for trial in trials_of(folder)}
-    assert before and all(
-        (now[old.id].checkpoints, now[old.id].ended) == (old.checkpoints, old.ended) for old in before
-    )
+    assert before
+    assert all((now[old.id].checkpoints, now[old.id].ended) == (old.checkpoints, old.ended) for old in before)
 
 
 def test_a_slice_that_changes_is_scored_again_and_mlflow_shows_the_new_score(tmp_path, capsys):

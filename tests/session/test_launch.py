@@ -50,7 +50,8 @@ def test_a_launch_leaves_its_files_and_says_what_it_found(smoke):
         "report.html",
     }
     assert files <= {path.name for path in folder.path.iterdir()}
-    assert len(trials_of(folder)) == 64 and all(trial.finished for trial in trials_of(folder))
+    assert len(trials_of(folder)) == 64
+    assert all(trial.finished for trial in trials_of(folder))
     assert all(words in process.out for words in ("test/accuracy", "best shortcut", "ASHA stopped", "study ui runs/"))
     assert all(
         re.match(r"Starting|No finding is possible|\d+ of 64 trials|Writing", line) for line in process.err.splitlines()
@@ -64,7 +65,9 @@ def test_mlflow_holds_the_whole_study(smoke):
         r"looped-s001 unrolls=\d width=\d+ heads=\d depth=\d lr=\S+ dense\S+", runs["looped-s001"].info.run_name
     )
     tags = runs["fixed-c0"].data.tags
-    assert tags["hardware.threads"] == "1" and tags["hardware.device"] and tags["code_version"].startswith("0.")
+    assert tags["hardware.threads"] == "1"
+    assert tags["hardware.device"]
+    assert tags["code_version"].startswith("0.")
     assert list(folder.path.parent.glob(f"artifacts/*/{runs[None].info.run_id}/artifacts/report.html"))
 
 
@@ -77,14 +80,16 @@ def test_a_launch_keeps_to_loopback(smoke):
         pytest.skip("needs strace")
     text = trace.read_text(errors="replace")
     addresses = {ipaddress.ip_address(found) for found in re.findall(r'inet_(?:addr|pton)\([^"]*"([^"]+)"', text)}
-    assert addresses and all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+    assert addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
     assert "htons(53)" not in text
 
 
 def test_a_launch_leaves_no_process_and_nothing_of_rays_in_the_home(smoke):
     _, process, home = smoke
     await_end(process)
-    assert not list((home / "home").glob("*ray*")) and not (home / "mlruns").exists()
+    assert not list((home / "home").glob("*ray*"))
+    assert not (home / "mlruns").exists()
 
 
 @pytest.mark.parametrize(
@@ -109,21 +114,26 @@ def test_bad_input_starts_nothing(capsys, tmp_path, monkeypatch, flags, message)
     monkeypatch.chdir(tmp_path)
     flags = [flag.replace("{port}", str(free_port())) for flag in flags]
     status, _, err = command(capsys, "launch", "--space", "iso_flop", *flags)
-    assert status == 2 and message in err and not list(tmp_path.iterdir())
+    assert status == 2
+    assert message in err
+    assert not list(tmp_path.iterdir())
 
 
 def test_without_bash_a_launch_says_so_and_does_not_hang(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(tmp_path))
     status, _, err = command(capsys, "launch", "--space", "path_star")
-    assert status == 2 and "bash, which is not on the PATH" in err and not list(tmp_path.iterdir())
+    assert status == 2
+    assert "bash, which is not on the PATH" in err
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_launch_module_is_the_launch_command():
     result = subprocess.run(
         [sys.executable, "-m", "study.launch", "--space", "x", "--time-limit", "2"], capture_output=True, text=True
     )
-    assert result.returncode == 2 and "Write it like 90s" in result.stderr
+    assert result.returncode == 2
+    assert "Write it like 90s" in result.stderr
 
 
 def work_done(folder):
@@ -184,8 +194,10 @@ def test_a_time_limit_stops_with_a_checkpoint_while_mlflow_hangs(tmp_path):
             if trained := [trial for trial in trials_of(Folder(tmp_path / "tiny")) if trial.steps]:
                 break
     assert json.loads(process.out)["state"] == "interrupted"
-    assert "time limit" in process.err and "study sync" in process.err
-    assert trained and all(trial.checkpoints[-1].step == trial.steps for trial in trained)
+    assert "time limit" in process.err
+    assert "study sync" in process.err
+    assert trained
+    assert all(trial.checkpoints[-1].step == trial.steps for trial in trained)
     kept = b"".join(path.read_bytes() for path in (tmp_path / "tiny").rglob("*") if path.is_file())
     assert b"hunter2" not in kept + process.err.encode()
 
@@ -199,6 +211,7 @@ def test_a_full_disk_stops_the_study_and_leaves_a_sound_ledger(tmp_path, finishe
     space = write_space(tmp_path)
     arguments = ("launch", "--space", space, "--out", disk, "--max-concurrent", "1")
     process = study(*arguments, prefix=["unshare", "-rm", "sh", "-c", script, "sh"], status=1)
-    assert "free some space" in process.err and "Traceback" not in process.err
+    assert "free some space" in process.err
+    assert "Traceback" not in process.err
     assert trials_of(Folder(tmp_path / "saved" / "tiny"))
     assert substance(drive(space, tmp_path / "saved")) == substance(finished)

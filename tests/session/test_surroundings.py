@@ -64,7 +64,8 @@ def test_a_launch_gives_the_same_from_an_odd_path_with_odd_variables(tmp_path, w
     python = python_in(home / "my env")
     space = write_space(home, **ONE_TRIAL)
     ran = subprocess.run([python, *way], cwd=home, env=os.environ | ODD, capture_output=True, text=True, timeout=300)
-    assert ran.returncode == 0 and "Traceback" not in ran.stderr, ran.stderr
+    assert ran.returncode == 0, ran.stderr
+    assert "Traceback" not in ran.stderr, ran.stderr
     folder = Folder(home / "runs" / "tiny")
     assert "<svg" in (folder.path / "report.html").read_text() or any((folder.path / "figures").iterdir())
     assert substance(folder) == substance(drive(space, tmp_path))
@@ -78,7 +79,8 @@ def test_the_users_matplotlib_settings_do_not_reach_the_figures(copied, tmp_path
 
     (tmp_path / "matplotlibrc").write_text("text.usetex: True\nfont.size: 30\naxes.facecolor: black\n")
     usual = figures()
-    assert usual and figures(MATPLOTLIBRC=str(tmp_path), MPLBACKEND="no_such_backend") == usual
+    assert usual
+    assert figures(MATPLOTLIBRC=str(tmp_path), MPLBACKEND="no_such_backend") == usual
 
 
 def test_settings_can_be_any_mapping_at_any_depth(tmp_path):

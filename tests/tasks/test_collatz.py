@@ -54,7 +54,8 @@ def test_the_example_in_the_docstring():
 def test_the_splits_share_no_integer_and_leave_none_out(largest, tenths, seed):
     task = Collatz(largest=largest, test_tenths=tenths)
     train, val, test = (set(integers(task, split, 10_000, seed)) for split in ("train", "val", "test"))
-    assert len(train) + len(val) + len(test) == largest and train | val | test == set(range(1, largest + 1))
+    assert len(train) + len(val) + len(test) == largest
+    assert train | val | test == set(range(1, largest + 1))
     donor = Collatz(rule="thirds", base=3, largest=2 * largest, test_tenths=tenths)
     assert not set(integers(donor, "train", 2000)) & test
 
@@ -62,7 +63,8 @@ def test_the_splits_share_no_integer_and_leave_none_out(largest, tenths, seed):
 def test_the_exam_asks_each_integer_once_and_is_even_handed():
     asked = integers(Collatz(test_tenths=5), "test", 5000)
     assert len(set(asked)) == 5000
-    assert sum(n % 2 for n in asked) / 5000 == pytest.approx(0.5, abs=0.02) and 4000 < sum(asked[:50]) / 50 < 6000
+    assert sum(n % 2 for n in asked) / 5000 == pytest.approx(0.5, abs=0.02)
+    assert 4000 < sum(asked[:50]) / 50 < 6000
 
 
 def test_a_lookup_is_scored_on_its_training_integers():

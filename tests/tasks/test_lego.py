@@ -126,4 +126,5 @@ def test_attention_weights_find_planted_heads(encoding):
         assert weights(same[None, :, None].float(), chains.order)[2] == 1
     else:
         assert found[2, 0] == 0.5
-    assert similarity(maps, maps) == pytest.approx(1) and similarity(maps, maps.flip(2)) < 0.5
+    assert similarity(maps, maps) == pytest.approx(1)
+    assert similarity(maps, maps.flip(2)) < 0.5

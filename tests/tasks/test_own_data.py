@@ -131,7 +131,8 @@ def test_a_study_is_scored_on_its_files_and_says_what_they_share(tmp_path, capsy
     trial = folder.snapshot().trial("main")
     assert trial.scores["test/accuracy"].examples == trial.scores["test/best_unrolls/accuracy"].examples == 7
     on_the_file = command_json(capsys, "evaluate", folder.path, "main", "--data", tmp_path / "val.csv")
-    assert on_the_file["metrics"]["test/loss"] == trial.objective and on_the_file["examples"] == 11
+    assert on_the_file["metrics"]["test/loss"] == trial.objective
+    assert on_the_file["examples"] == 11
     assert [note for note in statements(folder) if "are also" in note] == [
         "2 of the 30 rows of train.csv are also test examples, and are left out of training."
     ]

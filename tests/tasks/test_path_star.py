@@ -95,8 +95,10 @@ def test_clever_hans_gets_the_later_steps_and_guesses_the_first(reverse):
     hans = task.shortcuts(problems, task.levels(), task.layout())["clever_hans"]
     scores = {name: float(v.nanmean()) for name, v in task.score(problems, batch.targets, hans, task.levels()).items()}
     assert scores["accuracy"] == scores["first_step/accuracy"] == pytest.approx(0.25, abs=0.025)
-    assert scores["later_steps/accuracy"] == 1 and is_clever_hans(scores["first_step/accuracy"], 1, 4)
-    assert not is_clever_hans(0.6, 1, 4) and not is_clever_hans(0.25, 0.5, 4)
+    assert scores["later_steps/accuracy"] == 1
+    assert is_clever_hans(scores["first_step/accuracy"], 1, 4)
+    assert not is_clever_hans(0.6, 1, 4)
+    assert not is_clever_hans(0.25, 0.5, 4)
 
 
 @pytest.mark.parametrize("encoding", ["published", "compact"])
@@ -114,7 +116,8 @@ def test_only_training_masks_the_path(encoding):
         ].tokens, evaluation.batch.tokens
 
     (masked, asked), (plain, usual) = tokens(0.3), tokens(0)
-    assert torch.equal(asked, usual) and torch.equal(masked[:, :-2], plain[:, :-2])
+    assert torch.equal(asked, usual)
+    assert torch.equal(masked[:, :-2], plain[:, :-2])
     assert (masked != plain).sum() / 4000 == pytest.approx(0.3, abs=0.03)
 
 
@@ -141,16 +144,15 @@ def test_samples_follow_the_temperature():
         torch.testing.assert_close(shares, expected, atol=0.025, rtol=0)
     evaluation = Eval(examples=8, test=[{"temperature": [0, 1.5], "samples": 3}])
     scores = Evaluator(Backend(network), Splits(config, Eval())).scores(slices(config.task, evaluation, "test"), "test")
-    assert (
-        scores.keys() == metric_names(config, evaluation, "test")
-        and scores["test/temperature_0/repeat_rate"].value == 1
-    )
+    assert scores.keys() == metric_names(config, evaluation, "test")
+    assert scores["test/temperature_0/repeat_rate"].value == 1
 
 
 def test_success_within_n_and_repeats_on_samples_worked_by_hand():
     tokens = torch.tensor([[1, 1, 2, 1], [0, 0, 3, 0], [5, 0, 6, 0]])[..., None]
     found = over_samples((tokens[..., 0] == 0).float(), tokens)
-    assert found["accuracy"].tolist() == [0, 0.75, 0.5] and found["within_4/accuracy"].tolist() == [0, 1, 1]
+    assert found["accuracy"].tolist() == [0, 0.75, 0.5]
+    assert found["within_4/accuracy"].tolist() == [0, 1, 1]
     torch.testing.assert_close(found["repeat_rate"], torch.tensor([2 / 3, torch.nan, 0]), equal_nan=True)
 
 
@@ -174,7 +176,8 @@ def read(text):
     ids=range(8),
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(variant):
-    assert read(variant) == read(CLEAN) and read(CLEAN)[3] == [[7, 4, 9], [0, 1, 6]]
+    assert read(variant) == read(CLEAN)
+    assert read(CLEAN)[3] == [[7, 4, 9], [0, 1, 6]]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +269,8 @@ def test_evaluate_scores_a_file_as_it_does_the_same_examples_of_the_test_split(t
     assert command_json(capsys, *arguments, "--data", tmp_path / "graphs.txt")["examples"] == 2
     assert "trained on 2 of the 2 test examples" in command(capsys, *arguments, "--data", tmp_path / "graphs.txt")[2]
     status, _, err = command(capsys, *arguments, "--set", "task.degree=3")
-    assert status == 2 and "degree would be 3, and the model is built for 2" in err
+    assert status == 2
+    assert "degree would be 3, and the model is built for 2" in err
 
 
 @pytest.mark.parametrize(("reverse", "place"), [(False, 1), (True, 2)])

@@ -21,7 +21,8 @@ def test_draws_are_uniform_and_independent():
     orders = Draws.at(0, "val", 0, 40_000).permutation(4) @ torch.tensor([64, 16, 4, 1])
     for outcomes, kinds in ((within, 64), (between, 64), (orders, 24)):
         counts = outcomes.unique(return_counts=True)[1]
-        assert len(counts) == kinds and chisquare(counts).pvalue > 0.001
+        assert len(counts) == kinds
+        assert chisquare(counts).pvalue > 0.001
 
 
 @given(st.integers(2, 40), st.integers(0, 10**6))

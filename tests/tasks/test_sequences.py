@@ -141,7 +141,8 @@ def test_a_model_learns_to_write_the_target_and_is_scored_on_rows_that_it_never_
     [result] = trainer.run()
     splits = Splits(config, Eval(), files)
     parts = [rows_in(config, examples_of(config.task, data, files)) for data in splits.data.values()]
-    assert sorted(itertools.chain(*parts)) == sorted(rows) and all(parts)
+    assert sorted(itertools.chain(*parts)) == sorted(rows)
+    assert all(parts)
     answers = Predictor(trainer.model, config).predict([question for question, _ in parts[2]])
     right = sum(answer == target for answer, (_, target) in zip(answers, parts[2], strict=True))
     assert 0.8 < right / len(answers) == pytest.approx(result.metrics["test/accuracy"])
@@ -236,7 +237,8 @@ def test_a_slice_can_be_added_unless_its_rows_were_trained_on(tmp_path):
 )
 def test_a_study_that_would_mislead_is_refused(tmp_path, capsys, files, changes, message):
     status, _, error = command(capsys, "launch", "--dry-run", "--space", space_on(tmp_path, files, **changes))
-    assert status == 2 and message in error
+    assert status == 2
+    assert message in error
 
 
 def test_longer_inputs_are_answered_where_positions_allow_it():

@@ -93,7 +93,8 @@ def by_singles(board, puzzle):
 def test_the_slice_singles_is_what_naked_and_hidden_singles_solve():
     puzzles = drawn(TASKS[9], count=10)
     expected = [by_singles(Board(9), puzzle) for puzzle in puzzles.givens.tolist()]
-    assert puzzles.by_singles.tolist() == expected and len(set(expected)) == 2
+    assert puzzles.by_singles.tolist() == expected
+    assert len(set(expected)) == 2
 
 
 @pytest.mark.parametrize("size", TASKS)
@@ -192,7 +193,8 @@ def test_a_study_trains_on_a_files_symmetries_and_on_none_of_a_scored_puzzles(tm
     [answer] = open_study(folder.path).load_model("only").predict(["".join(map(str, pool[0].tolist()))])
     assert len(answer) == 36
     page = report_page(folder)
-    assert "One grid, unroll by unroll" in page and "runs that collapse" in page
+    assert "One grid, unroll by unroll" in page
+    assert "runs that collapse" in page
 
 
 @pytest.mark.parametrize("line", ["534d6d6f19bc {} 2.5", "0000183b305c,{},1.2", "17 {}"])

@@ -264,7 +264,8 @@ def space_on(folder, text, task=(), **changes):
 )
 def test_bad_input_is_named(tmp_path, capsys, text, changes, message):
     status, _, error = command(capsys, "launch", "--dry-run", "--space", space_on(tmp_path, text, **changes))
-    assert status == 2 and message in error
+    assert status == 2
+    assert message in error
 
 
 def test_a_bad_byte_far_into_a_file_is_told_with_its_line(tmp_path):
@@ -333,12 +334,14 @@ def test_a_study_keeps_its_tokenizer_and_its_winner_goes_on_from_a_prompt(tmp_pa
     model = open_study(folder.path).load_model("looped")
     asked = [{"prompt": prose(30), "tokens": 20, "seed": seed} for seed in (0, 0, 1)]
     first, again, other = model.predict(asked)
-    assert first and first == again != other
+    assert first
+    assert first == again != other
     [likeliest] = model.predict([{"prompt": "the loop", "tokens": 1, "temperature": 0}])
     token = int(model.logits(["the loop"])[-1, 0, -1].argmax())
     assert likeliest == Tokenizer.from_file(str(bpe)).decode([token])
     page = report_page(folder)
-    assert "What the models write" in page and "Test loss [95%] by unroll count" in page
+    assert "What the models write" in page
+    assert "Test loss [95%] by unroll count" in page
     assert "<b>=" not in page
 
     worker = "import sys; sys.modules['tokenizers'] = None; from study import cli; sys.exit(cli.main(sys.argv[1:]))"
@@ -395,4 +398,5 @@ def test_gpt2s_vocabulary_trains_and_scores_with_dense_supervision_in_little_mem
         [sys.executable, "-c", script, space, tmp_path], env=environment, stdout=subprocess.PIPE, check=True
     )
     loss, kilobytes = map(float, printed.stdout.split())
-    assert 9 < loss < 13 and kilobytes < 1_600_000
+    assert 9 < loss < 13
+    assert kilobytes < 1_600_000

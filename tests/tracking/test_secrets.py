@@ -63,7 +63,8 @@ def test_no_command_prints_or_stores_one(uri, tmp_path, capsys):
         assert "://" in err
         said += out + err
     kept = b"".join(path.read_bytes() for path in (tmp_path / "tiny").rglob("*") if path.is_file())
-    assert SECRET not in said and SECRET.encode() not in kept
+    assert SECRET not in said
+    assert SECRET.encode() not in kept
 
 
 @pytest.mark.parametrize(
@@ -73,4 +74,5 @@ def test_a_mistyped_flag_does_not_echo_one(words, capsys):
     with pytest.raises(SystemExit):
         command(capsys, "sync", "x", *words)
     err = capsys.readouterr().err
-    assert "unrecognized" in err and SECRET not in err
+    assert "unrecognized" in err
+    assert SECRET not in err

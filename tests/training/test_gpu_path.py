@@ -70,7 +70,8 @@ def test_blocks_compile_whole_once_for_every_unroll_and_trial_and_give_the_eager
     for seed in range(2):
         run = trainer(case, seed, compiler=backend)
         assert losses(run) == pytest.approx(losses(trainer(case, seed)), rel=1e-4)
-        assert run.backend.name == "compiled" and len(compiled) == graphs
+        assert run.backend.name == "compiled"
+        assert len(compiled) == graphs
 
 
 def test_a_compiler_that_fails_leaves_a_warning_and_the_eager_path():
@@ -80,7 +81,8 @@ def test_a_compiler_that_fails_leaves_a_warning_and_the_eager_path():
     run = trainer("looped", compiler=backend)
     with pytest.warns(UserWarning, match="training is slower"):
         assert losses(run) == pytest.approx(losses(trainer("looped")), rel=1e-4)
-    assert run.backend.name == "torch" and "no compiler" in run.backend.notice
+    assert run.backend.name == "torch"
+    assert "no compiler" in run.backend.notice
 
 
 class Strays(TorchDispatchMode):
@@ -106,7 +108,8 @@ def test_a_step_reads_nothing_back_and_has_no_cpu_tensor_once_its_problems_are_c
     run.train_steps()  # it chooses the problems of the next steps too
     with Strays() as strays:
         run.train_steps()
-    assert not strays.found and {"aten::_fused_adamw_", "aten::embedding_dense_backward"} <= strays.seen
+    assert not strays.found
+    assert {"aten::_fused_adamw_", "aten::embedding_dense_backward"} <= strays.seen
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -115,7 +118,8 @@ def test_on_a_gpu_each_trial_of_a_worker_is_captured_and_gives_the_eager_numbers
     for seed in range(2):
         run = trainer(case, seed, device="cuda", backend="auto", steps=40)
         assert losses(run) == pytest.approx(losses(trainer(case, seed, device="cuda", steps=40)), rel=0.03)
-        assert run.updates.backend_name == "captured" and run.updates.replays, run.backend.notice
+        assert run.updates.backend_name == "captured", run.backend.notice
+        assert run.updates.replays
         del run
         assert devices.free_memory(torch.device("cuda"))
 
@@ -134,7 +138,8 @@ def test_on_a_gpu_later_trials_hold_no_more_memory():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_a_tiny_trial_is_measured_to_leave_room():
     need = measure_need(trainer("looped", backend="auto").assignment, Files())
-    assert 0 < need.busy < 0.9 and 0 < need.trial_bytes < need.card_bytes
+    assert 0 < need.busy < 0.9
+    assert 0 < need.trial_bytes < need.card_bytes
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

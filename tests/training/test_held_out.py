@@ -113,7 +113,8 @@ def scored(folder, split):
 def test_a_small_task_is_shared_out_whole_with_no_split_empty(tmp_path, trained, task, problems, test):
     folder = drive(space_of(tmp_path, plugin="parity.py", task=task, eval={"test": test}), tmp_path)
     splits = [trained, scored(folder, "val"), scored(folder, "test")]
-    assert all(splits) and sum(map(len, splits)) == len(set().union(*splits)) == problems
+    assert all(splits)
+    assert sum(map(len, splits)) == len(set().union(*splits)) == problems
     assert trials_of(folder)[0].scores["test/accuracy"].examples == len(splits[2])
     assert f"{len(splits[2])} for test" in " ".join(folder.snapshot().study.data_notes)
 
@@ -166,7 +167,8 @@ def shared(config, evaluation, monkeypatch):
         patch.setattr(type(config.task), "encode", watched)
         for stage in range(len(config.stage_ends)):
             stream.draw(stage, 0, 0, 1.0)
-    assert met and held_out
+    assert met
+    assert held_out
     return len(met & held_out)
 
 
@@ -218,7 +220,9 @@ COLLATZ = {"kind": "collatz", "largest": 200}
 def test_a_test_file_takes_its_problems_out_of_training_and_validation(tmp_path, trained):
     evaluation = {"test_data": integers(tmp_path, "some.csv", [*range(1, 151), 7])}
     folder = drive(space_of(tmp_path, task=COLLATZ, eval=evaluation), tmp_path)
-    assert len(trained) == 35 and len(scored(folder, "val")) == 5 and len(scored(folder, "test")) == 150
+    assert len(trained) == 35
+    assert len(scored(folder, "val")) == 5
+    assert len(scored(folder, "test")) == 150
     assert len(trained | scored(folder, "val") | scored(folder, "test")) == 190
     assert "1 of the 151 rows of some.csv repeat" in " ".join(folder.snapshot().study.data_notes)
 
@@ -226,7 +230,8 @@ def test_a_test_file_takes_its_problems_out_of_training_and_validation(tmp_path,
 def test_generated_splits_give_way_to_a_training_file(tmp_path, trained):
     train = {"data": integers(tmp_path, "train.csv", range(1, 151))}
     folder = drive(space_of(tmp_path, task=COLLATZ, train=train), tmp_path)
-    assert len(trained) == 150 and len(scored(folder, "test") - trained) == 10
+    assert len(trained) == 150
+    assert len(scored(folder, "test") - trained) == 10
 
 
 def test_a_row_of_two_files_is_left_to_the_test(tmp_path, trained):
@@ -237,7 +242,8 @@ def test_a_row_of_two_files_is_left_to_the_test(tmp_path, trained):
     }
     folder = drive(space_of(tmp_path, task=COLLATZ, train=train, eval=evaluation), tmp_path)
     splits = [trained, scored(folder, "val"), scored(folder, "test")]
-    assert list(map(len, splits)) == [88, 29, 4] and len(set().union(*splits)) == 121
+    assert list(map(len, splits)) == [88, 29, 4]
+    assert len(set().union(*splits)) == 121
     assert folder.snapshot().study.data_notes == [
         "12 of the 100 rows of train.csv are also validation or test examples, and are left out of training.",
         "1 of the 30 rows of val.csv are also test examples, and are left out of validation.",
@@ -255,7 +261,8 @@ def test_a_row_of_two_files_is_left_to_the_test(tmp_path, trained):
 def test_a_file_of_every_problem_is_refused(tmp_path, capsys, settings, message):
     integers(tmp_path, "all.csv", range(1, 201))
     status, _, err = command(capsys, "launch", "--space", space_of(tmp_path, task=COLLATZ, **settings))
-    assert status == 2 and message in err
+    assert status == 2
+    assert message in err
 
 
 def test_shorter_words_are_called_trained_on_and_stay_out_of_the_verdicts_metric(tmp_path):
@@ -294,4 +301,5 @@ def test_so_is_a_checkpoint_that_was_trained_on_it(tmp_path, capsys):
         file = str(donor.path / trials_of(donor)[0].checkpoints[-1].path)
         space = space_of(tmp_path, task=task, stages=[{"borrow": {"looped": {"file": file}}}])
         outcomes.append(command(capsys, "launch", "--space", space, "--dry-run"))
-    assert [status for status, *_ in outcomes] == [0, 2] and "which trains on 34 of the 34 test" in outcomes[1][2]
+    assert [status for status, *_ in outcomes] == [0, 2]
+    assert "which trains on 34 of the 34 test" in outcomes[1][2]

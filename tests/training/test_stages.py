@@ -58,7 +58,8 @@ def test_the_buffer_has_its_size_and_share_and_holds_earlier_examples(fixed):
 
 def test_a_stage_can_have_its_own_buffer():
     settings = config([*STAGES[:2], {**STAGES[2], "replay": 0}], replay=7)
-    assert len(examples(settings, 1)[0]) == 7 and not examples(settings, 2)[0]
+    assert len(examples(settings, 1)[0]) == 7
+    assert not examples(settings, 2)[0]
 
 
 def test_seeds_in_a_row_take_every_order():
@@ -66,7 +67,8 @@ def test_seeds_in_a_row_take_every_order():
         settings = TrialConfig.model_validate(config(**train))
         return {tuple(task.experiences for task in settings.stage_tasks(seed)) for seed in range(1000, 1006)}
 
-    assert len(orders(stage_order="by_seed")) == 6 and len(orders()) == 1
+    assert len(orders(stage_order="by_seed")) == 6
+    assert len(orders()) == 1
 
 
 @pytest.mark.parametrize("loop", [{"unrolls": 2}, {"kind": "aligned", "margin": 1}])
@@ -232,7 +234,8 @@ def test_shortcuts_and_the_report_know_the_hardest_stage(tmp_path):
 def test_a_diverged_trial_does_not_pass_for_one_that_forgets_nothing(tmp_path):
     flags = ["train.lr=1e12", "confirm.metric=test/stage_0.after_2/task_accuracy"]
     results = Results(drive(staged_space(tmp_path), tmp_path, flags))
-    assert results.summaries["test/performance_maintenance"]["a"].estimate.values == (-1, -1) and results.headline
+    assert results.summaries["test/performance_maintenance"]["a"].estimate.values == (-1, -1)
+    assert results.headline
 
 
 def test_the_best_unroll_count_is_picked_among_those_that_have_the_measure(monkeypatch):

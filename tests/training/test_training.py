@@ -86,7 +86,9 @@ def test_a_diverged_trial_is_scored_at_its_last_finite_weights(lr):
     expected = run.test(ended=True)
     run.config = trainer(lr=lr).config
     report = run.advance()
-    assert report.outcome == "diverged" and report.scores == expected and "val/loss" not in report.metrics
+    assert report.outcome == "diverged"
+    assert report.scores == expected
+    assert "val/loss" not in report.metrics
 
 
 def test_every_trial_is_scored_on_the_same_examples():

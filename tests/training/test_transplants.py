@@ -87,8 +87,10 @@ def test_parts_are_frozen_rewound_and_reset_and_a_trial_resumes_anywhere(optimiz
     for _ in range(6):
         whole.advance(lambda: True)
         weights.append(whole._copy_weights())
-    assert same(weights[1], weights[3], "encoder") and not same(weights[3], weights[4], "encoder")
-    assert same(weights[4], weights[5], "decoder") and not weights[5]["decoder.looped.0.down.weight"].any()
+    assert same(weights[1], weights[3], "encoder")
+    assert not same(weights[3], weights[4], "encoder")
+    assert same(weights[4], weights[5], "decoder")
+    assert not weights[5]["decoder.looped.0.down.weight"].any()
     whole.stages.begin(1)
     assert same(whole.model.state_dict(), weights[0], "decoder")
 
@@ -282,7 +284,8 @@ def test_a_plateau_is_long_level_and_off_the_floor():
         return plateau(list(enumerate(values, 1)), 0.7)
 
     assert found(0.1, 0.45, 0.5, 0.48, 0.52, 0.8, 1, 1, 1, 1) == (2, 5)
-    assert not found(0, 0, 0, 0, 0.4, 0.8, 1, 1, 1) and not found(0.1, 0.25, 0.4, 0.55, 0.7)
+    assert not found(0, 0, 0, 0, 0.4, 0.8, 1, 1, 1)
+    assert not found(0.1, 0.25, 0.4, 0.55, 0.7)
 
 
 @pytest.mark.parametrize("shared_start", [False, True])

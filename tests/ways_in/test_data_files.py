@@ -48,10 +48,12 @@ def test_a_task_with_only_a_reader_is_split_trained_and_checked(tmp_path, capsys
     space = write_space(tmp_path, **SHARED, task={"kind": "labelled"}, train={"data": "dna.txt"}, eval={"times": 1})
     assert command_json(capsys, "check", space)["passed"]
     score = trials_of(drive(space, tmp_path))[0].scores["test/accuracy"]
-    assert 15 < score.examples < 40 and score.shortcut is None
+    assert 15 < score.examples < 40
+    assert score.shortcut is None
     (tmp_path / "dna.txt").write_text("\n".join([*lines, "GATTACA 1"]))
     status, _, error = command(capsys, "launch", "--dry-run", "--space", space)
-    assert status == 2 and "dna.txt, line 257: it should be 4 letters" in error
+    assert status == 2
+    assert "dna.txt, line 257: it should be 4 letters" in error
 
 
 def test_a_large_file_is_mapped_from_the_studys_copy(tmp_path):
@@ -61,7 +63,8 @@ def test_a_large_file_is_mapped_from_the_studys_copy(tmp_path):
     assert files.made("its end", lambda out: out.write(content[5:])) == content[5:]
     files.keep_in(place := Storage(str(tmp_path / "study")))
     of_a_worker = Files(place)
-    assert not isinstance(of_a_worker.content(name), bytes) and of_a_worker.read(name) == content
+    assert not isinstance(of_a_worker.content(name), bytes)
+    assert of_a_worker.read(name) == content
     assert of_a_worker.made("its end", lambda out: pytest.fail("made again")) == content[5:]
 
 
@@ -71,4 +74,5 @@ def test_workers_check_and_train_a_task_whose_setting_names_a_large_file(tmp_pat
     task = {"kind": "first_in_order", "words": "words.txt"}
     space = write_space(tmp_path, **SHARED, task=task, train={}, eval={"examples": 8, "times": 1})
     result = json.loads(study("launch", "--space", space, "--json", cwd=tmp_path).out)
-    assert result["state"] == "finished" and result["arms"]["only"]["shortcut_name"] == "first_word"
+    assert result["state"] == "finished"
+    assert result["arms"]["only"]["shortcut_name"] == "first_word"

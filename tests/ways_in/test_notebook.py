@@ -25,12 +25,13 @@ def test_the_example_notebook_runs_and_shows_its_progress(tmp_path):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     first, grown, _, by_hops, inside, patched = (cell.outputs for cell in notebook.cells if cell.cell_type == "code")
-    assert "8 of 8 trials ended" in first[0].data["text/html"] and "looped" in first[-1].data["text/plain"]
+    assert "8 of 8 trials ended" in first[0].data["text/html"]
+    assert "looped" in first[-1].data["text/plain"]
     assert "8 finished trials kept" in grown[0].data["text/plain"]
-    assert "aligned" in grown[-1].data["text/html"] and "loops: finished" in grown[-1].data["text/html"]
-    assert "shape: (3, 2)" in by_hops[0].data["text/plain"] and "states: [3, 1, 9, 24]" in "".join(
-        each.text for each in inside
-    )
+    assert "aligned" in grown[-1].data["text/html"]
+    assert "loops: finished" in grown[-1].data["text/html"]
+    assert "shape: (3, 2)" in by_hops[0].data["text/plain"]
+    assert "states: [3, 1, 9, 24]" in "".join(each.text for each in inside)
     assert re.search(r"unpatched: 1 the other chase: 4\npatched .*4", "".join(each.text for each in patched))
     assert not [
         output for cell in notebook.cells for output in cell.get("outputs", []) if output.get("name") == "stderr"
@@ -112,7 +113,8 @@ def test_a_launch_winds_down_when_its_caller_is_interrupted_or_killed(tmp_path, 
         caller.send_signal(number)
         _, err = caller.communicate(timeout=120)
     wait_for(lambda: not folder.running(), "the launch to end")
-    assert folder.snapshot().launches[-1].state == "interrupted" and trials_of(folder)[0].checkpoints
+    assert folder.snapshot().launches[-1].state == "interrupted"
+    assert trials_of(folder)[0].checkpoints
     assert err.strip().endswith("KeyboardInterrupt") == (number == signal.SIGINT)
 
 
@@ -126,10 +128,13 @@ def test_logits_and_states_have_a_row_for_each_unroll_and_agree_with_predict(fin
     margin = model.settings["model.loop.margin"]
     logits = model.logits(CHASES)
     states = model.states(pl.DataFrame(CHASES), unrolls=2)
-    assert logits.shape == (3 + margin, 600, 1, 6) and states.shape == (2, 600, 8, 16) and not states.requires_grad
+    assert logits.shape == (3 + margin, 600, 1, 6)
+    assert states.shape == (2, 600, 8, 16)
+    assert not states.requires_grad
     torch.testing.assert_close(model.network.head(model.network.head_norm(states[:, :, -1:])), logits[:2])
     answers = [int(logits[chase["hops"] + margin - 1, row].argmax()) for row, chase in enumerate(CHASES)]
-    assert model.predict(CHASES) == answers and model.predict(CHASES[7]) == answers[7:8]
+    assert model.predict(CHASES) == answers
+    assert model.predict(CHASES[7]) == answers[7:8]
 
 
 def test_a_verdict_is_a_sentence(finished):

@@ -49,7 +49,8 @@ def test_what_is_counted_is_what_the_formulas_give(tmp_path, dense):
 
     counted = sizes(example(tmp_path))
     assert [(True, *rest) for _, *rest in counted] == sizes(with_more(tmp_path, FORMULAS))
-    assert not counted[0][0] and len(set(counted)) == 3
+    assert not counted[0][0]
+    assert len(set(counted)) == 3
 
 
 def test_a_formula_that_is_wrong_for_some_settings_is_not_what_those_are_charged(tmp_path):
@@ -79,7 +80,8 @@ def test_a_changed_attention_layer_is_what_trains_and_is_counted(tmp_path, capsy
     )
     assert command_json(capsys, "check", space)["passed"]
     ours, relu = trials_of(drive(space, tmp_path))
-    assert (ours.parameters, ours.flops) == (relu.parameters, relu.flops) and ours.objective != relu.objective
+    assert (ours.parameters, ours.flops) == (relu.parameters, relu.flops)
+    assert ours.objective != relu.objective
     assert (ours.backend, relu.backend) == ("kernel", "reference")
 
     source = (tmp_path / "relu_attention.py").read_text()
@@ -91,7 +93,8 @@ def test_a_changed_attention_layer_is_what_trains_and_is_counted(tmp_path, capsy
     ):
         drive(space, tmp_path)
     *_, again = trials_of(drive(space, tmp_path, redo=("relu",)))
-    assert again.arm == "relu" and again.objective == pytest.approx(ours.objective, rel=1e-4)
+    assert again.arm == "relu"
+    assert again.objective == pytest.approx(ours.objective, rel=1e-4)
 
 
 def test_the_manuals_layer_with_a_parameter_joins_a_study_from_a_further_file(tmp_path):
@@ -107,7 +110,8 @@ def test_the_manuals_layer_with_a_parameter_joins_a_study_from_a_further_file(tm
     folder = drive(space, tmp_path, quick)
     *kept, sharp = trials_of(folder)
     assert kept == before
-    assert sharp.outcome == "completed" and sharp.parameters == before[0].parameters + 1
+    assert sharp.outcome == "completed"
+    assert sharp.parameters == before[0].parameters + 1
     network = api.open_study(folder.path).load_model("sharp").network
     [sharpness] = [value for name, value in network.state_dict().items() if name.endswith("sharpness")]
     assert 0 < abs(sharpness - 3) < 0.1
@@ -119,7 +123,8 @@ def test_settings_that_an_arm_of_another_kind_does_not_get_are_named(tmp_path, c
     [notice] = command_json(capsys, "launch", "--space", space, "--dry-run")["notices"]
     assert notice.startswith("The arm relu has a model of another kind, so it does not get the top level's heads.")
     out = command(capsys, "launch", "--space", space, "--dry-run")[1]
-    assert "* model.heads: 2" in out and "  model.width: 32" in out
+    assert "* model.heads: 2" in out
+    assert "  model.width: 32" in out
 
 
 def test_a_network_adds_a_loss_of_its_own(tmp_path):
@@ -142,7 +147,8 @@ def test_a_parameter_without_a_gradient_stays_as_it_is_across_a_resume(tmp_path,
     assert substance(drive(space, tmp_path, QUICK + stages)) == substance(whole)
     found = api.open_study(whole.path)
     first, last = (found.load_model("mlp-s000", step).network.embed.weight for step in (2, 8))
-    assert torch.equal(first, last) and whole.snapshot().trial("mlp").scores
+    assert torch.equal(first, last)
+    assert whole.snapshot().trial("mlp").scores
 
 
 def test_a_setting_can_be_a_list(tmp_path):
@@ -169,7 +175,8 @@ def test_an_os_error_in_a_plugin_costs_only_its_trial(tmp_path):
     )
     trials = trials_of(drive(space, tmp_path, [*QUICK, "search.trials_per_arm=3"]))
     [failed] = [trial for trial in trials if trial.outcome == "failed"]
-    assert failed.error.startswith("FileNotFoundError") and trials[-1].scores
+    assert failed.error.startswith("FileNotFoundError")
+    assert trials[-1].scores
 
 
 def in_several_files(home):
@@ -194,14 +201,16 @@ def test_a_folder_of_files_trains_on_workers_and_needs_no_original(tmp_path, cap
     shutil.rmtree(tmp_path / "code")
     assert command_json(capsys, "replay", tmp_path / "runs" / "parity", "mlp")["identical"]
     assert read_space(tmp_path / "runs" / "parity" / "space.yaml").space.arms.keys() == {"mlp"}
-    assert sys.modules["models"].__file__.startswith(str(ROOT)) and "parts" not in sys.modules
+    assert sys.modules["models"].__file__.startswith(str(ROOT))
+    assert "parts" not in sys.modules
 
 
 def test_a_file_that_is_imported_and_not_named_is_refused_with_the_remedy(tmp_path, capsys):
     space = example(tmp_path, "import torch\n", "import torch\nimport helpers\n")
     (tmp_path / "helpers.py").write_text("1 / 0\n")
     status, _, err = command(capsys, "check", tmp_path / "parity.py")
-    assert status == 2 and "line 4: the workers will not have helpers. Give plugin: [parity.py, helpers.py]" in err
+    assert status == 2
+    assert "line 4: the workers will not have helpers. Give plugin: [parity.py, helpers.py]" in err
     with pytest.raises(BadInput, match=r"helpers\.py, line 1: ZeroDivisionError"):
         read_space(space, None, [f"plugin=[{tmp_path}/parity.py, {tmp_path}/helpers.py]"])
 

@@ -36,7 +36,8 @@ def test_the_example_runs_beside_files_with_our_packages_names_and_needs_no_orig
     (home / "tasks").mkdir()
     (home / "tasks" / "__init__.py").write_text("raise SystemExit('the wrong tasks')")
     result = json.loads(study("launch", "--space", "parity.yaml", "--json", cwd=home).out)
-    assert result["arms"]["mlp"]["mean"] > 0.8 and result["arms"]["mlp"]["shortcut_name"] == "last_bit"
+    assert result["arms"]["mlp"]["mean"] > 0.8
+    assert result["arms"]["mlp"]["shortcut_name"] == "last_bit"
     moved = shutil.move(home / "runs", tmp_path)
     shutil.rmtree(home)
     code = f"""
@@ -77,7 +78,8 @@ def test_check_passes_the_example_and_its_space(tmp_path, capsys):
 def test_check_names_a_fault(tmp_path, capsys, old, new, message):
     example(tmp_path, old, new)
     status, out, _ = command(capsys, "check", tmp_path / "parity.py")
-    assert status == 1 and message in out
+    assert status == 1
+    assert message in out
 
 
 @pytest.mark.parametrize(
@@ -109,30 +111,33 @@ def test_a_network_with_dropout_and_tied_modules_continues_exactly(tmp_path):
     flags = ["arms.transformer=null", "budget.steps=8", "eval.examples=8", "confirm.seeds=1", "search.trials_per_arm=1"]
     whole = drive(space, tmp_path / "whole", flags)
     drive(space, tmp_path, flags, kill_after=6)
-    assert substance(drive(space, tmp_path, flags)) == substance(whole) and whole.snapshot().trial("mlp").scores
+    assert substance(drive(space, tmp_path, flags)) == substance(whole)
+    assert whole.snapshot().trial("mlp").scores
 
 
 @pytest.mark.slow
 def test_the_notebook_example_runs_and_is_told_of_a_hidden_file(tmp_path):
     (tmp_path / "models.py").write_text("")
     result = python(NOTEBOOK, tmp_path)
-    assert result.returncode == 0 and "models.py has the name of one of this tool's packages" in result.stderr, (
-        result.stderr
-    )
-    assert "no clear difference" in result.stdout and re.search(r"\n\[\d+\]\n$", result.stdout)
+    assert result.returncode == 0, result.stderr
+    assert "models.py has the name of one of this tool's packages" in result.stderr
+    assert "no clear difference" in result.stdout
+    assert re.search(r"\n\[\d+\]\n$", result.stdout)
     assert "models.py is imported as models" in python("import models, study", tmp_path).stderr
 
 
 def test_a_study_as_frames_and_models(copied):
     found = api.open_study(copied.path)
-    assert found.report().exists() and found.state() == "finished"
+    assert found.report().exists()
+    assert found.state() == "finished"
     assert found.trials().equals(pl.read_parquet(copied.path / "trials.parquet"))
     assert found.metrics().equals(pl.read_parquet(copied.path / "metrics.parquet"))
     model, frame = (
         found.load_model("looped", step=4),
         pl.DataFrame({"table": [[1, 2, 0]] * 2, "start": [0, 1], "hops": [1, 2]}),
     )
-    assert model.settings["model.loop.kind"] == "aligned" and model.predict(frame) == model.predict(frame.to_dicts())
+    assert model.settings["model.loop.kind"] == "aligned"
+    assert model.predict(frame) == model.predict(frame.to_dicts())
     assert model.predict(frame.with_columns(unrolls=pl.Series([None, 2.0])))[0] == model.predict(frame)[0]
     with pytest.raises(api.BadInput, match=r"Did you mean lr\?"):
         api.load_space("iso_flop", settings={"train.lrr": 1})

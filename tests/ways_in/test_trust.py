@@ -48,11 +48,14 @@ def test_its_scores_tables_and_report_are_read_without_the_plugin(received, tmp_
         assert command(capsys, arguments[0], received.path, *arguments[1:])[0] == 0
     study = api.open_study(received.path)
     frames = [study.trials(), study.metrics(), study.summary(), study.comparisons()]
-    assert all(len(frame) for frame in frames) and study.verdicts() and not plugin_ran()
+    assert all(len(frame) for frame in frames)
+    assert study.verdicts()
+    assert not plugin_ran()
     assert "study trust" in (received.path / "report.html").read_text()
 
     study.trust()
-    assert frames[2].equals(study.summary()) and frames[3].equals(study.comparisons())
+    assert frames[2].equals(study.summary())
+    assert frames[3].equals(study.comparisons())
     assert "study trust" not in study.report().read_text()
     assert pl.read_csv(received.path / "summary.csv")["mean"].to_list() == frames[2]["mean"].to_list()
 
@@ -61,13 +64,17 @@ def test_its_scores_tables_and_report_are_read_without_the_plugin(received, tmp_
 def test_what_needs_it_names_the_file_and_works_once_that_is_allowed(received, capsys, arguments):
     name, trial = arguments
     status, _, err = command(capsys, name, received.path, trial)
-    assert status == 2 and "files/" in err and f"study trust {received.path}" in err
+    assert status == 2
+    assert "files/" in err
+    assert f"study trust {received.path}" in err
     with pytest.raises(api.BadInput, match="study trust"):
         api.open_study(received.path).load_model("mlp")
     assert not plugin_ran()
 
-    assert command(capsys, "trust", received.path)[0] == 0 and not plugin_ran()
-    assert command(capsys, name, received.path, trial)[0] == 0 and plugin_ran()
+    assert command(capsys, "trust", received.path)[0] == 0
+    assert not plugin_ran()
+    assert command(capsys, name, received.path, trial)[0] == 0
+    assert plugin_ran()
 
 
 def test_its_author_is_not_asked(received, tmp_path, capsys, monkeypatch):
@@ -79,7 +86,8 @@ def test_trust_does_not_pass_to_an_edited_file(received, capsys):
     assert command(capsys, "trust", received.path)[0] == 0
     [stored] = [path for path in (received.path / "files").rglob("*") if path.is_file()]
     stored.write_bytes(stored.read_bytes().replace(b"import os", b"import os "))
-    assert command(capsys, "evaluate", received.path, "mlp")[0] == 2 and not plugin_ran()
+    assert command(capsys, "evaluate", received.path, "mlp")[0] == 2
+    assert not plugin_ran()
 
 
 def test_a_launch_of_another_space_into_its_folder_does_not_run_it(received, tmp_path, capsys):
