@@ -1,4 +1,4 @@
-"""The networks as they are defined, in plain torch. Read `layers`, `block` and `transformer`, in that order.
+"""The reference networks, in plain torch. Read `layers`, `block` and `transformer`, in that order.
 
-`fast` gives the same results sooner, and nothing here knows of it.
+The package `fast` computes the same results faster. No reference module imports it.
 """

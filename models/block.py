@@ -48,13 +48,18 @@ class Block(Editable):
         encoded: KeysAndValues | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        """x is [examples, positions, width]. With a `context`, it attends to that in place of itself."""
+        """Applies the block to x [examples, positions, width].
+
+        With a `context`, x attends to those keys and values instead of itself. `encoded` holds the keys and values of
+        an encoder's output, for cross-attention.
+        """
         x = self.after_attention(self.residual(x, self.attention_norm, self.attention, context, positions))
         if encoded is not None:
             x = self.after_cross(self.residual(x, self.cross_norm, self.cross, encoded))
         return self.after_mlp(self.residual(x, self.mlp_norm, self.mlp))
 
     def residual(self, x: Tensor, norm: nn.Module, sublayer: Callable[..., Tensor], *more: Any) -> Tensor:
+        """Adds a sublayer's output to x. The norm comes before the sublayer, or after the sum in a post-norm block."""
         branch = sublayer(x if self.post_norm else norm(x), *more)
         x = x + (branch if self.branch_scale == 1 else branch * self.branch_scale)
         return norm(x) if self.post_norm else x
@@ -63,12 +68,12 @@ class Block(Editable):
         return through_mlp(x, self)
 
     def as_context(self, x: Tensor, positions: Tensor | None = None) -> KeysAndValues:
-        """What this block's self-attention would see of x."""
-        return self.attention.keys_and_values(self._as_attention_gets(x), positions)
+        """The keys and values that this block's self-attention would compute from x."""
+        return self.attention.keys_and_values(self._attention_input(x), positions)
 
     def attention_weights(self, x: Tensor, context: KeysAndValues | None, positions: Tensor | None) -> Tensor:
-        """[examples, heads, queries, keys]: where its self-attention looks, given these."""
-        return self.attention.weights(self._as_attention_gets(x), context, positions)
+        """The self-attention weights for these inputs: [examples, heads, queries, keys]."""
+        return self.attention.weights(self._attention_input(x), context, positions)
 
-    def _as_attention_gets(self, x: Tensor) -> Tensor:
+    def _attention_input(self, x: Tensor) -> Tensor:
         return x if self.post_norm else self.attention_norm(x)

@@ -1,4 +1,4 @@
-"""The configs of our own two models. Each joins its settings, its network and its counts."""
+"""The configs of the two built-in models. Each ties its settings to its network and to its cost formulas."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -27,18 +27,24 @@ _TRANSFORMER_PARTS = {
 _ONE_LOOP = "train.segments repeats one loop, so its unrolls can have neither blocks nor embeddings of their own"
 
 
-class _OfOurBlocks(BlockSettings, ModelConfig):
+class _BuiltInConfig(BlockSettings, ModelConfig):
     meaning = frozenset({"heads", "norm", "activation", "normalizer", "positions"})
     sets_the_gate_bias = True
 
     def has_formula(self, count: Literal["parameters", "flops"]) -> bool:
-        """Ours do not hold for a user's subclass that builds something else. Its FLOPs are then counted."""
-        own = type(self)
-        builds_ours = own.build in (TransformerConfig.build, EncoderDecoderConfig.build)
+        """Whether a formula for this count is valid for the network that the config builds.
+
+        The built-in formulas do not hold for a user's subclass that builds something else. Its FLOPs are then counted
+        in the built network, and so are its parameters unless it overrides `parameters`.
+        """
+        config_class = type(self)
+        has_built_in_build = config_class.build in (TransformerConfig.build, EncoderDecoderConfig.build)
         classes = (getattr(self, "network_class", Transformer), getattr(self, "block_class", Block))
-        if builds_ours and classes == (Transformer, Block) and Block.attention_class is Attention:
+        has_built_in_classes = classes == (Transformer, Block) and Block.attention_class is Attention
+        if has_built_in_build and has_built_in_classes:
             return True
-        return count == "parameters" and own.parameters.__module__ != __name__
+        overrides_parameters = config_class.parameters.__module__ != __name__
+        return count == "parameters" and overrides_parameters
 
     def tied_to_length(self, sizes: Sizes) -> str:
         learned = sizes.ordered and self.positions in ("learned", "grid")
@@ -55,10 +61,10 @@ class _OfOurBlocks(BlockSettings, ModelConfig):
         return idle
 
 
-class TransformerConfig(TransformerSettings, _OfOurBlocks):
+class TransformerConfig(TransformerSettings, _BuiltInConfig):
     kind: Literal["transformer"] = "transformer"
 
-    meaning = _OfOurBlocks.meaning | {"update"}
+    meaning = _BuiltInConfig.meaning | {"update"}
     network_class: ClassVar[type[Transformer]] = Transformer
     block_class: ClassVar[type[Block]] = Block
 
@@ -71,7 +77,7 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
         return {part: modules for part, modules in _TRANSFORMER_PARTS.items() if part not in absent}
 
     def is_in(self, tensor: str, parts: Collection[str]) -> bool:
-        """What a subclass of the network adds for its update is a part of the loop."""
+        """Whether a tensor belongs to one of these parts. A tensor that a network subclass adds counts as `looped`."""
         is_added = self.network_class is not Transformer and not super().is_in(tensor, self.parts())
         return "looped" in parts if is_added else super().is_in(tensor, parts)
 
@@ -81,7 +87,8 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
     def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] | None) -> int | None:
         if not self.has_formula("flops"):
             return None
-        return count_training_flops(self, sizes, run, self.parts() if frozen is None else frozen, EncoderOutput())
+        frozen_parts = self.parts() if frozen is None else frozen  # with all parts frozen, only the forward pass counts
+        return count_training_flops(self, sizes, run, frozen_parts, EncoderOutput())
 
     def check_fits(self, sizes: Sizes) -> None:
         if self.frozen_context and (sizes.causal or sizes.answers * sizes.stride >= sizes.length):
@@ -129,6 +136,8 @@ class TransformerConfig(TransformerSettings, _OfOurBlocks):
 
 @dataclass(frozen=True)
 class _SideSizes:
+    """The `Sizes` of an encoder or a decoder."""
+
     vocabulary: int
     length: int
     answers: int
@@ -142,12 +151,14 @@ class _SideSizes:
 
 
 class _Side(NamedTuple):
+    """The leading arguments of `Transformer` and of `count_parameters`, for an encoder or a decoder."""
+
     settings: TransformerSettings
     sizes: Sizes
     most_unrolls: int
 
 
-class EncoderDecoderConfig(_OfOurBlocks):
+class EncoderDecoderConfig(_BuiltInConfig):
     kind: Literal["encoder_decoder"] = "encoder_decoder"
     encoder: SideSettings = Field(SideSettings(), description="The side that reads the question.")
     decoder: SideSettings = Field(SideSettings(), description="The side that writes the answer.")
@@ -167,15 +178,15 @@ class EncoderDecoderConfig(_OfOurBlocks):
     def run_flops(self, sizes: Sizes, run: Run, frozen: Collection[str] | None) -> int | None:
         if not self.has_formula("flops"):
             return None
-        held = self.parts() if frozen is None else frozen
+        frozen_sides = self.parts() if frozen is None else frozen
 
         def count(name: str, side: _Side, encoded: EncoderOutput) -> int:
             own_run = side_run(name, self.looped, run)
-            frozen_parts = _TRANSFORMER_PARTS if name in held else ()
+            frozen_parts = _TRANSFORMER_PARTS if name in frozen_sides else ()
             return count_training_flops(side.settings, side.sizes, own_run, frozen_parts, encoded)
 
         encoder = self._encoder(sizes)
-        encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in held)
+        encoded = EncoderOutput(encoder.sizes.length, live="encoder" not in frozen_sides)
         return count("encoder", encoder, EncoderOutput()) + count("decoder", self._decoder(sizes), encoded)
 
     def check_fits(self, sizes: Sizes) -> None:

@@ -1,4 +1,4 @@
-"""Counts the parameters and the FLOPs of a network that does not give its own, by building and running it."""
+"""Counts the FLOPs of a network that has no formula for them, by running it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from models.backend import gradients_of
 
 @contextmanager
 def counting_flops() -> Iterator[FlopCounterMode]:
-    """Torch's counter does not see inside fused attention and recurrent kernels, so those are switched off."""
+    """Torch's FLOP counter, with fused attention and recurrent kernels off, because it cannot see inside them."""
     unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
     with unfused, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         yield counter
 
 
 def flops_of(forward: Callable[[], Tensor], trained: Sequence[Tensor]) -> int:
-    """Those of a forward pass, and of the backward pass to the parameters that are `trained`."""
+    """FLOPs of a forward pass, plus those of the backward pass to the `trained` parameters if there are any."""
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), counting_flops() as counter:
         logits = forward()
         if trained:

@@ -10,8 +10,8 @@ from models.looped import Looped, State
 from models.transformer import Transformer, TransformerState
 
 
-class _Part(NamedTuple):
-    """One side's inputs. Every position of it is read."""
+class _SideInputs(NamedTuple):
+    """The inputs of the encoder or of the decoder. Every position is read."""
 
     tokens: Tensor
     values: Tensor | None
@@ -22,20 +22,22 @@ class _Part(NamedTuple):
         return self.tokens.shape[1]
 
 
-def _part(inputs: Inputs, positions: slice) -> Inputs:
-    return _Part(inputs.tokens[:, positions], None if inputs.values is None else inputs.values[:, positions])
+def _side_inputs(inputs: Inputs, positions: slice) -> Inputs:
+    return _SideInputs(inputs.tokens[:, positions], None if inputs.values is None else inputs.values[:, positions])
 
 
 def question(inputs: Inputs) -> Inputs:
-    return _part(inputs, slice(None, -inputs.answers))
+    """The encoder's inputs: all positions before the answers."""
+    return _side_inputs(inputs, slice(None, -inputs.answers))
 
 
 def answer_so_far(inputs: Inputs) -> Inputs:
-    return _part(inputs, slice(-inputs.answers, None))
+    """The decoder's inputs: the positions at which the answers are read."""
+    return _side_inputs(inputs, slice(-inputs.answers, None))
 
 
 class EncoderDecoder(Looped):
-    """Its loop is the decoder's. If the encoder loops too, that whole run is a part of the beginning."""
+    """An encoder-decoder whose loop is the decoder's. The encoder runs in `begin_run`, with all its unrolls."""
 
     def __init__(self, encoder: Transformer, decoder: Transformer, looped: str) -> None:
         super().__init__()
@@ -60,17 +62,17 @@ class EncoderDecoder(Looped):
         return self.decoder.attention_weights(state)
 
 
-class _Sides(NamedTuple):
+class _EncoderLoopInput(NamedTuple):
     encoding: TransformerState
     answer_so_far: Inputs
 
 
 class LoopedEncoder(EncoderDecoder):
-    """Its loop is the encoder's, and the whole decoder reads the state."""
+    """An encoder-decoder whose loop is the encoder's. Each readout runs the whole decoder on the loop's state."""
 
     def begin_run(self, inputs: Inputs, run: Run) -> State:
         encoding = self.encoder.begin(question(inputs))
-        return State(encoding.x, input=_Sides(encoding, answer_so_far(inputs)))
+        return State(encoding.x, input=_EncoderLoopInput(encoding, answer_so_far(inputs)))
 
     def step(self, state: State, unroll: int) -> State:
         encoding = self.encoder.step(state.input.encoding._replace(x=state.x), unroll)
@@ -85,6 +87,7 @@ class LoopedEncoder(EncoderDecoder):
 
 
 def side_run(side: str, looped: str, run: Run) -> Run:
+    """The run of one side, "encoder" or "decoder". A side that the setting `looped` leaves out has one unroll."""
     if looped not in (side, "both"):
         return Run(1)
     return run if side == "decoder" else run._replace(readouts=1)

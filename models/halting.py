@@ -1,4 +1,4 @@
-"""Loops that stop by themselves: where each answer halts, and the loss that teaches it.
+"""Adaptive halting: the unroll at which each answer halts, and the losses that train the halting gate.
 
 A halting network's last output is its gate, the logit of halting after that unroll. Each answer halts on its own.
 All positions go on being computed until every answer of the example has halted.
@@ -6,7 +6,7 @@ All positions go on being computed until every answer of the example has halted.
     act          Graves, arXiv 1603.08983; Dehghani et al., arXiv 1807.03819
     ponder       Banino et al., arXiv 2107.05407
     entropy      Zhu et al., arXiv 2510.25741
-    supervised   the gate is told when the work is done
+    supervised   the gate's target is the unroll that equals the example's difficulty
 """
 
 import math
@@ -23,7 +23,7 @@ from models.loss import NO_LOSS, Objective
 
 
 class Exit(NamedTuple):
-    """A way to stop any loop, by its logits alone."""
+    """An early exit that needs no gate. An answer stops once its confidence or its KL change passes `level`."""
 
     kind: Literal["confidence", "kl"]
     level: float
@@ -32,92 +32,104 @@ class Exit(NamedTuple):
 
 
 class Stopped(NamedTuple):
+    """Each answer's logits and unroll count at the point where it stopped."""
+
     logits: Tensor  # [examples, answers, outputs]
     unrolls: Tensor  # [examples, answers]
-    halted: Tensor  # [examples, answers]: false where it was the cap that stopped it
+    halted: Tensor  # [examples, answers]: false if the answer ran until the cap on unrolls
 
 
 def stop(logits: Tensor, classes: int, by: Loop | Exit) -> Stopped:
-    """From the logits after each unroll, [unrolls, examples, answers, outputs]."""
+    """Stops each answer by a halting rule or an early exit. `logits` are [unrolls, examples, answers, outputs]."""
     signals = exit_signals(logits[..., :classes], by) if isinstance(by, Exit) else _gate_signals(logits[..., -1], by)
-    unrolls = _unrolls_to_first(signals)
+    unrolls = _unrolls_to_first_signal(signals)
     if isinstance(by, Loop) and by.rule == "act":
-        shares, _ = _act_shares(logits[..., -1], by)
+        shares, _ = _act_weights(logits[..., -1], by)
         chosen = torch.where(shares[..., None] > 0, shares[..., None] * logits, 0).sum(0)
     else:
         chosen = logits.take_along_dim(unrolls[None, :, :, None] - 1, dim=0)[0]
     return Stopped(chosen, unrolls, signals.any(0))
 
 
-def _unrolls_to_first(signals: Tensor) -> Tensor:
+def _unrolls_to_first_signal(signals: Tensor) -> Tensor:
+    """The number of the first unroll with a signal, or of the last unroll if there is none: [examples, answers]."""
     return 1 + (signals[:-1].cumsum(0) == 0).sum(0)
 
 
 def exit_signals(logits: Tensor, by: Exit) -> Tensor:
     """Whether each answer would stop after each unroll: [unrolls, examples, answers]."""
-    log_chances = logits.log_softmax(-1)
+    log_probs = logits.log_softmax(-1)
     if by.kind == "confidence":
-        return log_chances.amax(-1).exp() >= by.level
-    previous = log_chances[:-1]
-    settled = (previous.exp() * (previous - log_chances[1:])).sum(-1) < by.level
-    return F.pad(settled, (0, 0, 0, 0, 1, 0))  # the first unroll has none before it
+        return log_probs.amax(-1).exp() >= by.level
+    previous, current = log_probs[:-1], log_probs[1:]
+    divergence = (previous.exp() * (previous - current)).sum(-1)  # [unrolls - 1, examples, answers]
+    return F.pad(divergence < by.level, (0, 0, 0, 0, 1, 0))  # the first unroll has no predecessor, so it never stops
 
 
 def _gate_signals(gates: Tensor, loop: Loop) -> Tensor:
+    """Whether the loop's rule would halt each answer after each unroll: [unrolls, examples, answers]."""
     threshold = loop.by_rule("threshold")
     if loop.rule == "supervised":
         return gates.sigmoid() > threshold
     if loop.rule == "act":
         return gates.sigmoid().cumsum(0) > threshold
-    chance_of_having_halted = 1 - F.logsigmoid(-gates).cumsum(0).exp()
-    return chance_of_having_halted >= threshold
+    cumulative_probability = 1 - F.logsigmoid(-gates).cumsum(0).exp()
+    return cumulative_probability >= threshold
 
 
-def _sum_of_earlier(values: Tensor) -> Tensor:
+def _exclusive_cumsum(values: Tensor) -> Tensor:
     return F.pad(values[:-1].cumsum(0), (0, 0, 0, 0, 1, 0))
 
 
-def _numbers(gates: Tensor) -> Tensor:
-    """1, 2, ... as [unrolls, 1, 1]."""
+def _unroll_numbers(gates: Tensor) -> Tensor:
+    """The numbers 1, 2, ... of the unrolls, as [unrolls, 1, 1]."""
     return torch.arange(1, len(gates) + 1, device=gates.device)[:, None, None]
 
 
-def _act_shares(gates: Tensor, loop: Loop) -> tuple[Tensor, Tensor]:
-    """Each unroll's share of the answer, and each answer's ponder cost: its unrolls plus the last one's share."""
-    unrolls = _unrolls_to_first(_gate_signals(gates, loop))  # [examples, answers]
-    own = gates.sigmoid() * (_numbers(gates) < unrolls)
-    remainder = 1 - own.sum(0)
-    return own + remainder * (_numbers(gates) == unrolls), unrolls + remainder
+def _act_weights(gates: Tensor, loop: Loop) -> tuple[Tensor, Tensor]:
+    """ACT's weight for each unroll's output [unrolls, examples, answers], and its ponder cost [examples, answers].
+
+    The last unroll gets the remainder that makes the weights sum to 1. The ponder cost is the number of unrolls plus
+    that remainder.
+    """
+    unrolls = _unrolls_to_first_signal(_gate_signals(gates, loop))  # [examples, answers]
+    before_the_last = gates.sigmoid() * (_unroll_numbers(gates) < unrolls)
+    remainder = 1 - before_the_last.sum(0)
+    weights = before_the_last + remainder * (_unroll_numbers(gates) == unrolls)
+    return weights, unrolls + remainder
 
 
-def _log_chances(gates: Tensor) -> Tensor:
-    """Of halting at each unroll. Whatever has not halted by the last one halts there."""
+def _halting_log_probs(gates: Tensor) -> Tensor:
+    """The log probability of halting at each unroll. An answer that reaches the last unroll halts there."""
     halts_here = F.pad(F.logsigmoid(gates[:-1]), (0, 0, 0, 0, 0, 1))
-    return halts_here + _sum_of_earlier(F.logsigmoid(-gates))
+    return halts_here + _exclusive_cumsum(F.logsigmoid(-gates))
 
 
 @dataclass(frozen=True)
 class HaltingLoss(Objective):
-    """A learned rule has one set of targets for all unrolls, and the supervised one a set for each."""
+    """The training loss of a halting loop.
+
+    The learned rules use one set of targets for all unrolls. The supervised rule has a set for each unroll.
+    """
 
     loop: Loop
     counted: Tensor  # [1, examples, answers]: the answers that have a loss
     counted_in_the_batch: Tensor
-    difficulty: Tensor | None  # [1, examples, answers]: the unrolls that each needs, where the loss teaches that
+    difficulty: Tensor | None  # [1, examples, answers]: the unrolls that each needs, if the loss supervises them
     difficulty_in_the_batch: Tensor | None
     count_digits: int
-    """How many outputs before the gate are the binary digits of the unrolls that are left."""
+    """The number of outputs, just before the gate, that predict the binary digits of the remaining unrolls."""
     count_into: Tensor | None
-    """With it, ACT runs to its cap and notes here how many unrolls it needed, so that nothing is read back."""
+    """If it is given, ACT runs to its cap and writes here how many unrolls it needed, which avoids a GPU sync."""
 
     @classmethod
     def around(
         cls, loop: Loop, difficulty: Tensor | None, count_digits: int, count_into: Tensor | None, plain: Objective
     ) -> Self:
-        """`difficulty` is [examples]."""
+        """The halting loss that wraps the `plain` objective. `difficulty` is [examples]."""
         counted = (plain.targets[..., 0] != NO_LOSS).any(0, keepdim=True)
         by_answer = None if difficulty is None else difficulty[None, :, None].expand_as(counted)
-        weights = plain.weights.nan_to_num()  # in a batch of long work, no example may have come to its answer
+        weights = plain.weights.nan_to_num()  # NaN if no example of the batch reaches its answer within the run
         if count_into is not None:
             count_into.zero_()
         return cls(
@@ -147,15 +159,17 @@ class HaltingLoss(Objective):
         if self.count_into is None:
             return outputs[: int(self._unrolls_needed(outputs))]
         torch.maximum(self.count_into, self._unrolls_needed(outputs), out=self.count_into)
-        return outputs  # those after the halt have no share in an answer
+        return outputs  # unrolls after the halt have zero weight in the loss
 
     def is_settled_by(self, readouts: list[Tensor]) -> bool:
         if not self.may_end_early or self.count_into is not None:
             return False
-        return int(self._unrolls_needed(torch.stack([*readouts, readouts[-1]]))) <= len(readouts)
+        # The last unroll always counts as a halt, so a dummy unroll is appended to see whether an earlier one is.
+        with_a_dummy = torch.stack([*readouts, readouts[-1]])
+        return int(self._unrolls_needed(with_a_dummy)) <= len(readouts)
 
     def _unrolls_needed(self, logits: Tensor) -> Tensor:
-        unrolls = _unrolls_to_first(_gate_signals(logits[..., -1].float(), self.loop))
+        unrolls = _unrolls_to_first_signal(_gate_signals(logits[..., -1].float(), self.loop))
         return (unrolls * self.counted).max().clamp(min=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
@@ -164,18 +178,22 @@ class HaltingLoss(Objective):
         gates = gates[..., 0]  # [unrolls, examples, answers]
         penalty = self.loop.by_rule("penalty")
         if self.loop.rule == "supervised":
-            loss = self._losses(answers).sum() + penalty * self._count_loss(gates[..., None], self._left(gates) == 0)
+            is_done = self._unrolls_left(gates) == 0
+            loss = self._losses(answers).sum() + penalty * self._count_loss(gates[..., None], is_done)
         elif self.loop.rule == "act":
-            shares, cost = _act_shares(gates, self.loop)
-            loss = self._losses((shares[..., None] * answers).sum(0, keepdim=True)).sum() + penalty * self._mean(cost)
+            shares, ponder_cost = _act_weights(gates, self.loop)
+            mixed = (shares[..., None] * answers).sum(0, keepdim=True)  # [1, examples, answers, classes]
+            loss = self._losses(mixed).sum() + penalty * self._mean(ponder_cost)
         else:
-            log_chances = _log_chances(gates)
-            surprise = log_chances - self._log_prior(gates)
-            expected = (log_chances.exp() * self._losses(answers)).sum()
-            loss = expected + penalty * self._mean((log_chances.exp() * surprise).sum(0))
+            log_probs = _halting_log_probs(gates)  # [unrolls, examples, answers]
+            log_ratio = log_probs - self._log_prior(gates)
+            expected_loss = (log_probs.exp() * self._losses(answers)).sum()
+            divergence = (log_probs.exp() * log_ratio).sum(0)  # [examples, answers]: KL from the prior
+            loss = expected_loss + penalty * self._mean(divergence)
         if self.count_digits:
-            places = torch.arange(self.count_digits, device=logits.device)
-            loss = loss + self._count_loss(digits, self._left(gates) >> places & 1)
+            bit_positions = torch.arange(self.count_digits, device=logits.device)
+            target_digits = (self._unrolls_left(gates) >> bit_positions) & 1
+            loss = loss + self._count_loss(digits, target_digits)
         return loss
 
     def _losses(self, answers: Tensor) -> Tensor:
@@ -183,23 +201,26 @@ class HaltingLoss(Objective):
         return self.weighted_losses(answers).sum(-1)
 
     def _log_prior(self, gates: Tensor) -> Tensor | float:
-        """Without a prior, the divergence from it is the entropy with its sign turned."""
+        """PonderNet's geometric log prior. The rule entropy has 0, which turns the KL term into negative entropy."""
         if self.loop.rule == "entropy":
             return 0.0
-        return math.log(self.loop.prior) + (_numbers(gates) - 1) * math.log1p(-self.loop.prior)
+        return math.log(self.loop.prior) + (_unroll_numbers(gates) - 1) * math.log1p(-self.loop.prior)
 
     def _mean(self, by_answer: Tensor) -> Tensor:
-        """This part's share of the mean over the batch's answers."""
+        """This micro-batch's contribution to the mean of `by_answer` [examples, answers] over the whole batch."""
         return (by_answer * self.counted[0]).sum() / self.counted_in_the_batch
 
-    def _left(self, gates: Tensor) -> Tensor:
-        """The unrolls that each answer still needs: [unrolls, examples, answers, 1], negative once it is over."""
+    def _unrolls_left(self, gates: Tensor) -> Tensor:
+        """The unrolls that each answer still needs: [unrolls, examples, answers, 1]. Negative once it is done."""
         assert self.difficulty is not None
-        return (self.difficulty - _numbers(gates))[..., None]
+        return (self.difficulty - _unroll_numbers(gates))[..., None]
 
     def _count_loss(self, logits: Tensor, bits: Tensor) -> Tensor:
-        """The binary cross-entropy of [unrolls, examples, answers, bits], summed over the bits, up to the halt."""
+        """Binary cross-entropy of logits [unrolls, examples, answers, bits].
+
+        It is summed over the bits, and averaged over the batch's answers and their unrolls up to the halt.
+        """
         assert self.difficulty_in_the_batch is not None
         losses = F.binary_cross_entropy_with_logits(logits, bits.expand_as(logits).type_as(logits), reduction="none")
         running_in_the_batch = self.difficulty_in_the_batch.clamp(max=len(logits)).sum()
-        return (losses * (self._left(logits) >= 0)).sum() / running_in_the_batch
+        return (losses * (self._unrolls_left(logits) >= 0)).sum() / running_in_the_batch

@@ -12,7 +12,7 @@ from models.positions import alibi, rotate
 from models.settings import BlockSettings
 
 NO_TOKEN = -100
-"""A field that a position leaves empty. It is the mark that tasks use."""
+"""The token id of a field that a position leaves empty. Tasks use the same value."""
 
 
 class KeysAndValues(NamedTuple):
@@ -29,32 +29,32 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def _tensors(*arguments: Any, **_: Any) -> Any:
-    """Those of a function's arguments that a tracer may have replaced."""
+def _traceable_arguments(*arguments: Any, **_: Any) -> Any:
+    """The arguments in which `wrap_torch_function` looks for a tracer's stand-ins: all positional ones."""
     return arguments
 
 
-@wrap_torch_function(_tensors)  # so that a tracer sees one operation, as it does for F.linear
+@wrap_torch_function(_traceable_arguments)  # so that a tracer sees one operation, as it does for F.linear
 def embed_fields(tokens: Tensor, embedding: Callable[[Tensor], Tensor]) -> Tensor:
-    """Of tokens [examples, positions, fields], the sum of each position's embeddings."""
+    """Sums the embeddings of each position's fields. `tokens` are [examples, positions, fields]."""
     present = tokens != NO_TOKEN
     return (embedding(tokens * present) * present[..., None]).sum(2)
 
 
-@wrap_torch_function(_tensors)
+@wrap_torch_function(_traceable_arguments)
 def add_rows(x: Tensor, embedding: nn.Module, first: int, step: int) -> Tensor:
     """Adds the embedding of `first + step × position` at each position."""
     count = x.shape[1] if step else 1
     return x + embedding(torch.arange(first, first + count, device=x.device))
 
 
-@wrap_torch_function(_tensors)
+@wrap_torch_function(_traceable_arguments)
 def add_rows_at(x: Tensor, embedding: nn.Module, rows: Tensor) -> Tensor:
     """Adds the embedding of `rows[position]` at each position."""
     return x + embedding(rows)
 
 
-@wrap_torch_function(_tensors)
+@wrap_torch_function(_traceable_arguments)
 def attend(
     queries: Tensor,
     keys: Tensor,
@@ -64,15 +64,15 @@ def attend(
     causal: bool,
     alibi_positions: tuple[Tensor, Tensor] | None,
 ) -> Tensor:
-    """softmax(QKᵀ / √d) V for each head. `alibi_positions` are those of the queries and of the keys."""
+    """Computes softmax(QKᵀ / √d) V for each head. `alibi_positions` holds the queries' and the keys' positions."""
     by_head = [split_heads(x, heads) for x in (queries, keys, values)]
     if alibi_positions is None:
         return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], is_causal=causal))
-    bias = _hide_later_keys(alibi(*alibi_positions, heads), causal).type_as(queries)
+    bias = _causal_masked(alibi(*alibi_positions, heads), causal).type_as(queries)
     return join_heads(F.scaled_dot_product_attention(by_head[0], by_head[1], by_head[2], bias))
 
 
-def _hide_later_keys(scores: Tensor, causal: bool) -> Tensor:
+def _causal_masked(scores: Tensor, causal: bool) -> Tensor:
     return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 
 
@@ -82,11 +82,15 @@ class Editable(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if isinstance(value, nn.Module) and callable(getattr(type(self), name, None)):
-            vars(self)[name] = value  # torch keeps its layers alibi_positions, where the method would hide them
+            # Torch stores submodules outside the instance's dict, where the class's method would shadow them.
+            vars(self)[name] = value
 
 
 class KeyProjection(nn.Linear):
-    """A bias would shift all scores of a query alike, which softmax ignores. Checkpoints still hold one."""
+    """A linear layer that does not apply its bias, which exists only because checkpoints hold it.
+
+    A bias on the keys would shift all scores of a query equally, which softmax ignores.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight)
@@ -105,9 +109,9 @@ class Attention(Editable):
         self.out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
-        """x attends to the context, or else to itself."""
+        """Lets x [examples, positions, width] attend to `context`, or to itself if there is none."""
         seen = self.keys_and_values(x, positions) if context is None else context
-        if not self._is_as_defined():  # else one fused operation does the same
+        if not self._can_be_fused():
             return self.out(join_heads(self.weights(x, seen, positions) @ split_heads(seen.values, self.heads)))
         queries = self._rotated(self.query(x), positions)
         alibi_positions: Any = (positions, seen.positions) if self.scheme == "alibi" else None
@@ -122,23 +126,24 @@ class Attention(Editable):
         return KeysAndValues(keys, self.value(x), positions)
 
     def scores(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
-        """What the softmax is given, with -inf where a key is hidden: [examples, heads, queries, keys]."""
+        """The attention scores before the softmax, with -inf for masked keys: [examples, heads, queries, keys]."""
         seen: Any = self.keys_and_values(x, positions) if context is None else context
         queries = split_heads(self._rotated(self.query(x), positions), self.heads)
         scores = queries @ split_heads(seen.keys, self.heads).mT / queries.shape[-1] ** 0.5
         if self.scheme == "alibi":
             scores = scores + alibi(positions, seen.positions, self.heads)
-        return _hide_later_keys(scores, self.causal)
+        return _causal_masked(scores, self.causal)
 
     def weights(self, x: Tensor, context: KeysAndValues | None = None, positions: Any = None) -> Tensor:
-        """[examples, heads, queries, keys]."""
+        """The attention weights: [examples, heads, queries, keys]."""
         return self.mix(self.scores(x, context, positions))
 
     def mix(self, scores: Tensor) -> Tensor:
-        """From the scores to the weights. A subclass may change this, or `scores`."""
+        """Turns attention scores into weights. A subclass may override this method or `scores`."""
         return scores.softmax(-1)
 
-    def _is_as_defined(self) -> bool:
+    def _can_be_fused(self) -> bool:
+        """Whether the fused `attend` is equivalent: this is no subclass, and no method that it fuses was replaced."""
         for name, method in _FUSED_METHODS.items():
             if name in self.__dict__ or getattr(Attention, name) is not method:
                 return False
@@ -152,7 +157,7 @@ _FUSED_METHODS = {"scores": Attention.scores, "weights": Attention.weights, "mix
 
 
 class PositionMLP(nn.Module):
-    """An MLP across positions, the same for each feature. It is called as attention is."""
+    """An MLP across positions, shared by all features. It has the interface of `Attention`, which it replaces."""
 
     def __init__(self, length: int, hidden: int, activation: str) -> None:
         super().__init__()
@@ -165,11 +170,12 @@ class PositionMLP(nn.Module):
         return through_mlp(x.mT, self).mT
 
     def weights(self, x: Tensor, context: None = None, positions: Any = None) -> Tensor:
-        """It has no heads."""
+        """Empty attention weights [examples, 0, positions, positions], since an MLP has no heads."""
         return x.new_zeros(len(x), 0, x.shape[1], x.shape[1])
 
 
 def through_mlp(x: Tensor, layers: Any) -> Tensor:
+    """Applies the MLP that the module `layers` holds as `up`, `down` and an optional SwiGLU `gate`."""
     if layers.gate is not None:
         return layers.down(F.silu(layers.gate(x)) * layers.up(x))
     return layers.down(F.gelu(layers.up(x), approximate=layers.approximate))
@@ -181,6 +187,9 @@ def start_at_zero(layer: nn.Linear) -> None:
 
 
 def make_norm(settings: BlockSettings, width: int, eps: float | None = None) -> nn.Module:
-    """A post-norm model has BERT's epsilon, so that it can be BERT exactly. Any other has torch's."""
+    """A layer norm or an RMS norm, as the settings say.
+
+    The default epsilon is BERT's in a post-norm model, so that the model can match BERT exactly, and 1e-5 otherwise.
+    """
     eps = eps or (1e-12 if settings.norm == "post" else 1e-5)
     return nn.RMSNorm(width, eps) if settings.normalizer == "rms" else nn.LayerNorm(width, eps)

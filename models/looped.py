@@ -11,7 +11,7 @@ from models.carry import Carry, Choose
 from models.loop import Run
 
 Patch = Mapping[int, Tensor]
-"""For a number of unrolls, the tensor that replaces the state's `x` after them."""
+"""Activation patches: each maps a number of unrolls to the tensor that replaces the state's `x` after them."""
 
 NO_STATE_TO_CARRY = (
     "train.segments carries a loop's state past the network's forward, so that cannot be overridden or have a hook. "
@@ -20,7 +20,10 @@ NO_STATE_TO_CARRY = (
 
 
 class State(NamedTuple):
-    """A loop between two unrolls. `_replace` gives a changed copy. Any named tuple with `x` and `memory` serves too."""
+    """A loop's state between two unrolls.
+
+    `_replace` gives a changed copy. Any named tuple with the fields `x` and `memory` can serve as a state too.
+    """
 
     x: Tensor  # [examples, ...]
     memory: Any = None
@@ -30,7 +33,10 @@ class State(NamedTuple):
 
 
 class SplitReadout(NamedTuple):
-    """`read` as two halves. The head treats each answer by itself, so it can be given a few answers at a time."""
+    """A network's `read`, split into the features and the head.
+
+    The head treats each answer independently, so it can be given a few answers at a time.
+    """
 
     features: Callable[[Any], Tensor]  # from a state to [examples, answers, width]
     head: Any
@@ -38,7 +44,7 @@ class SplitReadout(NamedTuple):
 
 
 class Looped(nn.Module):
-    """A network that shows its loop. A subclass defines `begin`, `step` and `read`."""
+    """A network whose loop the trainer can run unroll by unroll. A subclass defines `begin`, `step` and `read`."""
 
     def begin(self, inputs: Inputs) -> Any:
         """The state before the first unroll."""
@@ -57,28 +63,28 @@ class Looped(nn.Module):
         return _read_loop(self, inputs, Run.of(unrolls, every_unroll))
 
     def begin_run(self, inputs: Inputs, run: Run) -> Any:
-        """The first state, for a network whose beginning depends on how long it will run."""
+        """The state before the first unroll. Override it if that state depends on the length of the run."""
         return self.begin(inputs)
 
     def begin_segment(self, state: Any, choose: Choose) -> Any:
-        """The state with which a segment begins. `choose` tells new examples from those of an earlier segment."""
+        """The state with which a segment begins. `choose` separates fresh examples from those that continue."""
         return state
 
     def attention_weights(self, state: Any) -> list[Tensor]:
-        """[examples, heads, queries, keys] for each block of the unroll that led to this state."""
+        """The attention weights [examples, heads, queries, keys] of each block in the unroll that led to `state`."""
         return []
 
     def split_readout(self) -> SplitReadout | None:
-        """With it, the loss on a large vocabulary is computed in blocks."""
+        """`read` as features and a head, or None. The split lets a large vocabulary's loss be computed in blocks."""
         return None
 
 
 def run_loop(
     network: Looped, inputs: Inputs, run: Run, carry: Carry | None = None, patch: Patch | None = None
 ) -> Iterator[Any]:
-    """The state after each unroll. The loop goes no further than states are asked for.
+    """Yields the state after each unroll. An unroll is computed only when its state is requested.
 
-    The examples that `carry` does not mark as fresh go on from the state that it holds.
+    The examples that `carry` does not mark as fresh continue from the state that it holds.
     """
     state = network.begin_run(inputs, run)
     if carry is not None:
@@ -106,6 +112,7 @@ def _read_loop(
     read: Callable[[Any], Tensor] | None = None,
     is_settled_by: Callable[[list[Tensor]], bool] | None = None,
 ) -> Tensor:
+    """Runs the loop and stacks its readouts. `outputs_of` describes the arguments."""
     readouts = []
     for done, state in enumerate(run_loop(network, inputs, run, carry), start=1):
         if carry is not None and done == run.unrolls:
@@ -114,8 +121,9 @@ def _read_loop(
             readouts.append((read or network.read)(state))
             if is_settled_by and is_settled_by(readouts):
                 break
-    is_one_tensor = len(readouts) == 1 and isinstance(readouts[0], Tensor)  # whose copy would be costly for text
-    return readouts[0].unsqueeze(0) if is_one_tensor else torch.stack(readouts)
+    if len(readouts) == 1 and isinstance(readouts[0], Tensor):
+        return readouts[0].unsqueeze(0)  # `stack` would copy the logits, which is costly with a large vocabulary
+    return torch.stack(readouts)
 
 
 def outputs_of(
@@ -126,27 +134,28 @@ def outputs_of(
     read: Callable[[Any], Tensor] | None = None,
     is_settled_by: Callable[[list[Tensor]], bool] | None = None,
 ) -> Tensor:
-    """Calls any network, and gives [readouts, examples, answers, outputs]. The last three arguments are for a loop.
+    """Runs any network, looped or plain, and returns [readouts, examples, answers, outputs].
 
-    `carry` gives the first state and takes the last one. `read` replaces the network's own. The loop ends early once
-    `is_settled_by` is true of the readouts so far.
+    The last three arguments apply only to a loop. `carry` supplies the first state and receives the last one. `read`
+    replaces the network's `read`. The loop ends early once `is_settled_by` is true of the readouts so far.
     """
     if is_a_loop(network):
         return _read_loop(network, inputs, run, carry, read, is_settled_by)
     if carry is not None:
         raise ValueError(NO_STATE_TO_CARRY)
-    if isinstance(network, Looped) and (run.untrained or run.segment):  # it hands the run on to `Looped.forward`
+    # Its own forward passes the run to `Looped.forward`.
+    if isinstance(network, Looped) and (run.untrained or run.segment):
         return network(inputs, run)
     return network(inputs, run.unrolls, run.readouts > 1)[-run.readouts :]
 
 
 def is_a_loop(network: nn.Module) -> TypeGuard[Looped]:
-    """Whether calling the network does nothing but `begin`, `step` and `read`. Any other is a plain module."""
+    """Whether calling the network does nothing but `begin`, `step` and `read`. If not, it is run as a plain module."""
     return is_as_defined(network, Looped, "forward")
 
 
 def is_as_defined(module: nn.Module, definition: type[nn.Module], method: str) -> bool:
-    """Whether a module has this class's method, and no hook that could change what goes in or comes out."""
+    """Whether `module` inherits `method` unchanged from `definition`, and has no forward or backward hook."""
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
     is_inherited = getattr(type(module), method, None) is getattr(definition, method) and method not in vars(module)
     return is_inherited and not any(hooks)

@@ -1,4 +1,4 @@
-"""The settings of an optimizer of a user's own. Nothing here imports torch."""
+"""The base class for the settings of a user's optimizer. This module does not import torch."""
 
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,7 +12,7 @@ OptimizerName = Literal["adamw", "muon"]
 
 
 class OptimizerConfig(BaseModel):
-    """Each field is a key under `train.optimizer`, and can be searched."""
+    """An optimizer's settings. Each field is a key under `train.optimizer`, and can be searched."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -20,8 +20,8 @@ class OptimizerConfig(BaseModel):
 
     @abstractmethod
     def build(self, groups: list[dict[str, Any]]) -> "Optimizer":
-        """`groups` are torch's parameter groups, with `lr` and `weight_decay` set.
+        """Builds the optimizer from torch parameter groups, which have `lr` and `weight_decay` set.
 
-        The group of the hidden matrices has `hidden` set to True, and is the only one that decays. The schedule scales
-        whatever rate each group has once the optimizer is built.
+        The group of the hidden matrices has `hidden` set to True, and is the only one with weight decay. The schedule
+        scales the learning rate that each group has once the optimizer is built.
         """

@@ -1,4 +1,4 @@
-"""The settings of our networks. Each field is a key under `model` in a space file."""
+"""The settings of the built-in networks. Each field is a key under `model` in a space file."""
 
 from typing import Literal, Self
 
@@ -37,6 +37,7 @@ class BlockSettings(BaseModel):
 
     @property
     def hidden(self) -> int:
+        """The hidden width of a block's MLP."""
         return self.mlp_width or max(1, round((self.mlp_ratio or 4) * self.width))
 
 
@@ -60,7 +61,7 @@ class TransformerSettings(BlockSettings):
         description="Take an unroll's result, a learned or a set share of it, or 1 / unrolls of each residual branch.",
     )
     step_size: float = Field(0.5, gt=0, le=1, description="The share of an unroll's change that a damped update takes.")
-    update_bias: float = Field(-2, ge=-100, le=100, description="The bias of the update's gate at the start.")
+    update_bias: float = Field(-2, ge=-100, le=100, description="The initial bias of the update gate.")
     frozen_context: bool = Field(
         False, description="Unrolls update only the answer's position, from keys and values computed once."
     )
@@ -80,7 +81,7 @@ class TransformerSettings(BlockSettings):
         return self
 
     def mixer_hidden(self, length: int) -> int:
-        """The MLP across positions is as many times wider than its input as the other one."""
+        """The hidden width of the MLP across positions, which has the same expansion ratio as the block's MLP."""
         return max(1, round(length * self.hidden / self.width))
 
 
@@ -89,6 +90,8 @@ class SideSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    depth: int = Field(2, ge=1, le=1024, description="Its blocks; those inside the loop, if it is looped.")
-    stem: int = Field(0, ge=0, le=1024, description="Untied blocks before those.")
-    mlp_width: int | None = Field(None, ge=1, le=262_144, description="In place of model.mlp_width.")
+    depth: int = Field(2, ge=1, le=1024, description="The side's blocks. In a looped side, the blocks inside the loop.")
+    stem: int = Field(0, ge=0, le=1024, description="Untied blocks at the start of the side.")
+    mlp_width: int | None = Field(
+        None, ge=1, le=262_144, description="The side's MLP size, in place of model.mlp_width."
+    )

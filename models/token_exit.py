@@ -1,7 +1,7 @@
-"""An exit for each token of a causal transformer, as in Huginn (arXiv 2502.05171).
+"""Per-token early exit for a causal transformer, as in Huginn (arXiv 2502.05171).
 
-A position that has stopped keeps its state, and offers the keys and values of its last unroll to later positions. Here
-all positions go on being computed, and what a stopped one would not have computed is thrown away.
+A position that has stopped keeps its state, and later positions attend to the keys and values of its last unroll. This
+module only simulates the saving: it computes every position, and discards the results of the stopped ones.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from models.transformer import Transformer
 
 
 def can_exit_by_token(network: nn.Module) -> bool:
-    """Whether it is our transformer, and its positions meet only in attention."""
+    """Whether the network is the built-in transformer, and its positions interact only through attention."""
     if not isinstance(network, Transformer) or not is_a_loop(network):
         return False
     transformer: Any = network
@@ -30,37 +30,44 @@ def can_exit_by_token(network: nn.Module) -> bool:
 
 
 def _projections(network: Transformer) -> Iterator[tuple[tuple[object, ...], nn.Module]]:
-    """Those of keys and values, each with its place in an unroll or a readout. Untied unrolls share the places."""
+    """Yields the key and value projections, each with a cache slot that names its block in an unroll or the coda.
+
+    The corresponding blocks of untied unrolls share a slot.
+    """
     depth = len(network.blocks_of(0))
-    places = [("looped", number % depth) for number in range(len(network.looped))]
-    places += [("coda", number) for number in range(len(network.coda))]
+    slots = [("looped", number % depth) for number in range(len(network.looped))]
+    slots += [("coda", number) for number in range(len(network.coda))]
     blocks: list[Any] = [*network.looped, *network.coda]
-    for place, block in zip(places, blocks, strict=True):
-        yield (*place, "keys"), block.attention.key
-        yield (*place, "values"), block.attention.value
+    for slot, block in zip(slots, blocks, strict=True):
+        yield (*slot, "keys"), block.attention.key
+        yield (*slot, "values"), block.attention.value
 
 
 @torch.no_grad()
 def exit_by_token(network: Transformer, inputs: Inputs, run: Run, classes: int, by: Exit) -> Stopped:
-    """`run` is the longest that a position can have. The unrolls of the result are [examples, positions]."""
+    """Runs the loop until every position has stopped, or until `run` ends.
+
+    In the result, `unrolls` and `halted` are [examples, positions].
+    """
     running = torch.ones(inputs.tokens.shape[:2], dtype=torch.bool, device=inputs.tokens.device)
     unrolls = torch.zeros_like(running, dtype=torch.int64)
-    offered: dict[object, Tensor] = {}
+    cached: dict[object, Tensor] = {}
 
-    def latest(place: object, computed: Tensor) -> Tensor:
-        """What each position computed at this place in the last unroll that it ran."""
-        offered[place] = computed.where(running[..., None], offered.get(place, computed))
-        return offered[place]
+    def latest(slot: object, computed: Tensor) -> Tensor:
+        """Updates a slot's cache at the running positions, and returns it. Stopped positions keep their values."""
+        cached[slot] = computed.where(running[..., None], cached.get(slot, computed))
+        return cached[slot]
 
-    def after_a_projection(place: object, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-        return latest(place, output)
+    def after_a_projection(slot: object, _module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        return latest(slot, output)
 
     with ExitStack() as hooks:
-        for place, projection in _projections(network):
-            hooks.enter_context(projection.register_forward_hook(partial(after_a_projection, place)))
+        for slot, projection in _projections(network):
+            hooks.enter_context(projection.register_forward_hook(partial(after_a_projection, slot)))
         last_two: list[Tensor] = []
         for state in run_loop(network, inputs, run):
-            last_two = [*last_two[-1:], latest("logits", network.read(state._replace(answers=slice(None))))]
+            at_all_positions = network.read(state._replace(answers=slice(None)))  # [examples, positions, outputs]
+            last_two = [*last_two[-1:], latest("logits", at_all_positions)]
             unrolls += running
             running &= ~exit_signals(torch.stack(last_two)[..., :classes], by)[-1]
             if not running.any():

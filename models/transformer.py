@@ -29,7 +29,7 @@ from models.settings import TransformerSettings
 
 
 class Blocks(Sequence[Block]):
-    """The blocks of several lists, in a row. One that is assigned here takes its place in its list."""
+    """A view of several module lists as one sequence. Assigning to an item replaces the block in its own list."""
 
     def __init__(self, *lists: nn.ModuleList) -> None:
         self._places = [(blocks, place) for blocks in lists for place in range(len(blocks))]
@@ -46,7 +46,7 @@ class Blocks(Sequence[Block]):
 
 
 class Application(NamedTuple):
-    """A block, with what it was given."""
+    """One call of a block, with its arguments."""
 
     block: Block
     x: Tensor
@@ -54,8 +54,8 @@ class Application(NamedTuple):
     positions: Tensor
 
 
-class Outside(NamedTuple):
-    """What a block attends to, besides its own input."""
+class ExternalKeys(NamedTuple):
+    """The keys and values that a block attends to besides its own input: a frozen context's and an encoder's."""
 
     context: KeysAndValues | None
     encoded: KeysAndValues | None
@@ -66,24 +66,24 @@ def _all_are_fresh(if_fresh: Tensor, otherwise: Tensor) -> Tensor:
 
 
 class TransformerState(NamedTuple):
-    """The transformer's loop between two unrolls. `_replace` gives a changed copy."""
+    """The state of the transformer's loop between two unrolls. `_replace` gives a changed copy."""
 
     x: Tensor  # [examples, positions, width]: the residual stream
-    input: Tensor  # [examples, positions, width]: what the stem gave to the loop
+    input: Tensor  # [examples, positions, width]: the stem's output, which input injection adds
     positions: Tensor  # [1 or examples, positions]
     answers: slice
     """The positions that are read."""
     frozen_context: tuple[Tensor, Tensor] | None = None
-    """With its positions."""
+    """The stem's output before the answers, and its position ids, if the setting `frozen_context` is on."""
     encoder_output: Tensor | None = None
-    outside: Mapping[Block, Outside] = {}
-    """For the blocks that serve many unrolls, so that it is computed once."""
+    external_keys: Mapping[Block, ExternalKeys] = {}
+    """The external keys and values of the blocks that run more than once, cached by `begin`."""
     applied: tuple[Application, ...] = ()
-    """The blocks that led here from the state before."""
+    """The block calls that produced this state from the previous one."""
     memory: Any = None
-    """For a subclass, which can carry anything in it from one unroll to the next."""
+    """Anything that a subclass wants to carry from one unroll to the next."""
     choose: Choose = _all_are_fresh
-    """Tells the examples whose `x` at unroll 0 is the loop's input from those that go on from an earlier segment."""
+    """Separates fresh examples, whose `x` at unroll 0 is the loop's input, from those of an earlier segment."""
 
 
 class Transformer(Looped, Editable):
@@ -96,9 +96,10 @@ class Transformer(Looped, Editable):
         gate_bias: float | None = None,
         block: type[Block] = Block,
     ) -> None:
-        """With `cross` it is a decoder, and with no outputs an encoder. A seed draws the weights in this order.
+        """Builds the layers. Their order decides which weights a seed draws, so it must not change.
 
-        A `gate_bias` is the starting bias of the head's last output.
+        With `cross` the transformer is a decoder, and with `sizes.outputs` of 0 it is an encoder. `gate_bias` is the
+        initial bias of the head's last output, which is the halting gate.
         """
         super().__init__()
         if not sizes.ordered:
@@ -112,15 +113,15 @@ class Transformer(Looped, Editable):
 
         def blocks(count: int) -> Any:
             made = [block(settings, sizes.causal, cross) for _ in range(count)]
-            for each in made if settings.mixer == "mlp" else ():
-                each.attention = _position_mlp(settings, sizes.length)
+            if settings.mixer == "mlp":
+                for each in made:
+                    each.attention = _position_mlp(settings, sizes.length)
             return nn.ModuleList(made)
 
         self.tokens = nn.Embedding(sizes.vocabulary, embedding_width)
         self.values = nn.Linear(sizes.channels, embedding_width) if sizes.channels else None
-        if (
-            self.values is not None
-        ):  # like a token's row. With a linear layer's smaller start, the tokens would drown it
+        if self.values is not None:
+            # A linear layer's default weights are much smaller than an embedding's, so the tokens would drown them out.
             nn.init.normal_(self.values.weight)
         rows = position_rows(settings, sizes)
         self.positions = nn.Embedding(rows, embedding_width) if rows else None
@@ -140,8 +141,9 @@ class Transformer(Looped, Editable):
         if self.update_gate is not None:
             nn.init.zeros_(self.update_gate.weight)
             nn.init.constant_(self.update_gate.bias, settings.update_bias)
-        for each in self.looped if settings.update == "scaled" else ():
-            each.branch_scale = 1 / most_unrolls
+        if settings.update == "scaled":
+            for each in self.looped:
+                each.branch_scale = 1 / most_unrolls
         self.initial_state = None
         if settings.initial_state != "input":
             self.initial_state = InitialState(width, settings.initial_state == "random", sizes.causal)
@@ -156,34 +158,39 @@ class Transformer(Looped, Editable):
 
     @torch.no_grad()
     def _tie_embeddings(self) -> None:
-        """Rows of length one give logits of a usual size. Positions shrink alike, or they would drown the tokens."""
+        """Makes the head share the weights of the token embeddings.
+
+        The rows are scaled to a norm of about 1, so that the logits have a usual size. The position embeddings are
+        scaled equally, or they would drown out the tokens.
+        """
         for table in filter(None, (self.tokens, self.positions)):
             table.weight /= self.settings.width**0.5
         self.head.weight = self.tokens.weight
 
     def begin(self, inputs: Inputs, encoder_output: Tensor | None = None) -> TransformerState:
-        """The embeddings and the stem."""
+        """Applies the embeddings and the stem, and returns the state before the first unroll."""
         # The answers are read at the end of the input: at its last positions, or at every few of them.
         answers = slice(-inputs.answers * self.stride, None, self.stride)
         x = self.embed(inputs)
-        state = self.through(
-            self.stem, TransformerState(x, x, self.positions_of(inputs), answers, encoder_output=encoder_output)
-        )
+        embedded = TransformerState(x, x, self.positions_of(inputs), answers, encoder_output=encoder_output)
+        state = self.through(self.stem, embedded)
         state = state._replace(input=state.x)
         if self.initial_state is not None:
             state = state._replace(x=self.initial_state(inputs.tokens))
         if self.settings.frozen_context:
             state = _with_a_frozen_context(state)
-        serving_many = [*(self.looped if self.settings.tied else ()), *self.coda]
-        return state._replace(outside={block: _outside(block, state) for block in serving_many})
+        reused_blocks = [*(self.looped if self.settings.tied else ()), *self.coda]
+        return state._replace(external_keys={block: _external_keys(block, state) for block in reused_blocks})
 
     def step(self, state: TransformerState, unroll: int) -> TransformerState:
-        """One unroll. They count from 0."""
-        after = self.through(self.blocks_of(unroll), state._replace(x=self.start_unroll(state, unroll)))
-        return after._replace(x=self.unroll_norm(self.update(state.x, self.gated(state.x, after.x), unroll)))
+        """Applies one unroll. Unrolls count from 0."""
+        before = state._replace(x=self.start_unroll(state, unroll))
+        after = self.through(self.blocks_of(unroll), before)
+        x = self.update(state.x, self.gated(state.x, after.x), unroll)
+        return after._replace(x=self.unroll_norm(x))
 
     def gated(self, old: Tensor, new: Tensor) -> Tensor:
-        """The share of an unroll's change that the state takes, by the setting `update`."""
+        """Interpolates between the states before and after an unroll, if the setting `update` is damped or gate."""
         if self.settings.update == "damped":
             return old + (new - old) * self.settings.step_size
         if self.update_gate is None:
@@ -191,14 +198,18 @@ class Transformer(Looped, Editable):
         return old + self.update_gate(torch.cat([old, new], dim=-1)).sigmoid() * (new - old)
 
     def update(self, old: Tensor, new: Tensor, unroll: int) -> Tensor:
-        """The next residual stream, from the last one and from what the blocks have made of it."""
+        """The next residual stream, given the one before this unroll and the result of the blocks.
+
+        A subclass overrides this method to define an update rule of its own.
+        """
         return new
 
     def read(self, state: TransformerState) -> Tensor:
-        """The coda and the head. Logits [examples, answers, outputs]."""
+        """Applies the coda and the head, and returns logits [examples, answers, outputs]."""
         return self.head(self.before_the_head(state))
 
     def before_the_head(self, state: TransformerState) -> Tensor:
+        """The head's input: the coda's normalized output at the answers, [examples, answers, width]."""
         return self.head_norm(self.through(self.coda, state).x[:, state.answers])
 
     def begin_segment(self, state: TransformerState, choose: Choose) -> TransformerState:
@@ -213,16 +224,17 @@ class Transformer(Looped, Editable):
         return SplitReadout(self.before_the_head, head) if is_plain else None
 
     def through(self, blocks: Iterable[Block], state: TransformerState) -> TransformerState:
+        """Applies the blocks in order, and records each call in the state's `applied`."""
         x = state.x
         applied = []
         for block in blocks:
-            context, encoded = state.outside.get(block) or _outside(block, state)
+            context, encoded = state.external_keys.get(block) or _external_keys(block, state)
             applied.append(Application(block, x, context, state.positions))
             x = block(x, context, encoded, state.positions)
         return state._replace(x=x, applied=tuple(applied))
 
     def blocks_of(self, unroll: int) -> list[Block]:
-        """Past the trained count, an untied loop's last blocks serve again."""
+        """The blocks of one unroll. Past the trained count, an untied loop reuses the blocks of its last unroll."""
         if self.settings.tied:
             return list(self.looped)
         depth = len(self.looped) // self.most_unrolls
@@ -245,15 +257,15 @@ class Transformer(Looped, Editable):
         return self.projection(self.embedding_norm(x)).type_as(x)
 
     def positions_of(self, inputs: Inputs) -> Tensor:
-        """[1 or examples, positions]."""
+        """The position ids: [1 or examples, positions]."""
         if inputs.positions is not None:
             return inputs.positions
         return torch.arange(inputs.tokens.shape[1], device=next(self.parameters()).device)[None]
 
     def start_unroll(self, state: TransformerState, unroll: int) -> Tensor:
-        """The state as the first looped block gets it."""
+        """The input of an unroll's first block: the state, with the unroll embedding and the injected input."""
         x = state.x
-        if self.unrolls is not None:  # past the trained range, the last unroll embedding serves again
+        if self.unrolls is not None:  # past the trained count, the last unroll embedding is reused
             x = add_rows(x, self.unrolls, first=min(unroll, self.most_unrolls - 1), step=0)
         if self.injection is not None:
             return self.injection(torch.cat([x, state.input], dim=-1)).type_as(x)
@@ -261,7 +273,7 @@ class Transformer(Looped, Editable):
             return x
         if unroll or self.initial_state is not None:
             return x + state.input
-        return state.choose(x, x + state.input)  # a state that begins is the input
+        return state.choose(x, x + state.input)  # a fresh state already equals the input
 
     @property
     def blocks(self) -> Blocks:
@@ -269,17 +281,17 @@ class Transformer(Looped, Editable):
 
 
 def position_rows(settings: TransformerSettings, sizes: Sizes) -> int:
-    """Of the table of position embeddings."""
+    """The number of rows in the table of position embeddings, or 0 if the model has no such table."""
     if not sizes.ordered or settings.positions not in ("learned", "grid"):
         return 0
     return sizes.length if settings.positions == "learned" else sum(1 + max(values) for values in sizes.grid)
 
 
 def _grid_rows(sizes: Sizes) -> Tensor:
-    """[coordinates, positions]. Each coordinate has rows of its own in the table."""
-    firsts = itertools.accumulate((1 + max(values) for values in sizes.grid), initial=0)
+    """The embedding row of each position for each grid axis: [axes, positions]. Each axis has rows of its own."""
+    first_rows = itertools.accumulate((1 + max(values) for values in sizes.grid), initial=0)
     return torch.tensor(
-        [[first + value for value in values] for values, first in zip(sizes.grid, firsts, strict=False)]
+        [[first + value for value in values] for values, first in zip(sizes.grid, first_rows, strict=False)]
     )
 
 
@@ -291,7 +303,7 @@ def _position_mlp(settings: TransformerSettings, length: int) -> Any:
 
 
 def _with_a_frozen_context(state: TransformerState) -> TransformerState:
-    """Only the answers go round the loop."""
+    """Splits a state, so that only the answers go through the loop and the earlier positions become its context."""
     before = slice(state.answers.start)
     return state._replace(
         x=state.x[:, state.answers],
@@ -302,7 +314,7 @@ def _with_a_frozen_context(state: TransformerState) -> TransformerState:
     )
 
 
-def _outside(block: Block, state: TransformerState) -> Outside:
+def _external_keys(block: Block, state: TransformerState) -> ExternalKeys:
     context = None if state.frozen_context is None else block.as_context(*state.frozen_context)
     encoded = None if state.encoder_output is None else block.cross.keys_and_values(state.encoder_output)
-    return Outside(context, encoded)
+    return ExternalKeys(context, encoded)

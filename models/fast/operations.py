@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from models.fast import onednn
 from models.layers import embed_fields, join_heads, split_heads
-from models.positions import alibi, rotate, turns
+from models.positions import alibi, rotary_angles, rotate
 
 _MOST_LANES = 16
 _FEWEST_LANES = 4
@@ -406,7 +406,7 @@ class Rotate(Operation):
 @cache  # which also keeps it alive for the programs that point to it
 def _cosines_and_sines(position_bits: int, head_width: int) -> Tensor:
     """[positions, pairs, 2]."""
-    angles = turns(torch.arange(2**position_bits), head_width).float()
+    angles = rotary_angles(torch.arange(2**position_bits), head_width).float()
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 

@@ -70,7 +70,7 @@ class Pruned(Backend):
 
         return decode
 
-    def _piece_size(self, inputs: Inputs, run: Run, targets: Targets, carry: Carry | None) -> int:
+    def _micro_batch_size(self, inputs: Inputs, run: Run, targets: Targets, carry: Carry | None) -> int:
         """Only a graph shows that a network treats each example by itself."""
         is_as_the_reference = targets.wrap or self._split_if_too_large(inputs, run.readouts)
         if is_as_the_reference or self._graphs.of(Signature.of(inputs, run, carry)) is None:
