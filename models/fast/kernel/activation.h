@@ -1,4 +1,4 @@
-// The functions of one element. The forward pass saves the slope at each element.
+// Elementwise functions. The forward pass saves the derivative at each element for the backward pass.
 #pragma once
 #include "group.h"
 
@@ -6,11 +6,12 @@ struct Activate {
   // In the order of Activation in operations.py.
   enum { GELU, GELU_TANH, SILU, SIGMOID, TANH, RELU, SOFTPLUS, CLAMP, EXP, LOG, SQRT, LENGTH, RECIPROCAL, ABS };
 
+  // A function's value and its derivative at one point.
   struct Point {
-    Vec value, slope;
+    Vec value, derivative;
   };
 
-  // The normal distribution function, by formula 26.2.17 of Abramowitz and Stegun, which errs by under 1e-7.
+  // The normal CDF, by formula 26.2.17 of Abramowitz and Stegun, whose error is below 1e-7.
   static INLINE Point normal(Vec x) {
     Vec density = exponential(x * x * -0.5f) * 0.398942280f;
     Vec t = 1.0f / (1.0f + 0.2316419f * absolute(x));
@@ -25,19 +26,20 @@ struct Activate {
     return {z < 0.0f ? small * large : large, small * large * large};
   }
 
-  // GELU's approximation of the normal distribution function. (1 + tanh u) / 2 is the logistic function of 2u.
-  static INLINE Point nearly_normal(Vec x) {
+  // GELU's tanh approximation of the normal CDF. (1 + tanh u) / 2 is the logistic function of 2u.
+  static INLINE Point approximate_normal(Vec x) {
     Point gate = logistic(1.595769122f * x * (1.0f + 0.044715f * x * x));
-    return {gate.value, gate.slope * (1.595769122f * (1.0f + 3 * 0.044715f * x * x))};
+    return {gate.value, gate.derivative * (1.595769122f * (1.0f + 3 * 0.044715f * x * x))};
   }
 
-  static INLINE Point times_x(Vec x, Point gate) { return {x * gate.value, gate.value + x * gate.slope}; }
+  // x * gate(x), with its derivative by the product rule.
+  static INLINE Point times_x(Vec x, Point gate) { return {x * gate.value, gate.value + x * gate.derivative}; }
 
-  // Near 0 it takes the series, as the logistic function would lose the small digits there.
+  // Near 0 this uses the Taylor series, because 2 * logistic(2x) - 1 loses precision there.
   static INLINE Point tanh(Vec x) {
     Point half = logistic(2.0f * x);
     Vec series = x + x * x * x * (x * x * (2.0f / 15) - 1.0f / 3);
-    return {absolute(x) < 0.1f ? series : 2.0f * half.value - 1.0f, 4.0f * half.slope};
+    return {absolute(x) < 0.1f ? series : 2.0f * half.value - 1.0f, 4.0f * half.derivative};
   }
 
   static INLINE Point softplus(Vec x) {
@@ -49,14 +51,14 @@ struct Activate {
   template <class Function>
   static void apply(Group& group, const Instruction& op, Function function) {
     Index features = op.features;
-    Vec* slopes = group.saved(op);
+    Vec* derivatives = group.saved(op);
     for (Index p = 0; p < op.positions; p++) {
       const Vec* x = group.at(op.inputs[0])[p];
       Vec* y = group.at(op.output)[p];
       for (Index f = 0; f < features; f++) {
         Point point = function(x[f]);
         y[f] = point.value;
-        if (slopes) slopes[p * features + f] = point.slope;
+        if (derivatives) derivatives[p * features + f] = point.derivative;
       }
     }
   }
@@ -66,7 +68,7 @@ struct Activate {
     auto with = [&](auto function) { apply(group, op, function); };
     switch (op.variant) {
       case GELU: return with([](Vec x) { return times_x(x, normal(x)); });
-      case GELU_TANH: return with([](Vec x) { return times_x(x, nearly_normal(x)); });
+      case GELU_TANH: return with([](Vec x) { return times_x(x, approximate_normal(x)); });
       case SILU: return with([](Vec x) { return times_x(x, logistic(x)); });
       case SIGMOID: return with([](Vec x) { return logistic(x); });
       case TANH: return with([](Vec x) { return tanh(x); });
@@ -91,7 +93,7 @@ struct Activate {
   }
 
   static void backward(Group& group, const Instruction& op) {
-    Positions<Vec> dy = group.at(op.output_gradient), slopes{group.saved(op), op.features};
-    send(group, op, op.input_gradients[0], [=](Index p, Index f) { return dy[p][f] * slopes[p][f]; });
+    Positions<Vec> dy = group.at(op.output_gradient), derivatives{group.saved(op), op.features};
+    send(group, op, op.input_gradients[0], [=](Index p, Index f) { return dy[p][f] * derivatives[p][f]; });
   }
 };

@@ -3,13 +3,15 @@
 #include "group.h"
 #include "product.h"
 
-// Where the program gives it room, it saves the weights as [head][query][key]. Otherwise it computes them again.
+// If the program reserves room, the forward pass saves the attention weights as [head][query][key]. Otherwise the
+// backward pass recomputes them.
 struct Attend {
   static constexpr Index QUERIES_AT_ONCE = 12;
 
+  // Up to QUERIES_AT_ONCE consecutive queries of one head.
   struct Block {
     Index head, first, queries;
-    Index keys;  // that its last query sees. In decoding, the later ones are not there yet
+    Index keys;  // how many keys the last query sees. In decoding, the later ones do not exist yet
     Index size, at;  // the head's width, and its first feature
     float scale;
     Positions<Vec> weights;
@@ -27,21 +29,21 @@ struct Attend {
     return {head, first, queries, keys, size, head * size, 1 / std::sqrt(float(size)), {weights, keys}};
   }
 
-  // ALiBi, on scores that are still to be multiplied by the block's scale.
+  // Applies ALiBi. The softmax multiplies the scores by block.scale later, so the slope is divided by it here.
   static void subtract_distances(const Instruction& op, const Block& block, Index query, Index keys) {
     float slope = std::exp2(-8.0f * (block.head + 1) / op.heads) / block.scale;
     Index own = op.first_position + (block.first + query) * op.position_step - op.first_key;
     for (Index key = 0; key < keys; key++) block.weights[query][key] -= slope * (key < own ? own - key : key - own);
   }
 
-  // result[query][key] = the product of a query's row of a with a key's row of b, within the block's head.
-  static void each_with_each(const Block& block, Positions<Vec> result, Positions<Vec> a, Positions<Vec> b) {
+  // result[query][key] = the dot product of a[query] and b[key], over the features of the block's head.
+  static void dot_products(const Block& block, Positions<Vec> result, Positions<Vec> a, Positions<Vec> b) {
     product<Vec>({result.data, result.stride, 1}, {a[block.first] + block.at, a.stride, 1},
                  {b.data + block.at, b.stride, 1}, {block.queries, block.keys, block.size});
   }
 
   static void compute_weights(Group& group, const Instruction& op, const Block& block) {
-    each_with_each(block, block.weights, group.at(op.inputs[0]), group.at(op.inputs[1]));
+    dot_products(block, block.weights, group.at(op.inputs[0]), group.at(op.inputs[1]));
     for (Index query = 0; query < block.queries; query++) {
       Index visible = visible_keys(op, block.first + query);
       if (op.alibi) subtract_distances(op, block, query, visible);
@@ -50,7 +52,7 @@ struct Attend {
     }
   }
 
-  // Each query's row of the sink gets a sum of the keys' rows of x, weighted by mixture[query][key].
+  // sink[query] = the sum over the keys of mixture[query][key] * x[key], or += that.
   static void mix_for_queries(Group& group, const Block& block, Sink sink, Positions<Vec> x, Positions<Vec> mixture) {
     if (!wanted(sink)) return;
     Positions<Vec> to = group.at(sink.view);
@@ -58,7 +60,7 @@ struct Attend {
                  {mixture.data, mixture.stride, 1}, {block.size, block.queries, block.keys});
   }
 
-  // Each key's row of the sink gets a sum of the queries' rows of x, weighted by mixture[query][key].
+  // sink[key] = the sum over the queries of mixture[query][key] * x[query], or += that.
   static void mix_for_keys(Group& group, const Block& block, Sink sink, Positions<Vec> x, Positions<Vec> mixture) {
     if (!wanted(sink)) return;
     Positions<Vec> to = group.at(sink.view);
@@ -76,7 +78,7 @@ struct Attend {
     }
   }
 
-  // Keys after the last query get no gradient from it.
+  // Zeroes the gradients of the keys that no query sees, which nothing else would write.
   static void clear_unseen_keys(Group& group, const Instruction& op, const Sink& sink) {
     if (!wanted(sink) || sink.accumulate) return;
     Index seen = op.positions ? visible_keys(op, op.positions - 1) : 0;
@@ -97,16 +99,17 @@ struct Attend {
         if (!group.saved(op)) compute_weights(group, op, block);
         mix_for_keys(group, block, dv, dy, block.weights);
 
-        Positions<Vec> slopes{group.scratch() + QUERIES_AT_ONCE * op.keys, block.keys};
-        each_with_each(block, slopes, dy, v);
+        // The gradients of the attention weights, which the softmax's backward pass turns into those of the scores.
+        Positions<Vec> score_gradients{group.scratch() + QUERIES_AT_ONCE * op.keys, block.keys};
+        dot_products(block, score_gradients, dy, v);
         for (Index query = 0; query < block.queries; query++) {
-          Vec *slope = slopes[query], *weight = block.weights[query];
-          Vec mean = sum_of(block.keys, [=](Index key) { return slope[key] * weight[key]; });
+          Vec *gradient = score_gradients[query], *weight = block.weights[query];
+          Vec mean = sum_of(block.keys, [=](Index key) { return gradient[key] * weight[key]; });
           float scale = block.scale;
-          for (Index key = 0; key < block.keys; key++) slope[key] = (slope[key] - mean) * weight[key] * scale;
+          for (Index key = 0; key < block.keys; key++) gradient[key] = (gradient[key] - mean) * weight[key] * scale;
         }
-        mix_for_queries(group, block, op.input_gradients[0], k, slopes);
-        mix_for_keys(group, block, dk, q, slopes);
+        mix_for_queries(group, block, op.input_gradients[0], k, score_gradients);
+        mix_for_keys(group, block, dk, q, score_gradients);
         dk.accumulate = dv.accumulate = true;
       }
     }

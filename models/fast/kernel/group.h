@@ -2,6 +2,7 @@
 #pragma once
 #include "instruction.h"
 
+// A value laid out as [position][feature]. Indexing gives the features of one position.
 template <class T>
 struct Positions {
   T* data;
@@ -9,15 +10,16 @@ struct Positions {
   T* operator[](Index position) const { return data + position * stride; }
 };
 
-// LANES examples. Spare lanes of the last group repeat the last example, and get no loss.
+// Up to LANES examples, one in each lane. Spare lanes of the last group repeat the last example, and get no loss.
 struct Group {
   Call& call;
   const Index* examples;  // their rows in the batch
   Index count;
-  Index length;  // later positions are padding in all of them, and are not computed
+  Index length;  // later positions are padding in every example of the group, and are not computed
   Vec* workspace;
   float loss_scale;
-  // The input whose rows the scratch memory holds, and how many of its positions. Queries, keys and values share one.
+  // The input whose transpose is cached in the scratch memory, and how many of its positions are there. The projections
+  // of queries, keys and values have the same input, so it is transposed only once.
   View transposed{};
   Index transposed_positions = 0;
 
@@ -27,11 +29,13 @@ struct Group {
   Vec* saved(const Instruction& op) const { return op.saved == ABSENT ? nullptr : workspace + op.saved; }
   float* gradient(Index offset) const { return offset == ABSENT ? nullptr : call.gradients + offset; }
 
+  // The scratch memory. The caller may overwrite it, so the cached transpose becomes invalid.
   Vec* scratch() {
     transposed_positions = 0;
     return call.scratch;
   }
 
+  // Returns the value if it is in [0, limit). Otherwise it flags the call and returns 0, which is safe as an index.
   Index checked(Index value, Index limit) {
     if (value >= 0 && value < limit) return value;
     call.out_of_range = 1;
@@ -39,9 +43,9 @@ struct Group {
   }
 };
 
-// From the group's vectors to an array that has `features` floats at offset(lane) for each example.
+// Copies each lane of x to an array in which that lane's example has `features` floats at offset(lane).
 template <class Offset>
-INLINE void hand_out(Group& group, const Vec* x, Index features, float* to, Offset offset) {
+INLINE void scatter_lanes(Group& group, const Vec* x, Index features, float* to, Offset offset) {
   Vec* rows = group.scratch();
   to_rows(x, features, rows);
   for (int lane = 0; lane < group.real_lanes(); lane++) {
@@ -49,9 +53,9 @@ INLINE void hand_out(Group& group, const Vec* x, Index features, float* to, Offs
   }
 }
 
-// The way back. Spare lanes get zeros.
+// The inverse of scatter_lanes: loads each example's floats into its lane of x. Spare lanes get zeros.
 template <class Offset>
-INLINE void take_in(Group& group, const float* from, Offset offset, Index features, Vec* x) {
+INLINE void gather_lanes(Group& group, const float* from, Offset offset, Index features, Vec* x) {
   Vec* rows = group.scratch();
   zero(rows, LANES * vectors_for(features));
   for (int lane = 0; lane < group.real_lanes(); lane++) {
@@ -62,7 +66,7 @@ INLINE void take_in(Group& group, const float* from, Offset offset, Index featur
 
 INLINE bool wanted(const Sink& sink) { return sink.view.offset != ABSENT; }
 
-// sink = term(position, feature), or += that.
+// Writes term(position, feature) to the sink, or adds it if the sink accumulates.
 template <class Term>
 INLINE void send(Group& group, const Instruction& op, const Sink& sink, Term term) {
   if (!wanted(sink)) return;
@@ -83,7 +87,7 @@ INLINE void add_sums(float* total, Positions<Vec> x, Index positions, Index feat
   });
 }
 
-// The sum of term(i), in four chains that do not wait for each other.
+// The sum of term(i) for i < count. Four independent accumulators hide the latency of an addition.
 template <class Term>
 INLINE Vec sum_of(Index count, Term term) {
   Vec sums[4] = {};
@@ -95,7 +99,7 @@ INLINE Vec sum_of(Index count, Term term) {
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// What the loss needs of a softmax.
+// The terms of a softmax's log-sum-exp, which the loss needs: the largest input and the sum of the exponentials.
 struct Normalizer {
   Vec largest, sum;
 };

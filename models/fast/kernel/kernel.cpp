@@ -19,36 +19,37 @@ INLINE void with_operation(Code code, Visit visit) {
   switch (code) { EACH_OPERATION(AS_CASE) }
 }
 
-constexpr Index UNCUT = INT64_MAX;
+constexpr Index FULL_LENGTH = INT64_MAX;
 
-// The instruction without the positions that are padding in the whole group. `cut` is memory for it.
-INLINE const Instruction& without_padding(const Group& group, const Instruction& op, Instruction& cut) {
-  if (group.length == UNCUT) return op;
-  cut = op;
+// The instruction without the positions that are padding in the whole group. A changed copy is stored in `truncated`.
+INLINE const Instruction& without_padding(const Group& group, const Instruction& op, Instruction& truncated) {
+  if (group.length == FULL_LENGTH) return op;
+  truncated = op;
   Index reach = std::max<Index>(0, group.length - op.first_position);
-  cut.positions = least(op.positions, (reach + op.position_step - 1) / op.position_step);
-  cut.keys = std::clamp<Index>(group.length - op.first_key, 0, op.keys);
-  return cut;
+  truncated.positions = least(op.positions, (reach + op.position_step - 1) / op.position_step);
+  truncated.keys = std::clamp<Index>(group.length - op.first_key, 0, op.keys);
+  return truncated;
 }
 
 void forward(Group& group) {
-  Instruction cut;
+  Instruction truncated;
   for (Index i = 0; i < group.call.instruction_count; i++) {
-    const Instruction& op = without_padding(group, group.call.instructions[i], cut);
+    const Instruction& op = without_padding(group, group.call.instructions[i], truncated);
     with_operation(op.code, [&](auto operation) { operation.forward(group, op); });
   }
 }
 
 void backward(Group& group) {
-  Instruction cut;
+  Instruction truncated;
   for (Index i = group.call.instruction_count - 1; i >= 0; i--) {
-    const Instruction& op = without_padding(group, group.call.instructions[i], cut);
+    const Instruction& op = without_padding(group, group.call.instructions[i], truncated);
     if (op.code != Code::Readout && op.output_gradient.offset == ABSENT) continue;  // nothing at or before it trains
     for (const Sink& sink : op.input_gradients) zero(group.workspace + sink.clear_offset, sink.clear_size);
     with_operation(op.code, [&](auto operation) { operation.backward(group, op); });
   }
 }
 
+// The sum of the weights of the batch's targets. A target counts once for each position that predicts it.
 double total_weight(const Call& call) {
   double total = 0;
   for (Index example = 0; example < call.examples; example++) {
@@ -62,7 +63,7 @@ double total_weight(const Call& call) {
   return total;
 }
 
-// How many of an example's first answers are needed: up to its last target in training, or as the call says.
+// How many leading answers of an example are needed: up to its last target in training, or as the call says.
 Index needed_answers(const Call& call, Index example) {
   if (call.needed_answers) return std::clamp<Index>(call.needed_answers[example], 1, call.answers);
   if (!call.targets) return call.answers;
@@ -74,14 +75,15 @@ Index needed_answers(const Call& call, Index example) {
   return 1;
 }
 
-// How many of an example's first positions bear on the answers that are needed.
+// How many leading positions of an example the needed answers depend on.
 Index needed_length(const Call& call, Index example) {
   Index answers = needed_answers(call, example);
-  if (answers == call.answers || call.shortest >= call.length) return UNCUT;
+  if (answers == call.answers || call.shortest >= call.length) return FULL_LENGTH;
   const Instruction& readout = call.instructions[call.instruction_count - 1];
   return std::max(call.shortest, readout.first_position + (answers - 1) * readout.position_step + 1);
 }
 
+// A call on only the examples of one step.
 Call rows_of(const Step& step) {
   Call call = *step.whole;
   call.examples = call.last_example = step.examples;
@@ -96,7 +98,7 @@ Call rows_of(const Step& step) {
 
 }  // namespace
 
-// One copy of a function serves every caller, so that all round alike.
+// Inlined copies of a function could round differently, so every caller uses the same copy.
 #define NOT_INLINED __attribute__((noinline))
 
 extern "C" {
@@ -105,7 +107,8 @@ Index lanes() { return LANES; }
 
 bool has_bfloat16() { return HAS_BFLOAT16; }
 
-// With `gradients`, it also sets them and the loss, for the call's share of the batch.
+// Runs the forward pass on the call's share of the batch. If the call has `gradients`, it also runs the backward pass,
+// which sets them and the loss.
 NOT_INLINED void run(Call* call) {
   call->loss = 0;
   call->out_of_range = 0;
@@ -115,7 +118,7 @@ NOT_INLINED void run(Call* call) {
     loss_scale = 1 / total_weight(*call);
     call->loss *= loss_scale;  // NaN for a batch without targets, as in the reference
   }
-  // Examples of like lengths share a group, which computes only as far as its longest one needs.
+  // Examples of similar lengths share a group, which computes only as many positions as its longest example needs.
   std::vector<Index> examples, lengths(call->last_example);
   for (Index example = call->first_example; example < call->last_example; example++) {
     examples.push_back(example);
@@ -130,6 +133,7 @@ NOT_INLINED void run(Call* call) {
   }
 }
 
+// Takes one optimizer step: clips the gradients, applies each parameter's rule, and updates the moving average.
 NOT_INLINED void optimize(const Update* update) {
   float clipping = clipping_factor(*update);
   for (Index i = 0; i < update->slot_count; i++) {
@@ -142,7 +146,7 @@ NOT_INLINED void optimize(const Update* update) {
   if (update->averaged_steps) average(*update);
 }
 
-// Says whether every token and target was in range. It stops at the first step where one is not.
+// Runs `count` training steps. Returns false, and stops, at the first step with a token or a target out of range.
 bool train(const Step* steps, Index count, Vec* workspace, Vec* scratch, Update* update, float* loss_sum) {
   for (Index i = 0; i < count; i++) {
     Call call = rows_of(steps[i]);

@@ -4,16 +4,16 @@
 #include "product.h"
 
 struct Linear {
-  static constexpr Index POSITIONS_AT_ONCE = 24;  // that are rounded to bfloat16, and then multiplied from the cache
+  static constexpr Index POSITIONS_AT_ONCE = 24;  // rounded to bfloat16 together, then multiplied while in the cache
 
   static bool in_bfloat16(const Group& group) { return HAS_BFLOAT16 && group.call.bfloat16; }
 
-  // The scratch memory begins with the transposed input, which the next layer may share. This is the rest.
+  // The scratch memory after the transposed input, which stays cached there because the next layer may share it.
   static Vec* free_scratch(const Group& group, const Instruction& op) {
     return group.call.scratch + op.positions * LANES * vectors_for(op.input_features);
   }
 
-  // result = weight times x at each position, where x has `terms` features. `pairs` is memory to round x into.
+  // result = weight times x at each position, where x has extent.k features. `pairs` is memory to round x into.
   static void multiply_in_bfloat16(Result result, Factor<Pair> weight, Positions<Vec> x, Extent extent, Vec* pairs) {
     Index terms = extent.k, width = pairs_in(terms);
     for (Index first = 0, count; first < extent.n; first += count) {
@@ -35,6 +35,7 @@ struct Linear {
     Extent extent{op.features, op.positions, inputs};
     if (!in_bfloat16(group)) return product<float>(result, {op.weight, inputs, 1}, {x.data, x.stride, 1}, extent);
 
+    // Rounds the weight into the scratch memory, in pairs of neighboring input features.
     Index row_vectors = vectors_for(pairs_in(inputs));
     Vec *weight = group.scratch(), *end = weight;
     for (Index f = 0; f < op.features; f++) {
@@ -61,8 +62,9 @@ struct Linear {
     Extent extent{inputs, op.positions, op.features};
     if (!in_bfloat16(group)) return product<float>(result, {op.weight, 1, inputs}, {dy.data, dy.stride, 1}, extent);
 
-    if (!holds_the_input(group, op)) group.transposed_positions = 0;
+    if (!input_is_transposed(group, op)) group.transposed_positions = 0;
     group.transposed_positions = least(group.transposed_positions, op.positions);
+    // Rounds the weight into the scratch memory, in pairs of neighboring output features.
     Vec *weight = free_scratch(group, op), *end = weight;
     for (Index f = 0; f < op.features; f += 2) {
       for (Index i = 0; i < inputs; i += LANES) {
@@ -73,7 +75,7 @@ struct Linear {
     multiply_in_bfloat16(result, {as_pairs(weight), 1, vectors_for(inputs) * LANES}, dy, extent, end);
   }
 
-  static bool holds_the_input(const Group& group, const Instruction& op) {
+  static bool input_is_transposed(const Group& group, const Instruction& op) {
     View input = op.inputs[0];
     return group.transposed.offset == input.offset && group.transposed.stride == input.stride &&
            group.transposed_positions >= op.positions;
@@ -84,7 +86,8 @@ struct Linear {
     for (Index f = 0; f < features; f++) to[f] = pairs_of(x[p][f], p + 1 < positions ? x[p + 1][f] : Vec{});
   }
 
-  // With the input transposed, the examples are terms of the product, and no sum across lanes is left to do.
+  // Adds the weight's gradient to `total`. The input is transposed so that the lanes hold features. The matrix product
+  // then sums over the examples, and no sum across lanes is needed.
   // In bfloat16, a pair holds two neighboring positions.
   static void add_weight_gradient(Group& group, const Instruction& op, float* total) {
     Positions<Vec> x = group.at(op.inputs[0]), dy = group.at(op.output_gradient);
@@ -93,11 +96,11 @@ struct Linear {
     // A large layer takes a few positions at a time, which then stay in the cache.
     bool large = op.positions * (op.features + inputs) * sizeof(Vec) > (1 << 19);
     Index at_once = large ? least(in_bfloat16(group) ? 8 : 4, op.positions) : op.positions;
-    bool transposed = !large && holds_the_input(group, op);
+    bool transposed = !large && input_is_transposed(group, op);
     group.transposed = op.inputs[0];
     group.transposed_positions = large ? 0 : op.positions;
 
-    // Rows that end within a vector cannot be summed in place.
+    // If a row of the weight is not a whole number of vectors, the sums go to padded scratch rows and are added later.
     bool in_place = inputs % LANES == 0;
     Vec* sums = in_place ? reinterpret_cast<Vec*>(total) : rows[at_once];
     Vec* pairs = rows[at_once] + (in_place ? 0 : op.features * row_vectors);

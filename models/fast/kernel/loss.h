@@ -9,7 +9,8 @@ INLINE float target_weight(const Call& call, Index example, Index answer, Index 
   return call.weights ? call.weights[place] : 1;
 }
 
-// Forwards it hands the logits out. Backwards it is the cross-entropy, or takes their gradients in.
+// The forward pass copies the logits to the caller. The backward pass computes the cross-entropy and its gradient, or
+// loads the logits' gradients if the caller gives them.
 struct Readout {
   static Index offset(const Group& group, const Instruction& op, Index readout, int lane, Index p) {
     const Call& call = group.call;
@@ -21,7 +22,7 @@ struct Readout {
     float* logits = call.logits ? call.logits : op.readout == call.readouts - 1 ? call.last_logits : nullptr;
     Index readout = call.logits ? op.readout : 0;
     for (Index p = 0; logits && p < op.positions; p++) {
-      hand_out(group, group.at(op.inputs[0])[p], op.features, logits,
+      scatter_lanes(group, group.at(op.inputs[0])[p], op.features, logits,
                [&](int lane) { return offset(group, op, readout, lane, p); });
     }
   }
@@ -33,7 +34,7 @@ struct Readout {
   static void take_gradients(Group& group, const Instruction& op) {
     if (!wanted(op.input_gradients[0])) return;
     for (Index p = 0; p < op.positions; p++) {
-      take_in(group, group.call.logit_gradients, [&](int lane) { return offset(group, op, op.readout, lane, p); },
+      gather_lanes(group, group.call.logit_gradients, [&](int lane) { return offset(group, op, op.readout, lane, p); },
               op.features, group.at(op.input_gradients[0].view)[p]);
     }
   }
@@ -45,8 +46,8 @@ struct Readout {
     for (Index p = 0; p < op.positions; p++) {
       for (Index ahead = 0; ahead < call.ahead; ahead++) {
         const Vec* logits = group.at(op.inputs[0])[p] + ahead * classes;
-        Vec* slopes = wanted(sink) ? group.at(sink.view)[p] + ahead * classes : group.scratch();
-        Normalizer normalizer = softmax(logits, slopes, classes, 1);
+        Vec* gradients = wanted(sink) ? group.at(sink.view)[p] + ahead * classes : group.scratch();
+        Normalizer normalizer = softmax(logits, gradients, classes, 1);
         Vec weights{};
         for (int lane = 0; lane < group.real_lanes(); lane++) {
           Index example = group.example(lane), answer = p + ahead;
@@ -54,12 +55,12 @@ struct Readout {
           if (weight == 0) continue;
           Index place = (example * call.answers + answer) * call.readouts + op.readout;
           Index target = group.checked(call.targets[place], classes);
-          float surprise = normalizer.largest[lane] - logits[target][lane] + std::log(normalizer.sum[lane]);
+          float negative_log_prob = normalizer.largest[lane] - logits[target][lane] + std::log(normalizer.sum[lane]);
           weights[lane] = weight * group.loss_scale;
-          call.loss += weights[lane] * surprise;
-          slopes[target][lane] -= 1;
+          call.loss += weights[lane] * negative_log_prob;
+          gradients[target][lane] -= 1;
         }
-        for (Index i = 0; i < classes; i++) slopes[i] *= weights;
+        for (Index i = 0; i < classes; i++) gradients[i] *= weights;
       }
     }
   }

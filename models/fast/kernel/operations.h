@@ -1,4 +1,4 @@
-// A graph's operations, forwards and backwards, on one group of examples. The larger ones have their own files.
+// The forward and backward pass of each operation, on one group of examples. The larger ones have their own files.
 #pragma once
 #include "group.h"
 
@@ -51,7 +51,7 @@ struct Values {
     for (Index p = 0; p < op.positions; p++) {
       Index position = op.first_position + p * op.position_step;
       auto offset = [&](int lane) { return (group.example(lane) * group.call.length + position) * op.features; };
-      take_in(group, group.call.values, offset, op.features, group.at(op.output)[p]);
+      gather_lanes(group, group.call.values, offset, op.features, group.at(op.output)[p]);
     }
   }
 
@@ -140,9 +140,9 @@ struct Sum {
 
   static void backward(Group& group, const Instruction& op) {
     Positions<Vec> dy = group.at(op.output_gradient);
-    Instruction of_the_input = op;
-    of_the_input.features = op.input_features;
-    send(group, of_the_input, op.input_gradients[0], [=](Index p, Index) { return dy[p][0]; });
+    Instruction with_input_width = op;
+    with_input_width.features = op.input_features;
+    send(group, with_input_width, op.input_gradients[0], [=](Index p, Index) { return dy[p][0]; });
   }
 };
 
@@ -153,7 +153,8 @@ struct Add {
     send(group, op, Sink{op.output}, [=](Index p, Index f) { return a[p][f] + factor * b[p][f]; });
   }
 
-  // Either input's gradient may lie where the output's does. The first is sent first, as it changes nothing there.
+  // Either input's gradient may share memory with the output's. The first input's is written first, because its factor
+  // is 1, so it leaves that memory unchanged.
   static void backward(Group& group, const Instruction& op) {
     Positions<Vec> dy = group.at(op.output_gradient);
     for (int i = 0; i < 2; i++) {
@@ -214,7 +215,7 @@ struct Transpose {
   }
 };
 
-// Where an example's position lies in the carried state.
+// A function from a lane to the offset of its example's position p in the carried state.
 INLINE auto carried_offset(const Group& group, const Instruction& op, Index p) {
   return [&group, &op, p](int lane) { return (group.example(lane) * op.positions + p) * op.features; };
 }
@@ -222,7 +223,7 @@ INLINE auto carried_offset(const Group& group, const Instruction& op, Index p) {
 struct Carried {
   static void forward(Group& group, const Instruction& op) {
     for (Index p = 0; p < op.positions; p++) {
-      take_in(group, group.call.carried, carried_offset(group, op, p), op.features, group.at(op.output)[p]);
+      gather_lanes(group, group.call.carried, carried_offset(group, op, p), op.features, group.at(op.output)[p]);
     }
   }
 
@@ -232,7 +233,7 @@ struct Carried {
 struct Keep {
   static void forward(Group& group, const Instruction& op) {
     for (Index p = 0; p < op.positions; p++) {
-      hand_out(group, group.at(op.inputs[0])[p], op.features, group.call.carried, carried_offset(group, op, p));
+      scatter_lanes(group, group.at(op.inputs[0])[p], op.features, group.call.carried, carried_offset(group, op, p));
     }
   }
 
@@ -256,6 +257,7 @@ struct Choose {
     Positions<Vec> dy = group.at(op.output_gradient);
     Bits fresh = fresh_lanes(group);
     for (int i = 0; i < 2; i++) {
+      // Input 0 gets the gradient in the lanes where fresh is 1, and input 1 in those where it is 0.
       send(group, op, op.input_gradients[i], [=](Index p, Index f) { return fresh != i ? dy[p][f] : Vec{}; });
     }
   }
@@ -278,10 +280,10 @@ struct Join {
   }
 };
 
-// Its weight is the cosine and the sine of each pair of a head, by position.
+// Rotary position embeddings. op.weight is a table [position][pair of a head's features][cosine, sine].
 struct Rotate {
-  // The backward pass is the turn in the other direction.
-  static void turn(Group& group, const Instruction& op, View from, const Sink& sink, float direction) {
+  // The backward pass is the same rotation with a direction of -1.
+  static void rotate(Group& group, const Instruction& op, View from, const Sink& sink, float direction) {
     if (!wanted(sink)) return;
     Index size = op.features / op.heads;
     for (Index p = 0; p < op.positions; p++) {
@@ -299,14 +301,15 @@ struct Rotate {
     }
   }
 
-  static void forward(Group& group, const Instruction& op) { turn(group, op, op.inputs[0], Sink{op.output}, 1); }
+  static void forward(Group& group, const Instruction& op) { rotate(group, op, op.inputs[0], Sink{op.output}, 1); }
 
   static void backward(Group& group, const Instruction& op) {
-    turn(group, op, op.output_gradient, op.input_gradients[0], -1);
+    rotate(group, op, op.output_gradient, op.input_gradients[0], -1);
   }
 };
 
-// It saves the mean and the reciprocal deviation of each position. Without a bias it is RMS norm, whose mean is 0.
+// Layer norm, or RMS norm if there is no bias. The forward pass saves each position's mean (0 for RMS norm) and
+// reciprocal standard deviation.
 struct Norm {
   static void forward(Group& group, const Instruction& op) {
     Index features = op.features;
@@ -341,12 +344,12 @@ struct Norm {
       Vec mean = group.saved(op)[2 * p], scale = group.saved(op)[2 * p + 1];
       Vec along_ones{}, along_normed{};
       for (Index f = 0; f < features; f++) {
-        Vec value = (x[f] - mean) * scale, slope = dy[f];
+        Vec value = (x[f] - mean) * scale, gradient = dy[f];
         normed[f] = value;
-        gain_sums[f] += slope * value;
-        bias_sums[f] += slope;
-        along_ones += slope * gain[f];
-        along_normed += slope * value * gain[f];
+        gain_sums[f] += gradient * value;
+        bias_sums[f] += gradient;
+        along_ones += gradient * gain[f];
+        along_normed += gradient * value * gain[f];
       }
       if (!wanted(sink)) continue;
       along_ones *= op.bias ? 1.0f / features : 0.0f;

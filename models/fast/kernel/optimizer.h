@@ -1,10 +1,10 @@
-// Clipping, AdamW, Muon and the average of the weights, as steps/optimizer.py and update_rules.py define them.
+// Gradient clipping, AdamW, Muon and the weights' moving average, as steps/optimizer.py and update_rules.py have them.
 #pragma once
 #include "product.h"
 
 enum class Rule : Index { ADAMW, MUON };
 
-// One parameter, with what its rule remembers of it.
+// One parameter, with its gradient, its moving average and its optimizer state.
 struct Slot {
   float *weight, *gradient, *average, *mean, *square, *steps;
   Rule rule;
@@ -12,6 +12,7 @@ struct Slot {
   double decay;
 };
 
+// The parameters and the hyperparameters of an optimizer step.
 struct Update {
   const Slot* slots;
   Index slot_count;
@@ -53,7 +54,7 @@ inline void adamw(const Update& update, const Slot& slot, float clipping) {
   double steps = ++*slot.steps;
   float rate = update.lr / (1 - std::pow(update.beta1, steps));
   float correction = 1 / std::sqrt(1 - std::pow(update.beta2, steps));
-  float kept = 1 - update.lr * slot.decay, eps = update.eps;
+  float decay_factor = 1 - update.lr * slot.decay, eps = update.eps;
   float mean_rate = 1 - update.beta1, square_rate = 1 - update.beta2;
   float *__restrict weight = slot.weight, *__restrict mean = slot.mean, *__restrict square = slot.square;
   const float* __restrict gradients = slot.gradient;
@@ -61,11 +62,11 @@ inline void adamw(const Update& update, const Slot& slot, float clipping) {
     float gradient = gradients[i] * clipping;
     mean[i] += mean_rate * (gradient - mean[i]);
     square[i] += square_rate * (gradient * gradient - square[i]);
-    weight[i] = kept * weight[i] - rate * mean[i] / (__builtin_sqrtf(square[i]) * correction + eps);
+    weight[i] = decay_factor * weight[i] - rate * mean[i] / (__builtin_sqrtf(square[i]) * correction + eps);
   }
 }
 
-// The vectors from one row of Muon's matrices to the next. It is odd, or a column would fill one set of the cache.
+// The row stride of Muon's matrices, in vectors. For long rows it is odd, or a column would map to one cache set.
 inline Index row_stride_for(Index columns) { return vectors_for(columns) | (columns > 4 * LANES); }
 
 // c = a b, where the result is symmetric, with `size` rows and columns. It computes the strips that reach the upper
@@ -87,7 +88,7 @@ inline void symmetric_product(Vec* c, Factor<float> a, const Vec* b, Index size,
   }
 }
 
-// Pushes the singular values of x, which is [tall][narrow], towards 1. Returns where the result is.
+// Pushes the singular values of x [tall][narrow] towards 1 by Newton-Schulz iteration. Returns the result's address.
 inline Vec* orthogonalize(const Update& update, Vec* x, Index tall, Index narrow) {
   Index width = vectors_for(narrow), stride = row_stride_for(narrow), row = stride * LANES;
   Vec* next = x + tall * stride;
@@ -119,7 +120,7 @@ inline void muon(const Update& update, const Slot& slot, float clipping) {
   double norm = std::sqrt(sum_of_squares(direction, rows * columns));
   float shrink = 1 / (norm < 1e-7 ? 1e-7 : norm);
 
-  // A wide matrix is worked as its transpose, whose Gram matrix is the smaller.
+  // A wide matrix is orthogonalized as its transpose, whose Gram matrix is smaller.
   Index narrow = least(rows, columns), tall = rows + columns - narrow, width = row_stride_for(narrow);
   Index row_stride = columns == narrow ? width * LANES : 1, column_stride = columns == narrow ? 1 : width * LANES;
   zero(update.scratch, tall * width);
@@ -128,14 +129,16 @@ inline void muon(const Update& update, const Slot& slot, float clipping) {
     for (Index c = 0; c < columns; c++) x[r * row_stride + c * column_stride] = direction[r * columns + c] * shrink;
   }
   const float* result = floats(orthogonalize(update, update.scratch, tall, narrow));
-  float kept = 1 - update.lr * slot.decay, rate = update.lr * update.muon_scale * std::sqrt(double(tall));
+  float decay_factor = 1 - update.lr * slot.decay, rate = update.lr * update.muon_scale * std::sqrt(double(tall));
   for (Index r = 0; r < rows; r++) {
     for (Index c = 0; c < columns; c++) {
-      weight[r * columns + c] = kept * weight[r * columns + c] - rate * result[r * row_stride + c * column_stride];
+      weight[r * columns + c] =
+          decay_factor * weight[r * columns + c] - rate * result[r * row_stride + c * column_stride];
     }
   }
 }
 
+// Updates the bias-corrected exponential moving average of the weights.
 inline void average(const Update& update) {
   float share = (1 - update.ema) / (1 - std::pow(update.ema, double(++*update.averaged_steps)));
   for (Index s = 0; s < update.slot_count; s++) {

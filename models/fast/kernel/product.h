@@ -28,7 +28,7 @@ struct Extent {
 
 // A tile of M by N sums stays in registers, with room left for the factors.
 constexpr int WIDEST_TILE = REGISTERS == 32 ? 6 : 3;
-// This many vectors of each row of b, in a widest tile, stay in the first cache.
+// The terms of the sum are taken in blocks of this size, so that a widest tile's rows of b stay in the L1 cache.
 constexpr Index TERMS_AT_ONCE = 1024 / LANES;
 
 template <class A>
@@ -48,7 +48,7 @@ INLINE void tile(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
     const A* from_a = a.data + j * a.j;
     const Vec* from_b = b.data + j * b.j;
     _Pragma("GCC unroll 2") for (Index k = 0; k < extent.k; k++, from_a += a.k, from_b += b.k) {
-      if constexpr (M <= N) {  // the shorter side is held, and the longer one passes by
+      if constexpr (M <= N) {  // the tile's shorter side stays in registers while the longer one is streamed
         Vec held[M];
         UNROLLED for (int m = 0; m < M; m++) held[m] = splat(from_a[m * a.outer]);
         UNROLLED for (int n = 0; n < N; n++) {
@@ -72,7 +72,7 @@ INLINE void tile(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   }
 }
 
-// N columns of c: tiles of M rows, then lower ones for the rows that are left.
+// Computes N columns of c in tiles of M rows, and the remaining rows in shorter tiles.
 template <int M, int N, class A>
 __attribute__((noinline)) void strip(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   for (; extent.m >= M; extent.m -= M) {
@@ -86,6 +86,7 @@ __attribute__((noinline)) void strip(Result c, Factor<A> a, Factor<Vec> b, Exten
   }
 }
 
+// Calls the `strip` whose width is extent.n, which is at most N.
 template <int N, class A>
 INLINE void strip_of_any_width(Result c, Factor<A> a, Factor<Vec> b, Extent extent) {
   if (extent.n == N) {
@@ -96,7 +97,7 @@ INLINE void strip_of_any_width(Result c, Factor<A> a, Factor<Vec> b, Extent exte
   }
 }
 
-// The size of the next part, when `left` things are cut into parts of at most `most`, as evenly as can be.
+// The size of the next part, when `left` items are cut into parts of at most `most`. The last two share evenly.
 INLINE Index even_part(Index left, Index most) {
   if (left <= most) return left;
   return left < 2 * most ? (left + 1) / 2 : most;

@@ -40,7 +40,7 @@ INLINE Vec square_root(Vec x) {
   return x;
 }
 
-// e^x for x <= 88, to float precision. NaN stays NaN, so that a trial that diverges is seen to.
+// e^x for x <= 88, to float precision. NaN stays NaN, so that a trial's divergence is detected.
 INLINE Vec exponential(Vec x) {
   const float rounder = 12582912.0f;  // adding 1.5 * 2^23 leaves a whole number in the lowest bits
   Vec shifted = x * 1.44269504f + rounder;
@@ -50,7 +50,7 @@ INLINE Vec exponential(Vec x) {
   series = ((series * r + 0.166671145f) * r + 0.499992318f) * r + 1.0f;
   series = series * r + 1.0f;
   Vec power_of_two = (Vec)(((Bits)shifted + 127) << 23);
-  return x < -80.0f ? Vec{} : series * power_of_two;  // 0 well before numbers get denormal, and slow
+  return x < -80.0f ? Vec{} : series * power_of_two;  // flushes to 0 well before the slow denormals
 }
 
 // The natural logarithm. With x = m 2^e and m near 1, log m is the series of 2 atanh((m - 1) / (m + 1)).
@@ -63,7 +63,7 @@ INLINE Vec logarithm(Vec x) {
   return x == 0.0f ? splat(-INFINITY) : x > 0.0f ? (x == INFINITY ? x : value) : splat(NAN);
 }
 
-// a0 b0 a1 b1 ..., starting at the lane `First` of each.
+// Interleaves the lanes of a and b as a0 b0 a1 b1 ..., starting at the lane `First` of each.
 template <int First, int... Lane>
 INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
 #if defined(__clang__)
@@ -89,7 +89,7 @@ INLINE void transpose(Vec (&rows)[LANES]) {
   }
 }
 
-// From [features][lane] to [lane][features], with each row filled up with zeros to whole vectors.
+// Transposes [features][lane] to [lane][features], and pads each row with zeros to whole vectors.
 inline void to_rows(const Vec* x, Index features, Vec* rows) {
   Index row_vectors = vectors_for(features);
   for (Index part = 0; part < row_vectors; part++) {
@@ -105,7 +105,7 @@ inline void to_rows(const Vec* x, Index features, Vec* rows) {
   }
 }
 
-// The way back.
+// The inverse of to_rows: transposes [lane][features] to [features][lane].
 inline void from_rows(const Vec* rows, Index features, Vec* x) {
   Index row_vectors = vectors_for(features);
   for (Index part = 0; part < row_vectors; part++) {
