@@ -1,1 +1,4 @@
-"""Faster ways to run the reference networks. `choice` picks among them, and none of them is ever needed."""
+"""Fast paths: optional back ends that compute the reference's results faster. `choice.py` picks among them.
+
+`tracing.py` turns a network into a graph, which `pruned.py` runs in torch and `kernel/` runs in C++.
+"""

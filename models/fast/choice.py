@@ -18,10 +18,10 @@ from models.fast.tracing import Graphs, Signature
 def choose_backend(
     reference: Backend, largest: Signature, examples: int, exercise: Exercise, wanted: str = "auto"
 ) -> Backend:
-    """The fastest back end that can run the network, and that proves itself on it.
+    """The fastest back end that can run the network and that reproduces the reference's results on it.
 
-    `largest` is the step with the most unrolls, and `examples` the size of its batch. `wanted` is `auto`, or the name
-    of a back end. One that cannot be had here gives way to the next best. `compiled` is taken only by name.
+    `largest` is the step with the most unrolls, and `examples` is the size of its batch. `wanted` is `auto` or the name
+    of a back end. If that back end is not available here, the next best is used. `auto` never picks `compiled`.
     """
     if wanted == Backend.name:
         return reference
@@ -29,7 +29,7 @@ def choose_backend(
     try:
         graphs[largest]
     except Unsupported as why:
-        if reference.device.type == "cpu":  # a GPU captures any network's step
+        if reference.device.type == "cpu":  # on a GPU, CUDA graphs speed up any network
             reference.notice = (
                 f"A network runs in plain torch, which is several times slower than our fast paths, as {why}."
             )
@@ -38,7 +38,7 @@ def choose_backend(
     reasons: list[str] = []
     candidates: list[Backend] = [Pruned(reference.network, reference.precision, graphs)]
     if wanted == Compiled.name and reference.device.type == "cuda":
-        if os.environ.get("TORCH_COMPILE_DISABLE") != "1":  # torch's own switch
+        if os.environ.get("TORCH_COMPILE_DISABLE") != "1":  # torch's own switch for compilation
             candidates.insert(0, Compiled(reference.network, reference.precision))
     elif wanted != Pruned.name and reference.device.type == "cpu":
         library, advice = library_or_advice()

@@ -1,8 +1,8 @@
-"""Trains through compiled blocks, which fuse their small operations. It is for long trials on a GPU.
+"""A back end that trains with `torch.compile`, which fuses a block's small operations. It suits long GPU trials.
 
-It is the block that is compiled, and not the model. So the code that it becomes serves every layer, every unroll
-count and every later trial of the worker that has the same width, heads and batch. Scoring, whose shapes vary, runs
-the pruned graph.
+Only the block is compiled, not the whole model. So the compiled code is reused by every layer, every unroll count, and
+every later trial on the worker with the same width, heads and batch size. Scoring has varying shapes, so it runs the
+pruned graph instead.
 """
 
 import warnings
@@ -21,18 +21,21 @@ from models.fast.pruned import Pruned
 from models.loop import Run
 from models.loss import Objective, Targets
 
-_MOST_SHAPES = 256  # that one worker may compile
+_RECOMPILE_LIMIT = 256  # the most input shapes that one worker compiles for
 
 
 @cache
 def _compiled_forward(compiler: Any) -> Callable[..., Tensor]:
-    torch._dynamo.config.recompile_limit = _MOST_SHAPES
-    torch._dynamo.config.accumulated_recompile_limit = _MOST_SHAPES
-    # Not with the compiler's own CUDA graphs, which tie the code to one trial. The whole step is captured instead.
+    torch._dynamo.config.recompile_limit = _RECOMPILE_LIMIT
+    torch._dynamo.config.accumulated_recompile_limit = _RECOMPILE_LIMIT
+    # The compiler's own CUDA graphs stay off, because they tie the code to one trial. The whole step is captured
+    # instead.
     return torch.compile(Block.forward, fullgraph=True, dynamic=False, backend=compiler)
 
 
 class Compiled(Pruned):
+    """Trains with compiled blocks. If compiling fails, it takes the name of `Pruned` and behaves as that does."""
+
     name = "compiled"
 
     def __init__(self, network: nn.Module, precision: torch.dtype = torch.float32, compiler: Any = "inductor") -> None:
@@ -58,11 +61,12 @@ class Compiled(Pruned):
     def _training_outputs(
         self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
     ) -> Tensor:
-        """The pruned graph would pass over the compiled blocks."""
-        kind = Backend if self.name == Compiled.name else Pruned
-        return kind._training_outputs(self, inputs, run, targets, objective, carry)
+        """Calls the network itself while compiling works, because the pruned graph would bypass the compiled blocks."""
+        backend_class = Backend if self.name == Compiled.name else Pruned
+        return backend_class._training_outputs(self, inputs, run, targets, objective, carry)
 
     def _with_compiled_blocks(self, *arguments: Any) -> Differentiated:
+        """Computes the loss and the gradients with each block's `forward` temporarily replaced by the compiled one."""
         for block in self._blocks:
             vars(block)["forward"] = MethodType(_compiled_forward(self._compiler), block)
         try:

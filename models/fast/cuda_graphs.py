@@ -1,4 +1,4 @@
-"""Records a function's work on a card as a CUDA graph, which one call then repeats without the host."""
+"""Captures a function's GPU work as a CUDA graph, which a single call then replays without running Python."""
 
 import gc
 import warnings
@@ -10,23 +10,26 @@ import torch
 
 
 class CaptureFailed(RuntimeError):
-    """A capture broke off half-way. That can spoil CUDA's generator for the rest of the process."""
+    """A capture failed partway. That can corrupt CUDA's random generator for the rest of the process."""
 
 
 class CudaGraphs:
-    """Its graphs share their memory, so a function must leave its results in tensors that were made before."""
+    """Captures functions as CUDA graphs, and returns their replays.
+
+    The graphs share one memory pool, so a function must write its results into tensors that were allocated earlier.
+    """
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
-        with _waiting_is_an_error():  # a rehearsal finds most of what would break a capture off
+        with _syncing_is_an_error():  # a warm-up run finds most of what would make the capture fail
             work()
         try:
-            # Ray's threads may call CUDA meanwhile.
+            # The error mode is thread-local because Ray's threads may call CUDA during the capture.
             with (
-                _no_collection(),
+                _no_garbage_collection(),
                 torch.cuda.graph(graph, self._pool, _side_stream(), capture_error_mode="thread_local"),
             ):
                 work()
@@ -36,9 +39,9 @@ class CudaGraphs:
 
 
 def leave_the_default_stream() -> None:
-    """All later work of this thread runs on the stream that is captured.
+    """Moves all later work of this thread to the side stream on which graphs are captured.
 
-    The default stream cannot be captured, and an eager step on it would leave nodes of autograd that spoil a capture.
+    The default stream cannot be captured, and an eager step on it would leave autograd nodes that break a capture.
     """
     _side_stream().wait_stream(torch.cuda.current_stream())
     torch.cuda.set_stream(_side_stream())
@@ -46,12 +49,12 @@ def leave_the_default_stream() -> None:
 
 @cache
 def _side_stream() -> torch.cuda.Stream:
-    """A process has only one, as cuBLAS keeps a workspace for each that it has seen."""
+    """The stream for captures. A process has only one, because cuBLAS keeps a workspace for each stream it sees."""
     return torch.cuda.Stream()
 
 
 @contextmanager
-def _waiting_is_an_error() -> Iterator[None]:
+def _syncing_is_an_error() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # torch calls the mode a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -62,8 +65,8 @@ def _waiting_is_an_error() -> Iterator[None]:
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
-    """To free an earlier trial's graph during a capture is an error."""
+def _no_garbage_collection() -> Iterator[None]:
+    """Pauses the garbage collector, because freeing an earlier trial's CUDA graph during a capture is an error."""
     gc.disable()
     try:
         yield

@@ -1,6 +1,7 @@
-"""The kinds of operation in a graph. Each says here all that the fast paths know of it.
+"""The operations of a graph. Each class holds all that the fast paths know about its operation.
 
-The kernel runs the struct of the same name in `kernel/operations.h`, and `functions/` says which calls become it.
+The kernel runs the struct of the same name in `kernel/operations.h` or a header beside it. `functions/` says which
+torch calls are traced to which operation. A "vector" is a SIMD vector of the kernel, with one example in each lane.
 """
 
 import math
@@ -21,21 +22,22 @@ from models.positions import alibi, rotary_angles, rotate
 
 _MOST_LANES = 16
 _FEWEST_LANES = 4
-# These two are the constants of the same names in `kernel/linear.h` and `kernel/attention.h`.
+# These two must equal the constants of the same names in `kernel/linear.h` and `kernel/attention.h`.
 _POSITIONS_AT_ONCE = 24
 _QUERIES_AT_ONCE = 12
-_MOST_SAVED_WEIGHTS = 128**2  # of one head. More are computed again in the backward pass, which keeps them in the cache
+# If a head has more attention weights than this, the backward pass recomputes them, so that they stay in the CPU cache.
+_MOST_SAVED_WEIGHTS = 128**2
 
 Source = Literal["tokens", "positions", "hashes"]
 Activation = Literal[
     "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "relu", "softplus", "clamp",
     "exp", "log", "sqrt", "length", "reciprocal", "abs",
 ]  # fmt: skip
-"""`length` is a square root whose slope at 0 is 0, as in torch's norms."""
+"""The elementwise functions. `length` is a square root whose derivative at 0 is 0, as in torch's norms."""
 
 
 class Shape(NamedTuple):
-    """What one example of an operation works on."""
+    """The size of an operation's output and input, for one example."""
 
     positions: range
     features: int
@@ -47,37 +49,37 @@ class Shape(NamedTuple):
         return len(self.positions) * self.features
 
 
-class Place(NamedTuple):
-    """Where torch computes an operation."""
+class TorchContext(NamedTuple):
+    """What an operation needs besides its inputs to run in torch: its positions, the batch and the carry."""
 
     positions: range
-    of_the_batch: Callable[[Source | Literal["values"]], Tensor]
+    batch_tensor: Callable[[Source | Literal["values"]], Tensor]
     """Gives the batch's tensor of that name, [examples, all positions, ...]."""
     carry: Any = None
 
     @property
     def examples(self) -> int:
-        return len(self.of_the_batch("tokens"))
+        return len(self.batch_tensor("tokens"))
 
 
 class Operation(ABC):
     works_in_place: ClassVar[bool] = False
-    """Whether the kernel's output may lie where an input does, and an input's gradient where its own does."""
-    reads_inputs_backwards: ClassVar[bool] = False
+    """Whether the kernel may write the output over an input, and an input's gradient over the output's gradient."""
+    backward_needs_inputs: ClassVar[bool] = False
     """Whether the kernel's backward pass needs its inputs."""
-    has_an_effect: ClassVar[bool] = False
-    """Whether it is needed though nothing reads it."""
+    has_side_effect: ClassVar[bool] = False
+    """Whether the operation must run even if nothing reads its output."""
 
     @abstractmethod
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        """The inputs and the result are [examples, positions, features]."""
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        """Computes the operation in torch. The inputs and the result are [examples, positions, features]."""
 
     def reads(self, positions: range, inputs: int) -> list[range]:
-        """The positions of each input that go into these positions of its own."""
+        """For each of the `inputs` inputs, the positions that are needed to compute the output at `positions`."""
         return [positions] * inputs
 
     def looks_ahead_to(self) -> int:
-        """If a position's result depends on later positions, the end of those. Otherwise 0."""
+        """One past the last position that the operation reads, if an output depends on later positions. Otherwise 0."""
         return 0
 
     def flops(self, shape: Shape) -> int:
@@ -88,15 +90,15 @@ class Operation(ABC):
         return None, None
 
     def fields(self, shape: Shape) -> dict[str, Any]:
-        """The fields of the kernel's Instruction that are its own."""
+        """The values of the `Instruction` fields that are specific to this operation."""
         return {}
 
     def saved(self, shape: Shape) -> int:
-        """The vectors that the kernel's forward pass keeps for the backward one."""
+        """The number of vectors that the kernel's forward pass saves for the backward pass."""
         return 0
 
     def scratch(self, shape: Shape) -> int:
-        """The vectors that the kernel works in, for any number of lanes."""
+        """The number of vectors of scratch memory that the kernel needs. It suffices for any number of lanes."""
         return 3 * shape.features + _MOST_LANES
 
 
@@ -115,8 +117,8 @@ class Embed(Operation):
     table: Tensor
     source: Source
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        indices = place.of_the_batch(self.source)[:, _as_slice(place.positions)]
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        indices = context.batch_tensor(self.source)[:, _as_slice(context.positions)]
         look_up = partial(F.embedding, weight=self.table)
         return look_up(indices) if indices.dim() == 2 else embed_fields(indices, look_up)
 
@@ -128,15 +130,19 @@ class Embed(Operation):
 
 
 class Values(Operation):
-    """The batch's real inputs."""
+    """The batch's real-valued inputs."""
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return place.of_the_batch("values")[:, _as_slice(place.positions)]
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return context.batch_tensor("values")[:, _as_slice(context.positions)]
 
 
 @dataclass(frozen=True, eq=False)
 class AddRows(Operation):
-    """Adds the row `first + step × position` of a table, or the one that `lookup` has there. The step is 0 or 1."""
+    """Adds a row of a table at each position.
+
+    The row's index is `first + step × position`, where `step` is 0 or 1. With a `lookup`, that index is looked up in it
+    first.
+    """
 
     table: Tensor
     first: int
@@ -145,8 +151,8 @@ class AddRows(Operation):
 
     works_in_place = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        rows = _as_slice(place.positions, self.first) if self.step else self.first
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        rows = _as_slice(context.positions, self.first) if self.step else self.first
         return inputs[0] + (self.table[rows] if self.lookup is None else F.embedding(self.lookup[rows], self.table))
 
     def weight_and_bias(self) -> tuple[Tensor, None]:
@@ -162,7 +168,10 @@ class AddRows(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Weights(Operation):
-    """A weight as a value that all examples share: its element `first + row_step × position + step × feature`."""
+    """A weight as a value that all examples share.
+
+    The value at a position and a feature is the weight's element `first + row_step × position + step × feature`.
+    """
 
     weight: Tensor
     first: int
@@ -170,12 +179,12 @@ class Weights(Operation):
     step: int
     features: int
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        positions = place.positions
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        positions = context.positions
         size = (len(positions) if self.row_step else 1, self.features)
         offset = self.weight.storage_offset() + self.first + self.row_step * positions.start
         rows = self.weight.as_strided(size, (self.row_step * positions.step, self.step), offset)
-        return rows.expand(place.examples, len(positions), self.features)
+        return rows.expand(context.examples, len(positions), self.features)
 
     def weight_and_bias(self) -> tuple[Tensor, None]:
         return self.weight, None
@@ -186,14 +195,14 @@ class Weights(Operation):
 
 @dataclass(frozen=True)
 class Fill(Operation):
-    """One number everywhere."""
+    """A constant, at every position and feature."""
 
     value: float
     features: int
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        size = (place.examples, len(place.positions), self.features)
-        return torch.full(size, float(self.value), device=place.of_the_batch("tokens").device)
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        size = (context.examples, len(context.positions), self.features)
+        return torch.full(size, float(self.value), device=context.batch_tensor("tokens").device)
 
     def fields(self, shape: Shape) -> dict[str, Any]:
         return {"shift": self.value}
@@ -201,13 +210,13 @@ class Fill(Operation):
 
 @dataclass(frozen=True)
 class Features(Operation):
-    """The features `first + step × i` of its input. With a step of 0 it repeats one."""
+    """Selects the input's features `first + step × i`, for i below `count`. A step of 0 repeats one feature."""
 
     first: int
     step: int
     count: int
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         last = self.first + self.step * (self.count - 1)
         return inputs[0][..., self.first : last + 1 : self.step or 1].expand(-1, -1, self.count)
 
@@ -216,9 +225,9 @@ class Features(Operation):
 
 
 class Sum(Operation):
-    """The sum of its input's features."""
+    """The sum over the input's features."""
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         return inputs[0].sum(-1, keepdim=True)
 
 
@@ -230,7 +239,7 @@ class Add(Operation):
 
     works_in_place = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         return torch.add(inputs[0], inputs[1], alpha=self.factor)
 
     def fields(self, shape: Shape) -> dict[str, Any]:
@@ -238,22 +247,22 @@ class Add(Operation):
 
 
 class Multiply(Operation):
-    reads_inputs_backwards = True
+    backward_needs_inputs = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         return inputs[0] * inputs[1]
 
 
 @dataclass(frozen=True)
 class Scale(Operation):
-    """Its input times `factor`, plus `shift`."""
+    """The input times `factor`, plus `shift`."""
 
     factor: float
     shift: float = 0
 
     works_in_place = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         if not self.shift:
             return inputs[0] * self.factor
         return inputs[0] + self.shift if self.factor == 1 else inputs[0] * self.factor + self.shift
@@ -264,50 +273,50 @@ class Scale(Operation):
 
 @dataclass(frozen=True)
 class Transpose(Operation):
-    """Its positions are the input's features, and its features the input's positions."""
+    """Swaps the input's positions and features."""
 
-    of_the_input: range
+    input_positions: range
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return inputs[0].mT[:, _as_slice(place.positions)]
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return inputs[0].mT[:, _as_slice(context.positions)]
 
     def reads(self, positions: range, inputs: int) -> list[range]:
-        return [self.of_the_input]
+        return [self.input_positions]
 
     def looks_ahead_to(self) -> int:
         return sys.maxsize
 
 
 class Carried(Operation):
-    """The state that the last segment has left."""
+    """The state that the previous segment has left."""
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return place.carry.x
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return context.carry.x
 
 
 class Choose(Operation):
-    """The first input for an example that starts anew, and else the second."""
+    """The first input for a fresh example, and the second for one that continues from an earlier segment."""
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return place.carry.choose(*inputs)
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return context.carry.choose(*inputs)
 
 
 class Keep(Operation):
-    """Leaves its input for the next segment."""
+    """Stores the input as the state that the next segment starts from."""
 
-    has_an_effect = True
+    has_side_effect = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return place.carry.x.copy_(inputs[0].detach())
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return context.carry.x.copy_(inputs[0].detach())
 
     def looks_ahead_to(self) -> int:
         return sys.maxsize  # the next segment gets every position
 
 
 class Join(Operation):
-    """The features of one input, and then those of another."""
+    """Concatenates the features of two inputs."""
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         return torch.cat(inputs, dim=-1)
 
 
@@ -316,10 +325,11 @@ class Linear(Operation):
     weight: Tensor
     bias: Tensor | None
 
-    reads_inputs_backwards = True
+    backward_needs_inputs = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return onednn.linear(inputs[0], self.weight, self.bias).float()  # under autocast, only products are in bfloat16
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        # Under autocast the product is bfloat16, and every value of a graph must be float32.
+        return onednn.linear(inputs[0], self.weight, self.bias).float()
 
     def weight_and_bias(self) -> tuple[Tensor, Tensor | None]:
         return self.weight, self.bias
@@ -342,9 +352,9 @@ class Norm(Operation):
     bias: Tensor | None
     eps: float
 
-    reads_inputs_backwards = True
+    backward_needs_inputs = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         if self.bias is None:
             return F.rms_norm(inputs[0], self.weight.shape, self.weight, self.eps)
         return F.layer_norm(inputs[0], self.weight.shape, self.weight, self.bias, self.eps)
@@ -361,7 +371,7 @@ class Norm(Operation):
 
 @dataclass(frozen=True)
 class Activate(Operation):
-    """A function of each element. `low` and `high` are the limits of `clamp`."""
+    """An elementwise function. `low` and `high` are the limits of `clamp`."""
 
     function: Activation
     low: float = -math.inf
@@ -369,7 +379,7 @@ class Activate(Operation):
 
     works_in_place = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         [x] = inputs
         match self.function:
             case "gelu" | "gelu_tanh":
@@ -391,45 +401,48 @@ class Activate(Operation):
 
 @dataclass(frozen=True)
 class Rotate(Operation):
+    """Applies rotary position embeddings."""
+
     heads: int
 
     works_in_place = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
-        return rotate(inputs[0], _as_tensor(place.positions, inputs[0].device), heads=self.heads)
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
+        return rotate(inputs[0], _as_tensor(context.positions, inputs[0].device), heads=self.heads)
 
     def fields(self, shape: Shape) -> dict[str, Any]:
         table = _cosines_and_sines(shape.positions[-1].bit_length(), shape.features // self.heads)
         return {"heads": self.heads, "weight": table.data_ptr()}
 
 
-@cache  # which also keeps it alive for the programs that point to it
+@cache  # the cache also keeps each table alive for the programs that point to it
 def _cosines_and_sines(position_bits: int, head_width: int) -> Tensor:
-    """[positions, pairs, 2]."""
+    """The cosine and the sine of each rotary angle: [2 ** position_bits, pairs, 2]."""
     angles = rotary_angles(torch.arange(2**position_bits), head_width).float()
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 
 
 @dataclass(frozen=True)
 class Attend(Operation):
-    """Its inputs are the queries, the keys and the values."""
+    """Multi-head attention. The inputs are queries, keys and values. The field `keys` has the keys' positions."""
 
     heads: int
     causal: bool
     keys: range
     alibi: bool
 
-    reads_inputs_backwards = True
+    backward_needs_inputs = True
 
-    def in_torch(self, place: Place, inputs: list[Tensor]) -> Tensor:
+    def in_torch(self, context: TorchContext, inputs: list[Tensor]) -> Tensor:
         queries, keys, values = (split_heads(x, self.heads) for x in inputs)
-        if self.causal and not self.alibi and place.positions == self.keys:  # a mask would rule Flash attention out
+        # An explicit mask would rule out FlashAttention.
+        if self.causal and not self.alibi and context.positions == self.keys:
             return join_heads(F.scaled_dot_product_attention(queries, keys, values, is_causal=True))
-        asking = _as_tensor(place.positions, keys.device)
-        seen = _as_tensor(self.keys, keys.device)
-        mask = alibi(asking, seen, self.heads).type_as(queries) if self.alibi else None
+        query_positions = _as_tensor(context.positions, keys.device)
+        key_positions = _as_tensor(self.keys, keys.device)
+        mask = alibi(query_positions, key_positions, self.heads).type_as(queries) if self.alibi else None
         if self.causal:
-            visible = seen <= asking.T
+            visible = key_positions <= query_positions.T
             mask = visible if mask is None else mask.where(visible, -torch.inf)
         return join_heads(F.scaled_dot_product_attention(queries, keys, values, mask))
 
@@ -451,4 +464,4 @@ class Attend(Operation):
         return self.heads * weights if weights <= _MOST_SAVED_WEIGHTS else 0
 
     def scratch(self, shape: Shape) -> int:
-        return 2 * _QUERIES_AT_ONCE * len(self.keys)  # a block's weights, and their gradients
+        return 2 * _QUERIES_AT_ONCE * len(self.keys)  # the attention weights of a block of queries, and their gradients

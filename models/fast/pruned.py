@@ -1,7 +1,7 @@
-"""Runs a pruned graph in torch, and works a large batch in pieces that stay in a CPU's cache.
+"""The back end `torch`, which runs a pruned graph in torch on any device.
 
-It runs on every device. A step without a graph, with a large vocabulary, or with an objective that wraps the plain one
-is computed as the reference does it.
+On a CPU it splits a large batch into micro-batches that fit the cache. A step falls back to the reference if it has no
+graph, a large vocabulary, or an objective that wraps the plain one, such as a halting loss.
 """
 
 from collections import Counter
@@ -13,13 +13,13 @@ from models.backend import Backend, Decode, Examples, new_positions
 from models.base import Inputs
 from models.carry import Carry
 from models.fast.graph import Graph, Node, overlap, rows_of
-from models.fast.operations import Place
+from models.fast.operations import TorchContext
 from models.fast.tracing import Graphs, Signature
 from models.loop import Run
 from models.looped import outputs_of
 from models.loss import Objective, Targets
 
-_TOKENS_IN_A_PIECE = 6000
+_TOKENS_PER_MICRO_BATCH = 6000
 
 
 class Pruned(Backend):
@@ -38,12 +38,12 @@ class Pruned(Backend):
         run = self.scoring_run(unrolls, every_unroll)
         if self._graphs.of(Signature.of(inputs, run)) is None:
             return super().logits(inputs, unrolls, every_unroll)
-        size = self._fitting_the_cache(inputs)
-        pieces = (inputs.rows(slice(start, start + size)) for start in range(0, len(inputs.tokens), size))
-        return torch.cat([self._forward(piece, run) for piece in pieces], dim=1)
+        size = self._examples_fitting_the_cache(inputs)
+        micro_batches = (inputs.rows(slice(start, start + size)) for start in range(0, len(inputs.tokens), size))
+        return torch.cat([self._forward(micro_batch, run) for micro_batch in micro_batches], dim=1)
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
-        """Each node is computed once at each position, so its earlier values are the usual cache."""
+        """Decodes with a key-value cache, so that each node is computed only once at each position."""
         graph = self._graphs.of(Signature.of(inputs, self.scoring_run(unrolls)))
         if graph is None:
             return super().decoder(inputs, unrolls)
@@ -71,23 +71,23 @@ class Pruned(Backend):
         return decode
 
     def _micro_batch_size(self, inputs: Inputs, run: Run, targets: Targets, carry: Carry | None) -> int:
-        """Only a graph shows that a network treats each example by itself."""
-        is_as_the_reference = targets.wrap or self._split_if_too_large(inputs, run.readouts)
-        if is_as_the_reference or self._graphs.of(Signature.of(inputs, run, carry)) is None:
+        """Splits a batch only if it runs as a graph, because only a graph proves that examples do not interact."""
+        runs_in_the_reference = targets.wrap or self._split_if_too_large(inputs, run.readouts)
+        if runs_in_the_reference or self._graphs.of(Signature.of(inputs, run, carry)) is None:
             return len(inputs.tokens)
-        return self._fitting_the_cache(inputs)
+        return self._examples_fitting_the_cache(inputs)
 
     def _training_outputs(
         self, inputs: Examples, run: Run, targets: Targets, objective: Objective, carry: Carry | None
     ) -> Tensor:
-        if targets.wrap:  # it may end the loop early, which a graph cannot
+        if targets.wrap:  # such an objective may end the loop early, which a graph cannot do
             return super()._training_outputs(inputs, run, targets, objective, carry)
         return self._forward(inputs, run, carry)
 
-    def _fitting_the_cache(self, inputs: Inputs) -> int:
-        """How many examples a piece has."""
+    def _examples_fitting_the_cache(self, inputs: Inputs) -> int:
+        """The size of a micro-batch that fits a CPU's cache. On another device it is the whole batch."""
         examples, length = inputs.tokens.shape[:2]
-        count = max(1, round(examples * length / _TOKENS_IN_A_PIECE)) if self.device.type == "cpu" else 1
+        count = max(1, round(examples * length / _TOKENS_PER_MICRO_BATCH)) if self.device.type == "cpu" else 1
         return -(-examples // count)
 
     def _forward(self, inputs: Inputs, run: Run, carry: Carry | None = None) -> Tensor:
@@ -99,7 +99,7 @@ class Pruned(Backend):
         for node in graph.nodes:
             with torch.set_grad_enabled(torch.is_grad_enabled() and node.differentiated):
                 values[node] = (_compute(graph, node, node.positions, values, inputs, carry), node.positions)
-            for source in node.inputs:  # a thousand unrolls must not hold a thousand states
+            for source in node.inputs:  # free each value after its last reader, or memory would grow with the unrolls
                 readers[source] -= 1
                 if not readers[source]:
                     del values[source]
@@ -118,9 +118,11 @@ def _read(values: Values, node: Node, positions: range) -> Tensor:
 def _compute(
     graph: Graph, node: Node, positions: range, values: Values, inputs: Inputs, carry: Carry | None = None
 ) -> Tensor:
-    def of_the_batch(source: str) -> Tensor:
+    """A node's value at these positions: [examples, positions, features]."""
+
+    def batch_tensor(source: str) -> Tensor:
         return graph.hashes(inputs.tokens) if graph.hashes and source == "hashes" else getattr(inputs, source)
 
     reads = zip(node.inputs, node.reads(positions), strict=True)
-    place = Place(positions, of_the_batch, carry)
-    return node.operation.in_torch(place, [_read(values, source, read) for source, read in reads])
+    context = TorchContext(positions, batch_tensor, carry)
+    return node.operation.in_torch(context, [_read(values, source, read) for source, read in reads])

@@ -3,8 +3,8 @@
 A fast path runs one trace in place of the network's code. So it would miss a hook, a random number, and whatever the
 code changes or reads in Python from one step to the next. The tracer itself refuses unknown operations on tensors.
 
-Our code and torch's layers are taken to be pure. A user's code is read as bytecode, before any of it runs. It may
-assign only to local variables, and may reach only constants, layers and functions that pass the same check.
+The package `models` and torch's layers are assumed to be pure. A user's code is inspected as bytecode, before any of it
+runs. It may assign only to local variables, and may reach only constants, layers and functions that pass this check.
 """
 
 import builtins
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import nn
-from torch.nn.modules import module as every_module
+from torch.nn.modules import module as torch_module
 
 import models
 from models.fast.functions import FUNCTIONS
@@ -39,47 +39,51 @@ _PURE_CALLABLES = (
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _NOT_IN_A_FORWARD_PASS = frozenset({"__init__", "reset_parameters", "extra_repr", "__repr__"})
-_TORCHS_OWN_ATTRIBUTES = frozenset(vars(nn.Module()))
-# With these, code could change a module or go round the stand-ins. A tensor has methods of the names that are left out.
+_BASE_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
+# Through these attributes, code could change a module or bypass the stand-ins. The names that are subtracted are
+# harmless, or are also the names of tensor methods.
 _MODULE_INTERNALS = frozenset(dir(nn.Module())) - {"forward", "training", *FUNCTIONS}
 
 
 class _Impure(Exception):
-    """The message is a clause about the network."""
+    """The network is not pure. The message is a clause about it, such as "it has a hook"."""
 
 
 class Purity:
-    """The result of the check, with the constants that a user's code reads."""
+    """Checks a network once, and then watches the constants that a user's code reads for changes."""
 
     def __init__(self, network: nn.Module) -> None:
-        self._holders: dict[int, Any] = {}  # by id: the objects whose attributes a user's code can reach
+        self._reachable: dict[int, Any] = {}  # by id: the objects whose attributes a user's code can reach
         self._names: set[str] = set()  # the attributes that a user's code mentions
         self._checked: set[FunctionType] = set()
-        self._constants: list[tuple[str, Callable[[], Any], Any]] = []  # each with its name, and a way to read it again
+        self._constants: list[tuple[str, Callable[[], Any], Any]] = []  # (name, a function that reads it, first value)
         try:
             self._check_network(network)
             self._objection = ""
         except _Impure as error:
             self._objection = str(error)
-        has_dropout = any(isinstance(holder, nn.Dropout) for holder in self._holders.values())
+        has_dropout = any(isinstance(owner, nn.Dropout) for owner in self._reachable.values())
         self.depends_on_the_mode = has_dropout or "training" in self._names
 
     def objection(self) -> str:
-        """Why no trace can stand for the network, or "". Other code may change a constant, so ask before each use."""
+        """Why a trace cannot replace the network, or "" if it can.
+
+        Other code may change a watched constant, so call this before each use of a trace.
+        """
         for name, read, value in self._constants:
             if read() is not value:
                 self._objection = f"the value of {name} changes"
         return self._objection
 
     def _check_network(self, network: nn.Module) -> None:
-        if any(hooks for name, hooks in vars(every_module).items() if name.startswith("_global_") and "hooks" in name):
+        if any(hooks for name, hooks in vars(torch_module).items() if name.startswith("_global_") and "hooks" in name):
             raise _Impure("a hook is set on all of torch's modules")
         modules = dict(network.named_modules())
-        self._holders = {id(module): module for module in modules.values()}
+        self._reachable = {id(module): module for module in modules.values()}
         for path, module in modules.items():
-            for what in _hooks_and_odd_weights(module):
+            for what in _module_objections(module):
                 raise _Impure(f"{_subject(path)} {what}")
-            for name in vars(module).keys() - _TORCHS_OWN_ATTRIBUTES:
+            for name in vars(module).keys() - _BASE_MODULE_ATTRIBUTES:
                 self._check_value(vars(module)[name], f"{_subject(path)} has its own {name}")
         for kind in dict.fromkeys(map(type, modules.values())):
             for name, method in _overriding_methods(kind):
@@ -87,29 +91,34 @@ class Purity:
         self._check_mentioned_attributes()
 
     def _check_mentioned_attributes(self) -> None:
-        """Bytecode does not tell whose attribute it reads, so each name is checked on every object in reach."""
+        """Checks each attribute name that a user's code mentions, on every object that the code can reach.
+
+        Bytecode does not show which object an attribute is read from. A check can find further names and objects, so
+        this repeats until none is new.
+        """
         done: set[tuple[int, str]] = set()
-        while pending := {(holder, name) for holder in self._holders for name in self._names - {"training"}} - done:
+        while pending := {(owner, name) for owner in self._reachable for name in self._names - {"training"}} - done:
             done |= pending
-            for holder_id, name in sorted(pending, key=lambda pair: pair[1]):
-                holder = self._holders[holder_id]
-                for definition in _definitions(holder, name):
+            for owner_id, name in sorted(pending, key=lambda pair: pair[1]):
+                owner = self._reachable[owner_id]
+                for definition in _definitions(owner, name):
                     self._check_value(definition, f"its code reads {name}, which is no constant")
                     if isinstance(definition, (*_CONSTANTS, tuple)):
-                        self._watch(name, partial(getattr, holder, name))
+                        self._watch(name, partial(getattr, owner, name))
 
     def _watch(self, name: str, read: Callable[[], Any]) -> None:
+        """Remembers the value that `read` returns, so that `objection` can notice a change."""
         self._constants.append((name, read, read()))
 
     def _check_value(self, value: Any, objection: str) -> None:
         """Raises _Impure with the objection, unless the value is a constant, a layer or a pure function."""
-        if isinstance(value, _CONSTANTS) or id(value) in self._holders or _is_a_pure_callable(value):
+        if isinstance(value, _CONSTANTS) or id(value) in self._reachable or _is_a_pure_callable(value):
             return
         if isinstance(value, tuple | frozenset):
             for item in value:
                 self._check_value(item, objection)
         elif isinstance(value, BaseModel) or _is_a_plain_class(value):
-            self._holders[id(value)] = value
+            self._reachable[id(value)] = value
         elif isinstance(value, property):
             self._check_value(value.fget, objection)
         elif isinstance(value, MethodType):
@@ -137,7 +146,8 @@ class Purity:
     def _check_code(self, code: CodeType, function: FunctionType, subject: str) -> None:
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         kinds = [each.opname for each in instructions]
-        if kinds.count("PUSH_EXC_INFO") > kinds.count("WITH_EXCEPT_START"):  # it could catch a stand-in's refusal
+        # An except clause could swallow Unsupported.
+        if kinds.count("PUSH_EXC_INFO") > kinds.count("WITH_EXCEPT_START"):
             raise _Impure(f"{subject} has a try statement")
         following = iter(instructions)
         for instruction in following:
@@ -152,7 +162,7 @@ class Purity:
                 self._check_global(name, function, following, subject)
 
     def _check_global(self, name: str, function: FunctionType, following: Iterator[Any], subject: str) -> None:
-        """Follows a dotted name such as `torch.nn.functional.gelu` to its end, and takes those instructions."""
+        """Checks a global. For a dotted name such as `torch.nn.functional.gelu`, it consumes from `following`."""
         namespace = function.__globals__ if name in function.__globals__ else vars(builtins)
         read: Callable[[], Any] = partial(namespace.get, name, NotImplemented)
         while isinstance(read(), ModuleType) and (attribute := next(following)).opname in _ATTRIBUTE_LOADS:
@@ -163,12 +173,16 @@ class Purity:
 
 
 def _subject(path: str) -> str:
-    """Layers are named without their numbers, so that trials which differ in depth all give one reason."""
+    """How a message names the module at `path`.
+
+    Layer numbers are left out, so that trials that differ only in depth give the same message.
+    """
     layer = ".".join(name for name in path.split(".") if not name.isdigit())
     return f"its layer {layer}" if path else "it"
 
 
-def _hooks_and_odd_weights(module: nn.Module) -> Iterator[str]:
+def _module_objections(module: nn.Module) -> Iterator[str]:
+    """Yields what a module has that a trace would miss: hooks, extra losses, metrics and unusual tensors."""
     for method in ("extra_loss", "metrics"):
         if hasattr(module, method):
             yield f"has {method}"
@@ -184,7 +198,10 @@ def _hooks_and_odd_weights(module: nn.Module) -> Iterator[str]:
 
 
 def _overriding_methods(kind: type) -> Iterator[tuple[str, Any]]:
-    """A class's methods that our code or torch's may call. The others run only if a user's code names them."""
+    """Yields the user-defined methods of a class that `models` or torch may call.
+
+    Any other method runs only if a user's code mentions its name, and is checked then.
+    """
     classes = [each for each in kind.__mro__ if each not in (nn.Module, object)]
     known_classes = [nn.Module, *(each for each in classes if _is_trusted(each))]
     for name, member in (item for each in classes for item in vars(each).items()):
@@ -195,14 +212,14 @@ def _overriding_methods(kind: type) -> Iterator[tuple[str, Any]]:
             yield name, member
 
 
-def _definitions(holder: Any, name: str) -> list[Any]:
-    """An object's attribute, and its classes' of that name, which `super()` can reach."""
-    classes = holder.__mro__ if isinstance(holder, type) else type(holder).__mro__
+def _definitions(owner: Any, name: str) -> list[Any]:
+    """Every definition of an attribute: the object's own, and those in its classes, which `super()` can reach."""
+    classes = owner.__mro__ if isinstance(owner, type) else type(owner).__mro__
     library_classes = (nn.Module, BaseModel, tuple, object)
-    namespaces = [vars(holder), *(vars(each) for each in classes if each not in library_classes)]
+    namespaces = [vars(owner), *(vars(each) for each in classes if each not in library_classes)]
     found = [namespace[name] for namespace in namespaces if name in namespace]
-    is_a_named_tuple = isinstance(holder, type) and issubclass(holder, tuple)
-    return [] if is_a_named_tuple and name in (*holder._fields, "_replace", "_asdict") else found
+    is_a_named_tuple = isinstance(owner, type) and issubclass(owner, tuple)
+    return [] if is_a_named_tuple and name in (*owner._fields, "_replace", "_asdict") else found
 
 
 def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -213,7 +230,7 @@ def _with_nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def _is_trusted(value: Any) -> bool:
-    """Whether a class or a function is ours, or belongs to torch's layers. A decorator of torch's is looked through."""
+    """Whether a class or a function belongs to `models` or to `torch.nn`. Torch's decorators are unwrapped first."""
     if isinstance(value, type):
         return value.__module__.startswith(("models.", "torch.nn."))
     while isinstance(value, FunctionType) and _is_from_torch(value) and hasattr(value, "__wrapped__"):
@@ -230,8 +247,8 @@ def _is_a_pure_callable(value: Any) -> bool:
         return True
     if isinstance(value, type):
         return issubclass(value, Exception) and value.__module__ == "builtins"
-    is_torchs = _is_from_torch(value) if isinstance(value, FunctionType) else _is_built_into_torch(value)
-    return is_torchs and not hasattr(value, "__wrapped__") and value.__name__.removesuffix("_") in FUNCTIONS
+    is_from_torch = _is_from_torch(value) if isinstance(value, FunctionType) else _is_built_into_torch(value)
+    return is_from_torch and not hasattr(value, "__wrapped__") and value.__name__.removesuffix("_") in FUNCTIONS
 
 
 def _is_built_into_torch(value: Any) -> bool:
@@ -239,5 +256,5 @@ def _is_built_into_torch(value: Any) -> bool:
 
 
 def _is_a_plain_class(value: Any) -> bool:
-    """Whether it is a class of modules or of named tuples."""
+    """Whether the value is a subclass of `nn.Module` or a named tuple class."""
     return isinstance(value, type) and (issubclass(value, nn.Module) or hasattr(value, "_fields"))

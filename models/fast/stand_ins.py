@@ -21,9 +21,10 @@ class Unsupported(Exception):
     """The network does something that a graph cannot hold."""
 
 
-def require(holds: bool, what_it_is_otherwise: str) -> None:
+def require(holds: bool, unsupported_feature: str) -> None:
+    """Raises Unsupported unless `holds`. The feature is a noun phrase that completes "it has ..."."""
     if not holds:
-        raise Unsupported(what_it_is_otherwise)
+        raise Unsupported(unsupported_feature)
 
 
 class Recorder:
@@ -37,6 +38,7 @@ class Recorder:
         self.hashes: Callable[[Tensor], Tensor] | None = None
 
     def record(self, operation: Operation, inputs: list["States"], features: int, positions: range) -> "States":
+        """Appends a node to the graph, and returns the stand-in for its value."""
         node = Node(operation, tuple(each.node for each in inputs), features, positions, torch.is_grad_enabled())
         self.nodes.append(node)
         return States(self, positions, node)
@@ -51,7 +53,7 @@ class Recorder:
 
 
 class _BatchSize:
-    """The first size of a stand-in's shape. One graph serves batches of any size, so nothing may depend on it."""
+    """The batch dimension of a stand-in's shape. One graph serves every batch size, so no code may depend on it."""
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise Unsupported("code that depends on the size of the batch")
@@ -72,9 +74,11 @@ def _reflected_operator(name: str) -> Callable[..., Any]:
 
 @dataclass(eq=False)
 class StandIn:
+    """The base class of the stand-ins. It sends operators, methods and torch functions to the recorder."""
+
     recorder: Recorder
 
-    __array_ufunc__ = None  # so that a NumPy number leaves an operator to the stand-in
+    __array_ufunc__ = None  # makes a NumPy scalar defer to the stand-in's reflected operator
     __add__, __radd__, __iadd__ = _operator("add"), _reflected_operator("add"), _operator("add_")
     __sub__, __rsub__, __isub__ = _operator("sub"), _reflected_operator("sub"), _operator("sub_")
     __mul__, __rmul__, __imul__ = _operator("mul"), _reflected_operator("mul"), _operator("mul_")
@@ -120,7 +124,7 @@ class StandIn:
 
 @dataclass(eq=False)
 class Indices(StandIn):
-    """Whole numbers of the batch: [examples, positions], or [examples, positions, fields]."""
+    """A stand-in for integer ids of the batch: [examples, positions], or [examples, positions, fields]."""
 
     positions: range
     source: Source
@@ -133,7 +137,7 @@ class Indices(StandIn):
 
 @dataclass(eq=False)
 class Weight(StandIn):
-    """A parameter or a buffer of the network, or a view of one."""
+    """A stand-in for a parameter or a buffer of the network, or for a view of one."""
 
     whole: Tensor
     part: Tensor
@@ -158,14 +162,17 @@ class Weight(StandIn):
 
 @dataclass(eq=False)
 class States(StandIn):
-    """Real numbers: [examples, positions, features]."""
+    """A stand-in for activations: [examples, positions, features]."""
 
     positions: range
     node: Node
     uniform_dimensions: int | None = None
-    """If it is computed from weights alone, it is equal at all positions, and its tensor has this many dimensions."""
+    """The number of dimensions of a value that depends only on weights, and so is uniform over the positions.
+
+    It is None for any other value.
+    """
     shares_memory: bool = False
-    """Whether its tensor is a view of another, or has a view."""
+    """Whether the real tensor would be a view of another, or would have a view."""
 
     dtype = torch.float32
 
@@ -193,12 +200,12 @@ class States(StandIn):
         return result
 
     def viewed_as(self, view: "States") -> "States":
-        """Notes that in torch `view` would share this tensor's memory."""
+        """Marks this stand-in and `view` as sharing memory, as their tensors would in torch, and returns `view`."""
         self.shares_memory = view.shares_memory = True
         return view
 
     def become(self, result: "States") -> "States":
-        """Mirrors an operation in place: all who hold this stand-in see the result."""
+        """Emulates an in-place operation: every reference to this stand-in now sees `result`."""
         require(not self.shares_memory, "a change in place of a tensor that has a view")
         require(torch.is_grad_enabled() or not self.node.differentiated, "a change in place without a gradient")
         is_alike = (result.positions, result.features) == (self.positions, self.features)
@@ -209,7 +216,7 @@ class States(StandIn):
 
 @dataclass(eq=False)
 class Squeezed(StandIn):
-    """One number for each position, [examples, positions], as a sum without `keepdim` gives it."""
+    """A stand-in for the result of a reduction without `keepdim`: [examples, positions]."""
 
     states: States
 

@@ -23,7 +23,7 @@ from models.looped import outputs_of
 
 
 class Signature(NamedTuple):
-    """All that a graph depends on, besides the network."""
+    """Everything that a graph depends on, besides the network."""
 
     example_shape: tuple[int, ...]
     own_positions: bool
@@ -39,7 +39,7 @@ class Signature(NamedTuple):
 
 
 class Graphs:
-    """A network's graphs, each traced once."""
+    """A cache of a network's graphs, with one trace for each signature."""
 
     def __init__(self, network: nn.Module) -> None:
         self._network = network
@@ -47,7 +47,7 @@ class Graphs:
         self._traced: dict[tuple[Signature, bool], Graph | Unsupported] = {}
 
     def __getitem__(self, signature: Signature) -> Graph:
-        """Raises Unsupported, with a clause about the network such as "it has dropout"."""
+        """The graph for a signature. Raises Unsupported with a clause about the network, such as "it has dropout"."""
         if objection := self.purity.objection():
             raise Unsupported(objection)
         key = (signature, self.purity.depends_on_the_mode and self._network.training)
@@ -61,15 +61,21 @@ class Graphs:
         return found
 
     def of(self, signature: Signature) -> Graph | None:
-        """The graph, if there is one. A test slice that brings its own positions may have none where training has."""
+        """The graph for a signature, or None if it cannot be traced.
+
+        That depends on the signature: a test slice with its own position ids may have no graph though training has one.
+        """
         with suppress(Unsupported):
             return self[signature]
         return None
 
 
-@torch.enable_grad()  # the network switches it off where an unroll gets no gradient
+@torch.enable_grad()  # the loop turns gradients off in its untrained unrolls
 def _trace(network: nn.Module, signature: Signature) -> Graph:
-    """Raises Unsupported for whatever goes wrong. If the network itself is at fault, the reference says so."""
+    """Traces a network, and returns its pruned graph.
+
+    Every error becomes Unsupported. If the network itself has a bug, the reference raises the real error later.
+    """
     length, *fields = signature.example_shape
     recorder = Recorder(FUNCTIONS, length, next(network.parameters()).device)
     tokens = Indices(recorder, range(length), "tokens", tuple(fields))
@@ -98,7 +104,7 @@ def _check_readouts(readouts: list[States], signature: Signature) -> None:
 
 @contextmanager
 def _weights_replaced(network: nn.Module, recorder: Recorder) -> Iterator[None]:
-    """Inside it, the network's code finds a stand-in for each of its parameters and buffers."""
+    """Temporarily replaces each parameter and buffer of the network with a stand-in."""
     tables: list[dict[str, Any]] = [
         own for module in network.modules() for own in (module._parameters, module._buffers)
     ]

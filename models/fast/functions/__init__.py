@@ -1,4 +1,4 @@
-"""The torch functions that the tracer knows, by name. A tensor's method has the name of its function."""
+"""The torch functions that the tracer supports, by name. A tensor method is found under the name of its function."""
 
 from collections.abc import Callable
 from typing import Any

@@ -12,7 +12,7 @@ from models.fast.stand_ins import Squeezed, States, require
 
 
 def _add(first: Any, second: Any, alpha: float = 1) -> States:
-    """first + alpha × second."""
+    """Traces first + alpha × second. Either operand may be a number."""
     if (number := number_in(second)) is not None:
         return as_states(first).then(operations.Scale(1, shift=alpha * number))
     if (number := number_in(first)) is not None:
@@ -82,16 +82,18 @@ def _mean(x: States, dim: Any) -> States:
 
 
 def _variance(x: States, dim: Any, unbiased: bool = True, correction: int | None = None) -> States:
-    return _sum((x - _mean(x, dim)) ** 2, dim) / (x.features - (unbiased if correction is None else correction))
+    degrees_of_freedom = x.features - (unbiased if correction is None else correction)
+    return _sum((x - _mean(x, dim)) ** 2, dim) / degrees_of_freedom
 
 
 def _length(x: States, dim: Any, p: Any = 2, ord: Any = 2, out: None = None, dtype: None = None) -> States:
-    """The Euclidean norm. Torch's functions for it name the order `p` or `ord`."""
+    """Traces the Euclidean norm. Some torch functions call the norm's order `p`, and others `ord`."""
     require(p in (2, "fro") and ord in (2, None) and out is dtype is None, "a norm that is not Euclidean")
     return _activate("length", _sum(x**2, dim))
 
 
 def _reduced(reduce: Callable[..., States], x: Any, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    """Applies a reduction over the features, and drops that dimension unless `keepdim` is set."""
     result = reduce(as_states(x), dim, **options)
     if keepdim:
         return result

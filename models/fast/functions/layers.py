@@ -16,7 +16,7 @@ _PLAIN_LOOKUP = {"padding_idx": None, "max_norm": None, "scale_grad_by_freq": Fa
 
 
 def _tensor_of(weight: Any, *shape: int) -> Tensor:
-    """The network's own tensor. A graph keeps it, and the kernel reads its memory by this shape."""
+    """The real tensor behind a weight's stand-in. The kernel reads its raw memory, so it must have this shape."""
     require(isinstance(weight, Weight) and weight.part is weight.whole, "a weight that is computed")
     require(weight.shape == shape and weight.dtype == torch.float32, "a weight whose shape does not fit its input")
     return weight.whole
@@ -32,7 +32,7 @@ def _embedding(indices: Indices | Tensor, weight: Weight, **options: Any) -> Sta
     table = _tensor_of(weight, *weight.shape[:2])
     if isinstance(indices, Indices):
         return indices.recorder.record(operations.Embed(table, indices.source), [], table.shape[1], indices.positions)
-    # The traced code has made these indices itself, as of the unroll or of the positions.
+    # These indices are constants that the traced code has made, such as the unroll's number or the positions.
     rows = indices.flatten().tolist()
     require(rows == list(range(max(0, rows[0]), rows[-1] + 1)), "an embedding of rows that are not consecutive")
     return weight[rows[0] : rows[-1] + 1].view(*indices.shape, table.shape[1])
@@ -44,6 +44,7 @@ def _embed_fields(indices: Indices, embedding: nn.Module) -> States:
 
 
 def _table_for(x: States, embedding: Any) -> Tensor:
+    """The weight of an embedding whose rows are added to x."""
     require(type(embedding) is nn.Embedding, "positions or unrolls that no plain table embeds")
     require(x.uniform_dimensions is None, "positions that are added to weights")
     _check_lookup(vars(embedding))
@@ -80,43 +81,44 @@ def _linear(x: Any, weight: Weight, bias: Weight | None = None) -> States:
     return x.then(operations.Linear(_tensor_of(weight, outputs, x.features), own_bias), features=outputs)
 
 
-def _or_filled(weight: Weight | None, value: float, x: States) -> Tensor:
+def _weight_or_constant(weight: Weight | None, value: float, x: States) -> Tensor:
+    """A norm's weight or bias, or a vector filled with `value` if the norm has none."""
     return torch.full([x.features], value, device=x.device) if weight is None else _tensor_of(weight, x.features)
 
 
-def _normed(x: Any, shape: Any) -> States:
+def _norm_input(x: Any, shape: Any) -> States:
     x = as_states(x)
     require(tuple(shape) == (x.features,), "a norm across positions")
     return x
 
 
 def _layer_norm(x: Any, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> States:
-    x = _normed(x, shape)
-    return x.then(operations.Norm(_or_filled(weight, 1.0, x), _or_filled(bias, 0.0, x), eps))
+    x = _norm_input(x, shape)
+    return x.then(operations.Norm(_weight_or_constant(weight, 1.0, x), _weight_or_constant(bias, 0.0, x), eps))
 
 
 def _rms_norm(x: Any, shape: Any, weight: Any = None, eps: float | None = None) -> States:
-    x = _normed(x, shape)
+    x = _norm_input(x, shape)
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return x.then(operations.Norm(_or_filled(weight, 1.0, x), None, eps))
+    return x.then(operations.Norm(_weight_or_constant(weight, 1.0, x), None, eps))
 
 
-def _check_in_order(positions: Any, x: States) -> None:
-    """A graph knows the distances between positions only where they are the places of the tokens."""
+def _check_default_positions(positions: Any, x: States) -> None:
+    """Raises Unsupported unless the position ids are spaced as the tokens are, since a graph stores no others."""
     require(not isinstance(positions, StandIn), "rotary positions or ALiBi with a batch's own positions")
     steps = positions.flatten().diff().tolist()
     require(steps == [x.positions.step] * (len(x.positions) - 1), "rotary positions or ALiBi with positions of its own")
 
 
 def _rotate(x: States, positions: Any, heads: int) -> States:
-    _check_in_order(positions, x)
+    _check_default_positions(positions, x)
     require(x.features % (2 * heads) == 0, "heads of uneven width")
     return x.then(operations.Rotate(heads))
 
 
 def _attend(queries: States, keys: States, values: States, heads: int, causal: bool, alibi_positions: Any) -> States:
     if alibi_positions:
-        _check_in_order(alibi_positions[0], queries)
+        _check_default_positions(alibi_positions[0], queries)
     width = queries.features
     require(keys.features == values.features == width and width % heads == 0, "heads of unlike widths")
     require(keys.positions == values.positions and keys.positions.step == 1, "keys with gaps")

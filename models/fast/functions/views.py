@@ -1,4 +1,4 @@
-"""Traces indexing, joining, and the functions that change a tensor's shape or type and none of its values."""
+"""Traces indexing, concatenation, and the functions that change a tensor's shape or type but not its values."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +26,7 @@ def _getitem(x: StandIn, index: Any) -> Any:
         return _view_of_a_weight(x, lambda part: part[index])
     parts = _without_an_ellipsis(index if isinstance(index, tuple) else (index,), x.ndim)
     if isinstance(x, States) and x.uniform_dimensions is not None:
-        return _of_uniform_states(x, parts)
+        return _index_uniform_states(x, parts)
     match x, parts:
         case States(), (None, *rest) if all(part == _ALL for part in rest):
             return _Readouts([x])  # the only readout, as `torch.stack` would give it
@@ -36,12 +36,12 @@ def _getitem(x: StandIn, index: Any) -> Any:
             return replace(x, positions=x.positions[positions])
         case States(), (examples, slice() as positions, slice() as features) if examples == _ALL:
             require(len(x.positions[positions]) > 0, "an empty slice")
-            return x.viewed_as(_some_features(replace(x, positions=x.positions[positions]), features))
+            return x.viewed_as(_slice_features(replace(x, positions=x.positions[positions]), features))
     raise Unsupported("an index that is no slice of positions or of features")
 
 
 def _without_an_ellipsis(parts: tuple[Any, ...], dimensions: int) -> tuple[Any, ...]:
-    """The index with a part for every dimension."""
+    """The index with its ellipsis, written or implied, expanded to a full slice for each remaining dimension."""
     require(all(part is None or part is ... or isinstance(part, int | slice) for part in parts), "a tensor as an index")
     parts = parts if ... in parts else (*parts, ...)
     given = sum(part not in (None, ...) for part in parts)
@@ -49,16 +49,16 @@ def _without_an_ellipsis(parts: tuple[Any, ...], dimensions: int) -> tuple[Any, 
     return (*parts[:place], *[_ALL] * (dimensions - given), *parts[place + 1 :])
 
 
-def _of_uniform_states(x: States, parts: tuple[Any, ...]) -> States:
-    """Torch itself works out which features the index picks, and the shape of the result."""
+def _index_uniform_states(x: States, parts: tuple[Any, ...]) -> States:
+    """Indexes states that depend only on weights. Indexing a real tensor shows which features the index selects."""
     picked = torch.arange(x.features).view(x.shape)[parts]
     require(picked.dim() <= 3 and picked.numel() == (picked.shape[-1] if picked.dim() else 1), "a column of weights")
     first, *later = picked.flatten().tolist()
     features = slice(first, first + 1) if not later else slice(first, later[-1] + 1, later[0] - first)
-    return x.viewed_as(replace(_some_features(x, features), uniform_dimensions=picked.dim()))
+    return x.viewed_as(replace(_slice_features(x, features), uniform_dimensions=picked.dim()))
 
 
-def _some_features(x: States, which: slice) -> States:
+def _slice_features(x: States, which: slice) -> States:
     picked = range(x.features)[which]
     require(len(picked) > 0, "an empty slice")
     loses_its_gradient = x.node.differentiated and not torch.is_grad_enabled()
@@ -87,13 +87,16 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> States:
 
 
 def _stack(readouts: Sequence[States], dim: int = 0) -> list[States]:
-    """Only the network's readouts can be stacked."""
+    """Traces `torch.stack`, which is supported only for the network's readouts."""
     require(dim == 0, "a stack of states")
     return _Readouts(readouts)
 
 
 class _Readouts(list[States]):
-    """[readouts, examples, answers, outputs]. A list would take + and * for joining and repeating."""
+    """A stack of readouts, [readouts, examples, answers, outputs].
+
+    It refuses + and *, which a list would take for concatenation and repetition.
+    """
 
     def _refuse(self, _: Any) -> Any:
         raise Unsupported("arithmetic on a stack of states")
@@ -117,16 +120,16 @@ def _reshaped(method: str, x: StandIn, *arguments: Any) -> Any:
 
 
 def _expand(x: Any, *sizes: Any) -> States:
-    """From a vector of weights to [examples, positions, features]."""
+    """Traces the expansion of a vector of weights to [examples, positions, features]."""
     examples, length, features = sizes[0] if len(sizes) == 1 else sizes
     all_positions = x.recorder.all_positions
     require(examples is BATCH_SIZE and length == len(all_positions), "an expansion to another shape than the input's")
     states = as_states(x, all_positions)
     require(features in (-1, states.features), "an expansion of the features")
-    return _shared(states)
+    return _marked_as_a_view(states)
 
 
-def _shared(view: States) -> States:
+def _marked_as_a_view(view: States) -> States:
     return replace(view, shares_memory=True)
 
 
@@ -144,7 +147,7 @@ def _detach(x: Any) -> States:
 
 
 def _as_float32(x: Any, *like: Any, **options: Any) -> Any:
-    """`to`, `type_as` and their like. Between its operations, a graph has only float32."""
+    """Traces `to`, `type_as` and similar casts. All values of a graph are float32, so no other type is supported."""
     for target in (x, *like, *options.values()):
         dtype = target if isinstance(target, torch.dtype) else getattr(target, "dtype", torch.float32)
         require(dtype == torch.float32, "a type other than float32")
@@ -161,7 +164,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transpose": _transpose,
     **{method: partial(_reshaped, method) for method in ("view", "reshape", "squeeze", "flatten")},
     "expand": _expand,
-    "expand_as": lambda x, other: _shared(broadcast(x, other)[0]),
+    "expand_as": lambda x, other: _marked_as_a_view(broadcast(x, other)[0]),
     "zeros_like": partial(_filled_like, 0),
     "ones_like": partial(_filled_like, 1),
     "full_like": lambda x, fill_value: _filled_like(float(fill_value), x),

@@ -1,6 +1,8 @@
-"""A vectorized CPU kernel that runs a graph forwards and backwards, built on first use.
+"""A vectorized CPU kernel that runs a graph's forward and backward pass. It is compiled on first use.
 
-A small transformer in torch mostly waits for calls and for memory. Here one call is a whole step, and each lane of
-a vector holds one example. So norms, softmax and attention need no shuffle whatever the sizes, and a group of
-examples goes through every block and back while it is in the cache.
+In torch, a small transformer spends most of its time on dispatch and on memory traffic. Here one call runs a whole
+step, and each lane of a SIMD vector holds one example. So norms, softmax and attention need no shuffles at any size.
+
+The examples that share a vector are called a group. A group goes through every block and back while it is in the CPU
+cache. Its activations and their gradients are in the workspace, and an operation's temporaries in the scratch memory.
 """

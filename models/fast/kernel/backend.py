@@ -1,4 +1,4 @@
-"""The kernel as a back end. On a CPU it runs every graph, and leaves a step without one to the reference."""
+"""The CPU kernel as a back end. It runs any step that has a graph, and leaves the others to the reference."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -23,13 +23,14 @@ from models.loop import Run
 from models.loss import Objective, Targets
 
 _ALIGNMENT = 16  # floats
-# Where the loss is computed in torch, a batch this small keeps its forward pass for the backward one.
-_MOST_VECTORS_KEPT = 2**19  # 32 MB, with AVX-512
-_FIRST_TRY_AT_HALTING = 4  # unrolls
+# If the loss is computed in torch, a batch whose activations fit in this many vectors caches them for the backward
+# pass. A larger batch runs the forward pass again.
+_MOST_CACHED_VECTORS = 2**19  # 32 MB, with AVX-512
+_FIRST_HALTING_UNROLLS = 4  # the length of the first attempt at a loop that may end early
 
 
-class _Memory:
-    """Vectors that grow as needed, and keep nothing from one call to the next."""
+class _Buffer:
+    """Memory for SIMD vectors that grows on demand. Its contents are lost when it grows."""
 
     def __init__(self, lanes: int) -> None:
         self._lanes = lanes
@@ -37,7 +38,7 @@ class _Memory:
 
     def address(self, vectors: int) -> int:
         if self._floats.shape[0] < vectors * self._lanes:
-            self._floats = torch.empty(0)  # frees the old before taking the new
+            self._floats = torch.empty(0)  # frees the old memory before the new is allocated
             self._floats = torch.empty(vectors * self._lanes, dtype=torch.float32)
         return self._floats.data_ptr()
 
@@ -47,14 +48,14 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 def _dense(tensor: Tensor | None, dtype: torch.dtype, shape: Sequence[int]) -> Any:
-    """The kernel reads raw memory, so it gets exactly this type and shape."""
+    """The tensor as a contiguous one of exactly this type and shape, because the kernel reads raw memory."""
     if tensor is None or (tensor.dtype == dtype and tensor.shape == shape and tensor.is_contiguous()):
         return tensor
     return tensor.to(dtype).expand(shape).contiguous()
 
 
-class _Read(NamedTuple):
-    """A program's inputs as the kernel reads them. It must outlive the calls that it makes."""
+class _RawInputs(NamedTuple):
+    """A program with its inputs as dense tensors. It must outlive its calls, which point into those tensors."""
 
     program: Program
     inputs: Inputs
@@ -64,7 +65,7 @@ class _Read(NamedTuple):
     values: Tensor | None
 
     @classmethod
-    def of(cls, program: Program, inputs: Inputs) -> "_Read":
+    def of(cls, program: Program, inputs: Inputs) -> "_RawInputs":
         shape = inputs.tokens.shape
         tokens = _dense(inputs.tokens, torch.int64, shape)
         positions = _dense(inputs.positions, torch.int64, shape[:2])
@@ -92,7 +93,7 @@ class _Read(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """A training call on many examples, of which each step takes some rows."""
+    """A training `Call` on many examples, from which each step takes some rows as its batch."""
 
     address: int
     kept_alive: object
@@ -108,10 +109,10 @@ class Kernel(Backend):
         self.graphs = graphs or Graphs(network)
         self.library = library
         self.threads = torch.get_num_threads()
-        self._workspaces = [_Memory(library.lanes) for _ in range(self.threads)]
-        self._scratches = [_Memory(library.lanes) for _ in range(self.threads)]
-        self._lasting_workspace = _Memory(library.lanes)
-        self._helpers = ThreadPoolExecutor(self.threads, initializer=torch.set_flush_denormal, initargs=(True,))
+        self._workspaces = [_Buffer(library.lanes) for _ in range(self.threads)]
+        self._scratches = [_Buffer(library.lanes) for _ in range(self.threads)]
+        self._persistent_workspace = _Buffer(library.lanes)
+        self._thread_pool = ThreadPoolExecutor(self.threads, initializer=torch.set_flush_denormal, initargs=(True,))
         self._scoring_program = cache(scoring_program)
         self._decoding_programs = cache(decoding_programs)
 
@@ -128,64 +129,72 @@ class Kernel(Backend):
         return self.outputs(graph, inputs, needed_answers=_address(needed_answers))
 
     def outputs(self, graph: Graph, inputs: Inputs, program: Program | None = None, **fields: Any) -> Tensor:
-        """Runs the forward pass alone, and returns [readouts, examples, answers, outputs]. `fields` are a Call's."""
+        """Runs only the forward pass, and returns [readouts, examples, answers, outputs]. `fields` go to the Call."""
         shape = (len(graph.readouts), len(inputs.tokens), inputs.answers, graph.readouts[0].features)
-        logits = (torch.zeros if fields.get("needed_answers") else torch.empty)(shape, dtype=torch.float32)
-        self.run(
-            program or self._scoring_program(graph), inputs, [{"logits": logits.data_ptr(), **fields}] * self.threads
-        )
+        allocate = torch.zeros if fields.get("needed_answers") else torch.empty  # skipped answers are never written
+        logits = allocate(shape, dtype=torch.float32)
+        call_fields = {"logits": logits.data_ptr(), **fields}
+        self.run(program or self._scoring_program(graph), inputs, [call_fields] * self.threads)
         return logits
 
     def decoder(self, inputs: Examples, unrolls: int) -> Decode:
-        """A decoder serves until the next one is made, which takes its memory over."""
+        """Decodes with a key-value cache. The decoder is valid until the next one is made, which reuses its memory."""
         graph = self.graphs.of(Signature.of(inputs, self.scoring_run(unrolls)))
         if graph is None:
             return super().decoder(inputs, unrolls)
-        programs = self._decoding_programs(graph, tuple(new_positions(inputs, each) for each in range(inputs.answers)))
+        windows = tuple(new_positions(inputs, answer) for answer in range(inputs.answers))
+        programs = self._decoding_programs(graph, windows)
         logits = torch.empty(len(inputs.tokens), inputs.answers, graph.readouts[0].features, dtype=torch.float32)
-        own = {"logits": logits.data_ptr(), **self.workspace_for_each_group(programs[0], inputs)}
+        call_fields = {"logits": logits.data_ptr(), **self.workspace_for_each_group(programs[0], inputs)}
 
         def decode(answer: int) -> Tensor:
-            self.run(programs[answer], inputs, [own] * self.threads)
+            self.run(programs[answer], inputs, [call_fields] * self.threads)
             return logits[:, answer]
 
         return decode
 
     def groups(self, inputs: Inputs) -> int:
+        """The number of groups in a batch. A group has one example for each lane of a vector."""
         return -(-len(inputs.tokens) // self.library.lanes)
 
     def workspace_for_each_group(self, program: Program, inputs: Inputs) -> dict[str, Any]:
-        """The fields of a Call whose values outlast it, until this method is called again."""
-        address = self._lasting_workspace.address(self.groups(inputs) * program.workspace)
+        """The `Call` fields that give each group its own workspace, so that activations persist between calls.
+
+        The workspaces are valid until this method is called again.
+        """
+        address = self._persistent_workspace.address(self.groups(inputs) * program.workspace)
         return {"workspace": address, "workspace_stride": program.workspace}
 
     def run(self, program: Program, inputs: Inputs, by_thread: Sequence[dict[str, Any]]) -> list[Call]:
-        """Shares the batch among the threads. `by_thread` has the fields of each one's Call that the caller sets."""
+        """Runs a program with the batch split among the threads. `by_thread` has extra fields for each one's `Call`."""
         examples = len(inputs.tokens)
-        read = _Read.of(program, inputs)
+        raw_inputs = _RawInputs.of(program, inputs)
         lanes = self.library.lanes
         share = lanes * -(-examples // (lanes * self.threads))
         calls = []
         for thread, first in enumerate(range(0, examples, share)):
             workspace, scratch = self.memory(program.workspace, program.scratch, thread)
             fields = {"workspace": workspace, "scratch": scratch, **by_thread[thread]}
-            calls.append(read.call(first_example=first, last_example=min(first + share, examples), **fields))
-        helped = [self._helpers.submit(self.library.run, call) for call in calls[1:]]
+            calls.append(raw_inputs.call(first_example=first, last_example=min(first + share, examples), **fields))
+        futures = [self._thread_pool.submit(self.library.run, call) for call in calls[1:]]
         try:
             self.library.run(calls[0])
         finally:
-            for helper in helped:
-                helper.result()
+            for future in futures:
+                future.result()
         if any(call.out_of_range for call in calls):
             raise IndexError(OUT_OF_RANGE)
         return calls
 
     def memory(self, workspace: int, scratch: int, thread: int = 0) -> tuple[int, int]:
-        """The addresses of so many vectors of each. They hold until more is asked for."""
+        """The addresses of a thread's workspace and scratch, with at least these numbers of vectors.
+
+        They are valid until larger sizes are requested.
+        """
         return self._workspaces[thread].address(workspace), self._scratches[thread].address(scratch)
 
 
-def _has_the_loss(targets: Targets) -> bool:
+def _kernel_computes_the_loss(targets: Targets) -> bool:
     """Whether the kernel computes the loss on these targets itself."""
     return targets.is_cross_entropy and targets.wrap is None
 
@@ -201,7 +210,10 @@ def _target_fields(program: Program, inputs: Inputs, targets: Targets) -> tuple[
 
 
 def _carry_fields(carry: Carry | None) -> dict[str, Any]:
-    """The kernel writes into these tensors, so it cannot take copies. The network itself gave them their shapes."""
+    """The `Call` fields that point to a carry.
+
+    The kernel writes into these tensors, so `_dense` must not copy them. Their shapes come from the network itself.
+    """
     if carry is None:
         return {}
     return {"fresh": _address(carry.fresh), "carried": _address(carry.x), "last_logits": _address(carry.last_outputs)}
@@ -230,8 +242,8 @@ class KernelDifferentiator:
         def graph_of(run: Run) -> Graph:
             return self._kernel.graphs[Signature.of(inputs, run, carry)]
 
-        with suppress(Unsupported):  # which is raised before anything has changed
-            if not _has_the_loss(targets):
+        with suppress(Unsupported):  # Unsupported is raised before anything has been changed
+            if not _kernel_computes_the_loss(targets):
                 return self._with_the_loss_in_torch(graph_of, inputs, run, targets.objective(), carry)
             program = self._program(graph_of(run))
             fields, _kept_alive = _target_fields(program, inputs, targets)
@@ -245,24 +257,26 @@ class KernelDifferentiator:
         if graph is None:
             return None
         program = self._program(graph)
-        read = _Read.of(program, inputs)
+        raw_inputs = _RawInputs.of(program, inputs)
         fields, tensors = _target_fields(program, inputs, targets)
         gradients = self._by_thread[0]
-        call = read.call(gradients=gradients.data_ptr(), gradient_count=len(gradients), **self._precision, **fields)
-        return Prepared(ctypes.addressof(call), (call, read, tensors))
+        call = raw_inputs.call(
+            gradients=gradients.data_ptr(), gradient_count=len(gradients), **self._precision, **fields
+        )
+        return Prepared(ctypes.addressof(call), (call, raw_inputs, tensors))
 
     def memory(self) -> tuple[int, int]:
-        """The addresses of a workspace and a scratch that suit every call that was prepared."""
+        """The addresses of a workspace and a scratch that are large enough for every prepared call."""
         programs = self._programs.values()
         return self._kernel.memory(max(each.workspace for each in programs), max(each.scratch for each in programs))
 
     def _with_the_loss_in_torch(
         self, graph_of: Callable[[Run], Graph], inputs: Examples, run: Run, objective: Objective, carry: Carry | None
     ) -> Differentiated:
-        """Runs the forward pass, has torch differentiate the loss, and runs the backward pass from those slopes."""
+        """Runs the forward and the backward pass in the kernel, and differentiates the loss between them in torch."""
         fields = {"readouts": run.readouts, **_carry_fields(carry)}
         program = None if objective.may_end_early else self._program(graph_of(run))
-        if program and program.workspace * self._kernel.groups(inputs) <= _MOST_VECTORS_KEPT and carry is None:
+        if program and program.workspace * self._kernel.groups(inputs) <= _MOST_CACHED_VECTORS and carry is None:
             fields |= self._kernel.workspace_for_each_group(program, inputs)
             outputs = self._kernel.outputs(graph_of(run), inputs, program, **fields, **self._precision)
             fields["skips_forward"] = True
@@ -273,24 +287,27 @@ class KernelDifferentiator:
         outputs.requires_grad_()
         with torch.enable_grad():
             loss = objective(outputs)
-        slopes = _dense(torch.autograd.grad(loss, outputs)[0], torch.float32, outputs.shape)
-        self._differentiate(program, inputs, fields | {"logit_gradients": slopes.data_ptr(), "readouts": run.readouts})
+        logit_gradients = _dense(torch.autograd.grad(loss, outputs)[0], torch.float32, outputs.shape)
+        self._differentiate(
+            program, inputs, fields | {"logit_gradients": logit_gradients.data_ptr(), "readouts": run.readouts}
+        )
         return Differentiated(loss.detach(), self.gradients, run)
 
     def _outputs_until_settled(
         self, graph_of: Callable[[Run], Graph], inputs: Examples, run: Run, objective: Objective, carry: Carry | None
     ) -> Tensor:
-        """The readouts that bear on the loss. A loop that may end early is tried with twice the unrolls each time.
+        """The readouts that the loss depends on.
 
-        The counts do not depend on earlier steps, so a trial that is resumed rounds as it would have.
+        A loop that may end early is run again with twice the unrolls, until the objective is settled. These counts do
+        not depend on earlier steps, so a resumed trial has the same rounding as an uninterrupted one.
         """
-        readouts = _FIRST_TRY_AT_HALTING if objective.may_end_early else run.readouts
+        readouts = _FIRST_HALTING_UNROLLS if objective.may_end_early else run.readouts
         while True:
-            is_whole = 3 * readouts > 2 * run.readouts
-            own_carry = carry and carry.with_each(torch.clone)  # the pass that trains needs it unchanged
-            graph = graph_of(run if is_whole else run.with_only(readouts))
+            is_the_full_run = 3 * readouts > 2 * run.readouts  # above two thirds, a shorter attempt saves little
+            own_carry = carry and carry.with_each(torch.clone)  # the training pass needs the carry unchanged
+            graph = graph_of(run if is_the_full_run else run.with_only(readouts))
             outputs = self._kernel.outputs(graph, inputs, **_carry_fields(own_carry), **self._precision)
-            if is_whole or objective.is_settled_by(list(outputs)):
+            if is_the_full_run or objective.is_settled_by(list(outputs)):
                 return objective.needed(outputs)
             readouts *= 2
 
@@ -300,9 +317,10 @@ class KernelDifferentiator:
         return self._programs[graph]
 
     def _differentiate(self, program: Program, inputs: Inputs, fields: dict[str, Any]) -> list[Call]:
+        """Runs a training program on all threads, and sums their gradients into `self.gradients`."""
         fields = fields | self._precision
         by_thread = [{**fields, "gradients": own.data_ptr(), "gradient_count": own.shape[0]} for own in self._by_thread]
         calls = self._kernel.run(program, inputs, by_thread)
-        for others in self._by_thread[1 : len(calls)]:  # always in this order, so that a trial repeats exactly
+        for others in self._by_thread[1 : len(calls)]:  # a fixed order of summation keeps a trial reproducible
             self._by_thread[0] += others
         return calls

@@ -1,4 +1,4 @@
-"""Compiles the kernel for this CPU, once, into the user's cache."""
+"""Compiles the kernel for this CPU, and stores the library in the user's cache folder."""
 
 import ctypes
 import hashlib
@@ -21,10 +21,12 @@ _COMPILE_SECONDS = 300
 
 
 class BuildFailed(Exception):
-    """The message says what a user can do about it."""
+    """The kernel cannot be built or loaded. The message says what a user can do about it."""
 
 
 class Library:
+    """The compiled kernel, with the functions that `kernel.cpp` exports."""
+
     def __init__(self, path: Path) -> None:
         loaded = ctypes.CDLL(str(path))
         self.lanes: int = loaded.lanes()
@@ -44,7 +46,7 @@ class Library:
 
 @cache
 def library_or_advice() -> tuple[Library | None, str]:
-    """The library, or else what a user can do to get it. A process asks only once."""
+    """The library, or else None and advice on how to get it. A process tries only once."""
     try:
         return load_library(), ""
     except BuildFailed as error:
@@ -52,7 +54,10 @@ def library_or_advice() -> tuple[Library | None, str]:
 
 
 def load_library() -> Library:
-    """Workers that start together may each compile, and a file appears in the cache whole or not at all."""
+    """Loads the cached library, and compiles it first if necessary.
+
+    Workers that start together may each compile it. That is safe, because the file enters the cache atomically.
+    """
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     cached = cache_folder() / f"kernel-{_digest(compiler)}.so"
     with suppress(OSError):  # it is not there yet, or it is damaged
@@ -77,7 +82,10 @@ def cache_folder() -> Path:
 
 
 def _build_folder(home: Path) -> tempfile.TemporaryDirectory[str]:
-    """Inside the cache, so that the result can be renamed into place. Without a cache, each process compiles."""
+    """A temporary folder inside the cache, so that the library can be renamed into place.
+
+    If the cache is not writable, the folder is the system's temporary one, and each process compiles for itself.
+    """
     try:
         home.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(dir=home, ignore_cleanup_errors=True)
@@ -86,7 +94,10 @@ def _build_folder(home: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _digest(compiler: list[str]) -> str:
-    """The compiler's own macros name its version and this CPU's instructions, so unlike nodes can share a home."""
+    """The library's cache key: a hash of the command, the compiler's predefined macros and the sources.
+
+    The macros identify the compiler's version and this CPU's instruction set, so different machines can share a cache.
+    """
     macros = _run([*compiler, "-dM", "-E", "-x", "c++", os.devnull])
     digest = hashlib.sha256(repr([compiler, sorted(macros.splitlines())]).encode())
     for source in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]):

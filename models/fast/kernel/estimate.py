@@ -1,7 +1,7 @@
-"""Estimates from a graph's shapes whether the kernel takes a training step sooner than torch.
+"""Estimates from a graph's shapes whether the kernel runs a training step faster than torch.
 
-It reads no clock, so a trial gets the same back end each time, and repeats exactly. The figures are fitted to
-`benchmarks/backends.py`. Times are in the FLOPs that the kernel would do meanwhile.
+The estimate measures no time, so a trial always gets the same back end and is reproducible. The constants are fitted to
+`benchmarks/backends.py`. The unit of time is the time that the kernel takes for one FLOP.
 """
 
 from torch import nn
@@ -10,30 +10,33 @@ from models.fast.graph import Graph
 from models.fast.kernel.program import training_program
 from models.fast.operations import Attend
 
-# A group keeps the activations of a vector's worth of examples, however small the batch is.
+# The workspace holds the activations of a full group of examples, however small the batch is.
 _MOST_WORKSPACE_VECTORS = 2**24  # 1 GB, with AVX-512
 _PASSES = 3  # the backward pass has twice the products of the forward one
-# What each of these costs in both passes, beside the products: an element of a value, and an attention weight.
+# The cost of one element of a value and of one attention weight, over both passes and without the matrix products.
 _KERNEL_ELEMENT, _KERNEL_WEIGHT = 250, 100
 _TORCH_ELEMENT, _TORCH_WEIGHT = 650, 500
 _TORCH_NODE = 1.2e7  # what torch spends on a node in Python and in dispatch
 _TORCH_PRODUCT = 1.15  # torch's time for a FLOP of a large matrix product
-_PARALLEL_SHARE = 0.7  # of a core, that each further thread adds in torch
+_PARALLEL_SHARE = 0.7  # the fraction of a core that each additional thread adds in torch
 
 
 def kernel_is_faster(network: nn.Module, graph: Graph, examples: int, lanes: int, threads: int) -> bool:
-    """`graph` is that of the largest training step, and `examples` is the size of its batch."""
+    """Whether the kernel should beat torch on `graph`, the largest training step, with a batch of `examples`."""
     if training_program(graph, dict.fromkeys(network.parameters(), 0)).workspace > _MOST_WORKSPACE_VECTORS:
         return False
-    in_the_kernel = 0.0
-    in_torch = 0.0
+    kernel_time = 0.0
+    torch_time = 0.0
     for node in graph.nodes:
         operation = node.operation
         flops = _PASSES * operation.flops(node.shape)
         elements = node.shape.size
         weights = operation.heads * len(node.positions) * len(operation.keys) if isinstance(operation, Attend) else 0
-        in_the_kernel += flops + _KERNEL_ELEMENT * elements + _KERNEL_WEIGHT * weights
-        in_torch += _TORCH_PRODUCT * flops + _TORCH_ELEMENT * elements + _TORCH_WEIGHT * weights
-    lanes_of_a_thread = lanes * -(-examples // (lanes * threads))
-    cores_in_torch = 1 + _PARALLEL_SHARE * (threads - 1)
-    return in_the_kernel * lanes_of_a_thread < in_torch * examples / cores_in_torch + _TORCH_NODE * len(graph.nodes)
+        kernel_time += flops + _KERNEL_ELEMENT * elements + _KERNEL_WEIGHT * weights
+        torch_time += _TORCH_PRODUCT * flops + _TORCH_ELEMENT * elements + _TORCH_WEIGHT * weights
+    # So far the times are for one example. The kernel pays for whole groups, and torch has a fixed cost for each node.
+    lanes_per_thread = lanes * -(-examples // (lanes * threads))
+    torch_speedup = 1 + _PARALLEL_SHARE * (threads - 1)
+    kernel_step = kernel_time * lanes_per_thread
+    torch_step = torch_time * examples / torch_speedup + _TORCH_NODE * len(graph.nodes)
+    return kernel_step < torch_step

@@ -1,4 +1,4 @@
-"""The structures of instruction.h and optimizer.h, field for field. Those files say what each field means."""
+"""Mirrors the structs of instruction.h and optimizer.h, field for field. Those files say what each field means."""
 
 import ctypes
 from typing import Any
@@ -11,25 +11,25 @@ ABSENT = -1
 OUT_OF_RANGE = "a token, a position or a target is outside the range that the task's layout gives"
 READOUT = "Readout"
 CODES = {struct: code for code, struct in enumerate([*(each.__name__ for each in Operation.__subclasses__()), READOUT])}
-"""By the name of the struct that runs an instruction. The compiler is given the same list."""
+"""Each instruction's opcode, by the name of the struct that runs it. The compiler is given the same list."""
 RULES = ("adamw", "muon")
 """The update rules that the kernel has, in the order of the enum in optimizer.h."""
 
 
-def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+def _typed_fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 def _indices(names: str) -> list[tuple[str, Any]]:
-    return _of(ctypes.c_int64, names)
+    return _typed_fields(ctypes.c_int64, names)
 
 
 def _pointers(names: str) -> list[tuple[str, Any]]:
-    return _of(ctypes.c_void_p, names)
+    return _typed_fields(ctypes.c_void_p, names)
 
 
 def _doubles(names: str) -> list[tuple[str, Any]]:
-    return _of(ctypes.c_double, names)
+    return _typed_fields(ctypes.c_double, names)
 
 
 class View(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""The optimizer's step in the kernel, on tensors that stay where they are."""
+"""The optimizer step in the kernel. It holds raw pointers, so the tensors must never be reallocated."""
 
 import ctypes
 from collections.abc import Sequence
@@ -12,11 +12,11 @@ from models.fast.kernel.build import Library
 from models.fast.kernel.instruction import OUT_OF_RANGE, RULES, STEP, Slot, Update
 
 QueuedStep = tuple[int, int, int, float]
-"""The fields of a STEP."""
+"""The fields of a STEP: the address of a prepared call, the batch's first row, its size, and the learning rate."""
 
 
 class Parameter(NamedTuple):
-    """A weight with its gradient, and what its update rule remembers of it."""
+    """A weight with its gradient, its moving average and its optimizer state."""
 
     rule: str
     decay: float
@@ -29,10 +29,12 @@ class Parameter(NamedTuple):
 
 
 class KernelUpdate:
+    """Updates parameters in the kernel. A call takes one optimizer step with the current gradients."""
+
     def __init__(self, library: Library, parameters: Sequence[Parameter], **constants: Any) -> None:
-        """`constants` are the fields of Update that hold for every step."""
+        """`constants` are the fields of `Update` that are the same at every step."""
         self._library = library
-        self._parameters = parameters  # which keeps their memory alive
+        self._parameters = parameters  # keeps alive the memory that the slots point to
         self._slots = (Slot * len(parameters))(*map(_slot, parameters))
         scratch_floats = [_muon_floats(each.weight, library.lanes) for each in parameters if each.rule == "muon"]
         self._scratch = torch.empty(max(scratch_floats, default=0), dtype=torch.float32)
@@ -43,7 +45,10 @@ class KernelUpdate:
         self._library.optimize(self._update)
 
     def take_steps(self, steps: list[QueuedStep], memory: tuple[int, int], loss_sum: Tensor) -> None:
-        """Both passes and the update of each. `memory` has the addresses of the workspace and of the scratch."""
+        """Runs the forward pass, the backward pass and the update of each step, and adds the losses to `loss_sum`.
+
+        `memory` holds the addresses of the workspace and of the scratch.
+        """
         array = np.array(steps, dtype=STEP)
         if not self._library.train(array.ctypes.data, len(array), *memory, self._update, loss_sum.data_ptr()):
             raise IndexError(OUT_OF_RANGE)
@@ -57,5 +62,5 @@ def _slot(parameter: Parameter) -> Slot:
 
 
 def _muon_floats(weight: Tensor, lanes: int) -> int:
-    """Two copies of the matrix, and two of its Gram matrix, in rows of whole vectors."""
+    """Muon's scratch size in floats: two copies each of the matrix and its Gram matrix, with padded rows."""
     return 2 * sum(weight.shape) * (min(weight.shape) + 2 * lanes)

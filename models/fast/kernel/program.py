@@ -1,7 +1,7 @@
-"""Turns a graph into the kernel's instructions, and gives each value a place in one group's workspace.
+"""Compiles a graph to the kernel's instructions, and gives each value an offset in one group's workspace.
 
-Sizes and offsets count vectors, so a program is the same for every instruction set. Places are reused as soon as
-they are free, which keeps a step in the cache.
+Sizes and offsets are counted in SIMD vectors, so a program is the same for every instruction set. Memory is reused as
+soon as it is free, which keeps a step in the CPU cache.
 """
 
 from collections import Counter, defaultdict
@@ -17,8 +17,10 @@ from models.fast.kernel.instruction import ABSENT, CODES, READOUT, Instruction, 
 
 @dataclass(frozen=True)
 class Program:
+    """The kernel's instructions for a graph, with the vectors of workspace and of scratch that they need."""
+
     instructions: Any
-    """A ctypes array."""
+    """A ctypes array of `Instruction`."""
     workspace: int
     scratch: int
     shortest: int
@@ -26,49 +28,53 @@ class Program:
 
 
 class _Workspace:
+    """An allocator of workspace offsets. A freed block is reused only for a value of the same size."""
+
     def __init__(self) -> None:
         self.size = 0
         self._free: dict[int, list[int]] = defaultdict(list)
 
-    def take(self, size: int) -> int:
+    def allocate(self, size: int) -> int:
         if self._free[size]:
             return self._free[size].pop()  # the last one freed is the likeliest to be in the cache
         self.size += size
         return self.size - size
 
-    def give_back(self, offset: int, size: int) -> None:
+    def free(self, offset: int, size: int) -> None:
         self._free[size].append(offset)
 
 
 def scoring_program(graph: Graph) -> Program:
+    """A program for the forward pass alone."""
     workspace = _Workspace()
-    places = _place_values(graph, workspace, kept=set())
-    return _program(graph, _forward(graph, places, None), workspace)
+    offsets = _allocate_values(graph, workspace, pinned=set())
+    return _program(graph, _forward(graph, offsets, None), workspace)
 
 
 def decoding_programs(graph: Graph, windows: Sequence[range]) -> list[Program]:
-    """One for each window of positions, all in one workspace. The keys and values of earlier windows stay there."""
+    """A program for each window of positions. They share a workspace, which caches the keys and the values."""
     workspace = _Workspace()
-    places = _place_values(graph, workspace, set(), {node: workspace.take(_size(node)) for node in graph.attended})
-    return [_program(graph, _forward(graph, places, window), workspace) for window in windows]
+    key_value_cache = {node: workspace.allocate(_size(node)) for node in graph.attended}
+    offsets = _allocate_values(graph, workspace, pinned=set(), reserved=key_value_cache)
+    return [_program(graph, _forward(graph, offsets, window), workspace) for window in windows]
 
 
 def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Program:
-    """`gradient_offsets` says where the gradient of each parameter that trains goes."""
-    live = _with_gradients(graph, gradient_offsets)
-    read_backwards = [node for node in live if node.operation.reads_inputs_backwards]
-    kept = {*graph.readouts, *(source for node in read_backwards for source in node.inputs)}
+    """A program for both passes. `gradient_offsets` locates each trainable parameter in the flat gradient buffer."""
+    live = _live_nodes(graph, gradient_offsets)
+    needing_inputs = [node for node in live if node.operation.backward_needs_inputs]
+    pinned = {*graph.readouts, *(source for node in needing_inputs for source in node.inputs)}
 
     workspace = _Workspace()
-    places = _place_values(graph, workspace, kept)
-    instructions = _forward(graph, places, None)
+    offsets = _allocate_values(graph, workspace, pinned)
+    instructions = _forward(graph, offsets, None)
     gradients = _Gradients(workspace, live)
     for readout, instruction in zip(graph.readouts, instructions[len(graph.nodes) :], strict=True):
         instruction.input_gradients[0] = gradients.sink(readout, graph.answers)
     for node, instruction in reversed(list(zip(graph.nodes, instructions, strict=False))):
         if node in live:
             _add_backward(node, instruction, gradients, gradient_offsets)
-    # No value of the forward pass may lie where something is saved, so these places come last and are new.
+    # What the forward pass saves must not share memory with any value, so it is allocated last, past all reused memory.
     for node, instruction in zip(graph.nodes, instructions, strict=False):
         if node in live and (saved := node.operation.saved(node.shape)):
             instruction.saved = workspace.size
@@ -76,8 +82,8 @@ def training_program(graph: Graph, gradient_offsets: Mapping[Tensor, int]) -> Pr
     return _program(graph, instructions, workspace)
 
 
-def _with_gradients(graph: Graph, trained: Mapping[Tensor, int]) -> set[Node]:
-    """The nodes on a way from a parameter that trains to the loss."""
+def _live_nodes(graph: Graph, trained: Mapping[Tensor, int]) -> set[Node]:
+    """The nodes that need a gradient: those on a path from a trainable parameter to the loss."""
     after_a_parameter: set[Node] = set()
     for node in graph.nodes:
         trains = any(weight in trained for weight in node.operation.weight_and_bias())
@@ -94,31 +100,35 @@ def _size(node: Node) -> int:
     return len(node.positions) * node.features
 
 
-def _place_values(
-    graph: Graph, workspace: _Workspace, kept: set[Node], reserved: Mapping[Node, int] | None = None
+def _allocate_values(
+    graph: Graph, workspace: _Workspace, pinned: set[Node], reserved: Mapping[Node, int] | None = None
 ) -> dict[Node, int]:
-    """A value's place is reused after its last reader, unless it is `kept`. A `reserved` place is its alone."""
-    places = dict(reserved or {})
-    kept = {*kept, *places, *graph.readouts}
+    """Gives each node's value an offset in the workspace.
+
+    A value's memory is reused after its last reader, unless the node is `pinned`. A `reserved` offset is never shared.
+    """
+    offsets = dict(reserved or {})
+    pinned = {*pinned, *offsets, *graph.readouts}
     readers = Counter(source for node in graph.nodes for source in node.inputs)
 
     def release_inputs(node: Node) -> None:
         for source in node.inputs:
             readers[source] -= 1
-            if not readers[source] and source not in kept:
-                workspace.give_back(places[source], _size(source))
+            if not readers[source] and source not in pinned:
+                workspace.free(offsets[source], _size(source))
 
     for node in graph.nodes:
         if node.operation.works_in_place:
             release_inputs(node)
-        if node not in places:
-            places[node] = workspace.take(_size(node))
+        if node not in offsets:
+            offsets[node] = workspace.allocate(_size(node))
         if not node.operation.works_in_place:
             release_inputs(node)
-    return places
+    return offsets
 
 
 def _view(node: Node, offset: int, positions: range) -> View:
+    """The view of some positions of a node's value, which starts at `offset`."""
     if positions == node.positions:
         return View(offset, node.features)
     rows = rows_of(positions, node.positions)
@@ -126,6 +136,7 @@ def _view(node: Node, offset: int, positions: range) -> View:
 
 
 def _blank(struct: str, positions: range, features: int) -> Instruction:
+    """An instruction for the kernel's struct of this name, with nothing saved and no gradients."""
     instruction = Instruction(CODES[struct], positions.start, positions.step, len(positions), features)
     instruction.saved = ABSENT
     instruction.weight_gradient = ABSENT
@@ -134,23 +145,23 @@ def _blank(struct: str, positions: range, features: int) -> Instruction:
     return instruction
 
 
-def _forward(graph: Graph, places: Mapping[Node, int], window: range | None) -> list[Instruction]:
-    """The nodes' instructions, and then the readouts'. With a window, only those of its positions."""
+def _forward(graph: Graph, offsets: Mapping[Node, int], window: range | None) -> list[Instruction]:
+    """The instructions of the nodes, followed by those of the readouts. A `window` limits them to its positions."""
     instructions = []
     for node in graph.nodes:
         positions = node.positions if window is None else overlap(node.positions, window)
         if not positions:
             continue
         instruction = _instruction(node, positions)
-        instruction.output = _view(node, places[node], positions)
+        instruction.output = _view(node, offsets[node], positions)
         for index, (source, read) in enumerate(zip(node.inputs, node.reads(positions), strict=True)):
-            instruction.inputs[index] = _view(source, places[source], read)
+            instruction.inputs[index] = _view(source, offsets[source], read)
         instructions.append(instruction)
 
     answers = graph.answers if window is None else overlap(graph.answers, window)
     for index, readout in enumerate(graph.readouts):
         instruction = _blank(READOUT, answers, readout.features)
-        instruction.inputs[0] = _view(readout, places[readout], answers)
+        instruction.inputs[0] = _view(readout, offsets[readout], answers)
         instruction.readout = index
         instruction.first_answer = graph.answers.index(answers[0])
         instructions.append(instruction)
@@ -171,44 +182,49 @@ def _instruction(node: Node, positions: range) -> Instruction:
 
 
 class _Gradients:
-    """The places of the values' gradients, as the backward pass comes to them."""
+    """Allocates the gradient of each value when the backward pass first reaches it."""
 
     def __init__(self, workspace: _Workspace, live: set[Node]) -> None:
         self.workspace = workspace
         self.live = live
-        self.places: dict[Node, int] = {}
+        self.offsets: dict[Node, int] = {}
 
     def sink(self, node: Node, positions: range, adds_only: bool = False) -> Sink:
-        """Where a gradient for these positions of a node goes. With `adds_only`, its sender never overwrites."""
+        """Where the gradient for these positions of a node is written.
+
+        The first gradient to arrive overwrites the memory, and later ones add to it. If the first covers only some
+        positions, or `adds_only` is set, the memory is cleared and the first adds too.
+        """
         if node not in self.live:
             return Sink(View(ABSENT, 0))
-        first = node not in self.places
+        first = node not in self.offsets
         if first:
-            self.places[node] = self.workspace.take(_size(node))
-        view = _view(node, self.places[node], positions)
+            self.offsets[node] = self.workspace.allocate(_size(node))
+        view = _view(node, self.offsets[node], positions)
         if first and (positions != node.positions or adds_only):
-            return Sink(view, True, self.places[node], _size(node))
-        return Sink(view, not first)
+            return Sink(view, accumulate=True, clear_offset=self.offsets[node], clear_size=_size(node))
+        return Sink(view, accumulate=not first)
 
 
 def _add_backward(
     node: Node, instruction: Instruction, gradients: _Gradients, gradient_offsets: Mapping[Tensor, int]
 ) -> None:
+    """Fills in the fields that an instruction needs for the backward pass."""
     weight, bias = node.operation.weight_and_bias()
     instruction.weight_gradient = ABSENT if weight is None else gradient_offsets.get(weight, ABSENT)
     instruction.bias_gradient = ABSENT if bias is None else gradient_offsets.get(bias, ABSENT)
-    place = gradients.places[node]
-    instruction.output_gradient = View(place, node.features)
+    offset = gradients.offsets[node]
+    instruction.output_gradient = View(offset, node.features)
 
     if node.operation.works_in_place:
-        gradients.workspace.give_back(place, _size(node))
+        gradients.workspace.free(offset, _size(node))
 
-    # Attention sends its three gradients in turns, so where two go to one input, neither can be the one to overwrite.
+    # Attention interleaves the writes of its three gradients, so if two go to the same input, neither may overwrite.
     adds_only = len(node.inputs) == 3 and len(set(node.inputs)) < 3
     for index, (source, read) in enumerate(zip(node.inputs, node.reads(node.positions), strict=True)):
         instruction.input_gradients[index] = gradients.sink(source, read, adds_only)
     if not node.operation.works_in_place:
-        gradients.workspace.give_back(place, _size(node))
+        gradients.workspace.free(offset, _size(node))
 
 
 def _program(graph: Graph, instructions: list[Instruction], workspace: _Workspace) -> Program:
