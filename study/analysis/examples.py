@@ -31,7 +31,7 @@ def examples_table(
     part, unrolls, level = _find(slices(config.task, evaluation, "test"), slice_name or "")
 
     def is_wanted(examples: Level | EvalBatch, own_level: int) -> bool:
-        return not examples.apart if level is None else level == own_level
+        return not examples.excluded_from_total if level is None else level == own_level
 
     splits = Splits(config, evaluation, snapshot.files)
     total = sum(len(each.numbers) for each in levels_of(part, splits, "test") if is_wanted(each, each.level))

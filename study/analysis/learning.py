@@ -81,7 +81,9 @@ def _on_validation(results: Results, runs: Runs) -> Summary | None:
         return None  # Validation is beyond training too, so it says no more about the trained range than the test.
     batches = eval_batches(validation, splits, "val")
     shortcut = best_shortcuts(validation, "val", batches, splits, splits.config.trained).get(measure)
-    examples = sum(len(level.numbers) for level in levels_of(validation, splits, "val") if not level.apart)
+    examples = sum(
+        len(level.numbers) for level in levels_of(validation, splits, "val") if not level.excluded_from_total
+    )
 
     def with_validation_score(trial: Trial) -> Trial:
         """A copy of the trial whose only score is its last one on the validation split."""

@@ -169,7 +169,7 @@ def run(arguments: Namespace) -> int:
     scores = Evaluator(backend, splits, checkpoint.state).scores(parts, "test")
     if not scores:
         raise BadInput("These settings leave no problem that is held out from training.")
-    examples = sum(len(level.numbers) for level in levels_of(parts[0], splits, "test") if not level.apart)
+    examples = sum(len(level.numbers) for level in levels_of(parts[0], splits, "test") if not level.excluded_from_total)
     if len(parts) == 1 and len(parts[0].unrolls) == 1:  # A single unroll count needs no name of its own.
         [unrolls] = parts[0].unrolls
         scores = {_without_unroll_count(name, unrolls): score for name, score in scores.items()}

@@ -14,8 +14,8 @@ from study.record.errors import redact, summarize
 from study.record.folder import donor_reader, read_checkpoint
 from study.record.names import file_name
 from study.search.messages import Job, Update
-from study.training.card import is_cudas
 from study.training.checkpoint import Checkpoint
+from study.training.gpu_health import is_cuda_error
 from study.training.scoring.scorers import score_checkpoint
 from study.training.trainer import Trainer
 from tasks.reading.files import Files, PlaceFailed
@@ -66,7 +66,7 @@ class Attempt:
             self._unsaved = None
             update.result = None
             update.error = f"{summarize(error)}\n{redact(traceback.format_exc())}"
-            update.is_cuda_error = bool(self.hardware.gpus) and is_cudas(error)
+            update.is_cuda_error = bool(self.hardware.gpus) and is_cuda_error(error)
         finally:
             update.seconds += time.monotonic() - started
         return update

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 from study.record.errors import summarize
 from study.record.storage import Storage
-from study.training import card
+from study.training import gpu_health
 
 CHECK_SECONDS = 600 + 120  # Ray's own limit for setting up a runtime_env, and then the time to import torch
 
 
-def _probe(storage: Storage, name: str) -> card.Cards:
+def _probe(storage: Storage, name: str) -> gpu_health.GpuSupport:
     """Runs on a node: imports what a worker imports, appends to the file `name` in storage, and describes the GPUs."""
     import study.cluster.worker  # noqa: F401
 
     storage.write(name, storage.read(name) + b".")
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)  # Ray hides the GPUs from a task that holds none
-    return card.cards_here()
+    return gpu_health.gpu_support()
 
 
 class _Check(NamedTuple):
@@ -41,7 +41,7 @@ class NodeChecks:
         self.refused: dict[str, str] = {}
         """The reason for each refusal."""
         self.running: dict[str, _Check] = {}
-        self.passed: dict[str, card.Cards] = {}
+        self.passed: dict[str, gpu_health.GpuSupport] = {}
 
     def advance(self, nodes: Iterable[dict[str, Any]]) -> None:
         """Starts a check on each new node, and collects the results that are ready, without waiting.

@@ -54,7 +54,7 @@ def trials_per_gpu(needs: Sequence[GpuNeed]) -> int:
     limits = [_MOST_TRIALS_PER_GPU]
     for need in needs:
         limits.append(math.ceil(0.9 / max(need.busy, 0.01)))
-        limits.append(int(need.card_bytes / (_MEMORY_MARGIN * need.trial_bytes)))
+        limits.append(int(need.gpu_bytes / (_MEMORY_MARGIN * need.trial_bytes)))
     return max(1, min(limits))
 
 

@@ -19,7 +19,7 @@ from study.cluster.stop import Stop
 from study.record.entries import Hardware
 from study.record.errors import StudyFailed
 from study.record.storage import Storage
-from study.training.card import Fault, cards_here
+from study.training.gpu_health import Fault, gpu_support
 from study.training.gpu_need import GpuNeed
 from tasks.errors import BadInput
 from tasks.reading.files import Files
@@ -80,7 +80,7 @@ class Cluster:
         self._gpus_can_be_shared = True
         self._last_usable_at = time.monotonic()  # when there last was a usable node, or a prospect of one
         if not request.address:
-            support = cards_here()
+            support = gpu_support()
             self._checks.passed = {node["NodeID"]: support for node in ray.nodes()}
             if support.problem and request.gpus != 0 and Path("/dev/nvidia0").exists():
                 self.notices.add(f"This machine has a GPU, and trials train on the CPU: {support.problem}.")
@@ -251,4 +251,4 @@ class Cluster:
         except ray.exceptions.RayError:
             for call in calls:
                 ray.cancel(call, force=True)
-            return [GpuNeed(card_bytes=1, trial_bytes=1, busy=1)]
+            return [GpuNeed(gpu_bytes=1, trial_bytes=1, busy=1)]

@@ -14,7 +14,7 @@ from study.cluster.attempt import Attempt
 from study.cluster.private_ray import USER_HOME
 from study.record.entries import Hardware
 from study.search.messages import Job
-from study.training import card, device
+from study.training import device, gpu_health
 from tasks.reading.files import Files
 
 _SECONDS_BETWEEN_HANDSHAKES = 0.5
@@ -25,7 +25,7 @@ class Handshake:
     """The message that a fresh worker repeats until the launch admits it."""
 
     hardware: Hardware
-    fault: card.Fault | None
+    fault: gpu_health.Fault | None
     """Why the worker's GPU cannot train, if it cannot."""
     worker: Any
     """Ray's handle of the worker."""
@@ -43,7 +43,11 @@ class Worker(tune.Trainable):
         self.device = device.prepare(threads, gpu=bool(gpus))
         self.fault = None
         if gpus:
-            self.fault = card.Fault(device.why_no_gpu()) if device.why_no_gpu() else card.known_good_step(self.device)
+            self.fault = (
+                gpu_health.Fault(device.why_no_gpu())
+                if device.why_no_gpu()
+                else gpu_health.known_good_step(self.device)
+            )
         self.precision = ""
         """The study's precision. It is empty, and the worker trains nothing, until the launch calls `admit`."""
         self._has_sent_a_handshake = False

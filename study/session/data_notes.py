@@ -144,7 +144,7 @@ def _small_slice_notes(splits: Splits) -> Iterator[str]:
     few = []
     for split in SCORED:
         for part in slices(splits.config.task, splits.evaluation, split):
-            count = sum(len(level.numbers) for level in levels_of(part, splits, split) if not level.apart)
+            count = sum(len(level.numbers) for level in levels_of(part, splits, split) if not level.excluded_from_total)
             if not part.data and count < _FEW * part.examples:
                 few.append(f"{count:,} for {_slice_name(part, split)}")
     if few:
@@ -161,8 +161,10 @@ def _trained_slice_notes(splits: Splits) -> Iterator[str]:
     for part in slices(splits.config.task, splits.evaluation, "test"):
         for level in levels_of(part, splits, "test"):
             if level.trained_on:
-                names.append(_slice_name(part, "test", part.task.level_name(level.level) if level.apart else ""))
-                beside_held_out_ones |= level.apart
+                names.append(
+                    _slice_name(part, "test", part.task.level_name(level.level) if level.excluded_from_total else "")
+                )
+                beside_held_out_ones |= level.excluded_from_total
     if names:
         pooled = " A score over several difficulties leaves them out." if beside_held_out_ones else ""
         yield f"These slices are trained on, as the task's protocol has it: {listed(dict.fromkeys(names))}.{pooled}"

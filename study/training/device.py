@@ -50,13 +50,13 @@ def threads_for(parameters: int) -> Iterator[None]:
 
 
 def _ask_for_exact_repeats() -> None:
-    """An operation that has no deterministic form still runs. `Exactly` asks for more."""
+    """An operation that has no deterministic form still runs. `DeterministicPasses` asks for more."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it adds a kernel to most
 
 
-class Exactly:
+class DeterministicPasses:
     """Takes training's passes with deterministic forms only, until an operation turns out to have none.
 
     Fused attention has such a form, but torch takes it only where it would refuse any operation without one.

@@ -18,7 +18,7 @@ _MOST_ROUNDS = 100  # of that many steps
 
 
 class GpuNeed(NamedTuple):
-    card_bytes: int
+    gpu_bytes: int
     trial_bytes: int
     """With the process's own CUDA context."""
     busy: float

@@ -23,7 +23,7 @@ from study.training.scoring.evaluation import Evaluator
 from study.training.scoring.scorers import Moment, scorers_for
 from study.training.stages import ReadDonor, Stages
 from study.training.steps.captured import CapturedUpdates
-from study.training.steps.queued import QueuedUpdates, can_queue
+from study.training.steps.kernel_steps import KernelSteps, kernel_can_take_steps
 from study.training.steps.step import Updates
 from study.training.steps.stream import Stream
 from study.training.timeline import Timeline
@@ -172,8 +172,8 @@ class Trainer:
             load_weights(self.model, self.config, parts["model"])
             self.optimizer.restore(parts.get("optimizer", {}))
             self._last_finite = parts.get(_LAST_FINITE) or self._copy_weights()
-        if self.learner.places:
-            self.learner.places.restore(parts.get("segments", {}))
+        if self.learner.slots:
+            self.learner.slots.restore(parts.get("segments", {}))
         self._loss_sum.copy_(parts["trainer"]["loss_sum"])
 
     def _start_learning(self) -> None:
@@ -181,8 +181,8 @@ class Trainer:
         kind = Updates
         if self.backend.recorder:
             kind = CapturedUpdates
-        elif can_queue(self.backend, self.config):
-            kind = QueuedUpdates
+        elif kernel_can_take_steps(self.backend, self.config):
+            kind = KernelSteps
         self.updates = kind(self.backend, self.config, self.state, self._loss_sum)
         self.learner = self.updates.learner
         self.optimizer = self.updates.optimizer

@@ -128,10 +128,10 @@ def network_of(config):
 def results(backend, config, batch):
     unrolls = config.model.most_unrolls(config.layout)
     learner = Learner(backend, config, 0)
-    if learner.places:  # every other example goes on from a first step
+    if learner.slots:  # every other example goes on from a first step
         learner.step(batch, unrolls)
         learner.state()["fresh"].copy_(torch.arange(len(batch.tokens)) % 2)
-    step = learner.step(batch, unrolls, luck=config.parameters)
+    step = learner.step(batch, unrolls, step_seed=config.parameters)
     carried = [tensor for tensor in learner.state().values() if tensor.is_floating_point()]
     return [step.loss, backend.logits(batch, unrolls + 1, True), *step.gradients, *carried]
 

@@ -63,7 +63,7 @@ def assert_counts(config):
             parameter.requires_grad_(False)
     for unrolls in {count for level in config.task.levels() for count in config.model.loop.counts(level)}:
         with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-            step = Learner(Backend(model), config, 0).step(batch_of(config), unrolls, luck=config.parameters)
+            step = Learner(Backend(model), config, 0).step(batch_of(config), unrolls, step_seed=config.parameters)
         assert step.flops == counter.get_total_flops()
         if not (config.model.loop.halts and config.model.loop.rule == "act"):
             assert step.flops == config.step_flops(unrolls, seed=config.parameters)

@@ -79,8 +79,8 @@ def test_its_score_is_the_librarys_loss(frozen, source):
     tokenizer = Tokenizer.from_file(str(source() / "tokenizer.json"))
     [trial] = [trial for trial in trials_of(frozen) if trial.arm == "original"]
     trainer = Trainer(frozen.snapshot().study.assignment(trial), torch.device("cpu"), frozen.snapshot().files)
-    [(part, _), *_] = (trainer.test(ended=True) and trainer.evaluator._kept).keys()
-    [examples] = trainer.evaluator._kept[part, "test"]
+    [(part, _), *_] = (trainer.test(ended=True) and trainer.evaluator._cached).keys()
+    [examples] = trainer.evaluator._cached[part, "test"]
     with torch.no_grad():
         logits = librarys_model(source())(examples.batch.tokens).logits
     expected = F.cross_entropy(logits.flatten(0, 1), examples.batch.targets.flatten())

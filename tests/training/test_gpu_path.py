@@ -139,7 +139,7 @@ def test_on_a_gpu_later_trials_hold_no_more_memory():
 def test_on_a_gpu_a_tiny_trial_is_measured_to_leave_room():
     need = measure_need(trainer("looped", backend="auto").assignment, Files())
     assert 0 < need.busy < 0.9
-    assert 0 < need.trial_bytes < need.card_bytes
+    assert 0 < need.trial_bytes < need.gpu_bytes
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

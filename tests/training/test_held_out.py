@@ -16,7 +16,7 @@ from search_spaces.spec.trial import TrialConfig
 from search_spaces.validate.space import read_space
 from study import api
 from study.training.scoring.eval_batches import eval_batches
-from study.training.steps.queued import QueuedUpdates
+from study.training.steps.kernel_steps import KernelSteps
 from study.training.steps.step import Updates
 from study.training.steps.stream import Stream
 from tasks.errors import BadInput
@@ -85,7 +85,7 @@ def trained(monkeypatch):
 
         monkeypatch.setattr(kind, "take", watched)
 
-    for kind in (Updates, QueuedUpdates):
+    for kind in (Updates, KernelSteps):
         watch(kind, kind.take)
     return seen
 

@@ -25,7 +25,7 @@ class Level(NamedTuple):
     numbers: Tensor
     """In the split's stream, or in the file."""
     trained_on: bool
-    apart: bool
+    excluded_from_total: bool
     """Whether they count only under their own difficulty's name, as trained ones do beside any that are held out."""
 
 
@@ -37,14 +37,14 @@ class EvalBatch(NamedTuple):
     batch: Batch
     numbers: Tensor
     trained_on: bool
-    apart: bool
+    excluded_from_total: bool
 
     def score(self, part: Slice, answers: Answers) -> Scored:
         return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
     def counted(self, part: Slice, by_measure: Scored) -> Scored:
         """Of these examples' values, those that go into the slice's metrics."""
-        own = f"{part.task.level_name(self.levels.start)}/" if self.apart else ""
+        own = f"{part.task.level_name(self.levels.start)}/" if self.excluded_from_total else ""
         return {measure: values for measure, values in by_measure.items() if measure.startswith(own)}
 
 
@@ -69,7 +69,9 @@ def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
             continue
         if len(numbers):
             trained_on = level not in held_out and not (part.data and splits.is_unseen(task, part.data, level))
-            found.append(Level(level, numbers, trained_on, apart=level not in held_out and bool(held_out)))
+            found.append(
+                Level(level, numbers, trained_on, excluded_from_total=level not in held_out and bool(held_out))
+            )
     return found
 
 
@@ -78,7 +80,7 @@ def _evenly_spaced(numbers: Tensor, most: int) -> Tensor:
 
 
 def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatch]:
-    for level, all_numbers, trained_on, apart in levels_of(part, splits, split):
+    for level, all_numbers, trained_on, excluded_from_total in levels_of(part, splits, split):
         one_level = range(level, level + 1)
         for numbers in all_numbers.split(_MOST_ROWS):
             if part.data:
@@ -86,7 +88,7 @@ def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatc
             else:
                 problems = part.task.draw(Draws(splits.evaluation.seed, split, numbers), one_level)
             batch = _encoded(part, problems, splits.config.layout, one_level)
-            yield EvalBatch(one_level, problems, batch, numbers, trained_on, apart)
+            yield EvalBatch(one_level, problems, batch, numbers, trained_on, excluded_from_total)
 
 
 def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch:

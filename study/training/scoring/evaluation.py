@@ -29,7 +29,7 @@ from tasks.answers import Answers, Ratio, Scored, of_each_example
 from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, Split, key
 
-_TOKENS_KEPT = 2**20  # of the examples that are not made again for each evaluation
+_MOST_CACHED_TOKENS = 2**20  # of the examples that are not made again for each evaluation
 
 Scores = dict[str, Score]
 
@@ -102,8 +102,8 @@ class Evaluator:
         self.splits = splits
         self.config = splits.config
         self.state = state
-        self._kept: dict[tuple[Slice, Split], list[EvalBatch]] = {}
-        self._kept_tokens = 0
+        self._cached: dict[tuple[Slice, Split], list[EvalBatch]] = {}
+        self._cached_tokens = 0
 
     def scores(self, parts: Sequence[Slice], split: Split) -> Scores:
         """Every metric of the slices. Test scores come with their best shortcut."""
@@ -144,19 +144,19 @@ class Evaluator:
 
     def _batches(self, part: Slice, split: Split) -> Iterator[EvalBatch]:
         """Those of a large split are never all in memory."""
-        if (part, split) in self._kept:
-            yield from self._kept[part, split]
+        if (part, split) in self._cached:
+            yield from self._cached[part, split]
             return
         kept = []
         tokens = 0
         for examples in eval_batches(part, self.splits, split):
             tokens += examples.batch.tokens.numel()
-            if self._kept_tokens + tokens <= _TOKENS_KEPT:
+            if self._cached_tokens + tokens <= _MOST_CACHED_TOKENS:
                 kept.append(examples)
             yield examples
-        if self._kept_tokens + tokens <= _TOKENS_KEPT:
-            self._kept[part, split] = kept
-            self._kept_tokens += tokens
+        if self._cached_tokens + tokens <= _MOST_CACHED_TOKENS:
+            self._cached[part, split] = kept
+            self._cached_tokens += tokens
 
     def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[Scored]:
         """For each unroll count, each measure's value on each example."""

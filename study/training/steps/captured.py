@@ -75,7 +75,7 @@ class CapturedUpdates(Updates):
         eagerly = partial(super().take, rows, unrolls, rate_of)
         if not self.backend.recorder:
             return eagerly()
-        passes = self.learner.passes(unrolls, self._seeded_luck())
+        passes = self.learner.passes(unrolls, self._seed_step())
         costs = self._costs(passes)
         self._set_rates([rate_of(cost) for cost in costs])
         works = self._works_for(rows.batch(), passes)

@@ -38,14 +38,14 @@ def new_carry(backend: Backend, config: TrialConfig, batch: Batch) -> Carry:
     return replace(Carry.like(state), last_outputs=last_outputs)
 
 
-class Places:
+class Slots:
     def __init__(self, backend: Backend, config: TrialConfig, seed: int) -> None:
         self._backend = backend
         self._config = config
         size = config.train.batch_size
         self._segments = torch.zeros(size, dtype=torch.int64, device=backend.device)  # that each example has had
         self._unrolls = torch.zeros_like(self._segments)
-        self._luck = Draws.at(key(seed, "refill"), "train", 0, size).integers(2**62, 1)[:, 0].to(backend.device)
+        self._rng_state = Draws.at(key(seed, "refill"), "train", 0, size).integers(2**62, 1)[:, 0].to(backend.device)
         self._examples: dict[str, Tensor] = {}
         self._carry: Carry | None = None
         self._restored: Mapping[str, Tensor] = {}
@@ -55,7 +55,12 @@ class Places:
         if self._carry is None:
             return self._restored
         carried = tree_leaves([self._carry.x, [] if self._carry.memory is None else self._carry.memory])
-        counts = {"fresh": self._carry.fresh, "segments": self._segments, "unrolls": self._unrolls, "luck": self._luck}
+        counts = {
+            "fresh": self._carry.fresh,
+            "segments": self._segments,
+            "unrolls": self._unrolls,
+            "luck": self._rng_state,
+        }
         return self._examples | counts | {f"state_{number}": tensor for number, tensor in enumerate(carried)}
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
@@ -84,7 +89,7 @@ class Places:
             targets = self._examples["targets"]
             answers = self._config.task.decide(self._carry.last_outputs[..., : self._config.layout.classes])
             solved = ((answers == targets) | (targets == IGNORE)).all(1)
-            leaving |= solved & (self._luck.mul_(_MULTIPLIER).add_(_INCREMENT) < 0)
+            leaving |= solved & (self._rng_state.mul_(_MULTIPLIER).add_(_INCREMENT) < 0)
         self._segments.masked_fill_(leaving, 0)
         self._unrolls.add_(unrolls).masked_fill_(leaving, 0)
 

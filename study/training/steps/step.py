@@ -15,9 +15,9 @@ from models.update_rules import Rate
 from search_spaces.spec.passes import Pass
 from search_spaces.spec.trial import TrialConfig
 from study.training.checkpoint import TrialState
-from study.training.device import Exactly, seed_noise
+from study.training.device import DeterministicPasses, seed_noise
 from study.training.steps.optimizer import make_optimizer
-from study.training.steps.segments import Places
+from study.training.steps.segments import Slots
 from study.training.steps.stream import Rows
 from study.training.steps.targets import training_targets
 from tasks.batch import Batch
@@ -43,36 +43,36 @@ class Learner:
         parameters: list[Tensor] = [each for each in backend.network.parameters() if each.requires_grad]
         self._config = config
         self.differentiate = backend.differentiator(parameters)
-        self._exactly = Exactly()
+        self._deterministically = DeterministicPasses()
         self._forget_gradients = backend.network.zero_grad
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
-        self.places = Places(backend, config, seed) if config.train.segments > 1 else None
+        self.slots = Slots(backend, config, seed) if config.train.segments > 1 else None
         results = [torch.zeros((), device=backend.device), *parameters] if config.train.progressive else []
         self._first_pass = [torch.zeros_like(each) for each in results]  # its loss and gradients, in memory that stays
         self._flops_of_the_first_pass = 0
 
     def state(self) -> Mapping[str, Tensor]:
         """What it carries from one step to the next."""
-        return self.places.state() if self.places else {}
+        return self.slots.state() if self.slots else {}
 
-    def passes(self, unrolls: int, luck: int = 0) -> list[Pass]:
-        return self._config.passes(unrolls, luck) if self._config.train.progressive else self._passes(unrolls)
+    def passes(self, unrolls: int, step_seed: int = 0) -> list[Pass]:
+        return self._config.passes(unrolls, step_seed) if self._config.train.progressive else self._passes(unrolls)
 
-    def step(self, batch: Batch, unrolls: int, luck: int = 0) -> Step:
+    def step(self, batch: Batch, unrolls: int, step_seed: int = 0) -> Step:
         """All passes of a step, with no update."""
-        return [self.add_pass(batch, own) for own in self.passes(unrolls, luck)][-1]
+        return [self.add_pass(batch, own) for own in self.passes(unrolls, step_seed)][-1]
 
     def add_pass(self, batch: Batch, own: Pass, unrolls_needed: Tensor | None = None) -> Step:
         """With `unrolls_needed`, nothing is read back from the device. `training_targets` says how."""
         carry = None
-        if self.places:
-            batch, carry = self.places.fill(batch, own.run.unrolls)
+        if self.slots:
+            batch, carry = self.slots.fill(batch, own.run.unrolls)
         targets = training_targets(batch, self._config, own.run, unrolls_needed)
         differentiate = partial(self.differentiate, batch, own.run, targets, carry)
-        loss, gradients, ran = self._exactly(differentiate, undo=self._forget_gradients)
-        if self.places:
-            self.places.advance(own.run.unrolls)
+        loss, gradients, ran = self._deterministically(differentiate, undo=self._forget_gradients)
+        if self.slots:
+            self.slots.advance(own.run.unrolls)
 
         flops = self.flops(ran)
         if own.weight != 1:
@@ -104,7 +104,7 @@ class Updates:
     def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
         """Takes the state's next step, and returns its FLOPs."""
         batch = rows.batch()
-        return [self.take_pass(batch, own, rate_of) for own in self.learner.passes(unrolls, self._seeded_luck())][-1]
+        return [self.take_pass(batch, own, rate_of) for own in self.learner.passes(unrolls, self._seed_step())][-1]
 
     def take_pass(
         self, batch: Batch, own: Pass, rate_of: Callable[[int], Rate], unrolls_needed: Tensor | None = None
@@ -119,8 +119,8 @@ class Updates:
     def finish(self) -> None:
         """A subclass may put steps off until this is called."""
 
-    def _seeded_luck(self) -> int:
+    def _seed_step(self) -> int:
         """A large random number of the next step's own, with which torch's generator is seeded too."""
-        luck = key(self._state.seed, "network", self._state.step)
-        seed_noise(self.backend.device, luck)
-        return luck
+        step_seed = key(self._state.seed, "network", self._state.step)
+        seed_noise(self.backend.device, step_seed)
+        return step_seed

@@ -21,7 +21,7 @@ def device(module):
     module.prepare = lambda threads, gpu: prepare(threads, gpu=False)
 
 
-def card(module):
+def gpu_health(module):
     class Card:
         """What `Tensor.to` is given."""
 
@@ -35,11 +35,11 @@ def card(module):
 
     module.torch.Tensor.to = moved
     module.known_good_step = lambda on: known_good_step(Card if failure() else on)
-    module.cards_here = lambda: module.Cards(bfloat16="STAND_IN_BFLOAT16" in os.environ)
+    module.gpu_support = lambda: module.GpuSupport(bfloat16="STAND_IN_BFLOAT16" in os.environ)
 
 
 def gpu_need(module):
-    module.measure_need = lambda *_: module.GpuNeed(card_bytes=80, trial_bytes=1, busy=0.01)
+    module.measure_need = lambda *_: module.GpuNeed(gpu_bytes=80, trial_bytes=1, busy=0.01)
 
 
 def trainer(module):
@@ -53,7 +53,7 @@ def trainer(module):
     module.Trainer.advance = unless_it_fails
 
 
-EDITS = {f"study.training.{edit.__name__}": edit for edit in (device, card, gpu_need, trainer)}
+EDITS = {f"study.training.{edit.__name__}": edit for edit in (device, gpu_health, gpu_need, trainer)}
 
 
 class AfterImport(importlib.abc.MetaPathFinder):

@@ -18,7 +18,7 @@ from study.training.steps.targets import training_targets
 _SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
 
 
-def can_queue(backend: Backend, config: TrialConfig) -> bool:
+def kernel_can_take_steps(backend: Backend, config: TrialConfig) -> bool:
     """The kernel must be able to take a whole step by itself."""
     if not isinstance(backend, Kernel) or backend.threads > 1 or config.train.has_a_plugins_optimizer:
         return False
@@ -26,7 +26,7 @@ def can_queue(backend: Backend, config: TrialConfig) -> bool:
     return is_one_pass and config.task.uses_cross_entropy() and not config.layout.gates
 
 
-class QueuedUpdates(Updates):
+class KernelSteps(Updates):
     """Queues its steps for the kernel. The results are exactly those of one call for each step."""
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:

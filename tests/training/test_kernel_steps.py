@@ -8,7 +8,7 @@ from models.fast.kernel.optimizer import KernelUpdate
 from search_spaces.spec.schema import Eval
 from study.training import trainer as trainers
 from study.training.interface import Assignment
-from study.training.steps.queued import QueuedUpdates
+from study.training.steps.kernel_steps import KernelSteps
 from study.training.steps.step import Updates
 
 CASES = {
@@ -36,14 +36,14 @@ def trainer(task=POINTER, model=(), train=(), stages=(), steps=30):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_queued_steps_give_exactly_the_numbers_of_single_ones(name, monkeypatch):
-    queued = trainer(**CASES[name])
-    results = list(queued.run())
-    monkeypatch.setattr(trainers, "can_queue", lambda *_: False)
+def test_many_steps_in_one_call_give_exactly_the_numbers_of_single_ones(name, monkeypatch):
+    together = trainer(**CASES[name])
+    results = list(together.run())
+    monkeypatch.setattr(trainers, "kernel_can_take_steps", lambda *_: False)
     single = trainer(**CASES[name])
     assert results == list(single.run())
-    assert queued.checkpoint().to_bytes() == single.checkpoint().to_bytes()
-    assert (type(queued.updates), type(single.updates)) == (QueuedUpdates, Updates)
+    assert together.checkpoint().to_bytes() == single.checkpoint().to_bytes()
+    assert (type(together.updates), type(single.updates)) == (KernelSteps, Updates)
 
 
 def test_a_call_takes_as_many_steps_as_fit_its_time(monkeypatch):
@@ -56,7 +56,7 @@ def test_a_call_takes_as_many_steps_as_fit_its_time(monkeypatch):
         take_steps(update, steps, *others)
 
     monkeypatch.setattr(KernelUpdate, "take_steps", counted)
-    monkeypatch.setattr("study.training.steps.queued.perf_counter", lambda: sum(counts) / 1000)
+    monkeypatch.setattr("study.training.steps.kernel_steps.perf_counter", lambda: sum(counts) / 1000)
     trainer(steps=1000).train_steps(400)
     assert sum(counts) == 400
     assert 20 <= max(counts) <= 100

@@ -12,7 +12,7 @@ _OF_CUDA = re.compile(r"CUDA|cuDNN|CUBLAS|outside graph capture")
 _TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED")
 
 
-class Cards(NamedTuple):
+class GpuSupport(NamedTuple):
     """What a machine's cards can do, as far as torch knows without starting on one."""
 
     problem: str = ""
@@ -27,10 +27,10 @@ class Fault(NamedTuple):
     """Whether the card may be sound, and only has no room for one more process."""
 
 
-def cards_here() -> Cards:
+def gpu_support() -> GpuSupport:
     if problem := device.why_no_gpu():
-        return Cards(problem)
-    return Cards(
+        return GpuSupport(problem)
+    return GpuSupport(
         bfloat16=all(torch.cuda.get_device_capability(card)[0] >= 8 for card in range(torch.cuda.device_count()))
     )
 
@@ -52,7 +52,7 @@ def known_good_step(on: torch.device) -> Fault | None:
     return None if (found - expected).norm() <= 0.01 * expected.norm() else Fault("it multiplies matrices wrongly")
 
 
-def is_cudas(error: BaseException) -> bool:
+def is_cuda_error(error: BaseException) -> bool:
     """Such an error may be the card's or the trial's, and can spoil the process for good."""
     is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
     return isinstance(error, RuntimeError) and not is_out_of_memory and bool(_OF_CUDA.search(str(error)))
