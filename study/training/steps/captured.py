@@ -1,7 +1,7 @@
-"""Training steps that are recorded once and then replayed, so that a card does not wait for the host.
+"""Training steps that are recorded once as CUDA graphs and then replayed, so that the GPU need not wait for the host.
 
 A graph repeats the same operations on the same addresses, and a Python number in it is frozen. So the batch and the
-rate are copied into tensors that stay, and each kind of pass has a graph of its own.
+learning rate are copied into static tensors, and each kind of pass has a graph of its own.
 """
 
 import gc
@@ -37,16 +37,21 @@ _MOST_GRAPHS = 256
 
 @dataclass
 class _Work:
-    """One kind of pass on one shape of batch. The last pass of a step includes the update."""
+    """One kind of pass on one shape of batch, with its graph. The last pass of a step includes the update."""
 
     function: Callable[[], Any]
     runs: int = 0
+    """How often the function has run eagerly."""
     replay: Callable[[], None] | None = None
     proven: bool = False
+    """Whether a replay has given the eager step's results."""
 
 
 class CapturedUpdates(Updates):
-    """A step gives the same numbers whether its function is called or replayed, so a trial can resume anywhere."""
+    """Takes steps by replaying CUDA graphs, and falls back to eager steps if that is not possible.
+
+    A step gives the same numbers whether it runs eagerly or is replayed, so a trial can resume at any step.
+    """
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         super().__init__(backend, config, state, loss_sum)
@@ -63,9 +68,9 @@ class CapturedUpdates(Updates):
         self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)  # by the unrolls needed
         stored_buffers = dict(backend.network.named_buffers()).keys() & backend.network.state_dict().keys()
         if config.train.has_a_plugins_optimizer:
-            self._give_way("its optimizer is a plug-in's, whose rate is a number in Python")
+            self._fall_back("its optimizer is a plug-in's, whose rate is a number in Python")
         elif self._ends_early and (backend.with_a_loss or stored_buffers) and is_a_loop(backend.network):
-            self._give_way("its loop can end early, and its layers would see the unrolls after that")
+            self._fall_back("its loop can end early, and its layers would see the unrolls after that")
 
     @property
     def backend_name(self) -> str:
@@ -79,22 +84,22 @@ class CapturedUpdates(Updates):
         costs = self._costs(passes)
         self._set_rates([rate_of(cost) for cost in costs])
         works = self._works_for(rows.batch(), passes)
-        if why_not := self._get_ready(works, eagerly):
+        if why_not := self._record_and_prove(works, eagerly):
             works.clear()  # the eager step may need the memory of their graphs
-            self._give_way(why_not)
+            self._fall_back(why_not)
             return eagerly()
         self.replays += all(work.proven for work in works)
         for work in works:
             self._run(work)
         if self._changes_the_host:
             works.clear()
-            self._give_way("a step changes something in Python, such as a counter or a generator")
+            self._fall_back("a step changes something in Python, such as a counter or a generator")
         return costs[int(self._unrolls_needed) if self._ends_early else 0]
 
     def _costs(self, passes: list[Pass]) -> list[int]:
-        """The step's FLOPs. A loop that may end early has them for each count of unrolls."""
+        """The step's FLOPs, in a list. If the loop may end early, the list is indexed by the unrolls that it needs."""
         if not self._ends_early:
-            return [sum(self.learner.flops(own.run) for own in passes)]
+            return [sum(self.learner.flops(loop_pass.run) for loop_pass in passes)]
         run = passes[0].run
         return [self.learner.flops(run.with_only(max(1, count))) for count in range(run.unrolls + 1)]
 
@@ -105,38 +110,41 @@ class CapturedUpdates(Updates):
             self._rates[: len(rates)].copy_(torch.tensor(rates), non_blocking=True)
 
     def _works_for(self, batch: Batch, passes: list[Pass]) -> list[_Work]:
+        """Copies the batch into the static batch of its shape, and returns the work of each pass on that."""
         parts = batch.parts()
         shape = tuple((name, part.shape, part.dtype) for name, part in parts.items())
         if shape not in self._batches:
             self._batches[shape] = replace(batch, **{name: part.contiguous().clone() for name, part in parts.items()})
-        staying = self._batches[shape]
+        static_batch = self._batches[shape]
         for name, part in parts.items():
-            getattr(staying, name).copy_(part)
+            getattr(static_batch, name).copy_(part)
         works = []
-        for own in passes:
-            if (shape, own) not in self._works:
-                self._works[shape, own] = _Work(partial(self.take_pass, staying, own, self._rate, self._unrolls_needed))
-            works.append(self._works[shape, own])
+        for loop_pass in passes:
+            if (shape, loop_pass) not in self._works:
+                function = partial(self.take_pass, static_batch, loop_pass, self._rate, self._unrolls_needed)
+                self._works[shape, loop_pass] = _Work(function)
+            works.append(self._works[shape, loop_pass])
         return works
 
     def _rate(self, _flops: int) -> Tensor:
-        """The step's learning rate, as the device looks it up."""
+        """The step's learning rate. It is looked up on the device, so a replay reads the current value."""
         return self._rates.index_select(0, self._unrolls_needed).squeeze(0)
 
     def _run(self, work: _Work) -> None:
+        """Replays a proven graph. Otherwise it runs the pass eagerly, and notes any change to Python's state."""
         if work.replay and work.proven:
             work.replay()
             return
-        before = _held_by_the_host(self.backend.network)
+        before = _host_state(self.backend.network)
         work.function()
-        if work.runs and before != _held_by_the_host(self.backend.network):  # a first run may fill caches
+        if work.runs and before != _host_state(self.backend.network):  # a first run may fill caches
             self._changes_the_host = True
         work.runs += 1
 
-    def _get_ready(self, works: list[_Work], eagerly: Callable[[], object]) -> str:
-        """Records the graphs that are due. Each is proved on a later step than its own, where a frozen value shows.
+    def _record_and_prove(self, works: list[_Work], eagerly: Callable[[], object]) -> str:
+        """Records and proves the graphs that are due. Returns why the step cannot be replayed, or "" if it can.
 
-        Returns why the step cannot be replayed, or else nothing.
+        A graph is proved on a later step than the one that recorded it, as only then does a frozen value show.
         """
         due = [work for work in works if not work.proven and work.runs >= _RUNS_BEFORE_RECORDING]
         try:
@@ -148,14 +156,14 @@ class CapturedUpdates(Updates):
             for work in due:
                 if not work.replay and self._graphs < _MOST_GRAPHS:
                     self._record_graph(work)
-        except RuntimeError as error:  # if the fault is the card's or the network's, the eager step raises it again
+        except RuntimeError as error:  # if the fault is the GPU's or the network's, the eager step raises it again
             return f"recording failed with: {first_line(error)[:200]}"
         return ""
 
     def _record_graph(self, work: _Work) -> None:
         if not self._graphs:
             # An earlier stage's or trial's graphs lie in reference cycles. Freeing one later would also free the
-            # workspace of cuBLAS that this one uses.
+            # cuBLAS workspace that this graph uses.
             gc.collect()
         with self._undone():
             try:
@@ -166,6 +174,8 @@ class CapturedUpdates(Updates):
         self._graphs += 1
 
     def _replays_as(self, works: list[_Work], eagerly: Callable[[], object]) -> bool:
+        """Whether replaying the step has the same effects as running it eagerly, up to rounding."""
+
         def replayed() -> None:
             for work in works:
                 (work.replay or work.function)()
@@ -173,13 +183,15 @@ class CapturedUpdates(Updates):
         return agree(self._effects_of(replayed), self._effects_of(eagerly), self.backend.precision)
 
     def _effects_of(self, step: Callable[[], object]) -> list[list[Tensor]]:
+        """Takes a step and undoes it. Returns its loss, its gradients, the size of its update and the buffers."""
         weights = [weight.detach() for weight in self.optimizer.parameters.values()]
         means = [mean for rule in self.optimizer.rules if isinstance(rule, ShippedRule) for mean in rule.means.values()]
         before = [weight.clone() for weight in weights]
         with self._undone():
             torch._foreach_zero_([self.loss_sum, *means])  # so that they hold this step's loss and gradients alone
             step()
-            # An update has the size of the rate even where a gradient is mere rounding, so only its size is compared.
+            # An update is as large as the learning rate even where a gradient is only rounding error, so its
+            # direction may differ. Only its norm is compared.
             moved = torch.stack(torch._foreach_norm(torch._foreach_sub(weights, before))).norm()
             carried = [tensor for tensor in self.learner.state().values() if tensor.is_floating_point()]
             buffers = [[buffer.float().clone()] for buffer in (*self.backend.network.buffers(), *carried)]
@@ -187,21 +199,22 @@ class CapturedUpdates(Updates):
 
     @contextmanager
     def _undone(self) -> Iterator[None]:
-        """Whatever steps are taken inside, the trial is afterwards as it was before."""
+        """A context after which the weights, the optimizer and the generators are as they were before it."""
         network = self.backend.network
         tensors = [*network.parameters(), *network.buffers(), *self.optimizer.state.values(), self.loss_sum]
         tensors += [*self.learner.state().values(), *self.backend.metrics.values()]
-        kept = [tensor.detach().clone() for tensor in tensors]
+        saved = [tensor.detach().clone() for tensor in tensors]
         device = self.backend.device
         try:
             with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
                 yield
         finally:
             network.zero_grad()
-            for tensor, value in zip(tensors, kept, strict=True):
+            for tensor, value in zip(tensors, saved, strict=True):
                 tensor.detach().copy_(value)
 
-    def _give_way(self, why: str) -> None:
+    def _fall_back(self, why: str) -> None:
+        """Frees the graphs, takes all later steps eagerly, and leaves a notice that says why."""
         self._works.clear()
         self._batches.clear()
         free_memory(self.backend.device)
@@ -210,7 +223,7 @@ class CapturedUpdates(Updates):
         self.backend.notice = f"{self.backend.notice} {notice}".strip()
 
 
-def _held_by_the_host(network: nn.Module) -> list[object]:
-    """What a replay would leave as it is: plain attributes, the addresses of buffers, and Python's generator."""
+def _host_state(network: nn.Module) -> list[object]:
+    """The Python state that a replay cannot change: numeric attributes, buffers' addresses and `random`'s state."""
     plain = [value for module in network.modules() for value in vars(module).values() if isinstance(value, int | float)]
     return [plain, [buffer.data_ptr() for buffer in network.buffers()], random.getstate()]

@@ -1,4 +1,4 @@
-"""Training steps that wait in a queue, so that the CPU kernel takes many in one call and Python costs little."""
+"""Training steps that the CPU kernel takes many at a time, so that little time is spent in Python."""
 
 from time import perf_counter
 
@@ -15,11 +15,11 @@ from study.training.steps.step import RateOf, Updates
 from study.training.steps.stream import Rows
 from study.training.steps.targets import training_targets
 
-_SECONDS_A_CALL = 0.04  # signals and checkpoints wait for its end
+_SECONDS_A_CALL = 0.04  # a call is short, because signals and checkpoints must wait for it to end
 
 
 def kernel_can_take_steps(backend: Backend, config: TrialConfig) -> bool:
-    """The kernel must be able to take a whole step by itself."""
+    """Whether the kernel can take a whole step by itself: the pass, the loss and the update."""
     if not isinstance(backend, Kernel) or backend.threads > 1 or config.train.has_a_plugins_optimizer:
         return False
     is_one_pass = not config.train.progressive and config.train.segments == 1
@@ -27,14 +27,15 @@ def kernel_can_take_steps(backend: Backend, config: TrialConfig) -> bool:
 
 
 class KernelSteps(Updates):
-    """Queues its steps for the kernel. The results are exactly those of one call for each step."""
+    """Queues steps, and gives them to the kernel in one call. The results equal those of one call a step."""
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         super().__init__(backend, config, state, loss_sum)
         assert isinstance(backend, Kernel)
         self._purity = backend.graphs.purity
         self._config = config
-        self._prepared: dict[tuple[int, Run], Prepared | None] = {}  # by the id of the batch, which each keeps alive
+        # The key has the batch's id. A Prepared keeps its batch alive, so that id is not reused.
+        self._prepared: dict[tuple[int, Run], Prepared | None] = {}
         self._queue: list[QueuedStep] = []
         self._queued_flops = 0
         self._flops_a_call = 0.0
@@ -43,7 +44,7 @@ class KernelSteps(Updates):
         run = self.learner.passes(unrolls)[0].run
         flops = self.learner.flops(run)
         prepared = self._prepared.get((id(rows.whole), run)) or self._prepare(rows, run)
-        if prepared is None or self._purity.objection():  # this step has no graph, so the reference takes it
+        if prepared is None or self._purity.objection():  # the kernel cannot run this step, so the reference does
             self.finish()
             return super().take(rows, unrolls, rate_of)
         self._queue.append((prepared.address, rows.first, rows.examples, rate_of(flops)))
@@ -53,6 +54,7 @@ class KernelSteps(Updates):
         return flops
 
     def finish(self) -> None:
+        """Takes the queued steps. Their speed sets how many FLOPs are queued for the next call."""
         if not self._queue:
             return
         assert isinstance(self.learner.differentiate, KernelDifferentiator)

@@ -29,10 +29,9 @@ class Optimizer:
 
     @property
     def state(self) -> dict[str, Tensor]:
-        """All that it remembers, under the names that a checkpoint has."""
-        return {
-            name: tensor for rule in self.rules for name, tensor in rule.state().items()
-        } | self._state_of_averaging()
+        """The optimizer's whole state, under the names that it has in a checkpoint."""
+        of_the_rules = {name: tensor for rule in self.rules for name, tensor in rule.state().items()}
+        return of_the_rules | self._state_of_averaging()
 
     def restore(self, state: Mapping[str, Tensor]) -> None:
         for rule in self.rules:
@@ -46,7 +45,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, gradients: list[Tensor], lr: Rate) -> None:
-        """`gradients` are in the order of `parameters`, and are overwritten."""
+        """Clips the gradients in place, and updates the weights. `gradients` are in the order of `parameters`."""
         if self.train.clip:
             norm = torch.stack(torch._foreach_norm(gradients)).norm()
             torch._foreach_mul_(gradients, (self.train.clip / (norm + 1e-6)).clamp(max=1.0))
@@ -57,7 +56,10 @@ class Optimizer:
             self._average()
 
     def _average(self) -> None:
-        """As Adam's means are, the average is corrected for its start, so the untrained weights have no part in it."""
+        """Updates the moving average of the weights.
+
+        It has Adam's bias correction, so the untrained weights have no part in it.
+        """
         share = (1 - self.train.ema) / (1 - self.train.ema ** self._averaged_steps.add_(1).double())
         averages = list(self._averages.values())
         changes = torch._foreach_sub(list(self.parameters.values()), averages)
@@ -66,7 +68,7 @@ class Optimizer:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Inside it, the weights and their averages have changed places."""
+        """A context in which the network has the averaged weights, and the optimizer holds the raw ones."""
         if not self.train.ema or self._is_swapped:
             yield
             return
@@ -79,14 +81,14 @@ class Optimizer:
     @torch.no_grad()
     def _swap(self) -> None:
         for weight, average in zip(self.parameters.values(), self._averages.values(), strict=True):
-            kept = weight.clone()
+            saved = weight.clone()
             weight.copy_(average)
-            average.copy_(kept)
+            average.copy_(saved)
         self._is_swapped = not self._is_swapped
 
 
 class KernelOptimizer(Optimizer):
-    """The step of a shipped optimizer, on the same state, as one call of the CPU kernel."""
+    """An optimizer whose step is one call of the CPU kernel. It has the same state as `Optimizer`."""
 
     def __init__(self, kernel: Kernel, train: Train) -> None:
         super().__init__(kernel.network, train)
@@ -97,6 +99,7 @@ class KernelOptimizer(Optimizer):
         self.update_for(gradients)(float(lr))
 
     def update_for(self, gradients: list[Tensor]) -> KernelUpdate:
+        """The kernel's update, bound to the addresses of these gradients."""
         if gradients is not self._gradients:  # the kernel hands the same list over at every step
             self._gradients = gradients
             self._update = KernelUpdate(

@@ -1,6 +1,7 @@
 """One training step: its passes, their loss and gradients, and the update.
 
-`Updates.take_pass` is the one function that does this. A card records it, and the CPU kernel replaces it.
+`Updates.take_pass` is the one function that does this. `captured.py` records it as a CUDA graph, and `kernel_steps.py`
+replaces it with the CPU kernel.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,7 +25,7 @@ from tasks.batch import Batch
 from tasks.draws import key
 
 RateOf = Callable[[int], float]
-"""The learning rate of a step that costs this many FLOPs."""
+"""A function from a step's FLOPs to its learning rate. With a budget of FLOPs, the schedule depends on them."""
 
 
 class Step(NamedTuple):
@@ -32,7 +33,7 @@ class Step(NamedTuple):
 
     loss: Tensor
     gradients: list[Tensor]
-    """In the order of the parameters that train."""
+    """The gradient of each parameter that trains, in the network's order."""
     flops: int
 
 
@@ -48,37 +49,42 @@ class Learner:
         self._passes = cache(config.passes)
         self.flops = cache(partial(config.charged_flops, stage=stage))
         self.slots = Slots(backend, config, seed) if config.train.segments > 1 else None
+        # With the progressive loss, the first pass's loss and gradients wait for the second in static memory.
         results = [torch.zeros((), device=backend.device), *parameters] if config.train.progressive else []
-        self._first_pass = [torch.zeros_like(each) for each in results]  # its loss and gradients, in memory that stays
+        self._first_pass = [torch.zeros_like(each) for each in results]
         self._flops_of_the_first_pass = 0
 
     def state(self) -> Mapping[str, Tensor]:
-        """What it carries from one step to the next."""
+        """The tensors that are carried from one step to the next. Only training in segments has any."""
         return self.slots.state() if self.slots else {}
 
     def passes(self, unrolls: int, step_seed: int = 0) -> list[Pass]:
         return self._config.passes(unrolls, step_seed) if self._config.train.progressive else self._passes(unrolls)
 
     def step(self, batch: Batch, unrolls: int, step_seed: int = 0) -> Step:
-        """All passes of a step, with no update."""
-        return [self.add_pass(batch, own) for own in self.passes(unrolls, step_seed)][-1]
+        """Runs all the passes of a step, and does not update the weights."""
+        sums = [self.add_pass(batch, loop_pass) for loop_pass in self.passes(unrolls, step_seed)]
+        return sums[-1]
 
-    def add_pass(self, batch: Batch, own: Pass, unrolls_needed: Tensor | None = None) -> Step:
-        """With `unrolls_needed`, nothing is read back from the device. `training_targets` says how."""
+    def add_pass(self, batch: Batch, loop_pass: Pass, unrolls_needed: Tensor | None = None) -> Step:
+        """Runs one forward and backward pass, and returns the step's weighted sum so far.
+
+        With `unrolls_needed`, nothing is read back from the device. `training_targets` says how.
+        """
         carry = None
         if self.slots:
-            batch, carry = self.slots.fill(batch, own.run.unrolls)
-        targets = training_targets(batch, self._config, own.run, unrolls_needed)
-        differentiate = partial(self.differentiate, batch, own.run, targets, carry)
+            batch, carry = self.slots.fill(batch, loop_pass.run.unrolls)
+        targets = training_targets(batch, self._config, loop_pass.run, unrolls_needed)
+        differentiate = partial(self.differentiate, batch, loop_pass.run, targets, carry)
         loss, gradients, ran = self._deterministically(differentiate, undo=self._forget_gradients)
         if self.slots:
-            self.slots.advance(own.run.unrolls)
+            self.slots.advance(loop_pass.run.unrolls)
 
         flops = self.flops(ran)
-        if own.weight != 1:
+        if loop_pass.weight != 1:
             results = [loss, *gradients]
-            torch._foreach_mul_(results, own.weight)
-            if own.is_the_last:
+            torch._foreach_mul_(results, loop_pass.weight)
+            if loop_pass.is_the_last:
                 torch._foreach_add_(results, self._first_pass)
                 flops += self._flops_of_the_first_pass
             else:
@@ -88,7 +94,7 @@ class Learner:
 
 
 class Updates:
-    """Changes the weights that train in one stage, with an optimizer that remembers nothing of earlier ones."""
+    """Takes one stage's training steps eagerly, with a fresh optimizer."""
 
     def __init__(self, backend: Backend, config: TrialConfig, state: TrialState, loss_sum: Tensor) -> None:
         self.backend = backend
@@ -102,25 +108,30 @@ class Updates:
         return self.backend.name
 
     def take(self, rows: Rows, unrolls: int, rate_of: RateOf) -> int:
-        """Takes the state's next step, and returns its FLOPs."""
+        """Takes the trial's next step, and returns its FLOPs."""
         batch = rows.batch()
-        return [self.take_pass(batch, own, rate_of) for own in self.learner.passes(unrolls, self._seed_step())][-1]
+        passes = self.learner.passes(unrolls, self._seed_step())
+        flops_so_far = [self.take_pass(batch, loop_pass, rate_of) for loop_pass in passes]
+        return flops_so_far[-1]
 
     def take_pass(
-        self, batch: Batch, own: Pass, rate_of: Callable[[int], Rate], unrolls_needed: Tensor | None = None
+        self, batch: Batch, loop_pass: Pass, rate_of: Callable[[int], Rate], unrolls_needed: Tensor | None = None
     ) -> int:
-        """Returns the step's FLOPs so far. Its last pass also updates the weights, and adds the loss to the sum."""
-        step = self.learner.add_pass(batch, own, unrolls_needed)
-        if own.is_the_last:
+        """Runs one pass, and returns the step's FLOPs so far.
+
+        A step's last pass also updates the weights, and adds the loss to `loss_sum`.
+        """
+        step = self.learner.add_pass(batch, loop_pass, unrolls_needed)
+        if loop_pass.is_the_last:
             self.optimizer.step(step.gradients, rate_of(step.flops))
             self.loss_sum += step.loss
         return step.flops
 
     def finish(self) -> None:
-        """A subclass may put steps off until this is called."""
+        """Takes any steps that a subclass has deferred."""
 
     def _seed_step(self) -> int:
-        """A large random number of the next step's own, with which torch's generator is seeded too."""
+        """Seeds torch's generators for the next step, and returns that step's seed."""
         step_seed = key(self._state.seed, "network", self._state.step)
         seed_noise(self.backend.device, step_seed)
         return step_seed

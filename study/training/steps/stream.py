@@ -7,6 +7,7 @@ chosen on the CPU, and encoded on the training device.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -21,32 +22,33 @@ from tasks.batch import Batch
 from tasks.draws import Draws, key
 from tasks.splits import TRAIN
 
-# Making a small batch costs little but the calls, so those of many steps are made at once.
+# The cost of making a small batch is mostly the overhead of calls, so the batches of many steps are made at once.
 _STEPS_AT_ONCE = 512
 _TOKENS_AT_ONCE = 2**17
-_PART_OF_A_TRIAL = 0.255  # at once, as ASHA stops many a trial after a quarter of its steps
-_ANY_LINE = 2**62
+_SHARE_OF_A_TRIAL_AT_ONCE = 0.255  # ASHA stops many trials after a quarter of their steps
+_ANY_LINE = 2**62  # a number below this picks a file's row, modulo the number of rows
 
 
 class Request(NamedTuple):
-    """Some examples of one step's batch."""
+    """The numbers of some of the examples in one step's batch."""
 
     stage: int
-    """The one whose task they are from."""
+    """The stage whose task the examples are from."""
     levels: range
     numbers: Tensor | range
 
 
 def numbers_of(requests: Sequence[Request]) -> Tensor:
-    """Those of all the requests, in their order."""
+    """The example numbers of all the requests, concatenated in order."""
     spans = [request.numbers for request in requests if isinstance(request.numbers, range)]
-    if len(spans) == len(requests):  # fresh examples, of which each step has as many
-        return (torch.tensor([span.start for span in spans])[:, None] + torch.arange(len(spans[0]))).flatten()
+    if len(spans) == len(requests):  # only fresh examples come as ranges, and every step has equally many
+        starts = torch.tensor([span.start for span in spans])  # [requests]
+        return (starts[:, None] + torch.arange(len(spans[0]))).flatten()
     return torch.cat([torch.as_tensor(request.numbers) for request in requests])
 
 
 class Rows(NamedTuple):
-    """A step's batch, as a part of the examples that were made together with it."""
+    """A step's batch, as a range of rows in a larger batch that was made for many steps."""
 
     whole: Batch
     first: int
@@ -61,12 +63,19 @@ class Rows(NamedTuple):
 
 
 class _Planned(NamedTuple):
+    """A step's batch that was made ahead of time."""
+
     levels: range
     parts: list[tuple[int, Rows]]
-    """Each with the stage whose task it is from."""
+    """The batch's parts, each with the stage whose task it is from."""
 
 
 class Stream:
+    """Makes each step's batch and unroll count.
+
+    Both are functions of the seed and of where the step is in the trial.
+    """
+
     def __init__(self, splits: Splits, seed: int, device: torch.device, steps_at_once: int = _STEPS_AT_ONCE) -> None:
         self.steps_at_once = steps_at_once
         self.splits = splits
@@ -86,20 +95,19 @@ class Stream:
         return rows.batch(), unrolls
 
     def rows(self, stage: int, stage_start: int, step: int, progress: float) -> tuple[Rows, int]:
-        """As `draw`, for a caller that can work on the batch where it lies."""
+        """A step's batch and its unroll count, as `draw` gives them, but with the batch left inside its larger one."""
         allowed = levels_at(self.config.train, self._levels_by_stage[stage], progress)
         if (stage, allowed, step) not in self._planned:
             self._plan(stage, stage_start, step, allowed)
         levels, parts = self._planned[stage, allowed, step]
         rows = parts[0][1]
         if len(parts) > 1 or self._disturbs:
-            rows = Rows.of(
-                Batch.join([self._disturb(source, own.batch(), step - stage_start) for source, own in parts])
-            )
+            batches = [self._disturb(source, part.batch(), step - stage_start) for source, part in parts]
+            rows = Rows.of(Batch.join(batches))
         return rows, self.unrolls(levels, step, progress)
 
     def requests(self, stage: int, stage_start: int, step: int, progress: float) -> list[Request]:
-        """What `draw` would make the step's batch of. The first has the difficulty that sets the unroll count."""
+        """The requests that make up a step's batch. The first one's difficulty sets the unroll count."""
         allowed = levels_at(self.config.train, self.tasks[stage].levels(), progress)
         return self._requests(stage, step - stage_start, self._levels(allowed, step))
 
@@ -108,37 +116,38 @@ class Stream:
         return loop.count(levels.start, progress, key(self.seed, "unrolls", step) if loop.kind == "dynamic" else 0)
 
     def _levels(self, allowed: range, step: int) -> range:
+        """The difficulties that a step's fresh examples may have."""
         if self.config.model.loop.kind != "aligned":
             return allowed
-        # The examples of a batch share their unroll count.
+        # An aligned loop's unroll count follows the difficulty, and a batch has only one unroll count.
         level = allowed[key(self.seed, "level", step) % len(allowed)]
         return range(level, level + 1)
 
     def _plan(self, stage: int, stage_start: int, first_step: int, allowed: range) -> None:
         """Makes the batches of the next steps, with one call for all the examples of one task and difficulty."""
         tokens_a_step = self.config.train.batch_size * self.config.layout.length
-        count = max(
-            1, min(self.steps_at_once, _TOKENS_AT_ONCE // tokens_a_step, 1 + int(_PART_OF_A_TRIAL * self.config.steps))
-        )
+        share_of_the_trial = 1 + int(_SHARE_OF_A_TRIAL_AT_ONCE * self.config.steps)
+        count = max(1, min(self.steps_at_once, _TOKENS_AT_ONCE // tokens_a_step, share_of_the_trial))
         levels = {step: self._levels(allowed, step) for step in range(first_step, first_step + count)}
-        requests = {step: self._requests(stage, step - stage_start, own) for step, own in levels.items()}
+        requests = {step: self._requests(stage, step - stage_start, levels[step]) for step in levels}
 
-        alike: dict[tuple[int, range], list[Request]] = defaultdict(list)
-        for request in (request for own in requests.values() for request in own):
-            alike[request.stage, request.levels].append(request)
-        made = {kind: self._encode(kind[0], numbers_of(own), kind[1]) for kind, own in alike.items()}
+        groups: dict[tuple[int, range], list[Request]] = defaultdict(list)  # by stage and difficulties
+        for request in chain.from_iterable(requests.values()):
+            groups[request.stage, request.levels].append(request)
+        batches = {group: self._encode(group[0], numbers_of(members), group[1]) for group, members in groups.items()}
 
         self._planned = {}
-        used = dict.fromkeys(made, 0)
-        for step, own in requests.items():
+        next_row = dict.fromkeys(batches, 0)
+        for step in requests:
             parts = []
-            for source, own_levels, numbers in own:
-                parts.append((source, Rows(made[source, own_levels], used[source, own_levels], len(numbers))))
-                used[source, own_levels] += len(numbers)
+            for request in requests[step]:
+                group = (request.stage, request.levels)
+                parts.append((request.stage, Rows(batches[group], next_row[group], len(request.numbers))))
+                next_row[group] += len(request.numbers)
             self._planned[stage, allowed, step] = _Planned(levels[step], parts)
 
     def _requests(self, stage: int, step: int, levels: range) -> list[Request]:
-        """`step` counts from the stage's start."""
+        """The request for a step's own examples, and then any for replayed ones. `step` counts within the stage."""
         train = self.config.train
         replayed = 0
         if self.config.replay(stage):
@@ -153,7 +162,10 @@ class Stream:
         return [Request(stage, levels, numbers), *replays]
 
     def _replay_requests(self, stage: int, step: int, levels: range, replayed: int) -> list[Request]:
-        """The earlier stages share the buffer, and take turns at the rows of the batch."""
+        """The requests for a batch's `replayed` rows, which come from the replay buffer.
+
+        The earlier stages have equal shares of the buffer, and the rows are dealt out to them in turn.
+        """
         buffer = self.config.replay(stage)
         requests = []
         for earlier in range(stage):
@@ -170,36 +182,39 @@ class Stream:
         return requests
 
     def _pick(self, below: int, count: int, *purpose: int | str) -> Tensor:
+        """`count` random numbers below `below`, from a random stream that `purpose` names."""
         return Draws.at(key(self.seed, *purpose), "train", 0, count).integers(below, 1)[:, 0]
 
     def problems(self, stage: int, numbers: Tensor, levels: range) -> Any:
-        """Those that these numbers stand for in a stage's task."""
+        """The problems that have these example numbers in a stage's task."""
         task = self.tasks[stage]
         data = self.splits.data[TRAIN]
         if not data:
             return self.splits.draw_for_training(task, self._stage_seeds[stage], numbers, levels)
         rows = self.splits.training_rows(task, levels)
-        places = numbers % len(rows)
+        indices = numbers % len(rows)
         examples = training_set(task, data, self.splits.files)
-        problems = examples.at(rows.start + places if isinstance(rows, range) else rows[places])
+        problems = examples.at(rows.start + indices if isinstance(rows, range) else rows[indices])
         return task.vary(problems, Draws(self._stage_seeds[stage], "train", numbers))
 
     def _encode(self, stage: int, numbers: Tensor, levels: range) -> Batch:
         task = self.tasks[stage]
-        problems = tree_map(
-            lambda field: field.to(self.device, non_blocking=True), self.problems(stage, numbers, levels)
-        )
+        on_the_cpu = self.problems(stage, numbers, levels)
+        problems = tree_map(lambda field: field.to(self.device, non_blocking=True), on_the_cpu)
         batch = task.encode(problems, self.config.layout, levels)
         if unrolls := self._dense_unrolls(levels):  # so that no step has to cut or extend the trace
             batch = replace(batch, trace=batch.targets_by_step(unrolls))
         if not self.config.taught_difficulty:
-            return replace(batch, difficulty=None)  # which spares each step some work
+            return replace(batch, difficulty=None)  # no step reads it, so none should have to slice or copy it
         if len(levels) > 1:
             return batch
         return replace(batch, difficulty=batch.tokens.new_full([len(batch.tokens)], levels.start))
 
     def _dense_unrolls(self, levels: range) -> int | None:
-        """How many unrolls get a loss, if that is known before the step and nothing changes the batch until then."""
+        """How many unrolls get a loss with dense supervision, so that the trace can be cut to that length now.
+
+        None if the count is not known yet, or if the batch may be changed or joined with another before its step.
+        """
         loop = self.config.model.loop
         stays_as_it_is = len(self.tasks) == 1 and not _disturbs(self.tasks[0])
         is_known = self.config.dense and loop.kind in ("fixed", "aligned") and self.config.train.segments == 1
@@ -213,4 +228,5 @@ class Stream:
 
 
 def _disturbs(task: Task) -> bool:
+    """Whether a task adds noise to its training batches."""
     return type(task).disturb is not Task.disturb

@@ -1,4 +1,4 @@
-"""Which of a batch's targets each readout of a training pass is held against."""
+"""The targets that each readout of a training pass is compared with."""
 
 from functools import partial
 from typing import Any
@@ -14,9 +14,13 @@ from tasks.batch import IGNORE, Batch
 
 
 def training_targets(batch: Batch, config: TrialConfig, run: Run, unrolls_needed: Tensor | None = None) -> Targets:
-    """With `unrolls_needed`, a loop that could end early runs to its cap, and notes there how far it had to go."""
+    """The targets and the loss of one training pass.
+
+    With `unrolls_needed`, a loop that could end early runs to its cap, and writes into that tensor how many unrolls it
+    needed. The host then reads nothing back during the pass.
+    """
     loop = config.model.loop
-    by_readout = batch.targets.unsqueeze(2)
+    by_readout = batch.targets.unsqueeze(2)  # [examples, answers, 1 or readouts]
     wrap = None
     if loop.halts:
         wrap = partial(HaltingLoss.around, loop, batch.difficulty, config.layout.count_digits, unrolls_needed)
@@ -33,8 +37,13 @@ def training_targets(batch: Batch, config: TrialConfig, run: Run, unrolls_needed
 
 
 def _up_to_the_halt(batch: Batch, unrolls: int, dense: bool) -> Tensor:
-    """[examples, answers, unrolls]. An example that needs more unrolls is cut off before its answer."""
+    """The targets of a loop whose halting is supervised, [examples, answers, unrolls].
+
+    An example's answer is due at the unroll that equals its difficulty. If that lies beyond `unrolls`, the answer is
+    never a target.
+    """
     assert batch.difficulty is not None
-    left = batch.difficulty[:, None, None] - torch.arange(1, unrolls + 1, device=batch.targets.device)
+    done = torch.arange(1, unrolls + 1, device=batch.targets.device)
+    left = batch.difficulty[:, None, None] - done  # [examples, 1, unrolls]
     on_the_way = batch.targets_by_step(unrolls, finished=False).masked_fill(left < 0, IGNORE) if dense else IGNORE
     return torch.where(left == 0, batch.targets[:, :, None], on_the_way)
