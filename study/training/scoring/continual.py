@@ -25,11 +25,13 @@ Row = Mapping[str, Sequence[Score]]
 
 
 class Entry(NamedTuple):
+    """One evaluation of a trial with several stages."""
+
     stage: int
-    """The one that the evaluation was made in."""
+    """The stage in which the evaluation was made."""
     row: Row
     points: int
-    """How many of the evenly spaced points of that stage's learning curve it stands for."""
+    """How many of the evenly spaced points of that stage's learning curve the evaluation counts for."""
 
 
 def _mean(scores: Sequence[Score]) -> Score:
@@ -52,14 +54,20 @@ def _change(before: Score, after: Score) -> Score:
 
 
 def _entries_of(history: Sequence[Entry], stage: int) -> list[Entry]:
-    """A stage that was never reached, as after a divergence, is taken to leave the model as it was."""
+    """The evaluations of one stage.
+
+    A stage that was never reached, as after a divergence, is taken to leave the model as it was.
+    """
     own = [entry for entry in history if entry.stage == stage]
     earlier = [entry for entry in history if entry.stage < stage]
     return own or earlier[-1:] or [history[0]]
 
 
 def _learning_curve(entries: Sequence[Entry], stage: int) -> list[Score]:
-    """At evenly spaced points. Other evaluations, as at a rung, would give one stage more early points."""
+    """A stage's accuracy on its own task, at evenly spaced points.
+
+    Other evaluations, such as at a rung, are left out, as they would give one stage more early points than another.
+    """
     curve = [entry.row[TASK_ACCURACY][stage] for entry in entries for _ in range(entry.points)]
     return curve or [entries[-1].row[TASK_ACCURACY][stage]]
 
@@ -72,11 +80,11 @@ def _log_errors(curve: Sequence[Score]) -> Score:
 
 
 def continual_scores(history: Sequence[Entry], diverged: bool = False) -> dict[str, Score]:
-    """Each stage's last entry is at its end."""
+    """The continual-learning metrics of a finished trial. Each stage's last entry must be from that stage's end."""
     last = history[-1].row
     stages = range(len(last[TASK_ACCURACY]))
     entries = [_entries_of(history, stage) for stage in stages]
-    at_end = [own[-1].row for own in entries]
+    at_end = [of_a_stage[-1].row for of_a_stage in entries]
     scores = {on_test(name): _mean([at_end[stage][name][stage] for stage in stages]) for name in last}
 
     curves = [_learning_curve(entries[stage], stage) for stage in stages]
@@ -87,7 +95,7 @@ def continual_scores(history: Sequence[Entry], diverged: bool = False) -> dict[s
 
     changes = [_change(at_end[stage][TASK_ACCURACY][stage], last[TASK_ACCURACY][stage]) for stage in stages[:-1]]
     maintenance = _mean(changes)
-    if diverged:  # it was spared the training that makes one forget, so it gets the worst score
+    if diverged:  # the trial skipped the training that causes forgetting, and must not gain from that
         maintenance = replace(maintenance, value=-1.0)
     scores[on_test(PERFORMANCE_MAINTENANCE)] = maintenance
 

@@ -16,7 +16,7 @@ from tasks.answers import Answers
 from tasks.batch import IGNORE, Batch, Layout, first_field
 
 Choose = Callable[[Tensor, int], Tensor]
-"""From the logits [examples, classes] of the answer at a place to its tokens."""
+"""A function that picks one token for each example, given the logits [examples, classes] and the answer's index."""
 
 _TOKENS_AT_ONCE = 2**12  # on a CPU, which bounds the memory of keys and values
 _MOST_LOGITS_OF_A_RUN = 2**26
@@ -24,11 +24,12 @@ _MOST_LOGITS_OF_A_RUN = 2**26
 
 @torch.no_grad()
 def write(backend: Backend, layout: Layout, batch: Batch, unrolls: int, choose: Choose) -> Tensor:
-    """[examples, answers], each given those before it."""
+    """Decodes autoregressively. Returns the tokens [examples, answers], each chosen given the ones before it."""
     tokens = batch.tokens.clone(memory_format=torch.contiguous_format)
-    fed_back = first_field(tokens)[:, tokens.shape[1] - batch.answers + 1 :]
+    fed_back = first_field(tokens)[:, tokens.shape[1] - batch.answers + 1 :]  # [examples, answers - 1], a view
     decode = backend.decoder(replace(batch, tokens=tokens), unrolls)
-    is_given = (batch.targets != IGNORE).cumsum(1) == 0  # a question may reach into the positions that are read
+    # A prompt may reach into the answer positions. Its tokens, which come before the first target, must stay.
+    is_given = (batch.targets != IGNORE).cumsum(1) == 0  # [examples, answers]
     chosen = []
     for place in range(batch.answers):
         chosen.append(choose(decode(place)[:, : layout.classes], place))
@@ -38,27 +39,32 @@ def write(backend: Backend, layout: Layout, batch: Batch, unrolls: int, choose: 
 
 
 def _pieces(backend: Backend, layout: Layout, batch: Batch, is_written: bool = False) -> Iterator[tuple[slice, Batch]]:
-    """The batch in parts whose logits fit in memory. An answer that `is_written` has those of one token at a time."""
+    """Splits a batch into pieces whose logits fit in memory. Yields each piece's rows, and the piece on the device.
+
+    `is_written` says that the answers are decoded token by token. A network with a cache then holds only one token's
+    logits at a time.
+    """
     examples, length = batch.tokens.shape[:2]
     has_a_cache = is_written and hasattr(backend.network, "decoding") and not isinstance(backend, Stopping)
     # Each piece goes through all the weights, so a large network gets larger pieces.
-    logits = max(logits_at_once(backend.device), backend.parameter_count // 4)
-    size = logits // ((1 if has_a_cache else batch.answers) * layout.outputs)
+    most_logits = max(logits_at_once(backend.device), backend.parameter_count // 4)
+    logits_an_example = (1 if has_a_cache else batch.answers) * layout.outputs
+    size = most_logits // logits_an_example
     if backend.device.type == "cpu":
         size = min(size, _TOKENS_AT_ONCE // length)
-    size = 1 << (max(1, size).bit_length() - 1)  # a power of two fills whole vectors
+    size = 1 << (max(1, size).bit_length() - 1)  # rounded down to a power of two, which fills whole SIMD vectors
     for start in range(0, examples, size):
         rows = slice(start, start + size)
         yield rows, batch.rows(rows).to(backend.device)
 
 
 class Answered(NamedTuple):
-    """All of it is on the CPU, with a row for each example."""
+    """A model's answers to a batch at one unroll count. Each tensor is on the CPU, with a row for each example."""
 
     answers: Answers
-    """Each one's loss is given the true answers before it, and is 0 where there is no target."""
+    """The tokens and their losses. The losses are teacher-forced, and are 0 where there is no target."""
     unrolls: Tensor
-    """The example's unroll count, given the true answers. `Stopping.unrolls_used` says how it is counted."""
+    """Each example's unroll count under teacher forcing. `Stopping.unrolls_used` says how it is counted."""
     capped: Tensor
     """Whether a model that picks its own count ran to the cap."""
 
@@ -68,16 +74,17 @@ def answer(
 ) -> list[Answered]:
     """The model's greedy answers at each unroll count.
 
-    With `only_to_compare`, an answer holds only up to its first wrong token or its last target, whichever is sooner.
+    `only_to_compare` saves work for a caller that only checks for an exact match. An answer is then valid only up to
+    its first wrong token or its last target, whichever comes first.
     """
     layout = config.layout
     one_run_serves_all = config.model.passes_through_shorter_runs and not isinstance(backend, Stopping)
     if len(unrolls) > 1 and (layout.feeds_back or not one_run_serves_all):
         return [answer(backend, config, batch, (count,), only_to_compare)[0] for count in unrolls]
     by_piece = [_read(backend, config, piece, unrolls, only_to_compare) for _, piece in _pieces(backend, layout, batch)]
-    by_count = zip(*(torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)), strict=True)
+    joined = [torch.cat(parts, dim=1).cpu() for parts in zip(*by_piece, strict=True)]  # each is [counts, examples, ...]
     found = []
-    for count, (tokens, losses, used, capped) in zip(unrolls, by_count, strict=True):
+    for count, tokens, losses, used, capped in zip(unrolls, *joined, strict=True):
         answers = Answers(tokens, losses=losses)
         if layout.feeds_back:
             written = tokens if only_to_compare else _free_running(backend, config, batch, count, tokens)
@@ -89,17 +96,21 @@ def answer(
 def _read(
     backend: Backend, config: TrialConfig, batch: Batch, unrolls: tuple[int, ...], skips_padding: bool
 ) -> tuple[Tensor, ...]:
-    """The tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...]."""
+    """Runs a batch with teacher forcing, at each unroll count.
+
+    Returns the tokens, the losses, the unrolls used and whether the cap was reached, each as [counts, examples, ...].
+    """
     layout = config.layout
     if isinstance(backend, Stopping):
         stopped = backend.stopped(batch, unrolls[0])
         by_count: Iterable[Tensor] = [stopped.logits]
         used, capped = (each[None] for each in backend.unrolls_used(batch, stopped, unrolls[0]))
     else:
-        needed = (
-            batch.answers - layout.positions_after_the_last_target(batch) // layout.stride if skips_padding else None
-        )
-        by_count = _logits_at(backend, layout, batch, unrolls, needed)
+        needed_answers = None
+        if skips_padding:
+            padding = layout.positions_after_the_last_target(batch)  # [examples]
+            needed_answers = batch.answers - padding // layout.stride
+        by_count = _logits_at(backend, layout, batch, unrolls, needed_answers)
         used = torch.tensor(unrolls)[:, None].expand(-1, len(batch.tokens))
         capped = torch.zeros_like(used, dtype=torch.bool)
     tokens = []
@@ -113,7 +124,10 @@ def _read(
 def _logits_at(
     backend: Backend, layout: Layout, batch: Batch, counts: tuple[int, ...], needed_answers: Tensor | None
 ) -> Iterator[Tensor]:
-    """One run serves all the counts, unless the logits of its every unroll would be too many to hold."""
+    """The logits [examples, answers, outputs] at each unroll count.
+
+    The longest run serves all the counts, unless the logits of all its unrolls would take too much memory.
+    """
     if len(counts) == 1 or max(counts) * batch.targets.numel() * layout.outputs > _MOST_LOGITS_OF_A_RUN:
         return (backend.logits(batch, count, needed_answers=needed_answers)[0] for count in counts)
     logits = backend.logits(batch, max(counts), every_unroll=True, needed_answers=needed_answers)
@@ -121,7 +135,11 @@ def _logits_at(
 
 
 def _free_running(backend: Backend, config: TrialConfig, batch: Batch, unrolls: int, forced: Tensor) -> Tensor:
-    """Where each answer was right given the true ones before it, running free writes the same, so it is not run."""
+    """The answers that the model writes when it is fed its own tokens, [examples, answers].
+
+    `forced` has the teacher-forced answers. An example that is all right there would come out the same, so only the
+    others are decoded.
+    """
     layout = config.layout
 
     def decide(outputs: Tensor, _place: int) -> Tensor:
@@ -139,7 +157,7 @@ def _free_running(backend: Backend, config: TrialConfig, batch: Batch, unrolls: 
 
 
 def sample(backend: Backend, layout: Layout, batch: Batch, unrolls: int, temperature: float, noise: Tensor) -> Tensor:
-    """Answers at a temperature, on the CPU. `noise` is uniform, with a number for each answer."""
+    """Samples answers at a temperature, and returns them on the CPU. `noise` is uniform, [examples, answers]."""
     sampled = []
     for rows, piece in _pieces(backend, layout, batch, is_written=layout.feeds_back):
         uniform = noise[rows].to(backend.device)
@@ -156,6 +174,7 @@ def _draw_at(temperature: float, uniform: Tensor, logits: Tensor, place: int) ->
 
 
 def _draw(logits: Tensor, temperature: float, uniform: Tensor) -> Tensor:
+    """Samples a class from each row of logits, by inverting its cumulative distribution at `uniform`."""
     if not temperature:
         return logits.argmax(-1)
     shifted = logits - logits.amax(-1, keepdim=True)

@@ -23,10 +23,13 @@ class Level(NamedTuple):
 
     level: int
     numbers: Tensor
-    """In the split's stream, or in the file."""
+    """The examples' numbers in the split's stream, or their rows in the file."""
     trained_on: bool
     excluded_from_total: bool
-    """Whether they count only under their own difficulty's name, as trained ones do beside any that are held out."""
+    """Whether the examples count only in their own difficulty's metrics, and not in the slice's overall ones.
+
+    That is the case for a difficulty that is trained on, in a slice that also has held-out difficulties.
+    """
 
 
 class EvalBatch(NamedTuple):
@@ -43,35 +46,35 @@ class EvalBatch(NamedTuple):
         return part.task.score(self.problems, self.batch.targets, answers, self.levels)
 
     def counted(self, part: Slice, by_measure: Scored) -> Scored:
-        """Of these examples' values, those that go into the slice's metrics."""
-        own = f"{part.task.level_name(self.levels.start)}/" if self.excluded_from_total else ""
-        return {measure: values for measure, values in by_measure.items() if measure.startswith(own)}
+        """The measures that these examples count in: all, or only their difficulty's if `excluded_from_total`."""
+        prefix = f"{part.task.level_name(self.levels.start)}/" if self.excluded_from_total else ""
+        return {measure: values for measure, values in by_measure.items() if measure.startswith(prefix)}
 
 
 def levels_of(part: Slice, splits: Splits, split: Split) -> list[Level]:
-    """A slice's examples: those of its file, or else generated ones, spread evenly over its difficulties."""
+    """A slice's examples by difficulty. They come from its file, or are generated evenly over its difficulties."""
     task = part.task
-    every = list(splits.scored_examples(task, part.data).rows_by_level if part.data else task.levels())
-    held_out = [level for level in every if not splits.trained_on(task, level)]
-    of_the_file = {level: splits.scored_rows(task, part.data, level) for level in every} if part.data else {}
-    if of_the_file and (most := splits.evaluation.most_examples.get("val" if split == "val" else "test")):
-        kept = _evenly_spaced(torch.cat(list(of_the_file.values())), most)  # so the difficulties keep their shares
-        of_the_file = {level: rows[torch.isin(rows, kept)] for level, rows in of_the_file.items()}
+    levels = list(splits.scored_examples(task, part.data).rows_by_level if part.data else task.levels())
+    held_out = [level for level in levels if not splits.trained_on(task, level)]
+    file_rows = {level: splits.scored_rows(task, part.data, level) for level in levels} if part.data else {}
+    if file_rows and (most := splits.evaluation.most_examples.get("val" if split == "val" else "test")):
+        chosen = _evenly_spaced(torch.cat(list(file_rows.values())), most)  # so the difficulties keep their shares
+        file_rows = {level: rows[torch.isin(rows, chosen)] for level, rows in file_rows.items()}
     found = []
-    for level in every:
-        among = held_out if level in held_out else every
-        count = len(range(among.index(level), part.examples, len(among)))
+    for level in levels:
+        # The held-out difficulties share all of the slice's examples, as they alone make up its overall metrics.
+        sharing = held_out if level in held_out else levels
+        count = len(range(sharing.index(level), part.examples, len(sharing)))
         if part.data:
-            numbers = of_the_file[level]
+            numbers = file_rows[level]
         elif count:
             numbers = splits.scored_numbers(task, split, level, count)
         else:
             continue
         if len(numbers):
             trained_on = level not in held_out and not (part.data and splits.is_unseen(task, part.data, level))
-            found.append(
-                Level(level, numbers, trained_on, excluded_from_total=level not in held_out and bool(held_out))
-            )
+            excluded_from_total = level not in held_out and bool(held_out)
+            found.append(Level(level, numbers, trained_on, excluded_from_total))
     return found
 
 
@@ -92,9 +95,10 @@ def eval_batches(part: Slice, splits: Splits, split: Split) -> Iterator[EvalBatc
 
 
 def _encoded(part: Slice, problems: Any, layout: Layout, levels: range) -> Batch:
-    """Scoring reads no trace. That has a target for each step of work, so the batch is made in pieces.
+    """Encodes problems as a batch without a trace, which scoring does not read.
 
-    Each is joined at once: small tensors left between the freed traces would keep that memory from being used again.
+    A trace has a target for each step of work and can be large, so the problems are encoded in pieces. Each piece is
+    joined to the batch at once: small tensors left between the freed traces would fragment the heap.
     """
     rows = max(1, _MOST_TRACE_STEPS // (max(1, levels.start) * part.task.layout().answers))
 

@@ -29,19 +29,21 @@ from tasks.answers import Answers, Ratio, Scored, of_each_example
 from tasks.batch import IGNORE, Batch
 from tasks.draws import Draws, Split, key
 
-_MOST_CACHED_TOKENS = 2**20  # of the examples that are not made again for each evaluation
+_MOST_CACHED_TOKENS = 2**20  # examples beyond this are made again for each evaluation
 
 Scores = dict[str, Score]
 
 
 def score_of(values: Tensor) -> Score:
+    """The mean and the standard deviation of one value for each example."""
     return Score(float(values.double().mean()), len(values), float(values.double().std(correction=0)))
 
 
 def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
-    """From whether each of [examples, samples] is right, and their tokens [examples, samples, answers].
+    """Each example's measures over several sampled answers.
 
-    The repeat rate is the share of an example's wrong answers, after the first, that it has given before.
+    `right` is [examples, samples], and `tokens` is [examples, samples, answers]. The repeat rate is the share of an
+    example's wrong answers, after the first, that repeat an earlier one.
     """
     wrong = right < 1
     same = (tokens[:, :, None] == tokens[:, None]).all(-1)  # [examples, samples, samples]
@@ -54,7 +56,7 @@ def over_samples(right: Tensor, tokens: Tensor) -> dict[str, Tensor]:
 
 
 class _Pool:
-    """What the examples of some batches add to each measure."""
+    """Collects each measure's values over the batches of a slice."""
 
     def __init__(self, part: Slice) -> None:
         self._part = part
@@ -67,24 +69,26 @@ class _Pool:
             if examples.trained_on:
                 self._trained_on.add(measure)
 
-    def scores(self, kept: Callable[[str], bool]) -> Scores:
-        """One that is not finite is left out. `kept` says whether a measure's score is to keep each example's part."""
+    def scores(self, keeps_examples: Callable[[str], bool]) -> Scores:
+        """Each measure's score, unless it is not finite. `keeps_examples` picks the measures that get `by_example`."""
         scores = {}
-        for measure, own in self._parts.items():
-            is_a_ratio = isinstance(own[0], Ratio)
-            every = _as_values(own) if is_a_ratio else torch.cat(own).double()
+        for measure, parts in self._parts.items():
+            is_a_ratio = isinstance(parts[0], Ratio)
+            values = _as_values(parts) if is_a_ratio else torch.cat(parts).double()  # [examples]
             # A task leaves an example out with NaN, but a loss of NaN is a fault.
-            values = every if measure == LOSS else every[~every.isnan()]
-            if math.isfinite(values.mean()):
-                by_example = pack(every.numpy()) if kept(measure) else ""
-                scores[measure] = replace(
-                    score_of(values), trained_on=measure in self._trained_on, by_example=by_example
-                )
+            counted = values if measure == LOSS else values[~values.isnan()]
+            if math.isfinite(counted.mean()):
+                by_example = pack(values.numpy()) if keeps_examples(measure) else ""
+                trained_on = measure in self._trained_on
+                scores[measure] = replace(score_of(counted), trained_on=trained_on, by_example=by_example)
         return scores
 
 
 def _as_values(parts: list[Ratio]) -> Tensor:
-    """A value for each example. Their mean is the ratio, and they vary as it would with other examples."""
+    """Linearizes a ratio of sums into one value for each example, by the delta method.
+
+    The values' mean is the ratio, and their spread gives the ratio's standard error.
+    """
     amounts, counts = (torch.cat(each).double() for each in zip(*parts, strict=True))
     ratio = amounts.nansum() / counts[~amounts.isnan()].sum()
     return ratio + (amounts - ratio * counts) / counts.mean()
@@ -95,8 +99,13 @@ def _cost(part: Slice, measure: str, value: float) -> float:
 
 
 class Evaluator:
+    """Scores one network on slices. It caches their batches from one evaluation to the next."""
+
     def __init__(self, backend: Backend, splits: Splits, state: TrialState | None = None, compared: str = "") -> None:
-        """`state` tells the shortcuts of what the trial's donors trained on. `compared` is an assignment's."""
+        """`state` says how hard the problems of the trial's donors were, which the shortcuts may use too.
+
+        `compared` is the metric whose score keeps each example's contribution, as in `Assignment`.
+        """
         self._compared = compared
         self.backend = backend
         self.splits = splits
@@ -143,19 +152,19 @@ class Evaluator:
         return {name: pool.scores(partial(is_compared, name)) for name, pool in pools.items()}
 
     def _batches(self, part: Slice, split: Split) -> Iterator[EvalBatch]:
-        """Those of a large split are never all in memory."""
+        """Yields a slice's batches, and caches them if they fit. A large slice is never in memory all at once."""
         if (part, split) in self._cached:
             yield from self._cached[part, split]
             return
-        kept = []
+        to_cache = []
         tokens = 0
         for examples in eval_batches(part, self.splits, split):
             tokens += examples.batch.tokens.numel()
             if self._cached_tokens + tokens <= _MOST_CACHED_TOKENS:
-                kept.append(examples)
+                to_cache.append(examples)
             yield examples
         if self._cached_tokens + tokens <= _MOST_CACHED_TOKENS:
-            self._cached[part, split] = kept
+            self._cached[part, split] = to_cache
             self._cached_tokens += tokens
 
     def _measure(self, part: Slice, examples: EvalBatch, split: Split) -> list[Scored]:
@@ -165,12 +174,12 @@ class Evaluator:
         backend = Stopping(self.backend, self.config, part.exit) if stops else self.backend
         if part.temperature is not None:
             return [self._sampled(backend, part, examples, split, count) for count in unrolls]
-        places = loss_places(part.task, examples.problems, examples.batch.targets)
+        loss_masks = loss_places(part.task, examples.problems, examples.batch.targets)
         found: list[Scored] = []
         only_to_compare = part.task.scores_only_exact_matches()
         for answered in answer(backend, self.config, examples.batch, unrolls, only_to_compare):
-            losses: Any = answered.answers.losses
-            measures = {name: (losses * own).sum(1) / own.sum(1) for name, own in places.items()}
+            losses: Any = answered.answers.losses  # [examples, answers]
+            measures = {name: (losses * mask).sum(1) / mask.sum(1) for name, mask in loss_masks.items()}
             if stops:
                 measures[CAP_REACHED] = answered.capped
                 measures |= dict.fromkeys(part.unrolls_at(examples.levels.start), answered.unrolls)
@@ -178,8 +187,8 @@ class Evaluator:
                 measures[INFERENCE_FLOPS] = self._inference_flops(part, examples.batch, answered.unrolls)
             found.append({**measures, **examples.score(part, answered.answers)})
         if part.measures_the_state(self.config):
-            of_the_state = settling(self.backend, self.config, examples.batch, unrolls)
-            return [{**more, **own} for own, more in zip(found, of_the_state, strict=True)]
+            state_measures = settling(self.backend, self.config, examples.batch, unrolls)
+            return [{**of_state, **of_answers} for of_state, of_answers in zip(state_measures, found, strict=True)]
         return found
 
     def _inference_flops(self, part: Slice, batch: Batch, unrolls: Tensor) -> Tensor:
@@ -197,7 +206,11 @@ class Evaluator:
             return self.config.forward_flops(needed, Run.of(count, every_unroll=part.stops_by_itself(self.config)))
 
         def at_a_mean_count(count: float, spared: int) -> float:
-            """Every position pays the same for an unroll, as attention is charged as the whole square."""
+            """FLOPs at a fractional unroll count, which is the mean over an example's positions.
+
+            They are linear in the count: attention is charged as the full square, so an unroll costs the same at every
+            position.
+            """
             return flops(1, spared) + (count - 1) * (flops(2, spared) - flops(1, spared))
 
         each = map(at_a_mean_count if is_by_token else flops, unrolls.tolist(), padding.tolist())
@@ -206,16 +219,17 @@ class Evaluator:
     def _sampled(
         self, backend: Backend, part: Slice, examples: EvalBatch, split: Split, unrolls: int
     ) -> dict[str, Tensor]:
+        """Each example's measures over `part.samples` answers that are sampled at the slice's temperature."""
         draws = Draws(key(self.splits.evaluation.seed, "sampling"), split, examples.numbers)
         batch = examples.batch
         written = [
             sample(backend, self.config.layout, batch, unrolls, part.temperature or 0, draws.uniform(batch.answers))
             for _ in range(part.samples)
         ]
-        right = torch.stack(
-            [of_each_example(examples.score(part, Answers(tokens))[ACCURACY]) for tokens in written], dim=1
-        )
-        measures = over_samples(right, torch.stack(written, dim=1).masked_fill(batch.targets[:, None] == IGNORE, 0))
+        accuracies = [of_each_example(examples.score(part, Answers(tokens))[ACCURACY]) for tokens in written]
+        right = torch.stack(accuracies, dim=1)  # [examples, samples]
+        samples = torch.stack(written, dim=1)  # [examples, samples, answers]
+        measures = over_samples(right, samples.masked_fill(batch.targets[:, None] == IGNORE, 0))
         if split == "test":
             used = torch.full([len(right)], unrolls)
             if isinstance(backend, Stopping):

@@ -1,4 +1,4 @@
-"""A trained model on a user's own examples: its answers, and what its loop holds after each unroll."""
+"""Runs a trained model on a user's own examples, for its answers or for its loop's state after each unroll."""
 
 import difflib
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain, starmap
+from itertools import chain
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ _USUAL_NEW_TOKENS = 100
 
 
 class Unrolled(NamedTuple):
-    """A loop's run, with a row for each unroll."""
+    """What a loop holds after each unroll. Each tensor has a row for each unroll."""
 
     states: Tensor  # [unrolls, examples, ...]: in a transformer, positions and width
     logits: Tensor  # [unrolls, examples, answers, classes]
@@ -48,30 +48,31 @@ class _Group(NamedTuple):
     """Examples that can be run together."""
 
     rows: list[int]
+    """The examples' indices in the user's input."""
     task: Task
     problems: Any
     batch: Batch
     unrolls: int
     picks_its_own: bool
-    """Whether the count is only the cap of a loop that halts."""
+    """Whether the loop halts by itself, so that `unrolls` is only its cap."""
 
 
 @dataclass(frozen=True)
 class Predictor:
-    """Its examples are the rows of a data frame, or the dicts of a list. A key `unrolls` sets an example's count.
+    """Runs a network on examples, which are the rows of a data frame or the dicts of a list.
 
-    A text stands for a dict that has it as `input`.
+    An example's key `unrolls` sets its unroll count. A string is short for a dict with that string as `input`.
     """
 
     network: nn.Module
     config: TrialConfig
     slices: tuple[Slice, ...] = ()
-    """Those that an example from the study's own table can name."""
+    """The test slices that a row of `Study.examples` can name."""
 
     def predict(self, examples: Any, progress: Callable[[int, int], None] = lambda done, total: None) -> list[Any]:
-        """Each example's answer. `progress` is told how many of the examples are done."""
+        """Each example's answer. `progress` is called with the number of finished examples and their total."""
         continuations: dict[int | None, dict[int, Continuation]] = defaultdict(dict)  # by the unrolls asked for
-        others = {}
+        fixed_length = {}  # the examples whose answers are not open-ended
         records = list(_records(examples))
         for row, record in enumerate(records):
             with _blaming(row):
@@ -79,22 +80,27 @@ class Predictor:
                 if not _is_from_a_slice(plain) and (continuation := self.config.task.continuation(plain)):
                     continuations[_checked_unrolls(plain.get(_UNROLLS))][row] = continuation
                 else:
-                    others[row] = record
-        found = {}
-        for row, own_answer in chain(self._answers(others), *starmap(self._continued, continuations.items())):
-            found[row] = own_answer
-            progress(len(found), len(records))
-        return [found[row] for row in range(len(records))]
+                    fixed_length[row] = record
+        continued = [self._continued(unrolls, by_row) for unrolls, by_row in continuations.items()]
+        answers = {}
+        for row, prediction in chain(self._answers(fixed_length), *continued):
+            answers[row] = prediction
+            progress(len(answers), len(records))
+        return [answers[row] for row in range(len(records))]
 
     def _answers(self, records: Mapping[int, Any]) -> Iterator[tuple[int, Any]]:
+        """Yields each record's row and its greedy answer."""
         groups = self._groups(records)
-        backend = scoring_backend(self.network, self.config, len(records)) if groups else self._reference
+        if not groups:
+            return
+        backend = scoring_backend(self.network, self.config, len(records))
         for group in groups:
-            own = Stopping(backend, self.config) if group.picks_its_own else backend
-            [answered] = answer(own, self.config, group.batch, (group.unrolls,))
+            group_backend = Stopping(backend, self.config) if group.picks_its_own else backend
+            [answered] = answer(group_backend, self.config, group.batch, (group.unrolls,))
             yield from zip(group.rows, group.task.decode(group.problems, answered.answers.tokens), strict=True)
 
     def _continued(self, unrolls: int | None, continuations: Mapping[int, Continuation]) -> Iterator[tuple[int, Any]]:
+        """Each continuation's row and its answer, in the order in which they end."""
         together = min(len(continuations), PROMPTS_AT_ONCE)
         backend = scoring_backend(self.network, self.config, together, _USUAL_NEW_TOKENS)
         if self.config.model.loop.halts and not unrolls:
@@ -111,15 +117,16 @@ class Predictor:
 
     @torch.no_grad()
     def states(self, examples: Any, unrolls: int | None) -> Tensor:
-        own = getattr(self.network, "states", None)
-        if own is None and not is_a_loop(self.network):
+        states_method = getattr(self.network, "states", None)
+        if states_method is None and not is_a_loop(self.network):
             raise BadInput(f"The network of {self.config.model.kind} needs a method states(inputs, unrolls) for that.")
 
-        def ours(batch: Batch, count: int) -> Tensor:
+        def loop_states(batch: Batch, count: int) -> Tensor:
             return torch.stack([state.x for state in self._states(batch, count, {})])
 
         groups, count = self._all_at_once(examples, unrolls)
-        return _joined(groups, [(own or ours)(group.batch, count) for group in groups], dim=1)
+        states_of = states_method or loop_states
+        return _joined(groups, [states_of(group.batch, count) for group in groups], dim=1)
 
     @torch.no_grad()
     def run(self, examples: Any, unrolls: int | None, patch: Patch) -> Unrolled:
@@ -133,7 +140,8 @@ class Predictor:
             raise BadInput("patch should be a dict, from a number of unrolls to the state after them.")
         if patch:
             [first] = self._states(groups[0].batch, 1, {})
-            patch = _checked_patch(patch, count, (sum(len(group.rows) for group in groups), *first.x.shape[1:]))
+            state_shape = (sum(len(group.rows) for group in groups), *first.x.shape[1:])
+            patch = _checked_patch(patch, count, state_shape)
 
         network: Any = self.network
 
@@ -163,7 +171,10 @@ class Predictor:
         return run_loop(network, batch, self._reference.scoring_run(unrolls), patch=patch)
 
     def _all_at_once(self, examples: Any, unrolls: Any) -> tuple[list[_Group], int]:
-        """Without a count, all run as long as the one that needs most."""
+        """Groups examples whose results must fit in one tensor, and picks one unroll count for them all.
+
+        If `unrolls` is None, it is the largest count that any of the examples needs.
+        """
         try:
             count = _checked_unrolls(unrolls)
         except ValueError as error:
@@ -178,7 +189,7 @@ class Predictor:
         return groups, count or max(group.unrolls for group in groups)
 
     def _groups(self, records: Mapping[int, Any]) -> list[_Group]:
-        """`records` are by row."""
+        """Parses and encodes records, which are keyed by their row, into groups that can be run together."""
         loop = self.config.model.loop
         groups = []
         for task, unrolls, parsed in self._parse(records):
@@ -193,7 +204,8 @@ class Predictor:
 
     def _parse(self, records: Mapping[int, Any]) -> Iterator[tuple[Task, int | None, Parsed]]:
         """Yields batches of examples, each with its task and the unroll count that it asks for."""
-        own: dict[int | None, dict[int, Any]] = defaultdict(dict)
+        # Both hold the examples by row, in groups that ask for the same unroll count.
+        from_the_user: dict[int | None, dict[int, Any]] = defaultdict(dict)
         from_slices: dict[tuple[Task, int | None], dict[int, Any]] = defaultdict(dict)
         for row, record in records.items():
             with _blaming(row):
@@ -203,28 +215,33 @@ class Predictor:
                     task, problems, levels = self._from_a_slice(plain["slice"], plain["input"])
                     from_slices[task, unrolls][row] = problems, levels
                 else:
-                    own[unrolls][row] = plain
+                    from_the_user[unrolls][row] = plain
 
         def by_row(batches: list[Parsed], rows: list[int]) -> list[Parsed]:
+            """The batches, with each index into `rows` replaced by the row itself."""
             return [each._replace(rows=[rows[index] for index in each.rows]) for each in batches]
 
-        for unrolls, members in own.items():
+        for unrolls, members in from_the_user.items():
             try:
                 batches = self.config.task.parse_many(list(members.values()), self.config.layout)
             except BadRow as bad:
                 with _blaming(list(members)[bad.row]):
                     raise bad.__cause__ or bad from None
-            yield from ((self.config.task, unrolls, each) for each in by_row(batches, list(members)))
+            for parsed in by_row(batches, list(members)):
+                yield self.config.task, unrolls, parsed
         for (task, unrolls), members in from_slices.items():
-            yield from ((task, unrolls, each) for each in by_row(concatenated(list(members.values())), list(members)))
+            batches = concatenated(list(members.values()))
+            for parsed in by_row(batches, list(members)):
+                yield task, unrolls, parsed
 
     def _from_a_slice(self, name: str, fields: Mapping[str, Any]) -> tuple[Task, Any, range]:
-        """A row of `Study.examples` has a problem as the slice's task made it."""
+        """Rebuilds the problem in a row of `Study.examples`. Returns its task, the problem and its difficulty."""
         task = next((part.task for part in self.slices if part.name == name), None)
         if task is None:
             raise ValueError(f"this model has no test slice {name!r}")
-        like = task.draw(Draws.at(0, "test", 0, 1), task.levels())
-        problems = type(like)(*(torch.tensor([fields[key]], dtype=each.dtype) for key, each in like._asdict().items()))
+        template = task.draw(Draws.at(0, "test", 0, 1), task.levels())
+        tensors = [torch.tensor([fields[key]], dtype=field.dtype) for key, field in template._asdict().items()]
+        problems = type(template)(*tensors)
         batch = task.encode(problems, self.config.layout, task.levels())
         if batch.tokens.max() >= self.config.layout.vocabulary:
             raise ValueError("it has a number that the model has no token for")
@@ -234,6 +251,7 @@ class Predictor:
 
 @contextmanager
 def _blaming(row: int) -> Iterator[None]:
+    """A context that turns an error into a BadInput that names the example in this row."""
     try:
         yield
     except (ValueError, TypeError, AttributeError, RuntimeError, OverflowError, KeyError) as error:
@@ -243,11 +261,12 @@ def _blaming(row: int) -> Iterator[None]:
 
 
 def _plain(record: Any) -> dict[str, Any]:
+    """An example as a dict, with lists in place of arrays."""
     if isinstance(record, str):
         return {"input": record}
     if not isinstance(record, Mapping):
         raise ValueError(f"it is a {type(record).__name__}, and should be a dict")
-    # Other keys are let be, as a data frame may have more columns.
+    # Only a likely misspelling is refused. Other unknown keys are allowed, as a data frame may have more columns.
     for name in record:
         if name != _UNROLLS and _resembles_unrolls(str(name)):
             raise ValueError(f"{name} is not a known key. It may stand for {_UNROLLS}")
@@ -264,7 +283,7 @@ def _is_from_a_slice(record: Mapping[str, Any]) -> bool:
 
 
 def _joined(groups: list[_Group], parts: Sequence[Tensor], dim: int) -> Tensor:
-    """With the examples in the order in which they were given."""
+    """Concatenates the groups' tensors along `dim`, with the examples in the order in which they were given."""
     order = torch.tensor([row for group in groups for row in group.rows]).argsort()
     return torch.cat(list(parts), dim).index_select(dim, order)
 
@@ -280,7 +299,7 @@ def _checked_patch(patch: Patch, unrolls: int, shape: tuple[int, ...]) -> Patch:
 
 
 def _check_length(config: TrialConfig, batch: Batch, row: int) -> None:
-    """A user's own model is left to judge for itself."""
+    """Raises BadInput if the model cannot take a batch of this length. A user's own model decides for itself."""
     length = batch.tokens.shape[1]
     with _blaming(row):
         config.model.check_takes_length(config.layout, length)
@@ -302,11 +321,7 @@ def _records(examples: Any) -> Iterable[Any]:
 def _checked_unrolls(unrolls: Any) -> int | None:
     if unrolls is None or unrolls != unrolls:  # a frame's empty cell: None, or NaN in pandas
         return None
-    if (
-        isinstance(unrolls, bool)
-        or not isinstance(unrolls, Real)
-        or unrolls % 1
-        or not 1 <= float(unrolls) <= _MOST_UNROLLS
-    ):
+    is_a_whole_number = isinstance(unrolls, Real) and not isinstance(unrolls, bool) and not unrolls % 1
+    if not is_a_whole_number or not 1 <= float(unrolls) <= _MOST_UNROLLS:
         raise ValueError(f"unrolls should be a whole number from 1 to {_MOST_UNROLLS:,}, not {unrolls}")
     return int(float(unrolls))

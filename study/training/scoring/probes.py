@@ -1,6 +1,6 @@
-"""What can be read from an encoder, and what the decoder loses when that is erased.
+"""Probes of what an encoder's layers represent, and the decoder's accuracy once a probed feature is erased.
 
-A probe is fitted on training examples and scored on test examples, from the mean of a layer over positions.
+A probe reads a layer's mean over positions. It is fitted on training examples, and scored on test examples.
 """
 
 from dataclasses import replace
@@ -43,7 +43,7 @@ class Probe(NamedTuple):
 
 
 def _whitening(states: Tensor) -> tuple[Tensor, Tensor]:
-    """For [layers, examples, width]: the mean, and the matrix that makes the directions alike in variance."""
+    """The mean [layers, 1, width] and the whitening matrix [layers, width, width] of [layers, examples, width]."""
     mean = states.mean(1, keepdim=True)
     centered = states - mean
     variances, directions = torch.linalg.eigh((centered.mT @ centered).double() / states.shape[1])
@@ -51,13 +51,13 @@ def _whitening(states: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (directions * (variances.clamp(min=0) + floor).rsqrt()[:, None]).float()
 
 
-def _linear(white: Tensor, wanted: Tensor) -> Tensor:
-    """Ridge regression, which on whitened states is one product. Returns [layers, width, classes]."""
-    return white.mT @ (wanted - wanted.mean(0)) / len(wanted)
+def _linear(white: Tensor, targets: Tensor) -> Tensor:
+    """The weights of a ridge regression, [layers, width, classes]. On whitened states it is one matrix product."""
+    return white.mT @ (targets - targets.mean(0)) / len(targets)
 
 
-def _nonlinear(white: Tensor, labels: dict[str, Tensor], sizes: list[int], asked: Tensor) -> Tensor:
-    """Trains one hidden layer for each of the encoder's, and returns their logits on `asked`."""
+def _nonlinear(white: Tensor, labels: dict[str, Tensor], sizes: list[int], white_test: Tensor) -> Tensor:
+    """Trains an MLP with one hidden layer on each layer's states. Returns its logits on `white_test`."""
     generator = torch.Generator().manual_seed(0)
     layers, examples, width = white.shape
     shapes = [(width, _HIDDEN), (1, _HIDDEN), (_HIDDEN, sum(sizes)), (1, sum(sizes))]
@@ -74,20 +74,20 @@ def _nonlinear(white: Tensor, labels: dict[str, Tensor], sizes: list[int], asked
         losses = [F.cross_entropy(own.mT, right[rows].expand(layers, -1)) for own, right in by_feature]
         gradients = [each.contiguous() for each in torch.autograd.grad(torch.stack(losses).sum(), weights)]
         adamw_step(weights, gradients, (means, squares, steps), _RATE * (1 - step / _STEPS), 0.1, (0.9, 0.99))
-    return logits(asked).detach()
+    return logits(white_test).detach()
 
 
 def probe(fit: Labelled, test: Labelled) -> dict[Probe, Score]:
-    """The accuracy of each probe."""
+    """Fits a linear and a nonlinear probe for each feature and layer, and returns each one's test accuracy."""
     mean, matrix = _whitening(fit.states)
     white = (fit.states - mean) @ matrix
-    asked = (test.states - mean) @ matrix
+    white_test = (test.states - mean) @ matrix
     one_hot = [F.one_hot(right).float() for right in fit.labels.values()]
     sizes = [each.shape[1] for each in one_hot]
-    wanted = torch.cat(one_hot, dim=1)
+    targets = torch.cat(one_hot, dim=1)
     by_kind = {
-        "linear": asked @ _linear(white, wanted) + wanted.mean(0),
-        "nonlinear": _nonlinear(white, fit.labels, sizes, asked),
+        "linear": white_test @ _linear(white, targets) + targets.mean(0),
+        "nonlinear": _nonlinear(white, fit.labels, sizes, white_test),
     }
     scores = {}
     for kind, logits in by_kind.items():
@@ -98,7 +98,7 @@ def probe(fit: Labelled, test: Labelled) -> dict[Probe, Score]:
 
 
 class Prober:
-    """Of an encoder-decoder, on one slice."""
+    """Probes the encoder of an encoder-decoder, on one slice."""
 
     def __init__(self, evaluator: Evaluator, part: Slice, seed: int) -> None:
         self.evaluator = evaluator
@@ -108,7 +108,7 @@ class Prober:
         self.seed = seed
 
     def scores(self) -> Scores:
-        """The slice's own scores, each probe beside the same on the untrained encoder, and each erasure."""
+        """The slice's scores, each probe's accuracy with its control on the untrained encoder, and the erasures."""
         found = self.evaluator.scores([self.part], "test")
         fit = self._labelled(self.model, "train")
         for name, score in probe(fit, self._labelled(self.model, "test")).items():
@@ -118,15 +118,16 @@ class Prober:
         return found | self._erasures(fit)
 
     def _erasures(self, fit: Labelled) -> Scores:
+        """The model's accuracy with the first feature's direction erased, and with a random direction erased."""
         feature, labels = next(iter(fit.labels.items()))
         last_layer = fit.states[-1:]
         mean, matrix = _whitening(last_layer)
         probed = _linear((last_layer - mean) @ matrix, (labels == labels.max()).float()[:, None]).flatten()
-        chance = torch.randn(len(probed), generator=torch.Generator().manual_seed(self.seed))
+        random_direction = torch.randn(len(probed), generator=torch.Generator().manual_seed(self.seed))
         # Both are directions of the whitened states. In the raw ones a probe's direction has little variance,
         # so that erasing it would remove less than erasing a random one.
         scores = {}
-        for name, direction in {feature: probed, RANDOM_DIRECTION: chance}.items():
+        for name, direction in {feature: probed, RANDOM_DIRECTION: random_direction}.items():
             unit = F.normalize(direction, dim=0)
             read = matrix[0] @ unit
             write = torch.linalg.solve(matrix[0].T, unit)
@@ -135,6 +136,7 @@ class Prober:
 
     @cached_property
     def _untrained(self) -> dict[Probe, Score]:
+        """The probes' accuracies on an encoder that has its initial weights."""
         model = build_model(self.config, self.seed).to(self.evaluator.backend.device)
         return probe(self._labelled(model, "train"), self._labelled(model, "test"))
 
@@ -151,7 +153,11 @@ class Prober:
         return Labelled(torch.cat(states, dim=1), labels)
 
     def _erased(self, mean: Tensor, read: Tensor, write: Tensor) -> Score:
-        """With the encoder's output moved along `write`, until `read` finds the mean in what a probe sees."""
+        """The model's accuracy with one direction erased from the encoder's output.
+
+        Each example's output is moved along `write`, until its mean over positions has the same projection on `read` as
+        `mean` has.
+        """
 
         def erase(_module: Any, _arguments: Any, states: Tensor) -> Tensor:
             excess = (states.mean(-2, keepdim=True) - mean.to(states)) @ read.to(states)

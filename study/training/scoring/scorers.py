@@ -1,4 +1,4 @@
-"""What a confirm trial is asked on the test split. Each scorer is called at every evaluation, and adds its metrics."""
+"""The scorers of a confirm trial on the test split. Each is called at every test, and returns the metrics then due."""
 
 import itertools
 import math
@@ -25,12 +25,14 @@ from tasks.reading.files import Files
 
 
 class Moment(NamedTuple):
+    """The point of a trial at which the scorers are called."""
+
     evaluation: int
-    """Counted from 1."""
+    """The number of this evaluation on the test split, counted from 1."""
     ended: bool
     diverged: bool = False
     stage_points: int = 1
-    """How many points of its stage's learning curve it stands for."""
+    """How many points of its stage's learning curve the evaluation counts for."""
 
 
 Scorer = Callable[[Moment], Scores]
@@ -54,7 +56,7 @@ def scorers_for(assignment: Assignment, evaluator: Evaluator, state: TrialState)
 def score_checkpoint(
     checkpoint: Checkpoint, assignment: Assignment, wanted: list[str], files: Files, device: torch.device
 ) -> Result:
-    """On the metrics of test slices that were added or changed after its trial had ended."""
+    """Scores a finished trial on the `wanted` metrics, whose test slices were added or changed after it ended."""
     model, config = checkpoint.load_model(files, device)
     backend = backend_for(model, config, assignment.backend or "auto")
     evaluation = assignment.evaluation
@@ -63,7 +65,8 @@ def score_checkpoint(
     parts = [part for part in slices(config.task, evaluation, "test") if replace(part, unrolls=()) in needed]
     state = checkpoint.state
     scores = Evaluator(backend, Splits(config, evaluation, files), state, assignment.compared).scores(parts, "test")
-    standing = by_metric.keys() - set(wanted)  # they stay as they are, though another back end rounds otherwise
+    # The other metrics keep their stored values, as another back end may round differently.
+    standing = by_metric.keys() - set(wanted)
     added = {name: score for name, score in scores.items() if name not in standing}
     return Result(state.step, state.flops, progress=1, scores=added)
 
@@ -72,32 +75,49 @@ def _every_slice(evaluator: Evaluator, parts: list[Slice], moment: Moment) -> Sc
     return evaluator.scores(parts, "test") if moment.ended else {}
 
 
+class _Point(NamedTuple):
+    step: float
+    flops: float
+    value: float
+
+
+def _crossing(threshold: float, curve: Sequence[Sequence[float]]) -> tuple[_Point, _Point] | None:
+    """The point before a curve first reaches the threshold, and the point at which it does. The curve starts at 0."""
+    points = [_Point(0.0, 0.0, 0.0), *map(_Point._make, curve)]
+    return next(((before, after) for before, after in itertools.pairwise(points) if after.value >= threshold), None)
+
+
 def time_to(threshold: float, curve: Sequence[Sequence[float]]) -> tuple[float, float] | None:
     """The step and the FLOPs at which a curve of (step, FLOPs, value) first reaches the threshold, if it does.
 
     Between two evaluations, the curve is taken to be a straight line.
     """
-    for before, after in itertools.pairwise([(0.0, 0.0, 0.0), *curve]):
-        if after[2] >= threshold:
-            part = (threshold - before[2]) / (after[2] - before[2])
-            return before[0] + part * (after[0] - before[0]), before[1] + part * (after[1] - before[1])
-    return None
+    crossing = _crossing(threshold, curve)
+    if crossing is None:
+        return None
+    before, after = crossing
+    share = (threshold - before.value) / (after.value - before.value)
+    return before.step + share * (after.step - before.step), before.flops + share * (after.flops - before.flops)
 
 
 def _deviations_of_the_time(threshold: float, curve: Sequence[Sequence[float]], examples: int) -> tuple[float, float]:
-    """What the test set's luck does to the steps and the FLOPs: other examples would shift the whole curve.
+    """The standard deviations of the steps and of the FLOPs to the threshold, over the test examples.
 
-    So they are those of a share at the threshold, over the slope at which the curve crosses it.
+    Other examples would shift the whole curve up or down. So each is the standard deviation of a proportion that equals
+    the threshold, divided by the curve's slope where it crosses.
     """
-    before, after = next(pair for pair in itertools.pairwise([(0.0, 0.0, 0.0), *curve]) if pair[1][2] >= threshold)
-    of_the_score = math.sqrt(max(threshold * (1 - threshold), 1 / examples))
-    rise = telling_rise(after[2] - before[2], of_the_score / math.sqrt(examples))
-    return of_the_score * (after[0] - before[0]) / rise, of_the_score * (after[1] - before[1]) / rise
+    crossing = _crossing(threshold, curve)
+    assert crossing
+    before, after = crossing
+    deviation = math.sqrt(max(threshold * (1 - threshold), 1 / examples))
+    rise = telling_rise(after.value - before.value, deviation / math.sqrt(examples))
+    return deviation * (after.step - before.step) / rise, deviation * (after.flops - before.flops) / rise
 
 
 def _time_to_threshold(
     evaluator: Evaluator, part: Slice, threshold: Threshold, state: TrialState, moment: Moment
 ) -> Scores:
+    """Adds a point to the trial's test curve. At the trial's end, it reports the time to the threshold."""
     scores = evaluator.scores([part], "test")
     value = scores[threshold.metric].value if threshold.metric in scores else 0
     state.curve.append([state.step, state.flops, value])
@@ -117,6 +137,7 @@ def _time_to_threshold(
 
 
 def _continual(evaluator: Evaluator, by_stage: list[Slice], state: TrialState, moment: Moment) -> Scores:
+    """Scores every stage's task, and adds that to the history. At the trial's end, it adds the continual metrics."""
     scores = evaluator.scores(by_stage, "test")
     row = {}
     for name, usual in evaluator.config.task.continual_measures().items():
@@ -133,7 +154,7 @@ def _continual(evaluator: Evaluator, by_stage: list[Slice], state: TrialState, m
 
 
 def _probes(prober: Prober, moment: Moment) -> Scores:
-    """At the evaluations 1, 2, 4, ..., as early times matter most, and at the end."""
+    """Runs the probes at the end, and at the evaluations 1, 2, 4, 8 and so on, as early training matters most."""
     return prober.scores() if moment.ended or moment.evaluation.bit_count() == 1 else {}
 
 

@@ -11,7 +11,7 @@ from search_spaces.spec.metrics import STATE_CHANGE, STATE_NORM
 from search_spaces.spec.trial import TrialConfig
 from tasks.batch import Batch
 
-# Only the reference shows its states, and it is slow. So a long run measures fewer of a batch's examples.
+# Only the reference back end exposes its states, and it is slow. So a long run measures only some of the examples.
 _MOST_TOKEN_UNROLLS = 2**17
 _FEWEST_EXAMPLES = 8
 _TOKENS_AT_ONCE = 2**12
@@ -19,21 +19,22 @@ _TOKENS_AT_ONCE = 2**12
 
 @torch.no_grad()
 def settling(backend: Backend, config: TrialConfig, batch: Batch, counts: tuple[int, ...]) -> list[dict[str, Tensor]]:
-    """For each unroll count, both measures of each example. They are NaN for one that is not measured."""
+    """For each unroll count, the state's norm and its relative change, each [examples]. A skipped example has NaN."""
     if len(counts) > 1 and not config.model.passes_through_shorter_runs:
         return [settling(backend, config, batch, (count,))[0] for count in counts]
     examples, length = batch.tokens.shape[:2]
     cost = length * max(counts) * max(1, config.parameters // 2**20)
     measured = min(examples, max(_FEWEST_EXAMPLES, _MOST_TOKEN_UNROLLS // cost))
     found = torch.full([len(counts), 2, examples], torch.nan)
-    for rows in (torch.arange(measured) * examples // measured).split(max(1, _TOKENS_AT_ONCE // length)):
+    evenly_spaced = torch.arange(measured) * examples // measured
+    for rows in evenly_spaced.split(max(1, _TOKENS_AT_ONCE // length)):
         with backend.products():
             found[:, :, rows] = _of_a_piece(backend, config, batch.rows(rows).to(backend.device), counts).cpu()
     return [{STATE_NORM: norm, STATE_CHANGE: change} for norm, change in found]
 
 
 def _of_a_piece(backend: Backend, config: TrialConfig, batch: Batch, counts: tuple[int, ...]) -> Tensor:
-    """[counts, 2, examples]."""
+    """The state's norm and its relative change after each of the unroll counts, [counts, 2, examples]."""
     network: Any = backend.network
     run = backend.scoring_run(max(counts))
     padding = config.layout.positions_after_the_last_target(batch)

@@ -28,9 +28,12 @@ class Shortcut(NamedTuple):
 def best_shortcuts(
     part: Slice, split: Split, batches: Iterable[EvalBatch], splits: Splits, trained: Layout
 ) -> dict[str, Shortcut]:
-    """By measure. `batches` are the slice's, and `trained` is the layout of what the model has trained on."""
-    about = ("shortcuts", replace(part, name="", unrolls=()), split, repr(trained), splits.evaluation.seed)
-    rivals = splits.once(about, partial(_every_shortcut, part, batches, splits, trained))
+    """The best shortcut for each measure.
+
+    `batches` are the slice's, and `trained` is the layout of the problems that the model has trained on.
+    """
+    cache_key = ("shortcuts", replace(part, name="", unrolls=()), split, repr(trained), splits.evaluation.seed)
+    rivals = splits.once(cache_key, partial(_every_shortcut, part, batches, splits, trained))
     best = {}
     for measure in filter(part.rates_answers, rivals):
         costs = [Metric.of(measure, part.task.measures()).cost(shortcut.value) for shortcut in rivals[measure]]
@@ -45,17 +48,17 @@ def best_shortcuts(
 def _every_shortcut(
     part: Slice, batches: Iterable[EvalBatch], splits: Splits, trained: Layout
 ) -> dict[str, list[Shortcut]]:
-    """By measure."""
+    """The score of every shortcut, by measure."""
     learned = None
     if splits.data[TRAIN] and type(part.task).learned_shortcuts is not Task.learned_shortcuts:
         training = splits.training_examples(splits.config.stage_tasks()[0])
         learned = part.task.learned_shortcuts(training) if len(training) else None  # a frozen model needs none
-    # There can be one for each trained difficulty, so only their sums are kept.
+    # There can be a shortcut for each trained difficulty, so only running sums are held, by measure and shortcut.
     sums: dict[tuple[str, str], float] = defaultdict(float)
     counts: dict[tuple[str, str], float] = defaultdict(float)
 
     def add(examples: EvalBatch) -> None:
-        """In a function, so that one batch's answers are freed before the next batch is made."""
+        """Adds a batch to the sums. As a function, it frees the batch's answers before the next is made."""
         by_name = part.task.shortcuts(examples.problems, part.task.levels(), trained)
         if learned:
             by_name = by_name | learned(examples.problems)

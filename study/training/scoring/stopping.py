@@ -15,7 +15,7 @@ _GROWTH = 4
 
 
 class Stopping(Backend):
-    """It stands for another back end, and takes each unroll count as a cap."""
+    """Wraps a back end so that the model decides when to stop. Each unroll count that it is given is a cap."""
 
     def __init__(self, backend: Backend, config: TrialConfig, by: Exit | None = None) -> None:
         super().__init__(backend.network)
@@ -37,10 +37,10 @@ class Stopping(Backend):
             return used, used == cap
         length = batch.tokens.shape[1]
         needed = length - self._config.layout.positions_after_the_last_target(batch)
-        counted = torch.arange(length, device=needed.device) < needed[:, None]
-        return (stopped.unrolls * counted).sum(1).double() / needed, ((stopped.unrolls == cap) & counted).sum(
-            1
-        ) / needed
+        counted = torch.arange(length, device=needed.device) < needed[:, None]  # [examples, length]
+        mean_unrolls = (stopped.unrolls * counted).sum(1).double() / needed
+        share_capped = ((stopped.unrolls == cap) & counted).sum(1) / needed
+        return mean_unrolls, share_capped
 
     def logits(
         self, inputs: Any, unrolls: int, every_unroll: bool = False, needed_answers: Tensor | None = None
@@ -51,7 +51,11 @@ class Stopping(Backend):
         return lambda answer: self.stopped(inputs, unrolls).logits[:, answer]
 
     def stopped(self, batch: Batch, cap: int, first_try: int = 0) -> Stopped:
-        """Most examples halt long before a high cap, so only those that have not are run again, for longer."""
+        """Runs a batch until each answer halts or reaches the cap.
+
+        Most examples halt long before a high cap. So the batch first runs for `first_try` unrolls, or for as many as in
+        training, and only the examples that have not halted are run again for longer.
+        """
         if self.is_by_token:
             network: Any = self.network
             assert isinstance(self._by, Exit)
@@ -60,13 +64,14 @@ class Stopping(Backend):
         found = stop(every_readout(self._backend, self._config, batch, count), self._config.layout.classes, self._by)
         running = ~found.halted.all(dim=1)
         if count < cap and running.any():
-            for own, later in zip(found, self.stopped(batch.rows(running), cap, _GROWTH * count), strict=True):
-                own[running] = later
+            longer = self.stopped(batch.rows(running), cap, _GROWTH * count)
+            for field, longer_field in zip(found, longer, strict=True):
+                field[running] = longer_field
         return found
 
 
 def every_readout(backend: Backend, config: TrialConfig, batch: Batch, unrolls: int) -> Tensor:
-    """The logits that a run of each count up to this one ends on."""
+    """The final logits of a run of each length from 1 to `unrolls`, [unrolls, examples, answers, outputs]."""
     if config.model.passes_through_shorter_runs:
         return backend.logits(batch, unrolls, every_unroll=True)
     return torch.cat([backend.logits(batch, count) for count in range(1, unrolls + 1)])
