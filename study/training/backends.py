@@ -1,4 +1,4 @@
-"""A trial's back end, and the exercise on which a fast one must give the reference's results."""
+"""Chooses a trial's back end, and defines the exercise on which a fast one must match the reference."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,11 +23,13 @@ from study.training.steps.segments import new_carry
 from study.training.steps.targets import training_targets
 from tasks.batch import Batch
 
+# The size of the exercise.
 _EXAMPLES_ON_A_CPU = 5
-_MOST_UNROLLS = 3  # of the same blocks: more would only pile up rounding errors
+_MOST_UNROLLS = 3  # with tied weights, more would only pile up rounding errors
 _TOKENS_WRITTEN = 2
 _RATE = 0.01
-# Compiling takes about a minute, so it is for trials that take a fast card five or more.
+
+# Compiling takes about a minute, so it is for trials that take five minutes or more on a fast GPU.
 _STEPS_THAT_REPAY_COMPILING = 300_000
 _FLOPS_THAT_REPAY_COMPILING = 1e16
 _FLOPS_OF_A_CALL = 2e8  # what a CPU could do in the time that a call of a small network spends in Python
@@ -35,13 +37,16 @@ _FLOPS_THAT_REPAY_A_PROOF = 1e9
 
 
 def training_backend(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype) -> Backend:
-    """On a card, its steps are captured, unless the reference or `torch` is asked for by name."""
+    """The back end that trains a trial. `wanted` is `auto` or a back end's name.
+
+    On a GPU, steps are captured as CUDA graphs, unless `reference` or `torch` is asked for by name.
+    """
     is_captured = next(model.parameters()).is_cuda and wanted not in (Backend.name, Pruned.name)
     if is_captured:
         leave_the_default_stream()
-    backend = backend_for(
-        model, config, Compiled.name if wanted == "auto" and repays_compiling(config) else wanted, precision
-    )
+    if wanted == "auto" and repays_compiling(config):
+        wanted = Compiled.name
+    backend = backend_for(model, config, wanted, precision)
     if is_captured:
         backend.recorder = CudaGraphs
     return backend
@@ -52,23 +57,22 @@ def repays_compiling(config: TrialConfig) -> bool:
 
 
 def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype = torch.float32) -> Backend:
-    """The back end that training would take, proven on all that a trial asks of it."""
-    return _proven_backend(
-        reference_backend(model, config, precision), config, wanted, config.train.batch_size, _exercise
-    )
+    """The fastest back end that matches the reference in scoring, decoding, gradients and the optimizer's update."""
+    reference = reference_backend(model, config, precision)
+    return _proven_backend(reference, config, wanted, config.train.batch_size, _exercise_training)
 
 
 def scoring_backend(model: nn.Module, config: TrialConfig, examples: int, new_tokens: int = 1) -> Backend:
-    """A back end that answers so many examples, each with a whole forward pass for each of its `new_tokens`.
+    """A back end for inference on this many examples, each of which takes a forward pass for each of `new_tokens`.
 
-    For little work it is the reference, as a fast path would take longer to prove itself.
+    A small job gets the reference, as proving a fast path would take longer than the job itself.
     """
     reference = reference_backend(model, config)
-    calls = new_tokens * (config.layout.answers if config.layout.feeds_back else 1)
-    flops = (
-        new_tokens * examples * config.forward_flops(config.example(1), Run(config.model.most_unrolls(config.layout)))
-    )
-    if flops + calls * _FLOPS_OF_A_CALL < _FLOPS_THAT_REPAY_A_PROOF:
+    layout = config.layout
+    calls = new_tokens * (layout.answers if layout.feeds_back else 1)
+    flops_of_a_pass = config.forward_flops(config.example(1), Run(config.model.most_unrolls(layout)))
+    work = new_tokens * examples * flops_of_a_pass + calls * _FLOPS_OF_A_CALL
+    if work < _FLOPS_THAT_REPAY_A_PROOF:
         return reference
     return _proven_backend(reference, config, "auto", examples, _exercise_scoring)
 
@@ -76,16 +80,19 @@ def scoring_backend(model: nn.Module, config: TrialConfig, examples: int, new_to
 def _proven_backend(
     reference: Backend, config: TrialConfig, wanted: str, examples: int, exercise: Callable[..., list[list[Tensor]]]
 ) -> Backend:
-    if config.model.is_pretrained:  # the other fast paths do not know the library's layers
+    """The fastest back end for batches of `examples` that gives the reference's results on `exercise`."""
+    if config.model.is_pretrained:  # the other fast paths do not know the layers of `transformers`
         takes_onednn = wanted != Backend.name and suits_onednn(reference)
         return OneDnn(reference.network).set_up_as(reference) if takes_onednn else reference
-    # A GPU's code is compiled for one size of batch, and then serves in training too.
-    batch = _batch(config, _EXAMPLES_ON_A_CPU if reference.device.type == "cpu" else examples).to(reference.device)
+    # A GPU's code is compiled for one batch size. With the real size here, it need not be compiled again.
+    batch_size = _EXAMPLES_ON_A_CPU if reference.device.type == "cpu" else examples
+    batch = _easiest_batch(config, batch_size).to(reference.device)
     longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
     return choose_backend(reference, Signature.of(batch, longest), examples, partial(exercise, config, batch), wanted)
 
 
 def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dtype = torch.float32) -> Backend:
+    """The back end that calls the network as it is written, in plain torch."""
     backend = Backend(model, precision)
     backend.micro_batch = config.train.micro_batch
     if config.train.segments > 1:
@@ -93,7 +100,7 @@ def reference_backend(model: nn.Module, config: TrialConfig, precision: torch.dt
     return backend
 
 
-def _batch(config: TrialConfig, examples: int) -> Batch:
+def _easiest_batch(config: TrialConfig, examples: int) -> Batch:
     return replace(config.example(examples), difficulty=torch.full([examples], config.task.levels().start))
 
 
@@ -103,7 +110,7 @@ def _unrolls_of_the_proof(config: TrialConfig) -> int:
 
 
 def _exercise_scoring(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
-    """The logits of scoring, and those of the first tokens that decoding writes."""
+    """The logits of a whole forward pass, and the logits of the first few tokens of decoding."""
     unrolls = _unrolls_of_the_proof(config)
     logits = [backend.logits(batch, unrolls)]
     if config.layout.feeds_back:
@@ -112,27 +119,30 @@ def _exercise_scoring(config: TrialConfig, batch: Batch, backend: Backend) -> li
     return [logits]
 
 
-def _exercise(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
-    """The results of scoring, a step's loss and gradients, and the optimizer's update."""
+def _exercise_training(config: TrialConfig, batch: Batch, backend: Backend) -> list[list[Tensor]]:
+    """The logits of scoring, one step's loss and gradients, and the optimizer's update."""
     [logits] = _exercise_scoring(config, batch, backend)
     unrolls = _unrolls_of_the_proof(config)
     weights: list[Tensor] = [weight for weight in backend.network.parameters() if weight.requires_grad]
     run = config.passes(unrolls)[-1].run
-    carry = _in_mid_course(backend, config, batch) if config.train.segments > 1 else None
-    loss, gradients, _ = backend.differentiator(weights)(batch, run, training_targets(batch, config, run), carry)
+    carry = _half_fresh_carry(backend, config, batch) if config.train.segments > 1 else None
+    differentiate = backend.differentiator(weights)
+    loss, gradients, _ = differentiate(batch, run, training_targets(batch, config, run), carry)
     carried = [[tensor] for tensor in (carry.x, carry.last_outputs) if tensor is not None] if carry else []
-    found = [logits, [loss], [gradient.clone() for gradient in gradients], *carried]
-    if config.train.has_a_plugins_optimizer:  # which every back end leaves to torch
-        return found
+    results = [logits, [loss], [gradient.clone() for gradient in gradients], *carried]
+    if config.train.has_a_plugins_optimizer:  # every back end runs such an optimizer in plain torch
+        return results
 
-    # The first update has the size of the rate even where a gradient is mere rounding. So the weights stand for them.
+    # An optimizer's first update is as large as the learning rate, even where a gradient is only rounding error.
+    # Two back ends would disagree there, so the optimizer is given the weights in place of the gradients.
     before = [weight.detach().clone() for weight in weights]
     make_optimizer(backend, config.train).step([weight.clone() for weight in before], _RATE)
-    return [*found, [weight.detach() - old for weight, old in zip(weights, before, strict=True)]]
+    update = [weight.detach() - old for weight, old in zip(weights, before, strict=True)]
+    return [*results, update]
 
 
-def _in_mid_course(backend: Backend, config: TrialConfig, batch: Batch) -> Carry:
-    """Every other example is in a later segment."""
+def _half_fresh_carry(backend: Backend, config: TrialConfig, batch: Batch) -> Carry:
+    """A carry in which every other example continues from an earlier segment, and the rest start afresh."""
     carry = new_carry(backend, config, batch)
     with torch.no_grad():
         outputs_of(backend.network, batch, Run(1), carry)

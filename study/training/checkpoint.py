@@ -28,12 +28,12 @@ class TrialState:
     history: list[Any] = field(default_factory=list)
     """The test scores that the continual metrics are made from: for each evaluation, a `continual.Entry` as a list."""
     curve: list[list[float]] = field(default_factory=list)
-    """The test scores that the time to a threshold is found from."""
+    """The test curve, as [step, FLOPs, score], from which the time to a threshold is computed."""
     stage: int = 0
     """The last stage that was begun."""
     optimizer_flops: int = 0
     donors: dict[str, list[int]] = field(default_factory=dict)
-    """The steps and the FLOPs that went into each donor, up to the last point that was borrowed."""
+    """For each donor, the steps and the FLOPs of its training up to the last point that was borrowed."""
     hardest: int = 0
     """The greatest difficulty that the trial or its donors train on."""
     splits: str = "held_out"
@@ -58,7 +58,7 @@ class Checkpoint:
         return cls(TrialState(**header), parts)
 
     def load_model(self, files: Files, device: torch.device | str = "cpu") -> tuple[nn.Module, TrialConfig]:
-        """The trained network in eval mode, and its configuration."""
+        """Returns the trained network in eval mode, and its configuration."""
         config = TrialConfig.of(self.state.config, files)
         model = build_model(config, self.state.seed)
         load_weights(model, config, self.parts["model"])
@@ -66,7 +66,7 @@ class Checkpoint:
 
 
 def stored_weights(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
-    """The tensors of the network that go into a checkpoint. They are not copied."""
+    """The network's tensors that go into a checkpoint. They are the network's own, and not copies."""
     left_out = _left_out(model, config)
     return {name: tensor for name, tensor in model.state_dict().items() if name not in left_out}
 
@@ -77,7 +77,7 @@ def load_weights(model: nn.Module, config: TrialConfig, weights: Mapping[str, Te
 
 
 def _left_out(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
-    """The weights that no checkpoint of a pretrained model has: unchanged ones, and the second name of a tied one."""
+    """The weights that checkpoints omit: a pretrained model's unchanged ones, and the second name of a tied one."""
     if not config.model.is_pretrained:
         return {}
     stored = {name for name, _ in model.named_parameters() if not config.model.is_in(name, config.unchanged_parts)}
@@ -85,9 +85,10 @@ def _left_out(model: nn.Module, config: TrialConfig) -> dict[str, Tensor]:
 
 
 def build_model(config: TrialConfig, seed: int) -> nn.Module:
-    """The untrained network. Its weights are drawn on the CPU, so that a seed gives the same on every device."""
-    if config.borrows and not config.train.shared_start:  # with its donor's seed, it would start from the same weights
+    """Builds the untrained network. Weights are drawn on the CPU, so a seed gives the same ones on any device."""
+    # A borrower has the same seed as its donor, so it would otherwise start from the same weights.
+    if config.borrows and not config.train.shared_start:
         seed = key(seed, "borrower")
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        return config.model.build(config.layout).train()  # `from_pretrained` gives one in eval mode
+        return config.model.build(config.layout).train()  # `from_pretrained` leaves a network in eval mode

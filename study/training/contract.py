@@ -1,4 +1,4 @@
-"""What every task, model and optimizer must do. A check raises Broken if its subject does not."""
+"""The checks that every task, model and optimizer must pass. A check that fails raises Broken."""
 
 import logging
 from collections.abc import Callable
@@ -29,7 +29,7 @@ _EXAMPLES = 64
 
 
 class Broken(AssertionError):
-    """The message says what was found."""
+    """A check has failed. The message says what it found."""
 
 
 def _require(holds: Any, problem: str) -> None:
@@ -43,6 +43,7 @@ def _draw(task: Task, seed: int = 0, split: Split = "train", step: int = 0, size
 
 
 def _show_the_same(first: Batch, second: Batch) -> bool:
+    """Whether two batches give a model the same inputs."""
     same_values = first.values is None or second.values is None or torch.equal(first.values, second.values)
     return same_values and torch.equal(first.tokens, second.tokens)
 
@@ -116,9 +117,10 @@ def a_batch_has_the_difficulty_asked_for(task: Task) -> None:
 def right_answers_score_one_and_wrong_ones_zero(task: Task) -> None:
     problems, batch = _draw(task)
     are_classes = task.picks_the_likeliest() and not batch.targets.is_floating_point()
-    wrong = (
-        (batch.targets + 1) % task.layout().classes if are_classes else batch.targets + 1 + batch.targets.abs().max()
-    )
+    if are_classes:
+        wrong = (batch.targets + 1) % task.layout().classes
+    else:
+        wrong = batch.targets + 1 + batch.targets.abs().max()
     for name, tokens, expected in (("right", batch.targets, 1), ("wrong", wrong, 0)):
         scores = task.score(problems, batch.targets, Answers(tokens), task.levels())
         if are_classes or ACCURACY in scores:
@@ -132,9 +134,9 @@ def each_answer_has_its_own_loss_and_decision(task: Task) -> None:
     known = targets.where(targets != IGNORE, 0)
     for name, found in (("loss", task.loss(outputs, known)), ("decide", task.decide(outputs))):
         _require(found.shape == targets.shape, f"{name} gives the shape {list(found.shape)}, not [examples, answers]")
-    one_by_one = [
-        losses_of(task.loss, *pair) for pair in zip(outputs.flatten(0, 1)[:, None], targets.reshape(-1, 1), strict=True)
-    ]
+    each_output = outputs.flatten(0, 1)[:, None]  # [examples * answers, 1, classes]
+    each_target = targets.reshape(-1, 1)  # [examples * answers, 1]
+    one_by_one = [losses_of(task.loss, output, target) for output, target in zip(each_output, each_target, strict=True)]
     together = losses_of(task.loss, outputs, targets).flatten()
     _require(torch.allclose(together, torch.cat(one_by_one), 1e-4, 1e-6), "an answer's loss depends on other answers")
     if targets.is_floating_point():
@@ -173,13 +175,13 @@ def the_flops_are_counted_right(config: TrialConfig) -> None:
     unrolls = config.model.most_unrolls(config.layout)
     model = build_model(config, 0)
     backend = Backend(model)
-    backend.with_a_loss = []  # a loss is not charged
+    backend.with_a_loss = []  # a module's extra loss is not charged to the budget
     as_one_stage = config.model_copy(update={"stages": [], "train": config.train.model_copy(update={"batch_size": 2})})
     learner = Learner(backend, as_one_stage, stage=0)
-    learner.step(batch, unrolls)  # with segments, the first step has a further pass
+    learner.step(batch, unrolls)  # with segments, the first step has an extra forward pass, which must not be counted
     with counting_flops() as counter:
-        for own in learner.passes(unrolls):
-            learner.add_pass(batch, own, torch.zeros(1, dtype=torch.long))
+        for loop_pass in learner.passes(unrolls):
+            learner.add_pass(batch, loop_pass, torch.zeros(1, dtype=torch.long))
     counted = counter.get_total_flops() / len(batch.tokens)
     said = as_one_stage.step_flops(unrolls) // len(batch.tokens)
     problem = f"training takes {counted:,.0f} FLOPs an example, and it says {said:,}. Without flops(), they are counted"
@@ -190,7 +192,7 @@ def logits_have_their_shape_and_see_no_later_token(config: TrialConfig) -> None:
     layout = config.layout
     model = build_model(config, 0).eval()
     _, batch = _draw(config.task, size=4)
-    for parameter in model.parameters():  # zeros would hide a leak
+    for parameter in model.parameters():  # a layer that starts at zero would hide a leak from later tokens
         parameter.data += 0.1 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
     unrolls = config.model.most_unrolls(layout)
     every_unroll = config.dense or bool(layout.gates)
@@ -251,7 +253,7 @@ MODEL_CHECKS: list[Callable[[TrialConfig], None]] = [
 
 
 def problems(config: TrialConfig) -> dict[str, str | None]:
-    """What each check finds, or None where it passes."""
+    """Runs every check on a configuration. Returns each check's problem by its name, or None where it passes."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")  # it logs the errors that it also raises
     logger.disabled = True
     of_the_task = [*TASK_CHECKS, *(GENERATOR_CHECKS if config.task.generates() else [])]

@@ -28,19 +28,19 @@ def prepare(threads: int, gpu: bool) -> torch.device:
     torch.set_flush_denormal(True)  # sharp attention makes denormal numbers, on which a CPU crawls
     torch.set_num_threads(threads)
     if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        # By default each freed activation goes back to the kernel, and is faulted in again the next step.
+        # By default, the memory of a freed activation goes back to the OS, and is faulted in again at the next step.
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
     if not gpu or why_no_gpu():
         return torch.device("cpu")
-    _ask_for_exact_repeats()
+    _prefer_deterministic_algorithms()
     return torch.device("cuda")
 
 
 @contextmanager
 def threads_for(parameters: int) -> Iterator[None]:
-    """Inside it, torch has one thread for a small network, and the caller's number for a large one."""
+    """A context in which torch uses one thread if the network is small. A large one keeps the caller's threads."""
     before = torch.get_num_threads()
     torch.set_num_threads(before if parameters >= _PARAMETERS_THAT_REPAY_THREADS else 1)
     try:
@@ -49,17 +49,19 @@ def threads_for(parameters: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _ask_for_exact_repeats() -> None:
-    """An operation that has no deterministic form still runs. `DeterministicPasses` asks for more."""
+def _prefer_deterministic_algorithms() -> None:
+    """Turns on torch's deterministic mode, but lets an operation with no deterministic form run with a warning."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # it adds a kernel to most
+    # Filling would add a kernel launch to most operations.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 class DeterministicPasses:
-    """Takes training's passes with deterministic forms only, until an operation turns out to have none.
+    """Runs training's passes in torch's strict deterministic mode, until an operation turns out not to allow it.
 
-    Fused attention has such a form, but torch takes it only where it would refuse any operation without one.
+    Fused attention has a deterministic form, but torch uses it only in strict mode, where any operation without such a
+    form raises an error. After that error, the passes are undone and run again, and strict mode stays off.
     """
 
     def __init__(self) -> None:
@@ -97,20 +99,20 @@ def why_no_gpu() -> str:
 
 
 def seed_noise(device: torch.device, seed: int) -> None:
-    """For a user's network that draws from torch's generator, as dropout does. Ours draw nothing."""
+    """Seeds torch's global generators, for a user's network that draws from them, as dropout does."""
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
 def free_memory(device: torch.device) -> bool:
-    """Gives back what the last trial held, and says whether the device still works in this process."""
+    """Frees the GPU memory that the last trial held. Returns whether the device still works in this process."""
     # CUDA is left to start inside a trial, so that an error at its start is reported as that trial's.
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return True
     try:
         torch.cuda.synchronize(device)
-        gc.collect()  # a trial's graphs hold their memory until then
+        gc.collect()  # a trial's CUDA graphs hold their memory until they are collected
         torch.cuda.empty_cache()
     except RuntimeError:  # after an illegal access, which the last trial reported, every later call fails too
         return False
@@ -125,6 +127,7 @@ def training_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def describe(device: torch.device) -> str:
+    """The model name of the GPU or the CPU."""
     if device.type == "cuda":
         try:
             return torch.cuda.get_device_name(device)

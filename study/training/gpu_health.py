@@ -1,4 +1,4 @@
-"""Whether a card can train, and whether an error is CUDA's."""
+"""Checks whether a GPU can train, and whether an error comes from CUDA."""
 
 import re
 from typing import NamedTuple
@@ -13,35 +13,40 @@ _TAKEN = re.compile(r"out of memory|busy or unavailable|ALLOC_FAILED")
 
 
 class GpuSupport(NamedTuple):
-    """What a machine's cards can do, as far as torch knows without starting on one."""
+    """What a machine's GPUs can do, as far as torch can tell without running on one."""
 
     problem: str = ""
-    """Why torch cannot use them."""
+    """Why torch cannot use the GPUs. Empty if it can."""
     bfloat16: bool = False
-    """Whether all have it in hardware."""
+    """Whether every GPU has bfloat16 in hardware."""
 
 
 class Fault(NamedTuple):
+    """Why a GPU failed its check."""
+
     text: str
     is_taken: bool = False
-    """Whether the card may be sound, and only has no room for one more process."""
+    """Whether the GPU may be healthy, and only lacks room for one more process."""
 
 
 def gpu_support() -> GpuSupport:
     if problem := device.why_no_gpu():
         return GpuSupport(problem)
-    return GpuSupport(
-        bfloat16=all(torch.cuda.get_device_capability(card)[0] >= 8 for card in range(torch.cuda.device_count()))
-    )
+    major_versions = [torch.cuda.get_device_capability(gpu)[0] for gpu in range(torch.cuda.device_count())]
+    return GpuSupport(bfloat16=all(major >= 8 for major in major_versions))
 
 
 def known_good_step(on: torch.device) -> Fault | None:
-    """A forward and a backward pass in plain torch. In a fresh process, no trial's code can be why it fails."""
+    """Checks a device with a forward and a backward pass in plain torch. Returns None if it passes.
+
+    In a fresh process, a failure cannot be the fault of a trial's code.
+    """
     inputs, weight = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0))
 
     def gradient(on: torch.device) -> torch.Tensor:
-        own = weight.to(on).requires_grad_()
-        return torch.autograd.grad((inputs.to(on) @ own).square().mean(), own)[0].cpu()
+        parameter = weight.to(on).requires_grad_()
+        loss = (inputs.to(on) @ parameter).square().mean()
+        return torch.autograd.grad(loss, parameter)[0].cpu()
 
     try:
         found = gradient(on)
@@ -53,6 +58,9 @@ def known_good_step(on: torch.device) -> Fault | None:
 
 
 def is_cuda_error(error: BaseException) -> bool:
-    """Such an error may be the card's or the trial's, and can spoil the process for good."""
+    """Whether an error comes from CUDA, other than by running out of memory.
+
+    The GPU or the trial may be at fault, and the process may be unable to use CUDA again.
+    """
     is_out_of_memory = isinstance(error, torch.OutOfMemoryError)
     return isinstance(error, RuntimeError) and not is_out_of_memory and bool(_OF_CUDA.search(str(error)))

@@ -1,4 +1,4 @@
-"""Measures what a trial needs of a card, by training it for a few steps. This has never run on a GPU."""
+"""Measures what a trial needs of a GPU, by training it for a few steps. This has never run on a GPU."""
 
 import time
 from collections.abc import Callable
@@ -14,19 +14,24 @@ from study.training.trainer import Trainer
 from tasks.reading.files import Files
 
 _TIMED_STEPS = 12
-_MOST_ROUNDS = 100  # of that many steps
+_MOST_ROUNDS = 100  # each has _TIMED_STEPS steps
 
 
 class GpuNeed(NamedTuple):
     gpu_bytes: int
+    """The GPU's total memory."""
     trial_bytes: int
-    """With the process's own CUDA context."""
+    """The trial's peak memory, including its process's CUDA context."""
     busy: float
-    """The share of a step's time in which the card works. For the rest, it waits for the host."""
+    """The share of a step's time in which the GPU works. For the rest, it waits for the host."""
 
 
 def settled_seconds(trainer: Trainer, train: Callable[[int], float]) -> float:
-    """What `train` says of some steps that are all replayed. Each unroll count has a graph to record before that."""
+    """The seconds that some steps take after the warm-up. `train` takes a number of steps and times them.
+
+    With CUDA graphs, the warm-up lasts until a whole round of steps is replayed, as each unroll count has its own graph
+    to record first.
+    """
     train(_TIMED_STEPS)
     for _ in range(_MOST_ROUNDS):
         updates = trainer.updates

@@ -8,7 +8,7 @@ from search_spaces.spec.schema import Asha, Eval
 
 @dataclass(frozen=True)
 class Assignment:
-    """All that decides a trial's numbers."""
+    """Everything that determines a trial's results."""
 
     config: dict[str, Any]
     seed: int
@@ -19,12 +19,13 @@ class Assignment:
     borrowed_at: tuple[float, ...] = ()
     """The shares of the budget at which other arms borrow this trial's weights."""
     probed: bool = False
+    """Whether the trial's encoder is probed when it is tested."""
     compared: str = ""
-    """The test metric whose score keeps each example's part."""
+    """The test metric that arms are compared on. Its score keeps each example's contribution."""
     backend: str = ""
-    """In place of the config's, which may be from an earlier launch. It can also name one fast path."""
+    """The back end to use in place of the config's, which may be an earlier launch's. It may name one fast path."""
     precision: str = "auto"
-    """What `auto` in the config stands for."""
+    """The precision to use if the config says `auto`."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,16 @@ class Score:
     deviation: float
     """The standard deviation over the examples."""
     shortcut: float | None = None
+    """The best value that one of the task's shortcuts gets on the same examples."""
     shortcut_name: str | None = None
     trained_on: bool = False
     """Whether the task's protocol has these examples in training too."""
     by_example: str = field(default="", repr=False)
-    """Of the metric that verdicts rest on, in the form of `by_example.py`."""
+    """Each example's contribution, packed by `by_example.py`. Only the metric that arms are compared on has it."""
 
     @classmethod
     def exact(cls, value: float) -> "Score":
-        """A fact about a run, such as its cost, which is no mean over examples."""
+        """A score with no sampling error, for a fact about a run such as its cost."""
         return cls(value, examples=1, deviation=0)
 
 
@@ -64,6 +66,6 @@ class Result:
     outcome: Literal["completed", "diverged"] | None = None
     needs_checkpoint: bool = False
     borrowed_at: tuple[float, ...] = ()
-    """Those of the assignment that this step's weights stand for."""
+    """The points of `Assignment.borrowed_at` at which other arms get this step's weights."""
     hardest: int | None = None
     """The greatest difficulty that the trial or its donors train on."""

@@ -21,38 +21,47 @@ _EXAMPLES_AT_ONCE = 16_384
 
 
 class Overlap(NamedTuple):
+    """How many of some test examples a trial has trained on."""
+
     shared: int
     examples: int
     at_least: bool
-    """Whether only the start of a long training was gone through."""
+    """Whether `shared` is a lower bound, as only the start of a long training run was checked."""
 
     def __str__(self) -> str:
         return f"{'at least ' if self.at_least else ''}{self.shared:,} of the {self.examples:,} test examples"
 
 
 def overlap(trained: Splits, seed: int, steps: int, part: Slice, scored: Splits) -> Overlap:
-    """How many examples of a test slice were among those of a trial's first steps. The slice may be another trial's."""
+    """Counts the examples of a test slice that occurred in a trial's first `steps` steps.
+
+    `trained` and `seed` are the trial's. `scored` has the slice's splits, which may belong to another trial.
+    """
     if not part.task.has_identity:
         return Overlap(0, 0, at_least=False)
     held_out = [each for each in eval_batches(part, scored, "test") if not each.trained_on]
     if not held_out:
         return Overlap(0, 0, at_least=False)
-    wanted = torch.cat([scored.fingerprints(part.task, each.problems) for each in held_out])
-    most = min(_MOST_STEPS, max(1, _MOST_EXAMPLES // trained.config.train.batch_size))
+    test_fingerprints = torch.cat([scored.fingerprints(part.task, each.problems) for each in held_out])
+    most_steps = min(_MOST_STEPS, max(1, _MOST_EXAMPLES // trained.config.train.batch_size))
     stream = Stream(trained, seed, torch.device("cpu"))
-    alike: dict[tuple[int, range], list[Request]] = defaultdict(list)
-    for request in _requests(stream, min(steps, most)):
-        alike[request.stage, request.levels].append(request)
+    by_stage_and_levels: dict[tuple[int, range], list[Request]] = defaultdict(list)
+    for request in _requests(stream, min(steps, most_steps)):
+        by_stage_and_levels[request.stage, request.levels].append(request)
 
-    met = torch.zeros_like(wanted, dtype=torch.bool)
-    for (stage, levels), own in alike.items():
-        for some in numbers_of(own).split(_EXAMPLES_AT_ONCE):
-            met |= torch.isin(wanted, scored.fingerprints(stream.tasks[stage], stream.problems(stage, some, levels)))
-    return Overlap(int(met.sum()), len(wanted), at_least=steps > most)
+    seen = torch.zeros_like(test_fingerprints, dtype=torch.bool)  # [test examples]
+    for (stage, levels), requests in by_stage_and_levels.items():
+        for numbers in numbers_of(requests).split(_EXAMPLES_AT_ONCE):
+            problems = stream.problems(stage, numbers, levels)
+            seen |= torch.isin(test_fingerprints, scored.fingerprints(stream.tasks[stage], problems))
+    return Overlap(int(seen.sum()), len(seen), at_least=steps > most_steps)
 
 
 def _requests(stream: Stream, steps: int) -> Iterator[Request]:
-    """It follows the budget as the trainer does, but takes a halting loop to run to its cap."""
+    """Yields the requests for examples that a trial's first steps made.
+
+    The budget is spent as the trainer spends it, except that a halting loop is assumed to run to its cap.
+    """
     config = stream.config
     timeline = Timeline(config, Assignment({}, stream.seed, stream.splits.evaluation))
     flops = cache(config.run_flops)
@@ -71,5 +80,6 @@ def _requests(stream: Stream, steps: int) -> Iterator[Request]:
             spent += 1
         else:
             unrolls = stream.unrolls(requests[0].levels, step, progress)
-            spent += sum(flops(each.run, stage) for each in config.passes(unrolls, key(stream.seed, "network", step)))
+            step_seed = key(stream.seed, "network", step)
+            spent += sum(flops(loop_pass.run, stage) for loop_pass in config.passes(unrolls, step_seed))
             spent += update_flops(stage)

@@ -12,10 +12,12 @@ from tasks.draws import key
 from tasks.reading.files import Files
 
 ReadDonor = Callable[[Source], bytes]
-"""Gives the checkpoint that another arm has for this trial."""
+"""A function that returns the bytes of the checkpoint that this trial borrows from another arm."""
 
 
 class Stages:
+    """Applies each stage's changes to a network's weights, and holds the snapshots that later stages rewind to."""
+
     def __init__(
         self, model: nn.Module, config: TrialConfig, state: TrialState, files: Files, read_donor: ReadDonor | None
     ) -> None:
@@ -26,17 +28,17 @@ class Stages:
         self.read_donor = read_donor
         self._trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.snapshots: dict[str, Tensor] = {}
-        """The weights that a later stage rewinds to, as STAGE.NAME."""
+        """The weights that a later stage rewinds to. A key is the stage's number, a dot and the weight's name."""
 
     def advance_to(self, number: int) -> bool:
-        """Begins each stage up to this one, and says whether the optimizer must start afresh."""
+        """Begins each stage up to `number`. Returns whether the optimizer must start afresh."""
         changed = False
         while self.state.stage < number:
             changed |= self.begin(self.state.stage + 1)
         return changed
 
     def begin(self, number: int) -> bool:
-        """Says whether any weights were replaced, frozen or released."""
+        """Applies a stage's changes. Returns whether any weights were replaced, frozen or unfrozen."""
         self.state.stage = number
         self.state.stage_start = self.state.step
         stage = self.config.stages[number] if self.config.stages else Stage()
@@ -49,7 +51,7 @@ class Stages:
         return self.freeze(number) or bool(stage.borrow or stage.rewind or stage.reset)
 
     def freeze(self, number: int) -> bool:
-        """Lets just those parameters train that the stage does not freeze, and says whether that is a change."""
+        """Freezes the parts that a stage freezes, and unfreezes the rest. Returns whether anything changed."""
         if not self.config.stages:
             return False
         parameters = dict(self.model.named_parameters())
@@ -61,7 +63,7 @@ class Stages:
         return before != [parameter.requires_grad for parameter in parameters.values()]
 
     def take_snapshots(self, spent: int) -> None:
-        """Copies each part whose rewind point has come, unless it has been copied."""
+        """Copies the weights of each part whose rewind point has been reached, unless they were copied before."""
         for number, stage in enumerate(self.config.stages):
             for part, at in stage.rewind.items():
                 if self.config.budget.units(share(at)) > spent:
@@ -70,6 +72,7 @@ class Stages:
                     self.snapshots.setdefault(f"{number}.{name}", weight.clone())
 
     def _borrow(self, part: str, source: Source) -> None:
+        """Loads a part's weights from a donor, and records what the donor's training cost."""
         data = self.read_donor(source) if self.read_donor and source.arm else self.files.read(source.file or "")
         donor = Checkpoint.from_bytes(data)
         config = self.config
@@ -83,5 +86,5 @@ class Stages:
             self.state.donors[name] = max(cost, self.state.donors.get(name, cost))
 
     def _load(self, part: str, weights: Mapping[str, Tensor]) -> None:
-        for name, own in self.config.part(self.model.state_dict(), part).items():
-            own.copy_(weights[name])
+        for name, tensor in self.config.part(self.model.state_dict(), part).items():
+            tensor.copy_(weights[name])

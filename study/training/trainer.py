@@ -30,14 +30,17 @@ from study.training.timeline import Timeline
 from tasks.batch import IGNORE
 from tasks.reading.files import Files
 
-# Clipping and layer norm keep most blow-ups finite, so a loss this many times that of outputs of zero counts too.
-_DIVERGED = 100
-_TARGETS_OF_THAT_LOSS = 32
-_LEAST_LOSS_OF_ZEROS = math.log(2)  # as with two classes. A log-likelihood of real targets can be near 0 by chance
+# Clipping and layer norm keep most blow-ups finite. So a trial has also diverged if its loss is this many times the
+# baseline, which is the loss of a network that outputs only zeros.
+_DIVERGENCE_FACTOR = 100
+_BASELINE_TARGETS = 32
+_LEAST_BASELINE = math.log(2)  # as with two classes. A log-likelihood of real targets can be near 0 by chance
 _LAST_FINITE = "sound"  # the name of this part in stored checkpoints
 
 
 class Trainer:
+    """Holds one trial's network, optimizer and data. `advance` trains it, and `checkpoint` and `restore` save it."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -65,9 +68,8 @@ class Trainer:
         self.stream = make_stream(splits, assignment.seed, device)
 
         self.model = build_model(config, assignment.seed).to(device)
-        precision = training_dtype(
-            assignment.precision if config.train.precision == "auto" else config.train.precision, device
-        )
+        precision_name = assignment.precision if config.train.precision == "auto" else config.train.precision
+        precision = training_dtype(precision_name, device)
         self.backend = make_backend(self.model, config, assignment.backend or config.train.backend, precision)
         if not config.budget.trains:
             self.model.requires_grad_(False)  # so that no optimizer's state is made
@@ -79,17 +81,20 @@ class Trainer:
 
         self.evaluator = Evaluator(self.backend, splits, self.state, assignment.compared)
         self.scorers = scorers_for(assignment, self.evaluator, self.state)
-        self._last_finite = self._copy_weights()  # those of the last evaluation, in case of divergence
+        self._last_finite = self._copy_weights()  # a trial that diverges goes back to its last evaluation's weights
 
     @property
     def spent(self) -> int:
-        """In the budget's unit: steps or FLOPs."""
+        """The budget spent so far, in the budget's unit: steps or FLOPs."""
         return self.state.flops if self.config.budget.flops else self.state.step
 
     def advance(self, interrupt: Callable[[], bool] = lambda: False) -> Result:
-        """Trains up to the next evaluation and makes it, unless `interrupt` is true after some step."""
+        """Trains up to the next evaluation, and evaluates.
+
+        If `interrupt` returns true after a step, training stops there, and the result has no metrics.
+        """
         start = self.spent
-        # A stage begins here and not where the one before it ends, whose last checkpoint is still its own.
+        # A stage begins only now, so that the last checkpoint of the stage before it has that stage's weights.
         if self.stages.advance_to(self.timeline.stage_at(start)):
             self._start_learning()
         for pause in self.timeline.pauses_after(start):
@@ -104,29 +109,33 @@ class Trainer:
             return self._evaluate(start)
 
     def train_steps(self, count: int = 1) -> None:
-        """Only a loop that may end early reads a value back from the device: how far it went."""
+        """Takes some steps, with no evaluation.
+
+        Nothing is read back from the device, except the unroll count of a loop that may end early.
+        """
         for _ in range(count):
             self._issue_step()
         self.updates.finish()
 
     def _issue_step(self) -> None:
+        """Hands the next step to `updates`, which may defer it until `finish`, and charges it to the budget."""
         state = self.state
         spent = self.spent
         before = self.timeline.stage_progress(state.stage, spent)
         rows, unrolls = self.stream.rows(state.stage, state.stage_start, state.step, before)
-        for_the_update = self._optimizer_flops if self.config.train.charge_optimizer else 0
+        update_flops = self._optimizer_flops if self.config.train.charge_optimizer else 0
 
         def rate_of(flops: int) -> float:
-            cost = 1 if self.config.budget.steps else flops + for_the_update
+            cost = 1 if self.config.budget.steps else flops + update_flops
             after = self.timeline.stage_progress(state.stage, spent + cost)
             return learning_rate(self.config.train, before, after)
 
-        state.flops += self.updates.take(rows, unrolls, rate_of) + for_the_update
+        state.flops += self.updates.take(rows, unrolls, rate_of) + update_flops
         state.step += 1
         state.optimizer_flops += self._optimizer_flops
 
     def run(self) -> Iterator[Result]:
-        """The result of each evaluation, to the trial's end."""
+        """Trains to the trial's end, and yields the result of each evaluation."""
         while True:
             result = self.advance()
             yield result
@@ -134,6 +143,7 @@ class Trainer:
                 return
 
     def position(self) -> Result:
+        """How far the trial has come, as a result without metrics."""
         return Result(self.state.step, self.state.flops, self._progress(), self.timeline.stage_at(self.spent))
 
     def validate(self) -> dict[str, Score]:
@@ -141,15 +151,19 @@ class Trainer:
             return self.evaluator.scores(slices(self.config.task, self.assignment.evaluation, "val"), "val")
 
     def test(self, ended: bool, diverged: bool = False, stage_points: int = 1) -> dict[str, Score]:
+        """The test scores that are due now. A search trial has none. `Moment` describes the arguments."""
         moment = Moment(self.timeline.tests_by(self.spent), ended, diverged, stage_points)
         scores: dict[str, Score] = {}
         with self.optimizer.averaged():
             for scorer in self.scorers:
-                scores |= scorer(moment) | scores  # of two with one name, the first stays
+                scores |= scorer(moment) | scores  # if two scorers give the same metric, the first one wins
         return scores
 
     def checkpoint(self) -> Checkpoint:
-        """Its model is the one that is scored. If that is an average, the optimizer's part has the other weights."""
+        """The trial's whole state. Its part `model` has the weights that are scored.
+
+        With `train.ema` those are the averaged weights, and the part `optimizer` has the raw ones in their place.
+        """
         with self.optimizer.averaged():
             parts = {
                 "model": self._copy_weights(),
@@ -177,7 +191,7 @@ class Trainer:
         self._loss_sum.copy_(parts["trainer"]["loss_sum"])
 
     def _start_learning(self) -> None:
-        """With the parameters that train now, and an optimizer that remembers nothing."""
+        """Sets up the steps for the parameters that train now, with a fresh optimizer."""
         kind = Updates
         if self.backend.recorder:
             kind = CapturedUpdates
@@ -189,7 +203,7 @@ class Trainer:
         self._optimizer_flops = self.config.optimizer_flops(self.state.stage)
 
     def _evaluate(self, start: int) -> Result:
-        """`start` is what was spent when this stretch of training began."""
+        """Scores the network and makes the result. `start` is the budget spent when `advance` was called."""
         metrics = self._finite_metrics()
         diverged = not metrics
         if diverged:
@@ -202,7 +216,7 @@ class Trainer:
         if ended or self.timeline.tests_by(self.spent) > self.timeline.tests_by(start):
             scores = self.test(ended, diverged, self.timeline.stage_points_between(start, self.spent))
         rungs = () if diverged else self.timeline.rungs_between(start, self.spent)
-        # The last finite weights of a donor that diverged stand for the points that it did not reach.
+        # A donor that diverged lends its last finite weights at all the points that it did not reach.
         borrowed_at = self.timeline.borrowings_between(start, self.timeline.end if ended else self.spent)
         stage_ended = self.timeline.stage_at(self.spent) != self.state.stage
         return Result(
@@ -225,22 +239,23 @@ class Trainer:
         loss = float(self._loss_sum) / max(1, steps)
         self._loss_sum.zero_()
         self.state.evaluated_step = self.state.step
-        if not loss < self._loss_of_divergence:  # which NaN is not, either
+        if not loss < self._loss_of_divergence:  # written so that NaN counts as diverged
             return {}
         metrics = {name: score.value for name, score in self.validate().items()}
         if VALIDATION_LOSS not in metrics:
             return {}
-        of_modules = {metric_name("train", name): float(value) for name, value in self.backend.metrics.items()}
-        finite = {name: value for name, value in of_modules.items() if math.isfinite(value)}
+        module_metrics = {metric_name("train", name): float(value) for name, value in self.backend.metrics.items()}
+        finite = {name: value for name, value in module_metrics.items() if math.isfinite(value)}
         return metrics | finite | ({TRAINING_LOSS: loss} if steps else {})
 
     @cached_property
     def _loss_of_divergence(self) -> float:
-        targets = self.config.example(_TARGETS_OF_THAT_LOSS).targets
-        targets = targets[targets != IGNORE][None, -_TARGETS_OF_THAT_LOSS:]
+        """The mean training loss at which the trial counts as diverged."""
+        targets = self.config.example(_BASELINE_TARGETS).targets
+        targets = targets[targets != IGNORE][None, -_BASELINE_TARGETS:]  # [1, targets]
         zeros = torch.zeros(*targets.shape, self.config.layout.classes)
-        of_zeros = abs(float(losses_of(self.config.task.loss, zeros, targets).mean()))
-        return math.inf if math.isnan(of_zeros) else _DIVERGED * max(of_zeros, _LEAST_LOSS_OF_ZEROS)
+        baseline = abs(float(losses_of(self.config.task.loss, zeros, targets).mean()))
+        return math.inf if math.isnan(baseline) else _DIVERGENCE_FACTOR * max(baseline, _LEAST_BASELINE)
 
     def _progress(self) -> float:
         return min(1.0, self.spent / self.timeline.end) if self.timeline.end else 1.0
