@@ -50,16 +50,22 @@ Examples = pl.DataFrame | Iterable[Mapping[str, Any]]
 
 @dataclass(frozen=True)
 class Space:
-    """A valid space. Make one with `load_space`."""
+    """A validated search space, which `launch` runs. Make one with `load_space`."""
 
     name: str
     arms: dict[str, dict[str, Any]]
-    """Each arm's settings, with every default."""
+    """Each arm's settings by the arm's name, with the defaults filled in."""
     _options: Options
 
 
 class Model:
-    """A trial's network at one checkpoint, on the CPU."""
+    """A trial's network at one checkpoint, on the CPU. Get one from `Study.load_model`.
+
+    `network` is the torch module, in eval mode. You may edit it or replace it, and the methods then run your version.
+
+    The methods take `examples` as a polars or pandas frame, or as a list of dicts, in the task's own format. The frame
+    that `Study.examples` returns is accepted too. A bad example raises BadInput.
+    """
 
     def __init__(self, predictor: Predictor) -> None:
         self.network: nn.Module = predictor.network
@@ -67,27 +73,46 @@ class Model:
 
     @property
     def settings(self) -> dict[str, Any]:
+        """The trial's settings that have an effect, by their paths, such as `model.width`."""
         return self._predictor.config.settings()
 
     def predict(self, examples: Examples) -> list[Any]:
-        """Each example's answer, as a user would write it."""
+        """Returns a list with the model's answer to each example, in the form in which a user would write it.
+
+        An example may have a key `unrolls`, which sets its unroll count. Without it, the loop runs as it does in
+        scoring.
+        """
         with self._running("Answering") as progress:
             return self._current().predict(examples, progress)
 
     def logits(self, examples: Examples, unrolls: int | None = None) -> Tensor:
-        """[unrolls, examples, answers, classes]. An answer that is written token by token is given the true ones."""
+        """Returns the logits after each unroll, [unrolls, examples, answers, classes].
+
+        An answer that is written token by token is teacher-forced. The examples must have the same length. By default,
+        `unrolls` is the largest count that any of them needs.
+        """
         with self._running("Computing logits"):
             return self._current().logits(examples, unrolls)
 
     def states(self, examples: Examples, unrolls: int | None = None) -> Tensor:
-        """[unrolls, examples, positions, width]: the loop's state after each unroll."""
+        """Returns the loop's state after each unroll, [unrolls, examples, positions, width].
+
+        The examples must have the same length. By default, `unrolls` is the largest count that any of them needs.
+        """
         with self._running("Computing states"):
             return self._current().states(examples, unrolls)
 
     def run(
         self, examples: Examples, unrolls: int | None = None, patch: Mapping[int, Tensor] | None = None
     ) -> Unrolled:
-        """`states`, `logits` and `attention`. `patch={2: x}` replaces the state after two unrolls, `states[1]`."""
+        """Runs the loop, and returns its `states`, `logits` and `attention` after each unroll, as a named tuple.
+
+        `states`, `logits` and `unrolls` are as in the methods `states` and `logits`. `attention` is [unrolls, blocks,
+        examples, heads, queries, keys].
+
+        `patch` replaces states during the run. `patch={2: x}` puts `x` in place of the state after two unrolls, which
+        is `states[1]`, and the loop goes on from there.
+        """
         with self._running("Running the loop"):
             return self._current().run(examples, unrolls, {} if patch is None else patch)
 
@@ -97,12 +122,15 @@ class Model:
             yield progress
 
     def _current(self) -> Predictor:
-        """A user may have put another network in its place."""
+        """The predictor with the present `network`, which a user may have replaced."""
         return replace(self._predictor, network=self.network)
 
 
 class Study:
-    """A study's folder. Each call reads the ledger anew, so it works while the study runs."""
+    """A study's results, read from its folder at `path`. Get one from `launch` or `open_study`.
+
+    Each method reads the ledger anew, so it also works while the study runs. The tables are polars frames.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self._folder = Folder.existing(path)
@@ -117,35 +145,50 @@ class Study:
         return shown._repr_mimebundle_(include, exclude)
 
     def trust(self) -> list[str]:
-        """Allows its plug-ins to run, from now on, and returns their names. A launch does that too."""
+        """Allows the study's plug-ins to run from now on, and returns their names.
+
+        A plug-in is Python code, so trust only a study whose source you know. Launching a study trusts its plug-ins
+        too.
+        """
         snapshot = self._folder.snapshot()
         return trust_all(snapshot.study.versions, snapshot.files)
 
     def state(self) -> str:
-        """running, finished, interrupted or failed."""
+        """Returns `running`, `finished`, `interrupted` or `failed`."""
         return self._folder.snapshot().state
 
     def trials(self) -> pl.DataFrame:
+        """Returns a table with a row for each trial: its arm, seed, outcome and cost, and a column for each setting."""
         return tables.trials_table(Results(self._folder))
 
     def metrics(self) -> pl.DataFrame:
+        """Returns the learning curves, as a table with a row for each metric at each evaluation of each trial."""
         return tables.metrics_table(Results(self._folder))
 
     def summary(self) -> pl.DataFrame:
+        """Returns a table with a row for each arm and test metric: the mean, its interval and the best shortcut."""
         return tables.summary_table(Results(self._folder))
 
     def verdicts(self) -> list[str]:
-        """The sentences, at the full budget."""
+        """Returns the study's conclusions at the full budget, as sentences. `comparisons` has their numbers."""
         return list(map(statement, Findings(Results(self._folder)).at_the_full_budget()))
 
     def comparisons(self) -> pl.DataFrame:
+        """Returns a table with a row for each comparison of two arms at one budget.
+
+        A row has the difference in the compared metric, its interval, the p-value, the finding and any caveats.
+        """
         return tables.verdicts_table(Results(self._folder))
 
     def scaling(self) -> pl.DataFrame:
+        """Returns a table of each family's FLOPs to reach the target score, and its multiplier against a reference."""
         return tables.scaling_table(Results(self._folder))
 
     def laws(self, law: LawName | None = None) -> pl.DataFrame:
-        """The parameters of a scaling law: `compute`, `size` or `depth`. By default it is the space's `fit`."""
+        """Fits a scaling law, and returns a table with a row for each of its parameters.
+
+        `law` is `compute`, `size` or `depth`. By default it is the one that the space's `fit` names.
+        """
         return tables.laws_table(fit_of_a_study(Results(self._folder), law))
 
     def report(self) -> Path:
@@ -154,31 +197,47 @@ class Study:
             return export(Findings(Results(self._folder)))
 
     def load_model(self, trial: str, step: int | None = None) -> Model:
-        """`trial` is a trial's id, or an arm's name for its winner."""
+        """Loads a trial's network from a checkpoint, onto the CPU.
+
+        `trial` is a trial's id, or an arm's name for that arm's winner. `step` picks a checkpoint, and the default is
+        the last. Raises BadInput if there is no such trial or checkpoint.
+        """
         snapshot = self._folder.snapshot()
         data = self._folder.checkpoint(snapshot.study, snapshot.trial(trial), step)
         network, config = Checkpoint.from_bytes(data).load_model(snapshot.files)
         return Model(Predictor(network, config, tuple(slices(config.task, snapshot.study.space.eval, "test"))))
 
     def winners(self) -> dict[str, str]:
-        """The trial that each arm's name stands for."""
+        """Returns the id of each arm's winner, by the arm's name. Other methods use that trial when given the name."""
         return {arm: row.winner.id for arm, row in Results(self._folder).all_standings.items() if row.winner}
 
     def export(self, trial: str, weights: bool = False) -> str:
-        """A short space that trains just this trial's configuration. With `weights`, it starts from its checkpoint."""
+        """Returns the text of a short space file that trains just this trial's configuration.
+
+        `trial` is a trial's id or an arm's name. With `weights`, training starts from the trial's last checkpoint.
+        """
         return exported_space(self._folder, trial, weights).text
 
     def examples(self, trial: str, slice: str | None = None) -> pl.DataFrame:
-        """A row for each example of a test slice, which is named as in the metrics. None is the default slice."""
+        """Runs a trial's model on a test slice, and returns a table with a row for each example.
+
+        The columns are `input`, `target`, `answer`, `correct`, `unrolls` and `slice`. `trial` is a trial's id or an
+        arm's name. `slice` is a slice's name as it appears in the metrics, or None for the default slice.
+        """
         model = self.load_model(trial)
         with model._running("Scoring examples") as progress:
             return examples_table(model.network, model._predictor.config, self._folder.snapshot(), slice, progress)
 
 
 def load_space(source: str | Path, *, scale: str | None = None, settings: Mapping[str, Any] | None = None) -> Space:
-    """A shipped space by its name, or a file. `settings` are values by path, as `--set` gives them."""
+    """Reads and validates a space. Raises BadInput if it is not valid.
+
+    `source` is the name of a shipped space or the path of a file. `scale` names one of the space's sets of overrides,
+    such as `smoke`. `settings` overrides values by their paths as `--set` does, such as `{"confirm.seeds": 3}`.
+    """
 
     def plain(value: Any) -> Any:
+        """Converts a value that `json` cannot write, such as an array or a path, to one that it can."""
         if isinstance(value, Mapping):
             return dict(value.items())
         if hasattr(value, "tolist"):
@@ -209,13 +268,34 @@ def launch(
     redo: str | Iterable[str] = (),
     patience: float = PATIENCE_SECONDS,
 ) -> Study:
-    """Runs a study or continues it, as the command does, in a process of its own. Times are in seconds."""
+    """Runs a study in a process of its own, or continues it if it exists, and returns it when the launch ends.
+
+    Args:
+        space: A result of `load_space`, the name of a shipped space, or the path of a file.
+        out: The folder for studies and for the MLflow store.
+        name: The study's name. By default it is the space's name, followed by any scale.
+        time_limit: The seconds after which to stop. The same call continues the study.
+        max_concurrent: The most trials that run at once. By default, as many run as fit.
+        cpus_per_trial: The CPUs of each trial, which are also its threads. The default is 1.
+        gpus_per_trial: The GPUs of each trial, which may be a fraction. By default it follows the trials' size.
+        address: A Ray cluster's address. By default it is RAY_ADDRESS, or else a private local Ray is started.
+        wait_for_nodes: Whether to wait for an autoscaler if no node can hold a trial yet.
+        storage: Where all nodes write checkpoints, and where the ledger is copied to.
+        tracking_uri: The MLflow store. By default it is MLFLOW_TRACKING_URI, or else the store in `out`.
+        redo: The arm or arms to train again if they have changed.
+        patience: The seconds to wait for storage that fails, or for a worker that is silent.
+
+    Raises:
+        BadInput: The space or an argument is not valid.
+        StudyFailed: The launch ended in failure.
+        KeyboardInterrupt: The launch was interrupted. The study keeps its work.
+    """
     positive = {"time_limit": time_limit, "max_concurrent": max_concurrent, "cpus_per_trial": cpus_per_trial}
     for argument, value in (positive | {"patience": patience}).items():
         if value is not None and (isinstance(value, bool) or not value > 0):
             raise BadInput(f"{argument} is {value}, but it should be a number above 0.")
     request = Request.of(address, cpus_per_trial, gpus_per_trial, max_concurrent, wait_for_nodes, patience)
-    again = (redo,) if isinstance(redo, str) else tuple(redo)
+    arms_to_redo = (redo,) if isinstance(redo, str) else tuple(redo)
     options = replace(
         space._options if isinstance(space, Space) else Options(space),
         out=out,
@@ -224,7 +304,7 @@ def launch(
         storage=storage,
         tracking_uri=tracking_uri,
         time_limit=time_limit,
-        redo=again,
+        redo=arms_to_redo,
     )
     ending = in_subprocess.launch(options, progress_display())
     for warning in ending.warnings:
@@ -237,4 +317,5 @@ def launch(
 
 
 def open_study(path: str | Path) -> Study:
+    """Opens the study in a folder, such as `runs/NAME`. It may still be running. Raises BadInput if there is none."""
     return Study(path)
