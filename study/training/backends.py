@@ -22,6 +22,7 @@ from study.training.steps.optimizer import make_optimizer
 from study.training.steps.segments import new_carry
 from study.training.steps.targets import training_targets
 from tasks.batch import Batch
+from tasks.errors import BadInput
 
 # The size of the exercise.
 _EXAMPLES_ON_A_CPU = 5
@@ -68,9 +69,13 @@ def scoring_backend(model: nn.Module, config: TrialConfig, examples: int, new_to
     A small job gets the reference, as proving a fast path would take longer than the job itself.
     """
     reference = reference_backend(model, config)
+    try:
+        example = config.example(1)
+    except BadInput:  # a model that is logged to MLflow lacks its training file, and a proof needs examples from it
+        return reference
     layout = config.layout
     calls = new_tokens * (layout.answers if layout.feeds_back else 1)
-    flops_of_a_pass = config.forward_flops(config.example(1), Run(config.model.most_unrolls(layout)))
+    flops_of_a_pass = config.forward_flops(example, Run(config.model.most_unrolls(layout)))
     work = new_tokens * examples * flops_of_a_pass + calls * _FLOPS_OF_A_CALL
     if work < _FLOPS_THAT_REPAY_A_PROOF:
         return reference

@@ -15,6 +15,7 @@ from search_spaces.spec.schema import Eval
 from search_spaces.spec.splits import Splits
 from search_spaces.spec.trial import TrialConfig
 from study.api import open_study
+from study.record.storage import Storage
 from study.training import contract
 from study.training.interface import Assignment
 from study.training.scoring.prediction import Predictor
@@ -308,3 +309,16 @@ def test_the_dry_run_gives_the_share_of_padding(tmp_path, capsys):
     settings = {"task": {"kind": "sequences"}, "model": {}, "train": {"data": "rows"}, "eval": evaluation, "arms": None}
     notices = command_json(capsys, "launch", "--dry-run", "--space", write_space(tmp_path, **settings))["notices"]
     assert f"{1 - 5 / 104:.1%} of what training pays for is padding" in str(notices)
+
+
+def test_a_model_predicts_without_its_training_file(tmp_path):
+    """A model that is logged to MLflow carries the vocabulary, and not the table that it was made from."""
+    files = Files()
+    config = config_of(table(reversals([2])), files)
+    network = randomized(config)
+    expected = Predictor(network, config).predict(["a b"])
+    storage = Storage(str(tmp_path))
+    files.keep_in(storage)
+    (tmp_path / config.train.data).unlink()
+    without_the_file = TrialConfig.of(config.model_dump(mode="json"), Files(storage))
+    assert Predictor(network, without_the_file).predict(["a b"]) == expected
