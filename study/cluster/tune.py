@@ -7,6 +7,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import tempfile
 import time
 import warnings
@@ -28,6 +29,7 @@ from study.search.messages import Job, Update
 from study.search.planner import Planner
 
 _WIND_DOWN_SECONDS = 20
+_SWITCH_SECONDS = 0.0002
 _DIED = "It died, perhaps for lack of memory."
 # Tune's loop visits every trial that it has ever had, so a long study gets a fresh Tuner now and then.
 _TRIALS_PER_WORKER_AND_TUNER = 200
@@ -264,6 +266,8 @@ def run_trials(
     for name in ("ray", "ray.tune", "ray.train", "ray.air"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     gc.freeze()  # otherwise each full garbage collection walks through all that torch and Ray have imported
+    # A worker waits for each answer of this thread, which waits this long for the MLflow thread after each system call.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     while not stop.requested:
         driver = _Driver(planner, cluster, stop, watchdog, on_tick)
         try:

@@ -69,9 +69,8 @@ class Worker(tune.Trainable):
         self.job: Job = new_config["job"]
         held_much_memory = self.attempt and (self.attempt.has_a_large_network or self.attempt.job.unscored)
         self.attempt = None
-        if (
-            held_much_memory
-        ):  # a trainer has reference cycles, so many networks could pile up before Python collects them
+        # A trainer has reference cycles, so many networks could pile up before Python collects them.
+        if held_much_memory:
             gc.collect()
         self.device_works = device.free_memory(self.device)
         return True

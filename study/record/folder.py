@@ -191,7 +191,7 @@ class Folder:
                 f"{trial.id} has no checkpoint: it is {trial.outcome}, "
                 f"and checkpoints.keep is {study.space.checkpoints.keep}."
             )
-        stored = by_step.get(step or max(by_step))
+        stored = by_step.get(max(by_step) if step is None else step)
         steps = f"Its checkpoints are at the steps {', '.join(map(str, by_step))}."
         if stored is None:
             raise BadInput(f"{trial.id} has no checkpoint at step {step}. {steps}")

@@ -62,9 +62,8 @@ class Planner:
         self._retried = {trial.id for trial in self._waiting if trial.outcome == "failed"}
         for trial in self._waiting:
             trial.outcome = "interrupted"
-        killed = [
-            trial for trial in self.trials.values() if trial.outcome == "running"
-        ]  # these have been set aside since the kill
+        # Any trial that is still marked as running was killed, and has been set aside since.
+        killed = [trial for trial in self.trials.values() if trial.outcome == "running"]
         for trial in killed:
             trial.outcome = "interrupted"
         ledger.put_trials(*self._waiting, *killed)
@@ -79,7 +78,9 @@ class Planner:
         self._new_trials = NewTrials(self.study, self.arms, ledger)
         self._cached_schedule: Schedule | None = None
         for trial in current:
-            self._delete_unwanted_checkpoints(trial)
+            if dropped := self._drop_unwanted_checkpoints(trial):
+                ledger.put_trials(trial)
+                self._delete(dropped)
 
     def has_work(self) -> bool:
         unfinished = any(not trial.superseded for trial in self._waiting + self._to_score)
@@ -308,11 +309,11 @@ class Planner:
             self.live.discard(trial.id)
         may_change_the_winner = trial.phase == "search" and trial.finished and not trial.superseded
         affected = self._update_winner(trial) if may_change_the_winner else []
-        self.ledger.put_trials(trial, *affected, result=result, notable=notable)
+        dropped = [stored for changed in (trial, *affected) for stored in self._drop_unwanted_checkpoints(changed)]
+        self.ledger.put_trials(trial, *affected, result=result, notable=notable or bool(dropped))
+        self._delete(dropped)
         if trial.scores and self.space.confirm.span:
             self._cached_schedule = None
-        for changed in (trial, *affected):
-            self._delete_unwanted_checkpoints(changed)
         # Retried trials come first, and their failing again says nothing of the rest.
         if trial.outcome == "failed" and trial.id not in self._retried:
             self._stop_if_all_fail(trial)
@@ -340,17 +341,18 @@ class Planner:
             self._cached_schedule = None
         return changed
 
-    def _delete_unwanted_checkpoints(self, trial: Trial) -> None:
+    def _drop_unwanted_checkpoints(self, trial: Trial) -> list[StoredCheckpoint]:
+        """Takes them off the trial's list, and returns them. Their files may go once the ledger has the trial."""
         if trial.arm not in self.arms:
-            return
+            return []
         counts = not trial.superseded and (trial.phase == "confirm" or trial is self._search_of(trial).winner)
         dropped = _unwanted_checkpoints(trial, self.space.checkpoints, counts)
-        if not dropped:
-            return
         trial.checkpoints = [stored for stored in trial.checkpoints if stored not in dropped]
-        self.ledger.put_trials(trial)
+        return dropped
+
+    def _delete(self, checkpoints: list[StoredCheckpoint]) -> None:
         for place in self.places:
-            for stored in dropped:
+            for stored in checkpoints:
                 with suppress(OSError):
                     place.delete(stored.path)
 

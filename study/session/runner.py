@@ -29,7 +29,7 @@ from study.session.growth import Plan
 from study.session.opening import plan_launch, read_for_launch, shipped_digest
 from study.session.options import Options
 from study.tracking.background import BackgroundMirror
-from study.tracking.mirror import RESULT_FILES
+from study.tracking.outputs import RESULT_FILES, outputs_are_current
 from study.tracking.store import Store
 from tasks.errors import BadInput
 from tasks.reading.files import Files
@@ -156,12 +156,14 @@ class _Run:
     progress: Progress
     stack: ExitStack
     mirror: BackgroundMirror | None = None
+    had_work: bool = False
 
     def train(self, executor: Executor, request: Request, valid: ValidSpace) -> None:
         """Runs the trials, and notes in the launch's record whether it finished, was interrupted or failed."""
         record = self.record
         try:
-            finished = not self.planner.has_work() or executor(self.planner, request, valid, self.stop, self._tick)
+            self.had_work = self.planner.has_work()
+            finished = not self.had_work or executor(self.planner, request, valid, self.stop, self._tick)
             record.state = "finished" if finished else "interrupted"
         except StudyFailed as error:
             self._fail(str(error))
@@ -225,22 +227,29 @@ class _Run:
                 self.planner.ledger.put_launch(record)
             self.held.copy_now()  # before the report, as a job that is stopped may be killed within seconds
             self.progress.update(record.workers, ["Writing the report, and bringing MLflow up to date."], last=True)
-
-            def give_up() -> bool:
-                return bool(stop.signals) and stop.overdue(_MIRROR_SECONDS_AFTER_SIGNAL)
-
-            mirror = self._start_mirror()
-            mirrored = mirror.catch_up(give_up)
-            findings = Findings(Results(self.folder, running=False))
-            try:
-                export(findings)
-                for place in self.planner.places[1:]:
-                    place.check_is_there()
-                    for name in RESULT_FILES:
-                        place.write(name, (self.folder.path / name).read_bytes())
-            except OSError as error:
-                self._fail(f"Cannot write the results: {summarize(error)}")
-            if mirrored:
-                mirror.catch_up(give_up, record.state, summary_of(findings.all))
+            self._publish()
         signal = stop.signals[0] if stop.signals and record.state == "interrupted" else None
         return Ending(self.folder, record, self._warnings(), signal)
+
+    def _publish(self) -> None:
+        """Brings the result files and MLflow up to date, unless an earlier launch has left them so."""
+
+        def give_up() -> bool:
+            return bool(self.stop.signals) and self.stop.overdue(_MIRROR_SECONDS_AFTER_SIGNAL)
+
+        is_current = not self.had_work and outputs_are_current(
+            self.folder, self.planner.ledger, self.store, self.record.state
+        )
+        mirrored = not is_current and self._start_mirror().catch_up(give_up)
+        findings = None if is_current else Findings(Results(self.folder, running=False))
+        try:
+            if findings:
+                export(findings)
+            for place in self.planner.places[1:]:
+                place.check_is_there()
+                for name in RESULT_FILES:
+                    place.write(name, (self.folder.path / name).read_bytes())
+        except OSError as error:
+            self._fail(f"Cannot write the results: {summarize(error)}")
+        if findings and mirrored:
+            self._start_mirror().catch_up(give_up, self.record.state, summary_of(findings.all))

@@ -19,6 +19,7 @@ from study.record.schedule import Schedule
 from study.record.standings import brief, chosen, standings
 from study.tracking.artifacts import RunCheckpoints, time_to_upload
 from study.tracking.description import describe
+from study.tracking.outputs import DIGEST_TAG, RESULT_FILES, RESULT_FOLDERS, outputs_digest
 from study.tracking.store import STUDY_TAG, TRIAL_TAG, Store, claim_experiment, every_page
 from study.tracking.views import ORDER_TAG, WINNER_TAG, nth_color, save_views
 from study.tracking.winners import Winners
@@ -34,22 +35,11 @@ STATUS = {
     "diverged": "FAILED",
     "failed": "FAILED",
 }
-RESULT_FILES = (
-    "report.html",
-    "summary.csv",
-    "verdicts.csv",
-    "laws.csv",
-    "scaling.csv",
-    "findings.csv",
-    "trials.parquet",
-    "metrics.parquet",
-    "space.yaml",
-)
-
-_RESULT_FOLDERS = ("figures", "tables")
 _REVISION_TAG = "study.revision"
 _PARENT_TAG = "mlflow.parentRunId"
 _COLOR_TAG = "mlflow.runColor"
+# Sending a run costs as much as many small steps. Most short trials end within this time, and are then sent only once.
+_SECONDS_BEFORE_A_RUNNING_TRIAL_IS_SENT = 10
 _BATCH = 800  # MLflow takes 1,000 items a call, params and tags included
 
 
@@ -66,6 +56,10 @@ class _Run:
     """The last step whose metrics the store holds. None until the store has been asked."""
     in_sample: str = ""
     """The value of the run's tag `in_sample`, which can change without a new revision of the trial."""
+
+
+def _has_just_started(trial: Trial) -> bool:
+    return trial.outcome == "running" and 0 <= time.time() - trial.created < _SECONDS_BEFORE_A_RUNNING_TRIAL_IS_SENT
 
 
 class Mirror:
@@ -121,13 +115,18 @@ class Mirror:
         if not trials:
             return
         schedule = Schedule(self.ledger.study(), trials=())
+        pushed_revision = max([self._pushed_revision, *(trial.revision for trial in trials)])
         for trial in trials:
+            if _has_just_started(trial) and not again:
+                pushed_revision = min(pushed_revision, trial.revision - 1)
+                continue
             run = self._runs.get(trial.id)
             in_sample = str(trial.phase == "confirm" and schedule.is_in_the_sample(trial)).lower()
             if run is None or run.revision != trial.revision or run.in_sample != in_sample or check:
                 with self._sending(trial.id, "run"):
                     self._send(trial, run or self._create_run(trial), in_sample)
-        self._pushed_revision = max([self._pushed_revision, *(trial.revision for trial in trials)])
+        self._record_run_ids()
+        self._pushed_revision = pushed_revision
 
     def describe(self, answer: Sequence[str], has_a_report: bool = False) -> None:
         with self._sending(self.study.name, "description"):
@@ -144,12 +143,14 @@ class Mirror:
             if path.exists():
                 with self._sending(study.name, path.name), time_to_upload(path.stat().st_size):
                     self.client.log_artifact(self.parent, str(path))
-        for folder in (self.folder.path / name for name in _RESULT_FOLDERS):
+        for folder in (self.folder.path / name for name in RESULT_FOLDERS):
             if folder.is_dir():
                 with self._sending(study.name, folder.name):
                     self.client.log_artifacts(self.parent, str(folder), folder.name)
         self.describe(answer, has_a_report=True)
         self.client.set_tag(self.parent, "outcome", state)
+        digest = "" if self._left_out else outputs_digest(self.folder, self.ledger, state)
+        self.client.set_tag(self.parent, DIGEST_TAG, digest)
         ended = max([study.created, *(trial.ended or trial.created for trial in trials)])
         self.client.set_terminated(self.parent, STATUS[state], int(1000 * ended))
 
@@ -218,7 +219,13 @@ class Mirror:
             self._runs[tags[TRIAL_TAG]] = _Run(
                 run.info.run_id, tags["config_id"], checkpoints, revision, None, tags.get("in_sample", "")
             )
-        self.ledger.put_run_ids({trial_id: run.id for trial_id, run in self._runs.items()})
+        self._record_run_ids()
+
+    def _record_run_ids(self) -> None:
+        """Notes new runs in the ledger, for the study's tables. After a kill, the store is asked for them again."""
+        recorded = self.ledger.run_ids()
+        if new := {trial_id: run.id for trial_id, run in self._runs.items() if recorded.get(trial_id) != run.id}:
+            self.ledger.put_run_ids(new)
 
     def _create_parent(self) -> str:
         tags = {STUDY_TAG: self.study.id, "phase": "study"}
@@ -240,7 +247,6 @@ class Mirror:
         created = self.client.create_run(self.experiment, int(1000 * trial.created), tags, name)
         run = _Run(created.info.run_id, trial.config_id, RunCheckpoints(self.client, created.info, is_new=True))
         self._runs[trial.id] = run
-        self.ledger.put_run_ids({trial.id: run.id})
         return run
 
     def _view_tags(self, trial: Trial) -> dict[str, str]:
