@@ -35,13 +35,14 @@ def examples_table(
 
     splits = Splits(config, evaluation, snapshot.files)
     total = sum(len(each.numbers) for each in levels_of(part, splits, "test") if is_wanted(each, each.level))
-    backend = scoring_backend(network, config, total)
-    if part.stops_by_itself(config):
-        backend = Stopping(backend, config, part.exit)
+    backend = None
     rows: dict[int, dict[str, Any]] = {}
     for examples in eval_batches(part, splits, "test"):
         if not is_wanted(examples, examples.levels.start):
             continue
+        if backend is None:
+            backend = scoring_backend(network, config, examples.batch, total)
+            backend = Stopping(backend, config, part.exit) if part.stops_by_itself(config) else backend
         problems = examples.problems
         count = unrolls or config.scored_unrolls(examples.levels.start)
         [answered] = answer(backend, config, examples.batch, (count,))

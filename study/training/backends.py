@@ -22,7 +22,6 @@ from study.training.steps.optimizer import make_optimizer
 from study.training.steps.segments import new_carry
 from study.training.steps.targets import training_targets
 from tasks.batch import Batch
-from tasks.errors import BadInput
 
 # The size of the exercise.
 _EXAMPLES_ON_A_CPU = 5
@@ -60,38 +59,41 @@ def repays_compiling(config: TrialConfig) -> bool:
 def backend_for(model: nn.Module, config: TrialConfig, wanted: str, precision: torch.dtype = torch.float32) -> Backend:
     """The fastest back end that matches the reference in scoring, decoding, gradients and the optimizer's update."""
     reference = reference_backend(model, config, precision)
-    return _proven_backend(reference, config, wanted, config.train.batch_size, _exercise_training)
+    examples = config.train.batch_size
+    # A GPU's code is compiled for one batch size. With the real size here, it need not be compiled again.
+    sample = _easiest_batch(config, _EXAMPLES_ON_A_CPU if reference.device.type == "cpu" else examples)
+    return _proven_backend(reference, config, wanted, sample, examples, _exercise_training)
 
 
-def scoring_backend(model: nn.Module, config: TrialConfig, examples: int, new_tokens: int = 1) -> Backend:
+def scoring_backend(model: nn.Module, config: TrialConfig, like: Batch, examples: int, new_tokens: int = 1) -> Backend:
     """A back end for inference on this many examples, each of which takes a forward pass for each of `new_tokens`.
 
-    A small job gets the reference, as proving a fast path would take longer than the job itself.
+    `like` holds some of the examples, on which a fast path is proven. A small job gets the reference, as the proof
+    would take longer than the job itself.
     """
     reference = reference_backend(model, config)
-    try:
-        example = config.example(1)
-    except BadInput:  # a model that is logged to MLflow lacks its training file, and a proof needs examples from it
-        return reference
     layout = config.layout
-    calls = new_tokens * (layout.answers if layout.feeds_back else 1)
-    flops_of_a_pass = config.forward_flops(example, Run(config.model.most_unrolls(layout)))
+    calls = new_tokens * (like.answers if layout.feeds_back else 1)
+    flops_of_a_pass = 2 * config.parameters * like.tokens.shape[1] * config.model.most_unrolls(layout)  # roughly
     work = new_tokens * examples * flops_of_a_pass + calls * _FLOPS_OF_A_CALL
     if work < _FLOPS_THAT_REPAY_A_PROOF:
         return reference
-    return _proven_backend(reference, config, "auto", examples, _exercise_scoring)
+    return _proven_backend(reference, config, "auto", like.rows(slice(_EXAMPLES_ON_A_CPU)), examples, _exercise_scoring)
 
 
 def _proven_backend(
-    reference: Backend, config: TrialConfig, wanted: str, examples: int, exercise: Callable[..., list[list[Tensor]]]
+    reference: Backend,
+    config: TrialConfig,
+    wanted: str,
+    sample: Batch,
+    examples: int,
+    exercise: Callable[..., list[list[Tensor]]],
 ) -> Backend:
-    """The fastest back end for batches of `examples` that gives the reference's results on `exercise`."""
+    """The fastest back end for batches of `examples` that gives the reference's results on the batch `sample`."""
     if config.model.is_pretrained:  # the other fast paths do not know the layers of `transformers`
         takes_onednn = wanted != Backend.name and suits_onednn(reference)
         return OneDnn(reference.network).set_up_as(reference) if takes_onednn else reference
-    # A GPU's code is compiled for one batch size. With the real size here, it need not be compiled again.
-    batch_size = _EXAMPLES_ON_A_CPU if reference.device.type == "cpu" else examples
-    batch = _easiest_batch(config, batch_size).to(reference.device)
+    batch = sample.to(reference.device)
     longest = Run.of(config.model.most_unrolls(config.layout), config.dense or config.model.loop.halts)
     return choose_backend(reference, Signature.of(batch, longest), examples, partial(exercise, config, batch), wanted)
 

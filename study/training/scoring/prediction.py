@@ -78,7 +78,7 @@ class Predictor:
             with _blaming(row):
                 plain = _plain(record)
                 if not _is_from_a_slice(plain) and (continuation := self.config.task.continuation(plain)):
-                    continuations[_checked_unrolls(plain.get(_UNROLLS))][row] = continuation
+                    continuations[_checked_unrolls(plain.get(_UNROLLS))][row] = _blamed(continuation, row)
                 else:
                     fixed_length[row] = record
         continued = [self._continued(unrolls, by_row) for unrolls, by_row in continuations.items()]
@@ -93,7 +93,7 @@ class Predictor:
         groups = self._groups(records)
         if not groups:
             return
-        backend = scoring_backend(self.network, self.config, len(records))
+        backend = scoring_backend(self.network, self.config, groups[0].batch, len(records))
         for group in groups:
             group_backend = Stopping(backend, self.config) if group.picks_its_own else backend
             [answered] = answer(group_backend, self.config, group.batch, (group.unrolls,))
@@ -102,16 +102,18 @@ class Predictor:
     def _continued(self, unrolls: int | None, continuations: Mapping[int, Continuation]) -> Iterator[tuple[int, Any]]:
         """Each continuation's row and its answer, in the order in which they end."""
         together = min(len(continuations), PROMPTS_AT_ONCE)
-        backend = scoring_backend(self.network, self.config, together, _USUAL_NEW_TOKENS)
+        layout = self.config.layout
+        window = torch.arange(layout.length)[None] % layout.classes
+        backend = scoring_backend(self.network, self.config, Batch(window, window[:, -1:]), together, _USUAL_NEW_TOKENS)
         if self.config.model.loop.halts and not unrolls:
             backend = Stopping(backend, self.config)
-        count = unrolls or self.config.scored_unrolls(self.config.layout.hardest)
-        return continue_all(continuations, backend, count, self.config.layout.classes)
+        count = unrolls or self.config.scored_unrolls(layout.hardest)
+        return continue_all(continuations, backend, count, layout.classes)
 
     @torch.no_grad()
     def logits(self, examples: Any, unrolls: int | None) -> Tensor:
         groups, count = self._all_at_once(examples, unrolls)
-        backend = scoring_backend(self.network, self.config, sum(len(group.rows) for group in groups))
+        backend = scoring_backend(self.network, self.config, groups[0].batch, sum(len(group.rows) for group in groups))
         parts = [every_readout(backend, self.config, group.batch, count) for group in groups]
         return _joined(groups, parts, dim=1)[..., : self.config.layout.classes]
 
@@ -258,6 +260,12 @@ def _blaming(row: int) -> Iterator[None]:
         cause = reason(error) if isinstance(error, ValueError) else error
         cause = f"it has no {error}" if isinstance(error, KeyError) else cause
         raise BadInput(f"Example {row + 1}: {str(cause).rstrip('.')}.") from None
+
+
+def _blamed(continuation: Continuation, row: int) -> Continuation:
+    """The continuation, with errors that name the example in this row."""
+    with _blaming(row):
+        return (yield from continuation)
 
 
 def _plain(record: Any) -> dict[str, Any]:
