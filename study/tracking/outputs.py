@@ -27,7 +27,8 @@ def outputs_digest(folder: Folder, ledger: Ledger, state: str) -> str:
     """A hash of the study's result files, and of all that they and its MLflow runs are made from."""
     revisions = [(trial.id, trial.revision) for trial in ledger.trials()]
     current_folder = Path.cwd()  # the report's commands are relative to it
-    sources = [code_version(), current_folder, state, ledger.study().model_dump_json(), revisions]
+    study = ledger.study().model_dump_json(exclude={"written", "confirm_searches"})  # any further launch rewrites these
+    sources = [code_version(), current_folder, state, study, revisions]
     digest = hashlib.sha256(repr([*sources, sorted(ledger.run_ids().items())]).encode())
     in_folders = [path for name in RESULT_FOLDERS for path in sorted((folder.path / name).glob("*"))]
     for path in [*(folder.path / name for name in RESULT_FILES), *in_folders]:

@@ -21,6 +21,8 @@ from support import (
 
 from search_spaces.load.catalog import shipped
 from study.record.folder import Folder
+from study.tracking import mirror
+from study.tracking.store import Store
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("without_ray")]
 SMALL = {"search": {"trials_per_arm": 2}, "confirm": {"seeds": 1}}
@@ -79,6 +81,45 @@ def test_copies_on_machines_that_cannot_see_each_other_part_ways_in_mlflow_and_n
     assert_mirrored(Folder(here), uri)
     assert "each continued without the other" in launch(here, "--storage", tmp_path / "storage", status=2)
     assert files_under(tmp_path / "storage") == stored
+
+
+@pytest.mark.parametrize("loss", [None, "report", "figure", "run", "parent run", "experiment"])
+def test_a_finished_study_is_written_again_only_if_something_is_lost(launch, tmp_path, loss):
+    folder = Folder(tmp_path / "runs" / "tiny")
+    launch(folder.path)
+    runs = assert_mirrored(folder)
+    client = Store.local(folder.path.parent).client()
+    figure = next(folder.path.glob("figures/*.pdf"))
+    losses = {
+        None: lambda: None,
+        "report": (folder.path / "report.html").unlink,
+        "figure": figure.unlink,
+        "run": lambda: client.delete_run(runs["fixed-c0"].info.run_id),
+        "parent run": lambda: client.delete_run(runs[None].info.run_id),
+        "experiment": lambda: client.delete_experiment(runs[None].info.experiment_id),
+    }
+    losses[loss]()
+    written = (folder.path / "summary.csv").stat().st_mtime_ns
+    launch(folder.path)
+    assert ((folder.path / "summary.csv").stat().st_mtime_ns == written) == (loss is None)
+    assert (folder.path / "report.html").exists()
+    assert figure.exists()
+    assert_mirrored(folder)
+
+
+def test_a_trial_that_has_just_started_reaches_mlflow_later(tmp_path, monkeypatch):
+    folder = drive(write_space(tmp_path, **SMALL), tmp_path / "runs", kill_after=6)
+    with folder.ledger() as ledger:
+        running = ledger.trials()[-1]
+        assert running.outcome == "running"
+        ledger.put_trials(ledger.trials()[0])  # a later change must not hide the one that waits
+        mirroring = mirror.Mirror(folder, ledger, Store.local(folder.path.parent))
+        monkeypatch.setattr(mirror, "_SECONDS_BEFORE_A_RUNNING_TRIAL_IS_SENT", 10**6)
+        mirroring.push()
+        assert ledger.run_ids().keys() == {trial.id for trial in ledger.trials()} - {running.id}
+        monkeypatch.setattr(mirror, "_SECONDS_BEFORE_A_RUNNING_TRIAL_IS_SENT", 0)
+        mirroring.push()
+        assert running.id in ledger.run_ids()
 
 
 def test_a_move_is_the_same_study(launch, tmp_path):
