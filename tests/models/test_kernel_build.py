@@ -110,7 +110,8 @@ def test_with_no_compiler_a_study_runs_in_torch_and_says_so_once(tmp_path):
 
 
 def pass_the_kernels_tests(compiler, **environment):
-    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/models/test_fast_paths.py", "-k", "kernel"]
+    wanted = "kernel and not passes_its_proof"  # that one runs the same operations again, to test the proof
+    tests = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/models/test_fast_paths.py", "-k", wanted]
     ran = subprocess.run(tests, cwd=ROOT, env={**os.environ, "CXX": compiler, **environment}, capture_output=True)
     assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()[-3000:]
 
@@ -130,6 +131,8 @@ def test_the_kernels_tests_pass_under_address_sanitizer(cache):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are instruction sets of x86")
 @pytest.mark.parametrize(("compiler", "lanes"), [("g++ -mno-avx512f", 8), ("clang++ -mno-avx", 4)])
 def test_the_kernels_tests_pass_with_narrower_vectors(cache, monkeypatch, compiler, lanes):
+    if build.library_or_advice()[0].lanes <= lanes:
+        pytest.skip("this CPU has no wider vectors")
     pass_the_kernels_tests(compiler)
     monkeypatch.setenv("CXX", compiler)
     assert build.load_library().lanes == lanes

@@ -7,12 +7,13 @@ from collections import defaultdict
 import pytest
 import torch
 from torch._dynamo.backends.debugging import aot_eager
+from torch._inductor import config as inductor_config
+from torch._inductor import list_mode_options
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from models.backend import Backend
-from models.fast import compiled as compiling
 from models.fast.compiled import Compiled
 from models.fast.cuda_graphs import CudaGraphs
 from models.fast.pruned import Pruned
@@ -181,12 +182,16 @@ def test_under_autocast_unrolls_without_gradients_leave_the_later_ones_theirs(ba
         assert (found - expected).norm() <= 0.1 * expected.norm() + 1e-3
 
 
-def test_compiled_code_holds_no_graphs_of_its_own_which_would_tie_it_to_one_trial(monkeypatch):
-    asked = []
-    monkeypatch.setattr(torch, "compile", lambda function, **options: asked.append(options) or function)
-    losses(trainer("looped", compiler="inductor"))
-    compiling._compiled_forward.cache_clear()
-    assert [options.get("mode") for options in asked] == [None]
+def test_the_compiler_is_not_asked_for_cuda_graphs_which_would_tie_its_code_to_one_trial():
+    def backend(graph, inputs, mode=None, options=None):  # torch passes these on if they are not the defaults
+        settings = {"triton.cudagraphs": inductor_config.triton.cudagraphs, **list_mode_options(mode or "default")}
+        asked_for_graphs.append((settings | (options or {}))["triton.cudagraphs"])
+        return graph.forward
+
+    torch._dynamo.reset()
+    asked_for_graphs = []
+    losses(trainer("looped", compiler=backend))
+    assert asked_for_graphs == [False]
 
 
 def test_a_card_is_asked_for_exact_repeats(monkeypatch):

@@ -19,6 +19,7 @@ from study.training.scoring.eval_batches import eval_batches
 from study.training.steps.kernel_steps import KernelSteps
 from study.training.steps.step import Updates
 from study.training.steps.stream import Stream
+from tasks.collatz import Collatz
 from tasks.errors import BadInput
 
 # Its problems hold bits that the model is not shown, and the shortest have only two forms.
@@ -172,9 +173,10 @@ def shared(config, evaluation, monkeypatch):
     return len(met & held_out)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(shipped().keys() - {"looped_lm", "loop_worth", "retrofit", "sudoku"})
-)  # these have tests of their own
+WITH_TESTS_OF_THEIR_OWN = {"looped_lm", "loop_worth", "retrofit", "sudoku"}
+
+
+@pytest.mark.parametrize("name", sorted(shipped().keys() - WITH_TESTS_OF_THEIR_OWN))
 def test_no_shipped_space_trains_on_a_problem_that_it_scores(name, monkeypatch):
     valid = read_space(name)
     unlike = {str(found.configs[0].stage_tasks()): found.configs[0] for found in valid.configs_by_arm.values()}
@@ -189,7 +191,11 @@ def test_nor_does_a_shipped_task_that_is_small_enough_for_plain_streams_to_meet(
         task={"kind": kind, **SMALLER[kind]}, model={}, train=train, stages=[{}, {}], budget={"steps": 64}
     )
     assert shared(config, Eval(seed=5), monkeypatch) == 0
-    assert shared(config, Eval(splits="streams"), monkeypatch) > 0 or kind == "collatz"
+
+    # The control holds nothing out. Collatz's generator keeps its splits apart by itself, so it is kept from that too.
+    slots = Collatz._slots
+    monkeypatch.setattr(Collatz, "_slots", lambda task, split: slots(task, "test"))
+    assert shared(config, Eval(splits="streams"), monkeypatch) > 0
 
 
 def test_an_example_is_a_function_of_its_number_and_the_test_is_the_same_in_any_presentation():

@@ -15,9 +15,9 @@ _MOST_WORKSPACE_VECTORS = 2**24  # 1 GB, with AVX-512
 _PASSES = 3  # the backward pass has twice the products of the forward one
 # The cost of one element of a value and of one attention weight, over both passes and without the matrix products.
 _KERNEL_ELEMENT, _KERNEL_WEIGHT = 250, 100
-_TORCH_ELEMENT, _TORCH_WEIGHT = 650, 500
-_TORCH_NODE = 1.2e7  # what torch spends on a node in Python and in dispatch
-_TORCH_PRODUCT = 1.15  # torch's time for a FLOP of a large matrix product
+_TORCH_ELEMENT, _TORCH_WEIGHT = 450, 500
+_TORCH_NODE = 1e7  # what torch spends on a node in Python and in dispatch
+_TORCH_PRODUCT = 0.95  # torch's time for a FLOP of a large matrix product
 _PARALLEL_SHARE = 0.7  # the fraction of a core that each additional thread adds in torch
 
 
