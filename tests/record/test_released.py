@@ -204,7 +204,10 @@ def test_an_arm_that_a_stored_study_gains_has_the_defaults_that_the_study_began_
     drive(folder.path / "grown.yaml", tmp_path, name="text")
     paths = ("train.charge_optimizer", "task.held_out_at", "task.unchecked")
     assert {tuple(map(trial.settings.get, paths)) for trial in trials_of(folder)} == {(False, "end", True)}
-    assert folder.snapshot().trial("newer").scores == folder.snapshot().trial("stack").scores
+    newer, stored = (
+        {name: score.value for name, score in folder.snapshot().trial(arm).scores.items()} for arm in ("newer", "stack")
+    )
+    assert newer == pytest.approx(stored, rel=1e-5)  # the stored trial was trained on another CPU
 
 
 def change_ledger(folder, statement, *values):
