@@ -1,7 +1,7 @@
-"""Confirms the GPU path on a machine with a card: short trials of each kind, its tests and the step benchmark.
+"""Confirms the GPU path on a machine with a GPU: short trials of each kind, its tests and the step benchmark.
 
 It needs neither Ray nor MLflow, prints one table, and ends within nine minutes. Each check is a process of its own,
-so that one fault costs one row. `--cpu` runs the same without a card, to show that the checks themselves work.
+so that one fault costs one row. `--cpu` runs the same without a GPU, to show that the checks themselves work.
 """
 
 import argparse
@@ -88,7 +88,7 @@ class Row(NamedTuple):
 
 
 def training_file(kind: str) -> str:
-    """Of a task that needs one."""
+    """The text of a training file, for a task that needs one."""
     if kind == "sequences":
         rows = (f"w{number} {number % 7}\t{'a b c d e f g ' * 2}"[: -1 - 2 * (number % 7)] for number in range(50_000))
         return "\n".join(["input\ttarget", *rows])
@@ -96,7 +96,7 @@ def training_file(kind: str) -> str:
 
 
 def random_source(files: Files, text: str, gpu: bool) -> str:
-    """A Llama of 1.2 billion random parameters, or without a card a tiny one. Returns its name among the files."""
+    """A Llama of 1.2 billion random parameters, or without a GPU a tiny one. Returns its name among the files."""
     from tokenizers import ByteLevelBPETokenizer
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -175,7 +175,7 @@ def read_tests(last_line: str, status: int, gpu: bool) -> Row:
 
 def read_step(target: float, last_line: str, status: int, gpu: bool) -> Row:
     ratio = json.loads(last_line)["ratio"]
-    return Row(ratio >= target or not gpu, f"{ratio:.2f}× the stock step; the target on a card is {target:g}×")
+    return Row(ratio >= target or not gpu, f"{ratio:.2f}× the stock step; the target on a GPU is {target:g}×")
 
 
 def read_trial(last_line: str, status: int, gpu: bool) -> Row:

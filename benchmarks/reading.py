@@ -71,7 +71,7 @@ def sample(kind: str) -> tuple[dict[str, Any], str, str]:
 
 
 def documents(size: int) -> Iterator[str]:
-    """Of 20 kB each: the same terms, and then lines of random words."""
+    """Documents of 20 kB, each with the same terms at its start, and then lines of random words."""
     generator = np.random.default_rng(0)
     characters = np.frombuffer(f"{string.ascii_lowercase * 2}{' ' * 11}\n".encode(), np.uint8)
     for _ in range(size // 20_000):

@@ -14,7 +14,7 @@ class Words(NamedTuple):
 
 
 class FirstInOrder(Task):
-    """Of three words, which comes first in a file's list?"""
+    """Asks which of three words comes first in a file's list."""
 
     kind: Literal["first_in_order"] = "first_in_order"
     words: DataFile

@@ -4,7 +4,7 @@ import os
 import sys
 from importlib.util import find_spec
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def _prefer_own_packages() -> list[str]:

@@ -24,7 +24,7 @@ ARCHITECTURES = {
 }
 LAYERS = 6
 ROWS = 320
-"""Of the head. The tokenizer has fewer tokens."""
+"""The size of the head. The tokenizer has fewer tokens."""
 
 
 def story(words=6000, seed=0):

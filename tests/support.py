@@ -88,7 +88,7 @@ def write_space(folder, name="tiny", **changes):
 
 
 def code_blocks(page, languages):
-    """Those of a page of the manual."""
+    """The code blocks in these languages on a page of the manual."""
     return re.findall(rf"```(?:{languages})\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
 
 

@@ -95,7 +95,7 @@ def why_no_gpu() -> str:
         torch.cuda.init()
     except RuntimeError as error:  # it names the cause, such as a driver that is too old
         return first_line(error)
-    return "torch finds no card"
+    return "torch finds no GPU"
 
 
 def seed_noise(device: torch.device, seed: int) -> None:

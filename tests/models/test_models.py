@@ -136,7 +136,7 @@ def naive_block(weights, x, context, heads):
 
 
 def naive_logits(model, tokens, unrolls, option):
-    """Of one example after each unroll, for a stem of one block, a loop of two and three unroll embeddings."""
+    """One example's outputs after each unroll, with a stem of one block, a loop of two and three unroll embeddings."""
     x = model.tokens.weight[tokens] + model.positions.weight
     x = start = naive_block(model.stem[0].state_dict(), x, x, heads=4)
     logits = []

@@ -24,7 +24,7 @@ WORDS = {"kind": "word_problem", "group": "z60", "length": 5}
 
 
 def naive_attention(attention, x, positions, scheme, causal):
-    """Of one example, a head and a query at a time."""
+    """Computes one example's attention, a head and a query at a time."""
     heads = attention.heads
     size = x.shape[1] // heads
 
@@ -126,7 +126,7 @@ def test_the_random_state_is_normal_noise_and_a_function_of_the_seed_and_the_exa
 
 
 def naive_loss(model, batch, unrolls, untrained, targets_by_unroll):
-    """Of a loop with its input added, and a loss on the last unrolls, as many as there are targets."""
+    """The loss of a loop with input injection, over as many of its last unrolls as there are targets."""
     x = start = model.embed(batch)
     losses = []
     for unroll in range(unrolls):

@@ -30,7 +30,7 @@ def storage(tmp_path):
 
 @pytest.fixture
 def elsewhere(stored, tmp_path):
-    """The same study in the folder of another machine."""
+    """A copy of the study, as another machine has it in its own folder."""
     return Folder(shutil.copytree(stored.path, tmp_path / "elsewhere"))
 
 

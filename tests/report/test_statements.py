@@ -109,7 +109,7 @@ class Tables:
         return ends(self.behind.filter(pl.col("family").is_in(families))["steps"])
 
     def outside(self, family, side):
-        """Of each repeat that lies outside the ladder on that side, the FLOPs at which it is counted."""
+        """The FLOPs at which each repeat is counted that lies outside the ladder on that side."""
         sign = 1 if "accuracy" in self.confirm.metric else -1
         own = self.scores.filter(family=family).with_columns(
             reached=sign * (pl.col("value") - self.confirm.target) >= 0

@@ -273,7 +273,7 @@ print(status, int(peak[1]) // 1024)
 
 
 def megabytes(*arguments):
-    """Of a command whose data may take no more than 2 GB."""
+    """The peak memory of a command whose data may take no more than 2 GB."""
 
     def limit():
         resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))

@@ -77,7 +77,7 @@ class Copy:
     """How many it has gained."""
     seeds: int = 1
     backup: bytes | None = None
-    """Of its ledger, from before that was damaged."""
+    """The content of the study's ledger, from before it was damaged."""
 
 
 @dataclass

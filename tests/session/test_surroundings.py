@@ -43,7 +43,7 @@ ODD = {"PYTHONOPTIMIZE": "2", "MPLBACKEND": "module://not_installed.backend_inli
 
 
 def python_in(folder):
-    """Of a new virtual environment there, which has this one's packages."""
+    """The interpreter of a new virtual environment in that folder, which has this one's packages."""
     venv.create(folder, symlinks=True)
     [packages] = folder.glob("lib/*/site-packages")
     (packages / "ours.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
