@@ -161,11 +161,15 @@ class Purity:
             if kind == "LOAD_GLOBAL":
                 self._check_global(name, function, following, subject)
 
-    def _check_global(self, name: str, function: FunctionType, following: Iterator[Any], subject: str) -> None:
-        """Checks a global. For a dotted name such as `torch.nn.functional.gelu`, it consumes from `following`."""
+    def _check_global(self, name: str, function: FunctionType, next_instructions: Iterator[Any], subject: str) -> None:
+        """Raises _Impure unless a global is a constant, a layer or a pure function, and watches it for changes.
+
+        For a dotted name such as `torch.nn.functional.gelu`, it takes the attribute loads from `next_instructions`.
+        """
         namespace = function.__globals__ if name in function.__globals__ else vars(builtins)
+        # NotImplemented stands for a missing name, as None would pass for a constant.
         read: Callable[[], Any] = partial(namespace.get, name, NotImplemented)
-        while isinstance(read(), ModuleType) and (attribute := next(following)).opname in _ATTRIBUTE_LOADS:
+        while isinstance(read(), ModuleType) and (attribute := next(next_instructions)).opname in _ATTRIBUTE_LOADS:
             read = partial(getattr, read(), attribute.argval, NotImplemented)
             name = f"{name}.{attribute.argval}"
         self._check_value(read(), f"{subject} uses {name}")

@@ -176,9 +176,9 @@ class _Builder:
         self.count(anchor.values, depth + anchor.height, where)
         return anchor.node
 
-    def count(self, values: int, depth: int, where: str) -> None:
-        """Adds values to the running total, and refuses a document that is too large or too deep."""
-        self.values += values
+    def count(self, value_count: int, depth: int, where: str) -> None:
+        """Counts values, notes the greatest depth, and refuses a document that is too large or too deep."""
+        self.values += value_count
         self.deepest = max(self.deepest, depth)
         if depth > MAX_NESTING:
             raise BadInput(f"{where}: this is nested deeper than the limit of {MAX_NESTING} levels.")

@@ -229,7 +229,7 @@ def _multiplied(budget: Node | None, times: Node) -> Node:
 
 
 def _axes(node: Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
-    """Each path of a sweep, with the node that lists its values."""
+    """Each path of a sweep, with the node that lists its values. It skips a null, and refuses all but a list."""
     if isinstance(node.value, dict) and not is_range(node.value):
         for name, child in node.value.items():
             yield from _axes(child, (*path, name))

@@ -93,6 +93,11 @@ def check_law(space: Space, by_family: Mapping[str, ArmConfigs], tree: Node) -> 
     for family, found in trained.items():
         if space.fit == "depth" and "looped" not in found.configs[0].model.parts():
             raise node.error(f"the law depth needs a model with a part named looped, which the arm {family} lacks.")
+        if space.fit != "compute" and any(config.train.refill for config in found.configs):
+            raise node.error(
+                f"the law {space.fit} needs the tokens that were trained on, which train.refill leaves unknown in the "
+                f"arm {family}. Fit the law compute."
+            )
         sizes = 1 if space.fit == "compute" else len({config.parameters for config in found.configs})
         cells += min(sizes, space.most_repeats) * budgets
     count = unknowns(space.fit, len(trained))

@@ -168,14 +168,17 @@ def _untried_end(axis: Range, current_axis: Range, winning_value: Any, tried: li
 
 
 def _few_learned(results: Results, runs: Runs) -> Iterator[Finding]:
-    """Yields a caveat if fewer than half of the runs clearly beat the best shortcut."""
+    """Yields a caveat if fewer than half of the runs clearly beat the best shortcut.
+
+    Their mean then says little about a run that learns.
+    """
     counts = learned(results, runs)
     if counts is None or 2 * counts.learners >= counts.runs:
         return
     if not counts.learners:
         validation = on_validation(results, runs)
         if validation and validation.clears_shortcut:
-            return  # Runs that learn the trained range and all fail beyond it are consistent, not unlucky.
+            return  # All of them learn the trained range and fail beyond it, so their mean describes each.
     facts = {"family": runs.family, "budget": runs.budgets, "metric": results.metric}
     yield caveat("few_learned", learners=counts.learners, runs=counts.runs, **facts)
 

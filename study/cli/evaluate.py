@@ -24,7 +24,7 @@ from study.cli.terminal import console, table
 from study.record.folder import Folder
 from study.record.storage import user_path
 from study.session.data_notes import remarks_on
-from study.session.leaks import mostly_trained_on
+from study.session.leaks import refusals_if_mostly_trained_on
 from study.training import device
 from study.training.backends import backend_for
 from study.training.checkpoint import Checkpoint, TrialState
@@ -109,7 +109,7 @@ def _check_file(part: Slice, data: Data, splits: Splits, studys_eval: Eval, stat
     training_matches_the_solver = not training or agrees_with_the_solver(splits.config.task, training, splits.files)
     if training_matches_the_solver and not agrees_with_the_solver(part.task, data, splits.files):
         raise BadInput(f"The targets in {data.name} are not those of the task that this trial was trained on.")
-    for why in mostly_trained_on(splits, part.task, data):
+    for why in refusals_if_mostly_trained_on(splits, part.task, data):
         raise BadInput(why)
     for remark in remarks_on(splits, part.task, data):
         print(remark, file=sys.stderr)

@@ -99,14 +99,18 @@ def _versions(study: Json) -> list[Json]:
 
 
 def _slices_scored(trial: Json, study: Json) -> list[Json]:
-    """Format 1 kept the first score that a metric got, and of several slices that give one the last counts."""
-    outlived = sum(version["until"] <= (trial.get("ended") or 0) for version in study.get("earlier", []))
-    at_its_end, *later = (space["eval"].get("test", []) for space in _versions(study)[outlived:])
+    """The entries of `eval.test` that a trial of format 1 was scored on.
+
+    Format 1 kept a metric's first score, whereas today the last slice with that metric counts. So the slices that were
+    scored first come last.
+    """
+    replaced_before_its_end = sum(version["until"] <= (trial.get("ended") or 0) for version in study.get("earlier", []))
+    slices_at_its_end, *later = (space["eval"].get("test", []) for space in _versions(study)[replaced_before_its_end:])
     if not trial.get("scored_again"):
-        return list(at_its_end)
+        return list(slices_at_its_end)
     added = [entry for entries in reversed(later) for entry in entries if entry not in trial["unscored"]]
     default_slice: Json = {}
-    return [*added, default_slice, *at_its_end]
+    return [*added, default_slice, *slices_at_its_end]
 
 
 def supply_unrecorded(trials: Iterable[Trial], evaluation: Eval, files: Files) -> None:

@@ -17,9 +17,12 @@ def sections(results: Results) -> list[Section]:
     """A section for each of the first few arms that have probes."""
     arms = [arm for arm in results.space.arms if arm in results.space.eval.probes and results.standings[arm].scored]
     probed = {arm: _features_and_layers(results, arm) for arm in arms}
-    shown = [(arm, features, layers) for arm, (features, layers) in probed.items() if layers][:_MOST_ARMS]
+    shown = [(arm, features, layer_count) for arm, (features, layer_count) in probed.items() if layer_count][
+        :_MOST_ARMS
+    ]
     return [
-        _section(results, number, arm, features, layers - 1) for number, (arm, features, layers) in enumerate(shown)
+        _section(results, number, arm, features, layer_count - 1)
+        for number, (arm, features, layer_count) in enumerate(shown)
     ]
 
 

@@ -42,7 +42,7 @@ def leaks(valid: ValidSpace, evaluation: Eval) -> Iterator[str]:
         sources = [source for stage in valid.space.arms[family].stages for source in stage.borrow.values()]
         for splits in variants:
             for task, data in _scored_files(splits):
-                yield from mostly_trained_on(splits, task, data)
+                yield from refusals_if_mostly_trained_on(splits, task, data)
             if _picks_on_validation(valid.space, family):
                 yield from _validation_is_the_test(splits)
             for source in dict.fromkeys(sources):
@@ -64,7 +64,7 @@ def _refused_by_the_task(all_splits: Iterable[Splits]) -> Iterator[str]:
                 yield str(error)
 
 
-def mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:
+def refusals_if_mostly_trained_on(splits: Splits, task: Task, data: Data) -> Iterator[str]:
     """A refusal if more than half of a scored file is also in the training file."""
     whole = examples_of(task, data, splits.files)
     trained_on = whole.size - splits.apart_from_training(task, data).size

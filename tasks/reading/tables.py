@@ -29,7 +29,7 @@ class Table:
         if len(file.content()) > MAX_TABLE_BYTES:
             raise BadInput(f"{file.name} is larger than the limit of {MAX_TABLE_BYTES:,} bytes.")
         self.file = file
-        with self._naming_the_file():
+        with self._file_name_in_errors():
             found = find_format(list(itertools.islice(file.lines(), _FIRST_LINES)))
         self.has_columns = found is not None
         self._format = found or Format(_whole_lines, {LINE: 0}, width=1)
@@ -42,10 +42,10 @@ class Table:
         """
         choices = [{name: name for name in heading.split(",")} for heading in headings]
 
-        def find_format(top: list[str]) -> Format | None:
-            if choices and json_rows.is_json(top):
-                return json_rows.format_of(file.lines(), top, choices)
-            found = csv_rows.format_by_heading(top, choices)
+        def find_format(first_lines: list[str]) -> Format | None:
+            if choices and json_rows.is_json(first_lines):
+                return json_rows.format_of(file.lines(), first_lines, choices)
+            found = csv_rows.format_by_heading(first_lines, choices)
             if found is None and needs_columns:
                 return csv_rows.format_of_numbers(file.lines(), choices)
             return found
@@ -59,18 +59,19 @@ class Table:
         `remedy` tells the user what to do about a missing column.
         """
 
-        def find_format(top: list[str]) -> Format | None:
-            if json_rows.is_json(top):
-                return json_rows.format_of(file.lines(), top, [columns])
-            if len(columns) == 2 and _SCAN_LINE.match(first_nonblank(top)[1]):
+        def find_format(first_lines: list[str]) -> Format | None:
+            """JSON, the `IN: … OUT: …` lines of the data set SCAN, or else CSV or TSV."""
+            if json_rows.is_json(first_lines):
+                return json_rows.format_of(file.lines(), first_lines, [columns])
+            if len(columns) == 2 and _SCAN_LINE.match(first_nonblank(first_lines)[1]):
                 return Format.in_order(_scan_records, columns)
-            return csv_rows.format_with_columns(top, columns, remedy)
+            return csv_rows.format_with_columns(first_lines, columns, remedy)
 
         return cls(file, find_format)
 
     def read(self, reader: Callable[[Rows], object]) -> None:
         """Hands all rows to `reader`, in batches. If it raises BadRow, this raises BadInput with the row's line."""
-        with self._naming_the_file():
+        with self._file_name_in_errors():
             rows = map(operator.itemgetter(1), self._records())
             first = list(itertools.islice(rows, _FIRST_LINES))
             longest = max((len(",".join(cells)) for cells in first), default=1)
@@ -99,7 +100,7 @@ class Table:
             raise
 
     @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
+    def _file_name_in_errors(self) -> Iterator[None]:
         try:
             yield
         except BadLine as error:

@@ -40,12 +40,16 @@ class Letters:
         self._letters = written_by(lambda letters: self._write(letters, edges))
 
     def _write(self, letters: IO[bytes], edges: IO[bytes]) -> None:
-        """Writes the letters and the edges of the lines, in one pass over the text."""
+        """Writes the text without white space to `letters`, and its lines' boundaries to `edges`.
+
+        A boundary is an int64 offset among the letters. This also notes where each piece of the text starts.
+        """
         last_edge = 0
         edges.write(np.int64(0).tobytes())
         for piece in pieces_of(self._text, range(len(self._text))):
             lines = _with_plain_spaces(piece).translate(_ONE_LINE_END, _SPACES)
             line_ends = np.flatnonzero(np.frombuffer(lines, np.uint8) == ord("\n"))
+            # Line ends are not letters, so each moves back by the number of line ends before it.
             own_edges = self._letter_starts[-1] + line_ends - np.arange(len(line_ends))
             edges.write(own_edges[np.diff(own_edges, prepend=last_edge) > 0].tobytes())
             last_edge = own_edges.max(initial=last_edge)

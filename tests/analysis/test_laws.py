@@ -220,3 +220,15 @@ def test_a_law_that_a_space_could_never_fit_is_refused(tmp_path, capsys, cause, 
     status, _, error = command(capsys, "launch", "--space", law_space(tmp_path, **changes), "--dry-run")
     assert status == 2
     assert cause in error
+
+
+def test_refill_leaves_the_tokens_unknown_and_so_the_laws_that_need_them(tmp_path, capsys):
+    refilled = {"loop": {"model": {"loop": {"unrolls": 2}}, "train": {"segments": 2, "refill": True}}}
+    changes = {"arms": refilled, "search": {"trials_per_arm": 1}, "sweep": {"model.width": [8, 12, 16]}}
+    status, _, error = command(capsys, "launch", "--space", law_space(tmp_path, **changes), "--dry-run")
+    assert status == 2
+    assert "train.refill leaves unknown" in error
+    study = api.open_study(drive(law_space(tmp_path, **changes, fit=None), tmp_path).path)
+    assert study.trials()["tokens"].is_null().all()
+    with pytest.raises(api.BadInput, match="refill leaves unknown"):
+        study.laws("size")

@@ -52,9 +52,12 @@ class Sizes:
         return size
 
     def tokens(self, trial: Trial) -> int | None:
-        """The number of tokens that the trial trained on, including padding. None if its size is unknown."""
+        """The number of tokens that the trial trained on, including padding, or None if that is unknown.
+
+        With `train.refill`, an example leaves its batch when it is solved, and no trial counts how often that was.
+        """
         length = self.of(trial).length
-        return None if length is None else _training_examples(trial) * length
+        return None if length is None or trial.settings.get("train.refill") else _training_examples(trial) * length
 
 
 def _size_of(config: TrialConfig) -> Size:
@@ -103,6 +106,10 @@ def runs_of_a_study(results: Results, law: LawName) -> Runs:
             )
         if law != "compute" and sizes.tokens(trial) is None:
             results.config(trial)  # This raises the error that explains why the size is unknown.
+            raise BadInput(
+                f"The law {law} needs the tokens that were trained on, which train.refill leaves unknown in "
+                f"{trial.arm}. Fit the law compute."
+            )
         if law == "depth" and sizes.of(trial).parameters_looped is None:
             raise BadInput(f"The law depth needs a model with a part named looped, which {trial.arm} lacks.")
     contenders = [results.contenders[trial.arm] for trial in trials]
