@@ -43,7 +43,7 @@ def run_study(checkout: Path, settings: list[str]) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--against", type=Path, required=True, help="the other checkout")
-    parser.add_argument("--repeats", type=int, default=4, help="searches of each family at each budget")
+    parser.add_argument("--repeats", type=int, default=2, help="searches of each family at each budget")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
