@@ -274,12 +274,13 @@ def _for_counting(uniform: Tensor, draws: Draws, levels: range) -> Tensor:
 
 
 def _with_digits(tokens: Tensor, place: int, hops: Tensor, digits: int, first_token: int) -> Tensor:
-    """Adds the hop count's binary digits as fields of the position `place`: [examples, length, 1 + digits].
+    """Adds the hop count's binary digits to the tokens at position `place`. Returns [examples, length, 1 + digits].
 
-    Each digit has two tokens of its own, from `first_token` on.
+    The last axis holds a position's fields, whose embeddings the model sums. The digits' fields are `IGNORE` at every
+    other position. Bit i is the token `first_token + 2 * i` if it is 0, and the next token if it is 1.
     """
-    places = torch.arange(digits, device=tokens.device)
+    bit_indices = torch.arange(digits, device=tokens.device)
     fields = torch.full((*tokens.shape, 1 + digits), IGNORE, device=tokens.device)
     fields[:, :, 0] = tokens
-    fields[:, place, 1:] = first_token + 2 * places + (hops[:, None] >> places & 1)
+    fields[:, place, 1:] = first_token + 2 * bit_indices + (hops[:, None] >> bit_indices & 1)
     return fields

@@ -55,10 +55,11 @@ class Pruned(Backend):
 
         @torch.no_grad()
         def decode(answer: int) -> Tensor:
-            window = new_positions(inputs, answer)
+            """The logits [examples, outputs] of the answer token at index `answer`. Adds its positions to the cache."""
+            uncached_positions = new_positions(inputs, answer)
             values = {node: (value, node.positions) for node, value in cache.items()}
             for node in graph.nodes:
-                positions = overlap(node.positions, window)
+                positions = overlap(node.positions, uncached_positions)
                 if not positions:
                     continue
                 value = _compute(graph, node, positions, values, inputs)

@@ -131,7 +131,8 @@ def _at_length(count: Callable[..., int], length: int, *more: object, stride: in
     if length <= 3 * stride:
         return count(length, *more)
     first, second, third = (count(steps * stride, *more) for steps in (1, 2, 3))
-    beyond = length - stride
-    linear = (second - first) * beyond * 2 * stride
-    quadratic = (third - 2 * second + first) * beyond * (beyond - stride)
+    past_first = length - stride
+    # Both terms are written over the common denominator 2 * stride**2, so that the arithmetic stays in integers.
+    linear = (second - first) * past_first * 2 * stride
+    quadratic = (third - 2 * second + first) * past_first * (past_first - stride)
     return first + (linear + quadratic) // (2 * stride**2)

@@ -58,6 +58,11 @@ class PretrainedLoop(Looped):
     def __init__(
         self, source: Source, settings: PretrainedSettings, most_unrolls: int, gate_bias: float | None = None
     ) -> None:
+        """Copies the source's layers into the stem, the loop and the coda.
+
+        An untied loop gets `most_unrolls` copies of its layers. `gate_bias` is the initial bias of the halting gate,
+        or None for a loop without one.
+        """
         super().__init__()
         self.settings = settings
         self.window = settings.window(len(source.layers))

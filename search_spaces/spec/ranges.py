@@ -105,13 +105,14 @@ class Range:
         return _rounded(coordinate) if self.fractional and self.discrete else coordinate
 
     def coordinate(self, value: Any) -> Coordinate | None:
-        """The coordinate of a value, or None if the range does not hold it."""
+        """The value's index in a choice, or the value itself in a range of numbers. None if it is not in the range."""
         if self.kind == "choice":
+            # Python has True == 1, but a boolean must not match a number.
             alike = [each == value and isinstance(each, bool) == isinstance(value, bool) for each in self.choices]
             return alike.index(True) if any(alike) else None
         if not _is_number(value) or value < self.low or value > self.high:
             return None
-        coordinate = type(self.low)(value)
+        coordinate = type(self.low)(value)  # The range's ends decide whether this is an int or a float.
         if not self.discrete:
             return coordinate
         return coordinate if coordinate == value and coordinate in self.steps else None

@@ -52,20 +52,21 @@ def runs_setting(study: Study) -> tuple[str, int]:
 
 
 def too_few_runs(study: Study, look: int, most_runs: int = 0) -> Iterator[Finding]:
-    """Yields a caveat if the study has so few runs that no scores at all could give a finding.
+    """Yields a caveat if the study has so few runs that no scores at all could give a significant difference.
 
+    The p-value has a floor that depends on the number of runs, and is corrected for multiple comparisons and looks.
     `look` counts the looks at the test scores, including this one. `most_runs` is the largest number of runs that any
     family has. It exceeds the space's setting if the study has added repeats by itself.
     """
     comparisons = len(planned_pairs(list(study.space.arms), study.space.confirm))
-    key, runs = runs_setting(study)
-    are_all_exact = key == "confirm.seeds" and set(study.space.arms) <= set(study.scored_once)
-    if not comparisons or are_all_exact or study.space.asks_only_for_a_law:
+    setting_path, runs = runs_setting(study)
+    all_deterministic = setting_path == "confirm.seeds" and set(study.space.arms) <= set(study.scored_once)
+    if not comparisons or all_deterministic or study.space.asks_only_for_a_law:
         return
     needed_now = units_needed(comparisons, look)
     if max(runs, most_runs) < needed_now:
         needed_later = units_needed(comparisons, look + 1)
-        yield caveat("too_few_runs", key=key, runs=runs, needed=(needed_now, needed_later))
+        yield caveat("too_few_runs", key=setting_path, runs=runs, needed=(needed_now, needed_later))
 
 
 def rests_on_one_search(results: Results, arm: str) -> list[str]:

@@ -131,10 +131,12 @@ class Summary:
         return abs(self.shortcut - best_possible) > _SOLVED_WITHIN * (high - low)
 
     def __str__(self) -> str:
-        form = form_for(self.estimate.mean, self.measure.bounds)
-        mean = format(self.estimate.mean, form)
+        """The mean and its interval, as in "0.912 [0.887, 0.937]", with a label if training examples were scored."""
+        format_spec = form_for(self.estimate.mean, self.measure.bounds)
+        mean = format(self.estimate.mean, format_spec)
         label = ", trained on" if self.trained_on else ""
         if self.estimate.interval is None:
+            # If searches are repeated, the independent unit is a search, and one search may have several seeds.
             return f"{mean} (one {'seed' if self.seeds == 1 else 'search'}, no interval){label}"
         low, high = self.estimate.interval
-        return f"{mean} [{low:{form}}, {high:{form}}]{label}"
+        return f"{mean} [{low:{format_spec}}, {high:{format_spec}}]{label}"

@@ -66,7 +66,7 @@ def pieces_of(text: Content, span: range) -> Iterator[bytes]:
 
 
 def merged(spans: Iterable[range]) -> list[range]:
-    """The spans in rising order, with those that touch or overlap joined into one."""
+    """The spans in rising order, with those that touch or overlap joined into one. Empty spans are dropped."""
     found: list[range] = []
     for span in sorted(filter(None, spans), key=lambda span: span.start):
         if found and span.start <= found[-1].stop:

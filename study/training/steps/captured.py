@@ -60,16 +60,22 @@ class CapturedUpdates(Updates):
         self.replays = 0
         """How many steps were replayed whole."""
         self._graphs = 0
+        """How many graphs have been recorded."""
         self._changes_the_host = False
+        """Whether an eager pass has changed state in Python, which a replay would not do."""
         self._ends_early = config.model.loop.may_end_early
         self._batches: dict[Hashable, Batch] = {}
+        """The static batch that the graphs read, for each shape of batch."""
         self._works: dict[Hashable, _Work] = {}
         self._unrolls_needed = torch.zeros(1, dtype=torch.long, device=backend.device)
-        self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)  # by the unrolls needed
-        stored_buffers = dict(backend.network.named_buffers()).keys() & backend.network.state_dict().keys()
+        """A loop that may end early runs to its cap in a graph, and writes here how many unrolls it needed."""
+        self._rates = loss_sum.new_zeros(config.model.most_unrolls(config.layout) + 1)
+        """The step's learning rate for each number of unrolls needed, as the rate depends on the step's FLOPs."""
+        # Unrolls past an early end would add to a module's extra loss, and update buffers such as running statistics.
+        persistent_buffers = dict(backend.network.named_buffers()).keys() & backend.network.state_dict().keys()
         if config.train.has_a_plugins_optimizer:
             self._fall_back("its optimizer is a plug-in's, whose rate is a number in Python")
-        elif self._ends_early and (backend.with_a_loss or stored_buffers) and is_a_loop(backend.network):
+        elif self._ends_early and (backend.with_a_loss or persistent_buffers) and is_a_loop(backend.network):
             self._fall_back("its loop can end early, and its layers would see the unrolls after that")
 
     @property
