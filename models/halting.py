@@ -113,8 +113,8 @@ class HaltingLoss(Objective):
     """
 
     loop: Loop
-    counted: Tensor  # [1, examples, answers]: the answers that have a loss
-    counted_in_the_batch: Tensor
+    shares: Tensor
+    """Each answer's share of a mean over the whole batch: [1, examples, answers]. It is 0 for one without a loss."""
     difficulty: Tensor | None  # [1, examples, answers]: the unrolls that each needs, if the loss supervises them
     difficulty_in_the_batch: Tensor | None
     count_digits: int
@@ -137,8 +137,7 @@ class HaltingLoss(Objective):
             plain.targets,
             weights,
             loop,
-            counted=counted,
-            counted_in_the_batch=counted.sum(),
+            shares=counted / counted.sum(),
             difficulty=by_answer,
             difficulty_in_the_batch=by_answer,
             count_digits=count_digits,
@@ -147,7 +146,7 @@ class HaltingLoss(Objective):
 
     def part(self, take: Callable[[Tensor], Tensor]) -> Self:
         difficulty = None if self.difficulty is None else take(self.difficulty)
-        return replace(super().part(take), counted=take(self.counted), difficulty=difficulty)
+        return replace(super().part(take), shares=take(self.shares), difficulty=difficulty)
 
     @property
     def may_end_early(self) -> bool:
@@ -170,26 +169,27 @@ class HaltingLoss(Objective):
 
     def _unrolls_needed(self, logits: Tensor) -> Tensor:
         unrolls = _unrolls_to_first_signal(_gate_signals(logits[..., -1].float(), self.loop))
-        return (unrolls * self.counted).max().clamp(min=1)
+        return (unrolls * (self.shares > 0)).max().clamp(min=1)
 
     def __call__(self, logits: Tensor) -> Tensor:
         logits = logits.type(torch.promote_types(logits.dtype, torch.float32))
-        answers, digits, gates = logits.tensor_split([-1 - self.count_digits, -1], dim=-1)
-        gates = gates[..., 0]  # [unrolls, examples, answers]
+        classes = logits.shape[-1] - self.count_digits - 1
+        answers, digits, gates = logits.split([classes, self.count_digits, 1], dim=-1)
+        gates = gates.squeeze(-1)  # [unrolls, examples, answers]
         penalty = self.loop.by_rule("penalty")
         if self.loop.rule == "supervised":
             is_done = self._unrolls_left(gates) == 0
             loss = self._losses(answers).sum() + penalty * self._count_loss(gates[..., None], is_done)
         elif self.loop.rule == "act":
-            shares, ponder_cost = _act_weights(gates, self.loop)
-            mixed = (shares[..., None] * answers).sum(0, keepdim=True)  # [1, examples, answers, classes]
-            loss = self._losses(mixed).sum() + penalty * self._mean(ponder_cost)
+            mixture, ponder_cost = _act_weights(gates, self.loop)
+            mixed = (mixture[..., None] * answers).sum(0, keepdim=True)  # [1, examples, answers, classes]
+            loss = self._losses(mixed).sum() + penalty * (self.shares * ponder_cost).sum()
         else:
             log_probs = _halting_log_probs(gates)  # [unrolls, examples, answers]
             log_ratio = log_probs - self._log_prior(gates)
-            expected_loss = (log_probs.exp() * self._losses(answers)).sum()
-            divergence = (log_probs.exp() * log_ratio).sum(0)  # [examples, answers]: KL from the prior
-            loss = expected_loss + penalty * self._mean(divergence)
+            # The expectation of the log ratio over the halting distribution is its KL divergence from the prior.
+            cost_of_halting = torch.addcmul(self._losses(answers), self.shares, log_ratio, value=penalty)
+            loss = (log_probs.exp() * cost_of_halting).sum()
         if self.count_digits:
             bit_positions = torch.arange(self.count_digits, device=logits.device)
             target_digits = (self._unrolls_left(gates) >> bit_positions) & 1
@@ -204,11 +204,9 @@ class HaltingLoss(Objective):
         """PonderNet's geometric log prior. The rule entropy has 0, which turns the KL term into negative entropy."""
         if self.loop.rule == "entropy":
             return 0.0
-        return math.log(self.loop.prior) + (_unroll_numbers(gates) - 1) * math.log1p(-self.loop.prior)
-
-    def _mean(self, by_answer: Tensor) -> Tensor:
-        """This micro-batch's contribution to the mean of `by_answer` [examples, answers] over the whole batch."""
-        return (by_answer * self.counted[0]).sum() / self.counted_in_the_batch
+        at_the_first = math.log(self.loop.prior)
+        at_the_last = at_the_first + (len(gates) - 1) * math.log1p(-self.loop.prior)
+        return torch.linspace(at_the_first, at_the_last, len(gates), device=gates.device).view(-1, 1, 1)
 
     def _unrolls_left(self, gates: Tensor) -> Tensor:
         """The unrolls that each answer still needs: [unrolls, examples, answers, 1]. Negative once it is done."""

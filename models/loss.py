@@ -78,11 +78,12 @@ class Targets(NamedTuple):
 
     def objective(self) -> Objective:
         targets = self.by_readout.permute(2, 0, 1)  # [readouts, examples, answers]
-        weights = (targets != NO_LOSS) * (1.0 if self.weights is None else self.weights)
         # Each answer gets a window of `ahead` targets. Those past the last answer have no loss.
         past_the_end = (0, self.ahead - 1)
         targets = F.pad(targets, past_the_end, value=NO_LOSS).unfold(2, self.ahead, 1)
-        weights = F.pad(weights, past_the_end).unfold(2, self.ahead, 1)
+        weights = targets != NO_LOSS
+        if self.weights is not None:
+            weights = weights * F.pad(self.weights, past_the_end).unfold(1, self.ahead, 1)
         plain = Objective(self.loss, targets, weights / weights.sum())
         return self.wrap(plain) if self.wrap else plain
 
