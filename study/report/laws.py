@@ -87,7 +87,7 @@ def parameters_table(fit: Fit) -> Table:
     for parameter in fit.parameters:
         unknown = "unknown: on its bound" if parameter.at_bound else "unknown: the runs cannot tell"
         rows.append([label_of(parameter), str(estimate_of(parameter) or unknown)])
-    note = "Intervals come from resampling whole cells of design, size and budget, so they hold the law's misfit too."
+    note = "Intervals come from resampling cells of design, size and budget, so they hold the law's misfit too."
     if all(parameter.value is not None for parameter in fit.parameters):
         note += f" With these values, {listed(f'{name} is {value:.4g}' for name, value in fit.factors.items())}."
     return Table(["parameter", "value [95%]"], rows, f"The parameters of the law {fit.law}", note)

@@ -71,6 +71,21 @@ def test_the_law_compute_tells_a_steeper_family_from_a_shifted_one(tmp_path, cap
     assert "steeper falls faster" in document["findings"][1]
 
 
+@pytest.mark.parametrize("seeds", [2, 4])
+def test_seeds_that_lie_on_both_sides_of_a_curve_widen_its_interval(tmp_path, seeds):
+    """Many curves pass between them with the same absolute error, so the runs cannot tell these families apart."""
+    rows = [
+        (family, 1e15 * 4**step, (1.5 + 2 * 4 ** (-0.2 * step)) * (1.02 if seed % 2 else 0.98))
+        for family in ("plain", "twin")
+        for step in range(7)
+        for seed in range(seeds)
+    ]
+    runs, _ = runs_of_a_table(table(tmp_path, "family,flops,loss", rows), "compute", {})
+    [gain] = [each for each in fit("compute", runs, resamples=40).parameters if each.name == "gamma_gain"]
+    assert gain.low < -0.005
+    assert gain.high > 0.005
+
+
 @pytest.mark.parametrize("law", ["compute", "size", "depth"])
 def test_a_laws_derivatives_are_those_of_its_formula(law):
     runs = simulated_runs(0.5, 0)

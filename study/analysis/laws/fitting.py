@@ -158,15 +158,21 @@ def _intervals(
 ) -> np.ndarray:
     """[quantities, 2]: the 95% bootstrap interval of each quantity.
 
-    Whole cells are resampled, so the intervals include the law's misfit as well as the noise between seeds.
+    Cells are resampled, so that the intervals include the law's misfit. Then the runs within each cell are resampled.
+    Without that, a refit could stay where it started: the Huber loss is nearly the absolute error, so all curves that
+    pass between the two runs of a cell fit them equally well.
     """
+
+    def resampled(members: np.ndarray) -> np.ndarray:
+        return generator.choice(members, len(members))
+
     inputs = form.inputs(runs)
     groups = strata(law, runs)
     rows_of_cell = {cell: np.flatnonzero(runs.cell == cell) for group in groups for cell in group}
     values = []
     for _ in range(resamples):
-        cells = [cell for group in groups for cell in generator.choice(group, len(group))]
-        rows = np.concatenate([rows_of_cell[cell] for cell in cells])
+        cells = [cell for group in groups for cell in resampled(group)]
+        rows = np.concatenate([resampled(rows_of_cell[cell]) for cell in cells])
         _, refitted = _descend(form, inputs[rows], np.log(runs.loss[rows]), best)
         values.append(form.values(refitted))
     # Each fitted unknown takes a degree of freedom, so residuals understate errors. Wider quantiles make up for that.
