@@ -19,6 +19,7 @@ from study.record.standings import Standing, overhead_seconds, seconds_left, sha
 
 _LINE_SECONDS = 15  # between two lines of progress, where there is no live table
 _NOTICE_PREFIX = 40  # Notices are told apart by this many characters, as the end of one can differ each time.
+_MAY_GROW = "Repeats are added until the intervals are as narrow as asked, so the trials and the time left can grow."
 
 
 def interval_widths(study: Study, trials: Collection[Trial]) -> list[dict[str, Any]]:
@@ -148,6 +149,8 @@ class Progress:
         self._trials = trials
         verb = "Continuing" if trials else "Starting"
         self._console.print(f"{verb} {study.name} in {folder.path}", soft_wrap=True)
+        if study.space.confirm.settles:
+            self._console.print(_MAY_GROW, soft_wrap=True)
         if self._console.is_terminal:
             self._live.start()
             self.update(0, ["Starting Ray."])

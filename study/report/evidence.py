@@ -156,7 +156,7 @@ def configurations_table(results: Results) -> Table:
     ]
     note = ""
     if any(runs.search for runs in results.behind.values()):
-        note = "Each had the best search trial on validation, at the commonest budget of its runs behind the answer. "
+        note = "Each was the best on validation, at the budget where most of its family's runs for the answer are. "
     note += f"All have {', '.join(shared)}. " if shared else ""
     note += "Every other setting has its default."
     return Table(["family", "trial", "budget", "settings"], rows, "Each family's best configuration", note)

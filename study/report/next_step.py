@@ -31,6 +31,8 @@ class NextStep(NamedTuple):
     """The FLOPs that the launch is expected to train, estimated from the trials so far."""
     reason: str = ""
     """The kind of finding that the launch remedies."""
+    seconds: float = 0
+    """The workers' time that its trials are expected to take. A frozen model's trials take time, and train no FLOPs."""
 
     def command(self, python: str = "python") -> str:
         return f"{python} -m study.launch {shlex.join(self.arguments)}" if self.arguments else ""
@@ -45,7 +47,7 @@ def next_step(findings: Findings) -> NextStep:
         reasons = [finding for finding in findings.of_kind(*kinds) if finding.part != Part.FURTHER]
         if reasons and (remedy := rule(findings, reasons)):
             step = _as_next_step(results, remedy, reasons[0].kind)
-            if step.flops or rule is finish:
+            if step.seconds or rule is finish:
                 return step
     if results.space.asks_only_for_a_law:
         return NextStep("For a narrower interval, add sizes or budgets. More seeds do not lessen the law's misfit.")
@@ -90,8 +92,9 @@ def _as_next_step(results: Results, remedy: Remedy, reason: str) -> NextStep:
     aims = list(asked_of(study))
     is_open_ended = bool(aims) and not widths(study, results.trials, aims[0])
     about = "at least" if is_open_ended else "about"
-    cost = f" That trains {about} {flops(rounded)} FLOPs, in {about} {time}." if amount else ""
-    return NextStep(f"{remedy.advice}.{cost}", _launch_arguments(results, remedy), amount, reason)
+    effort = f"trains {about} {flops(rounded)} FLOPs, in" if amount else "takes"
+    cost = f" That {effort} {about} {time}." if seconds else ""
+    return NextStep(f"{remedy.advice}.{cost}", _launch_arguments(results, remedy), amount, reason, seconds)
 
 
 def _study_after(study: Study, remedy: Remedy) -> Study:

@@ -227,8 +227,8 @@ TEMPLATES = {
         "clearly better than the best shortcut in {slices:list}."
     ),
     "not_beyond_training": Template(
-        "On no slice of harder, longer or other problems than those of training are the runs behind the answer "
-        "clearly better than the best shortcut in {families:list}."
+        "On harder, longer or other problems than those of training, the runs of {families:list} are never clearly "
+        "better than the best shortcut."
     ),
     "settles": Template(
         "The loop of {family} has settled by {unrolls} unrolls: the last changes its state by {change:.2%} of its norm."

@@ -32,7 +32,10 @@ from torch.nn import functional as F
 
 from search_spaces.validate.space import read_space
 from study import api
+from study.analysis.findings import Findings
+from study.analysis.results import Results
 from study.record.folder import Folder
+from study.report.next_step import next_step
 from study.training.checkpoint import Checkpoint
 from study.training.interface import Assignment
 from study.training.trainer import Trainer
@@ -102,6 +105,12 @@ def test_the_report_has_the_windows_and_the_two_warnings(frozen):
     assert "The windows that were tried" in page
     assert "may have seen the test text" in page
     assert "times the FLOPs of its source" in page
+
+
+def test_the_next_step_repeats_the_search_although_it_trains_no_flops(frozen):
+    step = next_step(Findings(Results(frozen)))
+    assert step.arguments[-2:] == ("--set", "search.repeats=5")
+    assert "That takes about" in step.advice
 
 
 def test_repeated_searches_are_the_unit(tmp_path, source, book):
