@@ -75,9 +75,7 @@ def first_point(arm):
 
 
 def scales(name):
-    """The scales of a space but `paper`, which is slow to validate, and has a dry run in the test of its disk space."""
-    named = ["smoke", *yaml.safe_load(shipped()[name].read_text())["scales"]]
-    return dict.fromkeys([None, *(scale for scale in named if scale != "paper")])
+    return dict.fromkeys([None, "smoke", "paper", *yaml.safe_load(shipped()[name].read_text())["scales"]])
 
 
 @pytest.mark.slow
