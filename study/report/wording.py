@@ -227,8 +227,8 @@ TEMPLATES = {
         "clearly better than the best shortcut in {slices:list}."
     ),
     "not_beyond_training": Template(
-        "On harder, longer or other problems than those of training, the runs of {families:list} are never clearly "
-        "better than the best shortcut."
+        "On harder, longer or other problems than those of training, the runs behind the answer are never clearly "
+        "better than the best shortcut in {families:list}."
     ),
     "settles": Template(
         "The loop of {family} has settled by {unrolls} unrolls: the last changes its state by {change:.2%} of its norm."
